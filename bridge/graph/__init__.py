@@ -1,0 +1,1 @@
+"""The typed expression graph that tracing produces and every engine consumes."""

@@ -1,0 +1,73 @@
+"""A plain NumPy interpreter of the graph: the reference for every renderer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bridge.graph.nodes import Node, ordered
+from bridge.graph.ops import OPS
+
+
+def evaluate(roots: Sequence[Node], inputs: Mapping[str, ArrayLike]) -> NDArray[np.float64]:
+    """The scalar roots in Float64, along the last axis.
+
+    Each input has its entries along the last axis too. Leading axes broadcast.
+    """
+    arrays = {name: np.atleast_1d(np.asarray(x, dtype=np.float64)) for name, x in inputs.items()}
+    values: dict[Node, Any] = {}
+    with np.errstate(all="ignore"):
+        for node in ordered(roots):
+            args = [values[arg] for arg in node.args]
+            if node.op in OPS:
+                values[node] = OPS[node.op].numpy(*args)
+            else:
+                values[node] = _structural(node, args, arrays)
+    batch = np.broadcast_shapes(*(array.shape[:-1] for array in arrays.values()))
+    result = np.empty((*batch, len(roots)))
+    for index, root in enumerate(roots):
+        result[..., index] = values[root]
+    return result
+
+
+def _structural(node: Node, args: list[Any], inputs: Mapping[str, NDArray[np.float64]]) -> Any:
+    match node.op, node.attr:
+        case "const", value:
+            return value
+        case "input", (name, index):
+            return inputs[name][..., index]
+        case "table", data:
+            return data.values
+        case "span", (name, start):
+            return inputs[name][..., start : start + node.size]
+        case "pack", _:
+            return np.stack(np.broadcast_arrays(*args), axis=-1)
+        case "item", index:
+            return args[0][..., index]
+        case "load", _:
+            at = np.clip(np.nan_to_num(args[1]), 0, node.args[0].size - 1).astype(np.intp)
+            batch = np.broadcast_shapes(args[0].shape[:-1], at.shape)
+            array = np.broadcast_to(args[0], (*batch, node.args[0].size))
+            return np.take_along_axis(array, np.broadcast_to(at, batch)[..., None], -1)[..., 0]
+        case "search", side:
+            before = np.less_equal if side == "right" else np.less
+            return before(args[0], np.asarray(args[1])[..., None]).sum(axis=-1, dtype=np.float64)
+        case "matmul", (m, k, n):
+            return _flat(_matrix(args[0], m, k) @ _matrix(args[1], k, n))
+        case "solve", (n, columns):
+            a = _matrix(args[0], n, n)
+            singular = (np.linalg.slogdet(a).sign == 0)[..., None, None]
+            x = np.linalg.solve(np.where(singular, np.eye(n), a), _matrix(args[1], n, columns))
+            return _flat(np.where(singular, np.nan, x))
+    raise NotImplementedError(node.op)
+
+
+def _matrix(flat: NDArray[np.float64], rows: int, columns: int) -> NDArray[np.float64]:
+    return flat.reshape(*flat.shape[:-1], rows, columns)
+
+
+def _flat(matrix: NDArray[np.float64]) -> NDArray[np.float64]:
+    return matrix.reshape(*matrix.shape[:-2], -1)

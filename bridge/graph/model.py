@@ -1,0 +1,101 @@
+"""The Model: everything that an engine knows of the user's functions."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.graph import nodes
+from bridge.graph.nodes import Node
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Named outputs over named inputs, with the constants lifted into run-time data.
+
+    Inputs
+        u, p, t    the flat state, the flat parameters and the time
+        data       `self.data`
+        hold       a time strictly between the last stop and the next; switches on time read it
+                   in place of `t`, so they keep their value over a whole step
+        direction  1 or -1, as time runs
+
+    Outputs
+        rhs        du/dt
+        next_stop  only where `rhs` switches on time: from `t`, `p` and `direction`, the first
+                   switch strictly beyond `t`, or `direction * inf`
+
+    `frozen` holds the entries of `p` that tracing took as constants, with their values.
+    """
+
+    states: int
+    parameters: int
+    outputs: Mapping[str, tuple[Node, ...]]
+    data: NDArray[np.float64]
+    frozen: Mapping[int, float]
+
+    @classmethod
+    def build(
+        cls,
+        states: int,
+        parameters: int,
+        outputs: Mapping[str, Sequence[Node]],
+        frozen: Mapping[int, float] | None = None,
+    ) -> Model:
+        """Lift constants and tables, so that models that differ only in those share a kernel."""
+        roots = list(chain.from_iterable(outputs.values()))
+        lifted: dict[Node, Node] = {}
+        pieces: list[Any] = [np.empty(0)]
+        size = 0
+        for node in nodes.ordered(roots):
+            if node.op == "table":
+                lifted[node] = nodes.span("data", size, node.size)
+                pieces.append(node.attr.values)
+            elif node.op == "const" and math.isfinite(node.attr) and node.attr not in (0, 1, -1):
+                lifted[node] = nodes.variable("data", size)
+                pieces.append([node.attr])
+            else:
+                continue
+            size += node.size
+        new = iter(nodes.substitute(roots, lifted))
+        named = {name: tuple(next(new) for _ in values) for name, values in outputs.items()}
+        return cls(states, parameters, named, np.concatenate(pieces), dict(frozen or {}))
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for models that compile to the same code, in any process."""
+        shape = (self.states, self.parameters, *self._listing())
+        return hashlib.sha256(repr(shape).encode()).hexdigest()
+
+    def _listing(self) -> tuple[list[tuple[Any, ...]], dict[str, list[int]]]:
+        order = nodes.ordered(chain.from_iterable(self.outputs.values()))
+        at = {node: index for index, node in enumerate(order)}
+        rows = [(n.op, [at[arg] for arg in n.args], n.attr, n.kind, n.size) for n in order]
+        return rows, {name: [at[node] for node in roots] for name, roots in self.outputs.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As a flat listing: pickle's recursion would overflow on a deep graph.
+        return _restore, (self.states, self.parameters, *self._listing(), self.data, self.frozen)
+
+
+def _restore(
+    states: int,
+    parameters: int,
+    rows: list[tuple[Any, ...]],
+    outputs: dict[str, list[int]],
+    data: NDArray[np.float64],
+    frozen: Mapping[int, float],
+) -> Model:
+    made: list[Node] = []
+    for op, args, *rest in rows:
+        made.append(nodes.intern(op, tuple(made[index] for index in args), *rest))
+    named = {name: tuple(made[index] for index in roots) for name, roots in outputs.items()}
+    return Model(states, parameters, named, data, frozen)

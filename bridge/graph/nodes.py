@@ -1,0 +1,273 @@
+"""Interned nodes and their constructors, which simplify as they build.
+
+Equal expressions are the same object. A node is a real, a bool or a flat array of reals; whole
+numbers are reals. The graph has no precision: an engine gives it one. Beside the scalar operations
+of `ops.OPS` there are these:
+
+    op       args          attr            value
+    const                  the value       a real or a bool
+    input                  (name, index)   one entry of a named input
+    table                  Table           a constant array
+    span                   (name, start)   `size` consecutive entries of a named input
+    pack     *reals                        an array of its arguments
+    item     array         index           one entry
+    load     array, real                   one entry; the index is truncated and clamped, NaN is 0
+    search   array, real   "left"/"right"  np.searchsorted, as a real; 0 for NaN
+    matmul   a, b          (m, k, n)       the m by n product; all three are row-major
+    solve    a, b          (n, r)          x in a x = b, by LU with partial pivoting
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bridge.graph.ops import OPS, Kind
+
+LARGEST_EXPANDED_POWER = 8
+
+
+class Table:
+    """A private copy of an array of reals, equal to any other with the same contents."""
+
+    def __init__(self, values: ArrayLike) -> None:
+        self.values = np.array(values, dtype=np.float64, order="C").ravel()
+        self.values.flags.writeable = False
+        self._digest = hashlib.sha256(self.values.data).digest()
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Table) and self._digest == other._digest
+
+
+def _operator(op: str) -> tuple[Callable[[Node, Operand], Node], Callable[[Node, Operand], Node]]:
+    return (lambda a, b: apply(op, a, b)), (lambda a, b: apply(op, b, a))
+
+
+class Node:
+    """One value. Make nodes through this module's functions; `==` is identity."""
+
+    __slots__ = ("__weakref__", "args", "attr", "kind", "op", "size")
+    __array_ufunc__ = None
+
+    def __init__(self, op: str, args: tuple[Node, ...], attr: Any, kind: Kind, size: int) -> None:
+        self.op, self.args, self.attr, self.kind, self.size = op, args, attr, kind, size
+
+    def __repr__(self) -> str:
+        return f"Node({self.op})" if self.attr is None else f"Node({self.op}, {self.attr!r})"
+
+    __add__, __radd__ = _operator("add")
+    __sub__, __rsub__ = _operator("sub")
+    __mul__, __rmul__ = _operator("mul")
+    __truediv__, __rtruediv__ = _operator("div")
+
+    def __neg__(self) -> Node:
+        return apply("neg", self)
+
+
+Operand = Node | float | bool
+
+_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+
+
+def intern(
+    op: str, args: tuple[Node, ...] = (), attr: Any = None, kind: Kind = "real", size: int = 1
+) -> Node:
+    """The one node with these fields, unsimplified."""
+    # repr tells 0.0 from -0.0 and 1.0 from True, and makes NaN equal to itself. The ids stay
+    # valid for as long as the entry does, since its node holds the arguments.
+    key = (op, repr(attr) if op == "const" else attr, size, *map(id, args))
+    node = _interned.get(key)
+    if node is None:
+        node = _interned[key] = Node(op, args, attr, kind, size)
+    return node
+
+
+def const(value: Any) -> Node:
+    if isinstance(value, bool | np.bool_):
+        return intern("const", attr=bool(value), kind="bool")
+    return intern("const", attr=float(value))
+
+
+ZERO, ONE, TRUE, FALSE = const(0), const(1), const(True), const(False)
+
+
+def variable(name: str, index: int = 0) -> Node:
+    return intern("input", attr=(name, index))
+
+
+def variables(name: str, count: int) -> list[Node]:
+    return [variable(name, index) for index in range(count)]
+
+
+def as_node(value: Operand) -> Node:
+    return value if isinstance(value, Node) else const(value)
+
+
+def as_real(value: Operand) -> Node:
+    node = as_node(value)
+    return apply("select", node, ONE, ZERO) if node.kind == "bool" else node
+
+
+def as_bool(value: Operand) -> Node:
+    node = as_node(value)
+    return node if node.kind == "bool" else apply("ne", node, ZERO)
+
+
+def apply(op: str, *operands: Operand) -> Node:
+    """A scalar operation of `OPS`. Bools and reals convert to each other as in Python."""
+    if op == "select":
+        return _select(as_bool(operands[0]), as_node(operands[1]), as_node(operands[2]))
+    args = tuple(map(as_bool if op in ("and", "or", "not") else as_real, operands))
+    if all(arg.op == "const" for arg in args):
+        with np.errstate(all="ignore"):
+            return const(OPS[op].numpy(*(arg.attr for arg in args)))
+    return _simplified(op, args[0], args[-1]) or intern(op, args, kind=OPS[op].kind)
+
+
+def _select(condition: Node, a: Node, b: Node) -> Node:
+    if a.kind != b.kind:
+        a, b = as_real(a), as_real(b)
+    if condition is TRUE or a is b:
+        return a
+    if condition is FALSE:
+        return b
+    if condition.op == "not":
+        return _select(condition.args[0], b, a)
+    if a.kind == "bool":
+        return apply("or", apply("and", condition, a), apply("and", apply("not", condition), b))
+    return intern("select", (condition, a, b))
+
+
+def _simplified(op: str, a: Node, b: Node) -> Node | None:
+    """A cheaper form. Apart from powers, these keep every bit, NaN and the sign of zero too."""
+    if op in ("neg", "not") and a.op == op:
+        return a.args[0]
+    if (op in ("mul", "div") and b is ONE) or (op == "sub" and b is ZERO):
+        return a
+    if op == "mul" and a is ONE:
+        return b
+    if op in ("and", "or"):
+        neutral, absorbing = (TRUE, FALSE) if op == "and" else (FALSE, TRUE)
+        opposed = (a.op == "not" and a.args[0] is b) or (b.op == "not" and b.args[0] is a)
+        if opposed or absorbing in (a, b):
+            return absorbing
+        return a if b is neutral or a is b else b if a is neutral else None
+    if op == "pow" and b.op == "const":
+        return _power(a, b.attr)
+    return None
+
+
+def _power(x: Node, exponent: float) -> Node | None:
+    if not abs(exponent) <= LARGEST_EXPANDED_POWER or 2 * exponent % 1:
+        return None
+    if exponent < 0:
+        return 1 / apply("pow", x, -exponent)
+    if exponent in (0, 1):
+        return x if exponent else ONE
+    if exponent % 1:
+        return apply("pow", x, math.floor(exponent)) * apply("sqrt", x)
+    half = apply("pow", x, exponent // 2)
+    return half * half * x if exponent % 2 else half * half
+
+
+def table(values: ArrayLike) -> Node:
+    data = Table(values)
+    return intern("table", attr=data, kind="array", size=data.values.size)
+
+
+def span(name: str, start: int, size: int) -> Node:
+    return intern("span", attr=(name, start), kind="array", size=size)
+
+
+def pack(values: Iterable[Operand]) -> Node:
+    """An array of the values, which is an existing one where they already lie side by side."""
+    args = tuple(map(as_real, values))
+    first = args[0]
+    if all(arg.op == "const" for arg in args):
+        return table([arg.attr for arg in args])
+    if first.op == "input":
+        name, start = first.attr
+        if all(a.op == "input" and a.attr == (name, start + k) for k, a in enumerate(args)):
+            return span(name, start, len(args))
+    if first.op == "item" and first.args[0].size == len(args):
+        whole = first.args
+        if all(a.op == "item" and a.attr == k and a.args == whole for k, a in enumerate(args)):
+            return whole[0]
+    return intern("pack", args, kind="array", size=len(args))
+
+
+def item(array: Node, index: int) -> Node:
+    if array.op == "table":
+        return const(array.attr.values[index])
+    if array.op == "span":
+        return variable(array.attr[0], array.attr[1] + index)
+    return array.args[index] if array.op == "pack" else intern("item", (array,), index)
+
+
+def items(array: Node) -> list[Node]:
+    return [item(array, index) for index in range(array.size)]
+
+
+def load(array: Node, index: Operand) -> Node:
+    at = as_real(index)
+    if at.op == "const":
+        return item(array, int(min(at.attr, array.size - 1)) if at.attr > 0 else 0)
+    return intern("load", (array, at))
+
+
+def search(array: Node, x: Operand, side: str = "right") -> Node:
+    return intern("search", (array, as_real(x)), side)
+
+
+def matmul(a: Node, b: Node, m: int, k: int, n: int) -> Node:
+    return intern("matmul", (a, b), (m, k, n), "array", m * n)
+
+
+def solve(a: Node, b: Node, n: int, columns: int = 1) -> Node:
+    return intern("solve", (a, b), (n, columns), "array", n * columns)
+
+
+def rebuild(node: Node, args: Sequence[Node]) -> Node:
+    """`node` on other arguments."""
+    if tuple(args) == node.args:
+        return node
+    if node.op in OPS:
+        return apply(node.op, *args)
+    if node.op == "pack":
+        return pack(args)
+    if node.op == "item":
+        return item(args[0], node.attr)
+    if node.op == "load":
+        return load(*args)
+    return intern(node.op, tuple(args), node.attr, node.kind, node.size)
+
+
+def ordered(roots: Iterable[Node]) -> list[Node]:
+    """Every node that the roots need, each after its arguments."""
+    done: dict[Node, None] = {}
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        node, ready = stack.pop()
+        if ready:
+            done[node] = None
+        elif node not in done:
+            stack.append((node, True))
+            stack.extend((arg, False) for arg in reversed(node.args))
+    return list(done)
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The roots with each key of `replacements` replaced by its value."""
+    new: dict[Node, Node] = {}
+    for node in ordered(roots):
+        new[node] = replacements.get(node) or rebuild(node, [new[arg] for arg in node.args])
+    return [new[root] for root in roots]
