@@ -1,0 +1,307 @@
+"""The tree that describes a structured value: numbers and settings inside containers."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from types import MemberDescriptorType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.structure.arrays import REAL_TYPES, is_foreign, is_pandas, numeric, to_numpy
+from bridge.structure.partition import ArrayPartition
+
+
+@dataclass(eq=False)
+class Field:
+    """One part of a value. `path` is how a user would write it; `start` is its first slot."""
+
+    path: str
+    start: int
+    size: int
+
+    def leaves(self) -> Iterator[Numbers]:
+        return iter(())
+
+    def match(self, value: Any, visit: Callable[[Numbers, Any], None]) -> None:
+        """Check that `value` is laid out like this field, and visit each of its numeric parts."""
+        raise NotImplementedError
+
+    def build(self, make: Callable[[Numbers], Any]) -> Any:
+        """A value laid out like this field, with `make`'s result for each numeric part."""
+        raise NotImplementedError
+
+    def copy(self, value: Any) -> Any:
+        raise NotImplementedError
+
+
+@dataclass(eq=False)
+class Numbers(Field):
+    """A number, or an array of them. `dtype` is what the user gave."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    @property
+    def complex(self) -> bool:
+        return self.dtype.kind == "c"
+
+    def leaves(self) -> Iterator[Numbers]:
+        yield self
+
+    def match(self, value: Any, visit: Callable[[Numbers, Any], None]) -> None:
+        visit(self, value)
+
+    def build(self, make: Callable[[Numbers], Any]) -> Any:
+        return make(self)
+
+    def copy(self, value: Any) -> Any:
+        if type(value) in REAL_TYPES or isinstance(value, complex | np.generic):
+            return value
+        # An integer state must not truncate what a prob_func assigns to it.
+        array = to_numpy(value)
+        whole = array.dtype.kind in "biu" and self.dtype.kind in "fc"
+        return np.array(array, dtype=self.dtype if whole else None)
+
+    def names(self) -> list[str]:
+        entries = [
+            f"{self.path}[{', '.join(map(str, index))}]" if index else self.path
+            for index in np.ndindex(self.shape)
+        ]
+        return (
+            [e + part for e in entries for part in (".real", ".imag")] if self.complex else entries
+        )
+
+    def view(self, array: NDArray[Any]) -> NDArray[Any]:
+        """This field's part of rows of reals."""
+        part = array[..., self.start : self.start + self.size]
+        if self.complex:
+            if part.strides[-1] != part.itemsize:
+                part = np.ascontiguousarray(part)
+            part = part.view(np.result_type(part.dtype, np.complex64))
+        return part.reshape((*array.shape[:-1], *self.shape))
+
+    def checked(self, value: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
+        """`value` as an array that this field can hold without loss."""
+        array = numeric(value, self.path)
+        if array.shape != (*leading, *self.shape):
+            raise BridgeValueError(
+                f"{self.path} must have shape {(*leading, *self.shape)}; got shape {array.shape}."
+            )
+        if array.dtype.kind == "c" and not self.complex:
+            raise BridgeTypeError(
+                f"{self.path} must be real, as in the base problem; got the complex "
+                f"{describe(value)}. Make it complex in the base problem too."
+            )
+        return array
+
+
+@dataclass(eq=False)
+class Setting(Field):
+    """Anything that is not a number: a string, None, a function. It is part of the model."""
+
+    value: Any
+
+    def match(self, value: Any, visit: Callable[[Numbers, Any], None]) -> None:
+        if value is not self.value and not _equal(value, self.value):
+            raise BridgeValueError(
+                f"{self.path} is not a number, so it is compiled into the model and must stay "
+                f"{describe(self.value)}; got {describe(value)}. Solve one ensemble for each value."
+            )
+
+    def build(self, make: Callable[[Numbers], Any]) -> Any:
+        return self.value
+
+    def copy(self, value: Any) -> Any:
+        # A change to a copy is noticed by `match`; a change to the original would not be.
+        mutable = hasattr(value, "tocsr") or is_pandas(value, "DataFrame")
+        return value.copy() if mutable or isinstance(value, set | np.ndarray) else value
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, str) and isinstance(b, str):
+        return a == b
+    if type(a) is not type(b):
+        return False
+    try:
+        if hasattr(a, "tocsr"):
+            return a.shape == b.shape and (a != b).nnz == 0
+        if is_pandas(a, "DataFrame"):
+            return a.equals(b)
+        return bool(np.array_equal(a, b)) or pickle.dumps(a) == pickle.dumps(b)
+    except Exception:  # Whatever cannot be compared counts as different.
+        return False
+
+
+@dataclass(eq=False)
+class Container(Field):
+    """Fields under keys. Subclasses say how a value is taken apart and put together."""
+
+    cls: type
+    children: dict[Any, Field]
+
+    def parts(self, value: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+    def join(self, parts: list[Any]) -> Any:
+        raise NotImplementedError
+
+    def leaves(self) -> Iterator[Numbers]:
+        for child in self.children.values():
+            yield from child.leaves()
+
+    def match(self, value: Any, visit: Callable[[Numbers, Any], None]) -> None:
+        for child, part in zip(self.children.values(), self.parts(value), strict=True):
+            child.match(part, visit)
+
+    def build(self, make: Callable[[Numbers], Any]) -> Any:
+        return self.join([child.build(make) for child in self.children.values()])
+
+    def copy(self, value: Any) -> Any:
+        pairs = zip(self.children.values(), self.parts(value), strict=True)
+        return self.join([child.copy(part) for child, part in pairs])
+
+    def _by_key(self, value: Any, given: Mapping[Any, Any] | None) -> list[Any]:
+        if given is None:
+            raise BridgeTypeError(
+                f"{self.path} must be a {self.cls.__name__} with the fields "
+                f"{list(self.children)}; got {describe(value)}."
+            )
+        if given.keys() != self.children.keys():
+            missing = [key for key in self.children if key not in given]
+            extra = [key for key in given if key not in self.children]
+            faults = [f"lacks {missing}"] * bool(missing) + [f"adds {extra}"] * bool(extra)
+            raise BridgeValueError(
+                f"{self.path} must have the fields {list(self.children)}; "
+                f"got one that {' and '.join(faults)}."
+            )
+        return [given[key] for key in self.children]
+
+
+class Items(Container):
+    """A list, a tuple or a namedtuple."""
+
+    def parts(self, value: Any) -> Sequence[Any]:
+        if is_foreign(value) or is_pandas(value, "Series") or isinstance(value, range):
+            value = to_numpy(value)
+        if hasattr(self.cls, "_fields") and (
+            isinstance(value, Mapping) or hasattr(value, "_fields")
+        ):
+            return self._by_key(value, value if isinstance(value, Mapping) else value._asdict())
+        if not isinstance(value, list | tuple | np.ndarray) or getattr(value, "ndim", 1) == 0:
+            raise BridgeTypeError(
+                f"{self.path} must be a sequence of shape ({len(self.children)},); "
+                f"got {describe(value)}."
+            )
+        if len(value) != len(self.children):
+            raise BridgeValueError(
+                f"{self.path} must have shape ({len(self.children)},); "
+                f"got shape {getattr(value, 'shape', (len(value),))}."
+            )
+        return value  # type: ignore[return-value]
+
+    def join(self, parts: list[Any]) -> Any:
+        return self.cls(*parts) if hasattr(self.cls, "_fields") else self.cls(parts)
+
+
+@dataclass(eq=False)
+class Keyed(Container):
+    """A dict or another mapping."""
+
+    default_factory: Callable[[], Any] | None = None
+
+    def parts(self, value: Any) -> Sequence[Any]:
+        if is_pandas(value, "Series"):
+            return self._by_key(value, dict(value.items()))
+        return self._by_key(value, value if isinstance(value, Mapping) else None)
+
+    def join(self, parts: list[Any]) -> Any:
+        entries = dict(zip(self.children, parts, strict=True))
+        if issubclass(self.cls, defaultdict):
+            return defaultdict(self.default_factory, entries)
+        if self.cls is dict or not issubclass(self.cls, dict):
+            return entries
+        try:
+            return self.cls(entries)
+        except TypeError:
+            return self.cls(**entries)
+
+
+class Labelled(Keyed):
+    """A pandas Series."""
+
+    def join(self, parts: list[Any]) -> Any:
+        pandas, index = sys.modules["pandas"], list(self.children)
+        if all(np.ndim(part) == 1 and isinstance(part, np.ndarray) for part in parts):
+            return pandas.DataFrame(dict(zip(index, parts, strict=True)))
+        if all(isinstance(part, int | float | complex | np.number) for part in parts):
+            return pandas.Series(parts, index)
+        values = np.empty(len(parts), dtype=object)
+        values[:] = parts
+        return pandas.Series(values, index, dtype=object)
+
+
+class Record(Container):
+    """A dataclass or another object, by its attributes."""
+
+    def parts(self, value: Any) -> Sequence[Any]:
+        if type(value) is self.cls:
+            return self._by_key(value, attributes(value))
+        return self._by_key(value, value if isinstance(value, Mapping) else None)
+
+    def join(self, parts: list[Any]) -> Any:
+        # Not through __init__, which may validate, convert or derive from its arguments.
+        value = self.cls.__new__(self.cls)  # type: ignore[call-overload]
+        slots = slot_names(self.cls)
+        for name, part in zip(self.children, parts, strict=True):
+            if name in slots:
+                object.__setattr__(value, name, part)
+            else:
+                value.__dict__[name] = part
+        return value
+
+
+class Partition(Container):
+    """An ArrayPartition."""
+
+    def parts(self, value: Any) -> Sequence[Any]:
+        parts = value.x if isinstance(value, ArrayPartition) else value
+        if isinstance(parts, list | tuple) and len(parts) == len(self.children):
+            return parts
+        leaves = list(self.leaves())
+        counts = [math.prod(leaf.shape) for leaf in leaves]
+        if isinstance(value, np.ndarray) and value.shape == (sum(counts),):
+            pieces = np.split(value, np.cumsum(counts)[:-1])
+            return [piece.reshape(leaf.shape) for piece, leaf in zip(pieces, leaves, strict=True)]
+        raise BridgeValueError(
+            f"{self.path} must be an ArrayPartition of shapes {[leaf.shape for leaf in leaves]}; "
+            f"got {describe(value)}."
+        )
+
+    def join(self, parts: list[Any]) -> Any:
+        return ArrayPartition(*parts)
+
+
+def slot_names(cls: type) -> list[str]:
+    return [
+        name
+        for base in cls.__mro__
+        if "__slots__" in vars(base)
+        for name, member in vars(base).items()
+        if isinstance(member, MemberDescriptorType)
+    ]
+
+
+def attributes(value: Any) -> dict[str, Any]:
+    """What an object itself stores, in `__dict__` and in slots."""
+    found = dict(getattr(value, "__dict__", ()))
+    if hasattr(value, "__slots__"):
+        found.update({n: getattr(value, n) for n in slot_names(type(value)) if hasattr(value, n)})
+    return found
