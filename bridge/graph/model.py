@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
+from bridge.graph.ops import OPS
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +76,11 @@ class Model:
         shape = (self.states, self.parameters, *self._listing())
         return hashlib.sha256(repr(shape).encode()).hexdigest()
 
+    @cached_property
+    def cost(self) -> int:
+        """Of evaluating every output once: roughly, in arithmetic instructions."""
+        return sum(map(_cost, nodes.ordered(chain.from_iterable(self.outputs.values()))))
+
     def _listing(self) -> tuple[list[tuple[Any, ...]], dict[str, list[int]]]:
         order = nodes.ordered(chain.from_iterable(self.outputs.values()))
         at = {node: index for index, node in enumerate(order)}
@@ -84,6 +90,14 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         # As a flat listing: pickle's recursion would overflow on a deep graph.
         return _restore, (self.states, self.parameters, *self._listing(), self.data, self.frozen)
+
+
+def _cost(node: Node) -> int:
+    if node.op == "matmul":
+        return int(node.size * node.attr[1])
+    if node.op == "solve":
+        return int(node.attr[0] ** 2 * sum(node.attr))
+    return 20 if node.op == "search" or (node.op in OPS and OPS[node.op].c) else 1
 
 
 def _restore(

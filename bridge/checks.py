@@ -1,0 +1,83 @@
+"""Small validators that name the argument, what was expected and what came."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.errors import BridgeTypeError, BridgeValueError, describe, suggest
+from bridge.structure import to_numpy
+
+SOLVE_KEYWORDS = {
+    *("adaptive", "dt", "dtmax", "dtmin", "maxiters", "abstol", "reltol", "tstops"),
+    *("saveat", "save_everystep", "save_start", "save_end", "save_idxs", "dense"),
+    *("trajectories", "batch_size", "engine", "threads"),
+}
+# What SciPy's solvers call the same things.
+_ELSEWHERE = {
+    "atol": "abstol",
+    "rtol": "reltol",
+    "t_eval": "saveat",
+    "max_step": "dtmax",
+    "first_step": "dt",
+}
+
+
+def known_keywords(where: str, given: Iterable[str], also: Collection[str] = ()) -> None:
+    for name in given:
+        if name not in SOLVE_KEYWORDS and name not in also:
+            hint = suggest(_ELSEWHERE.get(name, name), [*SOLVE_KEYWORDS, *also])
+            raise BridgeTypeError(f"{where} does not take the keyword {name!r}.{hint}")
+
+
+def as_float(value: Any, expected: str, shown: Any) -> float:
+    if type(value) in (float, int):
+        return float(value)
+    if isinstance(value, np.float32):
+        return float(str(value))  # the 0.01 that was typed, not 0.009999999776
+    array = reals(value, expected, shown)
+    if array.ndim:
+        raise BridgeTypeError(f"{expected}; got {describe(shown)}.")
+    return float(array)
+
+
+def reals(value: Any, expected: str, shown: Any = None) -> NDArray[np.float64]:
+    try:
+        array = to_numpy(value)
+    except (TypeError, ValueError):
+        array = None
+    if array is None or array.dtype.kind not in "fiu":
+        raise BridgeTypeError(f"{expected}; got {describe(value if shown is None else shown)}.")
+    return array.astype(np.float64)
+
+
+def positive(name: str, value: Any, *, zero: bool = False, infinite: bool = False) -> float:
+    expected = f"{name} must be a {'number, 0 or more' if zero else 'positive number'}"
+    number = as_float(value, expected, value)
+    if not (number > 0 or (zero and number == 0)) or (number == math.inf and not infinite):
+        raise BridgeValueError(f"{expected}; got {number}.")
+    return number
+
+
+def whole(name: str, value: Any, least: int = 1) -> int:
+    """1e6 is a fine way to write a million."""
+    expected = f"{name} must be a whole number, {least} or more"
+    number = as_float(value, expected, value)
+    if not (number >= least and number.is_integer()):
+        raise BridgeValueError(f"{expected}; got {describe(value)}.")
+    return int(value)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise BridgeTypeError(f"{name} must be True or False; got {describe(value)}.")
+    return bool(value)
+
+
+def same(a: Any, b: Any) -> bool:
+    """Whether two settings are equal, be they functions, numbers or arrays."""
+    return a is b or bool(np.array_equal(a, b))

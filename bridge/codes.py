@@ -1,0 +1,43 @@
+"""How a trajectory ended."""
+
+from __future__ import annotations
+
+from enum import IntEnum
+
+
+class ReturnCode(IntEnum):
+    """SciML's return codes. `sol.retcodes` holds their numbers, and compares equal to them."""
+
+    Default = 0
+    Success = 1
+    Terminated = 2
+    MaxIters = 3
+    DtLessThanMin = 4
+    Unstable = 5
+    InitialFailure = 6
+    ConvergenceFailure = 7
+    Failure = 8
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return f"ReturnCode.{self.name}"
+
+    @property
+    def successful(self) -> bool:
+        return self in (ReturnCode.Success, ReturnCode.Terminated)
+
+    @property
+    def remedy(self) -> str:
+        return _REMEDIES.get(self, "the solver gave up")
+
+
+_REMEDIES = {
+    ReturnCode.MaxIters: "out of steps: raise maxiters, or use a stiff method",
+    ReturnCode.DtLessThanMin: (
+        "steps or gaps between events shrank to nothing: the solution may blow up, or need Float64"
+    ),
+    ReturnCode.Unstable: "the state or its derivative became NaN or infinite",
+    ReturnCode.InitialFailure: "no state near u0 meets the algebraic equations",
+}

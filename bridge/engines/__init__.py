@@ -1,0 +1,1 @@
+"""What solves a checked, typed request. No engine imports another."""

@@ -1,0 +1,1 @@
+"""The built-in engine: one definition of each method, compiled for CPUs and for NVIDIA GPUs."""

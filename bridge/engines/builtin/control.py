@@ -1,0 +1,201 @@
+"""Step control: where each step ends, and whether it stands."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from bridge.codes import ReturnCode
+from bridge.engines.builtin.language import (
+    F32,
+    I32,
+    Buffer,
+    Local,
+    Scalar,
+    Value,
+    Var,
+    Vector,
+    argument,
+    constant,
+    elementwise,
+    maximum,
+    minimum,
+    muladd,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Method, Trial
+from bridge.engines.interface import PLAIN_ABSTOL
+
+SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
+
+
+class Control:
+    def __init__(self, method: Method) -> None:
+        self.method, self.lane = method, method.lane
+        self.eps = float(np.finfo(self.lane.real).eps)
+        self.given = argument("dt", self.lane.real)
+
+    def load(self) -> None:
+        """A new trajectory has come."""
+
+    def begin(self) -> None:
+        """Its first slope is known."""
+
+    def restart(self) -> None:
+        """The lane has a new stop."""
+
+    def propose(self) -> Value:
+        """The end of the next step, which is never beyond the stop."""
+        raise NotImplementedError
+
+    def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        """Whether to accept the trial. Sets the lane's code if the trajectory cannot go on."""
+        raise NotImplementedError
+
+
+def poison(vector: Vector, zero: Value) -> Value:
+    """`zero` if all entries are finite, and NaN otherwise."""
+    return vector.reduce(lambda total, x: muladd(x, 0, total), zero)
+
+
+class Fixed(Control):
+    """Times count up from the last stop, so rounding does not build up along the way."""
+
+    def __init__(self, method: Method) -> None:
+        super().__init__(method)
+        real = self.lane.real
+        self.anchor, self.near = Var("anchor", real, 0), Var("near", real, 0)
+        self.taken = Var("taken", I32, 0)
+
+    def restart(self) -> None:
+        lane = self.lane
+        self.anchor.set(lane.t)
+        self.taken.set(0)
+        # A step that misses the stop only by rounding goes all the way.
+        rounding = 4 * self.eps * maximum(abs(lane.t), abs(lane.stop))
+        self.near.set(lane.stop - lane.direction * minimum(rounding, self.given * 0.25))
+
+    def propose(self) -> Value:
+        lane = self.lane
+        self.taken.set(self.taken + 1)
+        t = muladd(self.taken.to(lane.real), lane.direction * self.given, self.anchor)
+        return select(lane.reached(t, self.near), lane.stop, t)
+
+    def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        finite = poison(trial.u, constant(0, h.type)).eq(0)
+        with when(~finite):
+            self.lane.code.set(ReturnCode.Unstable)
+        return finite
+
+
+class Tolerant(Control):
+    """What adaptive controls share: the tolerances, and the limits on a step."""
+
+    def __init__(self, method: Method) -> None:
+        super().__init__(method)
+        real = self.lane.real
+        self.dtmin, self.dtmax = argument("dtmin", real), argument("dtmax", real)
+        self.reltol, self.abstols = Buffer("reltol", real, 1), Buffer("abstol", real, 2)
+        self.abstol = Local("own_abstol", real, self.lane.size)
+        self.abstol.set(1)
+        self.dt, self.slack = Var("size", real, 1), Var("slack", real, 0)
+
+    def load(self) -> None:
+        self.abstol.set(self.abstols.read(self.lane.size, self.lane.index))
+        self.slack.set(0)
+
+    def scale(self, size: Vector) -> Vector:
+        reltol = Vector(size.size, self.reltol.__getitem__)
+        return elementwise(muladd, size, reltol, self.abstol + self.slack)
+
+    def mean_square(self, vector: Vector) -> Value:
+        total = vector.reduce(lambda total, x: muladd(x, x, total), constant(0, self.lane.real))
+        return total * (1 / vector.size)
+
+    def error(self, trial: Trial) -> Value:
+        """The square of the error in tolerances; NaN if the trial is not finite."""
+        assert trial.error is not None
+        size = elementwise(maximum, abs(self.lane.u), abs(trial.u))
+        return poison(trial.u, self.mean_square(trial.error / self.scale(size)))
+
+    def shortest(self) -> Value:
+        return maximum(2 * self.eps * abs(self.lane.t), self.dtmin)
+
+    def give_up(self, error: Value) -> None:
+        """The shortest step has failed.
+
+        A lowered abstol can be out of reach at a jump in f, which is no reason to fail. So the
+        step first gets a try at the plain one.
+        """
+        code = select(error.eq(error), constant(ReturnCode.DtLessThanMin, I32), ReturnCode.Unstable)
+        self.lane.code.set(select(self.slack > 0, code, 0))
+        self.slack.set(PLAIN_ABSTOL)
+
+    def begin(self) -> None:
+        """Hairer, Norsett and Wanner, Solving Ordinary Differential Equations I, section II.4."""
+        lane, slope = self.lane, self.method.slope
+        self.dt.set(self.given)
+        with when(self.given.eq(0)):
+            weight = Local.of("weight", lane.real, 1 / self.scale(abs(lane.u)))
+            size, rate = self.mean_square(lane.u * weight), self.mean_square(slope * weight)
+            room = minimum(abs(lane.stop - lane.t), self.dtmax)
+            guess = select((size > 1e-10) & (rate > 1e-10), 0.01 * _power(size / rate, 0.5), 1e-6)
+            h = minimum(maximum(guess, 1e-12 * minimum(room, 1)), 0.5 * room)
+            signed = h * lane.direction
+            probe = lane.f(elementwise(muladd, slope, signed, lane.u), lane.t + signed)
+            lane.evaluations.set(lane.evaluations + 1)
+            bend = self.mean_square((probe - slope) * weight * (1 / h))
+            fitted = _power(maximum(bend, rate) * 1e4, -0.5 / self.method.error_order)
+            self.dt.set(minimum(fitted, 200 * maximum(h, 1e-6 * guess)))
+
+
+class Adaptive(Tolerant):
+    """A PI controller (Hairer and Wanner, Solving Ordinary Differential Equations II, IV.2)."""
+
+    def __init__(self, method: Method) -> None:
+        super().__init__(method)
+        self.previous = Var("previous", F32, 0)  # log2 of the last accepted squared error
+
+    def load(self) -> None:
+        super().load()
+        self.previous.set(-8)
+
+    def propose(self) -> Value:
+        lane = self.lane
+        self.dt.set(maximum(minimum(self.dt, self.dtmax), self.shortest()))
+        t = muladd(lane.direction, self.dt, lane.t)
+        return select(lane.reached(t, lane.stop), lane.stop, t)
+
+    def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        error = self.error(trial)
+        accepted = error <= 1
+        with when(~accepted & (self.dt <= self.shortest())):
+            self.give_up(error)
+        order = 2 * self.method.error_order
+        now = _log2(minimum(error.to(F32), 1e30))
+        memory = muladd(self.previous, 0.2 / order, math.log2(SAFETY))
+        change = muladd(now, -0.85 / order, memory)
+        change = minimum(maximum(change, math.log2(LEAST_FACTOR)), math.log2(MOST_FACTOR))
+        wanted = minimum(abs(h), self.dt) * _exp2(change).to(h.type)
+        # A step that a stop cut short says little about the next.
+        cut = accepted & t_new.eq(self.lane.stop)
+        self.dt.set(select(cut, maximum(wanted, self.dt), wanted))
+        self.previous.set(select(accepted, maximum(now, -26), self.previous))
+        self.slack.set(select(accepted, 0, self.slack))
+        return accepted
+
+
+# The bits of a Float32 are a piecewise linear logarithm, good to 6%. That is plenty for a step
+# size, costs two instructions, and is the same on every target.
+def _log2(x: Value) -> Value:
+    return muladd(x.bits_as(I32).to(F32), 2.0**-23, -127)
+
+
+def _exp2(x: Value) -> Value:
+    return muladd(x, 2.0**23, 127 * 2.0**23).to(I32).bits_as(F32)
+
+
+def _power(x: Scalar, exponent: float) -> Value:
+    return _exp2(_log2(abs(x.to(F32))) * exponent).to(x.type)

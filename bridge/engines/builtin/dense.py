@@ -1,0 +1,31 @@
+"""sol(t): the method's own interpolant, step by step."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bridge.engines.interface import Array
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """`rows` are those of `saving.DenseSaver`. At a jump, the value is the one before it."""
+
+    starts: Array
+    rows: Array
+    final: Array
+
+    def __call__(self, times: Array) -> Array:
+        if not len(self.starts):
+            return np.tile(self.final, (len(times), 1))
+        direction = np.sign(self.rows[:, 0].sum())
+        after = np.searchsorted(direction * self.starts, direction * times, side="left")
+        piece = np.maximum(after - 1, 0)
+        theta = ((times - self.starts[piece]) / self.rows[piece, 0])[:, None]
+        terms = self.rows[:, 1:].reshape(len(self.rows), -1, len(self.final))
+        value = terms[piece, -1]
+        for power in reversed(range(terms.shape[1] - 1)):
+            value = value * theta + terms[piece, power]
+        return value

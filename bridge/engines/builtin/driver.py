@@ -1,0 +1,178 @@
+"""The kernel's main loop.
+
+It alternates between two phases. Stepping is the hot loop, and a lane leaves it for anything out of
+the ordinary: a stop, the end, a failure. Service then deals with all such lanes at once, and gives
+those that are done a new trajectory.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from bridge.codes import ReturnCode
+from bridge.engines.builtin.control import Adaptive, Control, Fixed, poison
+from bridge.engines.builtin.hooks import Hook
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import (
+    BOOL,
+    I32,
+    Buffer,
+    Function,
+    Type,
+    Value,
+    Var,
+    any_lane,
+    argument,
+    constant,
+    idle_lanes,
+    kernel,
+    loop,
+    select,
+    vector_of,
+    when,
+)
+from bridge.engines.builtin.methods import METHODS
+from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.queue import Queue
+from bridge.engines.builtin.saving import DenseSaver, Saver
+from bridge.engines.builtin.stops import Stops
+from bridge.engines.interface import Saving
+from bridge.graph.model import Model
+
+# Service costs about as much as a step, however few lanes need it. So stepping goes on until the
+# waiting lanes have lost that much between them, in 64ths of a step of all lanes. Each step also
+# counts 1/8, so that the cancel flag is polled while no lane waits.
+WAITING_LIMIT = 64
+TICKS = 8
+
+
+@dataclass(frozen=True)
+class Spec:
+    """Everything that a kernel's code depends on. `saving` is None for the pieces of sol(t)."""
+
+    model: Model = field(compare=False)
+    model_key: str
+    real: Type
+    method: str
+    adaptive: bool
+    saving: Saving | None
+    scheduled: bool
+
+
+def write_kernel(spec: Spec) -> Function:
+    with kernel("solve") as function:
+        _Driver(spec).write()
+    return function
+
+
+class _Driver:
+    def __init__(self, spec: Spec) -> None:
+        real = spec.real
+        self.queue = Queue()
+        self.u0, self.p, self.tspan = (Buffer(name, real, 2) for name in ("u0", "ps", "tspan"))
+        self.final = Buffer("final", real, 2, output=True)
+        self.t_final = Buffer("t_final", real, 1, output=True)
+        self.counts = Buffer("counts", I32, 2, output=True)
+        self.maxiters = argument("maxiters", I32)
+        self.lane = lane = Lane(spec.model, real)
+        self.method = METHODS[spec.method](lane)
+        self.control: Control = (Adaptive if spec.adaptive else Fixed)(self.method)
+        self.stops = Stops(lane, spec.scheduled)
+        self.saver = (
+            Saver(lane, spec.saving, self.queue)
+            if spec.saving
+            else DenseSaver(lane, self.method.degree, self.queue)
+        )
+        self.hooks: list[Hook] = [self.saver]
+        self.attempts, self.rejected = Var("attempts", I32, 0), Var("rejected", I32, 0)
+        self.busy, self.stepping = Var("busy", BOOL, False), Var("stepping", BOOL, False)
+
+    def write(self) -> None:
+        going = Var("going", BOOL, True, uniform=True)
+        with loop(going.get):
+            self.service()
+            steps, waited = Var("steps", I32, 0, uniform=True), Var("waited", I32, 0, uniform=True)
+            with loop(lambda: self.stepping & (waited < WAITING_LIMIT * TICKS)):
+                waited.set(waited + idle_lanes() * TICKS + 1)
+                steps.set(steps + 1)
+                self.step()
+            going.set(any_lane(self.busy))
+            with when(going):
+                going.set(self.queue.may_go_on(steps + 1))
+
+    def step(self) -> None:
+        lane = self.lane
+        t_new = self.control.propose()
+        # The step is what the clock can tell, so rounding in t is no error in u.
+        h = t_new - lane.t
+        trial = self.method.attempt(h, t_new)
+        accepted = self.control.judge(trial, h, t_new)
+        self.attempts.set(self.attempts + 1)
+        self.rejected.set(self.rejected + (~accepted).to(I32))
+        with when(accepted, skip=False):
+            step = Step(lane, h, t_new, trial)
+            for hook in self.hooks:
+                hook.accepted(step)
+            trial.commit()
+            lane.u.set(step.u)
+            lane.t.set(step.t)
+        self.stepping.set(self.may_step())
+
+    def may_step(self) -> Value:
+        lane = self.lane
+        return lane.t.ne(lane.stop) & lane.code.eq(0) & (self.attempts < self.maxiters)
+
+    def service(self) -> None:
+        lane, busy = self.lane, self.busy
+        with when(busy & ~self.stepping):
+            self.stops.arrive()
+            spent = select(self.attempts < self.maxiters, constant(0, I32), ReturnCode.MaxIters)
+            ending = select(lane.t.eq(lane.end), ReturnCode.Success, spent)
+            lane.code.set(select(lane.code.eq(0), ending, lane.code))
+            with when(lane.code.ne(0)):
+                self.finish()
+        fresh = Var("fresh", BOOL, False)
+        with when(~busy):
+            index = self.queue.claim()
+            with when(index < self.queue.count):
+                lane.index.set(index)
+                self.load()
+                fresh.set(True)
+        with when(busy & ~self.stepping):
+            self.stops.choose()
+            self.method.restart()
+            with when(fresh):
+                self.control.begin()
+                for hook in self.hooks:
+                    hook.start()
+            self.control.restart()
+            self.stepping.set(self.may_step())
+
+    def load(self) -> None:
+        lane = self.lane
+        lane.u.set(self.u0.read(lane.size, lane.index))
+        if lane.p.size:
+            lane.p.set(self.p.read(lane.p.size, lane.index))
+        span = self.tspan.read(2, lane.index)
+        lane.t.set(span[0])
+        lane.end.set(span[1])
+        lane.direction.set(select(lane.end < lane.t, constant(-1, lane.real), 1))
+        finite = poison(lane.u, constant(0, lane.real)).eq(0)
+        lane.code.set(select(finite, constant(0, I32), ReturnCode.Unstable))
+        for counter in (lane.evaluations, self.attempts, self.rejected):
+            counter.set(0)
+        self.busy.set(True)
+        self.stops.load()
+        self.control.load()
+
+    def finish(self) -> None:
+        lane = self.lane
+        for hook in self.hooks:
+            hook.finish()
+        self.final.write(lane.u, lane.index)
+        self.t_final[lane.index] = lane.t
+        accepted = self.attempts - self.rejected
+        evaluations = self.attempts * self.method.evaluations + lane.evaluations
+        counts = vector_of(lane.code, accepted, self.rejected, evaluations, self.saver.rows.count)
+        self.counts.write(counts, lane.index)
+        self.busy.set(False)

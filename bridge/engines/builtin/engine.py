@@ -1,0 +1,154 @@
+"""The built-in engine behind the common interface: choosing a target, and running a chunk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bridge import memory
+from bridge.engines.builtin import queue
+from bridge.engines.builtin.dense import Pieces
+from bridge.engines.builtin.driver import Spec, write_kernel
+from bridge.engines.builtin.methods import METHODS
+from bridge.engines.builtin.targets import cuda
+from bridge.engines.builtin.targets.base import Program, Target
+from bridge.engines.interface import LENGTH, Array, Batch, OutOfRoom, Ragged, Request, Result
+from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
+
+# Below this many trajectories, most of a GPU would idle.
+FEWEST_FOR_A_GPU = 8192
+# Ragged saving first tries with this many reals in all. If they don't do, it has counted the rows.
+FIRST_TRY = 2**18
+INT32_MAX = 2**31 - 1
+
+
+def decline(request: Request) -> str | None:
+    algorithm, backend = request.algorithm, request.ensemble and request.ensemble.backend
+    if algorithm and algorithm.method not in METHODS:
+        return f"it has no method {algorithm.name}; it has {', '.join(METHODS)}"
+    if isinstance(backend, CUDABackend):
+        return _not_on_gpu(request)
+    if backend and not isinstance(backend, CPU):
+        return f"it runs on CPU() and CUDABackend(), not on {backend}"
+    return None
+
+
+def prepare(request: Request, trajectories: int) -> BuiltinRunner:
+    backend = request.ensemble and request.ensemble.backend
+    free_to_move = not backend and not request.threads and trajectories >= FEWEST_FOR_A_GPU
+    if isinstance(backend, CUDABackend) or (free_to_move and not _not_on_gpu(request)):
+        return BuiltinRunner(request, cuda.CUDATarget())
+    from bridge.engines.builtin.targets.cpu import CPUTarget  # a GPU needs no llvmlite
+
+    serial = isinstance(request.ensemble, EnsembleSerial)
+    return BuiltinRunner(request, CPUTarget(1 if serial else request.threads))
+
+
+def _not_on_gpu(request: Request) -> str | None:
+    if reason := cuda.missing():
+        return f"CUDABackend() needs an NVIDIA GPU, but {reason}. Use cuda.CPU() to run without one"
+    needed = _live(request, _method(request)) * request.dtype.itemsize
+    if needed > cuda.MOST_LIVE_BYTES:
+        return (
+            f"a trajectory needs {memory.size(needed)}, and a GPU thread may have "
+            f"{memory.size(cuda.MOST_LIVE_BYTES)}. Use cuda.CPU()"
+        )
+    return None
+
+
+def _method(request: Request) -> str:
+    return request.algorithm.method if request.algorithm else "Tsit5"
+
+
+def _live(request: Request, method: str) -> int:
+    return request.model.states * (2 * METHODS[method].evaluations + 4) + request.model.parameters
+
+
+@dataclass(frozen=True)
+class BuiltinRunner:
+    request: Request
+    target: Target
+    engine = "builtin"
+
+    @property
+    def device(self) -> str:
+        return self.target.device
+
+    def source(self, batch: Batch) -> str:
+        return self.target.source(self._program(self._spec(batch)), len(batch))
+
+    def run(self, batch: Batch, out: Result, budget: int) -> None:
+        spec = self._spec(batch)
+        if self.request.options.saving.ragged:
+            out.ragged = self._ragged(spec, batch, out, self.request.width, budget)
+        else:
+            self._launch(spec, batch, out, saved=out.saved, capacity=out.saved.shape[1])
+
+    def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
+        # Steps do not depend on what is saved, so a second run takes the same ones.
+        spec, out = replace(self._spec(batch), saving=None), Result.empty(self.request, 1, 0)
+        width = 1 + spec.model.states * (METHODS[spec.method].degree + 1)
+        ragged = self._ragged(spec, batch, out, width, memory.budget())
+        return Pieces(ragged.times, ragged.rows, out.final[0])
+
+    def _spec(self, batch: Batch) -> Spec:
+        request = self.request
+        model, options = request.model, request.options
+        scheduled = batch.stops.shape[1] > 0
+        method = _method(request)
+        return Spec(
+            model, model.key, request.dtype, method, options.adaptive, options.saving, scheduled
+        )
+
+    def _program(self, spec: Spec) -> Program:
+        cost = METHODS[spec.method].evaluations * (spec.model.cost + 8 * spec.model.states) + 50
+        live = _live(self.request, spec.method)
+        return Program(spec, partial(write_kernel, spec), spec.real, live, cost)
+
+    def _ragged(self, spec: Spec, batch: Batch, out: Result, width: int, budget: int) -> Ragged:
+        count, most = len(batch), budget // ((width + 1) * spec.real.itemsize)
+        room = min(most // queue.ROWS_PER_COUNT, INT32_MAX // 2)
+        lengths = np.full(count, FIRST_TRY // (width * count))
+        while True:
+            starts = np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+            times, rows = np.empty(starts[-1], spec.real), np.empty((starts[-1], width), spec.real)
+            outcome = self._launch(
+                spec, batch, out, room=room, starts=starts, times=times, rows=rows
+            )
+            if outcome == queue.OUT_OF_ROOM or out.counts[:, LENGTH].sum(dtype=np.int64) > most:
+                raise OutOfRoom
+            if (out.counts[:, LENGTH] <= lengths).all():
+                return Ragged(times, rows, starts[:-1]).compact(out.counts[:, LENGTH])
+            lengths = out.counts[:, LENGTH].copy()
+
+    def _launch(self, spec: Spec, batch: Batch, out: Result, **saving: Any) -> int:
+        options, real = self.request.options, spec.real
+        limits = np.finfo(real)
+        with np.errstate(over="ignore"):
+            data = spec.model.data.astype(real)
+        arguments = {
+            "data": data,
+            "u0": batch.u0,
+            "ps": batch.p,
+            "tspan": batch.tspan,
+            "abstol": batch.abstol,
+            "grid": batch.grid,
+            "grid_size": batch.grid.shape[1],
+            "stops": batch.stops,
+            "stops_size": batch.stops.shape[1],
+            "reltol": options.reltol,
+            "dt": options.dt,
+            "dtmin": max(options.dtmin, float(limits.tiny)),
+            "dtmax": min(options.dtmax, float(limits.max)),
+            "maxiters": min(options.maxiters, INT32_MAX),
+            "final": out.final,
+            "t_final": out.t_final,
+            "counts": out.counts,
+            "room": 0,
+            **saving,
+        }
+        return self.target.launch(self._program(spec), len(batch), arguments)

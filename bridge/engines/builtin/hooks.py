@@ -1,0 +1,16 @@
+"""The points of a trajectory's life at which saving and summaries attach."""
+
+from __future__ import annotations
+
+from bridge.engines.builtin.methods.base import Step
+
+
+class Hook:
+    def start(self) -> None:
+        """The lane holds its initial state."""
+
+    def accepted(self, step: Step) -> None:
+        """The lane still holds the start of the step."""
+
+    def finish(self) -> None:
+        """The lane holds its last good state, and its code."""

@@ -1,0 +1,92 @@
+"""One trajectory's state inside a kernel, and the model's functions on it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bridge.engines.builtin.language import I32, Buffer, Local, Scalar, Type, Value, Var, Vector
+from bridge.engines.builtin.lowering import LEAVES, GraphFunction, Source
+from bridge.graph import nodes
+from bridge.graph.model import Model
+from bridge.graph.nodes import Node
+
+# Inputs that change only at a stop or an event.
+STEADY = ("p", "data", "hold", "direction")
+
+
+class Lane:
+    def __init__(self, model: Model, real: Type) -> None:
+        self.model, self.real, self.size = model, real, model.states
+        self.data = Buffer("data", real, 1)
+        self.index = Var("index", I32, 0)
+        self.code = Var("code", I32, 0)
+        self.evaluations = Var("evaluations", I32, 0)  # of f, beyond each attempt's own
+        self.u, self.p = Local("u", real, model.states), Local("p", real, model.parameters)
+        self.u.set(1)
+        self.p.set(1)
+        self.t, self.end = Var("t", real, 0), Var("end", real, 0)
+        self.stop, self.hold = Var("stop", real, 0), Var("hold", real, 0)
+        self.direction = Var("direction", real, 1)
+        self._steady: list[tuple[GraphFunction, Local]] = []
+        self.f = self.function("f", model.outputs["rhs"])
+
+    def function(self, name: str, roots: Sequence[Node], *, hoist: bool = True) -> LaneFunction:
+        """Make `roots` callable. Do so before the kernel's main loop.
+
+        With `hoist`, the parts that change only at a stop are computed by `refresh`, not per call.
+        """
+        steady = _steady_parts(roots) if hoist else []
+        kept = Local(f"{name}_steady", self.real, len(steady))
+        kept.set(1)
+        if steady:
+            self._steady.append((GraphFunction(f"{name}_setup", self.real, steady), kept))
+        slots = zip(steady, nodes.variables("steady", len(steady)), strict=True)
+        read = {node: nodes.as_bool(x) if node.kind == "bool" else x for node, x in slots}
+        graph = GraphFunction(name, self.real, nodes.substitute(roots, read))
+        return LaneFunction(self, graph, len(roots), kept)
+
+    def sources(self) -> dict[str, Source]:
+        return {"p": self.p, "data": self.data, "hold": self.hold, "direction": self.direction}
+
+    def refresh(self) -> None:
+        """After `p` or `hold` has changed."""
+        for setup, kept in self._steady:
+            fresh = Local("fresh", self.real, kept.size)
+            setup(fresh, self.sources())
+            kept.set(fresh)
+
+    def before(self, a: Scalar, b: Scalar) -> Value:
+        """Whether time `a` comes strictly before time `b`. False if either is NaN."""
+        return a * self.direction < b * self.direction
+
+    def reached(self, a: Scalar, b: Scalar) -> Value:
+        """Whether time `a` is at or beyond time `b`. False if either is NaN."""
+        return a * self.direction >= b * self.direction
+
+
+class LaneFunction:
+    def __init__(self, lane: Lane, graph: GraphFunction, size: int, steady: Local) -> None:
+        self.lane, self.graph, self.size, self.steady = lane, graph, size, steady
+
+    def __call__(self, u: Vector, t: Scalar, **more: Source) -> Local:
+        real = self.lane.real
+        state = u if isinstance(u, Local) else Local.of("y", real, u)
+        out = Local(self.graph.name + "_out", real, self.size)
+        self.graph(out, {**self.lane.sources(), "steady": self.steady, "u": state, "t": t, **more})
+        return out
+
+
+def _steady_parts(roots: Sequence[Node]) -> list[Node]:
+    """The largest scalar expressions in the roots that read only STEADY inputs."""
+    steady: set[Node] = set()
+    wanted = set(roots)
+    order = nodes.ordered(roots)
+    for node in order:
+        is_input = node.op in ("input", "span")
+        if node.attr[0] in STEADY if is_input else steady.issuperset(node.args):
+            steady.add(node)
+    for node in reversed(order):
+        if node in wanted and (node not in steady or node.kind == "array"):
+            wanted.update(node.args)
+    scalars = (node for node in order if node.kind != "array" and node.op not in LEAVES)
+    return [node for node in scalars if node in wanted and node in steady]

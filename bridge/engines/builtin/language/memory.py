@@ -1,0 +1,209 @@
+"""Variables, local arrays, the kernel's arguments, and expressions over whole vectors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED, each, each_lane
+from bridge.engines.builtin.language.ir import I32, Store, Type, builder
+from bridge.engines.builtin.language.values import (
+    Operand,
+    Scalar,
+    Value,
+    constant,
+    emit,
+    is_uniform,
+    muladd,
+)
+
+Index = Scalar | int
+
+
+def _lifted(op: Callable[[Any, Any], Any]) -> tuple[Callable[[Vector, Any], Vector], ...]:
+    return (lambda a, b: elementwise(op, a, b)), (lambda a, b: elementwise(op, b, a))
+
+
+class Vector:
+    """A recipe for `size` entries. Nothing is computed until it is assigned, indexed or reduced."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, size: int, entry: Callable[[Any], Value]) -> None:
+        self.size, self._entry = size, entry
+
+    def __getitem__(self, index: Index) -> Value:
+        return self._entry(index)
+
+    __add__, __radd__ = _lifted(operator.add)
+    __sub__, __rsub__ = _lifted(operator.sub)
+    __mul__, __rmul__ = _lifted(operator.mul)
+    __truediv__, __rtruediv__ = _lifted(operator.truediv)
+
+    def __abs__(self) -> Vector:
+        return elementwise(abs, self)
+
+    def part(self, start: int, size: int) -> Vector:
+        return Vector(size, lambda index: self[index + start])
+
+    def reduce(self, fold: Callable[[Value, Value], Value], initial: Value) -> Value:
+        total = Var("total", initial.type, initial)
+        for index in each(self.size):
+            total.set(fold(total.get(), self[index]))
+        return total.get()
+
+
+def elementwise(function: Callable[..., Value], *operands: Vector | Operand) -> Vector:
+    size = next(operand.size for operand in operands if isinstance(operand, Vector))
+    fixed = [operand.get() if isinstance(operand, Scalar) else operand for operand in operands]
+    return Vector(size, lambda i: function(*(x[i] if isinstance(x, Vector) else x for x in fixed)))
+
+
+def vector_of(*values: Scalar) -> Vector:
+    """The values as a vector, for constant indices only."""
+    return Vector(len(values), [value.get() for value in values].__getitem__)
+
+
+def combine(
+    weights: Sequence[Operand], vectors: Sequence[Vector], start: Vector | None = None
+) -> Vector:
+    """`start` plus the weighted sum of the vectors, without the terms whose weight is 0."""
+    total = start
+    for weight, vector in zip(weights, vectors, strict=True):
+        if isinstance(weight, Scalar) or weight != 0:
+            total = vector * weight if total is None else elementwise(muladd, weight, vector, total)
+    return elementwise(lambda x: constant(0, x.type), vectors[0]) if total is None else total
+
+
+def _as_index(index: Index) -> Value:
+    return index.get() if isinstance(index, Scalar) else constant(index, I32)
+
+
+def _load(memory: Local | Buffer, index: tuple[Value, ...]) -> Value:
+    if is_uniform(*index):
+        return emit("load", memory.type, memory, *index)
+    gathered = Var("gathered", memory.type)
+    with each_lane():
+        gathered.set(_load(memory, index))
+    return gathered.get()
+
+
+class Local(Vector):
+    """An array that each lane has to itself, or with `uniform` one that a thread's lanes share."""
+
+    def __init__(self, name: str, type: Type, size: int, *, uniform: bool = False) -> None:
+        here = builder()
+        self.name, self.type, self.size = here.name(name), type, size
+        self.uniform = uniform or here.lanes is not None
+        self.depth = here.depth
+        here.function.locals.append(self)
+
+    @classmethod
+    def of(cls, name: str, type: Type, vector: Vector) -> Local:
+        local = cls(name, type, vector.size)
+        local.set(vector)
+        return local
+
+    @property
+    def masked(self) -> bool:
+        """Whether lanes that are switched off here may still need what it holds."""
+        return not self.uniform and builder().depth > self.depth
+
+    def __getitem__(self, index: Index) -> Value:
+        return _load(self, (_as_index(index),))
+
+    def __setitem__(self, index: Index, value: Operand) -> None:
+        at, new = _as_index(index), constant(value, self.type)
+        if not is_uniform(at):
+            with each_lane():
+                self[at] = new
+        elif is_uniform(new) or not self.uniform:
+            builder().block.append(Store(self, (at,), new, self.masked))
+        else:
+            raise TypeError(f"{self.name} is uniform and cannot take a varying value")
+
+    def set(self, source: Vector | Operand, start: int = 0, size: int | None = None) -> None:
+        """Fill all entries, or `size` of them from `start` on."""
+        for index in each(self.size if size is None else size):
+            value = source[index] if isinstance(source, Vector) else source
+            self[index + start if start else index] = value
+
+
+class Var(Scalar):
+    """A scalar variable."""
+
+    def __init__(
+        self, name: str, type: Type, initial: Operand | None = None, *, uniform: bool = False
+    ) -> None:
+        self.type = type
+        self._cell = Local(name, type, 1, uniform=uniform)
+        if initial is not None:
+            self.set(initial)
+
+    def get(self) -> Value:
+        return self._cell[0]
+
+    def set(self, value: Operand) -> None:
+        self._cell[0] = value
+
+
+class Buffer:
+    """An array that the caller passes to the kernel. The target chooses its layout."""
+
+    uniform = True
+
+    def __init__(self, name: str, type: Type, dimensions: int, *, output: bool = False) -> None:
+        here = builder()
+        self.name, self.type = here.name(name), type
+        self.dimensions, self.output = dimensions, output
+        here.function.parameters.append(self)
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Value:
+        return _load(self, _as_indices(index))
+
+    def __setitem__(self, index: Index | tuple[Index, ...], value: Operand) -> None:
+        at, new = _as_indices(index), constant(value, self.type)
+        if is_uniform(new, *at):
+            builder().block.append(Store(self, at, new, False))
+        else:
+            with each_lane():
+                self[at] = new
+
+    def read(self, size: int, *index: Index) -> Local:
+        """The row that each active lane names."""
+        at = _as_indices(index)
+        row = Local("row", self.type, size)
+        with each_lane():
+            for column in each(size):
+                row[column] = self[(*at, column)]
+        return row
+
+    def write(self, vector: Vector, *index: Index) -> None:
+        """Write to the row that each active lane names."""
+        at = _as_indices(index)
+        in_memory = isinstance(vector, Local) and vector.size > LONGEST_UNROLLED
+        row = vector if in_memory else Local.of("row", self.type, vector)
+        with each_lane():
+            for column in each(row.size):
+                self[(*at, column)] = row[column]
+
+    def poll(self, index: int) -> Value:
+        """An entry that another thread may have changed."""
+        return emit("poll", self.type, self, _as_index(index))
+
+    def fetch_add(self, index: int, amount: Scalar) -> Value:
+        """Add to an entry that other threads add to, and return what it held."""
+        return emit("fetch_add", self.type, self, _as_index(index), amount.get())
+
+
+def _as_indices(index: Index | tuple[Index, ...]) -> tuple[Value, ...]:
+    return tuple(map(_as_index, index if isinstance(index, tuple) else (index,)))
+
+
+def argument(name: str, type: Type) -> Value:
+    """A number that the caller passes to the kernel."""
+    here = builder()
+    value = Value(here.name(name), type, True)
+    here.function.parameters.append(value)
+    return value

@@ -1,0 +1,169 @@
+"""Graph nodes to the kernel language: inline when small, and as a chain of functions when large."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from bridge.engines.builtin import linear
+from bridge.engines.builtin.language import (
+    BOOL,
+    I32,
+    Buffer,
+    Local,
+    Scalar,
+    Type,
+    Value,
+    Vector,
+    constant,
+    maximum,
+    minimum,
+    operation,
+    select,
+    subroutine,
+)
+from bridge.graph.nodes import Node, ordered
+
+# Compilers take more than linear time over one long function.
+MOST_INLINED = 120
+MOST_PER_FUNCTION = 400
+
+LEAVES = ("const", "input", "span")
+Source = Scalar | Local | Buffer
+
+
+class GraphFunction:
+    """Computes `roots` into a Local, wherever it is called. `places` says where each one goes."""
+
+    def __init__(
+        self, name: str, real: Type, roots: Sequence[Node], places: Sequence[int] | None = None
+    ) -> None:
+        self.name, self.real = name, real
+        self.targets: dict[Node, list[int]] = {}
+        for root, place in zip(roots, places or range(len(roots)), strict=True):
+            self.targets.setdefault(root, []).append(place)
+        order = ordered(roots)
+        self.inputs = sorted({node.attr[0] for node in order if node.op in ("input", "span")})
+        self.order = [node for node in order if node.op not in LEAVES or node in self.targets]
+        self.inline = len(self.order) <= MOST_INLINED and not any(
+            node.op in ("matmul", "solve") for node in self.order
+        )
+        self._call = subroutine(name, self._chain)
+
+    def __call__(self, out: Local, sources: Mapping[str, Source]) -> None:
+        """`out` must not be among the sources, nor hold anything that idle lanes need."""
+        used = [sources[name] for name in self.inputs]
+        if self.inline:
+            self._emit(
+                self.order, _Scope(self.real, dict(zip(self.inputs, used, strict=True))), out
+            )
+        else:
+            self._call(out, *used)
+
+    def _emit(self, nodes: Sequence[Node], scope: _Scope, out: Local) -> None:
+        for node in nodes:
+            value = scope[node]
+            for place in self.targets.get(node, ()):
+                out[place] = value.to(self.real)
+
+    def _chain(self, out: Local, *used: Source) -> None:
+        size = MOST_PER_FUNCTION
+        parts = [self.order[start : start + size] for start in range(0, len(self.order), size)]
+        if len(parts) == 1:
+            self._emit(
+                self.order, _Scope(self.real, dict(zip(self.inputs, used, strict=True))), out
+            )
+            return
+        home = {node: index for index, part in enumerate(parts) for node in part}
+        places: dict[Node, int] = {}
+        total = 0
+        for node in self.order:
+            for arg in node.args:
+                if arg.op not in LEAVES and home[arg] != home[node] and arg not in places:
+                    places[arg], total = total, total + arg.size
+        shared = Local("shared", self.real, total)
+        for part in parts:
+            subroutine(f"{self.name}_part", partial(self._part, part, places))(out, shared, *used)
+
+    def _part(
+        self, nodes: list[Node], places: dict[Node, int], out: Local, shared: Local, *used: Source
+    ) -> None:
+        scope = _Scope(self.real, dict(zip(self.inputs, used, strict=True)))
+        for node in nodes:
+            for arg in node.args:
+                if arg in places and arg not in scope.values:
+                    held = shared.part(places[arg], arg.size)
+                    scope.values[arg] = (
+                        held
+                        if arg.kind == "array"
+                        else held[0].ne(0)
+                        if arg.kind == "bool"
+                        else held[0]
+                    )
+            self._emit([node], scope, out)
+            if node in places:
+                value = scope[node]
+                shared.set(
+                    value if node.kind == "array" else value.to(self.real), places[node], node.size
+                )
+
+
+class _Scope:
+    """The values of nodes within one function. Arguments must be asked for before their users."""
+
+    def __init__(self, real: Type, sources: Mapping[str, Source]) -> None:
+        self.real, self.sources = real, sources
+        self.values: dict[Node, Any] = {}
+
+    def __getitem__(self, node: Node) -> Any:
+        if node not in self.values:
+            self.values[node] = self._lower(node, [self[arg] for arg in node.args])
+        return self.values[node]
+
+    def _lower(self, node: Node, args: list[Any]) -> Value | Vector:
+        real = self.real
+        match node.op, node.attr:
+            case "const", value:
+                return constant(value, BOOL if node.kind == "bool" else real)
+            case "input", (name, index):
+                source = self.sources[name]
+                return source.get() if isinstance(source, Scalar) else source[index]
+            case "span", (name, start):
+                source = self.sources[name]
+                if isinstance(source, Scalar):
+                    return Vector(1, lambda index: source.get())
+                return Vector(node.size, lambda index: source[index + start])
+            case "pack", _:
+                packed = Local("packed", real, node.size)
+                for index, arg in enumerate(args):
+                    packed[index] = arg
+                return packed
+            case "item", index:
+                return args[0][index]
+            case "load", _:
+                last = args[0].size - 1
+                # The second clamp is for a length that Float32 rounds up.
+                return args[0][minimum(minimum(maximum(args[1], 0), last).to(I32), last)]
+            case "search", side:
+                return linear.search(args[0], args[1], side).to(real)
+            case "matmul", (m, k, n):
+                return linear.product(real, args[0], args[1], m, k, n)
+            case "solve", (n, columns):
+                factors = linear.LU(Local.of("matrix", real, args[0]), n)
+                return factors.solve(Local.of("solution", real, args[1]), columns)
+            case "select", _:
+                return select(*args)
+            case "mod" | "floordiv", _:
+                return _divmod(*args)[node.op == "mod"]
+        return operation(node.op, *args)
+
+
+def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """Python's: the remainder has the sign of `b`, and the quotient goes with it."""
+    rest = operation("fmod", a, b)
+    wraps = rest.ne(0) & ((b < 0) ^ (rest < 0))
+    quotient = operation("rint", (a - rest) / b) - wraps.to(a.type)
+    quotient = select(quotient.eq(0), operation("copysign", 0, a / b), quotient)
+    rest = select(rest.eq(0), operation("copysign", 0, b), select(wraps, rest + b, rest))
+    return select(b.eq(0), a / b, quotient), rest

@@ -1,0 +1,75 @@
+"""What the driver asks of a method, and what one step gives back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import Local, Scalar, Value, Vector, elementwise, polynomial
+
+
+@dataclass
+class Trial:
+    """One attempt at a step. Each function writes its code where it is called."""
+
+    u: Local
+    error: Vector | None
+    # c1, c2, ... in u(t + theta h) = u(t) + c1 theta + c2 theta**2 + ...
+    interpolant: Callable[[], Sequence[Vector]]
+    # Keeps what the next step reuses.
+    commit: Callable[[], None]
+
+
+class Method:
+    """A method, bound to the lane that it advances."""
+
+    order: int  # of the solution
+    error_order: int  # the error estimate is O(h**error_order)
+    evaluations: int  # of f, in each attempt
+    degree: int  # of the interpolant
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self.slope = Local("slope", lane.real, lane.size)
+        self.slope.set(0)
+
+    def restart(self) -> None:
+        """At the start and after a jump, when nothing of the last step holds."""
+        lane = self.lane
+        self.slope.set(lane.f(lane.u, lane.t))
+        lane.evaluations.set(lane.evaluations + 1)
+
+    def attempt(self, h: Value, t_new: Value) -> Trial:
+        raise NotImplementedError
+
+
+class Step:
+    """An accepted step from the lane's `t` and `u`, as the hooks see it."""
+
+    def __init__(self, lane: Lane, h: Value, t: Value, trial: Trial) -> None:
+        self.lane, self.h, self.t, self.u, self.trial = lane, h, t, trial.u, trial
+        self._kept: list[Local] | None = None
+
+    def interpolant(self, *, keep: bool = False) -> Interpolant:
+        """Pass `keep` outside any branch, so that later hooks need not compute it again."""
+        terms = self._kept or [Local.of("c", self.lane.real, c) for c in self.trial.interpolant()]
+        if keep:
+            self._kept = terms
+        return Interpolant(self.lane, self.h, terms)
+
+
+@dataclass
+class Interpolant:
+    lane: Lane
+    h: Value
+    terms: list[Local]
+
+    def __call__(self, t: Scalar) -> Vector:
+        theta = (t - self.lane.t) / self.h
+        return elementwise(lambda *c: polynomial(theta, c), self.lane.u, *self.terms)
+
+    def slope(self, t: Scalar) -> Vector:
+        theta = (t - self.lane.t) / self.h
+        scaled = [term * float(power) for power, term in enumerate(self.terms, 1)]
+        return elementwise(lambda *c: polynomial(theta, c), *scaled) * (1 / self.h)

@@ -1,0 +1,168 @@
+"""The hooks that write rows."""
+
+from __future__ import annotations
+
+import math
+
+from bridge.codes import ReturnCode
+from bridge.engines.builtin.hooks import Hook
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import (
+    I32,
+    I64,
+    Buffer,
+    Local,
+    Scalar,
+    Value,
+    Var,
+    Vector,
+    argument,
+    each_lane,
+    elementwise,
+    loop,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.queue import Queue
+from bridge.engines.interface import Saving
+
+
+class Rows:
+    """A rectangular block with a row for each save time. What is not reached is NaN."""
+
+    def __init__(self, lane: Lane, width: int) -> None:
+        self.lane, self.width = lane, width
+        self.count = Var("length", I32, 0)
+        self.declare()
+
+    def declare(self) -> None:
+        self.saved = Buffer("saved", self.lane.real, 3, output=True)
+        self.capacity = argument("capacity", I32)
+
+    def put(self, t: Scalar, row: Vector) -> None:
+        self.saved.write(row, self.lane.index, self.count)
+        self.count.set(self.count + 1)
+
+    def close(self) -> None:
+        with when(self.count < self.capacity), each_lane():
+            at = Var("at", I32, self.count)
+            with loop(lambda: at < self.capacity):
+                self.saved.write(Vector(self.width, lambda _: self.nan()), self.lane.index, at)
+                at.set(at + 1)
+
+    def nan(self) -> Value:
+        return Value("", self.lane.real, True, math.nan)
+
+
+class RaggedRows(Rows):
+    """Each trajectory has a stretch of one long list. Rows beyond its end are only counted."""
+
+    def __init__(self, lane: Lane, width: int, queue: Queue) -> None:
+        super().__init__(lane, width)
+        self.queue = queue
+
+    def declare(self) -> None:
+        real = self.lane.real
+        self.rows = Buffer("rows", real, 2, output=True)
+        self.times = Buffer("times", real, 1, output=True)
+        self.starts = Buffer("starts", I64, 1)
+
+    def put(self, t: Scalar, row: Vector) -> None:
+        index, staged, time = self.lane.index, Local.of("row", self.lane.real, row), t.get()
+        with each_lane():
+            at = self.starts[index] + self.count.to(I64)
+            with when(at < self.starts[index + 1]):
+                self.times[at] = time
+                self.rows.write(staged, at)
+            self.queue.spend_row()
+        self.count.set(self.count + 1)
+
+    def close(self) -> None:
+        pass
+
+
+class Saver(Hook):
+    def __init__(self, lane: Lane, saving: Saving, queue: Queue) -> None:
+        self.lane, self.saving = lane, saving
+        width = lane.size if saving.columns is None else len(saving.columns)
+        self.rows = RaggedRows(lane, width, queue) if saving.ragged else Rows(lane, width)
+        self.last = Var("last_saved", lane.real, 0)
+        if saving.grid:
+            self.grid, self.times = Buffer("grid", lane.real, 2), argument("grid_size", I32)
+            self.cursor, self.next = Var("cursor", I32, 0), Var("next_save", lane.real, 0)
+
+    def put(self, t: Scalar, state: Vector) -> None:
+        row = state
+        if self.saving.columns is not None:
+            row = Local("chosen", self.lane.real, len(self.saving.columns))
+            for place, column in enumerate(self.saving.columns):
+                row[place] = state[column]
+        self.rows.put(t, row)
+        if self.saving.ragged:
+            self.last.set(t)
+
+    def put_once(self, t: Scalar, state: Vector) -> None:
+        with when(self.last.ne(t)):
+            self.put(t, state)
+
+    def seek(self) -> None:
+        with each_lane():
+            self.next.set(math.nan)
+            with when(self.cursor < self.times):
+                self.next.set(self.grid[self.lane.index, self.cursor])
+
+    def put_next(self, state: Vector) -> None:
+        self.put(self.next, state)
+        self.cursor.set(self.cursor + 1)
+        self.seek()
+
+    def start(self) -> None:
+        lane = self.lane
+        self.rows.count.set(0)
+        self.last.set(math.nan)
+        if self.saving.grid:
+            self.cursor.set(0)
+            self.seek()
+            with loop(lambda: self.next.eq(lane.t)):
+                self.put_next(lane.u)
+        if self.saving.start:
+            (self.put_once if self.saving.ragged else self.put)(lane.t, lane.u)
+
+    def accepted(self, step: Step) -> None:
+        lane = self.lane
+        if self.saving.grid:
+            with when(lane.reached(step.t, self.next)):
+                interpolant = step.interpolant()
+                with loop(lambda: lane.reached(step.t, self.next)):
+                    at_end = self.next.eq(step.t)
+                    self.put_next(elementwise(select, at_end, step.u, interpolant(self.next)))
+        if self.saving.steps:
+            with when(step.t.ne(lane.end)):
+                self.put_once(step.t, step.u)
+
+    def finish(self) -> None:
+        lane = self.lane
+        if self.saving.end:
+            with when(lane.code <= ReturnCode.Terminated):
+                (self.put_once if self.saving.ragged else self.put)(lane.t, lane.u)
+        self.rows.close()
+
+
+class DenseSaver(Hook):
+    """For each step, at its start time: its size, the state, and the interpolant's terms."""
+
+    def __init__(self, lane: Lane, degree: int, queue: Queue) -> None:
+        self.lane = lane
+        self.rows = RaggedRows(lane, 1 + lane.size * (degree + 1), queue)
+
+    def start(self) -> None:
+        self.rows.count.set(0)
+
+    def accepted(self, step: Step) -> None:
+        lane = self.lane
+        row = Local("piece", lane.real, self.rows.width)
+        row[0] = step.h
+        for power, term in enumerate([lane.u, *step.interpolant().terms]):
+            row.set(term, 1 + power * lane.size, lane.size)
+        self.rows.put(lane.t, row)

@@ -1,0 +1,58 @@
+"""The times that a trajectory must step onto: its end, the given stops, and switches in f."""
+
+from __future__ import annotations
+
+import math
+
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import (
+    I32,
+    Buffer,
+    Var,
+    argument,
+    each_lane,
+    loop,
+    select,
+    when,
+)
+
+
+class Stops:
+    def __init__(self, lane: Lane, scheduled: bool) -> None:
+        self.lane, self.scheduled = lane, scheduled
+        switches = lane.model.outputs.get("next_stop")
+        self.switch = switches and lane.function("next_switch", switches, hoist=False)
+        if scheduled:
+            self.times, self.count = Buffer("stops", lane.real, 2), argument("stops_size", I32)
+            self.cursor, self.next = Var("stop_cursor", I32, 0), Var("next_stop", lane.real, 0)
+
+    def load(self) -> None:
+        if self.scheduled:
+            self.cursor.set(0)
+            self.seek()
+
+    def seek(self) -> None:
+        with each_lane():
+            self.next.set(math.nan)
+            with when(self.cursor < self.count):
+                self.next.set(self.times[self.lane.index, self.cursor])
+
+    def arrive(self) -> None:
+        """Pass the stops at the lane's time."""
+        if self.scheduled:
+            with loop(lambda: self.next.eq(self.lane.t)):
+                self.cursor.set(self.cursor + 1)
+                self.seek()
+
+    def choose(self) -> None:
+        """Set the lane's next stop, and the time at which f reads its switches until then."""
+        lane = self.lane
+        stop = lane.end.get()
+        if self.switch:
+            switch = self.switch(lane.u, lane.t)[0]
+            stop = select(lane.before(switch, stop), switch, stop)
+            lane.hold.set(0.5 * lane.t + 0.5 * stop)
+        if self.scheduled:
+            stop = select(lane.before(self.next, stop), self.next, stop)
+        lane.stop.set(stop)
+        lane.refresh()

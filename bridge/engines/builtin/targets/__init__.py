@@ -1,0 +1,1 @@
+"""Where a kernel runs. Each target has a renderer and a launcher."""

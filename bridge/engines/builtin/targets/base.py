@@ -1,0 +1,34 @@
+"""What the engine asks of a target."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from bridge.engines.builtin.language import Function, Type
+
+
+@dataclass(frozen=True)
+class Program:
+    """A kernel that has not been written yet. Programs with equal keys are the same kernel."""
+
+    key: Hashable
+    write: Callable[[], Function] = field(compare=False)
+    real: Type
+    live: int  # how many reals each trajectory works on, roughly
+    cost: int  # of one step, in instructions, roughly
+
+
+class Target(Protocol):
+    @property
+    def device(self) -> str: ...
+
+    def source(self, program: Program, count: int) -> str:
+        """The code that `launch` compiles."""
+
+    def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
+        """Run `count` trajectories, with NumPy arrays and numbers by the kernel's names for them.
+
+        The target supplies the arguments of `queue.Queue` but `room`. Returns the CANCEL entry.
+        """

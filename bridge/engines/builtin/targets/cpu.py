@@ -1,0 +1,131 @@
+"""Runs a kernel on SIMD lanes, on all the cores that the process may use."""
+
+from __future__ import annotations
+
+import os
+import struct
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from bridge.engines.builtin import queue
+from bridge.engines.builtin.language import F32, F64, I32, I64, Buffer
+from bridge.engines.builtin.targets import llvm_compile
+from bridge.engines.builtin.targets.base import Program
+from bridge.engines.builtin.targets.llvm_source import ALIGNMENT, Module
+
+# Python takes Ctrl-C only between its own instructions, so a kernel runs on other threads while
+# the caller waits. That costs more than a small solve, which gets this many instructions (a
+# fraction of a millisecond) on the caller's thread first.
+PATIENCE = 1_000_000
+# Two vectors at a time hide the latency of each; a large state has enough to do without.
+MOST_INTERLEAVED = 100
+_WORDS = {F32: "f4x", F64: "d", I32: "i4x", I64: "q"}
+
+
+@dataclass(frozen=True)
+class CPUTarget:
+    threads: int | None = None
+    device = "cpu"
+
+    def source(self, program: Program, count: int) -> str:
+        return Module(program.write(), program.real, _width(program, count)).text
+
+    def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
+        kernel = _compiled(program, _width(program, count))
+        vectors = -(-count // kernel.width)
+        patience = PATIENCE // program.cost
+        if 8 * vectors < patience:
+            outcome = kernel.run(arguments, count, workers=1, grain=count, patience=patience)
+            if outcome != queue.OUT_OF_PATIENCE:
+                return outcome
+        workers = min(vectors, self.threads or vectors, cores())
+        # Small enough to keep the threads level, large enough to keep them off each other's pages.
+        grain = kernel.width * max(1, min(64, vectors // (16 * workers)))
+        return kernel.run(arguments, count, workers=workers, grain=grain, patience=-1)
+
+
+def cores() -> int:
+    """As limited by affinity and by a container's quota."""
+    import joblib
+
+    return int(joblib.cpu_count())
+
+
+def _width(program: Program, count: int) -> int:
+    """Every width gives the same bits."""
+    if count == 1:
+        return 1
+    native = llvm_compile.host().vector_bytes // program.real.itemsize
+    return native * 2 if program.live <= MOST_INTERLEAVED else native
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="bridge")
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+class _Kernel:
+    def __init__(self, program: Program, width: int) -> None:
+        function = program.write()
+        module = Module(function, program.real, width)
+        self.width, self.work, self.parameters = width, module.work, function.parameters
+        self.entry = llvm_compile.load(module.text, function.name)
+        words = (
+            "q" * x.dimensions if isinstance(x, Buffer) else _WORDS[x.type] for x in self.parameters
+        )
+        self.layout = struct.Struct("=" + "".join(words))
+
+    def run(self, given: Mapping[str, Any], count: int, **sharing: int) -> int:
+        shared = np.zeros(3, np.int32)
+        arguments = {**given, **sharing, "count": count, "shared": shared}
+        words = []
+        for parameter in self.parameters:
+            value = arguments[parameter.name]
+            if isinstance(parameter, Buffer):
+                arguments[parameter.name] = value = _checked(parameter, value)
+                words.append(value.__array_interface__["data"][0])
+                words += [stride // value.itemsize for stride in value.strides[:-1]]
+            else:
+                words.append(value)
+        packed = self.layout.pack(*words)
+        if sharing["patience"] >= 0:
+            self.work_on(packed, 0, arguments)
+            return int(shared[queue.CANCEL])
+        futures = []
+        try:
+            for worker in range(sharing["workers"]):
+                futures.append(_pool().submit(self.work_on, packed, worker, arguments))
+            while wait(futures, timeout=0.1).not_done:
+                pass
+            for future in futures:
+                future.result()
+        except BaseException:
+            shared[queue.CANCEL] = queue.INTERRUPTED
+            raise
+        return int(shared[queue.CANCEL])
+
+    def work_on(self, packed: bytes, worker: int, arrays: object) -> None:
+        """Holds the arrays that `packed` points into, should the caller leave first."""
+        work = np.zeros(self.work + ALIGNMENT, np.uint8)
+        address = work.__array_interface__["data"][0]
+        self.entry(packed, address + -address % ALIGNMENT, worker)
+
+
+def _checked(buffer: Buffer, array: Any) -> Any:
+    assert array.dtype == buffer.type and array.ndim == buffer.dimensions, buffer.name
+    if array.size and array.shape[-1] > 1 and array.strides[-1] != array.itemsize:
+        assert not buffer.output, buffer.name
+        return np.ascontiguousarray(array)
+    return array
+
+
+_compiled = lru_cache(maxsize=256)(_Kernel)

@@ -1,0 +1,116 @@
+"""Runs a kernel on the current NVIDIA GPU, as a CuPy RawKernel."""
+
+from __future__ import annotations
+
+import importlib
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from bridge.engines.builtin import queue
+from bridge.engines.builtin.language import Buffer
+from bridge.engines.builtin.targets import cuda_source
+from bridge.engines.builtin.targets.base import Program
+
+# A thread has 512 KiB of local memory, and the driver sets that aside for every resident thread.
+MOST_LIVE_BYTES = 128 * 2**10
+BUSY_WAIT = 0.02  # seconds, before waiting gives up the core
+
+
+def cupy() -> Any:
+    return importlib.import_module("cupy")
+
+
+@cache
+def missing() -> str | None:
+    """Why there is no GPU to run on, or None."""
+    try:
+        devices = cupy().cuda.runtime.getDeviceCount()
+    except ImportError as error:
+        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
+        return (
+            "CuPy is not installed (the cuda12 and cuda13 extras bring it)"
+            if absent
+            else str(error)
+        )
+    except RuntimeError as error:
+        return f"CuPy found none ({error})"
+    return None if devices else "CuPy found none"
+
+
+@dataclass(frozen=True)
+class CUDATarget:
+    @property
+    def device(self) -> str:
+        return f"cuda:{cupy().cuda.Device().id}"
+
+    def source(self, program: Program, count: int) -> str:
+        return cuda_source.render(program.write())
+
+    def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
+        cp = cupy()
+        kernel, parameters = _compiled(program, cp.RawKernel)
+        blocks = -(-count // cuda_source.BLOCK)
+        shared = np.zeros(3, np.int32)
+        sharing = {
+            "count": count,
+            "grain": 1,
+            "workers": blocks * cuda_source.BLOCK,
+            "patience": -1,
+        }
+        arguments = {**arguments, **sharing, "shared": shared}
+        # RawKernel checks nothing, so each value gets its exact C type here.
+        values, outputs = [], {}
+        for parameter in parameters:
+            value = arguments[parameter.name]
+            if not isinstance(parameter, Buffer):
+                values.append(parameter.type.type(value))
+                continue
+            assert value.dtype == parameter.type and value.ndim == parameter.dimensions
+            if parameter.output and value is not shared:
+                # The trajectory runs fastest, so that a warp's writes coalesce.
+                array = cp.moveaxis(cp.empty((*value.shape[1:], len(value)), value.dtype), -1, 0)
+            else:
+                array = cp.asarray(np.ascontiguousarray(value[:1] if _shared_row(value) else value))
+            strides = [stride // value.itemsize for stride in array.strides]
+            if _shared_row(value) and not parameter.output:
+                strides[0] = 0
+            values += [array, *map(np.int64, strides if value.ndim > 1 else ())]
+            if parameter.output:
+                outputs[parameter.name] = array
+        kernel((blocks,), (cuda_source.BLOCK,), tuple(values))
+        _wait(outputs["shared"])
+        for name, array in outputs.items():
+            if array.size:
+                cp.ascontiguousarray(array).get(out=arguments[name])
+        return int(shared[queue.CANCEL])
+
+
+def _shared_row(array: Any) -> bool:
+    return bool(array.ndim > 1 and array.strides[0] == 0)
+
+
+def _wait(shared: Any) -> None:
+    """By polling, since Python takes no Ctrl-C during a blocking call."""
+    cuda = cupy().cuda
+    stream, start = cuda.get_current_stream(), time.perf_counter()
+    try:
+        while not stream.done:
+            if time.perf_counter() - start > BUSY_WAIT:
+                time.sleep(0.0005)
+    except BaseException:
+        flag = shared[queue.CANCEL : queue.CANCEL + 1]
+        flag.set(np.array([queue.INTERRUPTED], np.int32), stream=cuda.Stream(non_blocking=True))
+        stream.synchronize()
+        raise
+
+
+@lru_cache(maxsize=256)
+def _compiled(program: Program, raw_kernel: Any) -> tuple[Any, list[Any]]:
+    function = program.write()
+    code = cuda_source.render(function)
+    return raw_kernel(code, function.name, options=cuda_source.OPTIONS), function.parameters

@@ -1,0 +1,81 @@
+"""LLVM text to machine code in this process, through llvmlite."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from bridge.engines.builtin.targets import disk_cache
+
+_libraries = itertools.count()
+_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int32)
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    processor: str
+    features: str
+
+    @property
+    def vector_bytes(self) -> int:
+        features = self.features.split(",")
+        return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
+
+    def target(self) -> Any:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        return llvm.Target.from_triple(self.triple).create_target_machine(
+            cpu=self.processor,
+            features=self.features,
+            opt=2,
+            reloc="pic",
+            codemodel="small",
+            jit=True,
+        )
+
+    def optimised(self, text: str) -> tuple[Any, Any]:
+        """The module and its target. The text is vector code already, and needs few passes."""
+        target = self.target()
+        module = llvm.parse_assembly(text, context=llvm.create_context())
+        module.triple, module.data_layout = self.triple, str(target.target_data)
+        module.verify()
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_aggressive_dce_pass()
+        passes.add_loop_rotate_pass()
+        passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+        return module, target
+
+    def compile(self, text: str) -> bytes:
+        module, target = self.optimised(text)
+        return bytes(target.emit_object(module))
+
+
+@cache
+def host() -> Machine:
+    features = llvm.get_host_cpu_features().flatten()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+@cache
+def _jit() -> Any:
+    return llvm.create_lljit_compiler(host().target())
+
+
+def load(text: str, name: str) -> Any:
+    """The entry point `name`, as a function that releases the GIL."""
+    machine = host()
+    identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {machine}\n{text}"
+    code = disk_cache.cached(identity, lambda: machine.compile(text))
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    library = builder.export_symbol(name).link(_jit(), f"kernel{next(_libraries)}")
+    entry: Any = _ENTRY(library[name])
+    entry.library = library  # the code is freed with this
+    return entry

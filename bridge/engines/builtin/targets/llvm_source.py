@@ -1,0 +1,395 @@
+"""A kernel as LLVM vector code, a SIMD lane per trajectory.
+
+The entry point is `void name(ptr arguments, ptr work, i32 worker)`. `arguments` has a 64-bit word
+for each number, and for each buffer its address and then its strides but the last, which is 1.
+`work` is the thread's own memory for the local arrays that are too large for its stack.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from bridge.engines.builtin.language import BOOL, F32, F64, I32, I64, Buffer, Local, Type, Value, ir
+from bridge.engines.builtin.language.control import define
+from bridge.engines.builtin.targets.vector_math import routine
+from bridge.graph.ops import OPS
+
+ALIGNMENT = 64
+LARGEST_ON_STACK = 64  # entries
+
+_SCALARS = {F32: "float", F64: "double", I32: "i32", I64: "i64", BOOL: "i1"}
+_REAL = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_INTEGER = {op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")} | {"shr": "lshr"}
+_REAL_TESTS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
+_INTEGER_TESTS = {"lt": "icmp slt", "le": "icmp sle", "eq": "icmp eq", "ne": "icmp ne"}
+_INTRINSICS = {op: op for op in ("sqrt", "floor", "ceil", "trunc", "rint", "copysign", "fma")}
+_INTRINSICS |= {"abs": "fabs", "muladd": "fmuladd"}
+
+
+class Module:
+    """`text` is the code, and `work` the bytes of memory that each thread needs."""
+
+    def __init__(self, kernel: ir.Function, real: Type, width: int) -> None:
+        self.width = width
+        # Masks are as wide as the reals. Vectors of i1 would be packed and unpacked between blocks.
+        self.mask = I32 if real == F32 else I64
+        self.work = 0
+        self.declarations: dict[str, str] = {}
+        self.functions: dict[ir.Function, str] = {}
+        self.routines: dict[tuple[str, Type], ir.Function] = {}
+        _Writer(self, kernel).entry()
+        self.text = "\n".join([*self.declarations.values(), "", *self.functions.values()])
+
+
+class _Writer:
+    """Renders one function."""
+
+    def __init__(self, module: Module, function: ir.Function) -> None:
+        self.module, self.function, self.width = module, function, module.width
+        self.head: list[str] = []
+        self.lines: list[str] = []
+        self.count = 0
+        self.names: dict[str, str] = {}
+        self.mask: str | None = None  # None where every lane is active
+        self.lane: str | None = None  # set inside each_lane
+        self.captured: dict[str, str] = {}
+
+    def entry(self) -> None:
+        slots = (name for parameter in self.function.parameters for name in self.slots(parameter))
+        for word, (type, name) in enumerate(slots):
+            address = self.add(f"getelementptr i64, ptr %.arguments, i64 {word}")
+            self.lines.append(f"{name} = load {type}, ptr {address}")
+        self.finish(f"void @{self.function.name}(ptr %.arguments, ptr %.work, i32 %.worker)")
+
+    def subroutine(self) -> None:
+        slots = (slot for parameter in self.function.parameters for slot in self.slots(parameter))
+        parameters = ", ".join(["ptr %.work", *(" ".join(slot) for slot in slots)])
+        result = self.function.result
+        returns = "void" if result is None else self.type(result.type, False)
+        self.finish(f"internal fastcc {returns} @{self.function.name}.({parameters})")
+
+    def finish(self, signature: str) -> None:
+        for local in self.function.locals:
+            self.allocate(local)
+        self.block(self.function.body)
+        result = self.function.result
+        self.lines.append(f"ret {'void' if result is None else self.typed(result, False)}")
+        body = "\n".join(x if x.endswith(":") else f"  {x}" for x in self.head + self.lines)
+        # Without the width, LLVM halves 512-bit vectors on Intel's processors.
+        attributes = 'nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
+        self.module.functions[self.function] = f"define {signature} {attributes} {{\n{body}\n}}\n"
+
+    def allocate(self, local: Local) -> None:
+        if local.size <= LARGEST_ON_STACK:
+            array = f"[{local.size} x {self.type(local.type, local.uniform)}]"
+            self.head.append(f"%{local.name} = alloca {array}")
+        else:
+            self.head.append(
+                f"%{local.name} = getelementptr i8, ptr %.work, i64 {self.module.work}"
+            )
+            size = local.size * self.width * self.element(local.type, False).itemsize
+            self.module.work += -(-size // ALIGNMENT) * ALIGNMENT
+
+    def slots(self, parameter: Value | Local | Buffer) -> list[tuple[str, str]]:
+        name = f"%{parameter.name}"
+        if isinstance(parameter, Value):
+            return [(self.type(parameter.type, parameter.uniform), name)]
+        strides = parameter.dimensions - 1 if isinstance(parameter, Buffer) else 0
+        return [("ptr", name), *(("i64", f"{name}.stride{axis}") for axis in range(strides))]
+
+    # Types and values
+
+    def element(self, type: Type, uniform: bool) -> Type:
+        return self.module.mask if type == BOOL and not uniform else type
+
+    def type(self, type: Type, uniform: bool) -> str:
+        scalar = _SCALARS[self.element(type, uniform)]
+        return scalar if uniform else f"<{self.width} x {scalar}>"
+
+    def add(self, instruction: str) -> str:
+        self.count += 1
+        self.lines.append(f"%.{self.count} = {instruction}")
+        return f"%.{self.count}"
+
+    def temporary(self, type: str) -> str:
+        self.count += 1
+        self.head.append(f"%.{self.count} = alloca {type}")
+        return f"%.{self.count}"
+
+    def value(self, value: Value, uniform: bool) -> str:
+        """The value as a scalar, or as a vector."""
+        if value.literal is not None:
+            element = self.element(value.type, uniform)
+            text = _literal(-value.literal if element != value.type else value.literal, element)
+            return text if uniform else f"splat ({_SCALARS[element]} {text})"
+        if uniform and not value.uniform:
+            return self.load_lane(self.captured[value.name], value.type)
+        name = self.names.get(value.name, f"%{value.name}")
+        if uniform or not value.uniform:
+            return name
+        scalar, vector = _SCALARS[self.element(value.type, False)], self.type(value.type, False)
+        if value.type == BOOL:
+            name = self.add(f"sext i1 {name} to {scalar}")
+        first = self.add(f"insertelement {vector} poison, {scalar} {name}, i32 0")
+        zeros = f"<{self.width} x i32> zeroinitializer"
+        return self.add(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
+
+    def typed(self, value: Value, uniform: bool) -> str:
+        return f"{self.type(value.type, uniform)} {self.value(value, uniform)}"
+
+    def call(self, name: str, returns: str, args: list[tuple[str, str]]) -> str:
+        types = ", ".join(type for type, _ in args)
+        self.module.declarations[name] = f"declare {returns} @{name}({types})"
+        return self.add(f"call {returns} @{name}({', '.join(map(' '.join, args))})")
+
+    # Masks
+
+    def flags(self, mask: str) -> str:
+        test = self.add(f"icmp slt {self.type(BOOL, False)} {mask}, zeroinitializer")
+        return f"<{self.width} x i1> {test}"
+
+    def bits(self, mask: str | None) -> str:
+        if mask is None:
+            return str(np.uint64(2**self.width - 1).view(np.int64))
+        packed = self.add(f"bitcast {self.flags(mask)} to i{self.width}")
+        return packed if self.width == 64 else self.add(f"zext i{self.width} {packed} to i64")
+
+    def within(self, mask: str | None, condition: Value) -> str:
+        own = self.value(condition, False)
+        return own if mask is None else self.add(f"and {self.type(BOOL, False)} {mask}, {own}")
+
+    def any(self, mask: str) -> str:
+        return self.add(f"icmp ne i64 {self.bits(mask)}, 0")
+
+    # Statements
+
+    def labels(self, *stems: str) -> list[str]:
+        self.count += 1
+        return [f"{stem}.{self.count}" for stem in stems]
+
+    @contextmanager
+    def branch(self, condition: str, back_to: str | None = None) -> Iterator[None]:
+        then, done = self.labels("then", "done")
+        self.lines += [f"br i1 {condition}, label %{then}, label %{done}", f"{then}:"]
+        yield
+        self.lines += [f"br label %{back_to or done}", f"{done}:"]
+
+    def loop_head(self, type: str, initial: str) -> tuple[str, str, str]:
+        """Open a loop that carries one value. Returns its label, the value's cell and the value."""
+        cell, (label,) = self.temporary(type), self.labels("loop")
+        self.lines += [f"store {type} {initial}, ptr {cell}", f"br label %{label}", f"{label}:"]
+        return label, cell, self.add(f"load {type}, ptr {cell}")
+
+    def block(self, statements: list[ir.Statement], mask: str | None = None) -> None:
+        outer, self.mask = self.mask, mask or self.mask
+        for statement in statements:
+            match statement:
+                case ir.Let(target, op, args):
+                    self.names[target.name] = self.expression(op, target, args)
+                case ir.Store():
+                    self.store(statement)
+                case ir.Call(target, function, args):
+                    result = self.invoke(function, args)
+                    if target is not None:
+                        self.names[target.name] = result
+                case ir.If():
+                    self.conditional(statement)
+                case ir.While():
+                    self.conditional_loop(statement)
+                case ir.For():
+                    self.counted_loop(statement)
+                case ir.Lanes():
+                    self.lanes(statement)
+        self.mask = outer
+
+    def conditional(self, statement: ir.If) -> None:
+        if statement.condition.uniform or self.lane:
+            with self.branch(self.value(statement.condition, True)):
+                self.block(statement.body)
+            return
+        mask = self.within(self.mask, statement.condition)
+        if statement.skip:
+            with self.branch(self.any(mask)):
+                self.block(statement.body, mask)
+        else:
+            self.block(statement.body, mask)
+
+    def conditional_loop(self, statement: ir.While) -> None:
+        type = self.type(BOOL, False)
+        everyone = f"splat ({_SCALARS[self.module.mask]} -1)"
+        label, cell, looping = self.loop_head(type, self.mask or everyone)
+        self.block(statement.test)
+        uniform = statement.condition.uniform or self.lane
+        mask = None if uniform else self.within(looping, statement.condition)
+        with self.branch(self.any(mask) if mask else self.value(statement.condition, True), label):
+            if mask:
+                self.lines.append(f"store {type} {mask}, ptr {cell}")
+            self.block(statement.body, mask)
+
+    def counted_loop(self, statement: ir.For) -> None:
+        stop = self.value(statement.stop, True)
+        label, cell, counter = self.loop_head("i32", self.value(statement.start, True))
+        self.names[statement.counter.name] = counter
+        with self.branch(self.add(f"icmp slt i32 {counter}, {stop}"), label):
+            self.block(statement.body)
+            self.lines.append(f"store i32 {self.add(f'add nsw i32 {counter}, 1')}, ptr {cell}")
+
+    def lanes(self, statement: ir.Lanes) -> None:
+        for name, value in statement.captured.items():
+            self.captured[name] = self.temporary(self.type(value.type, False))
+            self.lines.append(f"store {self.typed(value, False)}, ptr {self.captured[name]}")
+        label, cell, left = self.loop_head("i64", self.bits(self.mask))
+        with self.branch(self.add(f"icmp ne i64 {left}, 0"), label):
+            self.lane = self.call("llvm.cttz.i64", "i64", [("i64", left), ("i1", "true")])
+            self.block(statement.body)
+            self.lane = None
+            others = self.add(f"and i64 {left}, {self.add(f'sub i64 {left}, 1')}")
+            self.lines.append(f"store i64 {others}, ptr {cell}")
+
+    def invoke(self, function: ir.Function, args: tuple[Any, ...]) -> str:
+        if function not in self.module.functions:
+            _Writer(self.module, function).subroutine()
+        passed = ["ptr %.work"]
+        for arg in args:
+            is_value = isinstance(arg, Value)
+            passed += [self.typed(arg, False)] if is_value else map(" ".join, self.slots(arg))
+        call = f"@{function.name}.({', '.join(passed)})"
+        if function.result is not None:
+            return self.add(f"call fastcc {self.type(function.result.type, False)} {call}")
+        self.lines.append(f"call fastcc void {call}")
+        return ""
+
+    # Memory
+
+    def address(self, memory: Local | Buffer, index: tuple[Value, ...]) -> str:
+        *rows, offset = [self.offset(value) for value in index]
+        address, type = f"%{memory.name}", self.type(memory.type, memory.uniform)
+        for axis, row in enumerate(rows):
+            step = self.add(f"mul i64 {row}, %{memory.name}.stride{axis}")
+            address = self.add(f"getelementptr {type}, ptr {address}, i64 {step}")
+        return self.add(f"getelementptr {type}, ptr {address}, i64 {offset}")
+
+    def offset(self, index: Value) -> str:
+        text = self.value(index, True)
+        ready = index.type == I64 or index.literal is not None
+        return text if ready else self.add(f"sext i32 {text} to i64")
+
+    def lane_address(self, vector: str, type: Type) -> tuple[str, str]:
+        element = _SCALARS[self.element(type, False)]
+        return element, self.add(f"getelementptr {element}, ptr {vector}, i64 {self.lane}")
+
+    def load_lane(self, vector: str, type: Type) -> str:
+        element, address = self.lane_address(vector, type)
+        loaded = self.add(f"load {element}, ptr {address}")
+        return self.add(f"icmp slt {element} {loaded}, 0") if type == BOOL else loaded
+
+    def alignment(self, memory: Local | Buffer) -> int:
+        size = self.element(memory.type, memory.uniform).itemsize
+        return size if memory.uniform else min(size * self.width, ALIGNMENT)
+
+    def load(self, memory: Local | Buffer, address: str) -> str:
+        if self.lane and not memory.uniform:
+            return self.load_lane(address, memory.type)
+        type = self.type(memory.type, memory.uniform)
+        return self.add(f"load {type}, ptr {address}, align {self.alignment(memory)}")
+
+    def store(self, statement: ir.Store) -> None:
+        memory = statement.memory
+        address = self.address(memory, statement.index)
+        if self.lane and not memory.uniform:
+            element, address = self.lane_address(address, memory.type)
+            new = self.value(statement.value, True)
+            if memory.type == BOOL:
+                new = self.add(f"sext i1 {new} to {element}")
+            self.lines.append(f"store {element} {new}, ptr {address}")
+            return
+        type, new = (
+            self.type(memory.type, memory.uniform),
+            self.value(statement.value, memory.uniform),
+        )
+        if statement.masked and self.mask:
+            old = self.load(memory, address)
+            new = self.add(f"select {self.flags(self.mask)}, {type} {new}, {type} {old}")
+        self.lines.append(f"store {type} {new}, ptr {address}, align {self.alignment(memory)}")
+
+    # Expressions
+
+    def expression(self, op: str, target: Value, args: tuple[Any, ...]) -> str:
+        match op:
+            case "load":
+                return self.load(args[0], self.address(args[0], args[1:]))
+            case "poll":
+                address = self.address(args[0], args[1:])
+                return self.add(f"load atomic i32, ptr {address} monotonic, align 4")
+            case "fetch_add":
+                address, amount = self.address(args[0], args[1:2]), self.typed(args[2], True)
+                return self.add(f"atomicrmw add ptr {address}, {amount} monotonic")
+            case "worker":
+                return "%.worker"
+            case "any":
+                return self.any(self.within(self.mask, args[0]))
+            case "idle":
+                active = self.call("llvm.ctpop.i64", "i64", [("i64", self.bits(self.mask))])
+                idle = self.add(f"sub i32 {self.width}, {self.add(f'trunc i64 {active} to i32')}")
+                return self.add(f"mul i32 {idle}, {64 // self.width}")
+            case "select":
+                own = args[0].uniform or target.uniform
+                test = self.typed(args[0], True) if own else self.flags(self.value(args[0], False))
+                a, b = (self.typed(arg, target.uniform) for arg in args[1:])
+                return self.add(f"select {test}, {a}, {b}")
+        return self.arithmetic(op, target, args)
+
+    def arithmetic(self, op: str, target: Value, args: tuple[Value, ...]) -> str:
+        uniform, source = target.uniform, args[0].type
+        real = source.kind == "f"
+        type, result = self.type(source, uniform), self.type(target.type, uniform)
+        if op in OPS and OPS[op].c and op not in _INTRINSICS and not uniform:
+            return self.invoke(self.routine(op, args), args)
+        operands = [self.value(arg, uniform) for arg in args]
+        both = f"{type} {', '.join(operands)}"
+        if op in _REAL_TESTS:
+            test = self.add(f"{(_REAL_TESTS if real else _INTEGER_TESTS)[op]} {both}")
+            return test if uniform else self.add(f"sext <{self.width} x i1> {test} to {result}")
+        if instruction := (_REAL if real else _INTEGER).get(op):
+            return self.add(f"{instruction} {both}")
+        if op == "neg":
+            return self.add(
+                f"fneg {both}" if real else f"sub {type} zeroinitializer, {operands[0]}"
+            )
+        if op == "not":
+            return self.add(f"xor {both}, {self.value(Value('', BOOL, True, True), uniform)}")
+        if op in ("convert", "bitcast"):
+            instruction = "bitcast" if op == "bitcast" else _conversion(source, target.type)
+            # An idle lane may hold NaN, whose integer would be poison.
+            return self.add(f"freeze {result} {self.add(f'{instruction} {both} to {result}')}")
+        if op in _INTRINSICS:
+            lanes = "" if uniform else f"v{self.width}"
+            name = f"llvm.{_INTRINSICS[op]}.{lanes}f{8 * source.itemsize}"
+        else:
+            name = f"{OPS[op].c}{'f' if source == F32 else ''}"
+        return self.call(name, result, [(type, operand) for operand in operands])
+
+    def routine(self, op: str, args: tuple[Value, ...]) -> ir.Function:
+        key = op, args[0].type
+        if key not in self.module.routines:
+            self.module.routines[key] = define(f"vector_{op}_{key[1]}", routine(op), args)
+        return self.module.routines[key]
+
+
+def _literal(x: float, type: Type) -> str:
+    if type == BOOL:
+        return "true" if x else "false"
+    return f"0x{int(np.float64(x).view(np.uint64)):016X}" if type.kind == "f" else str(int(x))
+
+
+def _conversion(source: Type, target: Type) -> str:
+    if source.kind != target.kind:
+        return "fptosi" if source.kind == "f" else "sitofp"
+    widens = target.itemsize > source.itemsize
+    if source.kind == "f":
+        return "fpext" if widens else "fptrunc"
+    return "sext" if widens else "trunc"

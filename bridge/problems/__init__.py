@@ -1,0 +1,1 @@
+"""What users hold: problems, algorithms, callbacks and solutions."""

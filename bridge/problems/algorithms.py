@@ -1,0 +1,100 @@
+"""Methods, ensemble algorithms and back ends, under SciML's names."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from bridge.errors import BridgeTypeError, describe
+
+
+class Algorithm:
+    """A method of integration. Its names in SciML and in DiffEqGPU mean the same method."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def method(self) -> str:
+        """SciML's name."""
+        return self.name.removeprefix("GPU")
+
+    def __init__(self, *arguments: object, **keywords: object) -> None:
+        if arguments or keywords:
+            came = ", ".join([*map(describe, arguments), *keywords])
+            raise BridgeTypeError(
+                f"{self.name}() takes no arguments; got {came}. Tolerances and dt go to de.solve."
+            )
+
+    def __repr__(self) -> str:
+        return f"{self.name}()"
+
+
+class Tsit5(Algorithm):
+    """Tsitouras's explicit pair of orders 5 and 4: the first choice for a non-stiff problem."""
+
+
+class GPUTsit5(Tsit5):
+    pass
+
+
+@dataclass(frozen=True)
+class Backend:
+    """The hardware that an ensemble must run on."""
+
+
+@dataclass(frozen=True)
+class CPU(Backend):
+    """All the cores that the process may use."""
+
+
+@dataclass(frozen=True)
+class CUDABackend(Backend):
+    """The current NVIDIA GPU."""
+
+
+class EnsembleAlgorithm:
+    backend: Backend | None
+
+
+@dataclass(frozen=True)
+class EnsembleSerial(EnsembleAlgorithm):
+    """One core."""
+
+    backend: ClassVar[Backend] = CPU()  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
+class EnsembleThreads(EnsembleAlgorithm):
+    """All cores."""
+
+    backend: ClassVar[Backend] = CPU()  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
+class _OnDevice(EnsembleAlgorithm):
+    backend: Backend | None = None
+    cpu_offload: float = 0.0
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        if not isinstance(self.backend, Backend | None):
+            raise BridgeTypeError(
+                f"{name} takes a back end, cuda.CUDABackend() or cuda.CPU(); "
+                f"got {describe(self.backend)}."
+            )
+        if self.cpu_offload != 0:
+            raise BridgeTypeError(
+                f"{name} runs on one device, so cpu_offload must be 0; got {self.cpu_offload!r}."
+            )
+
+
+@dataclass(frozen=True)
+class EnsembleGPUKernel(_OnDevice):
+    """One kernel solves every trajectory. With no back end it runs where it is fastest."""
+
+
+@dataclass(frozen=True)
+class EnsembleGPUArray(_OnDevice):
+    """DiffEqGPU's array form. Unlike EnsembleGPUKernel, it saves every step by default."""

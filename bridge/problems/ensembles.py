@@ -1,0 +1,95 @@
+"""The ensemble problem, and what its functions are handed."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from bridge import checks
+from bridge.errors import BridgeTypeError, describe, suggest
+from bridge.problems.problems import Problem
+
+
+class EnsembleContext:
+    """The `ctx` of `prob_func(prob, ctx)`. Both numbers count from 1."""
+
+    __slots__ = ("repeat", "sim_id")
+
+    def __init__(self, sim_id: int, repeat: int) -> None:
+        self.sim_id, self.repeat = sim_id, repeat
+
+    def __repr__(self) -> str:
+        return f"EnsembleContext(sim_id={self.sim_id}, repeat={self.repeat})"
+
+
+class EnsembleProblem:
+    """Many solves of one problem.
+
+    Parameters
+    ----------
+    prob
+        The base problem. It fixes the model, the precision and the structure of `u0` and `p`.
+    prob_func
+        `(prob, i, repeat)` or `(prob, ctx)`, returning the problem of trajectory `i`, from 1.
+    u0, p, tspan
+        In place of `prob_func`: an array with a row per trajectory, or named columns.
+    safetycopy
+        Has no effect: `prob_func` can never change the base problem.
+    """
+
+    def __init__(
+        self,
+        prob: Problem,
+        prob_func: Callable[..., Any] | None = None,
+        *,
+        u0: Any = None,
+        p: Any = None,
+        tspan: Any = None,
+        safetycopy: bool = True,
+        **unknown: Any,
+    ) -> None:
+        for name in unknown:
+            hint = suggest(name, inspect.signature(EnsembleProblem).parameters)
+            where = " It belongs in de.solve." if name in checks.SOLVE_KEYWORDS else hint
+            raise BridgeTypeError(f"EnsembleProblem does not take the keyword {name!r}.{where}")
+        if not isinstance(prob, Problem):
+            raise BridgeTypeError(f"prob must be a problem, like ODEProblem; got {describe(prob)}.")
+        checks.flag("safetycopy", safetycopy)
+        given = {"u0": u0, "p": p, "tspan": tspan}
+        self.arrays = {name: rows for name, rows in given.items() if rows is not None}
+        if prob_func is not None:
+            takes_context(prob_func)
+            if self.arrays:
+                raise BridgeTypeError(
+                    f"Give either prob_func or arrays; got prob_func and {', '.join(self.arrays)}."
+                )
+        self.prob, self.prob_func = prob, prob_func
+
+    def __repr__(self) -> str:
+        varied = ["prob_func"] if self.prob_func else list(self.arrays)
+        return f"EnsembleProblem({', '.join([repr(self.prob), *(f'{x}=...' for x in varied)])})"
+
+
+def takes_context(prob_func: Any) -> bool:
+    """Whether it is `(prob, ctx)` and not `(prob, i, repeat)`."""
+    expected = "prob_func must be a function of (prob, i, repeat) or of (prob, ctx)"
+    if not callable(prob_func):
+        raise BridgeTypeError(f"{expected}; got {describe(prob_func)}.")
+    signature = inspect.signature(prob_func)
+    counts = [count for count in (2, 3) if _accepts(signature, count)]
+    if not counts:
+        raise BridgeTypeError(f"{expected}; got one of {signature}.")
+    if len(counts) == 1:
+        return counts == [2]
+    # (prob, i, repeat=1) and *args are the older form. (prob, ctx, scale=2) is the newer.
+    names = list(signature.parameters)
+    return len(names) > 2 and not names[2].lstrip("_").startswith("rep") and names[2] != "_"
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*range(count))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,170 @@
+"""Problems, and `remake`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from bridge import checks
+from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.structure import Structure, state_structure
+
+if TYPE_CHECKING:
+    from bridge.solving.typed import Typed
+
+SAME: Any = object()  # an argument that was not given, or a value that is still the lender's
+
+
+@dataclass(frozen=True, eq=False)
+class Definition:
+    """What all members of an ensemble share: everything in a problem but u0, p and tspan."""
+
+    f: Any
+    keywords: Mapping[str, Any] = field(default_factory=dict)  # defaults for solve
+    single: bool = False  # set by jit32
+    traced: Typed | None = None  # set by jit and jit32
+
+    def difference(self, other: Definition) -> str | None:
+        """The name of something that the two do not share."""
+        mine, theirs = self.entries(), other.entries()
+        names = {**mine, **theirs}
+        return next((k for k in names if not checks.same(mine.get(k), theirs.get(k))), None)
+
+    def entries(self) -> dict[str, Any]:
+        own = {f.name: getattr(self, f.name) for f in fields(self) if f.name not in _BOOKKEEPING}
+        return {**own, **self.keywords}
+
+    def changed(self, changes: Mapping[str, Any]) -> Definition:
+        own = {f.name for f in fields(self)} - _BOOKKEEPING
+        parts = {name: value for name, value in changes.items() if name in own}
+        keywords = {name: value for name, value in changes.items() if name not in own}
+        checks.known_keywords("remake", keywords, {"u0", "p", "tspan", *own})
+        new = replace(self, **parts, keywords={**self.keywords, **keywords})
+        return replace(new, traced=None) if new.difference(self) in own else new
+
+
+_BOOKKEEPING = {"keywords", "single", "traced"}
+
+
+@dataclass(frozen=True)
+class Lender:
+    """The base problem's values, which a member copies only if prob_func looks at them."""
+
+    state: Structure
+    parameters: Structure
+    u0: Any
+    p: Any
+
+
+class Problem:
+    """It holds the `u0` and `p` that it was given, and a solve reads them as they then are."""
+
+    __slots__ = ("_lender", "_p", "_u0", "definition", "tspan")
+    _lender: Lender
+
+    def __init__(self, definition: Definition, u0: Any, tspan: Any, p: Any) -> None:
+        if not callable(definition.f):
+            raise BridgeTypeError(f"f must be a function; got {describe(definition.f)}.")
+        checks.known_keywords(type(self).__name__, definition.keywords)
+        self.definition, self._p, self.tspan = definition, p, time_span(tspan)
+        structure = state_structure(u0)
+        self._u0 = structure.copy(u0) if isinstance(u0, list | tuple) else u0
+
+    @property
+    def u0(self) -> Any:
+        if self._u0 is SAME:
+            self._u0 = self._lender.state.copy(self._lender.u0)
+        elif isinstance(self._u0, list | tuple):
+            self._u0 = state_structure(self._u0).copy(self._u0)
+        return self._u0
+
+    @u0.setter
+    def u0(self, value: Any) -> None:
+        self._u0 = value
+
+    @property
+    def p(self) -> Any:
+        if self._p is SAME:
+            self._p = self._lender.parameters.copy(self._lender.p)
+        return self._p
+
+    @p.setter
+    def p(self, value: Any) -> None:
+        self._p = value
+
+    @property
+    def f(self) -> Any:
+        return self.definition.f
+
+    @f.setter
+    def f(self, value: Any) -> None:
+        self.definition = self.definition.changed({"f": value})
+
+    @property
+    def kwargs(self) -> Mapping[str, Any]:
+        return MappingProxyType(self.definition.keywords)
+
+    def redefined(self, **changes: Any) -> Self:
+        new = remake(self)
+        new.definition = replace(self.definition, **changes)
+        return new
+
+    def __getstate__(self) -> Any:
+        return None, {
+            "definition": self.definition,
+            "_u0": self.u0,
+            "_p": self.p,
+            "tspan": self.tspan,
+        }
+
+    def __repr__(self) -> str:
+        name = getattr(self.f, "__name__", None) or describe(self.f)
+        values = f"u0={describe(self.u0)}, tspan={self.tspan}, p={describe(self.p)}"
+        return f"{type(self).__name__}({name}, {values})"
+
+
+class ODEProblem(Problem):
+    """du/dt = f(u, p, t), or f(du, u, p, t) in place. Keywords are defaults for `solve`."""
+
+    __slots__ = ()
+
+    def __init__(
+        self, f: Callable[..., Any], u0: Any, tspan: Any, p: Any = None, **keywords: Any
+    ) -> None:
+        super().__init__(Definition(f, keywords), u0, tspan, p)
+
+
+P = TypeVar("P", bound=Problem)
+
+
+def remake(prob: P, *, u0: Any = SAME, p: Any = SAME, tspan: Any = SAME, **changes: Any) -> P:
+    """A problem like `prob`, with the given parts replaced. They are checked when it is solved."""
+    # This runs once per trajectory, so it does as little as it can.
+    if not isinstance(prob, Problem):
+        raise BridgeTypeError(f"remake takes a problem; got {describe(prob)}.")
+    new = object.__new__(type(prob))
+    new._u0 = prob._u0 if u0 is SAME else u0
+    new._p = prob._p if p is SAME else p
+    new.tspan = prob.tspan if tspan is SAME else tspan
+    new.definition = prob.definition.changed(changes) if changes else prob.definition
+    if new._u0 is SAME or new._p is SAME:
+        new._lender = prob._lender
+    return new
+
+
+def time_span(tspan: Any) -> tuple[float, float]:
+    """A number alone is the end of a span that starts at 0."""
+    expected = "tspan must be two numbers, (start, end)"
+    try:
+        ends = tuple(tspan) if not isinstance(tspan, str) else (tspan,)
+    except TypeError:
+        ends = (0.0, tspan)
+    if len(ends) != 2:
+        raise BridgeValueError(f"{expected}; got {describe(tspan)}. Times to save at go in saveat.")
+    start, end = (checks.as_float(x, expected, tspan) for x in ends)
+    if not math.isfinite(start) or math.isnan(end):
+        raise BridgeValueError(f"{expected}, with a finite start and no NaN; got {(start, end)}.")
+    return start, end

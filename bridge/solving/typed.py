@@ -1,0 +1,75 @@
+"""A problem as a Model and flat rows; `jit` and `jit32`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from bridge.engines.interface import Array
+from bridge.errors import BridgeError, BridgeTypeError, describe
+from bridge.graph.model import Model
+from bridge.problems.problems import P, Problem, time_span
+from bridge.structure import Structure, parameter_structure, state_structure
+from bridge.tracing import ode_outputs
+
+
+@dataclass(frozen=True)
+class Typed:
+    """The rows are in Float64, whatever precision the solve has."""
+
+    model: Model
+    state: Structure
+    parameters: Structure
+    dtype: np.dtype[Any]
+    u0: Array
+    p: Array
+    tspan: tuple[float, float]
+
+
+def typed(prob: Problem) -> Typed:
+    """From the trace that `jit` left, if the problem still fits it; otherwise from a fresh one."""
+    kept = prob.definition.traced
+    if kept is None:
+        return traced(prob)
+    try:
+        u0, p = kept.state.flatten(prob.u0), kept.parameters.flatten(prob.p)
+    except BridgeError:
+        return traced(prob)
+    if any(p[slot] != value for slot, value in kept.model.frozen.items()):
+        return traced(prob)
+    plain = isinstance(prob.u0, np.ndarray)
+    single = prob.u0.dtype.char in "fF" if plain else state_structure(prob.u0).single
+    return replace(kept, dtype=_precision(prob, single), u0=u0, p=p, tspan=time_span(prob.tspan))
+
+
+def traced(prob: Problem) -> Typed:
+    state, parameters = state_structure(prob.u0), parameter_structure(prob.p)
+    u0, p, tspan = state.flatten(prob.u0), parameters.flatten(prob.p), time_span(prob.tspan)
+    outputs, frozen = ode_outputs(prob.f, state, parameters, u0, p, tspan)
+    model = Model.build(state.size, parameters.size, outputs, frozen)
+    return Typed(model, state, parameters, _precision(prob, state.single), u0, p, tspan)
+
+
+def _precision(prob: Problem, single: bool) -> np.dtype[Any]:
+    return np.dtype(np.float32 if single or prob.definition.single else np.float64)
+
+
+def jit(prob: P) -> P:
+    """Trace now, and not at each solve. Later changes to globals then have no effect."""
+    return _jit(prob, "jit", single=False)
+
+
+def jit32(prob: P) -> P:
+    """`jit`, in Float32."""
+    return _jit(prob, "jit32", single=True)
+
+
+def _jit(prob: P, name: str, single: bool) -> P:
+    if not isinstance(prob, Problem):
+        raise BridgeTypeError(
+            f"{name} takes a problem, like ODEProblem (before it goes into an ensemble); "
+            f"got {describe(prob)}."
+        )
+    return prob.redefined(single=single, traced=traced(prob))

@@ -1,0 +1,50 @@
+import math
+import os
+import shutil
+
+import pytest
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["BRIDGE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def _builtin_engine(request, monkeypatch):
+    """So that results do not depend on whether the Julia environment happens to be installed."""
+    if not request.node.get_closest_marker("julia"):
+        monkeypatch.setenv("BRIDGE_ENGINE", "builtin")
+
+
+def use_device(name, monkeypatch):
+    """Send every solve that names no back end to this device, and return its back end."""
+    from bridge import cuda
+    from bridge.engines.builtin import engine
+    from bridge.engines.builtin.targets import cuda as target
+
+    if name == "gpu" and target.missing():
+        pytest.skip(f"no GPU: {target.missing()}")
+    if name == "cuda-on-host":
+        if not shutil.which("c++"):
+            pytest.skip("no C++ compiler to run the CUDA text on the host")
+        import host_cuda
+
+        monkeypatch.setattr(target, "cupy", lambda: host_cuda)
+        monkeypatch.setattr(target, "missing", lambda: None)
+    monkeypatch.setattr(engine, "FEWEST_FOR_A_GPU", math.inf if name == "cpu" else 1)
+    return cuda.CPU() if name == "cpu" else cuda.CUDABackend()
+
+
+CUDA_DEVICES = ["cuda-on-host", pytest.param("gpu", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(params=["cpu", *CUDA_DEVICES])
+def device(request, monkeypatch):
+    """Runs the test on the CPU target, on the CUDA text on the host, and on a real GPU."""
+    return use_device(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CUDA_DEVICES)
+def cuda_device(request, monkeypatch):
+    return use_device(request.param, monkeypatch)

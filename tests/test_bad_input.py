@@ -1,0 +1,156 @@
+"""Each mistake gets a BridgeError that names its cause."""
+
+import numpy as np
+import pytest
+from reference import decay_problem, lorenz, lorenz_problem, lorenz_sweep
+
+from bridge import cuda, de, memory
+from bridge.engines.builtin.targets import cuda as cuda_target
+
+VALUES = [1.0, 2.0, 3.0]
+
+
+def refused(message, function, *arguments, **keywords):
+    with pytest.raises(de.BridgeError, match=message) as caught:
+        function(*arguments, **keywords)
+    assert isinstance(caught.value, ValueError | TypeError)
+
+
+@pytest.mark.parametrize(
+    ("prob_func", "message"),
+    [
+        (lambda prob, i, repeat: None, r"sol\[0\].*got None.*return"),
+        (
+            lambda prob, i, repeat: de.remake(prob, u0=[1] * (3 + i // 2)),
+            r"sol\[1\].*\(3,\).*\(4,\)",
+        ),
+        (lambda prob, i, repeat: de.remake(prob, p=[1, 2]), r"sol\[0\].*p\b.*3.*2"),
+        (lambda prob, i, repeat: de.remake(prob, p=[1, "2", 3]), r"p\[1\]"),
+        (lambda prob, i, repeat: de.remake(prob, f=lambda u, p, t: u), "changed f"),
+        (lambda prob, i, repeat: setattr(prob, "f", print) or prob, "changed f"),
+        (lambda prob, i, repeat: de.remake(prob, saveat=0.1 * i), "changed saveat"),
+        (lambda prob, i, repeat: de.remake(prob, tspan=(0, np.nan)), r"sol\[0\].*tspan.*nan"),
+        (lambda prob, i, repeat: de.remake(prob, u0=[VALUES[i]] * 3), r"sol\[2\].*from 1.*i - 1"),
+        (lambda prob, i, repeat: de.remake(prob, params=[1, 2, 3]), "keyword 'params'"),
+    ],
+)
+def test_prob_func(prob_func, message):
+    refused(message, de.solve, de.EnsembleProblem(lorenz_problem(), prob_func), trajectories=3)
+
+
+@pytest.mark.parametrize("jit", [lambda prob: prob, de.jit])
+def test_a_prob_func_that_changes_what_f_reads(jit):
+    settings = {"rate": 3.0}
+
+    def prob_func(prob, i, repeat):
+        settings["rate"] = float(i)
+        return prob
+
+    prob = jit(de.ODEProblem(lambda u, p, t: -settings["rate"] * u, 1.0, (0, 1)))
+    refused("something that f reads", de.solve, de.EnsembleProblem(prob, prob_func), trajectories=3)
+
+
+def test_an_error_in_prob_func_says_which_trajectory():
+    ensemble = de.EnsembleProblem(
+        decay_problem(), lambda prob, i, _: de.remake(prob, p=[1 / (i - 2)])
+    )
+    with pytest.raises(ZeroDivisionError, match=r"sol\[1\]"):
+        de.solve(ensemble, trajectories=3)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "keywords", "message"),
+    [
+        ({"u0": np.ones((4, 3)), "p": np.ones((5, 3))}, {}, "u0 has 4 rows and p has 5 rows"),
+        ({"p": np.ones((5, 3))}, {"trajectories": 6}, "p has 5 rows and trajectories is 6"),
+        ({"p": np.ones((3, 5))}, {}, r"row per trajectory.*\(3, 5\)"),
+        ({"p": np.ones((0, 3))}, {}, "at least one"),
+        ({"tspan": [[0, 1], [0, np.nan]]}, {}, r"sol\[1\].*tspan"),
+        ({}, {}, "needs trajectories"),
+        ({}, {"trajectories": 0}, "trajectories must be.*got 0"),
+        ({}, {"trajectories": 2.5}, "trajectories must be a whole number"),
+    ],
+)
+def test_array_form(arrays, keywords, message):
+    refused(message, de.solve, de.EnsembleProblem(lorenz_problem(), **arrays), **keywords)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"rtol": 1e-3}, "'rtol'.*'reltol'"),
+        ({"save_at": 1}, "'save_at'.*'saveat'"),
+        ({"saveat": 0}, "saveat must be a positive number; got 0"),
+        ({"saveat": "0.1"}, "saveat must be"),
+        ({"saveat": [0.5, 2]}, "within tspan.*got 2"),
+        ({"saveat": [0.5, np.nan]}, "saveat.*nan"),
+        ({"saveat": 1e-13}, r"would take [\d,.]+ TiB.*saveat"),
+        ({"reltol": -1}, "reltol must be.*-1"),
+        ({"abstol": [1e-3, 1e-3]}, r"abstol.*\(3,\).*\(2,\)"),
+        ({"abstol": 0, "reltol": 0}, "both be 0"),
+        ({"adaptive": False}, "dt="),
+        ({"adaptive": "no"}, "adaptive must be True or False"),
+        ({"adaptive": False, "dt": 0.5, "dtmax": 0.1}, "dtmax"),
+        ({"dt": np.nan}, "dt must be"),
+        ({"maxiters": 0}, "maxiters"),
+        ({"save_idxs": [0, 1]}, "counts from 1"),
+        ({"save_idxs": 4}, "from 1 to 3; got 4"),
+        ({"trajectories": 5}, "for an EnsembleProblem"),
+        ({"engine": "fortran"}, "engine must be.*fortran"),
+        ({"threads": 0}, "threads"),
+        ({"alg": de.Tsit5}, r"Call it: Tsit5\(\)"),
+        ({"alg": "RK45"}, "alg must be a method"),
+    ],
+)
+def test_keywords(keywords, message):
+    refused(message, de.solve, lorenz_problem(), **keywords)
+
+
+@pytest.mark.parametrize("tspan", [(0, np.nan), (np.inf, 0), (0, 1, 2), "01", None, (0, "1")])
+def test_tspan(tspan):
+    refused("tspan must be", de.ODEProblem, lorenz, VALUES, tspan, VALUES)
+
+
+def test_a_span_that_cannot_be_run():
+    refused("tspan must end", de.solve, decay_problem((0, np.inf)))
+    refused("Float32 cannot resolve", de.solve, de.jit32(decay_problem((1.7e9, 1.7e9 + 60))))
+
+
+def test_f_of_the_wrong_length():
+    refused(
+        r"(?s)(?=.*\(2,\))(?=.*\(3,\))", de.solve, de.ODEProblem(lambda u, p, t: u[:2], VALUES, 1)
+    )
+
+
+def test_an_output_too_large_is_refused_before_prob_func_runs():
+    ensemble = de.EnsembleProblem(lorenz_problem(), lambda prob, i, repeat: 1 / 0)
+    refused("TiB.*fewer at a time", de.solve, ensemble, trajectories=1e13)
+
+
+def test_a_grid_too_large_for_all_trajectories():
+    ensemble = de.EnsembleProblem(lorenz_problem(), p=lorenz_sweep(100_000))
+    refused(r"2\.2 TiB \(100,000 trajectories, 1,000,001 times", de.solve, ensemble, saveat=1e-6)
+
+
+def test_keeping_every_step_stops_at_a_budget(device, monkeypatch):
+    monkeypatch.setattr(memory, "budget", lambda: 2**20)
+    endless = {"adaptive": False, "dt": 1e-9}
+    refused("every step.*1 MiB.*save_everystep", de.solve, decay_problem(), **endless)
+
+
+def test_cuda_without_a_gpu_names_the_cpu_back_end(monkeypatch):
+    monkeypatch.setattr(cuda_target, "missing", lambda: "CuPy found none")
+    ensemble = de.EnsembleProblem(lorenz_problem(), p=lorenz_sweep(10_000))
+    refused(r"cuda\.CPU\(\)", de.solve, ensemble, cuda.EnsembleGPUKernel(cuda.CUDABackend()))
+    assert de.solve(ensemble, cuda.EnsembleGPUKernel()).device == "cpu"
+
+
+def test_constructors():
+    prob = lorenz_problem()
+    refused("f must be a function", de.ODEProblem, VALUES, VALUES, 1)
+    refused(r"\(prob, i, repeat\)", de.EnsembleProblem, prob, lambda prob: prob)
+    refused("either prob_func or arrays", de.EnsembleProblem, prob, lambda a, b: a, p=[VALUES])
+    refused("belongs in de.solve", de.EnsembleProblem, prob, trajectories=3)
+    refused("takes no arguments", de.Tsit5, reltol=1)
+    refused("takes a back end", cuda.EnsembleGPUKernel, "cuda")
+    refused("takes a problem", de.jit32, de.EnsembleProblem(prob))
