@@ -91,6 +91,11 @@ def intern(
     return node
 
 
+def count() -> int:
+    """How many nodes exist."""
+    return len(_interned)
+
+
 def const(value: Any) -> Node:
     if isinstance(value, bool | np.bool_):
         return intern("const", attr=bool(value), kind="bool")

@@ -1,6 +1,12 @@
-"""Python functions to graph nodes."""
+"""Python functions to graph nodes.
 
-from bridge.tracing.ode import is_in_place, ode_outputs
-from bridge.tracing.trace import Input, Traced, trace
+`machine` interprets the user's bytecode, `values` are what it computes with, and `library` has
+the traced forms of Python's, NumPy's and SciPy's functions.
+"""
+
+from bridge.tracing.inputs import Input
+from bridge.tracing.ode import ode_outputs
+from bridge.tracing.signatures import is_in_place
+from bridge.tracing.trace import Traced, trace
 
 __all__ = ["Input", "Traced", "is_in_place", "ode_outputs", "trace"]

@@ -1,65 +1,193 @@
-"""Tracing by operator overloading."""
+"""Tracing any function of structured arguments, and making sure of the result."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from bridge.errors import BridgeError
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.structure import Structure, state_structure
+from bridge.structure import Structure
+from bridge.tracing import boundary, check, reports
+from bridge.tracing.context import Untraceable
+from bridge.tracing.inputs import Input, whole_slots
+from bridge.tracing.machine.calls import python_function
+from bridge.tracing.machine.session import Session
+from bridge.tracing.values.scalars import select
 
+# A function's own objects hold traced values for a moment, which another trace must not save.
+_LOCK = threading.RLock()
 
-@dataclass(frozen=True)
-class Input:
-    name: str
-    structure: Structure
-    sample: np.ndarray
+_EARLIER = nodes.as_bool(nodes.variable("earlier"))
 
 
 @dataclass(frozen=True)
 class Traced:
+    """`nodes` has a real for each slot of `structure`, and is NaN where the function raises.
+
+    `frozen` has the slots of the input "p" that were taken as constants, with their values.
+    """
+
     nodes: list[Node]
     structure: Structure
     frozen: dict[int, float]
 
 
-def _binary(op: str, swap: bool = False) -> Any:
-    def method(a: Any, b: Any) -> Any:
-        if isinstance(b, np.ndarray):
-            return NotImplemented
-        pair = (a.node, getattr(b, "node", b))
-        return Real(nodes.apply(op, *(pair[::-1] if swap else pair)))
+def trace(
+    function: Callable[..., Any],
+    inputs: Sequence[Input],
+    label: str,
+    *,
+    like: Structure | None = None,
+    writes: int | None = None,
+    origin: Any = None,
+) -> Traced:
+    """Trace `function(*inputs)`, and compare the result with the function at a few points.
 
-    return method
+    Parameters
+    ----------
+    label
+        What messages call the function.
+    like
+        The structure that the result must have. By default it is whatever the function gives.
+    writes
+        The position of an input that the function fills, in place of returning a result.
+    origin
+        The user's function, where `function` is an adapter around it: messages show its line.
+    """
+    job = _Job(python_function(function), inputs, label, like, writes)
+    with _LOCK:
+        try:
+            traced = job.trace()
+            job.check(traced)
+        except Untraceable as refusal:
+            place = refusal.place or reports.definition(origin or function)
+            raise reports.refusal(label, refusal.reason, place, refusal.remedy) from None
+    return traced
 
 
-class Real:
-    def __init__(self, node: Node) -> None:
-        self.node = node
+@dataclass
+class _Job:
+    function: Callable[..., Any]
+    inputs: Sequence[Input]
+    label: str
+    like: Structure | None
+    writes: int | None
+    met_foreign: bool = False
 
-    def __neg__(self) -> Real:
-        return Real(-self.node)
+    def trace(self) -> Traced:
+        """Take both sides of each condition on p. Where that fails, freeze ever more of p."""
+        p = next((given for given in self.inputs if given.name == "p"), None)
+        attempts: list[Any] = [()]
+        if p is not None:
+            attempts += [whole_slots(p.structure), range(p.structure.size)]
+        for fixed in dict.fromkeys(map(frozenset, attempts)):
+            session = Session(p.sample if p else (), fixed)
+            try:
+                with session.running():
+                    return self._trace_in(session)
+            except (Untraceable, Exception) as error:
+                failure = error
+            if not session.forked:
+                break
+        if isinstance(failure, BridgeError):
+            raise failure
+        self._raise_own_failure(session)
+        if isinstance(failure, Untraceable):
+            raise failure
+        refusal = Untraceable(
+            f"this runs as Python, but on traced values it raises {type(failure).__name__}: {failure}",
+            "Write it with arithmetic and NumPy's elementary functions.",
+        )
+        refusal.place = session.raised_at.get(failure)
+        raise refusal
 
-    def __getattr__(self, op: str) -> Any:
-        if op not in ("sin", "cos", "exp", "log", "sqrt", "tanh"):
-            raise AttributeError(op)
-        return lambda: Real(nodes.apply(op, self.node))
+    def _arguments(self, earlier: list[Any] | None = None) -> list[Any]:
+        return [
+            earlier[k]
+            if earlier and given.persistent
+            else boundary.symbolic(
+                given.structure, nodes.variables(given.name, given.structure.size)
+            )
+            for k, given in enumerate(self.inputs)
+        ]
 
+    def _run(self, session: Session, args: list[Any]) -> tuple[list[Node], Structure]:
+        for given, value in zip(self.inputs, args, strict=True):
+            if not given.persistent:
+                session.adopt(given.structure.root, value)
+        result = session.run(self.function, args)
+        result = result if self.writes is None else args[self.writes]
+        structure = self.like or boundary.structure_of(result, "result")
+        return boundary.result_nodes(structure.root, result, self.label), structure
 
-for _name, _op in dict(add="add", sub="sub", mul="mul", truediv="div", pow="pow").items():
-    setattr(Real, f"__{_name}__", _binary(_op))
-    setattr(Real, f"__r{_name}__", _binary(_op, swap=True))
+    def _trace_in(self, session: Session) -> Traced:
+        args = self._arguments()
+        slots, structure = self._run(session, args)
+        guarded = [select(session.failure, boundary.NAN, slot) for slot in slots]
+        if session.worlds.root.log:
+            self._check_memoryless(session, args, slots)
+        self.met_foreign = session.memory.met_foreign
+        return Traced(guarded, structure, session.frozen)
 
+    def _check_memoryless(self, session: Session, args: list[Any], slots: list[Node]) -> None:
+        """The function changed something that outlives the call: trace it again, after that.
 
-def trace(function: Callable[..., Any], inputs: Sequence[Input], label: str) -> Traced:
-    def symbolic(given: Input) -> Any:
-        slots = np.array([Real(n) for n in nodes.variables(given.name, given.structure.size)])
-        return given.structure.root.build(lambda leaf: leaf.view(slots)[()])
+        First with each such place holding either its old or its new value, which also shows up a
+        counter that matters only after many calls. Not all code can be traced so.
+        """
+        worlds = session.worlds
+        worlds.split(nodes.TRUE)
+        try:
+            for location, old in list(worlds.root.log.values()):
+                location.merge(_EARLIER, location.read(), old)
+            again = self._run(session, self._arguments(args))[0]
+        except (Untraceable, Exception):
+            session.restart()
+            try:
+                again = self._run(session, self._arguments(args))[0]
+            except (Untraceable, Exception):
+                raise check.impure() from None
+        if again != slots:
+            raise check.impure()
 
-    result = np.asarray(function(*map(symbolic, inputs)), dtype=object)
-    flat = [nodes.as_real(getattr(x, "node", x)) for x in result.flat]
-    return Traced(flat, state_structure(np.zeros(result.shape)), {})
+    def _call(self, rows: Sequence[NDArray[np.float64]]) -> Any:
+        args = [boundary.plain(x.structure, row) for x, row in zip(self.inputs, rows, strict=True)]
+        result = self.function(*args)
+        return result if self.writes is None else args[self.writes]
+
+    def _raise_own_failure(self, session: Session) -> None:
+        try:
+            with np.errstate(all="ignore"):
+                self._call([np.asarray(given.sample, dtype=np.float64) for given in self.inputs])
+        except Exception as error:
+            if not session.memory.met_foreign:
+                raise reports.own_failure(self.label, error) from error
+
+    def check(self, traced: Traced) -> None:
+        points = {given.name: given.points(traced.frozen) for given in self.inputs}
+
+        def natively(k: int) -> NDArray[np.float64]:
+            result = self._call([rows[k] for rows in points.values()])
+            return boundary.result_row(traced.structure, result, self.label)
+
+        def interpreted(k: int) -> NDArray[np.float64]:
+            """For a function that mixes arrays of several libraries, which Python cannot run."""
+            args = [boundary.plain(given.structure, points[given.name][k]) for given in self.inputs]
+            with (session := Session(())).running():
+                slots = self._run(session, args)[0]
+            return np.array([slot.attr for slot in slots])
+
+        try:
+            expected = check.reference(natively, traced.structure.size)
+        except Exception as error:
+            if not self.met_foreign:
+                raise reports.own_failure(self.label, error) from error
+            expected = check.reference(interpreted, traced.structure.size)
+        check.compare(traced.nodes, points, expected, lambda slot: traced.structure.names[slot])

@@ -1,0 +1,89 @@
+"""Comparing a traced function with the Python function itself."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.graph.evaluate import evaluate
+from bridge.graph.nodes import Node
+from bridge.tracing.context import Untraceable
+from bridge.tracing.inputs import POINTS
+
+Points = Mapping[str, NDArray[np.float64]]
+
+# Loose enough for a function that computes in Float32. A different model differs by far more.
+TOLERANCE = 1e-5
+
+
+def impure() -> Untraceable:
+    return Untraceable(
+        "its result depends on earlier calls, or on something else beside its arguments",
+        "A solver calls it out of order, and for steps that it then rejects. Keep what must be "
+        "remembered in the state, or change p from a callback.",
+    )
+
+
+def reference(run: Callable[[int], NDArray[np.float64]], size: int) -> NDArray[np.float64]:
+    """The Python function's results at each point, with NaN where it raises.
+
+    If it raises at all of them, and not for the numbers' sake, so does this.
+    """
+    expected, errors = np.full((POINTS, size), np.nan), []
+    with np.errstate(all="ignore"):
+        for k in range(POINTS):
+            try:
+                expected[k] = run(k)
+            except Exception as error:
+                errors.append(error)
+            else:
+                last = k
+        if len(errors) == POINTS:
+            if not isinstance(errors[0], ArithmeticError | ValueError):
+                raise errors[0]
+        elif not np.allclose(run(last), expected[last], rtol=1e-12, atol=0, equal_nan=True):
+            raise impure()
+    return expected
+
+
+def compare(
+    roots: Sequence[Node],
+    points: Points,
+    expected: NDArray[np.float64],
+    names: Callable[[int], str],
+) -> None:
+    # NaN and inf are not compared: products here drop exact zeros, and Python's do not.
+    got, finite = evaluate(roots, points), np.isfinite(expected)
+    with np.errstate(all="ignore"):
+        miss = np.where(finite, np.abs(got - expected), 0)
+        allowed = TOLERANCE * np.where(finite, np.abs(expected), 0)
+        if (miss <= allowed).all():
+            return
+        allowed += _sensitivity(roots, points, got)
+        wrong = np.argwhere(~(miss <= allowed))
+    if len(wrong):
+        k, slot = wrong[0]
+        at = ", ".join(
+            f"{name} = {np.array2string(x[k], threshold=8)}" for name, x in points.items()
+        )
+        raise Untraceable(
+            f"its translation gives {got[k, slot]:.9g} for {names(slot)} where Python gives "
+            f"{expected[k, slot]:.9g}, at {at}",
+            "Look for an array entry that is never set, for an array of integers that is assigned "
+            "a fraction, or for library code that changes its argument.",
+        )
+
+
+def _sensitivity(
+    roots: Sequence[Node], points: Points, got: NDArray[np.float64]
+) -> NDArray[np.float64]:
+    """How far rounding could move each result, through cancellation or across a jump."""
+    rng, spread = np.random.default_rng(0), np.zeros_like(got)
+    for _ in range(8):
+        moved = {name: x * (1 + 1e-6 * rng.uniform(-1, 1, x.shape)) for name, x in points.items()}
+        spread = np.fmax(spread, np.abs(evaluate(roots, moved) - got))
+    # A transform's rounding errors are relative to its largest entry, even in one that is zero.
+    largest = np.where(np.isfinite(got), np.abs(got), 0).max(axis=-1, keepdims=True)
+    return 2 * np.nan_to_num(spread, posinf=0) + 1e-13 * largest

@@ -1,0 +1,1 @@
+"""Traced versions of the functions of Python, NumPy and SciPy."""

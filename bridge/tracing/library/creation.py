@@ -1,0 +1,265 @@
+"""NumPy's functions that make, convert and select among arrays.
+
+Those that only move entries about (concatenate, roll, tile, pad...) need no replacement.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bridge.tracing.context import session
+from bridge.tracing.library.registry import ALWAYS, UFUNCS, replaces
+from bridge.tracing.machine import calls
+from bridge.tracing.values import indexing
+from bridge.tracing.values.arrays import (
+    Masked,
+    as_array,
+    concrete,
+    convert,
+    each,
+    is_traced,
+    objects,
+    type_for,
+    type_of,
+    wrapped,
+)
+from bridge.tracing.values.scalars import where
+
+
+@replaces("numpy", "array")
+def array(
+    value: Any, dtype: Any = None, *, copy: Any = True, order: Any = None, ndmin: int = 0
+) -> Any:
+    to = type_for(dtype)
+    if type(value) is Masked:
+        return each(partial(convert, to=to), value)
+    result = as_array(value)
+    if to not in (None, type_of(result) if to else None):
+        result, copy = as_array(each(partial(convert, to=to), result)), True
+    if copy:
+        result = result.copy()
+        result.holds = to or result.holds
+    return result.reshape((1,) * (ndmin - result.ndim) + result.shape) if ndmin else result
+
+
+@replaces("numpy", "asarray asanyarray ascontiguousarray asfortranarray")
+def _asarray(value: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
+    return array(value, dtype, copy=copy)
+
+
+replaces("numpy", "astype")(lambda x, dtype, copy=True: array(x, dtype, copy=copy)[()])
+for _name in "float64 float32 longdouble complex128 complex64 int64 int32 bool".split():
+    replaces("numpy", _name)(lambda x, to=type_for(_name): each(partial(convert, to=to), x))
+
+
+@replaces("numpy", "full")
+def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+    return array(np.broadcast_to(objects(fill_value), concrete(shape, "as a size")), dtype)
+
+
+@replaces("numpy", "full_like")
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Any:
+    if type(a) is Masked:
+        return each(lambda x, y: y, a, fill_value)
+    return _full(objects(a).shape if shape is None else shape, fill_value, dtype or type_of(a))
+
+
+replaces("numpy", "zeros_like")(lambda a, dtype=None, **k: _full_like(a, 0.0, dtype, **k))
+replaces("numpy", "ones_like")(lambda a, dtype=None, **k: _full_like(a, 1.0, dtype, **k))
+
+
+def _uninitialised(make: Any) -> Callable[..., Any]:
+    """NaN in place of garbage, so that an entry that is never set shows."""
+
+    def traced(*args: Any, **keywords: Any) -> Any:
+        result = calls.call(make, args, keywords)
+        if type_of(result) in (float, complex):
+            result[...] = math.nan
+        return result
+
+    return traced
+
+
+ALWAYS["numpy.empty"] = _uninitialised(np.zeros)
+ALWAYS["numpy.empty_like"] = _uninitialised(np.zeros_like)
+
+
+@replaces("numpy", "fromiter", ALWAYS)
+def _fromiter(iterable: Any, dtype: Any, count: int = -1) -> Any:
+    values = calls.call(list, [iterable], {})
+    return calls.call(np.array, [values if count < 0 else values[:count], dtype], {})
+
+
+@replaces("numpy", "linspace")
+def _linspace(
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False
+) -> Any:
+    num = concrete(num, "as a size")
+    if not is_traced((start, stop)):
+        return np.linspace(start, stop, num, endpoint, retstep)
+    start, step = as_array(start)[()], np.subtract(stop, start) / max(num - endpoint, 1)
+    points = as_array([start + k * step for k in range(num)])
+    if endpoint and num > 1:
+        points[-1] = stop
+    return (points, step) if retstep else points
+
+
+@replaces("numpy", "where")
+def _where(condition: Any, *values: Any) -> Any:
+    return each(where, condition, *values) if values else _nonzero(condition)
+
+
+@replaces("numpy", "nonzero")
+def _nonzero(mask: Any) -> Any:
+    return indexing.nonzero(mask)
+
+
+replaces("numpy", "flatnonzero")(lambda mask: _nonzero(as_array(mask).ravel())[0])
+
+
+@replaces("numpy", "select")
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
+        default = each(where, condition, choice, default)
+    return default
+
+
+@replaces("numpy", "piecewise")
+def _piecewise(x: Any, condlist: Any, funclist: Any, *args: Any) -> Any:
+    x = as_array(x)
+    values = [calls.call(f, [x, *args], {}) if callable(f) else f for f in funclist]
+    conditions = list(condlist) if isinstance(condlist, list | tuple) else [condlist]
+    result = values[-1] if len(values) > len(conditions) else 0.0
+    for condition, value in zip(conditions, values, strict=False):
+        result = each(where, condition, value, result)
+    return result
+
+
+@replaces("numpy", "clip")
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    for name, bounds in (("maximum", (a_min, min)), ("minimum", (a_max, max))):
+        for bound in bounds:
+            a = a if bound is None else each(UFUNCS[name], a, bound)
+    return a
+
+
+@replaces("numpy", "round around")
+def _round(a: Any, decimals: int = 0) -> Any:
+    return each(lambda x: round(x, decimals), a)
+
+
+@replaces("numpy", "nan_to_num")
+def _nan_to_num(
+    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    largest = float(np.finfo(np.float64).max)
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    result = _select([np.isnan(x), np.equal(x, np.inf), np.equal(x, -np.inf)], [nan, high, low], x)
+    if not copy and isinstance(x, np.ndarray):
+        x[...] = result
+    return result
+
+
+@replaces("numpy", "isclose")
+def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+    return each(lambda x, y: (abs(x - y) <= atol + rtol * abs(y)) | (x == y), a, b)
+
+
+replaces("numpy", "allclose")(lambda *args, **keywords: np.all(_isclose(*args, **keywords)))
+replaces("numpy", "array_equal")(lambda a, b: np.shape(a) == np.shape(b) and np.all(np.equal(a, b)))
+replaces("numpy", "fix")(lambda x: each(UFUNCS["trunc"], x))
+replaces("numpy", "real")(lambda x: each(lambda z: z.real, x) if type_of_any(x) is complex else x)
+replaces("numpy", "imag")(lambda x: each(lambda z: z.imag, x))
+replaces("numpy", "size")(
+    lambda x, axis=None: x.size if type(x) is Masked else np.size(objects(x), axis)
+)
+
+
+def type_of_any(x: Any) -> type:
+    return type_of(x.values if type(x) is Masked else x)
+
+
+@replaces("numpy", "sinc")
+def _sinc(x: Any) -> Any:
+    return each(lambda x: where(x == 0, 1.0, np.sin(np.pi * x) / (np.pi * x)), x)
+
+
+@replaces("numpy", "angle")
+def _angle(z: Any, deg: bool = False) -> Any:
+    return each(lambda z: np.arctan2(z.imag, z.real) * (180 / math.pi if deg else 1), z)
+
+
+@replaces("numpy", "take")
+def _take(a: Any, indices: Any, axis: int | None = None, mode: str = "raise") -> Any:
+    a, axis = (as_array(a).ravel(), 0) if axis is None else (as_array(a), axis % np.ndim(a))
+    if mode != "raise":
+        length = a.shape[axis]
+        indices = np.mod(indices, length) if mode == "wrap" else np.clip(indices, 0, length - 1)
+    return a[(slice(None),) * axis + (indices,)]
+
+
+@replaces("numpy", "copyto")
+def _copyto(dst: Any, src: Any, casting: Any = None, where: Any = True) -> None:
+    dst[...] = src if where is True else _where(where, src, dst)
+
+
+replaces("numpy", "putmask")(lambda a, mask, values: _copyto(a, values, where=mask))
+
+
+@replaces("numpy", "polyval")
+def _polyval(p: Any, x: Any) -> Any:
+    x, (result, *rest) = as_array(x)[()], list(p)
+    for coefficient in rest:
+        result = result * x + coefficient
+    return result if rest else result + 0 * x
+
+
+@replaces("numpy", "diff")
+def _diff(a: Any, n: int = 1, axis: int = -1, **ends: Any) -> Any:
+    return np.diff(objects(a), n, axis, **{key: objects(x) for key, x in ends.items()})
+
+
+@replaces("numpy", "pad")
+def _pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0.0) -> Any:
+    entries = objects(array)
+    labels = np.arange(entries.size).reshape(entries.shape)
+    if mode in ("edge", "wrap", "reflect", "symmetric"):
+        return entries.ravel()[np.pad(labels, pad_width, mode)]  # type: ignore[call-overload]
+    if mode != "constant":
+        raise NotImplementedError
+    fills = objects(constant_values)
+    ends = entries.size + np.arange(fills.size).reshape(fills.shape)
+    return np.append(entries, fills)[np.pad(labels, pad_width, constant_values=ends)]
+
+
+def _broadcast_call(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+    together = np.broadcast(*map(objects, args))
+    results = [calls.call(function, row, keywords) for row in together]
+    return as_array(results).reshape(together.shape)[()]
+
+
+@replaces("numpy.vectorize", "__call__")
+def _vectorize(self: Any, *args: Any, **keywords: Any) -> Any:
+    if self.excluded or self.signature:
+        raise NotImplementedError
+    return _broadcast_call(self.pyfunc, args, keywords)
+
+
+@replaces("numba.np.ufunc.dufunc.DUFunc", "__call__")
+def _numba_vectorize(self: Any, *args: Any) -> Any:
+    return _broadcast_call(self._dispatcher.py_func, args, {})
+
+
+@replaces("numpy", "apply_along_axis")
+def _apply_along_axis(function: Any, axis: int, a: Any, *args: Any, **keywords: Any) -> Any:
+    def one(row: Any) -> Any:
+        return objects(
+            session().memory.resolve_deep(calls.call(function, [wrapped(row), *args], keywords))
+        )
+
+    return np.apply_along_axis(one, axis, objects(a))

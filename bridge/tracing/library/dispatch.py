@@ -1,0 +1,179 @@
+"""Calls to anything that is not the user's own Python code."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import MethodDescriptorType, WrapperDescriptorType
+from typing import Any
+
+import numpy as np
+
+from bridge.tracing.context import Untraceable, session, unsupported
+from bridge.tracing.library import (  # noqa: F401 (these register their functions)
+    containers,
+    creation,
+    foreign,
+    linear,
+    python,
+    reductions,
+    special,
+    tables,
+    ufuncs,
+)
+from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, identify, public_name
+from bridge.tracing.machine import calls
+from bridge.tracing.machine.memory import owner_of
+from bridge.tracing.values.arrays import Masked, as_array, concrete, is_traced, wrapped
+from bridge.tracing.values.sparse import Sparse, is_sparse
+
+_WRITE_TO_FIRST = {
+    *("numpy.copyto", "numpy.put", "numpy.place", "numpy.putmask", "numpy.fill_diagonal"),
+    *("numpy.put_along_axis", "numpy.ufunc.at", "heapq.heappush", "heapq.heappop"),
+    *("bisect.insort_right", "bisect.insort_left"),
+}
+_WRITING_METHODS = {"fill", "sort", "put", "partition", "resize", "__setitem__"}
+_GENERATORS = {"Random", "SystemRandom", "RandomState", "Generator"}
+_RANDOM = ("torch.rand", "torch.normal", "cupy.random.", "secrets.", "posix.urandom", "nt.urandom")
+_COPIES = ("builtins.list", "builtins.dict", "builtins.set", "collections.", "copy.", "numpy.")
+_NO_ARRAY = np.empty(0)
+
+
+def call_library(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    if isinstance(function, MethodDescriptorType | WrapperDescriptorType) and args:
+        if function is object.__setattr__:
+            return python.set_plainly(*args)
+        function, args = function.__get__(args[0]), args[1:]
+    names, owner = identify(function)
+    if isinstance(owner, list | dict | set | deque) and owner is not function:
+        return containers.call_method(owner, function.__name__, args, keywords)
+    selves = () if owner is None else (owner,)
+    if always := next((ALWAYS[name] for name in names if name in ALWAYS), None):
+        return always(*selves, *args, **keywords)
+    if substitute := foreign.equivalent(names[0]):
+        return substitute(*args, **keywords)
+    _refuse_randomness(names[0], owner)
+
+    memory = session().memory
+    args = [memory.resolve_deep(x) for x in args]
+    keywords = {key: memory.resolve_deep(x) for key, x in keywords.items()}
+    for x in args:
+        calls.require_own_iterator(x)
+    traced = is_traced((*args, *keywords.values()))
+    if isinstance(owner, np.ndarray):
+        written = function.__name__ in _WRITING_METHODS
+        owner = memory.writable(owner, traced) if written else memory.resolve(owner)
+        function = getattr(as_array(owner) if traced and written else owner, function.__name__)
+        if traced and not written and hasattr(np, function.__name__) and "shape" not in names[0]:
+            return call_library(getattr(np, function.__name__), [owner, *args], keywords)
+    _prepare_outputs(function, names[0], args, keywords, traced)
+
+    if is_traced((*args, *keywords.values())):
+        result = _with_traced(function, names, owner, args, keywords)
+    else:
+        result = _natively(function, names[0], args, keywords)
+    return _noted(result, names[0], [owner, *args, *keywords.values()])
+
+
+def _refuse_randomness(name: str, owner: Any) -> None:
+    drawn = type(owner).__name__ in _GENERATORS and id(owner) not in session().worlds.current.born
+    if drawn or name.startswith(_RANDOM) or name.endswith(".rvs"):
+        raise Untraceable(
+            "this draws a random number, so the result is no function of the state and the time",
+            "Draw it beforehand and pass it in p, or write the model as a stochastic equation.",
+        )
+
+
+def _prepare_outputs(
+    function: Any, name: str, args: list[Any], keywords: dict[str, Any], traced: bool
+) -> None:
+    """Swap the arrays that the call writes to for ones that can take what it writes."""
+    writable = session().memory.writable
+    if name in _WRITE_TO_FIRST:
+        args[0] = writable(args[0], traced)
+    if isinstance(function, np.ufunc) and len(args) == function.nin + 1:
+        keywords["out"] = args.pop()
+    for key in ("out", "output"):
+        target = keywords.get(key)
+        target = target[0] if type(target) is tuple and len(target) == 1 else target
+        if isinstance(target, np.ndarray):
+            keywords[key] = writable(target, traced)
+
+
+def _noted(result: Any, name: str, inputs: list[Any]) -> Any:
+    """Mark the result as new, where it certainly is."""
+    if type(result).__name__ in _GENERATORS and any(isinstance(x, int) for x in inputs):
+        return session().worlds.created(result)
+    if isinstance(result, Iterator) or name.startswith(_COPIES):
+        if not any(owner_of(x) is owner_of(result) for x in inputs):
+            calls.note_created(result)
+    return result
+
+
+def _natively(function: Any, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    try:
+        return wrapped(function(*args, **keywords))
+    except Untraceable as refusal:
+        # Such as a root finder, whose callback closes over the state.
+        if refusal.place or not name.startswith("scipy."):
+            raise
+        raise unsupported(name) from None
+
+
+def _with_traced(
+    function: Any, names: list[str], owner: Any, args: list[Any], keywords: dict[str, Any]
+) -> Any:
+    if isinstance(function, np.ufunc):
+        return ufuncs.apply(function, "__call__", args, keywords)
+    if isinstance(owner, np.ufunc):
+        return ufuncs.apply(owner, function.__name__, args, keywords)
+    if is_sparse(owner) or type(owner) is Sparse:
+        others = [Sparse.of(x) if is_sparse(x) else x for x in args]
+        return getattr(Sparse.of(owner), function.__name__)(*others)
+    for name in names:
+        if name in FUNCTIONS:
+            selves = () if owner is None else (owner,)
+            return _attempt(FUNCTIONS[name], selves, function, names[0], args, keywords)
+    return _attempt(function, (), function, names[0], args, keywords)
+
+
+def apply_function(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    """A NumPy function that was given a traced value by code that runs natively."""
+
+    def default(*args: Any, **keywords: Any) -> Any:
+        if Masked in map(type, args):
+            raise NotImplementedError
+        return _NO_ARRAY.__array_function__(function, (np.ndarray,), args, keywords)
+
+    name = public_name(function)
+    return _attempt(FUNCTIONS.get(name, default), (), function, name, args, keywords)
+
+
+def _attempt(
+    traced_form: Callable[..., Any],
+    selves: tuple[Any, ...],
+    function: Any,
+    name: str,
+    args: Sequence[Any],
+    keywords: Mapping[str, Any],
+) -> Any:
+    """The traced form; failing that, the function itself, if its arguments can be frozen."""
+    ours = traced_form in FUNCTIONS.values()
+    try:
+        if ours and "out" in keywords:
+            rest = {key: x for key, x in keywords.items() if key != "out"}
+            return ufuncs.store(traced_form(*selves, *args, **rest), keywords["out"])
+        return wrapped(traced_form(*selves, *args, **keywords))
+    except Untraceable as refusal:
+        if ours or name.startswith(("builtins.", "bridge.")) or refusal.place:
+            raise
+    except Exception as error:
+        if ours and not isinstance(error, TypeError | NotImplementedError):
+            raise
+    try:
+        known = concrete(list(args), name), {k: concrete(x, name) for k, x in keywords.items()}
+    except Untraceable:
+        raise unsupported(name.removeprefix("builtins.")) from None
+    result = function(*known[0], **known[1])
+    target = keywords.get("out", keywords.get("output"))
+    return ufuncs.store(result, target) if isinstance(target, np.ndarray) else result

@@ -1,0 +1,41 @@
+"""The functions of torch, JAX and CuPy, as their NumPy namesakes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bridge.tracing.context import session
+from bridge.tracing.machine import calls
+
+_RENAMED = {
+    **{"tensor": "array", "as_tensor": "asarray", "from_numpy": "asarray", "asnumpy": "asarray"},
+    **{"cat": "concatenate", "clamp": "clip", "mm": "matmul", "mv": "matmul"},
+}
+_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
+_WRITTEN_OUT: dict[str, Callable[..., Any]] = {
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "relu": lambda x: np.maximum(x, 0.0),
+}
+
+
+def equivalent(name: str) -> Callable[..., Any] | None:
+    """What to call in place of the function with this public name, if it is foreign."""
+    if not name.startswith(("torch.", "jax.", "cupy.")) or "random" in name:
+        return None
+    short = name.rpartition(".")[2]
+    module = np.linalg if "linalg" in name else np
+    function = _WRITTEN_OUT.get(short) or getattr(module, _RENAMED.get(short, short), None)
+    if function is None:
+        return None
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        session().memory.met_foreign = True
+        keywords = {_KEYWORDS.get(key, key): x for key, x in keywords.items() if key != "device"}
+        if type(keywords.get("dtype")).__module__ == "torch":
+            keywords["dtype"] = str(keywords["dtype"]).removeprefix("torch.")
+        return calls.call(function, args, keywords)
+
+    return call

@@ -1,0 +1,348 @@
+"""Python's built-ins and standard library on traced values."""
+
+from __future__ import annotations
+
+import copy
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from bridge.graph import nodes
+from bridge.tracing.context import session, traced_shape
+from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, replaces
+from bridge.tracing.machine import calls, operations
+from bridge.tracing.machine.choices import UNBOUND, Choice, merge
+from bridge.tracing.machine.locations import Attribute
+from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_of, is_traced
+from bridge.tracing.values.scalars import (
+    COMPARISONS,
+    OPERATORS,
+    Complex,
+    Real,
+    Scalar,
+    call,
+    lift,
+    parts,
+    truth,
+)
+
+_ABSENT: Any = object()
+
+
+def always(module: str, names: str) -> Callable[[Any], Any]:
+    return replaces(module, names, ALWAYS)
+
+
+def _call(function: Any, *args: Any) -> Any:
+    return calls.call(function, args, {})
+
+
+def _entries(iterable: Any) -> list[Maybe]:
+    found = operations.iterate(iterable, maybe=True)
+    return [x if type(x) is Maybe else Maybe(nodes.TRUE, x) for x in found]
+
+
+def _test(value: Any) -> nodes.Node:
+    return nodes.as_bool(operations.condition(value))
+
+
+def _flag(node: nodes.Node) -> Any:
+    return node.attr if node.op == "const" else Real(node, bool, True)
+
+
+def _iterator(iterator: Iterator[Any]) -> Iterator[Any]:
+    return session().worlds.created(iterator)
+
+
+def _sequence(entries: list[Maybe]) -> Any:
+    """A list of the entries, or a Masked if some are there only under a condition."""
+    entries = [x for x in entries if x.condition is not nodes.FALSE]
+    if all(x.condition is nodes.TRUE for x in entries):
+        return session().worlds.created([x.value for x in entries])
+    return Masked.of([Maybe(c, session().memory.resolve_deep(x)) for c, x in entries])
+
+
+# Output would appear once, for both sides of each branch, and never while solving.
+for _module, _names in {
+    "builtins": "print",
+    "warnings": "warn simplefilter filterwarnings",
+    "logging": "debug info warning error",
+    "logging.Logger": "debug info warning error",
+    "numpy": "seterr",
+}.items():
+    always(_module, _names)(lambda *args, **keywords: None)
+for _name in ("numpy.errstate", "warnings.catch_warnings", "py_warnings.catch_warnings"):
+    ALWAYS[_name] = lambda *args, **keywords: nullcontext()
+
+for _name in (*OPERATORS, *COMPARISONS, "matmul"):
+    always("operator", _name + "_" * (_name in ("and", "or")))(partial(operations.binary, _name))
+    always("operator", "i" + _name)(partial(operations.in_place, _name))
+always("operator", "getitem")(operations.get_item)
+always("operator", "setitem")(operations.set_item)
+always("builtins", "setattr")(operations.set_attribute)
+always("builtins", "abs")(lambda x: operations.unary(abs, x))
+always("builtins", "bool")(lambda x=False: _flag(_test(x)))
+always("builtins", "iter")(lambda x: _iterator(operations.iterate(x)))
+always("builtins", "list")(lambda x=(): _sequence(_entries(x)))
+always("builtins", "tuple")(lambda x=(): tuple(operations.iterate(x)))
+always("builtins", "zip")(lambda *xs, **k: _iterator(zip(*map(operations.iterate, xs), **k)))  # noqa: B905
+always("builtins", "enumerate")(
+    lambda x, start=0: _iterator(enumerate(operations.iterate(x), start))
+)
+always("dataclasses", "replace")(lambda x, /, **changes: _replace(x, changes))
+
+
+def _replace(record: Any, changes: dict[str, Any]) -> Any:
+    kept = {n: getattr(record, n) for n, field in record.__dataclass_fields__.items() if field.init}
+    return calls.call(type(record), [], kept | changes)
+
+
+def set_plainly(target: Any, name: str, value: Any) -> None:
+    Attribute(target, name).assign(value)
+
+
+@always("builtins", "len")
+def _len(x: Any) -> Any:
+    if calls.is_interpreted(method := getattr(type(x), "__len__", None)):
+        return _call(method, x)
+    x = session().memory.resolve(x)
+    return x.count() if type(x) is Masked else len(x)
+
+
+@always("builtins", "getattr")
+def _getattr(x: Any, name: str, default: Any = UNBOUND) -> Any:
+    try:
+        return operations.or_else(operations.get_attribute(x, name), default)
+    except AttributeError:
+        if default is UNBOUND:
+            raise
+        return default
+
+
+@always("builtins", "hasattr")
+def _hasattr(x: Any, name: str) -> Any:
+    try:
+        value = operations.get_attribute(x, name)
+    except AttributeError:
+        return False
+    return _flag(value.bound()) if type(value) is Choice else True
+
+
+@always("builtins", "map")
+def _map(function: Any, *iterables: Any) -> Iterator[Any]:
+    rows = zip(*map(operations.iterate, iterables), strict=False)
+    return _iterator(iter([_call(function, *row) for row in rows]))
+
+
+@always("builtins", "filter")
+def _filter(function: Any, iterable: Any) -> Any:
+    values = list(operations.iterate(iterable))
+    kept = _sequence([Maybe(_test(_call(function or bool, x)), x) for x in values])
+    return kept if type(kept) is Masked else _iterator(iter(kept))
+
+
+@always("functools", "reduce")
+def _reduce(function: Any, iterable: Any, *initial: Any) -> Any:
+    return reduce(partial(_call, function), list(operations.iterate(iterable)), *initial)
+
+
+def _fold(name: str, iterable: Any, start: Any) -> Any:
+    for condition, x in _entries(iterable):
+        result = operations.binary(name, start, x)
+        start = result if condition is nodes.TRUE else merge(condition, result, start)
+    return start
+
+
+always("builtins", "sum")(lambda iterable, start=0: _fold("add", iterable, start))
+always("math", "prod")(lambda iterable, start=1: _fold("mul", iterable, start))
+
+
+@always("math", "fsum")
+def _fsum(iterable: Any) -> Any:
+    values = _sequence(_entries(iterable))
+    return _fold("add", values, 0.0) if is_traced(values) else math.fsum(values)
+
+
+@always("builtins", "any")
+def _any(iterable: Any) -> Any:
+    tests = [nodes.apply("and", c, _test(x)) for c, x in _entries(iterable)]
+    return _flag(reduce(partial(nodes.apply, "or"), tests, nodes.FALSE))
+
+
+@always("builtins", "all")
+def _all(iterable: Any) -> Any:
+    fails = [nodes.apply("and", c, nodes.apply("not", _test(x))) for c, x in _entries(iterable)]
+    return _flag(nodes.apply("not", reduce(partial(nodes.apply, "or"), fails, nodes.FALSE)))
+
+
+def _pick(condition: nodes.Node, a: Any, b: Any) -> Any:
+    return (
+        a if condition is nodes.TRUE else b if condition is nodes.FALSE else merge(condition, a, b)
+    )
+
+
+def _best(
+    entries: list[Maybe], key: Any, beats: Callable[[Any, Any], Any], default: Any, error: Exception
+) -> Any:
+    empty, best, best_key = nodes.TRUE, None, None
+    for k, (present, x) in enumerate(entries):
+        x_key = x if key is None else _call(key, x)
+        wins = nodes.TRUE
+        if k:
+            wins = nodes.apply(
+                "and", present, nodes.apply("or", empty, _test(beats(x_key, best_key)))
+            )
+        best, best_key = _pick(wins, x, best), _pick(wins, x_key, best_key)
+        empty = nodes.apply("and", empty, nodes.apply("not", present))
+    if default is _ABSENT:
+        session().raise_if(empty, error)
+        return best
+    return _pick(empty, default, best)
+
+
+def _extreme(comparison: str, *args: Any, key: Any = None, default: Any = _ABSENT) -> Any:
+    entries = _entries(args[0] if len(args) == 1 else args)
+    beats = partial(operations.binary, comparison)
+    return _best(entries, key, beats, default, ValueError("the sequence is empty"))
+
+
+always("builtins", "max")(partial(_extreme, "gt"))
+always("builtins", "min")(partial(_extreme, "lt"))
+
+
+@always("builtins", "next")
+def _next(iterator: Any, default: Any = _ABSENT) -> Any:
+    if type(iterator) is not Masked:
+        calls.require_own_iterator(iterator)
+        return next(iterator) if default is _ABSENT else next(iterator, default)
+    first = _best(iterator.entries(), None, lambda a, b: False, default, StopIteration())
+    session().memory.mark_stale(iterator)
+    return first
+
+
+@always("builtins", "sorted")
+def _sorted(iterable: Any, key: Any = None, reverse: bool = False) -> list[Any]:
+    rows = [(x if key is None else _call(key, x), x) for x in operations.iterate(iterable)]
+    if not any(is_traced(row[0]) for row in rows):
+        rows.sort(key=operator.itemgetter(0), reverse=reverse)
+    else:
+        session().reserve(len(rows) ** 2)
+        for turn in range(len(rows)):
+            for k in range(turn % 2, len(rows) - 1, 2):
+                a, b = rows[k : k + 2]
+                swap = _test(operations.binary("gt" if reverse else "lt", b[0], a[0]))
+                rows[k : k + 2] = _pick(swap, b, a), _pick(swap, a, b)
+    return session().worlds.created([x for _, x in rows])
+
+
+def exemplar(value: Any) -> Any:
+    """An untraced value of the same type and shape."""
+    if type(value) is Masked:
+        return [] if value.is_list else exemplar(as_array(value.values))
+    if type(value) is Array:
+        return np.zeros(value.shape, dtype_of(value))
+    if isinstance(value, Scalar):
+        return value.type() if getattr(value, "plain", False) else dtype_of(value).type()
+    return value
+
+
+def _on_exemplars(function: Any) -> Callable[..., Any]:
+    return lambda *args: function(*map(exemplar, args))
+
+
+for _function in (isinstance, type, np.isscalar, np.iscomplexobj, np.isrealobj, np.result_type):
+    _key = f"{_function.__module__}.{_function.__name__}"
+    (ALWAYS if _function in (isinstance, type) else FUNCTIONS)[_key] = _on_exemplars(_function)
+
+
+@always("copy", "deepcopy")
+def _deepcopy(value: Any) -> Any:
+    memory = session().memory
+    return calls.note_created(copy.deepcopy(memory.resolve(value), memory.copies_of_shadowed()))
+
+
+def scalar(x: Any) -> Any:
+    if type(x) is Masked:
+        raise traced_shape()
+    lifted = lift(x.item() if isinstance(x, np.ndarray) and x.size == 1 else x)
+    if lifted is None:
+        raise TypeError("only single numbers convert to Python's numbers")
+    return lifted
+
+
+def _real(x: Any) -> Real:
+    if type(x := scalar(x)) is Complex:
+        raise TypeError("expected a real number, got a complex one")
+    return Real(nodes.as_real(x.node), float, True)
+
+
+replaces("builtins", "float")(_real)
+replaces("builtins", "int")(lambda x: _real(x).whole("trunc"))
+replaces("builtins", "complex")(lambda re, im=0.0: Complex(*parts(scalar(re) + 1j * scalar(im))))
+replaces("builtins", "pow")(partial(operations.binary, "pow"))
+replaces("builtins", "round")(lambda x, ndigits=None: round(scalar(x), ndigits))
+replaces("builtins", "str repr")(lambda x: format(x, "") if isinstance(x, Scalar) else repr(x))
+
+
+def _math(function: Callable[..., Any]) -> Callable[..., Any]:
+    def traced(*args: Any) -> Any:
+        given = [_real(x) for x in args]
+        result = function(*given)
+        if result.type is float and session().catching():
+            # Where `math` would raise, an `except` clause is waiting for it.
+            finite = _all([np.isfinite(x) for x in given])
+            pole = np.isinf(result) & _any([x == 0 for x in given])
+            session().raise_if(
+                truth(finite & (np.isnan(result) | pole)), ValueError("math domain error")
+            )
+            session().raise_if(truth(finite & np.isinf(result)), OverflowError("math range error"))
+        return Real(result.node, result.type, True)
+
+    return traced
+
+
+def _hypot(*sides: Any) -> Any:
+    return reduce(np.hypot, sides[1:], abs(sides[0]))
+
+
+def is_close(a: Any, b: Any, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
+    return abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
+
+
+for _name in "sqrt cbrt exp exp2 expm1 log1p log2 log10 sin cos tan sinh cosh tanh".split():
+    replaces("math", _name)(_math(getattr(np, _name)))
+for _name in "asin acos atan atan2 asinh acosh atanh pow fabs fmod copysign".split():
+    replaces("math", _name)(_math(getattr(np, _name)))
+for _name in "degrees radians isnan isinf isfinite fmax fmin".split():
+    replaces("math", _name)(_math(getattr(np, _name)))
+for _name in "erf erfc gamma lgamma".split():
+    replaces("math", _name)(_math(partial(call, _name)))
+for _name in "floor ceil trunc".split():
+    replaces("math", _name)(lambda x, name=_name: _real(x).whole(name))
+replaces("math", "log")(_math(lambda x, b=None: np.log(x) if b is None else np.log(x) / np.log(b)))
+replaces("math", "hypot")(_math(_hypot))
+replaces("math", "remainder")(_math(lambda x, y: x - y * np.rint(x / y)))
+replaces("math", "fma")(_math(lambda x, y, z: x * y + z))
+replaces("math", "ldexp")(_math(lambda x, n: x * 2.0**n))
+replaces("math", "modf")(lambda x: np.modf(_real(x)))
+replaces("math", "dist")(lambda a, b: _hypot(*(as_array(a) - as_array(b))))
+replaces("math", "sumprod")(lambda a, b: np.dot(as_array(a), as_array(b)))
+replaces("math", "isclose")(is_close)
+for _name in "exp sqrt log sin cos tan sinh cosh tanh".split():
+    replaces("cmath", _name)(lambda z, f=getattr(np, _name): f(Complex(*parts(scalar(z)))))
+replaces("cmath", "phase")(np.angle)
+replaces("cmath", "polar")(lambda z: (abs(z), np.angle(z)))
+replaces("cmath", "rect")(lambda r, angle: r * np.exp(1j * angle))
+
+
+def _bisect(side: str, entries: Any, x: Any) -> Any:
+    return np.searchsorted(as_array(entries), x, side)
+
+
+FUNCTIONS["bisect.bisect_left"] = partial(_bisect, "left")
+FUNCTIONS["bisect.bisect_right"] = partial(_bisect, "right")

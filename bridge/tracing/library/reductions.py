@@ -1,0 +1,201 @@
+"""NumPy's reductions, running totals and sorting."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from bridge.graph import nodes
+from bridge.tracing.context import session, traced_shape
+from bridge.tracing.library.registry import UFUNCS, replaces
+from bridge.tracing.values import scalars
+from bridge.tracing.values.arrays import Masked, as_array, each, number, objects, wrapped
+from bridge.tracing.values.scalars import Real
+
+_NEUTRAL = {
+    **{"add": 0, "multiply": 1, "logical_and": True, "logical_or": False, "hypot": 0.0},
+    **{"maximum": -math.inf, "fmax": -math.inf, "minimum": math.inf, "fmin": math.inf},
+}
+
+
+def along(function: Callable[[list[Any]], Any], a: Any, axis: Any, keepdims: bool = False) -> Any:
+    """`function` of the lifted entries along the axes, for each place on the other axes."""
+    entries = objects(a)
+    axes = normalize_axis_tuple(range(entries.ndim) if axis is None else axis, entries.ndim)
+    kept = [k for k in range(entries.ndim) if k not in axes]
+    shape = [entries.shape[k] for k in kept]
+    rows = entries.transpose(*kept, *axes).reshape(math.prod(shape), -1 if entries.size else 0)
+    result = as_array([function(list(map(number, row))) for row in rows]).reshape(shape)
+    return np.expand_dims(result, axes) if keepdims else result[()]
+
+
+def _counted(x: Any) -> Any:
+    """Sums and products count bools, where + alone is `or`."""
+    return Real(nodes.as_real(x.node), int) if type(x) is Real and x.type is bool else x
+
+
+@replaces("ufunc", "reduce")
+def _reduce(
+    name: str,
+    a: Any,
+    axis: Any = 0,
+    dtype: Any = None,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    if type(a) is Masked:
+        if axis not in (0, None) and as_array(a.values).ndim > 1:
+            return Masked(a.conditions, _reduce(name, a.values, axis, dtype, keepdims, initial))
+        if math.isinf(_NEUTRAL[name]) and initial is None:
+            session().raise_if((a.count() == 0).node, ValueError("the selection is empty"))
+        a, where = a.values, a.mask()
+    if where is not True:
+        a = each(scalars.where, where, a, _NEUTRAL[name])
+    start = [] if initial is None or initial is np._NoValue else [number(initial)]  # type: ignore[attr-defined]
+    if name.startswith("logical"):
+        start.append(number(_NEUTRAL.get(name, False)))
+
+    def fold(row: list[Any]) -> Any:
+        if not start and not row and math.isinf(_NEUTRAL.get(name, math.inf)):
+            raise ValueError(f"cannot take the {name} of an empty array")
+        row = list(map(_counted, row)) if name in ("add", "multiply") else row
+        return reduce(UFUNCS[name], [*start, *row] or [number(_NEUTRAL[name])])
+
+    return along(fold, a, axis, keepdims)
+
+
+def _reduction(name: str) -> Callable[..., Any]:
+    return lambda a, axis=None, **keywords: _reduce(name, a, axis, **keywords)
+
+
+total = replaces("numpy", "sum")(_reduction("add"))
+replaces("numpy", "prod")(_reduction("multiply"))
+replaces("numpy", "max amax")(_reduction("maximum"))
+replaces("numpy", "min amin")(_reduction("minimum"))
+replaces("numpy", "nanmax")(_reduction("fmax"))
+replaces("numpy", "nanmin")(_reduction("fmin"))
+replaces("numpy", "any")(_reduction("logical_or"))
+replaces("numpy", "all")(_reduction("logical_and"))
+replaces("numpy", "nansum")(lambda a, axis=None: total(a, axis, where=~np.isnan(a)))
+replaces("numpy", "count_nonzero")(lambda a, axis=None: total(np.not_equal(a, 0), axis))
+replaces("numpy", "ptp")(
+    lambda a, axis=None: _reduce("maximum", a, axis) - _reduce("minimum", a, axis)
+)
+
+
+@replaces("numpy", "mean")
+def _mean(a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+    ones = each(lambda x: number(1), a)
+    return total(a, axis, keepdims=keepdims) / total(ones, axis, keepdims=keepdims)
+
+
+@replaces("numpy", "average")
+def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
+    if weights is None:
+        return _mean(a, axis)
+    a, weights = as_array(a), as_array(weights)
+    if weights.shape != a.shape:
+        weights = np.broadcast_to(np.moveaxis(array_with(weights, a.ndim), -1, axis), a.shape)
+    return total(a * weights, axis) / total(weights, axis)
+
+
+def array_with(a: Any, ndim: int) -> Any:
+    return a.reshape((1,) * (ndim - a.ndim) + a.shape)
+
+
+@replaces("numpy", "var")
+def _variance(a: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
+    def variance(row: list[Any]) -> Any:
+        mean = sum(row) / len(row)
+        return sum(squared(x - mean) for x in row) / (len(row) - ddof)
+
+    return along(variance, a, axis, keepdims)
+
+
+def squared(x: Any) -> Any:
+    """The square of the modulus, without its square root."""
+    return x * x if type(x) is Real else x.real * x.real + x.imag * x.imag
+
+
+replaces("numpy", "std")(lambda *args, **keywords: np.sqrt(_variance(*args, **keywords)))
+
+
+def _position(sign: int, a: Any, axis: Any = None) -> Any:
+    if type(a) is Masked:
+        raise traced_shape()
+
+    def first_best(row: list[Any]) -> Any:
+        best, at = row[0], number(0)
+        for k, x in enumerate(row[1:], 1):
+            wins = x > best if sign > 0 else x < best
+            best, at = scalars.where(wins, x, best), scalars.where(wins, k, at)
+        return at
+
+    return along(first_best, a, axis)
+
+
+replaces("numpy", "argmax")(partial(_position, 1))
+replaces("numpy", "argmin")(partial(_position, -1))
+
+
+def _rowwise(function: Callable[[list[Any]], Any], a: Any, axis: int | None) -> Any:
+    entries = objects(a).ravel() if axis is None else objects(a)
+    return wrapped(
+        np.apply_along_axis(
+            lambda row: objects(function(list(map(number, row)))), axis or 0, entries
+        )
+    )
+
+
+@replaces("ufunc", "accumulate")
+def _accumulate(name: str, a: Any, axis: int | None = 0, dtype: Any = None) -> Any:
+    return _rowwise(
+        lambda row: list(itertools.accumulate(map(_counted, row), UFUNCS[name])), a, axis
+    )
+
+
+replaces("numpy", "cumsum")(lambda a, axis=None, dtype=None: _accumulate("add", a, axis))
+replaces("numpy", "cumprod")(lambda a, axis=None, dtype=None: _accumulate("multiply", a, axis))
+
+
+def _ordered(row: list[Any]) -> tuple[list[Any], list[Any]]:
+    """The values in order, and where each was. By odd-even transposition, which is stable."""
+    session().reserve(len(row) ** 2)
+    columns = list(row), [number(k) for k in range(len(row))]
+    for turn in range(len(row)):
+        for k in range(turn % 2, len(row) - 1, 2):
+            swap = columns[0][k + 1] < columns[0][k]
+            for column in columns:
+                a, b = column[k : k + 2]
+                column[k : k + 2] = scalars.where(swap, b, a), scalars.where(swap, a, b)
+    return columns
+
+
+replaces("numpy", "sort")(lambda a, axis=-1, kind=None: _rowwise(lambda r: _ordered(r)[0], a, axis))
+replaces("numpy", "argsort")(
+    lambda a, axis=-1, kind=None: _rowwise(lambda r: _ordered(r)[1], a, axis)
+)
+
+
+@replaces("numpy", "median")
+def _median(a: Any, axis: Any = None) -> Any:
+    def middle(row: list[Any]) -> Any:
+        values = _ordered(row)[0]
+        return (values[(len(row) - 1) // 2] + values[len(row) // 2]) / 2
+
+    return along(middle, a, axis)
+
+
+@replaces("numpy", "bincount")
+def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
+    bins = [int(k) for k in x]
+    totals = as_array(np.zeros(max(max(bins) + 1, minlength)))
+    np.add.at(totals, bins, 1 if weights is None else weights)
+    return totals

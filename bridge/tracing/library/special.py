@@ -1,0 +1,217 @@
+"""SciPy's special functions, waveforms and the normal distribution."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bridge.graph import nodes
+from bridge.graph.ops import OPS
+from bridge.tracing.library.registry import UFUNCS, replaces
+from bridge.tracing.library.ufuncs import operation
+from bridge.tracing.values.arrays import as_array, each
+from bridge.tracing.values.scalars import Real, call, where
+
+_erf, _erfc, _gamma, _lgamma = map(operation, ("erf", "erfc", "gamma", "lgamma"))
+
+
+def _digamma(x: Real) -> Real:
+    return Real(OPS["lgamma"].partials(nodes.apply, None, nodes.as_real(x.node))[0])  # type: ignore[misc]
+
+
+def _log_beta(a: Any, b: Any) -> Any:
+    return _lgamma(a) + _lgamma(b) - _lgamma(a + b)
+
+
+def _gamma_sign(x: Any) -> Any:
+    return where((x < 0) & (np.floor(x) % 2 == 1), -1.0, 1.0)
+
+
+def _softplus(x: Any) -> Any:
+    return np.logaddexp(0.0, x)
+
+
+def _normal_cdf(x: Any) -> Any:
+    return _erfc(-x / math.sqrt(2)) / 2
+
+
+def _erfcx(x: Any) -> Any:
+    """Beyond 5, where the product would overflow in Float32, by Laplace's continued fraction."""
+    tail = x
+    for k in range(20, 0, -1):
+        tail = x + (k / 2) / tail
+    return where(x < 5, np.exp(x * x) * _erfc(x), 1 / (math.sqrt(math.pi) * tail))
+
+
+def _bessel_j(order: int, x: Any) -> Any:
+    """Bessel's integral by the midpoint rule up to 25, and Hankel's expansion beyond that."""
+    if not 0 <= order <= 4:
+        raise NotImplementedError
+    angles = (np.arange(16) + 0.5) * math.pi / 32
+    wave = np.sin if order % 2 else np.cos
+    near = sum(wave(order * a) / 16 * wave(x * math.sin(a)) for a in angles)
+    z, term, sums = abs(x), 1.0, [1.0, 0.0]
+    for k in range(1, 16):
+        term = term * ((4 * order**2 - (2 * k - 1) ** 2) / (8 * k)) / z
+        sums[k % 2] += -term if k % 4 >= 2 else term
+    phase = z - (2 * order + 1) * math.pi / 4
+    far = np.sqrt(2 / (math.pi * z)) * (sums[0] * np.cos(phase) - sums[1] * np.sin(phase))
+    return where(z < 25, near, far * np.sign(x) if order % 2 else far)
+
+
+def _bessel_i_scaled(order: int, x: Any) -> Any:
+    """I(x) exp(-|x|), by its power series up to 18 and its asymptotic series beyond that."""
+    if not 0 <= order <= 4:
+        raise NotImplementedError
+    z, near, far = abs(x), 1.0, 1.0
+    for k in range(36, 0, -1):
+        near = 1 + near * (x * x / 4) / (k * (k + order))
+    for k in range(20, 0, -1):
+        far = 1 - far * ((4 * order**2 - (2 * k - 1) ** 2) / (8 * k)) / z
+    near = near * (x / 2) ** order / math.factorial(order) * np.exp(-z)
+    far = far / np.sqrt(2 * math.pi * z)
+    return where(z < 18, near, far * np.sign(x) if order % 2 else far)
+
+
+def _bessel_i(order: int, x: Any) -> Any:
+    return _bessel_i_scaled(order, x) * np.exp(abs(x))
+
+
+def _whole(n: Real) -> int:
+    value = n.value("as the order of a special function")
+    if value % 1 or value < 0:
+        raise NotImplementedError
+    return int(value)
+
+
+def _recurrence(first: Callable[[Any], Any], following: Callable[..., Any]) -> Callable[..., Any]:
+    """A family of polynomials, from P(1) and P(k + 1) = following(k, x, P(k), P(k - 1))."""
+
+    def polynomial(n: Real, x: Any) -> Any:
+        pair = x**0, first(x)
+        for k in range(1, _whole(n) + 1):
+            pair = pair[1], following(k, x, pair[1], pair[0])
+        return pair[0]
+
+    return polynomial
+
+
+UFUNCS.update(
+    erf=_erf,
+    erfc=_erfc,
+    erfcx=_erfcx,
+    gamma=_gamma,
+    gammaln=_lgamma,
+    loggamma=lambda x: where(x < 0, math.nan, _lgamma(x)),
+    rgamma=lambda x: where((x <= 0) & (x == np.floor(x)), 0.0, 1 / _gamma(x)),
+    psi=_digamma,
+    betaln=_log_beta,
+    beta=lambda a, b: (
+        np.exp(_log_beta(a, b)) * _gamma_sign(a) * _gamma_sign(b) * _gamma_sign(a + b)
+    ),
+    expit=lambda x: 1 / (1 + np.exp(-x)),
+    log_expit=lambda x: -_softplus(-x),
+    logit=lambda x: np.log(x / (1 - x)),
+    exprel=lambda x: where(x == 0, 1.0, np.expm1(x) / x),
+    exp10=lambda x: 10.0**x,
+    cosm1=lambda x: -2 * np.sin(x / 2) ** 2,
+    xlogy=lambda x, y: where((x == 0) & (y == y), 0.0, x * np.log(y)),
+    xlog1py=lambda x, y: where((x == 0) & (y == y), 0.0, x * np.log1p(y)),
+    entr=lambda x: where(x < 0, -math.inf, where(x == 0, 0.0, -x * np.log(x))),
+    ndtr=_normal_cdf,
+    sindg=lambda x: call("sin", np.radians(x)),
+    cosdg=lambda x: call("cos", np.radians(x)),
+    j0=lambda x: _bessel_j(0, x),
+    j1=lambda x: _bessel_j(1, x),
+    jv=lambda n, x: _bessel_j(_whole(n), x),
+    i0=lambda x: _bessel_i(0, x),
+    i1=lambda x: _bessel_i(1, x),
+    iv=lambda n, x: _bessel_i(_whole(n), x),
+    i0e=lambda x: _bessel_i_scaled(0, x),
+    i1e=lambda x: _bessel_i_scaled(1, x),
+    ive=lambda n, x: _bessel_i_scaled(_whole(n), x),
+    eval_legendre=_recurrence(
+        lambda x: x, lambda k, x, a, b: ((2 * k + 1) * x * a - k * b) / (k + 1)
+    ),
+    eval_chebyt=_recurrence(lambda x: x, lambda k, x, a, b: 2 * x * a - b),
+    eval_hermite=_recurrence(lambda x: 2 * x, lambda k, x, a, b: 2 * x * a - 2 * k * b),
+    eval_laguerre=_recurrence(
+        lambda x: 1 - x, lambda k, x, a, b: ((2 * k + 1 - x) * a - k * b) / (k + 1)
+    ),
+)
+replaces("numpy", "i0")(lambda x: each(UFUNCS["i0"], x))
+replaces("scipy.special", "softplus")(_softplus)
+replaces("scipy.special", "factorial")(
+    lambda n: each(lambda x: where(x < 0, 0.0, _gamma(x + 1)), n)
+)
+
+
+@replaces("scipy.special", "lambertw")
+def _lambert_w(z: Any) -> Any:
+    """The principal branch for real z, by Halley's iteration. It is NaN below -1/e."""
+
+    def principal(x: Real) -> Any:
+        root = np.sqrt(2 * (math.e * x + 1))
+        guess = np.log1p(x) * (1 - np.log1p(np.log1p(x)) / (2 + np.log1p(x)))
+        w = where(x < -0.25, root * (1 - root / 3) - 1, guess)
+        for _ in range(4):
+            miss = w - x * np.exp(-w)
+            w = where(miss == 0, w, w - miss / (w + 1 - (w + 2) * miss / (2 * w + 2)))
+        return w
+
+    return each(principal, z)
+
+
+@replaces("scipy.special", "logsumexp")
+def _log_sum_exp(a: Any, axis: Any = None, b: Any = 1.0, keepdims: bool = False) -> Any:
+    a = as_array(a)
+    terms = b * np.exp(a - np.max(a, axis, keepdims=True))
+    return np.log(np.sum(terms, axis, keepdims=keepdims)) + np.max(a, axis, keepdims=keepdims)
+
+
+@replaces("scipy.special", "log_softmax")
+def _log_softmax(x: Any, axis: Any = None) -> Any:
+    return as_array(x) - _log_sum_exp(x, axis, keepdims=True)
+
+
+replaces("scipy.special", "softmax")(lambda x, axis=None: np.exp(_log_softmax(x, axis)))
+
+
+@replaces("scipy.signal", "square")
+def _square_wave(t: Any, duty: Any = 0.5) -> Any:
+    return each(lambda x, d: where(x % math.tau < d * math.tau, 1.0, -1.0), t, duty)
+
+
+@replaces("scipy.signal", "sawtooth")
+def _sawtooth(t: Any, width: Any = 1.0) -> Any:
+    def wave(x: Any, w: Any) -> Any:
+        phase = x % math.tau / math.tau
+        return where((phase < w) | (w == 1), 2 * phase / w - 1, (1 + w - 2 * phase) / (1 - w))
+
+    return each(wave, t, width)
+
+
+_NORMAL = {
+    "pdf": lambda z, scale: np.exp(-z * z / 2) / (math.sqrt(math.tau) * scale),
+    "cdf": lambda z, scale: _normal_cdf(z),
+    "sf": lambda z, scale: _normal_cdf(-z),
+}
+
+
+def _register_normal(name: str) -> None:
+    @replaces("scipy.stats.norm_gen", name)
+    def normal(self: Any, x: Any, loc: Any = 0.0, scale: Any = 1.0) -> Any:
+        return each(lambda x, mean, s: _NORMAL[name]((x - mean) / s, s), x, loc, scale)
+
+    @replaces("scipy.stats.rv_continuous_frozen", name)
+    def frozen(self: Any, x: Any) -> Any:
+        if self.dist.name != "norm":
+            raise NotImplementedError
+        return normal(None, x, *self.args, **self.kwds)
+
+
+for _name in _NORMAL:
+    _register_normal(_name)

@@ -1,0 +1,229 @@
+"""Interpolation. A table stays data: the graph has one search, and loads for the piece found."""
+
+from __future__ import annotations
+
+import importlib
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from bridge.graph import nodes
+from bridge.tracing.context import Untraceable, session
+from bridge.tracing.library.registry import replaces
+from bridge.tracing.values.arrays import (
+    array_node,
+    as_array,
+    concrete,
+    each,
+    is_traced,
+    number,
+    objects,
+)
+from bridge.tracing.values.indexing import gather
+from bridge.tracing.values.scalars import Real, truth, where
+
+_OUT_OF_BOUNDS = "a value is outside the range of the interpolation"
+
+
+@replaces("numpy", "searchsorted")
+def search(a: Any, v: Any, side: str = "left") -> Any:
+    if not is_traced(a) and np.any(np.diff(np.asarray(a, float)) < 0):
+        raise Untraceable("the points of this table are not in increasing order", "Sort them.")
+    knots = array_node(a)
+    return each(lambda x: Real(nodes.search(knots, x.node, side), int), v)
+
+
+@replaces("numpy", "digitize")
+def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
+    return search(bins, x, "left" if right else "right")
+
+
+def _rows(table: np.ndarray, piece: Any) -> Any:
+    """`table[piece]`, for pieces that are known to be in range."""
+    columns = table.reshape(len(table), -1).T
+    values = np.moveaxis(as_array([gather(column, piece) for column in columns]), 0, -1)
+    return values.reshape(np.shape(piece) + table.shape[1:])[()]
+
+
+def _trailing(x: Any, count: int) -> Any:
+    return as_array(x)[(..., *[None] * count)][()]
+
+
+def _polynomials(
+    x: Any, piece: Any, origins: np.ndarray, coefficients: Sequence[np.ndarray]
+) -> Any:
+    """Each piece's polynomial in x - origin, with its coefficients from the highest power down."""
+    offset = _trailing(x - gather(origins, piece), coefficients[0].ndim - 1)
+    result = _rows(coefficients[0], piece)
+    for coefficient in coefficients[1:]:
+        result = result * offset + _rows(coefficient, piece)
+    return result
+
+
+@replaces("numpy", "interp")
+def _interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Any:
+    x = as_array(x)[()]
+    xp, fp = (as_array(a) if is_traced(a) else np.asarray(a) * 1.0 for a in (xp, fp))
+    if xp.ndim != 1 or xp.shape != fp.shape:
+        raise ValueError("xp and fp must be one-dimensional and of one length")
+    if period is not None:
+        period = abs(concrete(period, "as a period"))
+        xp = concrete(xp, "as the points of a periodic table") % period
+        order = np.argsort(xp)[[-1, *range(len(xp)), 0]]
+        xp, fp = xp[order] + period * np.r_[-1, np.zeros(len(xp)), 1], fp[order]
+        return _interp(x % period, xp, fp)
+    after = search(xp, x, "right")
+    if is_traced((xp, fp)):
+        x0, x1, y0, y1 = (gather(a, k) for a in (xp, fp) for k in (after - 1, after))
+        result = y0 + each(where, x1 > x0, (y1 - y0) / (x1 - x0), 0.0) * (x - x0)
+    else:
+        # A flat piece at each end does the clamping.
+        slopes = np.r_[0, np.nan_to_num(np.diff(fp) / np.diff(xp), posinf=0, neginf=0), 0]
+        result = _polynomials(x, after, np.r_[xp[0], xp], [slopes, np.r_[fp[0], fp]])
+    result = result if left is None else each(where, x < xp[0], left, result)
+    return result if right is None else each(where, x > xp[-1], right, result)
+
+
+def _spline(x: Any, breaks: np.ndarray, degree: int, derivative: Callable[..., Any]) -> Any:
+    """A spline from its Taylor series on each piece. `derivative(points, n)` has points first."""
+    breaks = np.unique(breaks)
+    middles = (breaks[:-1] + breaks[1:]) / 2
+    terms = [derivative(middles, n) / math.factorial(n) for n in range(max(degree, 0), -1, -1)]
+    inner = breaks[1:-1]
+    piece = search(inner, x, "right") if len(inner) else each(lambda _: number(0), x)
+    return _polynomials(x, piece, middles, terms)
+
+
+def _outside(x: Any, ends: Any, result: Any, below: Any, above: Any) -> Any:
+    x = _trailing(x, np.ndim(result) - np.ndim(x))
+    return each(where, x < ends[0], below, each(where, x > ends[-1], above, result))
+
+
+def _require_inside(x: Any, ends: Any) -> None:
+    outside = np.any((x < ends[0]) | (x > ends[-1]))
+    session().raise_if(truth(outside), ValueError(_OUT_OF_BOUNDS))
+
+
+def _placed(result: Any, x: Any, axis: int) -> Any:
+    """With the axes of x where the table had its axis of interpolation."""
+    count = np.ndim(x)
+    return (
+        np.moveaxis(result, range(count), range(axis, axis + count)) if count and axis else result
+    )
+
+
+def _piecewise(
+    spline: Any, breaks: np.ndarray, degree: int, x: Any, nu: int = 0, extrapolate: Any = None
+) -> Any:
+    x, low, high = as_array(x)[()], breaks.min(), breaks.max()
+    extrapolate = spline.extrapolate if extrapolate is None else extrapolate
+    if extrapolate == "periodic":
+        x = low + (x - low) % (high - low)
+    result = _spline(
+        x, breaks, degree - nu, lambda at, n: np.moveaxis(spline(at, n + nu), spline.axis, 0)
+    )
+    if not extrapolate:
+        result = _outside(x, (low, high), result, math.nan, math.nan)
+    return _placed(result, x, spline.axis)
+
+
+@replaces("scipy.interpolate.PPoly", "__call__")
+@replaces("scipy.interpolate.BPoly", "__call__")
+def _piecewise_polynomial(self: Any, *args: Any, **keywords: Any) -> Any:
+    return _piecewise(self, self.x, len(self.c) - 1, *args, **keywords)
+
+
+@replaces("scipy.interpolate.BSpline", "__call__")
+def _b_spline(self: Any, *args: Any, **keywords: Any) -> Any:
+    return _piecewise(self, self.t[self.k : len(self.t) - self.k], self.k, *args, **keywords)
+
+
+@replaces("scipy.interpolate", "splev")
+def _splev(x: Any, tck: Any, der: int = 0, ext: int = 0) -> Any:
+    scipy = importlib.import_module("scipy.interpolate")
+    spline = tck if isinstance(tck, scipy.BSpline) else scipy.BSpline(*concrete(tck, "as a spline"))
+    x, ends = as_array(x)[()], (spline.t[spline.k], spline.t[-spline.k - 1])
+    if ext == 2:
+        _require_inside(x, ends)
+    result = _b_spline(spline, np.clip(x, *ends) if ext == 3 else x, der)
+    return _outside(x, ends, result, 0.0, 0.0) if ext == 1 else result
+
+
+@replaces("scipy.interpolate.UnivariateSpline", "__call__")
+def _univariate_spline(self: Any, x: Any, nu: int = 0, ext: Any = None) -> Any:
+    modes = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
+    return _splev(x, self._eval_args, nu, self.ext if ext is None else modes.get(ext, ext))
+
+
+@replaces("scipy.interpolate.interp1d", "__call__")
+def _interp1d(self: Any, x: Any) -> Any:
+    x, knots, axis = as_array(x)[()], np.asarray(self.x, float), self.axis % self.y.ndim
+    values = np.moveaxis(self.y, axis, 0)
+    if self._kind in ("nearest", "nearest-up"):
+        side = "left" if self._kind == "nearest" else "right"
+        result = _rows(values, search((knots[:-1] + knots[1:]) / 2, x, side))
+    elif self._kind == "previous":
+        result = _rows(values, search(knots[1:], x, "right"))
+    elif self._kind == "next":
+        result = _rows(values, search(knots[:-1], x, "left"))
+    elif self._kind == "linear":
+        slopes = (np.diff(values, axis=0).T / np.diff(knots)).T
+        piece = search(np.r_[knots[1:-1], math.inf], x, "right")
+        result = _polynomials(x, piece, knots[:-1], [slopes, values[:-1]])
+    else:
+        result = _b_spline(self._spline, x, extrapolate=True).reshape(
+            np.shape(x) + values.shape[1:]
+        )[()]
+    if self.bounds_error:
+        _require_inside(x, knots)
+    elif self._kind in ("previous", "next") or not self._extrapolate:
+        result = _outside(x, knots, result, self(-math.inf), self(math.inf))
+    return _placed(result, x, axis)
+
+
+@replaces("scipy.interpolate", "interp1d")
+def _traced_interp1d(
+    x: Any, y: Any, kind: str = "linear", *, bounds_error: Any = None, fill_value: Any = math.nan
+) -> Any:
+    """One that is built inside the model, from parameters or from the state."""
+    if kind != "linear" or objects(y).ndim != 1 or isinstance(fill_value, str):
+        raise NotImplementedError
+    fills = fill_value if isinstance(fill_value, tuple) else (fill_value, fill_value)
+
+    def interpolate(at: Any) -> Any:
+        if bounds_error in (None, True):
+            _require_inside(as_array(at)[()], as_array(x))
+            return _interp(at, x, y)
+        return _interp(at, x, y, *fills)
+
+    return interpolate
+
+
+@replaces("scipy.interpolate.RegularGridInterpolator", "__call__")
+def _regular_grid(self: Any, xi: Any) -> Any:
+    if self.method != "linear" or self.values.ndim != len(self.grid):
+        raise NotImplementedError
+    points = np.stack(np.broadcast_arrays(*map(objects, xi)), -1) if type(xi) is tuple else xi
+    points = as_array(points) if type(xi) is tuple else np.atleast_2d(as_array(points))
+    coordinates, corners = list(np.moveaxis(as_array(points), -1, 0)), []
+    for x, grid in zip(coordinates, self.grid, strict=True):
+        piece = search(np.r_[grid[1:-1], math.inf], x, "right")
+        share = (x - gather(grid, piece)) / gather(np.diff(grid), piece)
+        corners.append([(piece, 1 - share), (piece + 1, share)])
+    result: Any = 0.0
+    for corner in itertools.product(*corners):
+        position = 0
+        for (piece, _), length in zip(corner, self.values.shape, strict=True):
+            position = position * length + piece
+        result = result + math.prod(share for _, share in corner) * gather(self.values, position)
+    for x, grid in zip(coordinates, self.grid, strict=True):
+        if self.bounds_error:
+            _require_inside(x, grid)
+        elif self.fill_value is not None:
+            result = _outside(x, grid, result, self.fill_value, self.fill_value)
+    return result

@@ -1,0 +1,216 @@
+"""NumPy's ufuncs, entry by entry."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from bridge.graph import nodes
+from bridge.graph.ops import OPS
+from bridge.tracing.context import Untraceable, unsupported
+from bridge.tracing.library.registry import FUNCTIONS, UFUNCS
+from bridge.tracing.values.arrays import (
+    Array,
+    Masked,
+    as_array,
+    concrete,
+    convert,
+    each,
+    objects,
+    type_for,
+)
+from bridge.tracing.values.scalars import (
+    COMPARISONS,
+    OPERATORS,
+    Complex,
+    Real,
+    call,
+    parts,
+    truth,
+    where,
+)
+
+_PAIRS = {"divmod": ("floor_divide", "remainder"), "modf": ("fraction", "trunc")}
+
+
+def apply(ufunc: Any, method: str, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    name, options = ufunc.__name__, dict(keywords)
+    out = options.pop("out", None)
+    out = out[0] if type(out) is tuple else out
+    if any(hasattr(x, "_joined") for x in inputs):
+        return NotImplemented if method != "__call__" else _on_partition(ufunc, inputs, out)
+    if ufunc.signature and f"numpy.{name}" in FUNCTIONS:
+        return store(FUNCTIONS[f"numpy.{name}"](*inputs), out)
+    if name in _PAIRS:
+        return tuple(each(UFUNCS[part], *inputs) for part in _PAIRS[name])
+    if name not in UFUNCS or method == "reduceat":
+        return store(_frozen(ufunc, method, inputs, options), out)
+    function = UFUNCS[name]
+    if method == "at":
+        return _at(function, *inputs)
+    if method in ("reduce", "accumulate"):
+        return store(FUNCTIONS[f"ufunc.{method}"](name, *inputs, **options), out)
+    if method == "outer":
+        a, b = map(as_array, inputs)
+        inputs = a.reshape(a.shape + (1,) * b.ndim), b
+    try:
+        result = each(function, *inputs)
+    except NotImplementedError:
+        result = _frozen(ufunc, "__call__", inputs, {})
+    if options.get("dtype") is not None:
+        result = each(partial(convert, to=type_for(options["dtype"])), result)
+    if "where" in options:
+        result = each(where, options["where"], result, np.nan if out is None else out)
+    if type(result) is Array and all(getattr(x, "type", None) is bool for x in result.flat):
+        result.holds = bool
+    return store(result, out)
+
+
+def _on_partition(ufunc: Any, inputs: Sequence[Any], out: Any) -> Any:
+    partition = next(x for x in inputs if hasattr(x, "_joined"))
+    return store(partition.__array_ufunc__(ufunc, "__call__", *inputs), out)
+
+
+def store(result: Any, out: Any) -> Any:
+    if out is None or type(out) is Masked:
+        return result
+    if isinstance(out, np.ndarray) and out.dtype != object:
+        raise unsupported("writing to an array of floats inside library code")
+    out[...] = result
+    return out
+
+
+def _frozen(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+    try:
+        known = concrete(list(inputs), ufunc.__name__)
+    except Untraceable:
+        raise unsupported(ufunc.__name__) from None
+    return getattr(ufunc, method)(*known, **options)
+
+
+def _at(function: Callable[..., Any], array: Any, index: Any, *values: Any) -> None:
+    axes = index if type(index) is tuple else (index,)
+    if len(axes) != array.ndim or any(type(axis) in (slice, Masked) for axis in axes):
+        raise unsupported("ufunc.at without an index array for each axis")
+    for row in np.broadcast(*map(objects, (*axes, *values))):
+        at = tuple(row[: len(axes)])
+        array[at] = each(function, array[at], *row[len(axes) :])
+
+
+def maximum(a: Any, b: Any) -> Any:
+    """As NumPy's, it gives NaN if either is. For a constant, the test for that folds away."""
+    a, b = (b, a) if a.node.op == "const" else (a, b)
+    return where((a < b) | (b != b), b, a)
+
+
+def minimum(a: Any, b: Any) -> Any:
+    a, b = (b, a) if a.node.op == "const" else (a, b)
+    return where((b < a) | (b != b), b, a)
+
+
+def _sign(x: Any) -> Any:
+    if type(x) is Complex:
+        return where(x == 0, 0.0, x / abs(x))
+    return where(x > 0, 1.0, where(x < 0, -1.0, where(x == 0, 0.0, math.nan)))
+
+
+def _log_add_exp(a: Any, b: Any) -> Any:
+    return where(a == b, a + math.log(2), maximum(a, b) + np.log1p(np.exp(-abs(a - b))))
+
+
+def _logical(op: str) -> Callable[..., Real]:
+    return lambda *args: Real(nodes.apply(op, *map(truth, args)), bool)
+
+
+def _complex_sqrt(x: Real, y: Real) -> Any:
+    large = np.sqrt((np.hypot(x, y) + abs(x)) / 2)
+    small = where(large == 0, 0.0, abs(y) / (2 * large))
+    return where(x < 0, small, large) + 1j * np.copysign(where(x < 0, large, small), y)
+
+
+def _complex_tanh(x: Real, y: Real) -> Any:
+    a, b = np.tanh(x), np.tan(y)
+    return (a + 1j * b) / (1 + 1j * (a * b))
+
+
+_COMPLEX: dict[str, Callable[[Real, Real], Any]] = {
+    "exp": lambda x, y: np.exp(x) * (np.cos(y) + 1j * np.sin(y)),
+    "log": lambda x, y: np.log(np.hypot(x, y)) + 1j * np.arctan2(y, x),
+    "sqrt": _complex_sqrt,
+    "sin": lambda x, y: np.sin(x) * np.cosh(y) + 1j * (np.cos(x) * np.sinh(y)),
+    "cos": lambda x, y: np.cos(x) * np.cosh(y) - 1j * (np.sin(x) * np.sinh(y)),
+    "tan": lambda x, y: -1j * _complex_tanh(-y, x),
+    "sinh": lambda x, y: np.sinh(x) * np.cos(y) + 1j * (np.cosh(x) * np.sin(y)),
+    "cosh": lambda x, y: np.cosh(x) * np.cos(y) + 1j * (np.sinh(x) * np.sin(y)),
+    "tanh": _complex_tanh,
+}
+
+
+def operation(op: str) -> Callable[..., Any]:
+    """An operation of the graph as a function of lifted numbers."""
+
+    def traced(*args: Any) -> Any:
+        if Complex not in map(type, args):
+            return call(op, *args)
+        if op not in _COMPLEX:
+            raise NotImplementedError
+        return Complex(*parts(_COMPLEX[op](args[0].real, args[0].imag)))
+
+    return traced
+
+
+UFUNCS.update({op.numpy.__name__: operation(name) for name, op in OPS.items() if op.c})
+UFUNCS.update(
+    add=OPERATORS["add"],
+    subtract=OPERATORS["sub"],
+    multiply=OPERATORS["mul"],
+    divide=OPERATORS["truediv"],
+    floor_divide=OPERATORS["floordiv"],
+    remainder=OPERATORS["mod"],
+    power=OPERATORS["pow"],
+    float_power=OPERATORS["pow"],
+    bitwise_and=OPERATORS["and"],
+    bitwise_or=OPERATORS["or"],
+    bitwise_xor=OPERATORS["xor"],
+    less=COMPARISONS["lt"],
+    less_equal=COMPARISONS["le"],
+    greater=COMPARISONS["gt"],
+    greater_equal=COMPARISONS["ge"],
+    equal=COMPARISONS["eq"],
+    not_equal=COMPARISONS["ne"],
+    logical_and=_logical("and"),
+    logical_or=_logical("or"),
+    logical_xor=_logical("ne"),
+    logical_not=_logical("not"),
+    invert=lambda x: ~x,
+    negative=lambda x: -x,
+    positive=lambda x: x,
+    absolute=abs,
+    fabs=abs,
+    conjugate=lambda x: x.conjugate(),
+    square=lambda x: x * x,
+    reciprocal=lambda x: 1 / x,
+    exp2=lambda x: 2.0**x,
+    maximum=maximum,
+    minimum=minimum,
+    fmax=lambda a, b: where((a < b) | (a != a), b, a),
+    fmin=lambda a, b: where((b < a) | (a != a), b, a),
+    clip=lambda x, low, high: minimum(maximum(x, low), high),
+    sign=_sign,
+    signbit=lambda x: call("copysign", 1, x) < 0,
+    heaviside=lambda x, zero: where(x > 0, 1.0, where(x < 0, 0.0, where(x == 0, zero, math.nan))),
+    isnan=lambda x: x != x,
+    isinf=lambda x: abs(x) == math.inf,
+    isfinite=lambda x: abs(x) < math.inf,
+    deg2rad=lambda x: x * (math.pi / 180),
+    radians=lambda x: x * (math.pi / 180),
+    rad2deg=lambda x: x * (180 / math.pi),
+    degrees=lambda x: x * (180 / math.pi),
+    logaddexp=_log_add_exp,
+    ldexp=lambda x, n: x * 2.0**n,
+    fraction=lambda x: x - call("trunc", x),
+)

@@ -1,0 +1,1 @@
+"""An interpreter of Python's bytecode that takes both sides of a traced condition."""

@@ -1,0 +1,423 @@
+"""What each instruction does to a path. The names are those of `bytecode`."""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+from bridge.graph import nodes
+from bridge.tracing.machine import calls, operations
+from bridge.tracing.machine.choices import UNBOUND
+from bridge.tracing.machine.frames import STEPS, Frame, Path
+from bridge.tracing.machine.locations import Cell, Global
+from bridge.tracing.values.arrays import Maybe
+from bridge.tracing.values.scalars import Real
+
+NULL = object()
+
+
+def step(function: Callable[[Frame, Path, Any], Any]) -> Callable[[Frame, Path, Any], Any]:
+    STEPS[function.__name__.upper().rstrip("_")] = function
+    return function
+
+
+def _pop(path: Path, count: int) -> list[Any]:
+    start = len(path.stack) - count
+    values = path.stack[start:]
+    del path.stack[start:]
+    return values
+
+
+def _pushes(name: str, count: int | None, compute: Callable[..., Any]) -> None:
+    """An instruction that replaces `count` values (None: as many as its argument says) by one."""
+
+    def run(frame: Frame, path: Path, arg: Any) -> None:
+        path.stack.append(compute(frame, arg, *_pop(path, arg if count is None else count)))
+
+    STEPS[name] = run
+
+
+def _consumes(name: str, count: int, act: Callable[..., Any]) -> None:
+    def run(frame: Frame, path: Path, arg: Any) -> None:
+        act(frame, arg, *_pop(path, count))
+
+    STEPS[name] = run
+
+
+def _grows(name: str, count: int, method: str) -> None:
+    """An instruction that adds to a container further down the stack."""
+
+    def run(frame: Frame, path: Path, depth: int) -> None:
+        values = _pop(path, count)
+        calls.call(getattr(path.stack[-depth], method), values, {})
+
+    STEPS[name] = run
+
+
+def _boolean(condition: Any, invert: int = 0) -> Any:
+    if type(condition) is bool:
+        return condition != bool(invert)
+    return Real(nodes.apply("not", condition) if invert else condition, bool, True)
+
+
+def _format(frame: Frame, convert: Any, value: Any, specification: str) -> str:
+    return format(convert(value) if convert else value, specification)
+
+
+_pushes("PUSH_NULL", 0, lambda f, _: NULL)
+_pushes("UNARY", 1, lambda f, function, x: operations.unary(function, x))
+_pushes("UNARY_NOT", 1, lambda f, _, x: _boolean(operations.condition(x), 1))
+_pushes("TO_BOOL", 1, lambda f, _, x: _boolean(operations.condition(x)))
+_pushes("IS_OP", 2, lambda f, invert, a, b: _boolean(operations.identical(a, b), invert))
+_pushes("CONTAINS_OP", 2, lambda f, invert, a, b: _boolean(operations.contains(b, a), invert))
+_pushes("IN_PLACE", 2, lambda f, name, a, b: operations.in_place(name, a, b))
+_pushes("BINARY_SUBSCR", 2, lambda f, _, x, index: operations.get_item(x, index))
+_pushes("LOAD_ATTR", 1, lambda f, name, x: operations.get_attribute(x, name))
+_pushes("SUPER", 3, lambda f, _, make, cls, self: make(cls, self))
+_pushes("BUILD_TUPLE", None, lambda f, _, *values: values)
+_pushes("BUILD_LIST", None, lambda f, _, *values: f.worlds.created(list(values)))
+_pushes("BUILD_SET", None, lambda f, _, *values: f.worlds.created(set(values)))
+_pushes("BUILD_SLICE", None, lambda f, _, *bounds: slice(*bounds))
+_pushes("BUILD_STRING", None, lambda f, _, *pieces: "".join(pieces))
+_pushes("FORMAT", 2, _format)
+_pushes("MAKE_FUNCTION", 1, lambda f, _, code: _function(code, f.function.__globals__))
+_consumes("STORE_SUBSCR", 3, lambda f, _, value, x, index: operations.set_item(x, index, value))
+_consumes("DELETE_SUBSCR", 2, lambda f, _, x, index: calls.call(x.__delitem__, [index], {}))
+_consumes("STORE_ATTR", 2, lambda f, name, value, x: operations.set_attribute(x, name, value))
+_consumes("DELETE_ATTR", 1, lambda f, name, x: operations.set_attribute(x, name, UNBOUND))
+_consumes("STORE_GLOBAL", 1, lambda f, name, x: Global(f.function.__globals__, name).assign(x))
+_consumes("DELETE_GLOBAL", 0, lambda f, name: Global(f.function.__globals__, name).assign(UNBOUND))
+_grows("LIST_APPEND", 1, "append")
+_grows("LIST_EXTEND", 1, "extend")
+_grows("SET_ADD", 1, "add")
+_grows("SET_UPDATE", 1, "update")
+_grows("MAP_ADD", 2, "__setitem__")
+_grows("DICT_UPDATE", 1, "update")
+_grows("DICT_MERGE", 1, "update")
+
+
+@step
+def binary(frame: Frame, path: Path, name: str) -> None:
+    right = path.stack.pop()
+    path.stack[-1] = operations.binary(name, path.stack[-1], right)
+
+
+@step
+def pop(frame: Frame, path: Path, count: int) -> None:
+    del path.stack[-count:]
+
+
+@step
+def copy(frame: Frame, path: Path, depth: int) -> None:
+    path.stack.append(path.stack[-depth])
+
+
+@step
+def swap(frame: Frame, path: Path, depth: int) -> None:
+    path.stack[-1], path.stack[-depth] = path.stack[-depth], path.stack[-1]
+
+
+@step
+def load_const(frame: Frame, path: Path, value: Any) -> None:
+    path.stack.append(value)
+
+
+def _bound(frame: Frame, value: Any, index: int) -> Any:
+    if value is UNBOUND:
+        name = calls.variable_names(frame.function.__code__)[index]
+        raise UnboundLocalError(f"the variable {name!r} has no value here")
+    return value
+
+
+@step
+def load_fast(frame: Frame, path: Path, index: int) -> None:
+    path.stack.append(_bound(frame, path.locals[index], index))
+
+
+@step
+def load_fast_and_clear(frame: Frame, path: Path, index: int) -> None:
+    # In a tuple, so that a Choice is put back as it is and not unfolded.
+    path.stack.append(_Saved((path.locals[index],)))
+    path.locals[index] = UNBOUND
+
+
+class _Saved(tuple):
+    """A variable that a comprehension hides for a while."""
+
+
+@step
+def store_fast(frame: Frame, path: Path, index: int) -> None:
+    value = path.stack.pop()
+    path.locals[index] = value[0] if type(value) is _Saved else value
+
+
+@step
+def delete_fast(frame: Frame, path: Path, index: int) -> None:
+    path.locals[index] = UNBOUND
+
+
+@step
+def make_cell(frame: Frame, path: Path, index: int) -> None:
+    value = path.locals[index]
+    path.locals[index] = frame.worlds.created(CellType() if value is UNBOUND else CellType(value))
+
+
+@step
+def load_deref(frame: Frame, path: Path, index: int) -> None:
+    path.stack.append(_bound(frame, Cell(path.locals[index]).read(), index))
+
+
+@step
+def store_deref(frame: Frame, path: Path, index: int) -> None:
+    Cell(path.locals[index]).assign(path.stack.pop())
+
+
+@step
+def delete_deref(frame: Frame, path: Path, index: int) -> None:
+    Cell(path.locals[index]).assign(UNBOUND)
+
+
+@step
+def load_global(frame: Frame, path: Path, name: str) -> None:
+    value = frame.function.__globals__.get(name, UNBOUND)
+    if value is UNBOUND:
+        value = frame.function.__builtins__.get(name, UNBOUND)  # type: ignore[attr-defined]
+    if value is UNBOUND:
+        raise NameError(f"name {name!r} is not defined")
+    path.stack.append(value)
+
+
+@step
+def build_map(frame: Frame, path: Path, count: int) -> None:
+    flat = _pop(path, 2 * count)
+    path.stack.append(frame.worlds.created(dict(zip(flat[::2], flat[1::2], strict=True))))
+
+
+@step
+def build_const_key_map(frame: Frame, path: Path, count: int) -> None:
+    *values, keys = _pop(path, count + 1)
+    path.stack.append(frame.worlds.created(dict(zip(keys, values, strict=True))))
+
+
+@step
+def unpack_sequence(frame: Frame, path: Path, count: int) -> None:
+    values = list(operations.iterate(path.stack.pop()))
+    if len(values) != count:
+        raise ValueError(f"expected {count} values to unpack, got {len(values)}")
+    path.stack.extend(reversed(values))
+
+
+@step
+def unpack_ex(frame: Frame, path: Path, counts: int) -> None:
+    values = list(operations.iterate(path.stack.pop()))
+    start, end = counts & 255, len(values) - (counts >> 8)
+    if end < start:
+        raise ValueError(f"not enough values to unpack: got {len(values)}")
+    middle = frame.worlds.created(values[start:end])
+    path.stack.extend(reversed([*values[:start], middle, *values[end:]]))
+
+
+@step
+def get_len(frame: Frame, path: Path, _: None) -> None:
+    path.stack.append(calls.call(len, path.stack[-1:], {}))
+
+
+@step
+def match_sequence(frame: Frame, path: Path, _: None) -> None:
+    subject = path.stack[-1]
+    path.stack.append(isinstance(subject, Sequence) and not isinstance(subject, str | bytes))
+
+
+@step
+def import_name(frame: Frame, path: Path, name: str) -> None:
+    level, names = _pop(path, 2)
+    path.stack.append(builtins.__import__(name, frame.function.__globals__, None, names, level))
+
+
+@step
+def import_from(frame: Frame, path: Path, name: str) -> None:
+    path.stack.append(getattr(path.stack[-1], name))
+
+
+# Control flow
+
+
+@step
+def jump(frame: Frame, path: Path, _: Any) -> None:
+    path.at = frame.instruction.target  # type: ignore[assignment]
+
+
+def _jump_if(frame: Frame, path: Path, value: Any, sense: bool, keep: bool) -> None:
+    def go(taker: Path) -> None:
+        jump(frame, taker, None)
+        if keep:
+            taker.stack.append(value)
+
+    condition = operations.condition(value)
+    if type(condition) is not bool:
+        frame.branch(path, condition if sense else nodes.apply("not", condition), go)
+    elif condition == sense:
+        go(path)
+
+
+@step
+def branch(frame: Frame, path: Path, sense: bool) -> None:
+    _jump_if(frame, path, path.stack.pop(), sense, keep=False)
+
+
+@step
+def branch_or_pop(frame: Frame, path: Path, sense: bool) -> None:
+    _jump_if(frame, path, path.stack.pop(), sense, keep=True)
+
+
+class Cursor:
+    """A place in an iteration. It never moves, so each path can hold its own."""
+
+    __slots__ = ("_next", "_source")
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source = source
+        self._next: tuple[Any, Cursor] | None = None
+
+    @classmethod
+    def over(cls, value: Any) -> Cursor:
+        return value if type(value) is Cursor else cls(operations.iterate(value, maybe=True))
+
+    def advance(self) -> tuple[Any, Cursor]:
+        if self._next is None:
+            self._next = next(self._source, NULL), Cursor(self._source)
+        return self._next
+
+
+@step
+def get_iter(frame: Frame, path: Path, _: None) -> None:
+    path.stack[-1] = Cursor.over(path.stack[-1])
+
+
+@step
+def for_iter(frame: Frame, path: Path, layout: tuple[int, bool]) -> None:
+    depth, popped_later = layout
+    value, path.stack[-depth] = Cursor.over(path.stack[-depth]).advance()
+    if value is NULL:
+        path.stack[-1:] = [path.stack[-1], None] if popped_later else []
+        return jump(frame, path, None)
+    if type(value) is Maybe:
+        here, absent = path.at - 1, nodes.apply("not", value.condition)
+        if frame.branch(path, absent, lambda skipper: setattr(skipper, "at", here)):
+            return None
+        value = value.value
+    path.stack.append(value)
+
+
+@step
+def return_value(frame: Frame, path: Path, _: Any) -> bool:
+    frame.returned[frame.worlds.current] = path.stack.pop()
+    return True
+
+
+@step
+def yield_value(frame: Frame, path: Path, _: Any) -> None:
+    calls.call(frame.yielded.append, path.stack[-1:], {})
+    path.stack[-1] = None
+
+
+@step
+def send(frame: Frame, path: Path, layout: tuple[int, bool]) -> None:
+    """All of a `yield from`."""
+    depth, popped_later = layout
+    cursor = Cursor.over(path.stack[-depth - 1])
+    while (entry := cursor.advance())[0] is not NULL:
+        calls.call(frame.yielded.append, entry[:1], {})
+        if type(entry[0]) is Maybe:
+            frame.session.memory.mark_ragged(frame.yielded)
+        cursor = entry[1]
+    if not popped_later:
+        del path.stack[-2]
+    jump(frame, path, None)
+
+
+# Calls
+
+
+def _function(code: Any, globals: dict[str, Any]) -> FunctionType:
+    return FunctionType(code, globals, closure=tuple(CellType() for _ in code.co_freevars))
+
+
+@step
+def set_function_attribute(frame: Frame, path: Path, flag: int) -> None:
+    value, function = _pop(path, 2)
+    if flag == 8:
+        function = FunctionType(function.__code__, function.__globals__, closure=value)
+    elif flag in (1, 2):
+        setattr(function, "__defaults__" if flag == 1 else "__kwdefaults__", value)
+    path.stack.append(function)
+
+
+def _invoke(frame: Frame, path: Path, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+    # Versions differ in the order of the callable and its NULL, but `self` always comes second.
+    function, *first = (value for value in _pop(path, 2) if value is not NULL)
+    args = [*first, *args]
+    if type(function) is type(eval) or function is super:
+        function, args = calls.with_scope(frame.function, path.locals, function, args)
+    path.stack.append(calls.call(function, args, keywords))
+
+
+@step
+def call(frame: Frame, path: Path, arg: tuple[int, tuple[str, ...]]) -> None:
+    count, names = arg
+    keywords = dict(zip(names, _pop(path, len(names)), strict=True))
+    _invoke(frame, path, _pop(path, count - len(names)), keywords)
+
+
+@step
+def call_kw(frame: Frame, path: Path, count: int) -> None:
+    call(frame, path, (count, path.stack.pop()))
+
+
+@step
+def call_function_ex(frame: Frame, path: Path, _: None) -> None:
+    args, keywords = _pop(path, 2)
+    _invoke(frame, path, list(operations.iterate(args)), {} if keywords is NULL else keywords)
+
+
+# Exceptions
+
+
+@step
+def raise_varargs(frame: Frame, path: Path, count: int) -> None:
+    raise _pop(path, count)[0] if count else path.locals[-1]
+
+
+@step
+def reraise(frame: Frame, path: Path, _: Any) -> None:
+    raise path.stack.pop()
+
+
+@step
+def push_exc_info(frame: Frame, path: Path, _: Any) -> None:
+    path.stack.insert(-1, _Saved((path.locals[-1],)))
+    path.locals[-1] = path.stack[-1]
+
+
+@step
+def pop_except(frame: Frame, path: Path, _: Any) -> None:
+    store_fast(frame, path, -1)
+
+
+@step
+def check_exc_match(frame: Frame, path: Path, _: Any) -> None:
+    path.stack[-1] = isinstance(path.stack[-2], path.stack[-1])
+
+
+@step
+def before_with(frame: Frame, path: Path, _: Any) -> None:
+    manager = path.stack.pop()
+    path.stack += [manager.__exit__, calls.call(manager.__enter__, [], {})]
+
+
+@step
+def with_except_start(frame: Frame, path: Path, depth: int) -> None:
+    error = path.stack[-1]
+    path.stack.append(calls.call(path.stack[-depth], [type(error), error, None], {}))

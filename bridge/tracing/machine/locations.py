@@ -1,0 +1,186 @@
+"""The places that traced code can write to, each with a way to save, restore and merge it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from contextlib import suppress
+from types import MemberDescriptorType
+from typing import Any
+
+import numpy as np
+
+from bridge.graph import nodes
+from bridge.graph.nodes import Node
+from bridge.tracing.context import session
+from bridge.tracing.machine.choices import UNBOUND, merge
+from bridge.tracing.values.arrays import Maybe
+from bridge.tracing.values.scalars import select
+
+
+class Location:
+    __slots__ = ("key", "name", "owner")
+    order = 2
+
+    def __init__(self, owner: Any, name: Any = None) -> None:
+        self.owner, self.name = owner, name
+        self.key: Hashable = id(owner), name
+
+    def read(self) -> Any:
+        raise NotImplementedError
+
+    def write(self, value: Any) -> None:
+        raise NotImplementedError
+
+    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+        return merge(condition, a, b)
+
+    def assign(self, value: Any) -> None:
+        session().memory.announce(self)
+        self.write(value)
+
+    def merge(self, condition: Node, a: Any, b: Any) -> None:
+        self.assign(self.merged(condition, a, b))
+
+
+class Cell(Location):
+    def read(self) -> Any:
+        try:
+            return self.owner.cell_contents
+        except ValueError:
+            return UNBOUND
+
+    def write(self, value: Any) -> None:
+        self.owner.cell_contents = value
+        if value is UNBOUND:
+            del self.owner.cell_contents
+
+
+class Global(Location):
+    def read(self) -> Any:
+        return self.owner.get(self.name, UNBOUND)
+
+    def write(self, value: Any) -> None:
+        if value is UNBOUND:
+            self.owner.pop(self.name, None)
+        else:
+            self.owner[self.name] = value
+
+
+class Attribute(Location):
+    def read(self) -> Any:
+        if isinstance(getattr(type(self.owner), self.name, None), MemberDescriptorType):
+            return getattr(self.owner, self.name, UNBOUND)
+        return getattr(self.owner, "__dict__", {}).get(self.name, UNBOUND)
+
+    def write(self, value: Any) -> None:
+        base: Any = type if isinstance(self.owner, type) else object
+        if value is UNBOUND:
+            with suppress(AttributeError):
+                base.__delattr__(self.owner, self.name)
+        else:
+            base.__setattr__(self.owner, self.name, value)
+
+    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+        default = getattr(type(self.owner), self.name, UNBOUND)
+        default = UNBOUND if hasattr(default, "__get__") else default
+        return merge(condition, *(default if x is UNBOUND else x for x in (a, b)))
+
+
+class Entries(Location):
+    """A whole array. Outside the root world it holds objects: see `Memory.writable`."""
+
+    order = 0
+
+    def read(self) -> Any:
+        return np.asarray(self.owner).copy()
+
+    def write(self, value: Any) -> None:
+        np.asarray(self.owner)[...] = value
+
+    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+        if a.dtype != object:
+            return a
+        # The bytes of an array of objects are their addresses, which compare at NumPy's speed.
+        addresses = [np.frombuffer(x.tobytes(), np.intp) for x in (a, b)]
+        result = a.copy()
+        for k in np.flatnonzero(addresses[0] != addresses[1]):
+            result.flat[k] = merge(condition, a.flat[k], b.flat[k])
+        return result
+
+
+class Items(Location):
+    """A whole list."""
+
+    order = 1
+
+    def read(self) -> Any:
+        return list(self.owner)
+
+    def write(self, value: Any) -> None:
+        list.__setitem__(self.owner, slice(None), value)
+
+    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+        if len(a) != len(b):
+            session().memory.mark_ragged(self.owner)
+        result = [x if x is y else _entry(condition, x, y) for x, y in zip(a, b, strict=False)]
+        result += [_entry(condition, x, Maybe(nodes.FALSE, None)) for x in a[len(b) :]]
+        return result + [_entry(condition, Maybe(nodes.FALSE, None), y) for y in b[len(a) :]]
+
+
+def _entry(condition: Node, a: Any, b: Any) -> Any:
+    if type(a) is not Maybe and type(b) is not Maybe:
+        return merge(condition, a, b)
+    (in_a, x), (in_b, y) = (e if type(e) is Maybe else (nodes.TRUE, e) for e in (a, b))
+    value = y if in_a is nodes.FALSE else x if in_b is nodes.FALSE else merge(condition, x, y)
+    return Maybe(select(condition, in_a, in_b), value)
+
+
+class Keys(Location):
+    """A whole dict."""
+
+    order = 1
+
+    def read(self) -> Any:
+        return dict(self.owner)
+
+    def write(self, value: Any) -> None:
+        for key in [key for key in self.owner if key not in value]:
+            del self.owner[key]
+        for key, entry in value.items():
+            self.owner[key] = entry
+
+    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+        if a.keys() != b.keys():
+            session().memory.mark_ragged(self.owner)
+        return {key: merge(condition, a.get(key, UNBOUND), b.get(key, UNBOUND)) for key in a | b}
+
+
+class Collection(Location):
+    """A whole set or deque. These can be restored, but not merged."""
+
+    def read(self) -> Any:
+        return list(self.owner)
+
+    def write(self, value: Any) -> None:
+        self.owner.clear()
+        (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(value)
+
+    def merge(self, condition: Node, a: Any, b: Any) -> None:
+        self.assign(a)
+        session().memory.mark_stale(self.owner)
+
+
+class Labels(Location):
+    """The values of a pandas Series."""
+
+    order = 1
+
+    def read(self) -> Any:
+        return self.owner.tolist()
+
+    def write(self, value: Any) -> None:
+        for k, entry in enumerate(value):
+            self.owner.iat[k] = entry
+
+    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+        return [merge(condition, x, y) for x, y in zip(a, b, strict=True)]

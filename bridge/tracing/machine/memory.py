@@ -1,0 +1,197 @@
+"""What the user's mutable objects stand for during a trace.
+
+An array of floats cannot hold a traced value, so the first such write gives its buffer a shadow of
+objects, and every view of the buffer is then read through the shadow.
+
+Merging two arrays or lists makes a third. That is exact until one of the three is written to: the
+others then become stale, and using a stale object is refused.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from bridge.structure.arrays import is_foreign, is_pandas, to_numpy
+from bridge.tracing.context import Untraceable, traced_shape
+from bridge.tracing.machine import locations
+from bridge.tracing.machine.choices import UNBOUND, options
+from bridge.tracing.machine.locations import Location
+from bridge.tracing.machine.worlds import Worlds
+from bridge.tracing.values.arrays import Array, Masked, Maybe, type_for
+from bridge.tracing.values.scalars import Complex, Real
+
+_INERT = frozenset({Real, Complex, float, int, bool, str, tuple, slice, type(None), np.float64})
+
+
+def owner_of(value: Any) -> Any:
+    """The array that owns a view's memory; any other value itself."""
+    owner = value
+    if isinstance(value, np.ndarray):
+        while (value := getattr(value, "base", None)) is not None:
+            owner = value if isinstance(value, np.ndarray) else owner
+    return owner
+
+
+class Memory:
+    def __init__(self, worlds: Worlds) -> None:
+        self.worlds = worlds
+        self.met_foreign = False
+        # All are keyed by id, and hold the object so that the id stays its own.
+        self._shadows: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._views: dict[int, tuple[Any, Any]] = {}
+        self._stale: dict[int, Any] = {}
+        self._ragged: dict[int, Any] = {}
+        self._sources: dict[int, list[Any]] = {}
+        self._merges: dict[int, list[Any]] = {}
+
+    def resolve(self, value: Any) -> Any:
+        """What to operate on in place of `value`."""
+        if type(value) in _INERT:
+            return value
+        if isinstance(value, np.ndarray):
+            if self._shadows and id(owner_of(value)) in self._shadows:
+                value = self._shadow_view(value)
+            elif type(value) is np.ndarray and value.dtype == object:
+                value = value.view(Array)
+        elif is_foreign(value):
+            if id(value) not in self._views:
+                self.met_foreign = True
+                self._views[id(value)] = value, np.array(to_numpy(value))
+            return self.resolve(self._views[id(value)][1])
+        if self._stale and id(owner_of(value)) in self._stale:
+            raise Untraceable(
+                "this uses a container that may or may not have been changed, because a branch "
+                "chose which one a name refers to, or whether to change it",
+                "Do the write inside each branch, or make a copy in each branch.",
+            )
+        if self._ragged and self.is_ragged(value):
+            if isinstance(value, dict):
+                raise traced_shape()
+            return Masked.of([self.resolve_deep(entry) for entry in value])
+        return value
+
+    def resolve_deep(self, value: Any) -> Any:
+        """`resolve`, inside lists and tuples too. These are copied only if an entry changes."""
+        value = self.resolve(value)
+        if (
+            type(value) in (list, tuple, Maybe)
+            and not _INERT.issuperset(map(type, value))
+            or (type(value) in (list, tuple) and tuple in map(type, value))
+        ):
+            entries = [self.resolve_deep(entry) for entry in value]
+            if any(new is not old for new, old in zip(entries, value, strict=True)):
+                return Maybe(*entries) if type(value) is Maybe else type(value)(entries)
+        return value
+
+    def writable(self, target: Any, traced: bool) -> Any:
+        """What to write to in place of `target`, with its present contents on record."""
+        if self.is_ragged(target):
+            self.before_write(target)
+            return target
+        target = self.resolve(target)
+        if isinstance(target, np.ndarray) and target.dtype != object:
+            if not target.flags.writeable:
+                raise ValueError("assignment destination is read-only")
+            if traced or self.worlds.current is not self.worlds.root:
+                self._make_shadow(owner_of(target))
+                target = self._shadow_view(target)
+        self.before_write(target)
+        return target
+
+    def before_write(self, target: Any) -> None:
+        if isinstance(target, np.ndarray):
+            self.announce(locations.Entries(owner_of(target)))
+        elif isinstance(target, list):
+            self.announce(locations.Items(target))
+        elif isinstance(target, dict):
+            self.announce(locations.Keys(target))
+        elif isinstance(target, set | deque):
+            self.announce(locations.Collection(target))
+        elif is_pandas(target, "Series"):
+            self.announce(locations.Labels(target))
+        elif id(target) not in self.worlds.current.born:
+            raise Untraceable(
+                f"writes to a {type(target).__name__} cannot be followed",
+                "Use an array, a list or a dict.",
+            )
+
+    def announce(self, location: Location) -> None:
+        """Call before writing to a location."""
+        self.worlds.record(location)
+        written = location.owner
+        if id(written) in self._sources or id(written) in self._merges:
+            possibly = _closure([written], self._sources)
+            for other in _closure(possibly, self._merges):
+                if other is not written:
+                    self.mark_stale(other)
+
+    def link(self, merged: Any, a: Any, b: Any) -> Any:
+        """Note that `merged` stands for `a` or `b`."""
+        sources = [owner_of(self.resolve(x)) for x in (a, b)]
+        self._sources[id(self.worlds.created(owner_of(merged)))] = sources
+        for source in sources:
+            self._merges.setdefault(id(source), []).append(owner_of(merged))
+        return merged
+
+    def mark_stale(self, value: Any) -> None:
+        self._stale[id(value)] = value
+
+    def mark_ragged(self, value: Any) -> None:
+        self._ragged[id(value)] = value
+
+    def is_ragged(self, value: Any) -> bool:
+        """Whether this list or dict has entries that are there only under a condition."""
+        if id(value) not in self._ragged:
+            return False
+        if isinstance(value, dict):
+            return any(x is UNBOUND for entry in value.values() for _, x in options(entry))
+        return Maybe in map(type, value)
+
+    def is_intact(self, value: Any) -> bool:
+        owner = owner_of(value)
+        shadow = self._shadows.get(id(owner), (owner, owner))[1]
+        return not (id(owner) in self._stale or id(shadow) in self._stale or self.is_ragged(value))
+
+    def copies_of_shadowed(self) -> dict[int, Any]:
+        """A memo for `copy.deepcopy`, which would read the buffers and miss their shadows."""
+        return {id(owner): self.resolve(owner).copy() for owner, _ in self._shadows.values()}
+
+    def _make_shadow(self, owner: np.ndarray) -> None:
+        shadow = owner.ravel("K").astype(object)
+        self._shadows[id(owner)] = owner, shadow
+        world = self.worlds.current
+        while world and id(owner) not in world.born:
+            world = world.parent
+        if world:
+            world.born[id(shadow)] = shadow
+        for merged in self._merges.pop(id(owner), ()):
+            self._merges.setdefault(id(shadow), []).append(merged)
+            if id(merged) in self._sources:
+                self._sources[id(merged)].append(shadow)
+
+    def _shadow_view(self, array: np.ndarray) -> Array:
+        if id(array) not in self._views:
+            owner, shadow = self._shadows[id(owner_of(array))]
+            if array.dtype != owner.dtype or array.dtype.kind not in "biufc":
+                raise Untraceable(
+                    "this writes to a structured array, or to memory viewed as two types",
+                    "Use a separate array of plain numbers.",
+                )
+            start = (array.ctypes.data - owner.ctypes.data) // array.itemsize
+            strides = [stride // array.itemsize * shadow.itemsize for stride in array.strides]
+            view = as_strided(shadow[start:], array.shape, strides).view(Array)
+            view.holds = type_for(array.dtype)
+            self._views[id(array)] = array, view
+        return self._views[id(array)][1]
+
+
+def _closure(start: list[Any], links: dict[int, list[Any]]) -> list[Any]:
+    """Everything that `start` leads to. The links are used up, so no write follows one twice."""
+    found = list(start)
+    for value in found:
+        found += links.pop(id(value), ())
+    return found

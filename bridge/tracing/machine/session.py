@@ -1,0 +1,170 @@
+"""The state of one trace."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from bridge.graph import nodes
+from bridge.graph.evaluate import evaluate
+from bridge.graph.nodes import Node
+from bridge.structure.fields import Container, Field
+from bridge.tracing.context import ACTIVE, Untraceable
+from bridge.tracing.library import dispatch, ufuncs
+from bridge.tracing.machine import calls, instructions  # noqa: F401 (fills frames.STEPS)
+from bridge.tracing.machine.frames import Frame
+from bridge.tracing.machine.memory import Memory, owner_of
+from bridge.tracing.machine.worlds import World, Worlds
+from bridge.tracing.values import indexing
+
+MOST_NODES = 250_000
+MOST_ROUNDS = 1_000_000
+
+PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+
+
+class Session:
+    """`parameters` is the sample of `p`. A condition on `fixed` slots alone is not forked at."""
+
+    # The traced values reach these through the session, since these are built on them.
+    apply_ufunc = staticmethod(ufuncs.apply)
+    apply_function = staticmethod(dispatch.apply_function)
+    call_library = staticmethod(dispatch.call_library)
+    get_item = staticmethod(indexing.get_item)
+    set_item = staticmethod(indexing.set_item)
+
+    def __init__(self, parameters: Any, fixed: frozenset[int] = frozenset()) -> None:
+        self.parameters, self.fixed = parameters, fixed
+        self.worlds = Worlds()
+        self.memory = Memory(self.worlds)
+        self.frames: list[Frame] = []
+        self.frozen: dict[int, float] = {}
+        # Where the Python function would raise. The compiled one gives NaN there.
+        self.failure = nodes.FALSE
+        # Worlds that raised during the current instruction, for the frame to take on.
+        self.escaped: list[tuple[World, BaseException]] = []
+        self.raised_at: dict[BaseException, tuple[str, int] | None] = {}
+        self.forked = False
+        self._rounds = self._baseline = 0
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        token = ACTIVE.set(self)
+        try:
+            with np.errstate(all="ignore"):
+                yield
+        finally:
+            self.worlds.close()
+            ACTIVE.reset(token)
+
+    def run(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any] = {}) -> Any:
+        self._rounds, self._baseline = 0, nodes.count()
+        try:
+            result = calls.call(function, args, keywords)
+        except RecursionError:
+            raise calls.too_deep() from None
+        survivor = self.worlds.current
+        while self.escaped:
+            self.worlds.enter(self.escaped.pop()[0])
+            self.fail()
+        self.worlds.enter(survivor)
+        self.worlds.settle()
+        return result
+
+    def adopt(self, field: Field, value: Any) -> None:
+        """Take an argument as this call's own, so that writes to it do not outlive the call."""
+        self.worlds.created(owner_of(value) if field.size else None)
+        if isinstance(field, Container):
+            for child, part in zip(field.children.values(), field.parts(value), strict=True):
+                self.adopt(child, part)
+
+    def restart(self) -> None:
+        """Forget every path but the root's, after a run that was cut short."""
+        self.worlds.enter(self.worlds.root)
+        self.worlds.root.children, self.escaped = 0, []
+
+    def place(self) -> tuple[str, int] | None:
+        """The user's innermost line."""
+        places = (frame.place for frame in reversed(self.frames))
+        return next((at for at in places if not at[0].startswith((PACKAGE, "<eval>"))), None)
+
+    def constant(self, node: Node, use: str) -> float:
+        """The value of a node that depends on `p` at most. Those slots of `p` become frozen."""
+        if node.op == "const":
+            return float(node.attr)
+        slots = self._parameter_slots(node)
+        if slots is None:
+            raise Untraceable(
+                f"a value that depends on the state or the time is used {use}",
+                "Only constants and parameters can be used there. Use a fixed size, and "
+                "`if` or np.where to choose among values.",
+            )
+        self.frozen |= {slot: float(self.parameters[slot]) for slot in slots}
+        if node.op == "input":
+            return float(self.parameters[node.attr[1]])
+        return float(evaluate([node], {"p": self.parameters})[0])
+
+    def _parameter_slots(self, root: Node) -> frozenset[int] | None:
+        """The slots of `p` that a node depends on; None if it depends on any other input."""
+        slots: set[int] = set()
+        stack, seen = [root], {root}
+        while stack:
+            node = stack.pop()
+            if node.op in ("input", "span"):
+                name, start = node.attr
+                if name != "p":
+                    return None
+                slots.update(range(start, start + node.size))
+            stack += [arg for arg in node.args if arg not in seen]
+            seen.update(node.args)
+        return frozenset(slots)
+
+    def decide(self, condition: Node) -> bool | None:
+        """The condition's value on the current path; None if both sides must be traced."""
+        decided = self.worlds.decided(condition)
+        if decided is None and self.fixed:
+            slots = self._parameter_slots(condition)
+            if slots is not None and slots <= self.fixed:
+                return bool(self.constant(condition, "as a condition"))
+        self.forked |= decided is None
+        return decided
+
+    def catching(self) -> bool:
+        return any(frame.instruction.catches for frame in self.frames)
+
+    def raise_if(self, condition: Node, error: Exception) -> None:
+        """Raise where the condition holds, and go on where it does not."""
+        decided = self.worlds.decided(condition)
+        if decided:
+            raise error
+        if decided is None and self.catching():
+            self.escaped.append((self.worlds.split(condition), error))
+        elif decided is None:
+            here = nodes.apply("and", self.worlds.guard(), condition)
+            self.failure = nodes.apply("or", self.failure, here)
+
+    def fail(self) -> None:
+        """End the current world, in which an exception went uncaught."""
+        self.failure = nodes.apply("or", self.failure, self.worlds.guard())
+        self.worlds.abandon()
+
+    def reserve(self, count: int) -> None:
+        """Call before making about this many nodes."""
+        if nodes.count() - self._baseline + count > MOST_NODES:
+            raise Untraceable(
+                f"the model needs more than {MOST_NODES:,} operations, which is the limit",
+                "Use fewer states, or write the large sums as matrix products, which count as one.",
+            )
+
+    def count_round(self) -> None:
+        self._rounds += 1
+        self.reserve(0)
+        if self._rounds > MOST_ROUNDS:
+            raise Untraceable(
+                f"the loops run more than {MOST_ROUNDS:,} rounds, which is the limit",
+                "Compute what does not depend on the state beforehand, outside the function.",
+            )

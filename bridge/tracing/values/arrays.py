@@ -1,0 +1,294 @@
+"""Traced arrays. They are NumPy arrays of objects, so views and broadcasting are NumPy's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from bridge.graph import nodes
+from bridge.graph.nodes import Node
+from bridge.structure.arrays import is_foreign, is_pandas, to_numpy
+from bridge.tracing.context import session, traced_shape
+from bridge.tracing.values.scalars import Complex, Real, Scalar, Traced, lift, parts, truth
+
+_DTYPES = {
+    bool: np.dtype(bool),
+    int: np.dtype(int),
+    float: np.dtype(float),
+    complex: np.dtype(complex),
+}
+_TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
+
+
+class Array(Traced, np.ndarray):  # type: ignore[misc]
+    """An array of numbers, traced or not. `holds` is the type that assignments convert to."""
+
+    holds: type | None = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.holds = getattr(source, "holds", None)
+
+    def __getitem__(self, index: Any) -> Any:
+        if type(index) is int:
+            return _entry(np.ndarray.__getitem__(self, index))
+        return _entry(session().get_item(self, index))
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        session().set_item(self, index, value)
+
+    def __iter__(self) -> Any:
+        return (self[k] for k in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"<traced array of shape {self.shape}>"
+
+    __str__ = __repr__
+
+    @property  # type: ignore[misc]
+    def real(self) -> Any:
+        return each(lambda x: x.real, self) if type_of(self) is complex else self
+
+    @real.setter
+    def real(self, value: Any) -> None:
+        self[...] = value + 1j * self.imag if type_of(self) is complex else value
+
+    @property  # type: ignore[misc]
+    def imag(self) -> Any:
+        return each(lambda x: x.imag, self)
+
+    @imag.setter
+    def imag(self, value: Any) -> None:
+        self[...] = self.real + 1j * value
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: Any = -1) -> None:  # type: ignore[override]
+        self[...] = np.sort(self, axis)
+
+
+def _entry(value: Any) -> Any:
+    """What comes out of an array is one of NumPy's numbers, not Python's."""
+    cls = type(value)
+    if cls is Real:
+        return Real(value.node, value.type) if value.plain else value
+    return _DTYPES[cls].type(value) if cls in _DTYPES else value
+
+
+class Maybe(NamedTuple):
+    """An entry that is there only under a condition."""
+
+    condition: Node
+    value: Any
+
+
+class Masked(Traced, NDArrayOperatorsMixin):
+    """The rows of `values` whose condition holds: `u[u > 0]`, or a filtered comprehension.
+
+    Its length is not known, so it can only be transformed entry by entry, reduced, looped over,
+    or assigned through the same mask.
+    """
+
+    def __init__(self, conditions: tuple[Node, ...], values: Any, is_list: bool = False) -> None:
+        self.conditions, self.values, self.is_list = conditions, values, is_list
+
+    @classmethod
+    def of(cls, entries: list[Any]) -> Masked:
+        pairs = [x if type(x) is Maybe else Maybe(nodes.TRUE, x) for x in entries]
+        return cls(tuple(x.condition for x in pairs), [x.value for x in pairs], is_list=True)
+
+    def entries(self) -> list[Maybe]:
+        return list(map(Maybe, self.conditions, self.values))
+
+    def mask(self) -> Array:
+        """The conditions, shaped to broadcast against the values."""
+        trailing = (1,) * (as_array(self.values).ndim - 1)
+        return as_array([Real(c, bool) for c in self.conditions]).reshape(-1, *trailing)
+
+    def count(self) -> Real:
+        return sum((Real(nodes.as_real(c), int, True) for c in self.conditions), lift(0))
+
+    @property
+    def size(self) -> Any:
+        return self.count() * int(np.prod(as_array(self.values).shape[1:]))
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise traced_shape()
+
+    def _refuse(self, *args: Any, **keywords: Any) -> Any:
+        raise traced_shape()
+
+    __len__ = __iter__ = __getitem__ = __setitem__ = __array__ = __bool__ = _refuse
+
+
+def _as_method(name: str) -> Callable[..., Any]:
+    def method(self: Any, *args: Any, **keywords: Any) -> Any:
+        return getattr(np, name)(self, *args, **keywords)
+
+    method.__name__ = name
+    return method
+
+
+for _name in ("sum", "prod", "mean", "max", "min", "any", "all"):
+    setattr(Masked, _name, _as_method(_name))
+for _name in (
+    *(
+        "sum",
+        "prod",
+        "mean",
+        "std",
+        "var",
+        "max",
+        "min",
+        "any",
+        "all",
+        "argmax",
+        "argmin",
+        "argsort",
+    ),
+    *("cumsum", "cumprod", "dot", "clip", "round", "astype", "searchsorted", "nonzero", "take"),
+    *("conj", "conjugate"),
+):
+    setattr(Array, _name, _as_method(_name))
+
+
+def is_traced(value: Any) -> bool:
+    """Whether this is a traced value, or a list, tuple or slice with one inside."""
+    if isinstance(value, Traced):
+        return True
+    if isinstance(value, list | tuple):
+        return any(map(is_traced, value))
+    if type(value) is slice:
+        return is_traced((value.start, value.stop, value.step))
+    if isinstance(value, np.ndarray) or is_pandas(value, "Series"):
+        return value.dtype == object and any(isinstance(x, Scalar) for x in np.asarray(value).flat)
+    return False
+
+
+def objects(value: Any) -> np.ndarray:
+    """Numbers in any nesting as a base ndarray of objects, which NumPy treats without our hooks."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value, dtype=object)
+    if isinstance(value, list | tuple):
+        if all(isinstance(x, Scalar | float | int) for x in value):
+            return np.fromiter(value, object, len(value))
+        entries = [objects(x) for x in value]
+        if len({entry.shape for entry in entries}) > 1:
+            raise ValueError(f"the entries have different shapes: {[e.shape for e in entries]}")
+        return np.stack(entries)
+    return np.asarray(to_numpy(value) if is_foreign(value) else value, dtype=object)
+
+
+def as_array(value: Any) -> Array:
+    return value if type(value) is Array else objects(value).view(Array)
+
+
+def wrapped(value: Any) -> Any:
+    """The result of a NumPy function, with each array of objects in it as an Array."""
+    if type(value) is np.ndarray and value.dtype == object:
+        return value.view(Array)
+    if type(value) in (list, tuple) and value and type(value[0]) is np.ndarray:
+        if any(getattr(x, "dtype", None) == object for x in value):  # noqa: E721
+            return type(value)(map(wrapped, value))
+    return value
+
+
+def number(x: Any) -> Any:
+    """`x` lifted, as one of NumPy's numbers."""
+    lifted = lift(x)
+    if lifted is None:
+        raise TypeError(f"expected a number, got {type(x).__name__}")
+    return Real(lifted.node, lifted.type) if type(lifted) is Real and lifted.plain else lifted
+
+
+def each(function: Callable[..., Any], *operands: Any) -> Any:
+    """`function` on the lifted entries of the operands, which broadcast."""
+    if all(isinstance(x, Scalar | float | int) for x in operands):
+        return function(*map(number, operands))
+    masked = [x for x in operands if type(x) is Masked]
+    if masked:
+        return _each_masked(function, operands, masked[0])
+    together = np.broadcast(*map(objects, operands))
+    session().reserve(together.size)
+    results = (function(*map(number, entries)) for entries in together)
+    return np.fromiter(results, object, together.size).reshape(together.shape).view(Array)[()]
+
+
+def _each_masked(function: Callable[..., Any], operands: Any, first: Masked) -> Masked:
+    depth = as_array(first.values).ndim
+    for x in operands:
+        if x.conditions != first.conditions if type(x) is Masked else objects(x).ndim >= depth:
+            raise traced_shape()
+    values = (x.values if type(x) is Masked else x for x in operands)
+    return Masked(first.conditions, each(function, *values))
+
+
+def type_of(value: Any) -> type:
+    """bool, int, float or complex: what NumPy would store these numbers as."""
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return _TYPES.get(value.dtype.kind, object)
+    if getattr(value, "holds", None):
+        return value.holds
+    found = {x.type if type(x) is Real else type(x) for x in objects(value).flat}
+    kinds = {complex if cls is Complex else _TYPES.get(np.dtype(cls).kind) for cls in found}
+    return next((cls for cls in (complex, float, int, bool) if cls in kinds), float)
+
+
+def dtype_of(value: Any) -> np.dtype[Any]:
+    return _DTYPES[type_of(value)]
+
+
+def type_for(dtype: Any) -> type | None:
+    return None if dtype is None else _TYPES.get(np.dtype(dtype).kind)
+
+
+def convert(x: Any, to: type | None) -> Any:
+    """A lifted number as it would be after assignment to an array of that type."""
+    if to is complex:
+        return Complex(*parts(x))
+    if to is bool:
+        return Real(truth(x), bool)
+    if to is int:
+        return x.real if x.real.type is int else Real(nodes.apply("trunc", parts(x)[0]), int)
+    return Real(parts(x)[0]) if to is float else x
+
+
+def concrete(value: Any, use: str) -> Any:
+    """`value` with actual numbers for traced ones: see `Session.constant`."""
+    if isinstance(value, Real | Complex):
+        return value.value(use)
+    if type(value) is Masked:
+        kept = [concrete(x, use) for c, x in value.entries() if session().constant(c, use)]
+        return kept if value.is_list else np.array(kept, dtype_of(value.values))
+    if not is_traced(value):
+        return value
+    if type(value) is slice:
+        return slice(*concrete((value.start, value.stop, value.step), use))
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(concrete(x, use) for x in value)
+    entries = objects(value)
+    return np.array([concrete(x, use) for x in entries.flat]).reshape(entries.shape)
+
+
+def is_constant(array: np.ndarray) -> bool:
+    """Whether every entry is known, though it may be held as a traced value."""
+    return array.dtype != object or all(
+        not isinstance(x, Scalar) or all(node.op == "const" for node in parts(x))
+        for x in objects(array).flat
+    )
+
+
+def array_node(array: Any) -> Node:
+    """A real array as one node of the graph."""
+    if not is_traced(array):
+        return nodes.table(to_numpy(array))
+    return nodes.pack(number(x).node for x in objects(array).flat)
+
+
+def from_node(node: Node, shape: tuple[int, ...]) -> Array:
+    return as_array([Real(item) for item in nodes.items(node)]).reshape(shape)  # type: ignore[return-value]

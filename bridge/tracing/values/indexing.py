@@ -1,0 +1,195 @@
+"""Reading and writing arrays at computed indices and through computed masks."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from bridge.graph import nodes
+from bridge.graph.nodes import Node
+from bridge.tracing.context import Untraceable, session, traced_shape
+from bridge.tracing.values.arrays import (
+    Array,
+    Masked,
+    array_node,
+    as_array,
+    concrete,
+    convert,
+    each,
+    is_constant,
+    is_traced,
+    number,
+    objects,
+    type_of,
+    wrapped,
+)
+from bridge.tracing.values.scalars import Complex, Real, Scalar, truth, where
+
+# A write at a computed index becomes a choice at every entry that it could reach.
+MOST_CHOICES = 4096
+
+
+def nonzero(mask: Any) -> tuple[Masked, ...]:
+    entries = objects(mask)
+    conditions = tuple(map(truth, entries.flat))
+    return tuple(Masked(conditions, axis.ravel()) for axis in np.indices(entries.shape))
+
+
+def checked_index(index: Real, length: int) -> Any:
+    """An index counted from the front. Out of range, it raises as it would in Python."""
+    if index.type is float:
+        raise IndexError("only integers are valid indices; use int()")
+    outside = ~(number(index >= -length) & number(index < length))
+    session().raise_if(outside.node, IndexError("index out of range"))
+    return where(index < 0, index + length, index)
+
+
+class _Selection:
+    """The flat positions that an index selects: `known + computed`, each under a condition."""
+
+    def __init__(self, shape: tuple[int, ...], index: Any) -> None:
+        self.shape, self.parts = shape, _normalised(index, len(shape))
+        self.axes = np.cumsum([part is not None for part in self.parts]) - 1
+        self.origin = [_origin(part) for part in self.parts]
+        self.known = np.asarray(np.arange(math.prod(shape)).reshape(shape)[tuple(self.origin)])
+        self.computed: Any = None
+        self.reach = np.zeros(1, int)
+        self.conditions: tuple[Node, ...] | None = None
+        self.rows: Any = None
+        for k, part in enumerate(self.parts):
+            if type(part) is Masked:
+                if self.conditions not in (None, part.conditions):
+                    raise traced_shape()
+                self.conditions, self.rows = part.conditions, self._source(k)
+            elif isinstance(part, Scalar | Array):
+                self._add_computed(k, part)
+
+    def _add_computed(self, k: int, part: Any) -> None:
+        length, stride = self.shape[self.axes[k]], math.prod(self.shape[self.axes[k] + 1 :])
+        steps = objects(each(lambda x: checked_index(x, length) * stride, part))
+        offsets = wrapped(steps.ravel()[self._source(k)])
+        self.computed = offsets if self.computed is None else self.computed + offsets
+        self.reach = np.add.outer(self.reach, stride * np.arange(length)).ravel()
+
+    def _source(self, k: int) -> Any:
+        """For each selected entry, which entry of part `k` chose it. NumPy works out the layout."""
+        shape, axis = list(self.shape), self.axes[k]
+        labels = np.arange(np.size(self.origin[k]))
+        shape[axis] = labels.size
+        along = labels.reshape([-1 if j == axis else 1 for j in range(len(shape))])
+        index = (*self.origin[:k], labels.reshape(np.shape(self.origin[k])), *self.origin[k + 1 :])
+        return np.broadcast_to(along, shape)[index]
+
+    def require_mask_first(self) -> None:
+        if not np.all(self.rows.T == np.arange(len(self.rows))):
+            raise traced_shape()
+
+
+def _origin(part: Any) -> Any:
+    if type(part) is Masked:
+        return concrete(part.values, "as an index")
+    return np.zeros(np.shape(part), int) if isinstance(part, Scalar | Array) else part
+
+
+def _normalised(index: Any, ndim: int) -> list[Any]:
+    """One part for each axis, and None for each new axis."""
+    parts: list[Any] = []
+    for part in index if type(index) is tuple else (index,):
+        if isinstance(part, list | np.ndarray):
+            part = as_array(part) if is_traced(part) else np.asarray(part)
+            if type_of(part) is bool:
+                parts.extend(nonzero(part) if type(part) is Array else np.nonzero(part))
+                continue
+        parts.append(part)
+    spare = ndim - sum(part is not None and part is not ... for part in parts)
+    at = next((k for k, part in enumerate(parts) if part is ...), len(parts))
+    return [*parts[:at], *[slice(None)] * spare, *parts[at + 1 :]]
+
+
+def _settled(index: Any) -> tuple[Any, bool]:
+    """The index with what is known as actual numbers, and whether that is all of it."""
+    if not is_traced(index):
+        return index, True
+    if type(index) is tuple:
+        parts, known = zip(*map(_settled, index), strict=True)
+        return parts, all(known)
+    if type(index) is slice:
+        return concrete(index, "as a slice bound"), True
+    if type(index) is not Masked and is_constant(objects(index)):
+        return concrete(index, "as an index"), True
+    return index, False
+
+
+def get_item(array: np.ndarray, index: Any) -> Any:
+    index, known = _settled(index)
+    if known:
+        return np.ndarray.__getitem__(array, index)
+    selection = _Selection(array.shape, index)
+    if selection.computed is None:
+        values = wrapped(array.ravel()[selection.known])
+    else:
+        values = gather(array, selection.known + selection.computed)
+    if selection.conditions is None:
+        return values
+    selection.require_mask_first()
+    return Masked(selection.conditions, values)
+
+
+def gather(array: Any, positions: Any) -> Any:
+    """Entries at flat positions, which are clamped to the array."""
+    kind = type_of(array)
+    if kind is complex:
+        re, im = array_node(array.real), array_node(array.imag)
+        return each(lambda k: Complex(nodes.load(re, k.node), nodes.load(im, k.node)), positions)
+    data = array_node(array)
+    return each(lambda k: Real(nodes.load(data, k.node), kind), positions)
+
+
+def set_item(array: Array, index: Any, value: Any) -> None:
+    index, known = _settled(index)
+    if array.holds in (int, bool, complex):
+        value = each(lambda x: convert(x, array.holds), value)
+    entries = objects(array)
+    session().memory.before_write(array)
+    if known:
+        if not isinstance(value, Scalar | float):
+            value = objects(value)
+            if not isinstance(entries[index], np.ndarray) or not value.ndim:
+                value = value.item()
+        entries[index] = value
+        return
+    selection = _Selection(array.shape, index)
+    if (
+        selection.computed is not None
+        and selection.known.size * selection.reach.size > MOST_CHOICES
+    ):
+        try:
+            return set_item(array, concrete(index, "as an index"), value)
+        except Untraceable:
+            raise Untraceable(
+                f"this write at a computed index could reach more than {MOST_CHOICES} entries",
+                "Write to a smaller array, or compute all entries at once with np.where.",
+            ) from None
+    _scatter(entries, selection, value)
+
+
+def _scatter(entries: np.ndarray, selection: _Selection, value: Any) -> None:
+    if type(value) is Masked:
+        if value.conditions != selection.conditions:
+            raise traced_shape()
+        selection.require_mask_first()
+        value = value.values
+    elif selection.conditions and objects(value).ndim >= selection.known.ndim:
+        if objects(value).size > 1:
+            raise traced_shape()
+    values = np.broadcast_to(objects(value), selection.known.shape)
+    for at in np.ndindex(values.shape):
+        enabled = selection.conditions[selection.rows[at]] if selection.conditions else nodes.TRUE
+        for offset in selection.reach.tolist():
+            hit = enabled
+            if selection.computed is not None:
+                hit = nodes.apply("and", hit, truth(objects(selection.computed)[at] == offset))
+            position = selection.known[at] + offset
+            entries.flat[position] = where(hit, values[at], entries.flat[position])

@@ -1,0 +1,367 @@
+"""Traced real and complex numbers, and their arithmetic."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from bridge.graph import nodes
+from bridge.graph.nodes import ZERO, Node
+from bridge.tracing.context import session
+
+
+class Traced:
+    """Base of whatever NumPy must hand back to the tracer."""
+
+    __slots__ = ()
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+        return session().apply_ufunc(ufunc, method, inputs, keywords)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+        return session().apply_function(function, args, keywords)
+
+
+class Scalar(Traced):
+    __slots__ = ()
+    shape, ndim, size = (), 0, 1
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        # NumPy's loops over object arrays look for a method named after the ufunc.
+        if isinstance(getattr(np, name, None), np.ufunc):
+            return lambda *others: getattr(np, name)(self, *others)
+        if hasattr(np.float64, name):
+            return getattr(session().apply_function(np.asarray, (self,), {}), name)
+        raise AttributeError(f"'float' object has no attribute {name!r}")
+
+    def __repr__(self) -> str:
+        return "<traced>"
+
+    def __format__(self, specification: str) -> str:
+        return "<traced>"
+
+    def __pos__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: Any = None) -> Any:
+        return self
+
+    __copy__ = copy = item = __deepcopy__
+
+
+class Real(Scalar):
+    """A node, with what Python would know of its value.
+
+    `type` is float, int or bool. `plain` tells Python's numbers from NumPy's: only the former
+    raise on division by zero, and for the latter True + True is True.
+    """
+
+    __slots__ = ("node", "plain", "type")
+
+    def __init__(self, node: Node, type: Any = float, plain: bool = False) -> None:
+        self.node, self.type, self.plain = node, type, plain
+
+    @property
+    def real(self) -> Real:
+        return self
+
+    @property
+    def imag(self) -> Real:
+        return Real(ZERO)
+
+    def value(self, use: str) -> Any:
+        """The number itself, where that is possible: see `Session.constant`."""
+        value = session().constant(self.node, use)
+        exact = self.type is float or (self.type is bool and value not in (0, 1))
+        return value if exact or not value.is_integer() else self.type(value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value("as a condition inside compiled or library code"))
+
+    def __float__(self) -> float:
+        return float(self.value("by a function that needs an actual number"))
+
+    def __int__(self) -> int:
+        return int(self.value("by a function that needs an actual number"))
+
+    def __index__(self) -> int:
+        return self.value("as a count, a size or a slice bound").__index__()
+
+    def __hash__(self) -> int:
+        return hash(self.value("as a key"))
+
+    def __format__(self, specification: str) -> str:
+        known = self.node.op == "const"
+        return format(self.value("as text"), specification) if known else "<traced>"
+
+    def __neg__(self) -> Real:
+        return Real(-self.node, _wider(self, self), self.plain)
+
+    def __abs__(self) -> Real:
+        return Real(nodes.apply("abs", self.node), _wider(self, self), self.plain)
+
+    def __invert__(self) -> Real:
+        if self.type is bool and not self.plain:
+            return Real(nodes.apply("not", self.node), bool)
+        return Real(-1 - self.node, int, self.plain)
+
+    def __round__(self, digits: int | None = None) -> Real:
+        if digits is None:
+            return self.whole("rint")
+        scale = 10.0 ** abs(digits.__index__())
+        if digits.__index__() < 0:
+            return Real(nodes.apply("rint", self.node / scale) * scale, self.type, self.plain)
+        return Real(nodes.apply("rint", self.node * scale) / scale, self.type, self.plain)
+
+    def __floor__(self) -> Real:
+        return self.whole("floor")
+
+    def __ceil__(self) -> Real:
+        return self.whole("ceil")
+
+    def __trunc__(self) -> Real:
+        return self.whole("trunc")
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def whole(self, rounding: str) -> Real:
+        return Real(nodes.apply(rounding, self.node), int, True)
+
+    def is_integer(self) -> Real:
+        return self == self.whole("floor")  # type: ignore[return-value]
+
+    def conjugate(self) -> Real:
+        return self
+
+
+class Complex(Scalar):
+    __slots__ = ("im", "re")
+
+    def __init__(self, re: Node, im: Node) -> None:
+        self.re, self.im = re, im
+
+    @property
+    def real(self) -> Real:
+        return Real(self.re)
+
+    @property
+    def imag(self) -> Real:
+        return Real(self.im)
+
+    def value(self, use: str) -> complex:
+        return complex(self.real.value(use), self.imag.value(use))
+
+    def __complex__(self) -> complex:
+        return self.value("by a function that needs an actual number")
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __neg__(self) -> Complex:
+        return Complex(_minus(ZERO, self.re), _minus(ZERO, self.im))
+
+    def __abs__(self) -> Real:
+        return Real(nodes.apply("hypot", self.re, self.im))
+
+    def conjugate(self) -> Complex:
+        return Complex(self.re, _minus(ZERO, self.im))
+
+
+NUMBERS = (Scalar, float, int, complex, np.number, np.bool_, numbers.Real)
+
+
+def lift(x: Any) -> Any:
+    """Any number as a Real or a Complex; None for anything else."""
+    cls = type(x)
+    if cls is Real or cls is Complex:
+        return x
+    if cls is float or cls is int or cls is bool:
+        return Real(nodes.const(x), cls, True)
+    if isinstance(x, complex | np.complexfloating):
+        return Complex(nodes.const(x.real), nodes.const(x.imag))
+    if isinstance(x, numbers.Real | np.bool_):
+        kind = bool if cls is np.bool_ else int if isinstance(x, numbers.Integral) else float
+        return Real(nodes.const(x), kind, not isinstance(x, np.generic))
+    if isinstance(x, np.ndarray) and not x.ndim:
+        return lift(x.item())
+    return None
+
+
+def parts(x: Any) -> tuple[Node, Node]:
+    """The real and imaginary parts of a lifted number."""
+    return (x.re, x.im) if type(x) is Complex else (nodes.as_real(x.node), ZERO)
+
+
+def truth(x: Any) -> Node:
+    x = lift(x)
+    return nodes.as_bool((x != 0).node if type(x) is Complex else x.node)
+
+
+def call(op: str, *args: Any) -> Any:
+    """A real operation of the graph on numbers."""
+    node = nodes.apply(op, *(lift(x).node for x in args))
+    return Real(node, bool if node.kind == "bool" else float)
+
+
+def where(condition: Any, a: Any, b: Any) -> Any:
+    """`a if condition else b`, for numbers."""
+    test = condition if type(condition) is Node else truth(condition)
+    a, b = lift(a), lift(b)
+    if type(a) is Complex or type(b) is Complex:
+        return Complex(*(select(test, x, y) for x, y in zip(parts(a), parts(b), strict=True)))
+    kind = a.type if a.type is b.type else _wider(a, b)
+    return Real(select(test, a.node, b.node), kind, a.plain and b.plain)
+
+
+def select(test: Node, a: Node, b: Node) -> Node:
+    if test.op == "not":
+        test, a, b = test.args[0], b, a
+    a = a.args[1] if a.op == "select" and a.args[0] is test else a
+    b = b.args[2] if b.op == "select" and b.args[0] is test else b
+    return nodes.apply("select", test, a, b)
+
+
+def _wider(a: Real, b: Real) -> type:
+    return float if a.type is float or b.type is float else int
+
+
+# The exact zeros of real and imaginary constants, and those that start sums, cost nothing.
+def _plus(a: Node, b: Node) -> Node:
+    return nodes.as_real(b) if a is ZERO else nodes.as_real(a) if b is ZERO else a + b
+
+
+def _minus(a: Node, b: Node) -> Node:
+    return a if b is ZERO else -b if a is ZERO else a - b
+
+
+def _times(a: Node, b: Node) -> Node:
+    return ZERO if a is ZERO or b is ZERO else a * b
+
+
+def add(a: Any, b: Any) -> Any:
+    if type(a) is Complex or type(b) is Complex:
+        return Complex(*map(_plus, parts(a), parts(b)))
+    if a.type is bool and b.type is bool and not (a.plain and b.plain):
+        return Real(nodes.apply("or", a.node, b.node), bool)
+    return Real(_plus(a.node, b.node), _wider(a, b), a.plain and b.plain)
+
+
+def subtract(a: Any, b: Any) -> Any:
+    if type(a) is Complex or type(b) is Complex:
+        return Complex(*map(_minus, parts(a), parts(b)))
+    return Real(a.node - b.node, _wider(a, b), a.plain and b.plain)
+
+
+def multiply(a: Any, b: Any) -> Any:
+    if type(a) is Complex or type(b) is Complex:
+        (w, x), (y, z) = parts(a), parts(b)
+        return Complex(_minus(_times(w, y), _times(x, z)), _plus(_times(w, z), _times(x, y)))
+    if a.type is bool and b.type is bool and not (a.plain and b.plain):
+        return Real(a.node * b.node, bool)
+    return Real(a.node * b.node, _wider(a, b), a.plain and b.plain)
+
+
+def divide(a: Any, b: Any) -> Any:
+    if type(b) is Complex:
+        # Scaled by the modulus twice, since its square overflows far sooner.
+        size = abs(b)
+        return divide(multiply(a, divide(b.conjugate(), size)), size)
+    if type(a) is Complex:
+        return Complex(*(x if x is ZERO else x / b.node for x in parts(a)))
+    return _quotient("div", a, b)
+
+
+def _quotient(op: str, a: Real, b: Real) -> Real:
+    plain = a.plain and b.plain
+    if plain and session().catching():
+        session().raise_if(nodes.apply("eq", b.node, 0), ZeroDivisionError("division by zero"))
+    return Real(nodes.apply(op, a.node, b.node), float if op == "div" else _wider(a, b), plain)
+
+
+def power(a: Any, b: Any) -> Any:
+    if type(a) is Real and type(b) is Real:
+        natural = b.node.op == "const" and b.node.attr >= 0
+        kind = _wider(a, b) if natural else float
+        return Real(nodes.apply("pow", a.node, b.node), kind, a.plain and b.plain)
+    count = b.node.attr if type(b) is Real and b.node.op == "const" else 0.5
+    if count % 1 or not abs(count) <= 64:
+        return where(a == 0, 0.0, np.exp(b * np.log(Complex(*parts(a)))))
+    result = lift(1.0)
+    for _ in range(int(abs(count))):
+        result = multiply(result, a)
+    return result if count >= 0 else 1 / result
+
+
+def _comparison(op: str, swap: bool = False) -> Callable[[Any, Any], Real]:
+    def compare(a: Any, b: Any) -> Real:
+        if type(a) is Real and type(b) is Real:
+            pair = (b.node, a.node) if swap else (a.node, b.node)
+            return Real(nodes.apply(op, *pair), bool, a.plain and b.plain)
+        if op not in ("eq", "ne"):
+            raise TypeError("complex numbers have no order")
+        both = (nodes.apply(op, x, y) for x, y in zip(parts(a), parts(b), strict=True))
+        return Real(nodes.apply("and" if op == "eq" else "or", *both), bool)
+
+    return compare
+
+
+def _bitwise(name: str, logical: Callable[[Node, Node], Node] | None) -> Callable[[Any, Any], Any]:
+    def combine(a: Real, b: Real) -> Any:
+        if logical and a.type is bool and b.type is bool:
+            return Real(logical(truth(a), truth(b)), bool, a.plain and b.plain)
+        if float in (a.type, b.type):
+            raise TypeError(f"bitwise {name} is not defined for floats")
+        use = "in a bitwise operation"
+        return lift(getattr(int(a.value(use)), f"__{name}__")(int(b.value(use))))
+
+    return combine
+
+
+# By the names of Python's special methods.
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    "add": add,
+    "sub": subtract,
+    "mul": multiply,
+    "truediv": divide,
+    "floordiv": lambda a, b: _quotient("floordiv", a, b),
+    "mod": lambda a, b: _quotient("mod", a, b),
+    "pow": power,
+    "and": _bitwise("and", lambda a, b: nodes.apply("and", a, b)),
+    "or": _bitwise("or", lambda a, b: nodes.apply("or", a, b)),
+    "xor": _bitwise("xor", lambda a, b: nodes.apply("ne", a, b)),
+    "lshift": _bitwise("lshift", None),
+    "rshift": _bitwise("rshift", None),
+}
+COMPARISONS = {
+    "lt": _comparison("lt"),
+    "le": _comparison("le"),
+    "gt": _comparison("lt", swap=True),
+    "ge": _comparison("le", swap=True),
+    "eq": _comparison("eq"),
+    "ne": _comparison("ne"),
+}
+
+
+def _method(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        other = lift(other)
+        if other is None:
+            return NotImplemented
+        return function(other, self) if reflected else function(self, other)
+
+    return method
+
+
+for _name, _function in (OPERATORS | COMPARISONS).items():
+    setattr(Scalar, f"__{_name}__", _method(_function, reflected=False))
+    if _name in OPERATORS:
+        setattr(Scalar, f"__r{_name}__", _method(_function, reflected=True))

@@ -1,0 +1,106 @@
+"""SciPy's sparse matrices in expressions with traced values."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from bridge.tracing.context import session, unsupported
+from bridge.tracing.values.arrays import Array, as_array, objects
+from bridge.tracing.values.scalars import Traced, lift
+
+
+def is_sparse(value: Any) -> bool:
+    return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
+
+
+class Sparse(Traced):
+    """A fixed pattern with traced entries. For SciPy's older matrix classes, `*` is `@`."""
+
+    __array_ufunc__ = None  # type: ignore[assignment]
+
+    def __init__(self, entries: dict[tuple[int, int], Any], shape: Any, is_matrix: bool) -> None:
+        self.entries, self.shape, self.is_matrix = entries, shape, is_matrix
+
+    @classmethod
+    def of(cls, matrix: Any) -> Sparse:
+        if type(matrix) is Sparse:
+            return matrix
+        triples = matrix.tocoo(copy=True)
+        triples.sum_duplicates()
+        rows = zip(triples.row.tolist(), triples.col.tolist(), triples.data.tolist(), strict=True)
+        is_matrix = isinstance(matrix, sys.modules["scipy.sparse"].spmatrix)
+        return cls({(i, j): x for i, j, x in rows if x}, matrix.shape, is_matrix)
+
+    @property
+    def T(self) -> Sparse:
+        flipped = {(j, i): x for (i, j), x in self.entries.items()}
+        return Sparse(flipped, self.shape[::-1], self.is_matrix)
+
+    def tocsr(self) -> Sparse:
+        return self
+
+    tocsc = tocsr
+
+    def toarray(self) -> Array:
+        dense = np.full(self.shape, 0.0, object)
+        for at, x in self.entries.items():
+            dense[at] = x
+        return as_array(dense)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise unsupported(f"a sparse matrix's {name}")
+
+    def __matmul__(self, other: Any) -> Any:
+        dense = as_array(other.toarray() if type(other) is Sparse else other)
+        if dense.shape[:1] != self.shape[1:]:
+            raise ValueError(f"cannot multiply shapes {self.shape} and {dense.shape}")
+        session().reserve(len(self.entries) * dense[0].size)
+        rows = [np.zeros(dense.shape[1:])[()]] * self.shape[0]
+        for (i, j), x in self.entries.items():
+            rows[i] = rows[i] + x * dense[j]
+        return as_array(rows)
+
+    dot = __matmul__
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return (self.T @ as_array(other).T).T
+
+    def multiply(self, other: Any) -> Sparse:
+        factors = objects(other.toarray() if type(other) is Sparse else other)
+        factors = np.broadcast_to(factors, self.shape)
+        scaled = {at: x * factors[at] for at, x in self.entries.items()}
+        return Sparse(scaled, self.shape, self.is_matrix)
+
+    def __mul__(self, other: Any) -> Any:
+        return self @ other if self.is_matrix and lift(other) is None else self.multiply(other)
+
+    def __rmul__(self, other: Any) -> Any:
+        product = self.is_matrix and lift(other) is None
+        return self.__rmatmul__(other) if product else self.multiply(other)
+
+    def __truediv__(self, other: Any) -> Sparse:
+        return self.multiply(1 / other)
+
+    def __neg__(self) -> Sparse:
+        return self.multiply(-1.0)
+
+    def __add__(self, other: Any) -> Any:
+        if type(other) is not Sparse:
+            return self.toarray() + other
+        entries = dict(self.entries)
+        for at, x in other.entries.items():
+            entries[at] = entries.get(at, 0.0) + x
+        return Sparse(entries, self.shape, self.is_matrix)
+
+    __radd__ = __add__
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
