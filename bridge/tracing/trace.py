@@ -47,6 +47,7 @@ def trace(
     like: Structure | None = None,
     writes: int | None = None,
     origin: Any = None,
+    pure: bool = False,
 ) -> Traced:
     """Trace `function(*inputs)`, and compare the result with the function at a few points.
 
@@ -60,8 +61,10 @@ def trace(
         The position of an input that the function fills, in place of returning a result.
     origin
         The user's function, where `function` is an adapter around it: messages show its line.
+    pure
+        Refuse a function that changes anything but its arguments, since that change would be lost.
     """
-    job = _Job(python_function(function), inputs, label, like, writes)
+    job = _Job(python_function(function), inputs, label, like, writes, pure)
     with _LOCK:
         try:
             traced = job.trace()
@@ -79,6 +82,7 @@ class _Job:
     label: str
     like: Structure | None
     writes: int | None
+    pure: bool
     met_foreign: bool = False
 
     def trace(self) -> Traced:
@@ -131,6 +135,11 @@ class _Job:
         args = self._arguments()
         slots, structure = self._run(session, args)
         guarded = [select(session.failure, boundary.NAN, slot) for slot in slots]
+        if session.worlds.root.log and self.pure:
+            raise Untraceable(
+                "it changes something outside its arguments, which compiled code cannot do",
+                "Keep counts and times in the state, or read them from the solution.",
+            )
         if session.worlds.root.log:
             self._check_memoryless(session, args, slots)
         self.met_foreign = session.memory.met_foreign
