@@ -13,7 +13,8 @@ from bridge.errors import BridgeTypeError, BridgeValueError, describe, suggest
 from bridge.structure import to_numpy
 
 SOLVE_KEYWORDS = {
-    *("adaptive", "dt", "dtmax", "dtmin", "maxiters", "abstol", "reltol", "tstops"),
+    *("adaptive", "dt", "dtmax", "dtmin", "maxiters", "abstol", "reltol"),
+    *("tstops", "callback", "seed"),
     *("saveat", "save_everystep", "save_start", "save_end", "save_idxs", "dense"),
     *("trajectories", "batch_size", "engine", "threads"),
 }
@@ -27,10 +28,16 @@ _ELSEWHERE = {
 }
 
 
-def known_keywords(where: str, given: Iterable[str], also: Collection[str] = ()) -> None:
+def known_keywords(where: str, given: Collection[str], also: Collection[str] = ()) -> None:
+    """Those of solve, and `also`."""
+    if not SOLVE_KEYWORDS.issuperset(given):
+        accepted_keywords(where, given, {*SOLVE_KEYWORDS, *also})
+
+
+def accepted_keywords(where: str, given: Iterable[str], accepted: Collection[str]) -> None:
     for name in given:
-        if name not in SOLVE_KEYWORDS and name not in also:
-            hint = suggest(_ELSEWHERE.get(name, name), [*SOLVE_KEYWORDS, *also])
+        if name not in accepted:
+            hint = suggest(_ELSEWHERE.get(name, name), accepted)
             raise BridgeTypeError(f"{where} does not take the keyword {name!r}.{hint}")
 
 

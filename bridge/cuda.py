@@ -2,10 +2,36 @@
 
 from bridge.problems.algorithms import (
     CPU,
+    GPUDP5,
+    GPUEM,
+    GPURK4,
+    GPUSIEA,
+    GPUSRIW1,
     CUDABackend,
     EnsembleGPUArray,
     EnsembleGPUKernel,
+    GPURodas4,
+    GPURodas5P,
+    GPURosenbrock23,
     GPUTsit5,
+    GPUVern7,
+    GPUVern9,
 )
 
-__all__ = ["CPU", "CUDABackend", "EnsembleGPUArray", "EnsembleGPUKernel", "GPUTsit5"]
+__all__ = [
+    "CPU",
+    "GPUDP5",
+    "GPUEM",
+    "GPURK4",
+    "GPUSIEA",
+    "GPUSRIW1",
+    "CUDABackend",
+    "EnsembleGPUArray",
+    "EnsembleGPUKernel",
+    "GPURodas4",
+    "GPURodas5P",
+    "GPURosenbrock23",
+    "GPUTsit5",
+    "GPUVern7",
+    "GPUVern9",
+]

@@ -37,3 +37,8 @@ def scipy_solution(f, u0, tspan, p, times, method="DOP853", **options):
     sol = solve_ivp(lambda t, u: f(u, p, t), span, np.array(u0, float), method, **settings)
     assert sol.success
     return sol.sol(times).T
+
+
+def robertson(u, p, t):
+    slow, fast, back = p[0] * u[0], p[1] * u[1] ** 2, p[2] * u[1] * u[2]
+    return [back - slow, slow - back - fast, fast]

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bridge.codes import ReturnCode
 from bridge.graph.model import Model
+from bridge.graph.nodes import Node, variable
 from bridge.problems.algorithms import Algorithm, EnsembleAlgorithm
 
 Array = NDArray[Any]
@@ -30,12 +31,44 @@ class Saving:
     end: bool = False  # wherever the trajectory ends
     grid: bool = False  # the times of `Batch.grid`
     steps: bool = False  # every accepted step but the last
+    effects: bool = False  # some callback saves around its effect
     columns: tuple[int, ...] | None = None  # slots of the state, from 0; None is all
 
     @property
     def ragged(self) -> bool:
         """Whether the number of rows is known only afterwards."""
-        return self.steps
+        return self.steps or self.effects
+
+
+@dataclass(frozen=True)
+class Event:
+    """Callback k of a request. The Model has these outputs for it:
+
+    condition{k}    of a continuous or a discrete one: a real, which for the latter is 0 or not
+    effect{k}       the new u, the new p, and a real that is not 0 to terminate; a preset one may
+                    read the input `event_index`
+    effect{k}_down  the same for downward crossings, where these do not share effect{k}
+    """
+
+    kind: Literal["continuous", "discrete", "preset"]
+    save_before: bool
+    save_after: bool
+    up: bool = True  # whether crossings in this direction have an effect
+    down: bool = True
+
+
+def changed_parameters(model: Model, effect: str) -> dict[int, Node]:
+    """The slots of p that an effect may change, with their new values."""
+    new = enumerate(model.outputs[effect][model.states : -1])
+    return {slot: node for slot, node in new if node is not variable("p", slot)}
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The Model's output `noise` is g: for each state, `processes` entries if general, else 1."""
+
+    kind: Literal["scalar", "diagonal", "general"]
+    processes: int
 
 
 @dataclass(frozen=True)
@@ -47,6 +80,7 @@ class Options:
     maxiters: int
     reltol: Array  # (state,)
     saving: Saving
+    seed: int  # 63 bits; with `Batch.numbers`, it fixes each path of an SDE
 
 
 @dataclass(frozen=True)
@@ -57,12 +91,17 @@ class Request:
     ensemble: EnsembleAlgorithm | None
     options: Options
     threads: int | None
+    events: tuple[Event, ...] = ()
+    noise: Noise | None = None
 
     @property
     def width(self) -> int:
         """The number of reals in a saved row."""
         columns = self.options.saving.columns
         return self.model.states if columns is None else len(columns)
+
+
+NO_EVENT = -1
 
 
 @dataclass(frozen=True)
@@ -75,6 +114,10 @@ class Batch:
     abstol: Array  # (trajectory, state)
     grid: Array  # (trajectory, time)
     stops: Array  # (trajectory, stop): times to step onto
+    # (trajectory, stop, 2), int32: the preset callback that a stop belongs to, or NO_EVENT, and
+    # which of its times it is. At equal times they are in ascending order.
+    labels: Array
+    numbers: Array  # (trajectory,), int64: which random numbers it draws
 
     def __len__(self) -> int:
         return len(self.u0)
@@ -106,7 +149,7 @@ class Ragged:
     def compact(self, lengths: Array) -> Ragged:
         """The same, with no gaps."""
         ends = np.cumsum(lengths, dtype=np.int64)
-        if ends[-1] == len(self.times):
+        if ends[-1] == len(self.times) and np.array_equal(self.starts, ends - lengths):
             return self
         places = self.places(lengths)
         return Ragged(self.times[places], self.rows[places], ends - lengths)
@@ -139,6 +182,19 @@ class Result:
         ragged = self.ragged and replace(self.ragged, starts=self.ragged.starts[which])
         arrays = self.final, self.t_final, self.counts, self.saved
         return Result(*(array[which] for array in arrays), ragged)  # type: ignore[call-arg, arg-type]
+
+    def put(self, which: Array, other: Result) -> None:
+        """Replace the trajectories at these indices."""
+        self.final[which], self.t_final[which] = other.final, other.t_final
+        self.counts[which], self.saved[which] = other.counts, other.saved
+        if self.ragged and other.ragged:
+            old, new, starts = self.ragged, other.ragged, self.ragged.starts.copy()
+            starts[which] = new.starts + len(old.times)
+            times, rows = (
+                np.concatenate([old.times, new.times]),
+                np.concatenate([old.rows, new.rows]),
+            )
+            self.ragged = Ragged(times, rows, starts).compact(self.counts[:, LENGTH])
 
     @property
     def success(self) -> Array:

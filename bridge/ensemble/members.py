@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from bridge.engines.interface import Array
 from bridge.errors import BridgeValueError
 from bridge.solving.typed import Typed
-from bridge.structure import state_structure
+from bridge.structure import Structure, state_structure
 
 SPAN = state_structure([0.0, 0.0], "tspan")
 
@@ -24,6 +24,7 @@ class Members:
     p: Array
     tspan: Array
     numbers: Sequence[int]  # the k of sol[k]; empty for a problem on its own
+    parameters: Structure
 
     def __len__(self) -> int:
         return len(self.u0)
@@ -31,6 +32,10 @@ class Members:
     def label(self, row: int) -> str:
         """How a message starts that is about this row."""
         return f"For sol[{self.numbers[row]}], " if len(self.numbers) else ""
+
+    def each_p(self) -> Iterator[Any]:
+        """In the user's structure. There is only one where all share it."""
+        return (self.parameters.unflatten(row.astype(np.float64)) for row in distinct(self.p))
 
     def identical(self) -> bool:
         return all(is_shared(rows) for rows in (self.u0, self.p, self.tspan))
@@ -59,7 +64,9 @@ def members_of(base: Typed, numbers: Sequence[int], **varied: Array) -> Members:
     given = {"u0": base.u0[None], "p": base.p[None], "tspan": np.array([base.tspan]), **varied}
     with np.errstate(over="ignore"):
         u0, p = (given[name].astype(base.dtype, copy=False) for name in ("u0", "p"))
-    members = Members(spread(u0, count), spread(p, count), spread(given["tspan"], count), numbers)
+    members = Members(
+        spread(u0, count), spread(p, count), spread(given["tspan"], count), numbers, base.parameters
+    )
     _check_spans(members, given["tspan"], base.dtype)
     for slot, value in base.model.frozen.items():
         for row in np.flatnonzero(p[:, slot] != base.dtype.type(value))[:1]:

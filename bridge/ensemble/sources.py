@@ -78,7 +78,7 @@ class _Calls(Source):
         self.with_context = takes_context(self.prob_func)
         u0, p = base.state.copy(self.prob.u0), base.parameters.copy(self.prob.p)
         self.lender = Lender(base.state, base.parameters, u0, p)
-        self.model = (traced(self.prob) if self.prob.definition.traced else base).model
+        self.model = traced(self.prob).model
 
     def take(self, numbers: Sequence[int]) -> Members:
         base, count = self.base, len(numbers)

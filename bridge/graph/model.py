@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from typing import Any
@@ -33,6 +33,10 @@ class Model:
         rhs        du/dt
         next_stop  only where `rhs` switches on time: from `t`, `p` and `direction`, the first
                    switch strictly beyond `t`, or `direction * inf`
+        mass       only for a singular mass matrix: M u, where `rhs` is then M du/dt
+        constraint_step
+                   with `mass`: a Newton step to subtract from u, towards the algebraic equations
+        and those of noise and of callbacks, which `engines.interface` describes
 
     `frozen` holds the entries of `p` that tracing took as constants, with their values.
     """
@@ -51,11 +55,17 @@ class Model:
         outputs: Mapping[str, Sequence[Node]],
         frozen: Mapping[int, float] | None = None,
     ) -> Model:
-        """Lift constants and tables, so that models that differ only in those share a kernel."""
+        return cls(states, parameters, {}, np.empty(0), {}).extended(outputs, frozen or {})
+
+    def extended(self, outputs: Mapping[str, Sequence[Node]], frozen: Mapping[int, float]) -> Model:
+        """With further outputs, or others in place of those it has.
+
+        Constants and tables are lifted, so that models that differ only in those share a kernel.
+        """
         roots = list(chain.from_iterable(outputs.values()))
         lifted: dict[Node, Node] = {}
-        pieces: list[Any] = [np.empty(0)]
-        size = 0
+        pieces: list[Any] = [self.data]
+        size = self.data.size
         for node in nodes.ordered(roots):
             if node.op == "table":
                 lifted[node] = nodes.span("data", size, node.size)
@@ -68,7 +78,12 @@ class Model:
             size += node.size
         new = iter(nodes.substitute(roots, lifted))
         named = {name: tuple(next(new) for _ in values) for name, values in outputs.items()}
-        return cls(states, parameters, named, np.concatenate(pieces), dict(frozen or {}))
+        return replace(
+            self,
+            outputs={**self.outputs, **named},
+            data=np.concatenate(pieces),
+            frozen={**self.frozen, **frozen},
+        )
 
     @cached_property
     def key(self) -> str:

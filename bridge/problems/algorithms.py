@@ -11,6 +11,8 @@ from bridge.errors import BridgeTypeError, describe
 class Algorithm:
     """A method of integration. Its names in SciML and in DiffEqGPU mean the same method."""
 
+    adaptive = True  # whether it can be
+
     @property
     def name(self) -> str:
         return type(self).__name__
@@ -35,8 +37,89 @@ class Tsit5(Algorithm):
     """Tsitouras's explicit pair of orders 5 and 4: the first choice for a non-stiff problem."""
 
 
-class GPUTsit5(Tsit5):
-    pass
+class StiffAlgorithm(Algorithm):
+    """It can take a singular mass matrix."""
+
+
+class StochasticAlgorithm(Algorithm):
+    """It solves an SDEProblem."""
+
+
+class DP5(Algorithm):
+    """Dormand and Prince's explicit pair of orders 5 and 4."""
+
+
+class RK4(Algorithm):
+    """The classical explicit method of order 4."""
+
+
+class Vern7(Algorithm):
+    """Verner's explicit pair of orders 7 and 6, for tolerances below about 1e-7."""
+
+
+class Vern9(Algorithm):
+    """Verner's explicit pair of orders 9 and 8, for tolerances below about 1e-10."""
+
+
+class Rosenbrock23(StiffAlgorithm):
+    """A stiff method of order 2, for loose tolerances."""
+
+
+class Rodas4(StiffAlgorithm):
+    """A stiff method of order 4."""
+
+
+class Rodas5P(StiffAlgorithm):
+    """A stiff method of order 5: the first choice for a stiff problem or a singular mass matrix."""
+
+
+class EM(StochasticAlgorithm):
+    """Euler-Maruyama, in fixed steps, for any noise."""
+
+    adaptive = False
+
+
+class SIEA(StochasticAlgorithm):
+    """Weak order 2, in fixed steps, for diagonal or scalar noise."""
+
+    adaptive = False
+
+
+class SRIW1(StochasticAlgorithm):
+    """Strong order 3/2, adaptive, for diagonal or scalar noise."""
+
+
+class GPUTsit5(Tsit5): ...
+
+
+class GPUDP5(DP5): ...
+
+
+class GPURK4(RK4): ...
+
+
+class GPUVern7(Vern7): ...
+
+
+class GPUVern9(Vern9): ...
+
+
+class GPURosenbrock23(Rosenbrock23): ...
+
+
+class GPURodas4(Rodas4): ...
+
+
+class GPURodas5P(Rodas5P): ...
+
+
+class GPUEM(EM): ...
+
+
+class GPUSIEA(SIEA): ...
+
+
+class GPUSRIW1(SRIW1): ...
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,9 @@ class Definition:
 
     f: Any
     keywords: Mapping[str, Any] = field(default_factory=dict)  # defaults for solve
+    g: Any = None
+    noise: Any = None
+    noise_rate_prototype: Any = None
     single: bool = False  # set by jit32
     traced: Typed | None = None  # set by jit and jit32
 
@@ -135,6 +138,59 @@ class ODEProblem(Problem):
         self, f: Callable[..., Any], u0: Any, tspan: Any, p: Any = None, **keywords: Any
     ) -> None:
         super().__init__(Definition(f, keywords), u0, tspan, p)
+
+
+class SDEProblem(Problem):
+    """du = f(u, p, t) dt + g(u, p, t) dW, in Ito's sense.
+
+    Each entry of `u` has a Wiener process of its own, and `g` has the shape of `u`. With
+    `noise=WienerProcess(0.0, 0.0)` all share one. With a `noise_rate_prototype`, `g` is a matrix
+    of that shape, with a column for each process.
+    """
+
+    __slots__ = ()
+
+    def __init__(
+        self,
+        f: Callable[..., Any],
+        g: Callable[..., Any],
+        u0: Any,
+        tspan: Any,
+        p: Any = None,
+        *,
+        noise: WienerProcess | None = None,
+        noise_rate_prototype: Any = None,
+        **keywords: Any,
+    ) -> None:
+        if not callable(g):
+            raise BridgeTypeError(f"g must be a function; got {describe(g)}.")
+        super().__init__(Definition(f, keywords, g, noise, noise_rate_prototype), u0, tspan, p)
+
+    @property
+    def g(self) -> Any:
+        return self.definition.g
+
+
+@dataclass(frozen=True)
+class WienerProcess:
+    """Only the shape of `W0` matters: a number makes the noise scalar."""
+
+    t0: float
+    W0: Any
+    Z0: Any = None
+
+
+class ODEFunction:
+    """`f` with a constant `mass_matrix` M, for M du/dt = f. M may be singular."""
+
+    def __init__(self, f: Callable[..., Any], *, mass_matrix: Any = None, **unknown: Any) -> None:
+        checks.accepted_keywords("ODEFunction", unknown, ["mass_matrix"])
+        if not callable(f):
+            raise BridgeTypeError(f"f must be a function; got {describe(f)}.")
+        self.f, self.mass_matrix = f, mass_matrix
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.f(*arguments)
 
 
 P = TypeVar("P", bound=Problem)

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bridge import checks, memory
-from bridge.engines.interface import Array, Batch, Options, Request, Saving
+from bridge.engines.interface import NO_EVENT, Array, Batch, Options, Request, Saving
 from bridge.ensemble.members import Members, is_shared, spread
 from bridge.errors import BridgeTypeError, BridgeValueError
-from bridge.problems.algorithms import Algorithm, EnsembleAlgorithm
+from bridge.problems.algorithms import (
+    EM,
+    Algorithm,
+    EnsembleAlgorithm,
+    StiffAlgorithm,
+    StochasticAlgorithm,
+)
+from bridge.problems.callbacks import PresetTimeCallback, flattened
 from bridge.problems.layout import Layout
 from bridge.solving import times, tolerances
+from bridge.solving.events import event_of, with_callbacks
 from bridge.solving.typed import Typed
 
 ADAPTIVE_MAXITERS = 1_000_000
@@ -31,26 +39,48 @@ class Plan:
     request: Request
     layout: Layout
     abstol: Array | None
-    saveat: times.Spaced | times.Listed | None
-    tstops: Array
+    saveat: times.Spaced | times.Times | None
+    edges: tuple[bool | None, bool | None]  # save_start and save_end, if they were given
+    stops: Mapping[int, times.Times]  # by preset callback, or NO_EVENT
 
     def batch(self, members: Members) -> Batch:
-        dtype, count = self.request.dtype, len(members)
+        request, count = self.request, len(members)
         tspan = members.tspan[:1] if is_shared(members.tspan) else members.tspan
-        for row in np.flatnonzero(np.isinf(tspan[:, 1]))[:1]:
-            raise BridgeValueError(f"{members.label(row)}tspan must end; got {tspan[row, 1]}.")
-        grid = stops = tspan[:, :0]
-        if self.saveat:
-            self.check_room(count, self.saveat.most(tspan), own_times=len(tspan) > 1)
-            if isinstance(self.saveat, times.Listed):
-                self.saveat.check(tspan, dtype)
-            grid = self.saveat.rows(tspan, dtype)
-            grid = grid[:1] if is_shared(grid) else grid
-        if self.tstops.size:
-            stops = times.ordered(times.within(self.tstops, tspan, dtype), tspan)
-        tspan, grid, stops = (spread(rows.astype(dtype), count) for rows in (tspan, grid, stops))
+        if not request.events:
+            for row in np.flatnonzero(np.isinf(tspan[:, 1]))[:1]:
+                raise BridgeValueError(
+                    f"{members.label(row)}tspan must end, unless a callback terminates the solve; "
+                    f"got {tspan[row, 1]}."
+                )
+        grid = self._grid(members, tspan)
+        lists = [(event, given.rows(members)) for event, given in self.stops.items()]
+        if request.noise:
+            # An interpolant would smooth the noise away, so an SDE steps onto what it saves.
+            lists.insert(0, (NO_EVENT, grid))
+        stops, labels = tspan[:1, :0], np.empty((1, 0, 2), np.int32)
+        if lists:
+            stops, labels = times.schedule(lists, tspan, request.dtype)
+        tspan, grid, stops = (spread(x.astype(request.dtype), count) for x in (tspan, grid, stops))
         abstol = tolerances.absolute(self.abstol, members.u0)
-        return Batch(members.u0, members.p, tspan, abstol, grid, stops)
+        numbers = members.numbers if request.noise and len(members.numbers) else [0]
+        drawn = spread(np.asarray(numbers, np.int64), count)
+        return Batch(
+            members.u0, members.p, tspan, abstol, grid, stops, spread(labels, count), drawn
+        )
+
+    def _grid(self, members: Members, tspan: Array) -> Array:
+        dtype = self.request.dtype
+        if self.saveat is None:
+            return tspan[:1, :0]
+        if isinstance(self.saveat, times.Spaced):
+            self.check_room(len(members), self.saveat.most(tspan), own_times=len(tspan) > 1)
+            grid = self.saveat.rows(tspan, dtype)
+        else:
+            given = self.saveat.rows(members)
+            self.check_room(len(members), given.shape[1], own_times=len(tspan) > 1)
+            times.check_grid(given, tspan, dtype, members)
+            grid = times.given_grid(given, tspan, dtype, *self.edges)
+        return grid[:1] if is_shared(grid) else grid
 
     def saved_times(self, batch: Batch) -> int:
         saving = self.request.options.saving
@@ -79,22 +109,66 @@ def make_plan(
 ) -> Plan:
     """`keywords` has no None among its values. `ends_only` is what to save when it says nothing."""
     layout = Layout(base.state).chosen("save_idxs", keywords.get("save_idxs"))
-    saveat, saving = _saving(keywords, layout, ends_only)
+    callbacks = list(flattened(keywords.get("callback")))
+    saveat, edges, saving = _saving(keywords, layout, ends_only)
+    events = tuple(event_of(callback, saving.steps) for callback in callbacks)
+    if any(event.save_before or event.save_after for event in events):
+        saving = replace(saving, effects=True)
     reltol = tolerances.per_slot("reltol", keywords.get("reltol", tolerances.RELTOL), base.state)
     abstol = keywords.get("abstol")
     if abstol is not None:
         abstol = tolerances.per_slot("abstol", abstol, base.state)
         if not (abstol + reltol).all():
             raise BridgeValueError("abstol and reltol cannot both be 0: no step could meet them.")
-    options = _stepping(keywords, reltol.astype(base.dtype), saving)
+    algorithm = _suited(algorithm, base, keywords)
+    options = _stepping(keywords, algorithm, base, reltol.astype(base.dtype), saving)
+    watching = any(event.kind != "preset" for event in events)
+    if base.noise and options.adaptive and watching and "dtmax" not in keywords:
+        raise BridgeTypeError(
+            "A condition sees an SDE's path only at the steps, and adaptive steps can be long. "
+            "Say how closely to watch, with dtmax=."
+        )
     threads = checks.whole("threads", keywords["threads"]) if "threads" in keywords else None
-    request = Request(base.model, base.dtype, algorithm, ensemble, options, threads)
-    tstops = times.listed("tstops", keywords.get("tstops", ()))
-    return Plan(base, request, layout, abstol, saveat, tstops)
+    stops = {NO_EVENT: times.Times("tstops", keywords.get("tstops", ()))}
+    for k, callback in enumerate(callbacks):
+        if isinstance(callback, PresetTimeCallback):
+            stops[k] = times.Times("PresetTimeCallback's tstops", callback.tstops)
+    model = with_callbacks(base, callbacks, [k for k, given in stops.items() if not given])
+    request = Request(model, base.dtype, algorithm, ensemble, options, threads, events, base.noise)
+    stops = {k: given for k, given in stops.items() if given}
+    return Plan(replace(base, model=model), request, layout, abstol, saveat, edges, stops)
 
 
-def _stepping(keywords: Mapping[str, Any], reltol: Array, saving: Saving) -> Options:
-    adaptive = checks.flag("adaptive", keywords.get("adaptive", True))
+def _suited(
+    algorithm: Algorithm | None, base: Typed, keywords: Mapping[str, Any]
+) -> Algorithm | None:
+    """The method, if it fits the problem."""
+    if algorithm is None:
+        only_em = base.noise and base.noise.kind == "general" and "dt" in keywords
+        return EM() if only_em else None
+    if isinstance(algorithm, StochasticAlgorithm) != bool(base.noise):
+        kind, instead = ("an SDE", "SRIW1() or EM()") if base.noise else ("an ODE", "Tsit5()")
+        raise BridgeValueError(
+            f"{algorithm} cannot solve {kind}. Use {instead}, or name no method."
+        )
+    if "mass" in base.model.outputs and not isinstance(algorithm, StiffAlgorithm):
+        raise BridgeValueError(
+            f"A singular mass_matrix needs a stiff method, like Rodas5P(); got {algorithm}."
+        )
+    return algorithm
+
+
+def _stepping(
+    keywords: Mapping[str, Any],
+    algorithm: Algorithm | None,
+    base: Typed,
+    reltol: Array,
+    saving: Saving,
+) -> Options:
+    able = algorithm is None or algorithm.adaptive
+    adaptive = checks.flag("adaptive", keywords.get("adaptive", able))
+    if adaptive and not able:
+        raise BridgeValueError(f"{algorithm} takes fixed steps only; got adaptive=True.")
     dt = 0.0
     if "dt" in keywords:
         # Its sign says nothing that tspan does not.
@@ -102,7 +176,9 @@ def _stepping(keywords: Mapping[str, Any], reltol: Array, saving: Saving) -> Opt
             "dt", abs(checks.as_float(keywords["dt"], "dt must be a number", keywords["dt"]))
         )
     elif not adaptive:
-        raise BridgeTypeError("Fixed steps (adaptive=False) need their size, dt=.")
+        raise BridgeTypeError(
+            f"Fixed steps ({'adaptive=False' if able else algorithm}) need their size, dt=."
+        )
     dtmin = checks.positive("dtmin", keywords.get("dtmin", 0), zero=True)
     dtmax = checks.positive("dtmax", keywords.get("dtmax", math.inf), infinite=True)
     if dtmin > dtmax:
@@ -115,26 +191,27 @@ def _stepping(keywords: Mapping[str, Any], reltol: Array, saving: Saving) -> Opt
     maxiters = (
         FIXED_MAXITERS if checks.same(maxiters, math.inf) else checks.whole("maxiters", maxiters)
     )
-    return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving)
+    seed = checks.whole("seed", keywords["seed"], least=0) if "seed" in keywords else None
+    key = np.random.SeedSequence(seed).generate_state(1, np.uint64).item() >> 1 if base.noise else 0
+    return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving, key)
 
 
 def _saving(
     keywords: Mapping[str, Any], layout: Layout, ends_only: bool
-) -> tuple[times.Spaced | times.Listed | None, Saving]:
+) -> tuple[times.Spaced | times.Times | None, tuple[bool | None, bool | None], Saving]:
     start, end, steps, _ = (
         checks.flag(name, keywords[name]) if name in keywords else None
         for name in ("save_start", "save_end", "save_everystep", "dense")
     )
     given = keywords.get("saveat", ())
-    saveat: times.Spaced | times.Listed | None = None
-    if not hasattr(given, "__len__") or getattr(given, "ndim", 1) == 0:
+    saveat: times.Spaced | times.Times | None
+    if callable(given) or getattr(given, "ndim", hasattr(given, "__len__")):
+        saveat = times.Times("saveat", given) or None
+    else:
         saveat = times.Spaced(
             checks.positive("saveat", given), start is not False, end is not False
         )
-    elif len(given):
-        saveat = times.Listed(times.listed("saveat", given), start, end)
     if steps is None:
         steps = not (saveat or ends_only)
-    edges = steps or not saveat
-    start, end = edges and start is not False, edges and end is not False
-    return saveat, Saving(start, end, bool(saveat), steps, layout.columns)
+    first, last = ((steps or not saveat) and wanted is not False for wanted in (start, end))
+    return saveat, (start, end), Saving(first, last, bool(saveat), steps, columns=layout.columns)

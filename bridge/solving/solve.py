@@ -92,7 +92,7 @@ def _solve_ensemble(
     runner = choose(plan.request, source.count, given.get("engine"))
     members = source.take(range(source.count))
     run = _run(plan, runner, members, batch_size)
-    if len(members) > 1 and members.identical():
+    if len(members) > 1 and not plan.request.noise and members.identical():
         warn(
             f"All {len(members):,} trajectories have the same u0, p and tspan, so they are all the "
             "same. Does prob_func return the result of de.remake?"

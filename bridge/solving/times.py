@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from bridge import checks
 from bridge.engines.interface import Array
-from bridge.errors import BridgeValueError
+from bridge.ensemble.members import Members, spread
+from bridge.errors import BridgeError, BridgeValueError
 
 
 def listed(name: str, value: Any) -> Array:
@@ -22,6 +24,33 @@ def listed(name: str, value: Any) -> Array:
     for bad in times[~np.isfinite(times)][:1]:
         raise BridgeValueError(f"{expected}; got {bad} among them.")
     return times
+
+
+class Times:
+    """A list of times, or a function of p that gives each trajectory its own."""
+
+    def __init__(self, name: str, given: Any) -> None:
+        self.name = name
+        self.function = given if callable(given) else None
+        self.shared = listed(name, () if self.function else given)[None]
+
+    def __bool__(self) -> bool:
+        return bool(self.function or self.shared.size)
+
+    def rows(self, members: Members) -> Array:
+        """A row for each member, ending in NaN, or one row for all."""
+        if not self.function:
+            return self.shared
+        lists = []
+        for row, p in enumerate(members.each_p()):
+            try:
+                lists.append(listed(f"{self.name}(p)", self.function(p)))
+            except BridgeError as error:
+                raise type(error)(f"{members.label(row)}{error}") from None
+        lengths = np.array([len(times) for times in lists])
+        rows = np.full((len(lists), lengths.max()), np.nan)
+        rows[np.arange(rows.shape[1]) < lengths[:, None]] = np.concatenate(lists)
+        return rows
 
 
 def _rounding(tspan: Array, dtype: np.dtype[Any]) -> Array:
@@ -79,30 +108,38 @@ class Spaced:
         return np.where(k < steps, start + direction * self.step * k, last)
 
 
-@dataclass(frozen=True)
-class Listed:
+def given_grid(
+    times: Array, tspan: Array, dtype: np.dtype[Any], start: bool | None, end: bool | None
+) -> Array:
     """saveat=[...]. `start` and `end` add an end of the span if True, and remove it if False."""
+    rows = within(times, tspan, dtype)
+    for wanted, edge in ((start, tspan[:, :1]), (end, tspan[:, 1:])):
+        if wanted is not None:
+            rows[rows.astype(dtype) == edge.astype(dtype)] = np.nan
+            rows = np.hstack([rows, spread(edge, len(rows))]) if wanted else rows
+    return ordered(rows, tspan)
 
-    times: Array
-    start: bool | None
-    end: bool | None
 
-    def most(self, tspan: Array) -> float:
-        return len(self.times) + bool(self.start) + bool(self.end)
+def check_grid(times: Array, tspan: Array, dtype: np.dtype[Any], members: Members) -> None:
+    """A trajectory skips the shared times outside its own span, but some must have each."""
+    if len(times) == 1:
+        tspan = np.array([[tspan.min(), tspan.max()]])
+    for row, column in np.argwhere(np.isnan(within(times, tspan, dtype)) & (times == times))[:1]:
+        start, end = spread(tspan, len(times))[row]
+        raise BridgeValueError(
+            f"{members.label(row) if len(times) > 1 else ''}saveat must lie within tspan, from "
+            f"{start:g} to {end:g}; got {times[row, column]:g}."
+        )
 
-    def rows(self, tspan: Array, dtype: np.dtype[Any]) -> Array:
-        rows = within(self.times, tspan, dtype)
-        for wanted, edge in ((self.start, tspan[:, :1]), (self.end, tspan[:, 1:])):
-            if wanted is not None:
-                rows[rows.astype(dtype) == edge.astype(dtype)] = np.nan
-                rows = np.hstack([rows, edge]) if wanted else rows
-        return ordered(rows, tspan)
 
-    def check(self, tspan: Array, dtype: np.dtype[Any]) -> None:
-        """A trajectory skips the times outside its own span, but some trajectory must have each."""
-        whole = np.array([[tspan.min(), tspan.max()]])
-        for time in self.times[np.isnan(within(self.times, whole, dtype)[0])][:1]:
-            raise BridgeValueError(
-                f"saveat must lie within tspan, from {whole[0, 0]:g} to {whole[0, 1]:g}; "
-                f"got {time:g}."
-            )
+def schedule(
+    lists: Sequence[tuple[int, Array]], tspan: Array, dtype: np.dtype[Any]
+) -> tuple[Array, Array]:
+    """`Batch.stops` and `Batch.labels`, from the times of each event, in ascending order."""
+    count = max(len(tspan), *(len(times) for _, times in lists))
+    joined = np.hstack(
+        [spread(within(times, tspan, dtype).astype(dtype), count) for _, times in lists]
+    )
+    labels = [(event, entry) for event, times in lists for entry in range(times.shape[1])]
+    places = order(joined, tspan)
+    return np.take_along_axis(joined, places, 1), np.array(labels, np.int32).reshape(-1, 2)[places]

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import Array
+from bridge.engines.interface import Array, Noise
 from bridge.errors import BridgeError, BridgeTypeError, describe
 from bridge.graph.model import Model
-from bridge.problems.problems import P, Problem, time_span
+from bridge.problems.problems import ODEFunction, P, Problem, time_span
+from bridge.solving.mass import mass_outputs
+from bridge.solving.noise import noise_of, noise_outputs
 from bridge.structure import Structure, parameter_structure, state_structure
-from bridge.tracing import ode_outputs
+from bridge.tracing import Input, ode_outputs
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class Typed:
     u0: Array
     p: Array
     tspan: tuple[float, float]
+    noise: Noise | None
+
+    def inputs(self) -> list[Input]:
+        """Of a function of (u, p, t), for tracing."""
+        time = Input("t", state_structure(0.0, "t"), np.array(self.tspan[:1]), span=self.tspan)
+        return [Input("u", self.state, self.u0), Input("p", self.parameters, self.p), time]
 
 
 def typed(prob: Problem) -> Typed:
@@ -47,9 +55,22 @@ def typed(prob: Problem) -> Typed:
 def traced(prob: Problem) -> Typed:
     state, parameters = state_structure(prob.u0), parameter_structure(prob.p)
     u0, p, tspan = state.flatten(prob.u0), parameters.flatten(prob.p), time_span(prob.tspan)
-    outputs, frozen = ode_outputs(prob.f, state, parameters, u0, p, tspan)
+    definition = prob.definition
+    f, mass = (prob.f.f, prob.f.mass_matrix) if isinstance(prob.f, ODEFunction) else (prob.f, None)
+    outputs, frozen = ode_outputs(f, state, parameters, u0, p, tspan)
+    if mass is not None:
+        if definition.g:
+            raise BridgeTypeError(
+                "An SDEProblem takes no mass_matrix: multiply f and g by its inverse."
+            )
+        outputs = {**outputs, **mass_outputs(mass, outputs["rhs"], state)}
     model = Model.build(state.size, parameters.size, outputs, frozen)
-    return Typed(model, state, parameters, _precision(prob, state.single), u0, p, tspan)
+    noise = noise_of(definition, state) if definition.g else None
+    result = Typed(model, state, parameters, _precision(prob, state.single), u0, p, tspan, noise)
+    if noise:
+        more = noise_outputs(definition.g, noise, result.inputs(), outputs.get("next_stop", ()))
+        return replace(result, model=model.extended(*more))
+    return result
 
 
 def _precision(prob: Problem, single: bool) -> np.dtype[Any]:

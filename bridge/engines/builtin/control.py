@@ -46,6 +46,9 @@ class Control:
     def restart(self) -> None:
         """The lane has a new stop."""
 
+    def limit(self, size: Value) -> None:
+        """Advice that the next step should be no longer than this, unless it is NaN."""
+
     def propose(self) -> Value:
         """The end of the next step, which is never beyond the stop."""
         raise NotImplementedError
@@ -58,6 +61,10 @@ class Control:
 def poison(vector: Vector, zero: Value) -> Value:
     """`zero` if all entries are finite, and NaN otherwise."""
     return vector.reduce(lambda total, x: muladd(x, 0, total), zero)
+
+
+def finite(vector: Vector) -> Value:
+    return poison(vector, constant(0, vector[0].type)).eq(0)
 
 
 class Fixed(Control):
@@ -84,10 +91,10 @@ class Fixed(Control):
         return select(lane.reached(t, self.near), lane.stop, t)
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
-        finite = poison(trial.u, constant(0, h.type)).eq(0)
-        with when(~finite):
+        sound = finite(trial.u)
+        with when(~sound):
             self.lane.code.set(ReturnCode.Unstable)
-        return finite
+        return sound
 
 
 class Tolerant(Control):
@@ -106,6 +113,9 @@ class Tolerant(Control):
         self.abstol.set(self.abstols.read(self.lane.size, self.lane.index))
         self.slack.set(0)
 
+    def limit(self, size: Value) -> None:
+        self.dt.set(minimum(size, self.dt))
+
     def scale(self, size: Vector) -> Vector:
         reltol = Vector(size.size, self.reltol.__getitem__)
         return elementwise(muladd, size, reltol, self.abstol + self.slack)
@@ -118,7 +128,7 @@ class Tolerant(Control):
         """The square of the error in tolerances; NaN if the trial is not finite."""
         assert trial.error is not None
         size = elementwise(maximum, abs(self.lane.u), abs(trial.u))
-        return poison(trial.u, self.mean_square(trial.error / self.scale(size)))
+        return poison(trial.u, self.mean_square(trial.error() / self.scale(size)))
 
     def shortest(self) -> Value:
         return maximum(2 * self.eps * abs(self.lane.t), self.dtmin)
@@ -141,13 +151,15 @@ class Tolerant(Control):
             weight = Local.of("weight", lane.real, 1 / self.scale(abs(lane.u)))
             size, rate = self.mean_square(lane.u * weight), self.mean_square(slope * weight)
             room = minimum(abs(lane.stop - lane.t), self.dtmax)
-            guess = select((size > 1e-10) & (rate > 1e-10), 0.01 * _power(size / rate, 0.5), 1e-6)
+            guess = select(
+                (size > 1e-10) & (rate > 1e-10), 0.01 * rough_power(size / rate, 0.5), 1e-6
+            )
             h = minimum(maximum(guess, 1e-12 * minimum(room, 1)), 0.5 * room)
             signed = h * lane.direction
             probe = lane.f(elementwise(muladd, slope, signed, lane.u), lane.t + signed)
             lane.evaluations.set(lane.evaluations + 1)
             bend = self.mean_square((probe - slope) * weight * (1 / h))
-            fitted = _power(maximum(bend, rate) * 1e4, -0.5 / self.method.error_order)
+            fitted = rough_power(maximum(bend, rate) * 1e4, -0.5 / self.method.error_order)
             self.dt.set(minimum(fitted, 200 * maximum(h, 1e-6 * guess)))
 
 
@@ -197,5 +209,5 @@ def _exp2(x: Value) -> Value:
     return muladd(x, 2.0**23, 127 * 2.0**23).to(I32).bits_as(F32)
 
 
-def _power(x: Scalar, exponent: float) -> Value:
+def rough_power(x: Scalar, exponent: float) -> Value:
     return _exp2(_log2(abs(x.to(F32))) * exponent).to(x.type)

@@ -15,16 +15,14 @@ class Pieces:
 
     starts: Array
     rows: Array
-    final: Array
+    states: int
 
     def __call__(self, times: Array) -> Array:
-        if not len(self.starts):
-            return np.tile(self.final, (len(times), 1))
-        direction = np.sign(self.rows[:, 0].sum())
+        direction = self.rows[0, 0]
         after = np.searchsorted(direction * self.starts, direction * times, side="left")
         piece = np.maximum(after - 1, 0)
         theta = ((times - self.starts[piece]) / self.rows[piece, 0])[:, None]
-        terms = self.rows[:, 1:].reshape(len(self.rows), -1, len(self.final))
+        terms = self.rows[:, 1:].reshape(len(self.rows), -1, self.states)
         value = terms[piece, -1]
         for power in reversed(range(terms.shape[1] - 1)):
             value = value * theta + terms[piece, power]

@@ -10,7 +10,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from bridge.codes import ReturnCode
-from bridge.engines.builtin.control import Adaptive, Control, Fixed, poison
+from bridge.engines.builtin.constraints import Constraints
+from bridge.engines.builtin.control import Adaptive, Control, Fixed, finite
+from bridge.engines.builtin.events import Events
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
@@ -33,10 +35,13 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.methods.stochastic import Stochastic
+from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.saving import DenseSaver, Saver
+from bridge.engines.builtin.stiffness import StiffnessWatch
 from bridge.engines.builtin.stops import Stops
-from bridge.engines.interface import Saving
+from bridge.engines.interface import Event, Noise, Saving
 from bridge.graph.model import Model
 
 # Service costs about as much as a step, however few lanes need it. So stepping goes on until the
@@ -57,12 +62,23 @@ class Spec:
     adaptive: bool
     saving: Saving | None
     scheduled: bool
+    events: tuple[Event, ...]
+    noise: Noise | None
+    watch_stiffness: bool
 
 
 def write_kernel(spec: Spec) -> Function:
     with kernel("solve") as function:
         _Driver(spec).write()
     return function
+
+
+def _control(spec: Spec, lane: Lane) -> Control:
+    method = METHODS[spec.method]
+    if issubclass(method, Stochastic):
+        assert spec.noise is not None
+        return (BrownianTree if spec.adaptive else FixedNoise)(method(lane, spec.noise))
+    return (Adaptive if spec.adaptive else Fixed)(method(lane))
 
 
 class _Driver:
@@ -75,15 +91,19 @@ class _Driver:
         self.counts = Buffer("counts", I32, 2, output=True)
         self.maxiters = argument("maxiters", I32)
         self.lane = lane = Lane(spec.model, real)
-        self.method = METHODS[spec.method](lane)
-        self.control: Control = (Adaptive if spec.adaptive else Fixed)(self.method)
+        self.control = _control(spec, lane)
+        self.method = self.control.method
         self.stops = Stops(lane, spec.scheduled)
         self.saver = (
-            Saver(lane, spec.saving, self.queue)
+            Saver(lane, spec.saving, self.queue, bool(spec.events))
             if spec.saving
             else DenseSaver(lane, self.method.degree, self.queue)
         )
         self.hooks: list[Hook] = [self.saver]
+        if spec.watch_stiffness:
+            self.hooks.append(StiffnessWatch(lane))
+        self.constraints = Constraints(lane)
+        self.events = Events(self.control, spec.events, self.stops, self.constraints, self.hooks)
         self.attempts, self.rejected = Var("attempts", I32, 0), Var("rejected", I32, 0)
         self.busy, self.stepping = Var("busy", BOOL, False), Var("stepping", BOOL, False)
 
@@ -111,21 +131,24 @@ class _Driver:
         self.rejected.set(self.rejected + (~accepted).to(I32))
         with when(accepted, skip=False):
             step = Step(lane, h, t_new, trial)
+            self.events.shorten(step)
             for hook in self.hooks:
                 hook.accepted(step)
             trial.commit()
             lane.u.set(step.u)
             lane.t.set(step.t)
+            self.events.after_step()
         self.stepping.set(self.may_step())
 
     def may_step(self) -> Value:
         lane = self.lane
-        return lane.t.ne(lane.stop) & lane.code.eq(0) & (self.attempts < self.maxiters)
+        free = lane.t.ne(lane.stop) & lane.code.eq(0) & (self.attempts < self.maxiters)
+        return free & ~self.events.due if self.events.events else free
 
     def service(self) -> None:
         lane, busy = self.lane, self.busy
         with when(busy & ~self.stepping):
-            self.stops.arrive()
+            self.events.fire()
             spent = select(self.attempts < self.maxiters, constant(0, I32), ReturnCode.MaxIters)
             ending = select(lane.t.eq(lane.end), ReturnCode.Success, spent)
             lane.code.set(select(lane.code.eq(0), ending, lane.code))
@@ -140,11 +163,14 @@ class _Driver:
                 fresh.set(True)
         with when(busy & ~self.stepping):
             self.stops.choose()
+            self.constraints.meet()
             self.method.restart()
             with when(fresh):
-                self.control.begin()
                 for hook in self.hooks:
                     hook.start()
+            # Not before the effects at the start, which may change everything.
+            with when(self.attempts.eq(0) & lane.t.ne(lane.stop)):
+                self.control.begin()
             self.control.restart()
             self.stepping.set(self.may_step())
 
@@ -157,13 +183,13 @@ class _Driver:
         lane.t.set(span[0])
         lane.end.set(span[1])
         lane.direction.set(select(lane.end < lane.t, constant(-1, lane.real), 1))
-        finite = poison(lane.u, constant(0, lane.real)).eq(0)
-        lane.code.set(select(finite, constant(0, I32), ReturnCode.Unstable))
+        lane.code.set(select(finite(lane.u), constant(0, I32), ReturnCode.Unstable))
         for counter in (lane.evaluations, self.attempts, self.rejected):
             counter.set(0)
         self.busy.set(True)
         self.stops.load()
         self.control.load()
+        self.events.load()
 
     def finish(self) -> None:
         lane = self.lane

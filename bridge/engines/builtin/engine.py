@@ -10,19 +10,23 @@ from typing import Any
 import numpy as np
 
 from bridge import memory
+from bridge.codes import ReturnCode
 from bridge.engines.builtin import queue
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.methods import METHODS
+from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
-from bridge.engines.interface import LENGTH, Array, Batch, OutOfRoom, Ragged, Request, Result
+from bridge.engines.interface import CODE, LENGTH, Array, Batch, OutOfRoom, Ragged, Request, Result
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
 
 # Below this many trajectories, most of a GPU would idle.
 FEWEST_FOR_A_GPU = 8192
 # Ragged saving first tries with this many reals in all. If they don't do, it has counted the rows.
 FIRST_TRY = 2**18
+STIFF_DEFAULT = "Rodas5P"
+MOST_STIFF_STATES = 2000  # the matrix is stored whole
 INT32_MAX = 2**31 - 1
 
 
@@ -30,6 +34,12 @@ def decline(request: Request) -> str | None:
     algorithm, backend = request.algorithm, request.ensemble and request.ensemble.backend
     if algorithm and algorithm.method not in METHODS:
         return f"it has no method {algorithm.name}; it has {', '.join(METHODS)}"
+    method = METHODS[_method(request)]
+    general = request.noise and request.noise.kind == "general"
+    if general and issubclass(method, Stochastic) and not method.any_noise:
+        return "non-diagonal noise needs EM(), with dt="
+    if method.implicit and request.model.states > MOST_STIFF_STATES:
+        return f"its stiff methods take {MOST_STIFF_STATES:,} states, not {request.model.states:,}"
     if isinstance(backend, CUDABackend):
         return _not_on_gpu(request)
     if backend and not isinstance(backend, CPU):
@@ -61,11 +71,18 @@ def _not_on_gpu(request: Request) -> str | None:
 
 
 def _method(request: Request) -> str:
-    return request.algorithm.method if request.algorithm else "Tsit5"
+    if request.algorithm:
+        return request.algorithm.method
+    return (
+        "SRIW1" if request.noise else STIFF_DEFAULT if "mass" in request.model.outputs else "Tsit5"
+    )
 
 
 def _live(request: Request, method: str) -> int:
-    return request.model.states * (2 * METHODS[method].evaluations + 4) + request.model.parameters
+    n, stages = request.model.states, METHODS[method].evaluations
+    matrix = n * n * METHODS[method].implicit
+    stack = 64 * request.noise.processes if request.noise and request.options.adaptive else 0
+    return n * (2 * stages + 4) + request.model.parameters + matrix + stack
 
 
 @dataclass(frozen=True)
@@ -82,26 +99,51 @@ class BuiltinRunner:
         return self.target.source(self._program(self._spec(batch)), len(batch))
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
-        spec = self._spec(batch)
-        if self.request.options.saving.ragged:
-            out.ragged = self._ragged(spec, batch, out, self.request.width, budget)
-        else:
-            self._launch(spec, batch, out, saved=out.saved, capacity=out.saved.shape[1])
+        self._solve(self._spec(batch), batch, out, budget)
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         # Steps do not depend on what is saved, so a second run takes the same ones.
-        spec, out = replace(self._spec(batch), saving=None), Result.empty(self.request, 1, 0)
-        width = 1 + spec.model.states * (METHODS[spec.method].degree + 1)
-        ragged = self._ragged(spec, batch, out, width, memory.budget())
-        return Pieces(ragged.times, ragged.rows, out.final[0])
+        out = Result.empty(self.request, 1, 0)
+        self._solve(replace(self._spec(batch), saving=None), batch, out, memory.budget())
+        assert out.ragged is not None
+        return Pieces(out.ragged.times, out.ragged.rows, self.request.model.states)
+
+    def _solve(self, spec: Spec, batch: Batch, out: Result, budget: int) -> None:
+        if spec.saving is None:
+            width = 1 + spec.model.states * (METHODS[spec.method].degree + 1)
+            out.ragged = self._ragged(spec, batch, out, width, budget)
+        elif spec.saving.ragged:
+            out.ragged = self._ragged(spec, batch, out, self.request.width, budget)
+        else:
+            self._launch(spec, batch, out, saved=out.saved, capacity=out.saved.shape[1])
+        if spec.watch_stiffness:
+            # Starting again keeps the stiff kernel out of the hot loop, and unbuilt until needed.
+            codes = out.counts[:, CODE]
+            again = np.flatnonzero(codes > ReturnCode.Terminated)
+            again = again[codes[again] != ReturnCode.Unstable]
+            if again.size:
+                stiff = replace(spec, method=STIFF_DEFAULT, watch_stiffness=False)
+                redone = Result.empty(self.request, again.size, out.saved.shape[1])
+                self._solve(stiff, batch[again], redone, budget)
+                out.put(again, redone)
 
     def _spec(self, batch: Batch) -> Spec:
-        request = self.request
+        request, method = self.request, _method(self.request)
         model, options = request.model, request.options
-        scheduled = batch.stops.shape[1] > 0
-        method = _method(request)
+        watch = request.algorithm is None and method == "Tsit5" and options.adaptive
+        if isinstance(self.target, cuda.CUDATarget):
+            watch &= _live(request, STIFF_DEFAULT) * request.dtype.itemsize <= cuda.MOST_LIVE_BYTES
         return Spec(
-            model, model.key, request.dtype, method, options.adaptive, options.saving, scheduled
+            model=model,
+            model_key=model.key,
+            real=request.dtype,
+            method=method,
+            adaptive=options.adaptive,
+            saving=options.saving,
+            scheduled=batch.stops.shape[1] > 0,
+            events=request.events,
+            noise=request.noise,
+            watch_stiffness=watch and model.states <= MOST_STIFF_STATES,
         )
 
     def _program(self, spec: Spec) -> Program:
@@ -140,6 +182,9 @@ class BuiltinRunner:
             "grid_size": batch.grid.shape[1],
             "stops": batch.stops,
             "stops_size": batch.stops.shape[1],
+            "labels": batch.labels,
+            "numbers": batch.numbers,
+            "seed": options.seed,
             "reltol": options.reltol,
             "dt": options.dt,
             "dtmin": max(options.dtmin, float(limits.tiny)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bridge.engines.builtin.methods.base import Step
+from bridge.engines.interface import Event
 
 
 class Hook:
@@ -11,6 +12,12 @@ class Hook:
 
     def accepted(self, step: Step) -> None:
         """The lane still holds the start of the step."""
+
+    def before_effect(self, number: int, event: Event) -> None:
+        """A callback is about to fire."""
+
+    def after_effect(self, number: int, event: Event) -> None:
+        """It has fired."""
 
     def finish(self) -> None:
         """The lane holds its last good state, and its code."""

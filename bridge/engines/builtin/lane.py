@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from bridge.engines.builtin.language import I32, Buffer, Local, Scalar, Type, Value, Var, Vector
 from bridge.engines.builtin.lowering import LEAVES, GraphFunction, Source
@@ -30,10 +30,18 @@ class Lane:
         self._steady: list[tuple[GraphFunction, Local]] = []
         self.f = self.function("f", model.outputs["rhs"])
 
-    def function(self, name: str, roots: Sequence[Node], *, hoist: bool = True) -> LaneFunction:
+    def function(
+        self,
+        name: str,
+        roots: Sequence[Node],
+        *,
+        hoist: bool = True,
+        sparse: tuple[Iterable[int], int] | None = None,
+    ) -> LaneFunction:
         """Make `roots` callable. Do so before the kernel's main loop.
 
         With `hoist`, the parts that change only at a stop are computed by `refresh`, not per call.
+        `sparse` gives each root's place, and the size of the result, which is 0 elsewhere.
         """
         steady = _steady_parts(roots) if hoist else []
         kept = Local(f"{name}_steady", self.real, len(steady))
@@ -42,8 +50,9 @@ class Lane:
             self._steady.append((GraphFunction(f"{name}_setup", self.real, steady), kept))
         slots = zip(steady, nodes.variables("steady", len(steady)), strict=True)
         read = {node: nodes.as_bool(x) if node.kind == "bool" else x for node, x in slots}
-        graph = GraphFunction(name, self.real, nodes.substitute(roots, read))
-        return LaneFunction(self, graph, len(roots), kept)
+        places, size = sparse or (range(len(roots)), len(roots))
+        graph = GraphFunction(name, self.real, nodes.substitute(roots, read), list(places))
+        return LaneFunction(self, graph, size, kept)
 
     def sources(self) -> dict[str, Source]:
         return {"p": self.p, "data": self.data, "hold": self.hold, "direction": self.direction}
@@ -72,6 +81,8 @@ class LaneFunction:
         real = self.lane.real
         state = u if isinstance(u, Local) else Local.of("y", real, u)
         out = Local(self.graph.name + "_out", real, self.size)
+        if self.graph.size < self.size:
+            out.set(0)
         self.graph(out, {**self.lane.sources(), "steady": self.steady, "u": state, "t": t, **more})
         return out
 

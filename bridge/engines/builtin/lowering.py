@@ -39,7 +39,7 @@ class GraphFunction:
     def __init__(
         self, name: str, real: Type, roots: Sequence[Node], places: Sequence[int] | None = None
     ) -> None:
-        self.name, self.real = name, real
+        self.name, self.real, self.size = name, real, len(roots)
         self.targets: dict[Node, list[int]] = {}
         for root, place in zip(roots, places or range(len(roots)), strict=True):
             self.targets.setdefault(root, []).append(place)

@@ -25,7 +25,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.queue import Queue
-from bridge.engines.interface import Saving
+from bridge.engines.interface import Event, Saving
 
 
 class Rows:
@@ -83,11 +83,13 @@ class RaggedRows(Rows):
 
 
 class Saver(Hook):
-    def __init__(self, lane: Lane, saving: Saving, queue: Queue) -> None:
+    def __init__(self, lane: Lane, saving: Saving, queue: Queue, has_events: bool) -> None:
         self.lane, self.saving = lane, saving
         width = lane.size if saving.columns is None else len(saving.columns)
         self.rows = RaggedRows(lane, width, queue) if saving.ragged else Rows(lane, width)
         self.last = Var("last_saved", lane.real, 0)
+        # The end is saved as it was before any effect there.
+        self.arrived = Local.of("arrived", lane.real, lane.u) if has_events and saving.end else None
         if saving.grid:
             self.grid, self.times = Buffer("grid", lane.real, 2), argument("grid_size", I32)
             self.cursor, self.next = Var("cursor", I32, 0), Var("next_save", lane.real, 0)
@@ -121,6 +123,8 @@ class Saver(Hook):
         lane = self.lane
         self.rows.count.set(0)
         self.last.set(math.nan)
+        if self.arrived:
+            self.arrived.set(lane.u)
         if self.saving.grid:
             self.cursor.set(0)
             self.seek()
@@ -131,6 +135,8 @@ class Saver(Hook):
 
     def accepted(self, step: Step) -> None:
         lane = self.lane
+        if self.arrived:
+            self.arrived.set(step.u)
         if self.saving.grid:
             with when(lane.reached(step.t, self.next)):
                 interpolant = step.interpolant()
@@ -141,11 +147,19 @@ class Saver(Hook):
             with when(step.t.ne(lane.end)):
                 self.put_once(step.t, step.u)
 
+    def before_effect(self, number: int, event: Event) -> None:
+        if event.save_before:
+            self.put_once(self.lane.t, self.lane.u)
+
+    def after_effect(self, number: int, event: Event) -> None:
+        if event.save_after:
+            self.put(self.lane.t, self.lane.u)
+
     def finish(self) -> None:
         lane = self.lane
         if self.saving.end:
             with when(lane.code <= ReturnCode.Terminated):
-                (self.put_once if self.saving.ragged else self.put)(lane.t, lane.u)
+                (self.put_once if self.saving.ragged else self.put)(lane.t, self.arrived or lane.u)
         self.rows.close()
 
 
@@ -157,12 +171,19 @@ class DenseSaver(Hook):
         self.rows = RaggedRows(lane, 1 + lane.size * (degree + 1), queue)
 
     def start(self) -> None:
+        # A piece of no length, for the state before any effect at the start.
         self.rows.count.set(0)
+        self.put(self.lane.direction, [])
 
     def accepted(self, step: Step) -> None:
+        self.put(step.h, step.interpolant().terms)
+
+    def put(self, h: Scalar, terms: list[Local]) -> None:
         lane = self.lane
         row = Local("piece", lane.real, self.rows.width)
-        row[0] = step.h
-        for power, term in enumerate([lane.u, *step.interpolant().terms]):
+        if not terms:
+            row.set(0)
+        row[0] = h
+        for power, term in enumerate([lane.u, *terms]):
             row.set(term, 1 + power * lane.size, lane.size)
         self.rows.put(lane.t, row)

@@ -8,6 +8,7 @@ from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     I32,
     Buffer,
+    Value,
     Var,
     argument,
     each_lane,
@@ -15,6 +16,7 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
+from bridge.engines.interface import NO_EVENT
 
 
 class Stops:
@@ -25,6 +27,7 @@ class Stops:
         if scheduled:
             self.times, self.count = Buffer("stops", lane.real, 2), argument("stops_size", I32)
             self.cursor, self.next = Var("stop_cursor", I32, 0), Var("next_stop", lane.real, 0)
+            self.labels, self.event = Buffer("labels", I32, 3), Var("stop_event", I32, 0)
 
     def load(self) -> None:
         if self.scheduled:
@@ -36,13 +39,24 @@ class Stops:
             self.next.set(math.nan)
             with when(self.cursor < self.count):
                 self.next.set(self.times[self.lane.index, self.cursor])
+                self.event.set(self.labels[self.lane.index, self.cursor, 0])
 
-    def arrive(self) -> None:
-        """Pass the stops at the lane's time."""
+    def advance(self) -> None:
+        self.cursor.set(self.cursor + 1)
+        self.seek()
+
+    def is_due(self, event: int) -> Value:
+        return self.next.eq(self.lane.t) & self.event.eq(event)
+
+    def entry(self) -> Value:
+        """Which of its callback's times the next stop is."""
+        return self.labels[self.lane.index, self.cursor, 1].to(self.lane.real)
+
+    def pass_plain(self) -> None:
+        """Pass the stops at the lane's time that belong to no callback."""
         if self.scheduled:
-            with loop(lambda: self.next.eq(self.lane.t)):
-                self.cursor.set(self.cursor + 1)
-                self.seek()
+            with loop(lambda: self.is_due(NO_EVENT)):
+                self.advance()
 
     def choose(self) -> None:
         """Set the lane's next stop, and the time at which f reads its switches until then."""

@@ -2,11 +2,35 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bridge.engines.builtin.lane import Lane
-from bridge.engines.builtin.language import Local, Scalar, Value, Vector, elementwise, polynomial
+from bridge.engines.builtin.language import (
+    Local,
+    Scalar,
+    Value,
+    Vector,
+    elementwise,
+    muladd,
+    polynomial,
+    select,
+)
+
+Row = Sequence[float]
+
+
+def sums_to(row: Row, total: float) -> bool:
+    return abs(math.fsum(row) - total) <= 1e-14 * math.fsum(map(abs, row))
+
+
+def largest(estimates: Sequence[Vector]) -> Vector:
+    """In size, entry by entry. A NaN in any stays."""
+    first, *others = estimates
+    for other in others:
+        first = elementwise(lambda a, b: select((abs(a) > abs(b)) | a.ne(a), a, b), first, other)
+    return first
 
 
 @dataclass
@@ -14,11 +38,13 @@ class Trial:
     """One attempt at a step. Each function writes its code where it is called."""
 
     u: Local
-    error: Vector | None
+    error: Callable[[], Vector] | None
     # c1, c2, ... in u(t + theta h) = u(t) + c1 theta + c2 theta**2 + ...
     interpolant: Callable[[], Sequence[Vector]]
     # Keeps what the next step reuses.
     commit: Callable[[], None]
+    # An estimate of |h lambda| for the fastest mode.
+    stiffness: Callable[[], Value] | None = None
 
 
 class Method:
@@ -28,11 +54,18 @@ class Method:
     error_order: int  # the error estimate is O(h**error_order)
     evaluations: int  # of f, in each attempt
     degree: int  # of the interpolant
+    implicit = False
 
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
         self.slope = Local("slope", lane.real, lane.size)
         self.slope.set(0)
+        # Whether `slope`, which is f at the start of a step, is also du/dt there.
+        self.knows_slope = not {"mass", "noise"} & lane.model.outputs.keys()
+
+    def time(self, node: float, h: Value, t_new: Value) -> Value:
+        """Of a stage. t + h may round to beyond t_new, where f need not be defined."""
+        return t_new if node == 1 else muladd(node, h, self.lane.t)
 
     def restart(self) -> None:
         """At the start and after a jump, when nothing of the last step holds."""

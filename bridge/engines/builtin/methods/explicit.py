@@ -3,38 +3,49 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bridge.engines.builtin.language import Local, Value, Vector, combine, muladd
-from bridge.engines.builtin.methods.base import Method, Trial
-
-Row = Sequence[float]
+from bridge.engines.builtin.language import Local, Value, Vector, combine, constant
+from bridge.engines.builtin.methods.base import Method, Row, Trial, largest, sums_to
 
 
 @dataclass(frozen=True)
 class Tableau:
     """Row i of `a` makes stage i + 1 from those before it; stage 0 is f at the start.
 
-    The last row is the solution, so its stage is the next step's first. `error` weighs the stages
-    up to that one. `extra` rows make further stages that only the interpolant needs. Row k of
-    `dense` weighs all stages for theta**(k + 2); the term in theta is the first stage alone.
+    The last row is the solution, so its stage is the next step's first. Further stages are computed
+    only when they are needed: `checks` for the error, or `extra` for the interpolant.
+
+    Each row of `errors` weighs the stages for an estimate, and the largest counts. Row k of `dense`
+    weighs them for theta**(k + 2); the term in theta is the first stage alone.
     """
 
     a: Sequence[Row]
-    error: Row
+    errors: Sequence[Row]
     dense: Sequence[Row]
+    checks: Sequence[Row] = ()
     extra: Sequence[Row] = ()
 
     def __post_init__(self) -> None:
-        rows = [*self.a, *self.extra]
-        assert [len(row) for row in rows] == list(range(1, len(rows) + 1))
-        assert _sums_to(self.a[-1], 1) and _sums_to(self.error, 0)
-        assert all(len(row) == len(rows) + 1 and _sums_to(row, 0) for row in self.dense)
+        assert sums_to(self.a[-1], 1)
+        for further, weights in ((self.checks, self.errors), (self.extra, self.dense)):
+            rows = [*self.a, *further]
+            assert [len(row) for row in rows] == list(range(1, len(rows) + 1))
+            assert all(len(row) == len(rows) + 1 and sums_to(row, 0) for row in weights)
 
 
-def _sums_to(row: Row, total: float) -> bool:
-    return abs(math.fsum(row) - total) <= 1e-14 * math.fsum(map(abs, row))
+def hermite(b: Row, bump: Row | None = None) -> list[Row]:
+    """The `dense` rows of the cubic with the step's values and slopes at both ends.
+
+    `bump` weighs the stages for a further term in theta**2 (1 - theta)**2.
+    """
+    first, last = [1, *[0] * len(b)], [*[0] * len(b), 1]
+    columns = list(zip([*b, 0], first, last, bump or [0] * len(first), strict=True))
+    square = [3 * w - 2 * start - end + d for w, start, end, d in columns]
+    cube = [-2 * w + start + end - 2 * d for w, start, end, d in columns]
+    return [square, cube, bump] if bump else [square, cube]
 
 
 class ExplicitRungeKutta(Method):
@@ -45,25 +56,37 @@ class ExplicitRungeKutta(Method):
 
     def attempt(self, h: Value, t_new: Value) -> Trial:
         lane, tableau = self.lane, self.tableau
+        states: list[Local] = []
 
-        def add_stages(k: list[Local], rows: Sequence[Row]) -> list[Local]:
-            states = []
+        def with_stages(known: list[Local], rows: Sequence[Row]) -> list[Local]:
+            stages = list(known)
             for row in rows:
-                states.append(Local.of("y", lane.real, combine([h], [combine(row, k)], lane.u)))
-                # t + h may round to beyond t_new, where f need not be defined.
-                t = t_new if _sums_to(row, 1) else muladd(math.fsum(row), h, lane.t)
-                k.append(lane.f(states[-1], t))
-            return states
+                state = Local.of("y", lane.real, combine([h], [combine(row, stages)], lane.u))
+                node = 1 if sums_to(row, 1) else math.fsum(row)
+                stages.append(lane.f(state, self.time(node, h, t_new)))
+                states.append(state)
+            return stages
+
+        def further(rows: Sequence[Row]) -> list[Local]:
+            if rows:
+                lane.evaluations.set(lane.evaluations + len(rows))
+            return with_stages(k, rows)
+
+        def error() -> Vector:
+            stages = further(tableau.checks)
+            return largest([combine(row, stages) for row in tableau.errors]) * h
 
         def interpolant() -> list[Vector]:
-            stages = list(k)
-            if add_stages(stages, tableau.extra):
-                lane.evaluations.set(lane.evaluations + len(tableau.extra))
+            stages = further(tableau.extra)
             # Each row sums to zero, so it can weigh differences, which cancel far less.
             changes = [stage - stages[0] for stage in stages[1:]]
-            return [h * stages[0], *(h * combine(row[1:], changes) for row in tableau.dense)]
+            return [stages[0] * h, *(combine(row[1:], changes) * h for row in tableau.dense)]
 
-        k = [self.slope]
-        states = add_stages(k, tableau.a)
-        error = h * combine(tableau.error, k)
-        return Trial(states[-1], error, interpolant, lambda: self.slope.set(k[-1]))
+        def stiffness() -> Value:
+            """From the last two stages, if both are at the end (Hairer and Wanner, IV.2)."""
+            pairs = (k[-1], k[-2]), (states[len(k) - 2], states[len(k) - 3])
+            rise, run = (abs(a - b).reduce(operator.add, constant(0, h.type)) for a, b in pairs)
+            return abs(h) * rise / run
+
+        k = with_stages([self.slope], tableau.a)
+        return Trial(states[-1], error, interpolant, lambda: self.slope.set(k[-1]), stiffness)

@@ -1,0 +1,139 @@
+"""Callbacks: noticing them while stepping, and applying their effects in service."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from bridge.codes import ReturnCode
+from bridge.engines.builtin.constraints import Constraints
+from bridge.engines.builtin.control import Control, finite
+from bridge.engines.builtin.crossings import Crossings
+from bridge.engines.builtin.hooks import Hook
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import BOOL, Scalar, Value, Var, constant, loop, select, when
+from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.stops import Stops
+from bridge.engines.interface import Event, changed_parameters
+from bridge.graph import nodes
+
+
+class _Effect:
+    def __init__(self, lane: Lane, name: str) -> None:
+        self.lane = lane
+        outputs = lane.model.outputs[name]
+        self.changed = changed_parameters(lane.model, name)
+        roots = [*outputs[: lane.size], *self.changed.values(), outputs[-1]]
+        self.function = lane.function(name, roots, hoist=False)
+        self.may_terminate = outputs[-1] is not nodes.ZERO
+
+    def apply(self, entry: Scalar) -> None:
+        lane = self.lane
+        new = self.function(lane.u, lane.t, event_index=entry)
+        if self.may_terminate:
+            lane.code.set(select(new[new.size - 1].ne(0), ReturnCode.Terminated, lane.code))
+        sound = finite(new.part(0, lane.size))
+        lane.code.set(select(sound, lane.code, ReturnCode.Unstable))
+        with when(sound, skip=False):
+            lane.u.set(new)
+        for place, slot in enumerate(self.changed, lane.size):
+            lane.p[slot] = new[place]
+
+
+class Events:
+    """At one time, continuous callbacks fire first and then the others, each in the given order."""
+
+    def __init__(
+        self,
+        control: Control,
+        events: Sequence[Event],
+        stops: Stops,
+        constraints: Constraints,
+        hooks: Sequence[Hook],
+    ) -> None:
+        self.control, self.method, self.events, self.stops = control, control.method, events, stops
+        self.constraints, self.hooks = constraints, hooks
+        self.lane = lane = control.lane
+        outputs = lane.model.outputs
+        self.effects = {name: _Effect(lane, name) for name in outputs if name.startswith("effect")}
+        self.crossings = {
+            k: Crossings(lane, k, event)
+            for k, event in enumerate(events)
+            if event.kind == "continuous"
+        }
+        self.conditions = {
+            k: lane.function(f"condition{k}", outputs[f"condition{k}"], hoist=False)
+            for k, event in enumerate(events)
+            if event.kind == "discrete"
+        }
+        self.stepped, self.due = Var("stepped", BOOL, False), Var("due", BOOL, False)
+
+    def load(self) -> None:
+        for crossings in self.crossings.values():
+            crossings.load()
+            crossings.time.set(math.nan)
+        self.stepped.set(False)
+        self.due.set(False)
+
+    def shorten(self, step: Step) -> None:
+        """End the step at its first crossing, if it has one."""
+        if not self.crossings:
+            return
+        lane, curve = self.lane, step.interpolant(keep=True)
+        slope = self.method.slope if self.method.knows_slope else curve.slope(lane.t)
+        first = step.t
+        for crossings in self.crossings.values():
+            crossings.find(curve, slope, step.t)
+            first = select(lane.before(crossings.time, first), crossings.time, first)
+        for crossings in self.crossings.values():
+            crossings.keep_if_first(first)
+            self.due.set(self.due | crossings.time.eq(first))
+        with when(first.ne(step.t)):
+            step.u.set(curve(first))
+        step.t = first
+
+    def after_step(self) -> None:
+        if self.conditions:
+            self.stepped.set(True)
+        for number in self.conditions:
+            self.due.set(self.due | self.holds(number))
+
+    def holds(self, number: int) -> Value:
+        return self.conditions[number](self.lane.u, self.lane.t)[0].ne(0)
+
+    def fire(self) -> None:
+        lane, stops = self.lane, self.stops
+        none = constant(math.nan, lane.real)
+        for number, crossings in self.crossings.items():
+            event = self.events[number]
+            with when(crossings.time.eq(lane.t) & lane.code.eq(0)):
+                self.control.limit(4 * crossings.arrive(self.method.knows_slope))
+            with when(crossings.time.eq(lane.t) & lane.code.eq(0)):
+                if event.up and event.down and f"effect{number}_down" in self.effects:
+                    with when(crossings.side < 0):
+                        self.apply(number, none)
+                    with when(crossings.side > 0):
+                        self.apply(number, none, "_down")
+                else:
+                    self.apply(number, none, "" if event.up else "_down")
+            crossings.time.set(math.nan)
+        stops.pass_plain()
+        for number, event in enumerate(self.events):
+            if event.kind == "discrete":
+                with when(self.stepped & lane.code.eq(0) & self.holds(number)):
+                    self.apply(number, none)
+            elif event.kind == "preset" and stops.scheduled:
+                with loop(lambda: stops.is_due(number) & lane.code.eq(0)):  # noqa: B023
+                    self.apply(number, stops.entry())
+                    stops.advance()
+        self.stepped.set(False)
+        self.due.set(False)
+
+    def apply(self, number: int, entry: Scalar, suffix: str = "") -> None:
+        event = self.events[number]
+        for hook in self.hooks:
+            hook.before_effect(number, event)
+        self.effects[f"effect{number}{suffix}"].apply(entry)
+        self.constraints.meet()
+        for hook in self.hooks:
+            hook.after_effect(number, event)

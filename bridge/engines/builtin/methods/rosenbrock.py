@@ -1,0 +1,144 @@
+"""Rosenbrock methods for M u' = f, with derivatives taken from the graph.
+
+E. Hairer and G. Wanner, Solving Ordinary Differential Equations II, sections IV.7 and VI.4.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import (
+    Local,
+    Value,
+    Vector,
+    combine,
+    each,
+    elementwise,
+    muladd,
+    select,
+)
+from bridge.engines.builtin.linear import LU
+from bridge.engines.builtin.methods.base import Interpolant, Method, Row, Trial, largest
+from bridge.graph import derivatives, nodes
+
+
+class Rosenbrock(Method):
+    """What the family shares: one factorisation of W = M / (gamma h) - J for each attempt."""
+
+    implicit = True
+    probe: float  # where in a step the interpolant tends to be worst
+
+    def __init__(self, lane: Lane) -> None:
+        super().__init__(lane)
+        n, outputs = lane.size, lane.model.outputs
+        u, t = nodes.variables("u", n), nodes.variable("t")
+        rows = derivatives.jacobian(outputs["rhs"], [*u, t])
+        entries = {i * n + j: x for i, row in enumerate(rows) for j, x in row.items() if j < n}
+        self.jacobian = lane.function("jacobian", list(entries.values()), sparse=(entries, n * n))
+        rates = [row.get(n, nodes.ZERO) for row in rows]
+        self.rate = lane.function("rate", rates) if any(n in row for row in rows) else None
+        self.mass = self.mass_entries = None
+        if "mass" in outputs:
+            rows = derivatives.jacobian(outputs["mass"], u)
+            entries = {i * n + j: x for i, row in enumerate(rows) for j, x in row.items()}
+            self.mass = lane.function("mass", outputs["mass"])
+            self.mass_entries = lane.function("mass_entries", list(entries.values()))
+            self.mass_places = list(entries)
+
+    def times_mass(self, vector: Vector) -> Vector:
+        return self.mass(vector, self.lane.t) if self.mass else vector
+
+    def time_derivative(self) -> Vector | None:
+        lane = self.lane
+        if not self.rate:
+            return None
+        return Local.of("rate", lane.real, _finite(self.rate(lane.u, lane.t)))
+
+    def factor(self, gamma_h: Value) -> LU:
+        lane, n, shift = self.lane, self.lane.size, 1 / gamma_h
+        w = self.jacobian(lane.u, lane.t)
+        w.set(_finite(w) * -1.0)
+        if self.mass_entries:
+            entries = self.mass_entries(lane.u, lane.t)
+            for k, place in enumerate(self.mass_places):
+                w[place] = muladd(entries[k], shift, w[place])
+        else:
+            for i in each(n):
+                w[i * (n + 1)] += shift
+        return LU(w, n)
+
+    def solve(self, w: LU, side: Vector) -> Local:
+        return w.solve(Local.of("k", self.lane.real, side))
+
+    def trial(
+        self, w: LU, h: Value, u: Local, slope: Local, error: Vector, terms: Sequence[Vector]
+    ) -> Trial:
+        lane = self.lane
+
+        def checked_error() -> Vector:
+            # A stiff component snaps to its slow manifold at the end of any step, however long, so
+            # the embedded estimate says nothing of the values between. W turns the interpolant's
+            # defect into an estimate of those.
+            curve = Interpolant(lane, h, [Local.of("c", lane.real, term) for term in terms])
+            t = muladd(self.probe, h, lane.t)
+            defect = lane.f(curve(t), t) - self.times_mass(curve.slope(t))
+            lane.evaluations.set(lane.evaluations + 1)
+            # The next step needs a finite slope.
+            return elementwise(muladd, slope, 0, largest([error, self.solve(w, defect)]))
+
+        return Trial(u, checked_error, lambda: terms, lambda: self.slope.set(slope))
+
+
+def _finite(vector: Vector) -> Vector:
+    """An infinite derivative, as of sqrt at 0, would freeze its component and show no error."""
+    return elementwise(lambda x: select(x.finite(), x, 0), vector)
+
+
+@dataclass(frozen=True)
+class RodasTableau:
+    """A stiffly accurate method: W k[i] = f(u + a[i] k) + M c[i] k / h + h d[i] df/dt.
+
+    The last k corrects the last state, and is the error estimate. With s[j] = dense[j] k, the
+    interpolant is the chord plus theta (1 - theta) (s[0] + theta s[1] + ...).
+    """
+
+    a: Sequence[Row]
+    c: Sequence[Row]
+    times: Row
+    d: Row
+    dense: Sequence[Row]
+
+    def __post_init__(self) -> None:
+        stages = len(self.d)
+        assert list(map(len, self.a)) == list(map(len, self.c)) == list(range(1, stages))
+        assert {len(row) for row in [self.times, *self.dense]} == {stages}
+
+
+class Rodas(Rosenbrock):
+    tableau: RodasTableau
+
+    def __init_subclass__(cls) -> None:
+        cls.evaluations, cls.degree = len(cls.tableau.d), len(cls.tableau.dense) + 1
+
+    def attempt(self, h: Value, t_new: Value) -> Trial:
+        lane, tableau, inverse = self.lane, self.tableau, 1 / h
+        w, rate = self.factor(tableau.d[0] * h), self.time_derivative()
+
+        def stage(side: Vector, d: float) -> Local:
+            return self.solve(w, combine([h * d], [rate], side) if rate and d else side)
+
+        k = [stage(self.slope, tableau.d[0])]
+        for a, c, node, d in zip(
+            tableau.a, tableau.c, tableau.times[1:], tableau.d[1:], strict=True
+        ):
+            slope = lane.f(combine(a, k, lane.u), self.time(node, h, t_new))
+            k.append(stage(combine([inverse], [self.times_mass(combine(c, k))], slope), d))
+        change = Local.of("change", lane.real, combine([*tableau.a[-1], 1], k))
+        u = Local.of("y", lane.real, lane.u + change)
+        s = [Local.of("s", lane.real, combine(row, k)) for row in tableau.dense]
+        middle = [later - earlier for earlier, later in pairwise(s)]
+        terms = [change + s[0], *middle, s[-1] * -1.0]
+        return self.trial(w, h, u, lane.f(u, t_new), k[-1], terms)

@@ -1,0 +1,38 @@
+"""Roessler's method of strong order 3/2 for diagonal or scalar noise, with an error estimate.
+
+A. Roessler, "Runge-Kutta methods for the strong approximation of solutions of stochastic
+differential equations", SIAM Journal on Numerical Analysis 48 (2010), 922-952. The estimate is the
+distance to an embedded method of strong order 1.
+"""
+
+from __future__ import annotations
+
+from bridge.engines.builtin.language import Local, Value, combine, operation
+from bridge.engines.builtin.methods.base import Trial
+from bridge.engines.builtin.methods.stochastic import Stochastic
+
+
+class SRIW1(Stochastic):
+    evaluations, error_order = 2, 2
+    needs_area = True
+
+    def attempt(self, h: Value, t_new: Value) -> Trial:
+        lane, u, dw, variance = self.lane, self.lane.u, self.dw, self.variance
+        root, quarter = operation("sqrt", variance), self.time(1 / 4, h, t_new)
+        # The iterated Ito integrals, each scaled to the size of dw.
+        i10 = dw * 0.5 + self.area
+        i11 = (dw * dw - variance) * (0.5 / root)
+        i111 = (dw * dw - 3 * variance) * dw * (1 / (6 * variance))
+
+        f1, g1 = lane.f(u, lane.t), self.g(u, lane.t)
+        f2 = lane.f(combine([0.75 * h, 1.5], [f1, g1 * i10], u), self.time(3 / 4, h, t_new))
+        g2 = self.g(combine([h / 4, root / 2], [f1, g1], u), quarter)
+        g3 = self.g(combine([h, -root], [f1, g1], u), t_new)
+        g4 = self.g(combine([h / 4, -5 * root, 3 * root, root / 2], [f1, g1, g2, g3], u), quarter)
+
+        # As differences from g1, so that additive noise has no error at all.
+        d = [g2 - g1, g3 - g1, g4 - g1]
+        low = combine([4 / 3, 2 / 3, 0], d, g1) * dw + combine([4 / 3, -1 / 3, 0], d) * i11
+        high = combine([-4 / 3, -2 / 3, 0], d) * i10 + combine([5 / 3, -2 / 3, 1], d) * i111
+        fine, bend = Local.of("fine", lane.real, high), (f2 - f1) * (2 / 3 * h)
+        return self.trial(f1 * h + bend + low + fine, lambda: abs(bend) + abs(fine))

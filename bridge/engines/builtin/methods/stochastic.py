@@ -1,0 +1,46 @@
+"""What methods for Ito equations share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import Local, Var, Vector
+from bridge.engines.builtin.methods.base import Method, Trial
+from bridge.engines.interface import Noise
+
+
+class Stochastic(Method):
+    """Before each attempt, the step control puts that step's noise here."""
+
+    degree = 1
+    needs_area = False
+    any_noise = False  # whether it also takes non-diagonal noise
+
+    def __init__(self, lane: Lane, noise: Noise) -> None:
+        super().__init__(lane)
+        self.noise = noise
+        self.variance = Var("variance", lane.real, 1)
+        # The increments of the Wiener processes, then their space-time Levy areas.
+        self.draws = Local("draws", lane.real, noise.processes * (1 + self.needs_area))
+        self.draws.set(0)
+        if noise.kind != "general":
+            self.g = lane.function("g", lane.model.outputs["noise"])
+
+    def by_state(self, offset: int) -> Vector:
+        if self.noise.kind == "scalar":
+            return Vector(self.lane.size, lambda _: self.draws[offset])
+        return self.draws.part(offset, self.lane.size)
+
+    @property
+    def dw(self) -> Vector:
+        return self.by_state(0)
+
+    @property
+    def area(self) -> Vector:
+        return self.by_state(self.noise.processes)
+
+    def trial(self, change: Vector, error: Callable[[], Vector] | None = None) -> Trial:
+        lane = self.lane
+        u = Local.of("y", lane.real, lane.u + change)
+        return Trial(u, error, lambda: [u - lane.u], lambda: None)

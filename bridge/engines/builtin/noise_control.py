@@ -1,0 +1,170 @@
+"""Step control for SDEs, which also draws each step's noise."""
+
+from __future__ import annotations
+
+import math
+
+from bridge.engines.builtin.control import Fixed, Tolerant, rough_power
+from bridge.engines.builtin.language import (
+    I32,
+    Local,
+    Value,
+    Var,
+    Vector,
+    constant,
+    each,
+    each_lane,
+    elementwise,
+    loop,
+    maximum,
+    minimum,
+    muladd,
+    operation,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Trial
+from bridge.engines.builtin.methods.stochastic import Stochastic
+from bridge.engines.builtin.randomness import Normals
+
+DEEPEST = 29
+
+
+def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
+    """The increment has the variance of the step, and the area a twelfth of it."""
+    count, root = method.noise.processes, operation("sqrt", variance)
+    method.variance.set(variance)
+    method.draws.set(normals.part(0, count) * root, 0, count)
+    if method.needs_area:
+        method.draws.set(normals.part(count, count) * (root / math.sqrt(12)), count, count)
+
+
+class FixedNoise(Fixed):
+    """The noise of a step is fixed by its number."""
+
+    method: Stochastic
+
+    def __init__(self, method: Stochastic) -> None:
+        super().__init__(method)
+        self.normals, self.step = Normals(self.lane), Var("step", I32, 0)
+        # Variates come four at a time, which may do for several steps.
+        self.steps_per_draw = max(4 // method.draws.size, 1)
+        self.spare = Local("spare", self.lane.real, 4)
+        self.spare.set(0)
+
+    def load(self) -> None:
+        self.normals.load()
+        self.step.set(0)
+
+    def propose(self) -> Value:
+        t_new, size, zero = super().propose(), self.method.draws.size, constant(0, I32)
+        if self.steps_per_draw == 1:
+            normals = self.normals.draw(size, self.step, zero)
+        else:
+            with when((self.step & (self.steps_per_draw - 1)).eq(0)):
+                self.spare.set(self.normals.draw(4, self.step, zero))
+            normals = Local.of("normals", self.lane.real, self.spare)
+            self.spare.set(normals.part(size, 4 - size), 0, 4 - size)
+        _assign(self.method, normals, abs(t_new - self.lane.t))
+        self.step.set(self.step + 1)
+        return t_new
+
+
+class BrownianTree(Tolerant):
+    """Adaptive steps that halve the span between two stops, over and over.
+
+    To draw afresh after a rejection would favour small increments. Here the rejected increment is
+    split between the two halves, by its conditional law, and the second half waits on a stack. The
+    law is in J. Foster, T. Lyons and H. Oberhauser, "An optimal polynomial approximation of
+    Brownian motion" (2020). The path does not depend on the tolerance.
+    """
+
+    method: Stochastic
+
+    def __init__(self, method: Stochastic) -> None:
+        super().__init__(method)
+        real = self.lane.real
+        self.normals = Normals(self.lane)
+        self.origin, self.segment = Var("origin", real, 0), Var("segment", I32, 0)
+        # The step is interval number `place` of those that `level` halvings make.
+        self.level, self.place = Var("level", I32, 0), Var("place", I32, 0)
+        self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
+
+    def load(self) -> None:
+        super().load()
+        self.normals.load()
+        self.segment.set(0)
+
+    def restart(self) -> None:
+        lane = self.lane
+        self.origin.set(lane.t)
+        self.segment.set(self.segment + 1)
+        self.level.set(0)
+        self.place.set(0)
+        normals = self.normals.draw(self.method.draws.size, constant(0, I32), self.segment)
+        _assign(self.method, normals, abs(lane.stop - lane.t))
+
+    def divisible(self) -> Value:
+        return (self.level < DEEPEST) & (self.method.variance > 2 * self.shortest())
+
+    def split(self) -> None:
+        method, real = self.method, self.lane.real
+        count, size = method.noise.processes, method.draws.size
+        node = (constant(1, I32) << self.level) | self.place
+        normals, root = (
+            self.normals.draw(size, node, self.segment),
+            operation("sqrt", method.variance),
+        )
+        z, n = (
+            normals.part(0, count) * (root / 4),
+            normals.part(count, count) * (root / math.sqrt(48)),
+        )
+        w, area = method.draws.part(0, count), method.draws.part(count, count)
+        first, second = Local("first", real, size), Local("second", real, size)
+        for half, sign in ((first, 1.0), (second, -1.0)):
+            half.set(elementwise(muladd, area * 1.5 + z, sign, w * 0.5), 0, count)
+            half.set(elementwise(muladd, n, sign, area * 0.25 - z * 0.5), count, count)
+        method.draws.set(first)
+        method.variance.set(method.variance * 0.5)
+        self.level.set(self.level + 1)
+        self.place.set(self.place << 1)
+        top = self.level * size
+        with each_lane():
+            for k in each(size):
+                self.stack[top + k] = second[k]
+
+    def advance(self) -> None:
+        method = self.method
+        self.place.set(self.place + 1)
+        with loop(lambda: (self.place & 1).eq(0)):
+            self.place.set(self.place >> 1)
+            self.level.set(self.level - 1)
+            method.variance.set(method.variance * 2)
+        top, waiting = (
+            self.level * method.draws.size,
+            Local("waiting", self.lane.real, method.draws.size),
+        )
+        with each_lane():
+            for k in each(waiting.size):
+                waiting[k] = self.stack[top + k]
+        method.draws.set(waiting)
+
+    def propose(self) -> Value:
+        lane, width = self.lane, self.method.variance
+        with loop(lambda: (width > minimum(self.dt, self.dtmax)) & self.divisible()):
+            self.split()
+        t = muladd((self.place + 1).to(lane.real), lane.direction * width, self.origin)
+        last = (self.place + 1).eq(constant(1, I32) << self.level)
+        return select(last | lane.reached(t, lane.stop), lane.stop, t)
+
+    def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        error, width = self.error(trial), self.method.variance.get()
+        accepted = error <= 1
+        with when(~accepted & ~self.divisible()):
+            self.give_up(error)
+        factor = rough_power(minimum(error, 1e4), -0.5 / self.method.error_order)
+        self.dt.set(width * select(accepted, minimum(maximum(0.7 * factor, 1), 4), 0.7 * factor))
+        self.slack.set(select(accepted, 0, self.slack))
+        with when(accepted):
+            self.advance()
+        return accepted

@@ -1,0 +1,74 @@
+"""Counter-based normal variates: the seed, the trajectory's number and a counter fix each one.
+
+The generator is Philox4x32-10, from J. K. Salmon and others, "Parallel random numbers: as easy as
+1, 2, 3" (SC 2011).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import (
+    F32,
+    I32,
+    I64,
+    Buffer,
+    Local,
+    Scalar,
+    Value,
+    Var,
+    argument,
+    constant,
+    each,
+    muladd,
+    operation,
+)
+
+MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
+KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
+LOW = 2**32 - 1
+
+
+def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
+    """Four 32-bit words from four, under two keys held in 64 bits."""
+    a, b, c, d = counter
+    for done in range(10):
+        first, second = ((x.to(I64) & LOW) * m for x, m in zip((a, c), MULTIPLIERS, strict=True))
+        k0, k1 = ((k + done * step).to(I32) for k, step in zip(key, KEY_STEPS, strict=True))
+        a, b = (second >> 32).to(I32) ^ b ^ k0, second.to(I32)
+        c, d = (first >> 32).to(I32) ^ d ^ k1, first.to(I32)
+    return [a, b, c, d]
+
+
+class Normals:
+    def __init__(self, lane: Lane) -> None:
+        self.lane = lane
+        self.seed, self.numbers = argument("seed", I64), Buffer("numbers", I64, 1)
+        self.low, self.high = Var("number_low", I32, 0), Var("number_high", I32, 0)
+
+    def load(self) -> None:
+        number = self.numbers[self.lane.index]
+        self.low.set(number.to(I32))
+        self.high.set((number >> 32).to(I32))
+
+    def draw(self, count: int, first: Scalar, second: Scalar) -> Local:
+        """At least `count` variates for a pair of counters."""
+        blocks = math.ceil(count / 4)
+        out = Local("normals", self.lane.real, 4 * blocks)
+        for block in each(blocks, unroll=1):
+            self._block(out, block, [first.get(), second.get(), self.low.get(), self.high.get()])
+        return out
+
+    def _block(self, out: Local, block: Any, counter: list[Value]) -> None:
+        key = self.seed & LOW, (self.seed >> 32) + constant(block, I32).to(I64)
+        words = philox(counter, key)
+        # Box and Muller, in Float32 for both precisions: one seed is one path, out to 6.6 sigma.
+        for pair in (0, 2):
+            uniform = muladd((words[pair] >> 1).to(F32), 2.0**-31, 2.0**-32)
+            radius = operation("sqrt", abs(2 * operation("log", uniform)))
+            angle = words[pair + 1].to(F32) * (math.pi * 2.0**-31)
+            for offset, wave in enumerate(("cos", "sin")):
+                out[4 * block + (pair + offset)] = (radius * operation(wave, angle)).to(out.type)

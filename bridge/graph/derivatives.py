@@ -1,0 +1,137 @@
+"""Forward derivatives of the graph. They are sparse: what is zero by structure is never built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from bridge.graph import nodes
+from bridge.graph.nodes import ZERO, Node, apply
+from bridge.graph.ops import OPS
+
+Tangent = dict[int, Node]  # by direction; a missing one is zero
+
+# These have infinite slopes at ordinary points, as sqrt does at 0. A tangent that is zero at run
+# time, as behind a clamp, must stay zero there and not become NaN.
+STEEP = {"sqrt", "cbrt", "pow", "log", "log2", "log10", "asin", "acos", "acosh", "hypot", "atan2"}
+MOST_TERMS_UNROLLED = 4
+
+
+def tangents(roots: Sequence[Node], seeds: Mapping[Node, Tangent]) -> list[Tangent]:
+    """The derivatives of the roots, given those of some inputs."""
+    scalars: dict[Node, Tangent] = {}
+    arrays: dict[Node, list[Tangent]] = {}
+    for node in nodes.ordered(roots):
+        if node.kind == "array":
+            arrays[node] = _of_array(node, scalars, arrays, seeds)
+        elif node.op == "item":
+            scalars[node] = arrays[node.args[0]][node.attr]
+        elif node.op == "load":
+            whole = _packed(arrays[node.args[0]])
+            scalars[node] = {d: nodes.load(array, node.args[1]) for d, array in whole.items()}
+        elif node.op in OPS:
+            scalars[node] = _of_operation(node, [scalars[arg] for arg in node.args])
+        else:
+            scalars[node] = seeds.get(node, {})
+    return [scalars[root] for root in roots]
+
+
+def jacobian(roots: Sequence[Node], inputs: Sequence[Node]) -> list[Tangent]:
+    """A row for each root, by the position of each input."""
+    return tangents(roots, {node: {k: nodes.ONE} for k, node in enumerate(inputs)})
+
+
+def along(roots: Sequence[Node], rates: Mapping[Node, Node]) -> list[Node]:
+    """The rate of each root, as the inputs change at the given rates."""
+    found = tangents(roots, {node: {0: rate} for node, rate in rates.items()})
+    return [tangent.get(0, ZERO) for tangent in found]
+
+
+def _add(total: Tangent, direction: int, term: Node) -> None:
+    total[direction] = total[direction] + term if direction in total else term
+
+
+def _of_operation(node: Node, given: list[Tangent]) -> Tangent:
+    if node.op == "select":
+        _, a, b = given
+        return {d: apply("select", node.args[0], a.get(d, ZERO), b.get(d, ZERO)) for d in a | b}
+    rule = OPS[node.op].partials
+    total: Tangent = {}
+    if rule is None or not any(given):
+        return total
+    for partial, tangent in zip(rule(apply, node, *node.args), given, strict=True):
+        for direction, rate in tangent.items() if partial != 0 else ():
+            term = -rate if partial == -1 else partial * rate
+            if node.op in STEEP:
+                term = apply("select", apply("eq", rate, 0), 0, term)
+            _add(total, direction, term)
+    return total
+
+
+def _by_direction(entries: Iterable[Tangent]) -> dict[int, dict[int, Node]]:
+    found: dict[int, dict[int, Node]] = {}
+    for place, tangent in enumerate(entries):
+        for direction, rate in tangent.items():
+            found.setdefault(direction, {})[place] = rate
+    return found
+
+
+def _dense(sparse: Mapping[int, Node], size: int) -> Node:
+    return nodes.pack(sparse.get(place, ZERO) for place in range(size))
+
+
+def _packed(entries: Sequence[Tangent]) -> dict[int, Node]:
+    return {d: _dense(sparse, len(entries)) for d, sparse in _by_direction(entries).items()}
+
+
+def _of_array(
+    node: Node,
+    scalars: Mapping[Node, Tangent],
+    arrays: Mapping[Node, list[Tangent]],
+    seeds: Mapping[Node, Tangent],
+) -> list[Tangent]:
+    if node.op == "pack":
+        return [scalars[arg] for arg in node.args]
+    if node.op == "span" and any(seed.attr[0] == node.attr[0] for seed in seeds):
+        return [seeds.get(entry, {}) for entry in nodes.items(node)]
+    if node.op in ("span", "table"):
+        return [{}] * node.size
+    a, b = node.args
+    if node.op == "matmul":
+        return _of_product(a, b, arrays[a], arrays[b], *node.attr)
+    # From a x = b, it follows that a dx = db - da x. One solve serves all directions.
+    n, columns = node.attr
+    shift = _of_product(a, node, arrays[a], [], n, n, columns)
+    directions = list(_by_direction([*arrays[b], *shift]))
+    if not directions:
+        return [{}] * node.size
+    pairs = zip(arrays[b], shift, strict=True)
+    sides = [x.get(d, ZERO) - y.get(d, ZERO) for x, y in pairs for d in directions]
+    solved = iter(nodes.items(nodes.solve(a, nodes.pack(sides), n, columns * len(directions))))
+    return [{d: next(solved) for d in directions} for _ in range(node.size)]
+
+
+def _of_product(
+    a: Node, b: Node, da: Sequence[Tangent], db: Sequence[Tangent], m: int, k: int, n: int
+) -> list[Tangent]:
+    out: list[Tangent] = [{} for _ in range(m * n)]
+    for left, entries in ((True, da), (False, db)):
+        for direction, sparse in _by_direction(entries).items():
+            if len(sparse) > MOST_TERMS_UNROLLED:
+                rates = _dense(sparse, len(entries))
+                product = nodes.matmul(*((rates, b) if left else (a, rates)), m, k, n)
+                terms = list(enumerate(nodes.items(product)))
+            elif left:
+                terms = [
+                    (place // k * n + j, rate * nodes.item(b, place % k * n + j))
+                    for place, rate in sparse.items()
+                    for j in range(n)
+                ]
+            else:
+                terms = [
+                    (i * n + place % n, nodes.item(a, i * k + place // n) * rate)
+                    for place, rate in sparse.items()
+                    for i in range(m)
+                ]
+            for place, term in terms:
+                _add(out[place], direction, term)
+    return out

@@ -1,0 +1,127 @@
+"""Callbacks as outputs of the Model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from bridge.engines.interface import Event
+from bridge.errors import BridgeTypeError, BridgeValueError
+from bridge.graph import nodes
+from bridge.graph.model import Model
+from bridge.graph.nodes import Node
+from bridge.problems.callbacks import (
+    Callback,
+    ContinuousCallback,
+    DiscreteCallback,
+    Integrator,
+    PresetTimeCallback,
+)
+from bridge.solving.typed import Typed
+from bridge.structure import parameter_structure
+from bridge.tracing import Input, Traced, trace
+
+NAN = nodes.const(np.nan)
+
+
+def event_of(callback: Callback, every_step: bool) -> Event:
+    before, after = callback.save_positions or (every_step, every_step)
+    if isinstance(callback, ContinuousCallback):
+        up, down = callback.affect_b is not None, callback.affect_neg_b is not None
+        return Event("continuous", before, after, up, down)
+    return Event("discrete" if isinstance(callback, DiscreteCallback) else "preset", before, after)
+
+
+def with_callbacks(base: Typed, callbacks: Sequence[Callback], silent: Sequence[int] = ()) -> Model:
+    """`silent` lists the preset callbacks that have no times, and so no entry to look up."""
+    if not callbacks:
+        return base.model
+    tracer = _Tracer(base)
+    outputs: dict[str, Sequence[Node]] = {}
+    for k, callback in enumerate(callbacks):
+        if isinstance(callback, ContinuousCallback):
+            outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=True)
+            if callback.affect_b is not None:
+                outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
+            if callback.affect_neg_b not in (None, callback.affect_b):
+                outputs[f"effect{k}_down"] = tracer.effect(callback.affect_neg_b)
+        elif isinstance(callback, DiscreteCallback):
+            outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
+            outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
+        elif isinstance(callback, PresetTimeCallback):
+            affect = (lambda integrator: None) if k in silent else callback.affect_b
+            outputs[f"effect{k}"] = tracer.effect(affect, preset=True)
+    model = base.model.extended(outputs, tracer.frozen)
+    for slot in tracer.changed & model.frozen.keys():
+        raise BridgeValueError(
+            f"An effect changes {base.parameters.names[slot]}, which the model uses as a count, an "
+            "index or a setting. It must stay the same throughout a solve."
+        )
+    return model
+
+
+class _Tracer:
+    def __init__(self, base: Typed) -> None:
+        self.base = base
+        self.frozen: dict[int, float] = {}
+        self.changed: set[int] = set()
+
+    def trace(self, call: Callable[..., Any], label: str, *more: Input, **options: Any) -> Traced:
+        traced = trace(call, [*self.base.inputs(), *more], label, **options)
+        self.frozen.update(traced.frozen)
+        return traced
+
+    def condition(self, condition: Callable[..., Any], *, continuous: bool) -> Sequence[Node]:
+        def call(u: Any, p: Any, t: Any) -> Any:
+            return condition(u, t, Integrator(u, p, t))
+
+        traced = self.trace(call, "condition", origin=condition)
+        if len(traced.nodes) != 1:
+            raise BridgeValueError(
+                f"A condition must return one number; got shape {traced.structure.shape}. "
+                "Give each its own callback, in a CallbackSet."
+            )
+        (node,) = traced.nodes
+        if continuous and node.op == "select" and set(node.args[1:]) == {nodes.ZERO, nodes.ONE}:
+            raise BridgeTypeError(
+                "A ContinuousCallback's condition must return a number that crosses zero, like "
+                "u[0] - 1; got True or False. For that, use a DiscreteCallback."
+            )
+        return traced.nodes
+
+    def effect(self, affect: Any, *, preset: bool = False) -> Sequence[Node]:
+        def call(u: Any, p: Any, t: Any, *entry: Any) -> Any:
+            integrator = Integrator(u, p, t)
+            if entry:
+                integrator.event_index = entry[0]
+            affect(integrator)
+            return SimpleNamespace(
+                u=integrator.u, p=integrator.p, t=integrator.t, terminated=integrator.terminated
+            )
+
+        base = self.base
+        u, p = base.state.unflatten(base.u0), base.parameters.unflatten(base.p)
+        like = parameter_structure(SimpleNamespace(u=u, p=p, t=0.0, terminated=0.0), "integrator")
+        entry = [Input("event_index", parameter_structure(0), np.zeros(1), span=(0, 0))] * preset
+        *new, t, terminated = self.trace(
+            call, "affect_b", *entry, like=like, origin=affect, pure=True
+        ).nodes
+
+        def unguarded(node: Node) -> Node:
+            """Where an effect raises, all its results are NaN. It is enough that the state is."""
+            if node.op == t.op == "select" and node.args[0] is t.args[0] and NAN in t.args:
+                return node.args[3 - t.args.index(NAN)]
+            return node
+
+        if unguarded(t) is not nodes.variable("t"):
+            raise BridgeValueError("An effect may change integrator.u and integrator.p, but not t.")
+        for slot, node in enumerate(map(unguarded, new[base.state.size :])):
+            old = nodes.variable("p", slot)
+            if node is old or (slot in self.frozen and node is nodes.const(self.frozen[slot])):
+                new[base.state.size + slot] = old
+            else:
+                self.changed.add(slot)
+        return [*new, unguarded(terminated)]

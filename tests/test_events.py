@@ -1,0 +1,244 @@
+"""Callbacks."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import TIGHT, decay_problem
+
+from bridge import de
+
+G = 9.81
+
+
+def fall(u, p, t):
+    return [u[1], -G]
+
+
+def bounce(integrator):
+    integrator.u[1] *= -integrator.p
+
+
+def ball(end, restitution=0.8, floor=0.0):
+    callback = de.ContinuousCallback(lambda u, t, integrator: u[0] - floor, bounce)
+    return de.ODEProblem(fall, [floor + 10, 0.0], end, restitution, callback=callback)
+
+
+def event_times(sol):
+    return sol.t[1:][np.diff(sol.t) == 0]
+
+
+def count(integrator):
+    integrator.u[-1] += 1
+
+
+@pytest.mark.parametrize("method", [de.Tsit5(), de.Vern7(), de.Rodas5P()], ids=str)
+@pytest.mark.parametrize("options", [{}, {"adaptive": False, "dt": 0.7}])
+def test_impact_times_of_a_bouncing_ball(device, method, options):
+    sol = de.solve(ball(11), method, **options)
+    impacts = np.sqrt(20 / G) * (2 * np.cumsum(0.8 ** np.arange(30)) - 1)
+    assert_allclose(event_times(sol), impacts[impacts < 11], rtol=1e-10)
+    assert sol(np.linspace(0, 11, 999))[:, 0].min() > -1e-9
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+@pytest.mark.parametrize("floor", [0.0, 1.0])
+@pytest.mark.parametrize("options", [{}, {"adaptive": False, "dt": 2.0}])
+@pytest.mark.parametrize("method", [de.Tsit5(), de.Rodas5P()], ids=str)
+def test_a_ball_that_bounces_infinitely_often_ends_with_a_code(jit, floor, method, options):
+    restitution = np.array([0, 0.01, 0.3, 0.8, 0.95])
+    ensemble = de.EnsembleProblem(jit(ball(100, floor=floor)), p=restitution)
+    with pytest.warns(de.SolveWarning, match="5 of 5"):
+        sol = de.solve(ensemble, method, maxiters=5000, **options)
+    rest = np.sqrt(20 / G) * (1 + restitution) / (1 - restitution)
+    assert (sol.t_final > 0.99 * rest).all() and (abs(sol.final[:, 0] - floor) < 1e-4).all()
+    if jit is de.jit:
+        assert_allclose(sol.t_final, rest, rtol=1e-3)
+
+
+def test_a_ball_that_starts_on_the_floor():
+    sol = de.solve(de.remake(ball(2.5), u0=[0, G]))
+    assert_allclose(event_times(sol), [2])
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_two_crossings_within_one_step(device, jit):
+    # One step spans the whole flight, and the ball is above the line only for a moment.
+    crossing = de.ContinuousCallback(lambda u, t, integrator: u[0] - integrator.p, count)
+    prob = jit(de.ODEProblem(lambda u, p, t: [u[1], -2, 0], [0, 2, 0], 2.9, 0.5))
+    heights = [0.5, 0.99, 0.99999, 1.00001]
+    sol = de.solve(de.EnsembleProblem(prob, p=heights), callback=crossing, dt=2.9)
+    assert sol.final[:, 2].tolist() == [2, 2, 2, 0]
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+@pytest.mark.parametrize("tspan", [(0.01, 20), (20, 0.01)])
+def test_a_condition_that_is_faster_than_the_state(jit, tspan):
+    crossing = de.ContinuousCallback(lambda u, t, integrator: np.sin(integrator.p * t) - 0.9, count)
+    prob = jit(de.ODEProblem(lambda u, p, t: [0], [0], tspan, 1.0))
+    rates = np.linspace(1, 50, 40)
+    sol = de.solve(de.EnsembleProblem(prob, p=rates), callback=crossing)
+    signs = np.sin(rates[:, None] * np.linspace(0.01, 20, 100_000)) > 0.9
+    assert_array_equal(sol.final[:, 0], np.diff(signs).sum(axis=1))
+
+
+def test_each_direction_has_its_own_effect(device):
+    def ten(integrator):
+        integrator.u[2] += 10
+
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -u[0], 0], [1, 0, 0], 5 * np.pi)
+    for effects, total in (
+        ((count,), 5),
+        ((count, None), 2),
+        ((None, ten), 30),
+        ((count, ten), 32),
+    ):
+        callback = de.ContinuousCallback(lambda u, t, integrator: u[0], *effects)
+        assert de.solve(prob, callback=callback).final[2] == total
+
+
+def test_crossings_at_the_same_time_both_fire():
+    callbacks = [de.ContinuousCallback(lambda u, t, integrator: t - 1, count) for _ in range(2)]
+    sol = de.solve(de.ODEProblem(lambda u, p, t: [0], [0], 3), callback=de.CallbackSet(*callbacks))
+    assert sol.final[0] == 2 and set(event_times(sol)) == {1}
+
+
+def test_terminate(device):
+    half = de.ContinuousCallback(lambda u, t, integrator: u[0] - 0.5, de.terminate_b)
+    rates = np.array([0.1, 1, 2])
+    ensemble = de.EnsembleProblem(decay_problem(), p=rates)
+    ends, grid = (de.solve(ensemble, callback=half, saveat=x, **TIGHT) for x in (None, 0.25))
+    assert ends.retcodes.tolist() == [de.ReturnCode.Success, *[de.ReturnCode.Terminated] * 2]
+    assert ends.success.all()
+    assert_allclose(ends.t[:, 1], np.minimum(np.log(2) / rates, 1))
+    assert_allclose(ends.array[1:, 1], 0.5)
+    assert grid.lengths.tolist() == [5, 3, 2] and np.isnan(grid.array[2, 2:]).all()
+    assert_array_equal(grid.t_final, ends.t_final)
+    endless = de.solve(decay_problem((0, np.inf)), callback=half, **TIGHT)
+    assert_allclose(endless.t[-1], np.log(2))
+
+
+def test_an_effect_changes_p_under_a_condition(device):
+    def switch(integrator):
+        if integrator.p["heating"] > 0:
+            integrator.p["heating"] = -1.0
+        else:
+            de.terminate_b(integrator)
+
+    def thermostat(u, t, integrator):
+        return u - (2 if integrator.p["heating"] > 0 else -3)
+
+    prob = de.ODEProblem(lambda u, p, t: 2 * p["heating"], 0.0, 100, {"heating": 1.0})
+    sol = de.solve(prob, callback=de.ContinuousCallback(thermostat, switch))
+    assert_allclose(sol.t_final, 3.5)
+    assert prob.p == sol.p == {"heating": 1.0}
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_a_discrete_callback_at_tstops(device, jit):
+    doses = [0.3, 0.7]
+    callback = de.DiscreteCallback(lambda u, t, integrator: t in doses, count)
+    sol = de.solve(jit(decay_problem()), callback=callback, tstops=doses, reltol=1e-6)
+    assert_allclose(sol.final, np.exp([-1, -0.7, -0.3]).sum(), rtol=1e-5)
+    assert_allclose(event_times(sol), doses, rtol=1e-7)
+
+
+@pytest.mark.parametrize("options", [TIGHT, {"adaptive": False, "dt": 0.03}])
+def test_preset_times_fire_each_once_even_when_equal_or_at_the_ends(device, options):
+    times, amounts = np.array([0.5, 1, 0, 0.5, 7]), np.array([1.0, 2, 4, 8, 16])
+
+    def dose(integrator):
+        integrator.u[0] += amounts[integrator.event_index]
+
+    callback = de.PresetTimeCallback(times, dose)
+    sol = de.solve(decay_problem(), callback=callback, saveat=0.5, **options)
+    before = [1, 5 * np.exp(-0.5), 5 * np.exp(-1) + 9 * np.exp(-0.5)]
+    assert_allclose(sol.u[:, 0], before, rtol=1e-8)
+    assert_allclose(sol([0, 0.5, 1])[:, 0], before, rtol=1e-8)
+    assert_allclose(sol.final, before[-1] + 2, rtol=1e-8)
+    ends = de.solve(decay_problem(), callback=callback, save_everystep=False, **options)
+    assert_array_equal(ends.u, sol.u[::2])
+
+
+def test_save_positions():
+    prob = de.ODEProblem(lambda u, p, t: [0], [0], 1)
+
+    def rows(positions, **options):
+        callback = de.PresetTimeCallback([0.5, 0.7], count, save_positions=positions)
+        sol = de.solve(prob, callback=callback, **options)
+        return list(zip(sol.t.tolist(), sol.u[:, 0].tolist(), strict=True))
+
+    assert rows(None, saveat=0.5) == [(0, 0), (0.5, 0), (1, 2)]
+    assert rows((True, True), saveat=0.5) == [
+        (0, 0),
+        (0.5, 0),
+        (0.5, 1),
+        (0.7, 1),
+        (0.7, 2),
+        (1, 2),
+    ]
+    assert rows((False, True), save_everystep=False) == [(0, 0), (0.5, 1), (0.7, 2), (1, 2)]
+
+
+def test_callbacks_at_one_time_fire_in_the_given_order():
+    def double(integrator):
+        integrator.u = 2 * integrator.u
+
+    prob = de.ODEProblem(lambda u, p, t: [0], [1], 2)
+    preset, discrete = (
+        de.PresetTimeCallback(1, count),
+        de.DiscreteCallback(lambda u, t, i: t == 1, double),
+    )
+    assert de.solve(prob, callback=de.CallbackSet(preset, discrete)).final == 4
+    assert de.solve(prob, callback=de.CallbackSet(discrete, preset)).final == 3
+
+
+def test_an_effect_on_a_dae_is_followed_by_its_constraint():
+    f = de.ODEFunction(lambda u, p, t: [2 * u[1] - u[0], -u[1]], mass_matrix=np.diag([0, 1]))
+    sol = de.solve(de.ODEProblem(f, [2, 1], 2), callback=de.PresetTimeCallback([1], count), **TIGHT)
+    assert_allclose(sol.u[:, 0], 2 * sol.u[:, 1], rtol=1e-8)
+    assert_allclose(sol.final[1], np.exp(-2) + np.exp(-1), rtol=1e-8)
+
+
+def test_first_passage_of_an_sde():
+    prob = de.SDEProblem(lambda u, p, t: 1.0, lambda u, p, t: 0.3, 0.0, 100)
+    arrive = de.ContinuousCallback(lambda u, t, integrator: u - 2, de.terminate_b)
+    sol = de.solve(
+        de.EnsembleProblem(prob),
+        trajectories=2000,
+        callback=arrive,
+        dtmax=0.002,
+        seed=0,
+        save_everystep=False,
+    )
+    assert_allclose([sol.t_final.mean(), sol.t_final.var()], [2, 2 * 0.3**2], atol=0.04)
+
+
+def test_an_effect_that_gives_nan_fails():
+    def spoil(integrator):
+        integrator.u[0] = np.log(-integrator.u[0])
+
+    with pytest.warns(de.SolveWarning, match="Unstable"):
+        de.solve(decay_problem(), callback=de.PresetTimeCallback([1], spoil))
+
+
+def _logs(integrator, log=[]):  # noqa: B006
+    log.append(integrator.t)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: de.PresetTimeCallback([0.5], _logs), "outside its arguments"),
+        (lambda: de.PresetTimeCallback([0.5], lambda i: setattr(i, "t", 0.0)), "but not t"),
+        (lambda: de.PresetTimeCallback([0.5], lambda i: setattr(i, "u", [1, 2])), r"integrator\.u"),
+        (lambda: de.PresetTimeCallback([np.nan], count), "finite times"),
+        (lambda: de.ContinuousCallback(lambda u, t, i: u[0] < 0.5, count), "DiscreteCallback"),
+        (lambda: de.ContinuousCallback(lambda u, t, i: [u[0], t], count), "one number"),
+        (lambda: de.ContinuousCallback(fall, count, interp_points=3), "interp_points"),
+        (lambda: de.DiscreteCallback(fall, None), "affect_b must be a function"),
+        (lambda: count, "callback must be"),
+    ],
+)
+def test_bad_input(make, message):
+    with pytest.raises(de.BridgeError, match=message):
+        de.solve(decay_problem(), callback=make())

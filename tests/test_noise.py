@@ -1,0 +1,161 @@
+"""SDEs: orders, moments, and which paths are drawn. Every statistical test has a fixed seed."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+from bridge import de
+
+MU, SIGMA = 0.8, 0.7
+SCALAR = de.WienerProcess(0.0, 0.0, 0.0)
+GBM = de.SDEProblem(lambda u, p, t: p[0] * u, lambda u, p, t: p[1] * u, 1.0, (0, 1), [MU, SIGMA])
+# The second entry is the Wiener process itself, which gives the first in closed form.
+GBM_WITH_W = de.SDEProblem(
+    lambda u, p, t: [MU * u[0], 0], lambda u, p, t: [SIGMA * u[0], 1], [1, 0], 1, noise=SCALAR
+)
+
+
+def paths(prob, method=None, count=20_000, **options):
+    options = {"seed": 1, "save_everystep": False, **options}
+    return de.solve(de.EnsembleProblem(prob), method, trajectories=count, **options)
+
+
+def strong_error(sol):
+    exact = np.exp(MU - SIGMA**2 / 2 + SIGMA * sol.final[:, 1])
+    return abs(sol.final[:, 0] - exact).mean()
+
+
+def assert_mean(samples, expected):
+    error = samples.std(axis=0) / np.sqrt(len(samples))
+    assert (abs(samples.mean(axis=0) - expected) <= 4 * error + 1e-12).all()
+
+
+@pytest.mark.parametrize(
+    ("method", "order"), [(de.EM(), 0.5), (de.SIEA(), 1), (de.SRIW1(), 1.5)], ids=str
+)
+def test_strong_order(device, method, order):
+    errors = [
+        strong_error(paths(GBM_WITH_W, method, 3000, adaptive=False, dt=dt))
+        for dt in (1 / 32, 1 / 512)
+    ]
+    assert abs(np.log2(errors[0] / errors[1]) / 4 - order) < 0.12
+
+
+@pytest.mark.parametrize(
+    ("method", "order"), [(de.EM(), 1), (de.SIEA(), 2), (de.SRIW1(), 2)], ids=str
+)
+def test_weak_order(method, order):
+    # Against the exact solution on the same path, which takes most of the variance out.
+    def bias(dt):
+        final = paths(GBM_WITH_W, method, 1_000_000, adaptive=False, dt=dt).final
+        return abs((final[:, 0] - np.exp(MU - SIGMA**2 / 2 + SIGMA * final[:, 1])).mean())
+
+    assert abs(np.log2(bias(1 / 4) / bias(1 / 8)) - order) < 0.3
+
+
+def test_adaptive_steps_converge_on_one_path(device):
+    loose, tight = (paths(GBM_WITH_W, count=300, reltol=x, abstol=x) for x in (1e-2, 1e-5))
+    assert tight.stats.nreject.sum() > 0
+    assert_allclose(loose.final[:, 1], tight.final[:, 1], atol=1e-12)
+    assert strong_error(tight) < 1e-4 and strong_error(tight) < strong_error(loose) / 100
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_geometric_brownian_motion_with_no_settings(device, jit):
+    sol = paths(jit(GBM), count=5000, saveat=0.25)
+    logs = np.log(sol.array[:, 1:].astype(float))
+    assert_mean(sol.array.astype(float), np.exp(MU * sol.t))
+    assert_mean((logs - (MU - SIGMA**2 / 2) * sol.t[1:]) ** 2, SIGMA**2 * sol.t[1:])
+
+
+@pytest.mark.parametrize("options", [{}, {"alg": de.EM(), "dt": 0.4}], ids=["adaptive", "fixed"])
+def test_saves_between_steps_have_the_full_variance(options):
+    brownian = de.SDEProblem(lambda u, p, t: 0 * u, lambda u, p, t: [1, 1, 1], np.zeros(3), 1)
+    method = options.get("alg")
+    sol = paths(brownian, method, saveat=0.25, dt=options.get("dt"))
+    increments = np.diff(sol.array, axis=1).reshape(len(sol), -1) / 0.5
+    assert_allclose(np.cov(increments.T), np.eye(12), atol=0.04)
+    assert stats.kstest(increments.ravel(), "norm").pvalue > 0.01
+    assert abs(np.corrcoef(increments[1:, 0], increments[:-1, 0])[0, 1]) < 0.03
+
+
+@pytest.mark.parametrize("tolerance", [1e-1, 1e-3])
+def test_the_integral_of_brownian_motion(tolerance):
+    # Its variance is t**3 / 3 only if the Levy areas have the right law, after splits too.
+    prob = de.SDEProblem(lambda u, p, t: [0, u[0]], lambda u, p, t: [1, 0], [0, 0], 2)
+    w, integral = paths(prob, abstol=tolerance).final.T
+    assert_mean(np.column_stack([w**2, w * integral, integral**2]), [2, 2, 8 / 3])
+
+
+def test_ornstein_uhlenbeck_in_place_with_many_processes():
+    def f(du, u, p, t):
+        du[:] = -u
+
+    def g(du, u, p, t):
+        du[:] = p
+
+    sigma = np.linspace(0.5, 2, 19)
+    final = paths(de.SDEProblem(f, g, np.ones(19), 1, sigma), de.SIEA(), 5000, dt=0.05).final
+    assert_mean((final - np.exp(-1)) ** 2, sigma**2 / 2 * (1 - np.exp(-2)))
+
+
+def test_non_diagonal_noise(device):
+    mixing = np.array([[1, 0, 0.5], [0.6, 0.8, 0]])
+
+    def g(du, u, p, t):
+        du[0, 0], du[0, 2], du[1, 0], du[1, 1] = 1, 0.5, 0.6, 0.8
+
+    for noise in (g, lambda u, p, t: mixing):
+        prob = de.SDEProblem(
+            lambda u, p, t: 0 * u, noise, [0, 0], 1, noise_rate_prototype=np.zeros((2, 3))
+        )
+        assert_allclose(np.cov(paths(prob, dt=0.1).final.T), mixing @ mixing.T, atol=0.04)
+
+
+def test_noise_that_switches_on_in_time():
+    prob = de.SDEProblem(lambda u, p, t: 0.0, lambda u, p, t: 10.0 * (50 < t < 50.01), 0.0, 100)
+    assert_mean(paths(prob).final ** 2, 1)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"method": de.EM(), "dt": 0.01}], ids=["adaptive", "fixed"]
+)
+def test_the_seed_and_the_index_fix_a_path(device, options):
+    first = paths(GBM, count=500, **options).final
+    assert len(set(first)) == 500
+    assert_array_equal(paths(GBM, count=500, batch_size=33, **options).final, first)
+    assert_array_equal(paths(GBM, count=1, **options).final, first[:1])
+    assert not np.isin(paths(GBM, count=500, seed=2, **options).final, first).any()
+    unseeded = [paths(GBM, count=500, seed=None, **options).final for _ in range(2)]
+    assert not np.isin(*unseeded).any()
+
+
+def test_cuda_and_cpu_draw_the_same_path(cuda_device):
+    gpu, cpu = (paths(GBM, de.EM(), 200, dt=0.01, threads=threads) for threads in (None, 1))
+    assert (gpu.device, cpu.device) == ("cuda:0", "cpu")
+    assert_allclose(gpu.final, cpu.final, rtol=1e-5)
+
+
+def test_interpolation_follows_the_path_that_was_saved():
+    sol = de.solve(GBM, saveat=0.1)
+    assert_allclose(sol(sol.t), sol.u, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("prob", "options", "message"),
+    [
+        (GBM, {"alg": de.Tsit5()}, "cannot solve an SDE"),
+        (de.ODEProblem(GBM.f, 1, 1, [1]), {"alg": de.EM(), "dt": 0.1}, "cannot solve an ODE"),
+        (GBM, {"alg": de.EM()}, "dt="),
+        (GBM, {"alg": de.SIEA(), "dt": 0.1, "adaptive": True}, "fixed steps only"),
+        (GBM, {"seed": -1}, "seed"),
+        (de.remake(GBM_WITH_W, g=lambda u, p, t: np.eye(2)), {}, r"g must.*\(2,\).*\(2, 2\)"),
+        (de.remake(GBM, noise_rate_prototype=np.zeros((1, 1))), {}, "non-diagonal noise needs EM"),
+        (de.remake(GBM, noise_rate_prototype=np.zeros((3, 1))), {}, "noise_rate_prototype must"),
+        (GBM, {"callback": de.DiscreteCallback(lambda u, t, i: u > 2, de.terminate_b)}, "dtmax"),
+    ],
+)
+def test_bad_input(prob, options, message):
+    with pytest.raises(de.BridgeError, match=message):
+        de.solve(prob, **options)
