@@ -79,6 +79,8 @@ def _held(roots: Sequence[Node], order: list[Node], finder: _Finder) -> list[Nod
         if node is T or node not in finder.timed:
             continue
         at_hold[node] = nodes.rebuild(node, [at_hold.get(arg, arg) for arg in node.args])
+        if node.op in ("eq", "ne") and node in finder.switches:
+            at_hold[node] = _switch(node, [], at_hold[node], [], finder.switches[node])
         for version in (nudged, result):
             args = [version.get(arg, arg) for arg in node.args]
             if node in finder.switches:

@@ -41,7 +41,8 @@ def to_numpy(value: Any) -> NDArray[Any]:
     if type(value) is np.ndarray:
         return value
     if isinstance(value, list | tuple) and not REAL_TYPES.issuperset(map(type, value)):
-        return np.array([to_numpy(entry) for entry in value])
+        nested = (isinstance(entry, list | tuple) or is_foreign(entry) for entry in value)
+        return np.array([to_numpy(x) if deep else x for x, deep in zip(value, nested, strict=True)])
     library = _library(type(value))  # type: ignore[arg-type]
     if library == "cupy":
         return value.get()
@@ -67,7 +68,7 @@ def numeric(value: Any, name: str) -> NDArray[Any]:
         if all(isinstance(entry, numbers.Number | np.bool_) for entry in entries):
             imaginary = any(isinstance(entry, complex | np.complexfloating) for entry in entries)
             return array.astype(complex if imaginary else float)
-        if array.ndim and all(isinstance(entry, list | tuple | np.ndarray) for entry in entries):
+        if array.ndim and all(isinstance(x, list | tuple) or np.ndim(x) for x in entries):
             return numeric(array.tolist(), name)
     if array.dtype.kind not in "biufc":
         raise BridgeTypeError(f"{name} must hold numbers; got {describe(value)}.")

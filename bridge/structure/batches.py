@@ -84,6 +84,7 @@ def _from_columns(
         if field in columns:
             raise BridgeValueError(f"{name} has two columns for {field.path}; give one.")
         columns[field] = column
+    _refuse_stale_derived_fields(structure.root, set(columns))
     lengths = {f.path: len(column) for f, column in columns.items() if _is_column(column)}
     if len(set(lengths.values())) != 1:
         raise BridgeValueError(
@@ -99,6 +100,22 @@ def _from_columns(
         else:
             _write_entries(field, column if _is_column(column) else [column] * count, rows)
     return rows
+
+
+def _refuse_stale_derived_fields(field: Field, given: set[Field]) -> None:
+    """What a dataclass computes in __post_init__ would keep the base problem's value."""
+    if not isinstance(field, Container) or field in given:
+        return
+    declared = getattr(field.cls, "__dataclass_fields__", {})
+    if hasattr(field.cls, "__post_init__") and not given.isdisjoint(field.children.values()):
+        for key, child in field.children.items():
+            if child.size and child not in given and not (key in declared and declared[key].init):
+                raise BridgeValueError(
+                    f"{child.path} is computed in __post_init__, which columns do not run. Give "
+                    f"it a column too, make it a property, or pass a list of {field.cls.__name__}."
+                )
+    for child in field.children.values():
+        _refuse_stale_derived_fields(child, given)
 
 
 def _is_column(value: Any) -> bool:

@@ -8,6 +8,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from types import MemberDescriptorType
 from typing import Any
 
@@ -301,7 +302,8 @@ def slot_names(cls: type) -> list[str]:
 
 def attributes(value: Any) -> dict[str, Any]:
     """What an object itself stores, in `__dict__` and in slots."""
-    found = dict(getattr(value, "__dict__", ()))
+    cls, stored = type(value), getattr(value, "__dict__", {})
+    found = {n: x for n, x in stored.items() if type(getattr(cls, n, None)) is not cached_property}
     if hasattr(value, "__slots__"):
         found.update({n: getattr(value, n) for n in slot_names(type(value)) if hasattr(value, n)})
     return found

@@ -29,8 +29,8 @@ class Structure:
         self.root, self.size = root, root.size
         self.leaves = list(root.leaves())
         self.shape = root.shape if isinstance(root, Numbers) else (root.size,)
-        inexact = {leaf.dtype.name for leaf in self.leaves if leaf.dtype.kind in "fc"}
-        self.single = bool(inexact) and inexact <= {"float32", "complex64"}
+        inexact = {leaf.dtype.char for leaf in self.leaves if leaf.dtype.kind in "fc"}
+        self.single = bool(inexact) and inexact <= {"f", "F"}
         # A container of real scalars alone, which has fast paths.
         self.flat = isinstance(root, Container) and all(
             isinstance(child, Numbers) and not child.shape and not child.complex

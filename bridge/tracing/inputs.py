@@ -56,7 +56,7 @@ def whole_slots(structure: Structure) -> list[int]:
 
 
 @lru_cache(maxsize=16)
-def _offsets(size: int) -> NDArray[np.float64]:
+def _offsets(size: int) -> NDArray[np.floating]:
     """Evenly spread and with no pattern that a model could share. The last row has both signs."""
     golden = (math.sqrt(5) - 1) / 2
     offsets = np.arange(1, POINTS * size + 1).reshape(POINTS, size) ** 2 * golden % 1

@@ -17,7 +17,7 @@ from bridge.structure import Structure, state_structure
 from bridge.tracing import boundary, reports
 from bridge.tracing.inputs import Input
 from bridge.tracing.machine.calls import python_function
-from bridge.tracing.signatures import is_in_place, written_for_scipy
+from bridge.tracing.signatures import ends_with_time, is_in_place, written_for_scipy
 from bridge.tracing.trace import trace
 
 TIME = state_structure(0.0, "t")
@@ -46,7 +46,7 @@ def ode_outputs(
         try:
             traced = trace(f, inputs, "f", like=state)
         except BridgeError as error:
-            if not isinstance(error, TraceError):
+            if not isinstance(error, TraceError) and not ends_with_time(f):
                 _refuse_scipy_orders(f, inputs)
             raise
         rhs = traced.nodes

@@ -54,6 +54,10 @@ def is_in_place(f: Callable[..., Any]) -> bool:
     return in_place
 
 
+def ends_with_time(f: Callable[..., Any]) -> bool:
+    return any(name.strip("_") in _TIMES for name in _arguments(f)[0][2:3])
+
+
 def written_for_scipy(f: Callable[..., Any], time_first: bool) -> BridgeError:
     names, required, open_ended = _arguments(f)
     name = getattr(f, "__name__", "f")

@@ -98,7 +98,7 @@ class _Job:
                     return self._trace_in(session)
             except (Untraceable, Exception) as error:
                 failure = error
-            if not session.forked:
+            if not session.forked_on_parameters():
                 break
         if isinstance(failure, BridgeError):
             raise failure
@@ -106,21 +106,22 @@ class _Job:
         if isinstance(failure, Untraceable):
             raise failure
         refusal = Untraceable(
-            f"this runs as Python, but on traced values it raises {type(failure).__name__}: {failure}",
+            f"it runs as Python, but tracing it raises {type(failure).__name__}: {failure}",
             "Write it with arithmetic and NumPy's elementary functions.",
         )
         refusal.place = session.raised_at.get(failure)
         raise refusal
 
     def _arguments(self, earlier: list[Any] | None = None) -> list[Any]:
-        return [
-            earlier[k]
-            if earlier and given.persistent
-            else boundary.symbolic(
-                given.structure, nodes.variables(given.name, given.structure.size)
-            )
-            for k, given in enumerate(self.inputs)
-        ]
+        """For a call after an earlier one, they have other names, unless they persist."""
+        args = []
+        for k, given in enumerate(self.inputs):
+            if earlier and given.persistent:
+                args.append(earlier[k])
+            else:
+                slots = nodes.variables(given.name + "'" * bool(earlier), given.structure.size)
+                args.append(boundary.symbolic(given.structure, slots))
+        return args
 
     def _run(self, session: Session, args: list[Any]) -> tuple[list[Node], Structure]:
         for given, value in zip(self.inputs, args, strict=True):
@@ -163,7 +164,15 @@ class _Job:
                 again = self._run(session, self._arguments(args))[0]
             except (Untraceable, Exception):
                 raise check.impure() from None
-        if again != slots:
+        names = {given.name for given in self.inputs if not given.persistent}
+        renamed = {
+            node: nodes.intern(
+                node.op, (), (node.attr[0] + "'", node.attr[1]), node.kind, node.size
+            )
+            for node in nodes.ordered(slots)
+            if node.op in ("input", "span") and node.attr[0] in names
+        }
+        if again != nodes.substitute(slots, renamed):
             raise check.impure()
 
     def _call(self, rows: Sequence[NDArray[np.float64]]) -> Any:

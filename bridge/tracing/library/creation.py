@@ -39,7 +39,8 @@ def array(
     if type(value) is Masked:
         return each(partial(convert, to=to), value)
     result = as_array(value)
-    if to not in (None, type_of(result) if to else None):
+    # A parameter that is an integer here may be a fraction in another trajectory.
+    if to is int or (to and to is not type_of(result)):
         result, copy = as_array(each(partial(convert, to=to), result)), True
     if copy:
         result = result.copy()
@@ -53,8 +54,17 @@ def _asarray(value: Any, dtype: Any = None, order: Any = None, *, copy: Any = No
 
 
 replaces("numpy", "astype")(lambda x, dtype, copy=True: array(x, dtype, copy=copy)[()])
-for _name in "float64 float32 longdouble complex128 complex64 int64 int32 bool".split():
-    replaces("numpy", _name)(lambda x, to=type_for(_name): each(partial(convert, to=to), x))
+for _name in [
+    "float64",
+    "float32",
+    "longdouble",
+    "complex128",
+    "complex64",
+    "int64",
+    "int32",
+    "bool",
+]:
+    replaces("numpy", _name)(partial(each, partial(convert, to=type_for(_name))))
 
 
 @replaces("numpy", "full")
@@ -97,7 +107,7 @@ def _fromiter(iterable: Any, dtype: Any, count: int = -1) -> Any:
 
 @replaces("numpy", "linspace")
 def _linspace(
-    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: bool = False
+    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: Any = False
 ) -> Any:
     num = concrete(num, "as a size")
     if not is_traced((start, stop)):
@@ -173,14 +183,16 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
 replaces("numpy", "allclose")(lambda *args, **keywords: np.all(_isclose(*args, **keywords)))
 replaces("numpy", "array_equal")(lambda a, b: np.shape(a) == np.shape(b) and np.all(np.equal(a, b)))
 replaces("numpy", "fix")(lambda x: each(UFUNCS["trunc"], x))
-replaces("numpy", "real")(lambda x: each(lambda z: z.real, x) if type_of_any(x) is complex else x)
+replaces("numpy", "real")(
+    lambda x: each(lambda z: z.real, x) if _type_of_entries(x) is complex else x
+)
 replaces("numpy", "imag")(lambda x: each(lambda z: z.imag, x))
 replaces("numpy", "size")(
     lambda x, axis=None: x.size if type(x) is Masked else np.size(objects(x), axis)
 )
 
 
-def type_of_any(x: Any) -> type:
+def _type_of_entries(x: Any) -> type:
     return type_of(x.values if type(x) is Masked else x)
 
 

@@ -9,12 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from bridge.tracing.context import Untraceable, session, unsupported
+from bridge.tracing.context import Untraceable, session, traced_shape, unsupported
 from bridge.tracing.library import (  # noqa: F401 (these register their functions)
     containers,
     creation,
     foreign,
     linear,
+    linear_maps,
+    maths,
     python,
     reductions,
     special,
@@ -104,9 +106,9 @@ def _noted(result: Any, name: str, inputs: list[Any]) -> Any:
     """Mark the result as new, where it certainly is."""
     if type(result).__name__ in _GENERATORS and any(isinstance(x, int) for x in inputs):
         return session().worlds.created(result)
-    if isinstance(result, Iterator) or name.startswith(_COPIES):
-        if not any(owner_of(x) is owner_of(result) for x in inputs):
-            calls.note_created(result)
+    makes = isinstance(result, Iterator) or name.startswith(_COPIES)
+    if makes and not any(owner_of(x) is owner_of(result) for x in inputs):
+        calls.note_created(result)
     return result
 
 
@@ -173,6 +175,8 @@ def _attempt(
     try:
         known = concrete(list(args), name), {k: concrete(x, name) for k, x in keywords.items()}
     except Untraceable:
+        if any(Masked in map(type, x if type(x) in (list, tuple) else [x]) for x in args):
+            raise traced_shape() from None
         raise unsupported(name.removeprefix("builtins.")) from None
     result = function(*known[0], **known[1])
     target = keywords.get("out", keywords.get("output"))

@@ -1,8 +1,7 @@
-"""Products, small linear algebra, and library functions that are linear in their array."""
+"""Products and small linear algebra."""
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable
 from functools import cache, reduce
@@ -13,7 +12,7 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.tracing.context import session
 from bridge.tracing.library.reductions import along, squared, total
-from bridge.tracing.library.registry import FUNCTIONS, replaces
+from bridge.tracing.library.registry import replaces
 from bridge.tracing.values.arrays import (
     array_node,
     as_array,
@@ -27,14 +26,11 @@ from bridge.tracing.values.arrays import (
     type_of,
 )
 from bridge.tracing.values.scalars import Real
-from bridge.tracing.values.sparse import Sparse, is_sparse
 
 # A product is written out if it has this few terms, or if this small a share of them is not zero.
 MOST_UNROLLED_TERMS = 400
 DENSEST_UNROLLED = 0.1
 MOST_SPARSE_TERMS = 30_000
-# A linear function is found by calling it on each unit vector.
-LARGEST_PROBED = 4096
 LARGEST_DETERMINANT = 8
 
 
@@ -102,7 +98,7 @@ def matmul(a: Any, b: Any) -> Any:
 
 
 @replaces("numpy", "tensordot")
-def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     a, b = _operand(a), _operand(b)
     axes = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     of_a, of_b = (np.atleast_1d(x).astype(int).tolist() for x in axes)
@@ -118,10 +114,10 @@ def dot(a: Any, b: Any) -> Any:
     a, b = _operand(a), _operand(b)
     if not a.ndim or not b.ndim:
         return a * b
-    return matmul(a, b) if b.ndim <= 2 else _tensordot(a, b, (-1, -2))
+    return matmul(a, b) if b.ndim <= 2 else tensordot(a, b, (-1, -2))
 
 
-replaces("numpy", "inner")(lambda a, b: _tensordot(a, b, (-1, -1)))
+replaces("numpy", "inner")(lambda a, b: tensordot(a, b, (-1, -1)))
 replaces("numpy", "vdot")(lambda a, b: dot(np.conj(np.ravel(a)), np.ravel(b)))
 replaces("numpy", "vecdot")(lambda a, b: total(np.conj(a) * b, -1))
 replaces("numpy", "matvec")(lambda a, b: matmul(a, as_array(b)[..., None])[..., 0])
@@ -182,7 +178,7 @@ def _solve_matrices(a: Any, b: Any) -> Any:
 
 @replaces("numpy.linalg", "solve")
 @replaces("scipy.linalg", "solve")
-def _solve(a: Any, b: Any, *, assume_a: Any = None, check_finite: bool = True) -> Any:
+def solve(a: Any, b: Any, *, assume_a: Any = None, check_finite: bool = True) -> Any:
     a, b = _operand(a), _operand(b)
     if b.ndim == 1:
         return _stacked(_solve_matrices, a, b[:, None])[..., 0]
@@ -192,7 +188,7 @@ def _solve(a: Any, b: Any, *, assume_a: Any = None, check_finite: bool = True) -
 @replaces("numpy.linalg", "inv")
 @replaces("scipy.linalg", "inv")
 def _inverse(a: Any) -> Any:
-    return _solve(a, np.eye(as_array(a).shape[-1]))
+    return solve(a, np.eye(as_array(a).shape[-1]))
 
 
 def _determinant(a: Any) -> Any:
@@ -234,97 +230,9 @@ def _cholesky(a: Any) -> Any:
     return lower
 
 
-def affine(function: Callable[[np.ndarray], Any], x: Any) -> Any:
-    """`function(x)`, for a function of an array that is linear apart from a constant."""
-    x = as_array(x)
-    if x.size > LARGEST_PROBED:
+@replaces("scipy.spatial.distance", "cdist")
+def _distances(a: Any, b: Any, metric: str = "euclidean") -> Any:
+    if metric not in ("euclidean", "sqeuclidean"):
         raise NotImplementedError
-    is_complex = type_of(x) is complex
-    probe = np.zeros(x.shape, complex if is_complex else float)
-    offset, units = np.array(function(probe.copy())), probe.reshape(-1).view(float)
-    matrix = np.empty((offset.size, units.size), offset.dtype)
-    for k in range(units.size):
-        units[k] = 1
-        matrix[:, k] = (function(probe.copy()) - offset).ravel()
-        units[k] = 0
-    values = np.stack([x.real.ravel(), x.imag.ravel()], axis=1) if is_complex else x
-    return (matmul(matrix, values.ravel()).reshape(offset.shape) + offset)[()]
-
-
-def _linear_in(module: str, names: str, position: int = 0) -> None:
-    def register(name: str) -> None:
-        def traced(*args: Any, **keywords: Any) -> Any:
-            function = getattr(importlib.import_module(module), name)
-            use = f"as a setting of {module}.{name}"
-            known = {key: concrete(x, use) for key, x in keywords.items() if key != "output"}
-            before, after = concrete(args[:position], use), concrete(args[position + 1 :], use)
-            result = affine(lambda x: function(*before, x, *after, **known), args[position])
-            if isinstance(keywords.get("output"), np.ndarray):
-                keywords["output"][...] = result
-            return result
-
-        FUNCTIONS[f"{module}.{name}"] = traced
-
-    for name in names.split():
-        register(name)
-
-
-_TRANSFORMS = "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn"
-_linear_in("numpy.fft", _TRANSFORMS)
-_linear_in("scipy.fft", f"{_TRANSFORMS} dct idct dst idst")
-_linear_in("scipy.fftpack", "fft ifft diff")
-_linear_in("scipy.ndimage", "laplace convolve correlate convolve1d correlate1d")
-_linear_in("scipy.ndimage", "gaussian_filter gaussian_filter1d uniform_filter uniform_filter1d")
-_linear_in("scipy.signal", "convolve convolve2d correlate2d fftconvolve")
-_linear_in("scipy.integrate", "simpson")
-_linear_in("scipy.linalg", "lu_solve cho_solve solve_triangular", position=1)
-_linear_in("scipy.linalg", "solve_banded", position=2)
-replaces("SuperLU", "solve")(lambda factors, b: affine(factors.solve, b))
-replaces("builtins.SuperLU", "solve")(FUNCTIONS["SuperLU.solve"])
-replaces("scipy.sparse.linalg.SuperLU", "solve")(FUNCTIONS.pop("SuperLU.solve"))
-
-
-@replaces("scipy.sparse.linalg.linsolve", "spsolve")
-def _spsolve(a: Any, b: Any) -> Any:
-    return _solve(a.toarray() if is_sparse(a) or type(a) is Sparse else a, b)
-
-
-@replaces("numpy", "gradient")
-def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: Any = 1) -> Any:
-    f = as_array(f)
-    axes = range(f.ndim) if axis is None else np.atleast_1d(axis).tolist()
-    spacings = spacings * len(axes) if len(spacings) == 1 else spacings or (1.0,) * len(axes)
-    results = []
-    for k, spacing in zip(axes, spacings, strict=True):
-        uniform = not objects(spacing).ndim
-        grid = 1.0 if uniform else concrete(spacing, "as a grid")
-        stencil = np.gradient(np.eye(f.shape[k]), grid, axis=0, edge_order=edge_order)
-        slope = np.moveaxis(_tensordot(stencil, f, (1, k)), 0, k)
-        results.append(slope / spacing if uniform else slope)
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-def _trapezoids(y: Any, x: Any, dx: Any, axis: int) -> Any:
-    y = np.moveaxis(as_array(y), axis, -1)
-    if x is not None:
-        dx = np.diff(np.moveaxis(as_array(x), axis if np.ndim(x) > 1 else 0, -1))
-    return dx * (y[..., 1:] + y[..., :-1]) / 2
-
-
-@replaces("numpy", "trapezoid trapz")
-@replaces("scipy.integrate", "trapezoid")
-def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
-    return total(_trapezoids(y, x, dx, axis), -1)
-
-
-@replaces("scipy.integrate", "cumulative_trapezoid")
-def _cumulative(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None) -> Any:
-    areas = np.cumsum(_trapezoids(y, x, dx, axis), -1)
-    if initial is not None:
-        areas = np.concatenate([np.zeros((*areas.shape[:-1], 1)), areas], -1)
-    return np.moveaxis(areas, -1, axis)
-
-
-@replaces("numpy", "convolve")
-def _convolve(a: Any, v: Any, mode: Any = "full") -> Any:
-    return np.convolve(objects(as_array(a)), objects(as_array(v)), mode)
+    squares = total((as_array(a)[:, None] - as_array(b)) ** 2, -1)
+    return np.sqrt(squares) if metric == "euclidean" else squares

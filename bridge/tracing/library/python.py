@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from bridge.graph import nodes
-from bridge.tracing.context import session, traced_shape
+from bridge.tracing.context import session
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, replaces
 from bridge.tracing.machine import calls, operations
 from bridge.tracing.machine.choices import UNBOUND, Choice, merge
@@ -22,13 +22,8 @@ from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_o
 from bridge.tracing.values.scalars import (
     COMPARISONS,
     OPERATORS,
-    Complex,
     Real,
     Scalar,
-    call,
-    lift,
-    parts,
-    truth,
 )
 
 _ABSENT: Any = object()
@@ -74,6 +69,7 @@ for _module, _names in {
     "logging": "debug info warning error",
     "logging.Logger": "debug info warning error",
     "numpy": "seterr",
+    "io._IOBase": "write flush",
 }.items():
     always(_module, _names)(lambda *args, **keywords: None)
 for _name in ("numpy.errstate", "warnings.catch_warnings", "py_warnings.catch_warnings"):
@@ -264,85 +260,3 @@ for _function in (isinstance, type, np.isscalar, np.iscomplexobj, np.isrealobj, 
 def _deepcopy(value: Any) -> Any:
     memory = session().memory
     return calls.note_created(copy.deepcopy(memory.resolve(value), memory.copies_of_shadowed()))
-
-
-def scalar(x: Any) -> Any:
-    if type(x) is Masked:
-        raise traced_shape()
-    lifted = lift(x.item() if isinstance(x, np.ndarray) and x.size == 1 else x)
-    if lifted is None:
-        raise TypeError("only single numbers convert to Python's numbers")
-    return lifted
-
-
-def _real(x: Any) -> Real:
-    if type(x := scalar(x)) is Complex:
-        raise TypeError("expected a real number, got a complex one")
-    return Real(nodes.as_real(x.node), float, True)
-
-
-replaces("builtins", "float")(_real)
-replaces("builtins", "int")(lambda x: _real(x).whole("trunc"))
-replaces("builtins", "complex")(lambda re, im=0.0: Complex(*parts(scalar(re) + 1j * scalar(im))))
-replaces("builtins", "pow")(partial(operations.binary, "pow"))
-replaces("builtins", "round")(lambda x, ndigits=None: round(scalar(x), ndigits))
-replaces("builtins", "str repr")(lambda x: format(x, "") if isinstance(x, Scalar) else repr(x))
-
-
-def _math(function: Callable[..., Any]) -> Callable[..., Any]:
-    def traced(*args: Any) -> Any:
-        given = [_real(x) for x in args]
-        result = function(*given)
-        if result.type is float and session().catching():
-            # Where `math` would raise, an `except` clause is waiting for it.
-            finite = _all([np.isfinite(x) for x in given])
-            pole = np.isinf(result) & _any([x == 0 for x in given])
-            session().raise_if(
-                truth(finite & (np.isnan(result) | pole)), ValueError("math domain error")
-            )
-            session().raise_if(truth(finite & np.isinf(result)), OverflowError("math range error"))
-        return Real(result.node, result.type, True)
-
-    return traced
-
-
-def _hypot(*sides: Any) -> Any:
-    return reduce(np.hypot, sides[1:], abs(sides[0]))
-
-
-def is_close(a: Any, b: Any, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
-    return abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
-
-
-for _name in "sqrt cbrt exp exp2 expm1 log1p log2 log10 sin cos tan sinh cosh tanh".split():
-    replaces("math", _name)(_math(getattr(np, _name)))
-for _name in "asin acos atan atan2 asinh acosh atanh pow fabs fmod copysign".split():
-    replaces("math", _name)(_math(getattr(np, _name)))
-for _name in "degrees radians isnan isinf isfinite fmax fmin".split():
-    replaces("math", _name)(_math(getattr(np, _name)))
-for _name in "erf erfc gamma lgamma".split():
-    replaces("math", _name)(_math(partial(call, _name)))
-for _name in "floor ceil trunc".split():
-    replaces("math", _name)(lambda x, name=_name: _real(x).whole(name))
-replaces("math", "log")(_math(lambda x, b=None: np.log(x) if b is None else np.log(x) / np.log(b)))
-replaces("math", "hypot")(_math(_hypot))
-replaces("math", "remainder")(_math(lambda x, y: x - y * np.rint(x / y)))
-replaces("math", "fma")(_math(lambda x, y, z: x * y + z))
-replaces("math", "ldexp")(_math(lambda x, n: x * 2.0**n))
-replaces("math", "modf")(lambda x: np.modf(_real(x)))
-replaces("math", "dist")(lambda a, b: _hypot(*(as_array(a) - as_array(b))))
-replaces("math", "sumprod")(lambda a, b: np.dot(as_array(a), as_array(b)))
-replaces("math", "isclose")(is_close)
-for _name in "exp sqrt log sin cos tan sinh cosh tanh".split():
-    replaces("cmath", _name)(lambda z, f=getattr(np, _name): f(Complex(*parts(scalar(z)))))
-replaces("cmath", "phase")(np.angle)
-replaces("cmath", "polar")(lambda z: (abs(z), np.angle(z)))
-replaces("cmath", "rect")(lambda r, angle: r * np.exp(1j * angle))
-
-
-def _bisect(side: str, entries: Any, x: Any) -> Any:
-    return np.searchsorted(as_array(entries), x, side)
-
-
-FUNCTIONS["bisect.bisect_left"] = partial(_bisect, "left")
-FUNCTIONS["bisect.bisect_right"] = partial(_bisect, "right")

@@ -58,7 +58,7 @@ def _reduce(
         a, where = a.values, a.mask()
     if where is not True:
         a = each(scalars.where, where, a, _NEUTRAL[name])
-    start = [] if initial is None or initial is np._NoValue else [number(initial)]  # type: ignore[attr-defined]
+    start = [] if initial is None else [number(initial)]
     if name.startswith("logical"):
         start.append(number(_NEUTRAL.get(name, False)))
 
@@ -102,12 +102,8 @@ def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
         return _mean(a, axis)
     a, weights = as_array(a), as_array(weights)
     if weights.shape != a.shape:
-        weights = np.broadcast_to(np.moveaxis(array_with(weights, a.ndim), -1, axis), a.shape)
+        weights = np.broadcast_to(np.moveaxis(weights[(None,) * (a.ndim - 1)], -1, axis), a.shape)
     return total(a * weights, axis) / total(weights, axis)
-
-
-def array_with(a: Any, ndim: int) -> Any:
-    return a.reshape((1,) * (ndim - a.ndim) + a.shape)
 
 
 @replaces("numpy", "var")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from types import BuiltinFunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,7 +40,7 @@ def public_name(function: Any) -> str:
 def identify(function: Any) -> tuple[list[str], Any]:
     """The names that a callable could be registered under, and its object if it is a method."""
     owner = getattr(function, "__self__", None)
-    bound = isinstance(function, MethodType | BuiltinFunctionType | type(len.__call__))
+    bound = isinstance(function, MethodType | BuiltinFunctionType | MethodWrapperType)
     if bound and owner is not None and not isinstance(owner, ModuleType):
         method = function.__name__
     elif hasattr(function, "__name__") and type(function).__name__ not in ("vectorize", "DUFunc"):

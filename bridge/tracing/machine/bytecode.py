@@ -66,6 +66,8 @@ class Instruction:
     handler: tuple[int, int, bool] | None = None
     # Whether an `except` clause may catch it, rather than mere cleaning up.
     catches: bool = False
+    # Whether every way on from here ends in an exception, as after a failed `assert`.
+    doomed: bool = True
     # Paths run in order of rank, so that all reach a join before any passes it. A path that jumps
     # back to this instruction waits at rank `latch`, for the rest of the loop's body.
     rank: int = 0
@@ -103,6 +105,7 @@ def decode(code: CodeType) -> list[Instruction]:
     for instruction in listing:
         instruction.catches = _catches(listing, instruction)
     _rank(listing)
+    _find_ways_out(listing)
     return listing
 
 
@@ -200,6 +203,18 @@ def _successors(listing: list[Instruction], at: int) -> list[int]:
     found = [] if instruction.name in _ENDS or at + 1 == len(listing) else [at + 1]
     found += [] if instruction.target is None else [instruction.target]
     return sorted(found, reverse=True) + ([instruction.handler[0]] if instruction.handler else [])
+
+
+def _find_ways_out(listing: list[Instruction]) -> None:
+    before: list[list[int]] = [[] for _ in listing]
+    for at in range(len(listing)):
+        for following in _successors(listing, at):
+            before[following].append(at)
+    stack = [at for at, x in enumerate(listing) if x.name in ("RETURN_VALUE", "YIELD_VALUE")]
+    while stack:
+        if listing[at := stack.pop()].doomed:
+            listing[at].doomed = False
+            stack += before[at]
 
 
 def _rank(listing: list[Instruction]) -> None:

@@ -1,4 +1,4 @@
-"""Calls: the user's functions are interpreted, known ones replaced, and the rest run as they are."""
+"""Calls: the user's functions are interpreted, known ones replaced, and the rest just run."""
 
 from __future__ import annotations
 

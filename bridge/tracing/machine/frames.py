@@ -128,13 +128,15 @@ class Frame:
             other = path.copy()
             then(other)
             self.suspend(other, self.worlds.split(condition))
+            if self.listing[other.at].rank <= self.instruction.rank:
+                self._count_round(other.at)
         elif decided:
             then(path)
         return bool(decided)
 
     def _unfold(self, path: Path) -> None:
         """Fork a path for each option of the Choice on top of the stack."""
-        missing = NameError("this has no value on some paths through the function")
+        missing = UnboundLocalError("this has no value on some paths through the function")
         choice = path.stack[-1]
         present = [option for option in choice.options if option[1] is not UNBOUND]
         for condition, value in choice.options:
@@ -154,7 +156,7 @@ class Frame:
             return False
         callers = self.session.frames[:-1]
         if (self.waiting or self.returned) and not any(f.instruction.handler for f in callers):
-            self.session.fail()
+            self.session.fail(error)
         else:
             self.raised.append((self.worlds.current, error))
         return True

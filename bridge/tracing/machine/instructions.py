@@ -231,6 +231,17 @@ def match_sequence(frame: Frame, path: Path, _: None) -> None:
 
 
 @step
+def match_class(frame: Frame, path: Path, count: int) -> None:
+    subject, cls, names = _pop(path, 3)
+    if not calls.call(isinstance, [subject, cls], {}):
+        return path.stack.append(None)
+    positional = getattr(cls, "__match_args__", None)
+    values = [subject] * count if positional is None else []
+    values += [operations.get_attribute(subject, n) for n in (*(positional or ())[:count], *names)]
+    path.stack.append(tuple(values))
+
+
+@step
 def import_name(frame: Frame, path: Path, name: str) -> None:
     level, names = _pop(path, 2)
     path.stack.append(builtins.__import__(name, frame.function.__globals__, None, names, level))
@@ -256,10 +267,16 @@ def _jump_if(frame: Frame, path: Path, value: Any, sense: bool, keep: bool) -> N
             taker.stack.append(value)
 
     condition = operations.condition(value)
-    if type(condition) is not bool:
-        frame.branch(path, condition if sense else nodes.apply("not", condition), go)
-    elif condition == sense:
-        go(path)
+    if type(condition) is bool:
+        return go(path) if condition == sense else None
+    taken = condition if sense else nodes.apply("not", condition)
+    stays, jumps = (frame.listing[at or 0].doomed for at in (path.at, frame.instruction.target))
+    if stays == jumps or frame.session.catching() or frame.worlds.decided(taken) is not None:
+        frame.branch(path, taken, go)
+        return None
+    # The side that only raises is not traced: the code that words its message need not compile.
+    frame.session.raise_if(taken if jumps else nodes.apply("not", taken), AssertionError())
+    return go(path) if stays else None
 
 
 @step
@@ -387,7 +404,10 @@ def call_function_ex(frame: Frame, path: Path, _: None) -> None:
 
 @step
 def raise_varargs(frame: Frame, path: Path, count: int) -> None:
-    raise _pop(path, count)[0] if count else path.locals[-1]
+    error = _pop(path, count)[0] if count else path.locals[-1]
+    error = error() if isinstance(error, type) else error
+    frame.session.deliberate.add(error)
+    raise error
 
 
 @step

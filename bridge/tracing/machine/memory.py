@@ -77,10 +77,8 @@ class Memory:
     def resolve_deep(self, value: Any) -> Any:
         """`resolve`, inside lists and tuples too. These are copied only if an entry changes."""
         value = self.resolve(value)
-        if (
-            type(value) in (list, tuple, Maybe)
-            and not _INERT.issuperset(map(type, value))
-            or (type(value) in (list, tuple) and tuple in map(type, value))
+        if (type(value) in (list, tuple, Maybe) and not _INERT.issuperset(map(type, value))) or (
+            type(value) in (list, tuple) and tuple in map(type, value)
         ):
             entries = [self.resolve_deep(entry) for entry in value]
             if any(new is not old for new, old in zip(entries, value, strict=True)):

@@ -126,10 +126,13 @@ def in_place(name: str, a: Any, b: Any) -> Any:
         return binary(name, a, b)
     if method := _own_method(a, f"__i{name}__"):
         return calls.call(method, [a, b], {})
-    if isinstance(a, list | dict | set) and not (name != "add" and isinstance(b, np.ndarray)):
-        if hasattr(a, f"__i{name}__") and not isinstance(b, np.ndarray):
-            return calls.call(getattr(a, f"__i{name}__"), [b], {})
-    if isinstance(a, np.ndarray) or hasattr(a, "__array_ufunc__") and _own_method(a, "__setitem__"):
+    # NumPy takes over a list's += when the other side is an array.
+    grows = isinstance(a, list | dict | set) and not isinstance(b, np.ndarray)
+    if grows and hasattr(a, f"__i{name}__"):
+        return calls.call(getattr(a, f"__i{name}__"), [b], {})
+    if isinstance(a, np.ndarray) or (
+        hasattr(a, "__array_ufunc__") and _own_method(a, "__setitem__")
+    ):
         set_item(a, ..., binary(name, a, b))
         return a
     return binary(name, a, b)
@@ -261,9 +264,30 @@ def get_attribute(value: Any, name: str) -> Any:
         value = session().memory.resolve(value)
     if name == "dtype" and isinstance(value, Array | Scalar):
         return dtype_of(value)
-    if name in _TRANSFERS and isinstance(value, np.ndarray) and session().memory.met_foreign:
-        return lambda *args, **keywords: value
+    if isinstance(value, np.ndarray) and session().memory.met_foreign:
+        if name in _TRANSFERS:
+            return lambda *args, **keywords: value
+        if name == "at":
+            return _Update(value)
     return getattr(value, name)
+
+
+class _Update:
+    """JAX's `array.at[index].set(value)`."""
+
+    def __init__(self, array: Any, index: Any = ...) -> None:
+        self.array, self.index = array, index
+
+    def __getitem__(self, index: Any) -> _Update:
+        return _Update(self.array, index)
+
+    def set(self, value: Any) -> Any:
+        result = calls.note_created(as_array(self.array).copy())
+        result[self.index] = value
+        return result
+
+    def add(self, value: Any) -> Any:
+        return self.set(as_array(self.array)[self.index] + value)
 
 
 def set_attribute(target: Any, name: str, value: Any) -> None:

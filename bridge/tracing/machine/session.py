@@ -27,6 +27,14 @@ MOST_ROUNDS = 1_000_000
 PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
+def _is_mistake(error: BaseException) -> bool:
+    """As opposed to an error that depends on the numbers, or on a path that nothing takes."""
+    if isinstance(error, KeyError):
+        return bool(error.args) and isinstance(error.args[0], str)
+    unset = isinstance(error, UnboundLocalError) or "NoneType" in str(error)
+    return not unset and isinstance(error, TypeError | AttributeError | NameError | RuntimeError)
+
+
 class Session:
     """`parameters` is the sample of `p`. A condition on `fixed` slots alone is not forked at."""
 
@@ -48,7 +56,8 @@ class Session:
         # Worlds that raised during the current instruction, for the frame to take on.
         self.escaped: list[tuple[World, BaseException]] = []
         self.raised_at: dict[BaseException, tuple[str, int] | None] = {}
-        self.forked = False
+        self.deliberate: set[BaseException] = set()
+        self._forks: list[Node] = []
         self._rounds = self._baseline = 0
 
     @contextmanager
@@ -69,8 +78,9 @@ class Session:
             raise calls.too_deep() from None
         survivor = self.worlds.current
         while self.escaped:
-            self.worlds.enter(self.escaped.pop()[0])
-            self.fail()
+            world, error = self.escaped.pop()
+            self.worlds.enter(world)
+            self.fail(error)
         self.worlds.enter(survivor)
         self.worlds.settle()
         return result
@@ -130,8 +140,18 @@ class Session:
             slots = self._parameter_slots(condition)
             if slots is not None and slots <= self.fixed:
                 return bool(self.constant(condition, "as a condition"))
-        self.forked |= decided is None
+        if decided is None:
+            self._forks.append(condition)
         return decided
+
+    def forked_on_parameters(self) -> bool:
+        """Whether freezing more of `p` could lead another way through the code."""
+        varying: set[Node] = set()
+        for node in nodes.ordered(self._forks):
+            is_input = node.op in ("input", "span")
+            if node.attr[0] != "p" if is_input else not varying.isdisjoint(node.args):
+                varying.add(node)
+        return not varying.issuperset(self._forks)
 
     def catching(self) -> bool:
         return any(frame.instruction.catches for frame in self.frames)
@@ -147,8 +167,15 @@ class Session:
             here = nodes.apply("and", self.worlds.guard(), condition)
             self.failure = nodes.apply("or", self.failure, here)
 
-    def fail(self) -> None:
+    def fail(self, error: BaseException) -> None:
         """End the current world, in which an exception went uncaught."""
+        if error not in self.deliberate and _is_mistake(error):
+            refusal = Untraceable(
+                f"one of its branches raises {type(error).__name__}: {error}",
+                "Every branch is compiled, also one that the problem's own values do not take.",
+            )
+            refusal.place = self.raised_at.get(error)
+            raise refusal
         self.failure = nodes.apply("or", self.failure, self.worlds.guard())
         self.worlds.abandon()
 

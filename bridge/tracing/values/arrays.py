@@ -23,7 +23,7 @@ _DTYPES = {
 _TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 
 
-class Array(Traced, np.ndarray):  # type: ignore[misc]
+class Array(Traced, np.ndarray):
     """An array of numbers, traced or not. `holds` is the type that assignments convert to."""
 
     holds: type | None = None
@@ -47,7 +47,7 @@ class Array(Traced, np.ndarray):  # type: ignore[misc]
 
     __str__ = __repr__
 
-    @property  # type: ignore[misc]
+    @property
     def real(self) -> Any:
         return each(lambda x: x.real, self) if type_of(self) is complex else self
 
@@ -55,13 +55,26 @@ class Array(Traced, np.ndarray):  # type: ignore[misc]
     def real(self, value: Any) -> None:
         self[...] = value + 1j * self.imag if type_of(self) is complex else value
 
-    @property  # type: ignore[misc]
+    @property
     def imag(self) -> Any:
         return each(lambda x: x.imag, self)
 
     @imag.setter
     def imag(self, value: Any) -> None:
         self[...] = self.real + 1j * value
+
+    def view(self, kind: Any = None) -> Any:  # type: ignore[override]
+        """Between complex numbers and pairs of reals, it is a copy that cannot be written to."""
+        if kind is None or (isinstance(kind, type) and issubclass(kind, np.ndarray)):
+            return np.ndarray.view(self, kind or Array)
+        if {type_for(kind), type_of(self)} != {float, complex}:
+            return self[...]
+        if type_for(kind) is complex:
+            result = self[..., ::2] + 1j * self[..., 1::2]
+        else:
+            result = np.stack([self.real, self.imag], -1).reshape(*self.shape[:-1], -1)
+        result.flags.writeable = False
+        return result
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -184,7 +197,7 @@ def objects(value: Any) -> np.ndarray:
     return np.asarray(to_numpy(value) if is_foreign(value) else value, dtype=object)
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: Any) -> Any:
     return value if type(value) is Array else objects(value).view(Array)
 
 
@@ -192,9 +205,9 @@ def wrapped(value: Any) -> Any:
     """The result of a NumPy function, with each array of objects in it as an Array."""
     if type(value) is np.ndarray and value.dtype == object:
         return value.view(Array)
-    if type(value) in (list, tuple) and value and type(value[0]) is np.ndarray:
-        if any(getattr(x, "dtype", None) == object for x in value):  # noqa: E721
-            return type(value)(map(wrapped, value))
+    several = type(value) in (list, tuple) and value and type(value[0]) is np.ndarray
+    if several and any(type(x) is np.ndarray and x.dtype.hasobject for x in value):
+        return type(value)(map(wrapped, value))
     return value
 
 
@@ -254,7 +267,7 @@ def convert(x: Any, to: type | None) -> Any:
     if to is bool:
         return Real(truth(x), bool)
     if to is int:
-        return x.real if x.real.type is int else Real(nodes.apply("trunc", parts(x)[0]), int)
+        return Real(nodes.apply("trunc", parts(x)[0]), int)
     return Real(parts(x)[0]) if to is float else x
 
 
@@ -291,4 +304,4 @@ def array_node(array: Any) -> Node:
 
 
 def from_node(node: Node, shape: tuple[int, ...]) -> Array:
-    return as_array([Real(item) for item in nodes.items(node)]).reshape(shape)  # type: ignore[return-value]
+    return as_array([Real(item) for item in nodes.items(node)]).reshape(shape)

@@ -83,7 +83,7 @@ class _Selection:
         return np.broadcast_to(along, shape)[index]
 
     def require_mask_first(self) -> None:
-        if not np.all(self.rows.T == np.arange(len(self.rows))):
+        if not np.all(np.arange(len(self.rows)) == self.rows.T):
             raise traced_shape()
 
 
@@ -181,9 +181,8 @@ def _scatter(entries: np.ndarray, selection: _Selection, value: Any) -> None:
             raise traced_shape()
         selection.require_mask_first()
         value = value.values
-    elif selection.conditions and objects(value).ndim >= selection.known.ndim:
-        if objects(value).size > 1:
-            raise traced_shape()
+    elif selection.conditions and np.squeeze(objects(value)).ndim >= selection.known.ndim:
+        raise traced_shape()
     values = np.broadcast_to(objects(value), selection.known.shape)
     for at in np.ndindex(values.shape):
         enabled = selection.conditions[selection.rows[at]] if selection.conditions else nodes.TRUE

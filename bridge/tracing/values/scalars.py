@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -28,6 +28,10 @@ class Traced:
 class Scalar(Traced):
     __slots__ = ()
     shape, ndim, size = (), 0, 1
+
+    if TYPE_CHECKING:  # The operators are attached at the end of this file.
+        __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = cast(Any, None)
+        __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = cast(Any, None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -137,7 +141,7 @@ class Real(Scalar):
         return Real(nodes.apply(rounding, self.node), int, True)
 
     def is_integer(self) -> Real:
-        return self == self.whole("floor")  # type: ignore[return-value]
+        return self == self.whole("floor")
 
     def conjugate(self) -> Real:
         return self

@@ -1,0 +1,128 @@
+"""Each library function against itself on plain numbers."""
+
+import cmath
+import math
+
+import numpy as np
+import pytest
+import scipy
+from scipy import interpolate, special
+
+from bridge.graph.evaluate import evaluate
+from bridge.structure import state_structure
+from bridge.tracing import Input, trace
+
+rng = np.random.default_rng(0)
+GRID, HEIGHTS = np.array([-3, -1, -0.2, 0.5, 1.1, 3]), rng.normal(size=(6, 6))
+NAMES = {
+    "kinds": ("linear", "nearest", "previous", "next", "zero", "quadratic"),
+    **{"np": np, "math": math, "cmath": cmath, "scipy": scipy, "sp": special, "ip": interpolate},
+    **{"grid": GRID, "table": HEIGHTS, "row": HEIGHTS[0], "wide": rng.normal(size=(90, 6))},
+}
+
+# u has six entries; x, y and z are its first three, m is 2 by 2, and c is complex.
+EXPRESSIONS = """
+np.sin(u) + np.arcsin(u) + np.arccosh(u) + np.cbrt(u) + np.log2(u) + np.log10(u) + np.exp2(u)
+np.arctan2(u, x), np.hypot(u, y), np.copysign(u, z), np.fmod(u, y), np.logaddexp(u, x)
+np.fmax(np.sqrt(u), x), np.fmin(x, np.sqrt(u)), np.maximum(np.sqrt(u), 0.5)
+np.minimum(x, np.log(u))
+np.heaviside(u, 0.5), np.sign(u), np.signbit(u), np.sinc(u), np.deg2rad(u), np.square(u)
+np.floor(u), np.ceil(u), np.trunc(u), np.rint(u), np.round(u, 1), np.round(100 * u, -1)
+np.divmod(u, y), np.modf(u), divmod(x, 0.3), u % y, u // y, 2**u, u**-2, abs(u) ** y
+np.isnan(np.log(u)), np.isfinite(1 / (u - x)), np.nan_to_num(np.sqrt(u)), np.isclose(u, x)
+(x > 0) + (y > 0), (float(x) > 0) + (float(y) > 0), (u > 0).sum(), (u > 0) ^ (u > y), (u > 0) * u
+np.logical_and(u > x, u < y), np.logical_or.reduce(u > 1), np.logical_not(u > 0), (u > x) @ (u * u)
+math.log(abs(x), 3), math.hypot(x, y, z), math.dist(u[:2], u[2:4]), math.fsum(u), math.prod(u)
+math.gamma(x), math.lgamma(y), math.erfc(z), math.remainder(x, y), math.copysign(2, x), pow(x, 3)
+math.floor(x), math.ceil(y), round(z), round(x, 2), int(3 * x), math.isclose(x, y, rel_tol=0.5)
+np.exp(c), np.log(c), np.sqrt(c), np.sin(c), np.cos(c), np.tan(c), np.sinh(c), np.cosh(c)
+np.tanh(c)
+c**3, c**-2, c**0.3, 2**c, x / c, c / (1 - 2j), abs(c), np.angle(c), c.conjugate(), cmath.rect(x, y)
+cmath.sqrt(x), cmath.polar(c), np.real(c * u), (c * u).imag, np.vdot(c * u, u)
+np.linalg.norm(c * u)
+u.sum(), u.prod(), u.mean(), u.std(), u.var(ddof=1), u.max(), np.min([x, y, 0]), np.ptp(u)
+m.sum(0), m.max(axis=1, keepdims=True), m.cumsum(1), np.cumprod(m), np.average(m, 0, [1, 3])
+np.sort(u), np.argsort(u), u[np.argsort(u)], np.argmin(m, 1), np.median(u), np.maximum.accumulate(u)
+u[u > 0].sum(), np.sum(u[u > 0] ** 2 * row[u > 0]), len(u[u > x]), m[m[:, 0] > 0].sum(axis=0)
+np.sum(u, where=u > 0), np.divide(x, u, out=np.zeros(6), where=u > 0), np.nansum(np.log(u))
+table[int(x) % 6], table[:, int(y) % 6], table[int(x) % 6, -1 - int(abs(z))], u[(u > 0).astype(int)]
+[(1, x), (y, 2)][int(z > 0)], np.take(row, (2 * u).astype(int), mode="clip"), (x, y)[bool(z > 0)]
+np.vstack([u, u]).T, np.tile(m, 2), np.repeat(u, 2), np.flip(m, 0), np.block([[m, m]])
+np.c_[u, row]
+np.insert(u, 1, x), np.delete(u, 2), np.append(row, x), np.hstack([x, row]), np.stack([x, 1.0])
+np.pad(u, 2, constant_values=(x, 1)), np.pad(m, 1, "wrap"), np.ediff1d(u), np.diff(u, 2), np.triu(m)
+np.full(3, x), np.full_like(row, x), np.linspace(x, y, 4), np.meshgrid(u[:2], u[2:])
+np.atleast_1d(x)
+np.fromiter((v * v for v in u), float), np.apply_along_axis(lambda r: max(r), 0, m), np.diag(u[:2])
+np.array([x, 2], dtype=np.float64), np.float64(x), np.array(x), np.ones_like(x)
+np.asarray([[x], [y]])
+wide @ u, u @ wide.T, wide @ (c * u), row.dot(u), np.inner(m, m), np.outer(u, row), np.kron(m, m)
+np.tensordot(table, u, 1), np.stack([m, m.T]) @ m, np.trace(m), np.cross(u[:3], [x, 1, 0])
+np.linalg.solve(table + np.diag(u), u), np.linalg.solve(table, u), np.linalg.inv(m + 1j * np.eye(2))
+np.linalg.det(table[:4, :4] * u[:4]), np.linalg.matrix_power(m, 3)
+np.linalg.cholesky(m @ m.T + 1e-2 * np.eye(2))
+np.linalg.norm(u, 1), np.linalg.norm(u, np.inf), np.linalg.norm([x, y]), np.linalg.norm(m, axis=0)
+np.convolve(u, [1, -2, 1], "same"), np.gradient(u, grid), np.gradient(m, x, axis=1)
+np.trapezoid(u, grid)
+np.fft.ifft(np.fft.fft(c * u) * row), scipy.integrate.cumulative_trapezoid(u, grid, initial=0)
+scipy.ndimage.convolve1d(u, [1, 2, 3], mode="constant", cval=2), scipy.signal.convolve2d(m, table)
+scipy.sparse.linalg.spsolve(scipy.sparse.csc_array(table), u)
+scipy.sparse.linalg.splu(scipy.sparse.csc_array(table)).solve(u)
+np.polyval(u, x), np.polynomial.Polynomial(row)(u), np.polynomial.legendre.legval(x, row)
+np.poly1d(row)(u)
+sp.erfcx(4 * u), sp.psi(u), sp.beta(u, y), sp.rgamma(u), sp.logit(u), sp.log_expit(u), sp.ndtr(u)
+sp.xlogy(u, y), sp.entr(u), sp.factorial(u), sp.softmax(m, axis=1)
+sp.lambertw(np.exp(5 * u) - 0.36).real
+sp.j0(20 * u), sp.j1(20 * u), sp.jv(3, 20 * u), sp.i0e(15 * u), sp.i1(u), sp.ive(2, 15 * u)
+np.i0(u)
+sp.eval_legendre(4, u), sp.eval_hermite(3, u), sp.eval_chebyt(5, u), sp.eval_laguerre(2, u)
+scipy.stats.norm.pdf(u, 1, 2), scipy.stats.norm(0.5).cdf(x), scipy.signal.sawtooth(5 * u, 0.3)
+np.interp(3 * u, grid, row), np.interp(3 * x, grid, u, left=y, right=7)
+np.interp(u, [0, 0, 1], [1, 2, 3])
+np.searchsorted(grid, u), np.digitize(u, grid), grid.searchsorted(x, side="right")
+[ip.interp1d(grid, table, k, bounds_error=False)(2 * u) for k in kinds]
+[ip.interp1d(grid, row, k, fill_value="extrapolate")(3 * u) for k in kinds]
+ip.CubicSpline(grid, table, axis=1, extrapolate=False)(2 * u)
+ip.CubicSpline(grid, row, extrapolate="periodic")(4 * x)
+ip.splev(3 * u, ip.splrep(grid, row), ext=3)
+ip.InterpolatedUnivariateSpline(grid, row, ext="zeros")(3 * x, 1)
+ip.RegularGridInterpolator((grid, grid), table, bounds_error=False)((x, y))
+ip.interp1d(grid, u)(0.3)
+ip.RegularGridInterpolator((grid, grid), table, bounds_error=False, fill_value=None)([x, 3 * y])
+"""
+
+
+def flat(value):
+    if isinstance(value, list | tuple):
+        return [number for part in value for number in flat(part)]
+    entries = np.ravel(value)
+    return [part * 1.0 for x in entries for part in (x.real, x.imag)]
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("expression", EXPRESSIONS.strip().splitlines())
+def test_a_traced_function_means_what_the_real_one_does(expression):
+    source = f"lambda u, x, y, z, m, c: ({expression})"
+    inner = eval(source, dict(NAMES))
+
+    def function(u):
+        return np.array(flat(inner(u, *u[:3], u[2:].reshape(2, 2), u[0] + 1j * u[1])))
+
+    points = np.random.default_rng(1).normal(size=(12, 6))
+    traced = trace(function, [Input("u", state_structure(points[0]), points[0])], "f")
+    expected, got = np.array([function(u) for u in points]), evaluate(traced.nodes, {"u": points})
+    np.testing.assert_allclose(got, expected, rtol=1e-9, atol=1e-11)
+
+
+def test_remainders_and_powers_keep_numpys_meaning_at_the_edges():
+    edges = [0.0, -0.0, 1.0, -1.0, 2.5, -2.5, 0.5, -3.0, np.inf, np.nan]
+    points = np.array([(a, b) for a in edges for b in edges])
+
+    def function(u):
+        a, b = u
+        return [a % b, a // b, a**b, a / b, np.round(a), np.maximum(a, b), max(a, b), np.sign(a)]
+
+    traced = trace(function, [Input("u", state_structure([1, 2]), np.array([1.0, 2.0]))], "f")
+    with np.errstate(all="ignore"):
+        expected = [function(u) for u in points]
+    np.testing.assert_array_equal(evaluate(traced.nodes, {"u": points}), expected)

@@ -1,0 +1,186 @@
+"""Cost, frozen parameters, code without source, and the general `trace`."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import linalg
+from tracing.harness import Compiled
+
+from bridge.graph.evaluate import evaluate
+from bridge.structure import parameter_structure, state_structure
+from bridge.tracing import Input, is_in_place, trace
+from bridge.tracing.machine import bytecode
+
+
+def clamps(u, p, t):
+    total = 0
+    for x in u:
+        if x > 1 or (x < 0 and total > 2):
+            total += x
+        elif x < -3:
+            continue
+        total *= 0.9
+    return u * total
+
+
+def early_exits(u, p, t):
+    def search():
+        total = 0
+        for x in u:
+            if x > 1:
+                total += x
+                if total > 5:
+                    break
+            if x < -2:
+                return -x
+        return total
+
+    return u * search()
+
+
+def rescalings(u, p, t):
+    v = u[:2]
+    for x in u:
+        if x > 1:
+            v = v * x
+    return u + v.sum()
+
+
+@pytest.mark.parametrize("f", [clamps, early_exits, rescalings])
+def test_the_graph_grows_with_the_code_and_not_with_the_paths(f):
+    small, large = (Compiled(f, np.linspace(0, 1.2, n)) for n in (40, 160))
+    assert len(large.nodes) < 4.2 * len(small.nodes)
+    small.assert_agrees(spread=1.5)
+
+
+def test_tables_and_dense_products_stay_single_nodes():
+    x, matrix = np.linspace(0, 1, 50_000), np.random.default_rng(0).normal(size=(200, 200))
+    y = np.sin(x)
+    model = Compiled(lambda u, p, t: matrix @ u + np.interp(u[0], x, y), np.ones(200))
+    assert len(model.nodes) < 500
+    model.assert_agrees(count=4)
+
+
+@pytest.mark.parametrize(
+    ("f", "frozen"),
+    [
+        (lambda u, p, t: u ** p["n"] * p["k"] if p["on"] else u / p["n"], {}),
+        (lambda u, p, t: u * [1.0, 2.0, 3.0][p["n"]] * u[p["n"] - 1], {}),
+        (lambda u, p, t: sum(u * p["k"] for _ in range(p["n"])), {0: 2}),
+        (lambda u, p, t: linalg.expm(p["k"] * np.eye(2)) @ u, {1: 0.5}),
+        (lambda u, p, t: u * nested(p["n"]) * (1 if p["k"] > 0 else 2), {0: 2}),
+    ],
+)
+def test_only_what_must_be_constant_is_frozen(f, frozen):
+    model = Compiled(f, [1.0, 2.0], {"n": 2, "k": 0.5, "on": True})
+    assert model.frozen == frozen
+    other = {"n": 2 if 0 in frozen else 1, "k": 0.5 if 1 in frozen else -3.0, "on": False}
+    got = model([1.0, 2.0], p=model.parameters.flatten(other))
+    np.testing.assert_allclose(got, f(np.array([1.0, 2.0]), other, 0.0))
+
+
+def nested(n):
+    return 1 if n <= 1 else n * nested(n - 1)
+
+
+SCRIPT = """
+import math, sys
+import numpy as np
+from bridge.structure import parameter_structure, state_structure
+assert not {"scipy", "pandas", "torch", "bridge.tracing"} & set(sys.modules)
+from bridge.graph.evaluate import evaluate
+from bridge.tracing import ode_outputs
+f = lambda u, p, t: math.sqrt(u) if u > 0 else -u
+outputs, _ = ode_outputs(f, state_structure(1), parameter_structure(None), [1.0], [], (0, 1))
+assert not {"scipy", "pandas", "torch"} & set(sys.modules)
+print(*evaluate(outputs["rhs"], {"u": [[4.0], [-3.0]]}).ravel())
+"""
+
+
+def test_a_function_from_standard_input_needs_no_source_and_no_scipy():
+    done = subprocess.run([sys.executable], input=SCRIPT, text=True, capture_output=True)
+    assert done.stdout.split() == ["2.0", "3.0"], done.stderr
+
+
+def test_arithmetic_still_works_on_a_python_whose_bytecode_is_not_known(monkeypatch):
+    monkeypatch.setattr(bytecode, "NEWEST", (3, 0))
+
+    def f(du, u, p, t):
+        du[:] = np.array([u[1], -p[0] * np.sin(u[0])]) + np.maximum(u, t) @ np.eye(2)
+
+    Compiled(f, [1.0, 0.0], [2.0]).assert_agrees()
+    with pytest.raises(TypeError, match="cannot be compiled"):
+        Compiled(lambda u, p, t: u if u > 0 else -u, 1.0)
+
+
+def test_threads_can_trace_one_function_that_writes_to_its_object():
+    record = SimpleNamespace()
+
+    def f(u, p, t):
+        record.square = u * u
+        return record.square if u > 0 else u
+
+    with ThreadPoolExecutor(4) as pool:
+        models = list(pool.map(lambda x: Compiled(f, x), range(1, 17)))
+    assert {tuple(model.outputs["rhs"]) for model in models} == {tuple(models[0].outputs["rhs"])}
+    assert type(record.square) is float
+
+
+@dataclass
+class Integrator:
+    u: object
+    p: object
+    t: float
+    terminated: bool = False
+
+
+def test_an_effect_may_write_items_attributes_and_keys_under_branches():
+    def affect(i):
+        if i.u[0] < 0:
+            i.u[1] = -i.p["bounce"] * i.u[1]
+            i.p["count"] += 1
+        elif i.t > 5:
+            i.u = [0, i.u[0]]
+        if i.p["count"] > 3:
+            i.terminated = True
+
+    def adapter(u, p, t):
+        i = Integrator(u, p, t)
+        affect(i)
+        return i.u, i.p, i.terminated
+
+    values = {"u": np.array([1.0, 2.0]), "p": {"bounce": 0.5, "name": "ball", "count": 0}, "t": 0.0}
+    layouts = {name: parameter_structure(value) for name, value in values.items()}
+    inputs = [Input(name, x, x.flatten(values[name])) for name, x in layouts.items()]
+    traced = trace(adapter, inputs, "the effect")
+    points = {"u": [[-1, 2], [1, 2], [1, 2]], "p": [[0.5, 3]], "t": [[0], [6], [0]]}
+    expected = [[-1, -1, 0.5, 4, 1], [0, 1, 0.5, 3, 0], [1, 2, 0.5, 3, 0]]
+    np.testing.assert_array_equal(evaluate(traced.nodes, points), expected)
+    assert traced.structure.unflatten(np.array(expected[0]))[1]["name"] == "ball"
+
+
+def test_the_form_of_f_is_read_through_defaults_and_wrappers():
+    assert is_in_place(lambda du, u, p, t, scale=1: None)
+    assert is_in_place(lambda du, u, p=None, t=0: None)
+    assert not is_in_place(lambda u, p, t, scale=1: u)
+    assert not is_in_place(lambda *args: args[0])
+    assert not is_in_place(lambda T, p, _: T)
+
+
+@pytest.mark.parametrize("library", ["torch", "jax.numpy"])
+def test_arrays_of_other_libraries_may_be_captured_and_mixed(library):
+    xp = pytest.importorskip(library)
+    matrix, shift = xp.asarray([[0.0, 1.0], [-2.0, -0.5]]), xp.asarray([0.5, 0.25])
+
+    def f(u, p, t):
+        return (u**3) @ matrix + xp.tanh(u) * shift[0] + p["gain"] * np.ones(2) * shift
+
+    model = Compiled(f, xp.asarray([1.0, 2.0]), {"gain": xp.asarray(2.0)})
+    u = np.array([1.0, 2.0])
+    assert model.state.single and state_structure(u).single is False
+    np.testing.assert_allclose(model(u), np.array([-16, -3]) + np.tanh(u) / 2 + [1, 0.5])
