@@ -164,10 +164,11 @@ def _univariate_spline(self: Any, x: Any, nu: int = 0, ext: Any = None) -> Any:
 def _interp1d(self: Any, x: Any) -> Any:
     x, knots, axis = as_array(x)[()], np.asarray(self.x, float), self.axis % self.y.ndim
     values = np.moveaxis(self.y, axis, 0)
+    is_step = self._kind == "previous" or (self._kind == "spline" and self._spline.k == 0)
     if self._kind in ("nearest", "nearest-up"):
         side = "left" if self._kind == "nearest" else "right"
         result = _rows(values, search((knots[:-1] + knots[1:]) / 2, x, side))
-    elif self._kind == "previous":
+    elif is_step:
         result = _rows(values, search(knots[1:], x, "right"))
     elif self._kind == "next":
         result = _rows(values, search(knots[:-1], x, "left"))
