@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, suggest
 from bridge.structure import to_numpy
 
+ENSEMBLE_KEYWORDS = {"trajectories", "batch_size", "store", "overwrite", "on_device"}
 SOLVE_KEYWORDS = {
     *("adaptive", "dt", "dtmax", "dtmin", "maxiters", "abstol", "reltol"),
     *("tstops", "callback", "seed"),
     *("saveat", "save_everystep", "save_start", "save_end", "save_idxs", "dense"),
-    *("trajectories", "batch_size", "engine", "threads"),
+    *("keep", "progress", "engine", "threads", *ENSEMBLE_KEYWORDS),
 }
 # What SciPy's solvers call the same things.
 _ELSEWHERE = {

@@ -1,6 +1,7 @@
 """Problems, methods and `solve`, under SciML's names."""
 
 from bridge.codes import ReturnCode
+from bridge.ensemble.grids import Grid as grid
 from bridge.errors import BridgeError, SolveWarning
 from bridge.problems.algorithms import (
     DP5,
@@ -8,6 +9,7 @@ from bridge.problems.algorithms import (
     RK4,
     SIEA,
     SRIW1,
+    EnsembleDistributed,
     EnsembleSerial,
     EnsembleThreads,
     Rodas4,
@@ -25,8 +27,11 @@ from bridge.problems.callbacks import (
     terminate_b,
 )
 from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.keep import AcrossTrajectories, AtEvents, OverTime
 from bridge.problems.problems import ODEFunction, ODEProblem, SDEProblem, WienerProcess, remake
-from bridge.problems.solutions import EnsembleSolution, Solution, stack, successful_retcode
+from bridge.results import analysis as EnsembleAnalysis
+from bridge.results.analysis import EnsembleSummary
+from bridge.results.solutions import EnsembleSolution, Solution, stack, successful_retcode
 from bridge.solving.solve import solve
 from bridge.solving.typed import jit, jit32
 from bridge.structure import ArrayPartition
@@ -37,17 +42,23 @@ __all__ = [
     "RK4",
     "SIEA",
     "SRIW1",
+    "AcrossTrajectories",
     "ArrayPartition",
+    "AtEvents",
     "BridgeError",
     "CallbackSet",
     "ContinuousCallback",
     "DiscreteCallback",
+    "EnsembleAnalysis",
+    "EnsembleDistributed",
     "EnsembleProblem",
     "EnsembleSerial",
     "EnsembleSolution",
+    "EnsembleSummary",
     "EnsembleThreads",
     "ODEFunction",
     "ODEProblem",
+    "OverTime",
     "PresetTimeCallback",
     "ReturnCode",
     "Rodas4",
@@ -60,6 +71,7 @@ __all__ = [
     "Vern7",
     "Vern9",
     "WienerProcess",
+    "grid",
     "jit",
     "jit32",
     "remake",

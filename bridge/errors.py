@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import reprlib
 import sys
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 class BridgeError(Exception):
@@ -28,6 +30,19 @@ class TraceError(BridgeTypeError):
 
 class SolveWarning(UserWarning):
     """A solve returned, but its result needs a look."""
+
+
+class MissingExtra(BridgeError, ImportError):
+    """A feature needs a library that is not installed."""
+
+
+def require(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtra(
+            f"This needs {error.name}, which comes with bridge's {extra!r} extra."
+        ) from error
 
 
 def describe(value: object) -> str:

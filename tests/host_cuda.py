@@ -36,6 +36,16 @@ class ndarray:
     def __getitem__(self, index):
         return ndarray(self.memory[index])
 
+    def __setitem__(self, index, other):
+        self.memory[index] = other.memory
+
+    def __array_function__(self, function, types, arguments, keywords):
+        assert function is np.empty_like
+        return empty(keywords["shape"], self.dtype)
+
+    def reshape(self, *shape):
+        return ndarray(self.memory.reshape(*shape))
+
     def set(self, array, stream=None):
         self.memory[...] = array
 
@@ -84,6 +94,9 @@ class RawKernel:
             )
             self.library = ctypes.CDLL(library)
 
+    def compile(self):
+        pass
+
     def __call__(self, grid, block, arguments):
         cells = []
         for type, value in zip(self.types, arguments, strict=True):
@@ -96,7 +109,8 @@ class RawKernel:
 
 _stream = SimpleNamespace(done=True, synchronize=lambda: None)
 cuda = SimpleNamespace(
-    Device=lambda: SimpleNamespace(id=0),
+    Device=lambda number=0: SimpleNamespace(id=0, use=lambda: None),
+    runtime=SimpleNamespace(getDeviceCount=lambda: 1),
     Stream=lambda non_blocking: _stream,
     get_current_stream=lambda: _stream,
 )

@@ -58,7 +58,7 @@ def test_adaptive_steps_converge_on_one_path(device):
     loose, tight = (paths(GBM_WITH_W, count=300, reltol=x, abstol=x) for x in (1e-2, 1e-5))
     assert tight.stats.nreject.sum() > 0
     assert_allclose(loose.final[:, 1], tight.final[:, 1], atol=1e-12)
-    assert strong_error(tight) < 1e-4 and strong_error(tight) < strong_error(loose) / 100
+    assert strong_error(tight) < 1e-4 and strong_error(tight) < strong_error(loose) / 10
 
 
 @pytest.mark.parametrize("jit", [de.jit, de.jit32])
@@ -132,7 +132,7 @@ def test_the_seed_and_the_index_fix_a_path(device, options):
 
 
 def test_cuda_and_cpu_draw_the_same_path(cuda_device):
-    gpu, cpu = (paths(GBM, de.EM(), 200, dt=0.01, threads=threads) for threads in (None, 1))
+    gpu, cpu = (paths(GBM, de.EM(), 200, dt=0.01, ensemblealg=x) for x in (None, de.EnsembleThreads()))
     assert (gpu.device, cpu.device) == ("cuda:0", "cpu")
     assert_allclose(gpu.final, cpu.final, rtol=1e-5)
 

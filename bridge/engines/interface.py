@@ -6,8 +6,8 @@ a broadcast view, with stride 0.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -71,6 +71,28 @@ class Noise:
     processes: int
 
 
+OVER_TIME = ("min", "max", "t_min", "t_max", "integral", "mean")
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A summary that the kernel makes, and puts in `Result.kept`. Built-in engine only.
+
+    over time   (trajectory, OVER_TIME, size) of the Model's output `kept`
+    events      (trajectory, size, 1): the times of the last firings of `event`, whose states are
+                all that `Result.saved` holds
+    """
+
+    kind: Literal["over time", "events"]
+    size: int
+    event: int = 0
+    window: tuple[float, float] = field(default=(0, 0), compare=False)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return (self.size, 1) if self.kind == "events" else (len(OVER_TIME), self.size)
+
+
 @dataclass(frozen=True)
 class Options:
     adaptive: bool
@@ -93,6 +115,7 @@ class Request:
     threads: int | None
     events: tuple[Event, ...] = ()
     noise: Noise | None = None
+    keep: Kept | None = None
 
     @property
     def width(self) -> int:
@@ -118,6 +141,7 @@ class Batch:
     # which of its times it is. At equal times they are in ascending order.
     labels: Array
     numbers: Array  # (trajectory,), int64: which random numbers it draws
+    variants: Array  # (trajectory,): for the front, which gives an engine one variant at a time
 
     def __len__(self) -> int:
         return len(self.u0)
@@ -140,6 +164,21 @@ class Ragged:
     times: Array  # (row,)
     rows: Array  # (row, width)
     starts: Array  # (trajectory,), int64
+
+    @classmethod
+    def joined(cls, pieces: Sequence[Ragged]) -> Ragged:
+        if len(pieces) == 1:
+            return pieces[0]
+        offsets = np.cumsum([0, *(len(piece.times) for piece in pieces[:-1])])
+        return cls(
+            np.concatenate([piece.times for piece in pieces]),
+            np.concatenate([piece.rows for piece in pieces]),
+            np.concatenate([piece.starts + x for piece, x in zip(pieces, offsets, strict=True)]),
+        )
+
+    @property
+    def nbytes(self) -> int:
+        return self.times.nbytes + self.rows.nbytes
 
     def places(self, lengths: Array) -> Array:
         """Where the saved rows are, trajectory after trajectory."""
@@ -166,35 +205,45 @@ class Result:
     t_final: Array  # (trajectory,)
     counts: Array  # (trajectory, 5), int32; the columns are CODE to LENGTH above
     saved: Array  # (trajectory, time, width); with no times where saving is ragged
+    kept: Array  # (trajectory, *Kept.shape)
     ragged: Ragged | None = None
 
     @classmethod
-    def empty(cls, request: Request, count: int, times: int) -> Result:
+    def empty(cls, request: Request, count: int, times: int, empty: Any = np.empty) -> Result:
+        """`empty` makes `final` and `saved`, which the built-in engine can leave on a GPU."""
         return cls(
-            np.empty((count, request.model.states), request.dtype),
+            empty((count, request.model.states), request.dtype),
             np.empty(count, request.dtype),
             np.empty((count, 5), np.int32),
-            np.empty((count, times, request.width), request.dtype),
+            empty((count, times, request.width), request.dtype),
+            np.empty((count, *(request.keep.shape if request.keep else (0, 0))), request.dtype),
         )
+
+    def _arrays(self) -> tuple[Any, ...]:
+        return self.final, self.t_final, self.counts, self.saved, self.kept
+
+    def like(self, count: int) -> Result:
+        """An empty one for `count` trajectories."""
+        return Result(*(np.empty_like(x, shape=(count, *x.shape[1:])) for x in self._arrays()))
 
     def __getitem__(self, which: slice) -> Result:
         """A view of some trajectories."""
-        ragged = self.ragged and replace(self.ragged, starts=self.ragged.starts[which])
-        arrays = self.final, self.t_final, self.counts, self.saved
-        return Result(*(array[which] for array in arrays), ragged)  # type: ignore[call-arg, arg-type]
+        part = Result(*(array[which] for array in self._arrays()))
+        part.ragged = self.ragged and replace(self.ragged, starts=self.ragged.starts[which])
+        return part
 
-    def put(self, which: Array, other: Result) -> None:
-        """Replace the trajectories at these indices."""
-        self.final[which], self.t_final[which] = other.final, other.t_final
-        self.counts[which], self.saved[which] = other.counts, other.saved
+    def put(self, which: Array | slice, other: Result) -> None:
+        """Replace these trajectories."""
+        for mine, theirs in zip(self._arrays(), other._arrays(), strict=True):
+            mine[which] = theirs
         if self.ragged and other.ragged:
-            old, new, starts = self.ragged, other.ragged, self.ragged.starts.copy()
-            starts[which] = new.starts + len(old.times)
-            times, rows = (
-                np.concatenate([old.times, new.times]),
-                np.concatenate([old.rows, new.rows]),
-            )
-            self.ragged = Ragged(times, rows, starts).compact(self.counts[:, LENGTH])
+            both, count = Ragged.joined([self.ragged, other.ragged]), len(self.counts)
+            both.starts[:count][which] = both.starts[count:]
+            self.ragged = replace(both, starts=both.starts[:count]).compact(self.lengths)
+
+    @property
+    def lengths(self) -> Array:
+        return self.counts[:, LENGTH]
 
     @property
     def success(self) -> Array:

@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from bridge.engines.interface import Array
+from bridge.ensemble.ragged import Shapes, Variant
 from bridge.errors import BridgeValueError
+from bridge.graph.model import Model
 from bridge.solving.typed import Typed
 from bridge.structure import Structure, state_structure
 
@@ -25,6 +27,7 @@ class Members:
     tspan: Array
     numbers: Sequence[int]  # the k of sol[k]; empty for a problem on its own
     parameters: Structure
+    variants: tuple[Variant, ...] = ()  # where lists in p differ in length, and `p` is padded
 
     def __len__(self) -> int:
         return len(self.u0)
@@ -33,12 +36,25 @@ class Members:
         """How a message starts that is about this row."""
         return f"For sol[{self.numbers[row]}], " if len(self.numbers) else ""
 
-    def each_p(self) -> Iterator[Any]:
-        """In the user's structure. There is only one where all share it."""
-        return (self.parameters.unflatten(row.astype(np.float64)) for row in distinct(self.p))
+    def each_p(self) -> Iterator[tuple[int, Any]]:
+        """Rows, in any order, with their p as the user knows it. Only one where all share it."""
+        rows = distinct(self.p)
+        for variant in self.variants or [
+            Variant(self.parameters, np.arange(rows.shape[1]), np.arange(len(rows)))
+        ]:
+            values = rows[np.ix_(variant.rows, variant.slots)].astype(np.float64)
+            yield from zip(
+                variant.rows.tolist(), map(variant.structure.unflatten, values), strict=True
+            )
 
-    def identical(self) -> bool:
-        return all(is_shared(rows) for rows in (self.u0, self.p, self.tspan))
+    def first(self) -> tuple[Array, ...]:
+        return self.u0[0].copy(), self.p[0].copy(), self.tspan[0].copy()
+
+    def all_equal(self, values: tuple[Array, ...]) -> bool:
+        pairs = zip((self.u0, self.p, self.tspan), values, strict=True)
+        return len(self.variants) < 2 and all(
+            np.array_equal(rows[0], row) and is_shared(rows) for rows, row in pairs
+        )
 
 
 def is_shared(rows: Array) -> bool:
@@ -58,24 +74,37 @@ def spread(rows: Array, count: int) -> Array:
     return rows if len(rows) == count else np.broadcast_to(rows, (count, *rows.shape[1:]))
 
 
-def members_of(base: Typed, numbers: Sequence[int], **varied: Array) -> Members:
-    """Members that differ from the base problem in the given arrays, cast and checked."""
+def members_of(
+    base: Typed, numbers: Sequence[int], shapes: Shapes | None = None, **varied: Array
+) -> Members:
+    """Members that differ from the base problem in the given arrays, cast and checked.
+
+    `shapes` has the p of those whose lists differ in length from the base problem's.
+    """
     count = len(numbers) or 1
     given = {"u0": base.u0[None], "p": base.p[None], "tspan": np.array([base.tspan]), **varied}
+    variants: tuple[Variant, ...] = ()
+    parameters = base.parameters
+    if shapes:
+        given["p"], parameters, variants = shapes.laid_out(spread(given["p"], count))
     with np.errstate(over="ignore"):
-        u0, p = (given[name].astype(base.dtype, copy=False) for name in ("u0", "p"))
-    members = Members(
-        spread(u0, count), spread(p, count), spread(given["tspan"], count), numbers, base.parameters
-    )
+        u0, p = (spread(given[name].astype(base.dtype, copy=False), count) for name in ("u0", "p"))
+    members = Members(u0, p, spread(given["tspan"], count), numbers, parameters, variants)
     _check_spans(members, given["tspan"], base.dtype)
-    for slot, value in base.model.frozen.items():
-        for row in np.flatnonzero(p[:, slot] != base.dtype.type(value))[:1]:
-            raise BridgeValueError(
-                f"{members.label(row)}{base.parameters.names[slot]} is {p[row, slot]:g}, but the "
-                f"model uses it as a count, an index or a setting, so it must stay {value:g} as in "
-                "the base problem. Solve one ensemble for each value."
-            )
+    if base.model.frozen and not variants:
+        check_frozen(members, base.model, np.arange(len(distinct(p))))
     return members
+
+
+def check_frozen(members: Members, model: Model, rows: Array) -> None:
+    p = members.p
+    for slot, value in model.frozen.items():
+        for row in rows[p[rows, slot] != p.dtype.type(value)][:1]:
+            raise BridgeValueError(
+                f"{members.label(row)}{members.parameters.names[slot]} is {p[row, slot]:g}, but "
+                f"the model uses it as a count, an index or a setting, so it must stay {value:g} "
+                "as in the base problem. Solve one ensemble for each value."
+            )
 
 
 def _check_spans(members: Members, tspan: Array, dtype: np.dtype[Any]) -> None:

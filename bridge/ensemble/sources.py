@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from bridge.engines.interface import Array
+from bridge.ensemble import tables
+from bridge.ensemble.grids import Axis, Grid, columns
 from bridge.ensemble.members import SPAN, Members, members_of
+from bridge.ensemble.ragged import Shapes
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.problems.ensembles import EnsembleContext, EnsembleProblem, takes_context
 from bridge.problems.problems import SAME, Lender, Problem, time_span
 from bridge.solving.typed import Typed, traced
+
+MOST_TRAJECTORIES = 10**13
 
 
 class CountingError(BridgeValueError, IndexError):
@@ -23,12 +29,15 @@ class Source:
     """`count` members, made when they are asked for."""
 
     count: int
+    axes: Sequence[Axis] = ()
 
-    def take(self, numbers: Sequence[int]) -> Members:
+    def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         raise NotImplementedError
 
 
 def source_of(ensemble: EnsembleProblem, base: Typed, trajectories: int | None) -> Source:
+    if ensemble.grid:
+        return GridSource(ensemble.grid, base, trajectories)
     if ensemble.arrays:
         return _Arrays(ensemble, base, trajectories)
     if trajectories is None:
@@ -40,23 +49,42 @@ class _Copies(Source):
     def __init__(self, ensemble: EnsembleProblem, base: Typed, count: int) -> None:
         self.base, self.count = base, count
 
-    def take(self, numbers: Sequence[int]) -> Members:
+    def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         return members_of(self.base, numbers)
+
+
+class GridSource(Source):
+    def __init__(self, grid: Grid, base: Typed, trajectories: int | None) -> None:
+        self.base, self.axes = base, grid.resolved({"u0": base.state, "p": base.parameters})
+        self.count = math.prod(len(axis.values) for axis in self.axes)
+        if trajectories not in (None, self.count):
+            raise BridgeValueError(
+                f"The grid has {self.count} points, but trajectories is {trajectories}."
+            )
+        if self.count > MOST_TRAJECTORIES:
+            raise BridgeValueError(
+                f"A grid may have {MOST_TRAJECTORIES:.0e} points; got {self.count:.3g}."
+            )
+
+    def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
+        base, rows = self.base, {}
+        with np.errstate(over="ignore"):
+            for axis, values in zip(self.axes, columns(self.axes, numbers), strict=True):
+                name, slot = axis.place
+                if name not in rows:
+                    rows[name] = (
+                        getattr(base, name).astype(base.dtype)[None].repeat(len(numbers), 0)
+                    )
+                rows[name][:, slot] = values
+        return members_of(base, numbers, None, **rows)
 
 
 class _Arrays(Source):
     def __init__(self, ensemble: EnsembleProblem, base: Typed, trajectories: int | None) -> None:
-        layouts = {
-            "u0": (base.state, base.u0, base.dtype),
-            "p": (base.parameters, base.p, base.dtype),
-            "tspan": (SPAN, np.array(base.tspan), np.dtype(np.float64)),
-        }
-        self.base, self.rows = base, {}
-        for name, given in ensemble.arrays.items():
-            structure, row, dtype = layouts[name]
-            with np.errstate(over="ignore"):
-                self.rows[name] = structure.rows(given, row, dtype)
-        counts = {f"{name} has {len(rows)} rows": len(rows) for name, rows in self.rows.items()}
+        self.base = base
+        self.given = ensemble.arrays
+        lengths = {name: tables.length(name, given) for name, given in self.given.items()}
+        counts = {f"{name} has {length} rows": length for name, length in lengths.items()}
         if trajectories is not None:
             counts[f"trajectories is {trajectories}"] = trajectories
         self.count = min(counts.values())
@@ -66,9 +94,25 @@ class _Arrays(Source):
                 f"but {' and '.join(counts)}."
             )
 
-    def take(self, numbers: Sequence[int]) -> Members:
-        which = slice(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
-        return members_of(self.base, numbers, **{k: rows[which] for k, rows in self.rows.items()})
+    def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
+        base, rows = self.base, {}
+        layouts = {
+            "u0": (base.state, base.u0, base.dtype),
+            "p": (base.parameters, base.p, base.dtype),
+            "tspan": (SPAN, np.array(base.tspan), np.dtype(np.float64)),
+        }
+        shapes = None
+        for name, whole in self.given.items():
+            structure, row, dtype = layouts[name]
+            given = whole if len(numbers) == self.count else tables.part(whole, numbers)
+            try:
+                with np.errstate(over="ignore"):
+                    rows[name] = structure.rows(given, row, dtype)
+            except BridgeError:
+                shapes = Shapes(structure, row)
+                if name != "p" or not shapes.add_table(given, len(numbers)):
+                    raise
+        return members_of(base, numbers, shapes, **rows)
 
 
 class _Calls(Source):
@@ -80,25 +124,32 @@ class _Calls(Source):
         self.lender = Lender(base.state, base.parameters, u0, p)
         self.model = traced(self.prob).model
 
-    def take(self, numbers: Sequence[int]) -> Members:
+    def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         base, count = self.base, len(numbers)
+        shapes = Shapes(base.parameters, base.p)
         sizes = {"u0": base.state.size, "p": base.parameters.size, "tspan": 2}
         # Pages that are never written cost nothing.
         rows = {name: np.empty((count, size)) for name, size in sizes.items()}
         written = {name: np.zeros(count, bool) for name in rows}
         # A sweep that changes the model may well end at the base problem's value, so look twice.
         for part in (range(1), range(1, count))[:count]:
-            self.call(numbers, part, rows, written)
+            self.call(numbers, part, repeat, rows, written, shapes)
             self.check_model()
         for name, row in (("u0", base.u0), ("p", base.p), ("tspan", base.tspan)):
             if written[name].any():
                 rows[name][~written[name]] = row
             else:
                 del rows[name]
-        return members_of(base, numbers, **rows)
+        return members_of(base, numbers, shapes, **rows)
 
     def call(
-        self, numbers: Sequence[int], part: range, rows: dict[str, Array], written: dict[str, Array]
+        self,
+        numbers: Sequence[int],
+        part: range,
+        repeat: int,
+        rows: dict[str, Array],
+        written: dict[str, Array],
+        shapes: Shapes,
     ) -> None:
         """The loop that runs once per trajectory."""
         prob_func, with_context, lender = self.prob_func, self.with_context, self.lender
@@ -115,9 +166,9 @@ class _Calls(Source):
             i = number + 1
             try:
                 prob = (
-                    prob_func(prob, EnsembleContext(i, 1))
+                    prob_func(prob, EnsembleContext(i, repeat))
                     if with_context
-                    else prob_func(prob, i, 1)
+                    else prob_func(prob, i, repeat)
                 )
             except Exception as error:
                 self.explain(error, number)
@@ -128,8 +179,11 @@ class _Calls(Source):
                     write_u0(row, prob.u0 if prob._u0 is SAME else prob._u0)
                     has_u0[row] = True
                 if prob._p is not SAME or prob._lender is not lender:
-                    write_p(row, prob.p if prob._p is SAME else prob._p)
-                    has_p[row] = True
+                    try:
+                        write_p(row, prob.p if prob._p is SAME else prob._p)
+                        has_p[row] = True
+                    except BridgeError:
+                        shapes.add(row, prob.p)
                 if prob.tspan is not tspan:
                     span = prob.tspan
                     write_span(row, span if type(span) is tuple else time_span(span))

@@ -46,6 +46,12 @@ def along(roots: Sequence[Node], rates: Mapping[Node, Node]) -> list[Node]:
     return [tangent.get(0, ZERO) for tangent in found]
 
 
+def in_time(roots: Sequence[Node], states: int) -> list[Node]:
+    """The rate of each root along a trajectory, whose slope is the input `du`."""
+    rates = dict(zip(nodes.variables("u", states), nodes.variables("du", states), strict=True))
+    return along(roots, {**rates, nodes.variable("t"): nodes.ONE})
+
+
 def _add(total: Tangent, direction: int, term: Node) -> None:
     total[direction] = total[direction] + term if direction in total else term
 

@@ -1,1 +1,1 @@
-"""What users hold: problems, algorithms, callbacks and solutions."""
+"""What users hand to `solve`: problems, algorithms and callbacks."""

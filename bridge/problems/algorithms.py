@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from bridge.errors import BridgeTypeError, describe
 
@@ -181,3 +181,17 @@ class EnsembleGPUKernel(_OnDevice):
 @dataclass(frozen=True)
 class EnsembleGPUArray(_OnDevice):
     """DiffEqGPU's array form. Unlike EnsembleGPUKernel, it saves every step by default."""
+
+
+@dataclass(frozen=True)
+class EnsembleDistributed(EnsembleAlgorithm):
+    """Chunks run on the workers of a Dask client or, with none, on every local GPU."""
+
+    client: Any = None
+    backend: ClassVar[None] = None  # type: ignore[misc]
+
+    def __post_init__(self) -> None:
+        if self.client is not None and not hasattr(self.client, "nthreads"):
+            raise BridgeTypeError(
+                f"EnsembleDistributed takes a Dask Client; got {describe(self.client)}."
+            )

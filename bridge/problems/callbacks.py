@@ -30,6 +30,10 @@ def terminate_b(integrator: Any) -> None:
     integrator.terminated = True
 
 
+def no_effect(integrator: Any) -> None:
+    """For a callback that only marks its times."""
+
+
 class Callback:
     save_positions: tuple[bool, bool] | None
 
@@ -81,6 +85,8 @@ class ContinuousCallback(Callback):
     save_positions: tuple[bool, bool] | None = None
 
     def __post_init__(self) -> None:
+        if self.affect_b is None and self.affect_neg_b is AS_UPWARD:
+            object.__setattr__(self, "affect_b", no_effect)
         if self.affect_neg_b is AS_UPWARD:
             object.__setattr__(self, "affect_neg_b", self.affect_b)
         effects = {"affect_b": self.affect_b, "affect_neg_b": self.affect_neg_b}

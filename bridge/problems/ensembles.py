@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bridge import checks
+from bridge.ensemble.grids import Grid
 from bridge.errors import BridgeTypeError, describe, suggest
 from bridge.problems.problems import Problem
 
@@ -23,6 +24,16 @@ class EnsembleContext:
         return f"EnsembleContext(sim_id={self.sim_id}, repeat={self.repeat})"
 
 
+class OutputIndex(int):
+    """The second argument of `output_func`. It serves as SciML's `i` and as its `ctx`."""
+
+    repeat: int
+
+    @property
+    def sim_id(self) -> int:
+        return int(self)
+
+
 class EnsembleProblem:
     """Many solves of one problem.
 
@@ -34,6 +45,12 @@ class EnsembleProblem:
         `(prob, i, repeat)` or `(prob, ctx)`, returning the problem of trajectory `i`, from 1.
     u0, p, tspan
         In place of `prob_func`: an array with a row per trajectory, or named columns.
+    grid
+        In place of either: `de.grid(...)`. It may also come second, or as `p` or `u0`.
+    output_func
+        `(sol, i)` or `(sol, ctx)`, returning `(value, rerun)`.
+    reduction, u_init
+        `(u, data, I)`, returning `(u, converged)`, for each batch of outputs; and the first `u`.
     safetycopy
         Has no effect: `prob_func` can never change the base problem.
     """
@@ -41,11 +58,15 @@ class EnsembleProblem:
     def __init__(
         self,
         prob: Problem,
-        prob_func: Callable[..., Any] | None = None,
+        prob_func: Any = None,
         *,
         u0: Any = None,
         p: Any = None,
         tspan: Any = None,
+        grid: Grid | None = None,
+        output_func: Callable[..., Any] | None = None,
+        reduction: Callable[..., Any] | None = None,
+        u_init: Any = None,
         safetycopy: bool = True,
         **unknown: Any,
     ) -> None:
@@ -56,18 +77,27 @@ class EnsembleProblem:
         if not isinstance(prob, Problem):
             raise BridgeTypeError(f"prob must be a problem, like ODEProblem; got {describe(prob)}.")
         checks.flag("safetycopy", safetycopy)
-        given = {"u0": u0, "p": p, "tspan": tspan}
-        self.arrays = {name: rows for name, rows in given.items() if rows is not None}
-        if prob_func is not None:
+        given = {"prob_func": prob_func, "grid": grid, "u0": u0, "p": p, "tspan": tspan}
+        given = {name: value for name, value in given.items() if value is not None}
+        self.grid = next((value for value in given.values() if isinstance(value, Grid)), grid)
+        if not isinstance(self.grid, Grid | None):
+            raise BridgeTypeError(f"grid must come from de.grid(...); got {describe(grid)}.")
+        if len(given) > 1 and (self.grid or prob_func):
+            raise BridgeTypeError(
+                f"Give either prob_func or arrays or one grid; got {' and '.join(given)}."
+            )
+        self.prob, self.prob_func = prob, None if self.grid else prob_func
+        self.arrays = {} if self.grid or prob_func is not None else given
+        if self.prob_func is not None:
             takes_context(prob_func)
-            if self.arrays:
-                raise BridgeTypeError(
-                    f"Give either prob_func or arrays; got prob_func and {', '.join(self.arrays)}."
-                )
-        self.prob, self.prob_func = prob, prob_func
+        _check_function(output_func, 2, "output_func must be a function of (sol, i) or (sol, ctx)")
+        _check_function(reduction, 3, "reduction must be a function of (u, data, I)")
+        if u_init is not None and reduction is None:
+            raise BridgeTypeError("u_init is the first value of a reduction; got no reduction=.")
+        self.output_func, self.reduction, self.u_init = output_func, reduction, u_init
 
     def __repr__(self) -> str:
-        varied = ["prob_func"] if self.prob_func else list(self.arrays)
+        varied = ["prob_func"] if self.prob_func else ["grid"] if self.grid else list(self.arrays)
         return f"EnsembleProblem({', '.join([repr(self.prob), *(f'{x}=...' for x in varied)])})"
 
 
@@ -85,6 +115,13 @@ def takes_context(prob_func: Any) -> bool:
     # (prob, i, repeat=1) and *args are the older form. (prob, ctx, scale=2) is the newer.
     names = list(signature.parameters)
     return len(names) > 2 and not names[2].lstrip("_").startswith("rep") and names[2] != "_"
+
+
+def _check_function(function: Any, count: int, expected: str) -> None:
+    if function is not None and not (
+        callable(function) and _accepts(inspect.signature(function), count)
+    ):
+        raise BridgeTypeError(f"{expected}; got {describe(function)}.")
 
 
 def _accepts(signature: inspect.Signature, count: int) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bridge.engines.interface import Event
-from bridge.errors import BridgeTypeError, BridgeValueError
+from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
@@ -19,6 +19,7 @@ from bridge.problems.callbacks import (
     DiscreteCallback,
     Integrator,
     PresetTimeCallback,
+    no_effect,
 )
 from bridge.solving.typed import Typed
 from bridge.structure import parameter_structure
@@ -35,10 +36,16 @@ def event_of(callback: Callback, every_step: bool) -> Event:
     return Event("discrete" if isinstance(callback, DiscreteCallback) else "preset", before, after)
 
 
-def with_callbacks(base: Typed, callbacks: Sequence[Callback], silent: Sequence[int] = ()) -> Model:
-    """`silent` lists the preset callbacks that have no times, and so no entry to look up."""
+def with_callbacks(
+    base: Typed, callbacks: Sequence[Callback]
+) -> tuple[Model, dict[int, BridgeError]]:
+    """The Model, and why the effects of some preset callbacks could not be traced.
+
+    With an empty list of doses there is none to look up, which is an error only if it does fire.
+    """
+    silent: dict[int, BridgeError] = {}
     if not callbacks:
-        return base.model
+        return base.model, silent
     tracer = _Tracer(base)
     outputs: dict[str, Sequence[Node]] = {}
     for k, callback in enumerate(callbacks):
@@ -52,15 +59,20 @@ def with_callbacks(base: Typed, callbacks: Sequence[Callback], silent: Sequence[
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
             outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
         elif isinstance(callback, PresetTimeCallback):
-            affect = (lambda integrator: None) if k in silent else callback.affect_b
-            outputs[f"effect{k}"] = tracer.effect(affect, preset=True)
+            try:
+                outputs[f"effect{k}"] = tracer.effect(callback.affect_b, preset=True)
+            except BridgeError as error:
+                times = callback.tstops
+                if np.size(times(base.parameters.unflatten(base.p)) if callable(times) else times):
+                    raise
+                silent[k], outputs[f"effect{k}"] = error, tracer.effect(no_effect)
     model = base.model.extended(outputs, tracer.frozen)
     for slot in tracer.changed & model.frozen.keys():
         raise BridgeValueError(
             f"An effect changes {base.parameters.names[slot]}, which the model uses as a count, an "
             "index or a setting. It must stay the same throughout a solve."
         )
-    return model
+    return model, silent
 
 
 class _Tracer:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from bridge import checks, memory
 from bridge.engines.interface import NO_EVENT, Array, Batch, Options, Request, Saving
 from bridge.ensemble.members import Members, is_shared, spread
-from bridge.errors import BridgeTypeError, BridgeValueError
+from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
+from bridge.graph.model import Model
 from bridge.problems.algorithms import (
     EM,
     Algorithm,
@@ -20,11 +22,14 @@ from bridge.problems.algorithms import (
     StiffAlgorithm,
     StochasticAlgorithm,
 )
-from bridge.problems.callbacks import PresetTimeCallback, flattened
-from bridge.problems.layout import Layout
+from bridge.problems.callbacks import Callback, PresetTimeCallback, flattened
+from bridge.problems.keep import AtEvents, Keep
+from bridge.results.layout import Layout
 from bridge.solving import times, tolerances
 from bridge.solving.events import event_of, with_callbacks
+from bridge.solving.keeping import checked_keep, kept_of, with_kept
 from bridge.solving.typed import Typed
+from bridge.structure import Structure
 
 ADAPTIVE_MAXITERS = 1_000_000
 FIXED_MAXITERS = 2**31 - 1
@@ -42,15 +47,37 @@ class Plan:
     saveat: times.Spaced | times.Times | None
     edges: tuple[bool | None, bool | None]  # save_start and save_end, if they were given
     stops: Mapping[int, times.Times]  # by preset callback, or NO_EVENT
+    callbacks: Sequence[Callback] = ()
+    keep: Keep | None = None
+    kept: Structure | None = None  # of what OverTime's g gives
+    silent: Mapping[int, BridgeError] = field(default_factory=dict)  # see `with_callbacks`
 
-    def batch(self, members: Members) -> Batch:
+    @property
+    def times_vary(self) -> bool:
+        return any(getattr(x, "function", None) for x in (self.saveat, *self.stops.values()))
+
+    def complete(self, other: Typed) -> tuple[Model, Mapping[int, BridgeError]]:
+        """The Model of a problem like the base problem, with the same callbacks and summary."""
+        model, silent = with_callbacks(other, self.callbacks)
+        return with_kept(other, model, self.keep)[0], silent
+
+    def batch(self, members: Members, repeat: int = 1) -> Batch:
         request, count = self.request, len(members)
         tspan = members.tspan[:1] if is_shared(members.tspan) else members.tspan
-        if not request.events:
+        if not request.events or request.noise:
             for row in np.flatnonzero(np.isinf(tspan[:, 1]))[:1]:
                 raise BridgeValueError(
-                    f"{members.label(row)}tspan must end, unless a callback terminates the solve; "
+                    f"{members.label(row)}tspan must end, unless a callback terminates an ODE; "
                     f"got {tspan[row, 1]}."
+                )
+        if request.keep and request.keep.kind == "over time":
+            (opens, closes), ends = (
+                request.keep.window,
+                [*self.base.tspan, tspan.min(), tspan.max()],
+            )
+            if opens >= max(ends) or closes <= min(ends):
+                raise BridgeValueError(
+                    f"window must overlap tspan, {self.base.tspan}; got {(opens, closes)}."
                 )
         grid = self._grid(members, tspan)
         lists = [(event, given.rows(members)) for event, given in self.stops.items()]
@@ -63,9 +90,18 @@ class Plan:
         tspan, grid, stops = (spread(x.astype(request.dtype), count) for x in (tspan, grid, stops))
         abstol = tolerances.absolute(self.abstol, members.u0)
         numbers = members.numbers if request.noise and len(members.numbers) else [0]
-        drawn = spread(np.asarray(numbers, np.int64), count)
+        first = np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+        drawn = spread(np.asarray(first, np.int64) + ((repeat - 1) << 48), count)
         return Batch(
-            members.u0, members.p, tspan, abstol, grid, stops, spread(labels, count), drawn
+            members.u0,
+            members.p,
+            tspan,
+            abstol,
+            grid,
+            stops,
+            spread(labels, count),
+            drawn,
+            spread(np.zeros(1, np.int32), count),
         )
 
     def _grid(self, members: Members, tspan: Array) -> Array:
@@ -78,12 +114,14 @@ class Plan:
         else:
             given = self.saveat.rows(members)
             self.check_room(len(members), given.shape[1], own_times=len(tspan) > 1)
-            times.check_grid(given, tspan, dtype, members)
+            times.check_grid(given, tspan, dtype, members, self.base.tspan)
             grid = times.given_grid(given, tspan, dtype, *self.edges)
         return grid[:1] if is_shared(grid) else grid
 
-    def saved_times(self, batch: Batch) -> int:
-        saving = self.request.options.saving
+    def saved_times(self, batch: Any) -> int:
+        saving, keep = self.request.options.saving, self.request.keep
+        if keep and keep.kind == "events":
+            return keep.size
         return 0 if saving.ragged else batch.grid.shape[1] + saving.start + saving.end
 
     def check_room(self, count: int, saves: float, *, own_times: bool = False) -> None:
@@ -106,12 +144,26 @@ def make_plan(
     keywords: Mapping[str, Any],
     *,
     ends_only: bool,
+    same_times: bool = False,
 ) -> Plan:
-    """`keywords` has no None among its values. `ends_only` is what to save when it says nothing."""
+    """`keywords` has no None among its values. `ends_only` is what to save when it says nothing.
+
+    With `same_times`, the end that is saved is that of the span, even if a callback terminates.
+    """
     layout = Layout(base.state).chosen("save_idxs", keywords.get("save_idxs"))
     callbacks = list(flattened(keywords.get("callback")))
-    saveat, edges, saving = _saving(keywords, layout, ends_only)
+    keep = checked_keep(keywords, base)
+    if isinstance(keep, AtEvents) and keep.callback not in callbacks:
+        callbacks.append(keep.callback)
+    saveat, edges, saving = _saving(keywords, layout, ends_only or bool(keep))
+    if isinstance(keep, AtEvents):
+        saving = Saving(columns=layout.columns)
+    elif same_times and callbacks and not (saveat or saving.steps):
+        saveat = times.Spaced(sys.float_info.max, saving.start, saving.end)
+        saving = Saving(grid=True, columns=layout.columns)
     events = tuple(event_of(callback, saving.steps) for callback in callbacks)
+    if isinstance(keep, AtEvents):
+        events = tuple(replace(event, save_before=False, save_after=False) for event in events)
     if any(event.save_before or event.save_after for event in events):
         saving = replace(saving, effects=True)
     reltol = tolerances.per_slot("reltol", keywords.get("reltol", tolerances.RELTOL), base.state)
@@ -133,10 +185,15 @@ def make_plan(
     for k, callback in enumerate(callbacks):
         if isinstance(callback, PresetTimeCallback):
             stops[k] = times.Times("PresetTimeCallback's tstops", callback.tstops)
-    model = with_callbacks(base, callbacks, [k for k, given in stops.items() if not given])
-    request = Request(model, base.dtype, algorithm, ensemble, options, threads, events, base.noise)
+    model, silent = with_callbacks(base, callbacks)
+    model, kept = with_kept(base, model, keep)
+    summary = kept_of(keep, callbacks, model)
+    request = Request(
+        model, base.dtype, algorithm, ensemble, options, threads, events, base.noise, summary
+    )
     stops = {k: given for k, given in stops.items() if given}
-    return Plan(replace(base, model=model), request, layout, abstol, saveat, edges, stops)
+    base = replace(base, model=model)
+    return Plan(base, request, layout, abstol, saveat, edges, stops, callbacks, keep, kept, silent)
 
 
 def _suited(

@@ -41,12 +41,13 @@ class Times:
         """A row for each member, ending in NaN, or one row for all."""
         if not self.function:
             return self.shared
-        lists = []
-        for row, p in enumerate(members.each_p()):
+        found = {}
+        for row, p in members.each_p():
             try:
-                lists.append(listed(f"{self.name}(p)", self.function(p)))
+                found[row] = listed(f"{self.name}(p)", self.function(p))
             except BridgeError as error:
                 raise type(error)(f"{members.label(row)}{error}") from None
+        lists = [found[row] for row in range(len(found))]
         lengths = np.array([len(times) for times in lists])
         rows = np.full((len(lists), lengths.max()), np.nan)
         rows[np.arange(rows.shape[1]) < lengths[:, None]] = np.concatenate(lists)
@@ -105,7 +106,9 @@ class Spaced:
         steps = np.maximum(steps, start != end)
         k = np.arange(0 if self.start else 1, steps.max() + self.end)
         last = np.where((k == steps) & self.end, end, np.nan)
-        return np.where(k < steps, start + direction * self.step * k, last)
+        return np.where(
+            k < steps, start + direction * min(self.step, abs(end - start).max()) * k, last
+        )
 
 
 def given_grid(
@@ -120,10 +123,12 @@ def given_grid(
     return ordered(rows, tspan)
 
 
-def check_grid(times: Array, tspan: Array, dtype: np.dtype[Any], members: Members) -> None:
-    """A trajectory skips the shared times outside its own span, but some must have each."""
+def check_grid(
+    times: Array, tspan: Array, dtype: np.dtype[Any], members: Members, base: tuple[float, float]
+) -> None:
+    """A trajectory skips shared times outside its own span. One outside every span is an error."""
     if len(times) == 1:
-        tspan = np.array([[tspan.min(), tspan.max()]])
+        tspan = np.array([[min(tspan.min(), *base), max(tspan.max(), *base)]])
     for row, column in np.argwhere(np.isnan(within(times, tspan, dtype)) & (times == times))[:1]:
         start, end = spread(tspan, len(times))[row]
         raise BridgeValueError(

@@ -25,7 +25,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Interpolant
 from bridge.engines.interface import Event
-from bridge.graph import derivatives, nodes
+from bridge.graph import derivatives
 
 # Bounds on the work in one step, for a condition that is all noise or all jumps.
 MOST_HALVINGS, MOST_ITERATIONS = 4096, 200
@@ -61,8 +61,7 @@ class Crossings:
         self.lane, self.event, real = lane, event, lane.real
         self.eps = float(np.finfo(real).eps)
         condition = lane.model.outputs[f"condition{number}"]
-        rates = zip(nodes.variables("u", lane.size), nodes.variables("du", lane.size), strict=True)
-        rate = derivatives.along(condition, {**dict(rates), nodes.variable("t"): nodes.ONE})
+        rate = derivatives.in_time(condition, lane.size)
         self.condition = lane.function(f"condition{number}", [*condition, *rate])
         self.time, self.side = Var("crossing", real, 0), Var("side", real, 0)
         self.last, self.stride = Var("last_crossing", real, 0), Var("stride", real, 0)

@@ -37,11 +37,12 @@ from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise
+from bridge.engines.builtin.over_time import OverTimeHook
 from bridge.engines.builtin.queue import Queue
-from bridge.engines.builtin.saving import DenseSaver, Saver
+from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
 from bridge.engines.builtin.stiffness import StiffnessWatch
 from bridge.engines.builtin.stops import Stops
-from bridge.engines.interface import Event, Noise, Saving
+from bridge.engines.interface import Event, Kept, Noise, Saving
 from bridge.graph.model import Model
 
 # Service costs about as much as a step, however few lanes need it. So stepping goes on until the
@@ -65,6 +66,7 @@ class Spec:
     events: tuple[Event, ...]
     noise: Noise | None
     watch_stiffness: bool
+    keep: Kept | None = None
 
 
 def write_kernel(spec: Spec) -> Function:
@@ -94,12 +96,16 @@ class _Driver:
         self.control = _control(spec, lane)
         self.method = self.control.method
         self.stops = Stops(lane, spec.scheduled)
-        self.saver = (
-            Saver(lane, spec.saving, self.queue, bool(spec.events))
-            if spec.saving
-            else DenseSaver(lane, self.method.degree, self.queue)
-        )
+        self.saver: Saver | DenseSaver
+        if not spec.saving:
+            self.saver = DenseSaver(lane, self.method.degree, self.queue)
+        elif spec.keep and spec.keep.kind == "events":
+            self.saver = EventSaver(lane, spec.saving, self.queue, spec.keep)
+        else:
+            self.saver = Saver(lane, spec.saving, self.queue, bool(spec.events))
         self.hooks: list[Hook] = [self.saver]
+        if spec.keep and spec.keep.kind == "over time":
+            self.hooks.append(OverTimeHook(lane))
         if spec.watch_stiffness:
             self.hooks.append(StiffnessWatch(lane))
         self.constraints = Constraints(lane)

@@ -49,13 +49,21 @@ def decline(request: Request) -> str | None:
 
 def prepare(request: Request, trajectories: int) -> BuiltinRunner:
     backend = request.ensemble and request.ensemble.backend
-    free_to_move = not backend and not request.threads and trajectories >= FEWEST_FOR_A_GPU
+    free_to_move = not backend and trajectories >= FEWEST_FOR_A_GPU
     if isinstance(backend, CUDABackend) or (free_to_move and not _not_on_gpu(request)):
         return BuiltinRunner(request, cuda.CUDATarget())
     from bridge.engines.builtin.targets.cpu import CPUTarget  # a GPU needs no llvmlite
 
     serial = isinstance(request.ensemble, EnsembleSerial)
     return BuiltinRunner(request, CPUTarget(1 if serial else request.threads))
+
+
+def target_of(runner: Any) -> Target:
+    """The target that can read a runner's results where they are."""
+    from bridge.engines.builtin.targets.cpu import CPUTarget
+
+    first = getattr(runner, "runners", [runner])[0]
+    return first.target if isinstance(first, BuiltinRunner) else CPUTarget()
 
 
 def _not_on_gpu(request: Request) -> str | None:
@@ -82,7 +90,10 @@ def _live(request: Request, method: str) -> int:
     n, stages = request.model.states, METHODS[method].evaluations
     matrix = n * n * METHODS[method].implicit
     stack = 64 * request.noise.processes if request.noise and request.options.adaptive else 0
-    return n * (2 * stages + 4) + request.model.parameters + matrix + stack
+    kept = (
+        request.keep.size * (n + 1 if request.keep.kind == "events" else 16) if request.keep else 0
+    )
+    return n * (2 * stages + 4) + request.model.parameters + matrix + stack + kept
 
 
 @dataclass(frozen=True)
@@ -104,7 +115,7 @@ class BuiltinRunner:
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         # Steps do not depend on what is saved, so a second run takes the same ones.
         out = Result.empty(self.request, 1, 0)
-        self._solve(replace(self._spec(batch), saving=None), batch, out, memory.budget())
+        self._solve(replace(self._spec(batch), saving=None, keep=None), batch, out, memory.budget())
         assert out.ragged is not None
         return Pieces(out.ragged.times, out.ragged.rows, self.request.model.states)
 
@@ -123,7 +134,7 @@ class BuiltinRunner:
             again = again[codes[again] != ReturnCode.Unstable]
             if again.size:
                 stiff = replace(spec, method=STIFF_DEFAULT, watch_stiffness=False)
-                redone = Result.empty(self.request, again.size, out.saved.shape[1])
+                redone = out.like(again.size)
                 self._solve(stiff, batch[again], redone, budget)
                 out.put(again, redone)
 
@@ -143,6 +154,7 @@ class BuiltinRunner:
             scheduled=batch.stops.shape[1] > 0,
             events=request.events,
             noise=request.noise,
+            keep=request.keep,
             watch_stiffness=watch and model.states <= MOST_STIFF_STATES,
         )
 
@@ -168,7 +180,7 @@ class BuiltinRunner:
             lengths = out.counts[:, LENGTH].copy()
 
     def _launch(self, spec: Spec, batch: Batch, out: Result, **saving: Any) -> int:
-        options, real = self.request.options, spec.real
+        options, keep, real = self.request.options, self.request.keep, spec.real
         limits = np.finfo(real)
         with np.errstate(over="ignore"):
             data = spec.model.data.astype(real)
@@ -194,6 +206,10 @@ class BuiltinRunner:
             "t_final": out.t_final,
             "counts": out.counts,
             "room": 0,
+            "kept": out.kept,
+            "window_opens": keep.window[0] if keep else 0,
+            "window_closes": keep.window[1] if keep else 0,
+            "kept_tolerance": max(options.reltol.min() if options.adaptive else 1e-7, limits.eps),
             **saving,
         }
         return self.target.launch(self._program(spec), len(batch), arguments)

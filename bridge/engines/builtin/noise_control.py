@@ -28,6 +28,8 @@ from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.randomness import Normals
 
 DEEPEST = 29
+# Additive noise alone allows any step, but sol(t) and plots draw straight lines between steps.
+FEWEST_STEPS = 64
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -88,12 +90,15 @@ class BrownianTree(Tolerant):
         self.origin, self.segment = Var("origin", real, 0), Var("segment", I32, 0)
         # The step is interval number `place` of those that `level` halvings make.
         self.level, self.place = Var("level", I32, 0), Var("place", I32, 0)
+        self.longest = Var("longest", real, 0)
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
 
     def load(self) -> None:
         super().load()
         self.normals.load()
         self.segment.set(0)
+        span = abs(self.lane.end - self.lane.t)
+        self.longest.set(minimum(span / FEWEST_STEPS, self.dtmax))
 
     def restart(self) -> None:
         lane = self.lane
@@ -151,7 +156,7 @@ class BrownianTree(Tolerant):
 
     def propose(self) -> Value:
         lane, width = self.lane, self.method.variance
-        with loop(lambda: (width > minimum(self.dt, self.dtmax)) & self.divisible()):
+        with loop(lambda: (width > minimum(self.dt, self.longest)) & self.divisible()):
             self.split()
         t = muladd((self.place + 1).to(lane.real), lane.direction * width, self.origin)
         last = (self.place + 1).eq(constant(1, I32) << self.level)

@@ -17,15 +17,18 @@ from bridge.engines.builtin.language import (
     Var,
     Vector,
     argument,
+    each,
     each_lane,
     elementwise,
     loop,
+    minimum,
+    repeat,
     select,
     when,
 )
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.queue import Queue
-from bridge.engines.interface import Event, Saving
+from bridge.engines.interface import Event, Kept, Saving
 
 
 class Rows:
@@ -94,13 +97,16 @@ class Saver(Hook):
             self.grid, self.times = Buffer("grid", lane.real, 2), argument("grid_size", I32)
             self.cursor, self.next = Var("cursor", I32, 0), Var("next_save", lane.real, 0)
 
+    def chosen(self, state: Vector) -> Vector:
+        if self.saving.columns is None:
+            return state
+        row = Local("chosen", self.lane.real, len(self.saving.columns))
+        for place, column in enumerate(self.saving.columns):
+            row[place] = state[column]
+        return row
+
     def put(self, t: Scalar, state: Vector) -> None:
-        row = state
-        if self.saving.columns is not None:
-            row = Local("chosen", self.lane.real, len(self.saving.columns))
-            for place, column in enumerate(self.saving.columns):
-                row[place] = state[column]
-        self.rows.put(t, row)
+        self.rows.put(t, self.chosen(state))
         if self.saving.ragged:
             self.last.set(t)
 
@@ -161,6 +167,47 @@ class Saver(Hook):
             with when(lane.code <= ReturnCode.Terminated):
                 (self.put_once if self.saving.ragged else self.put)(lane.t, self.arrived or lane.u)
         self.rows.close()
+
+
+class EventSaver(Saver):
+    """Holds the latest firings of one callback in a ring, and saves them in order at the end."""
+
+    def __init__(self, lane: Lane, saving: Saving, queue: Queue, keep: Kept) -> None:
+        super().__init__(lane, saving, queue, True)
+        self.keep, self.stride = keep, self.rows.width + 1
+        self.ring = Local("ring", lane.real, keep.size * self.stride)
+        self.head, self.held = Var("head", I32, 0), Var("held", I32, 0)
+        self.kept = Buffer("kept", lane.real, 3, output=True)
+
+    def start(self) -> None:
+        for counter in (self.rows.count, self.head, self.held):
+            counter.set(0)
+
+    def turn(self) -> None:
+        self.head.set(select(self.head < self.keep.size - 1, self.head + 1, 0))
+
+    def before_effect(self, number: int, event: Event) -> None:
+        if number == self.keep.event:
+            lane, at = self.lane, self.head * self.stride
+            row, t = Local.of("row", lane.real, self.chosen(lane.u)), lane.t.get()
+            with each_lane():
+                self.ring[at + row.size] = t
+                for k in each(row.size):
+                    self.ring[at + k] = row[k]
+            self.turn()
+            self.held.set(minimum(self.held + 1, self.keep.size))
+
+    def finish(self) -> None:
+        lane, rows = self.lane, self.rows
+        self.head.set(select(self.held < self.keep.size, 0, self.head))
+        with each_lane(), repeat(0, self.keep.size) as place:
+            self.kept[lane.index, place, 0] = math.nan
+            with when(place < self.held):
+                at = self.head * self.stride
+                self.kept[lane.index, place, 0] = self.ring[at + rows.width]
+                rows.put(lane.t, Vector(rows.width, lambda k: self.ring[at + k]))
+                self.turn()
+        rows.close()
 
 
 class DenseSaver(Hook):

@@ -18,11 +18,15 @@ class Program:
     real: Type
     live: int  # how many reals each trajectory works on, roughly
     cost: int  # of one step, in instructions, roughly
+    scalar: bool = False  # whether it has no use for SIMD lanes
 
 
 class Target(Protocol):
     @property
     def device(self) -> str: ...
+
+    def empty(self, shape: tuple[int, ...], dtype: Type) -> Any:
+        """An array on the device, with a row per trajectory, which `launch` uses in place."""
 
     def source(self, program: Program, count: int) -> str:
         """The code that `launch` compiles."""

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from bridge import progress
 from bridge.engines.builtin import queue
-from bridge.engines.builtin.language import F32, F64, I32, I64, Buffer
+from bridge.engines.builtin.language import F32, F64, I32, I64, Buffer, Type
 from bridge.engines.builtin.targets import llvm_compile
 from bridge.engines.builtin.targets.base import Program
 from bridge.engines.builtin.targets.llvm_source import ALIGNMENT, Module
@@ -31,6 +32,9 @@ _WORDS = {F32: "f4x", F64: "d", I32: "i4x", I64: "q"}
 class CPUTarget:
     threads: int | None = None
     device = "cpu"
+
+    def empty(self, shape: tuple[int, ...], dtype: Type) -> Any:
+        return np.empty(shape, dtype)
 
     def source(self, program: Program, count: int) -> str:
         return Module(program.write(), program.real, _width(program, count)).text
@@ -58,7 +62,7 @@ def cores() -> int:
 
 def _width(program: Program, count: int) -> int:
     """Every width gives the same bits."""
-    if count == 1:
+    if count == 1 or program.scalar:
         return 1
     native = llvm_compile.host().vector_bytes // program.real.itemsize
     return native * 2 if program.live <= MOST_INTERLEAVED else native
@@ -75,10 +79,11 @@ if os.name == "posix":
 
 class _Kernel:
     def __init__(self, program: Program, width: int) -> None:
-        function = program.write()
-        module = Module(function, program.real, width)
+        with progress.compiling():
+            function = program.write()
+            module = Module(function, program.real, width)
+            self.entry = llvm_compile.load(module.text, function.name)
         self.width, self.work, self.parameters = width, module.work, function.parameters
-        self.entry = llvm_compile.load(module.text, function.name)
         words = (
             "q" * x.dimensions if isinstance(x, Buffer) else _WORDS[x.type] for x in self.parameters
         )
@@ -105,7 +110,7 @@ class _Kernel:
             for worker in range(sharing["workers"]):
                 futures.append(_pool().submit(self.work_on, packed, worker, arguments))
             while wait(futures, timeout=0.1).not_done:
-                pass
+                progress.within_chunk(min(int(shared[queue.CLAIMED]), count))
             for future in futures:
                 future.result()
         except BaseException:

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from bridge import progress
 from bridge.engines.builtin import queue
-from bridge.engines.builtin.language import Buffer
+from bridge.engines.builtin.language import Buffer, Type
 from bridge.engines.builtin.targets import cuda_source
 from bridge.engines.builtin.targets.base import Program
 
@@ -48,6 +49,10 @@ class CUDATarget:
     def device(self) -> str:
         return f"cuda:{cupy().cuda.Device().id}"
 
+    def empty(self, shape: tuple[int, ...], dtype: Type) -> Any:
+        """The trajectory runs fastest, so that a warp's writes coalesce."""
+        return cupy().moveaxis(cupy().empty((*shape[1:], shape[0]), dtype), -1, 0)
+
     def source(self, program: Program, count: int) -> str:
         return cuda_source.render(program.write())
 
@@ -71,16 +76,17 @@ class CUDATarget:
                 values.append(parameter.type.type(value))
                 continue
             assert value.dtype == parameter.type and value.ndim == parameter.dimensions
-            if parameter.output and value is not shared:
-                # The trajectory runs fastest, so that a warp's writes coalesce.
-                array = cp.moveaxis(cp.empty((*value.shape[1:], len(value)), value.dtype), -1, 0)
+            if not isinstance(value, np.ndarray):
+                array = value
+            elif parameter.output and value is not shared:
+                array = self.empty(value.shape, value.dtype)
             else:
                 array = cp.asarray(np.ascontiguousarray(value[:1] if _shared_row(value) else value))
-            strides = [stride // value.itemsize for stride in array.strides]
+            strides = [stride // value.dtype.itemsize for stride in array.strides]
             if _shared_row(value) and not parameter.output:
                 strides[0] = 0
             values += [array, *map(np.int64, strides if value.ndim > 1 else ())]
-            if parameter.output:
+            if parameter.output and array is not value:
                 outputs[parameter.name] = array
         kernel((blocks,), (cuda_source.BLOCK,), tuple(values))
         _wait(outputs["shared"])
@@ -111,6 +117,10 @@ def _wait(shared: Any) -> None:
 
 @lru_cache(maxsize=256)
 def _compiled(program: Program, raw_kernel: Any) -> tuple[Any, list[Any]]:
-    function = program.write()
-    code = cuda_source.render(function)
-    return raw_kernel(code, function.name, options=cuda_source.OPTIONS), function.parameters
+    with progress.compiling():
+        function = program.write()
+        kernel = raw_kernel(
+            cuda_source.render(function), function.name, options=cuda_source.OPTIONS
+        )
+        kernel.compile()
+    return kernel, function.parameters

@@ -27,6 +27,18 @@ class Layout:
         """2 for a complex state."""
         return self.state.size // math.prod(self.state.shape)
 
+    @property
+    def slot_names(self) -> list[str]:
+        """Of the whole state, like u[0] or u['prey']."""
+        return [name.replace(self.state.root.path, "u", 1) for name in self.state.names]
+
+    @property
+    def names(self) -> list[str]:
+        """Of each component that `view` gives."""
+        names, slots = self.slot_names, self.columns or range(self.state.size)
+        each = self.slots_each
+        return [names[slot].removesuffix(".real" * (each - 1)) for slot in slots[::each]]
+
     def chosen(self, name: str, indices: Any) -> Layout:
         """Some of these components, as SciML counts: from 1, and a matrix down its columns."""
         if indices is None:

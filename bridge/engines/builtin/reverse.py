@@ -1,0 +1,330 @@
+"""The reverse-mode kernel: the exact adjoint of an explicit Runge-Kutta solve.
+
+It solves forwards, taping the stages, and then sweeps the tape backwards. The state is never
+integrated backwards, which can be unstable. The tape holds one block of steps. Earlier blocks are
+solved again from checkpoints, of which block b takes the slot numbered by b's trailing zeros, so
+memory is fixed and time grows as N log N (A. Griewank, "Achieving logarithmic growth of temporal
+and spatial complexity in reverse automatic differentiation", 1992).
+
+Steps that suit the state need not suit its derivatives: at an equilibrium any step will do. So an
+adaptive solve carries a probe, the derivative in one generic direction, under error control.
+
+The lanes of a vector stay in step, so that the tape is written and read as whole vectors.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from bridge.codes import ReturnCode
+from bridge.engines.builtin.control import Adaptive, Fixed
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import (
+    BOOL,
+    I32,
+    Buffer,
+    Function,
+    Local,
+    Scalar,
+    Type,
+    Value,
+    Var,
+    Vector,
+    any_lane,
+    argument,
+    combine,
+    constant,
+    each,
+    each_lane,
+    kernel,
+    loop,
+    polynomial,
+    repeat,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods import METHODS
+from bridge.engines.builtin.methods.base import sums_to
+from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
+from bridge.engines.builtin.queue import Queue
+from bridge.engines.builtin.stops import Stops
+from bridge.graph.model import Model
+
+CHECKPOINTS = 32  # one for each bit of a block's number; the last is the start
+HEAD = 3  # a taped step begins with its start, its end and `hold`; then come its stages' states
+
+
+@dataclass(frozen=True)
+class ReverseSpec:
+    """The model's state is the `states` that matter and then any probe.
+
+    Its output `pullback` has the gradient of sum(weight * rhs) by those states, and then by the
+    parameters of interest.
+    """
+
+    model: Model = field(compare=False)
+    model_key: str
+    real: Type
+    states: int
+    method: str
+    adaptive: bool
+    scheduled: bool
+    block: int  # steps on the tape, a power of 2
+
+
+def stage_rows(method: str) -> list[Sequence[float]]:
+    """For each stage that the solution or the interpolant uses, the weights of earlier ones."""
+    kind = METHODS[method]
+    assert issubclass(kind, ExplicitRungeKutta)
+    return [[], *kind.tableau.a, *kind.tableau.extra]
+
+
+def write_reverse(spec: ReverseSpec) -> Function:
+    with kernel("reverse") as function:
+        _Reverse(spec).write()
+    return function
+
+
+class _Forward:
+    """Solves a block of steps at a time, onto the tape. A step that did not stand has no length."""
+
+    def __init__(self, spec: ReverseSpec, lane: Lane) -> None:
+        self.spec, self.lane, real = spec, lane, spec.real
+        self.maxiters = argument("maxiters", I32)
+        method = METHODS[spec.method](lane)
+        assert isinstance(method, ExplicitRungeKutta)
+        self.method, self.control = method, (Adaptive if spec.adaptive else Fixed)(method)
+        self.stops = Stops(lane, spec.scheduled)
+        self.stride = HEAD + len(stage_rows(spec.method)) * spec.states
+        self.tape = Local("tape", real, spec.block * self.stride)
+        self.taped = Var("taped", I32, 0, uniform=True)
+        self.attempts = Var("attempts", I32, 0)
+        # All that the next step depends on, so that a block repeats to the bit.
+        own = [x for x in vars(self.control).values() if isinstance(x, Var)]
+        own += [self.stops.cursor] if spec.scheduled else []
+        self.kept = [lane.t, lane.stop, lane.hold, lane.code, self.attempts, *own]
+        self.scalars = [Local("kept", x.type, CHECKPOINTS) for x in self.kept]
+        self.vectors = Local("checkpoints", real, CHECKPOINTS * 2 * lane.size)
+        self.blocks = Local("blocks", I32, CHECKPOINTS, uniform=True)
+
+    def running(self) -> Value:
+        return self.lane.code.eq(0)
+
+    def keep(self, block: Scalar) -> None:
+        slot, size = Var("slot", I32, 0, uniform=True), self.lane.size
+        with loop(lambda: ((block >> slot) & 1).eq(0) & (slot < CHECKPOINTS - 1)):
+            slot.set(slot + 1)
+        self.blocks[slot] = block
+        for store, variable in zip(self.scalars, self.kept, strict=True):
+            store[slot] = variable
+        for offset, vector in enumerate((self.lane.u, self.method.slope)):
+            _put(self.vectors, (slot * 2 + offset) * size, vector, size)
+
+    def resume(self, block: Scalar) -> Value:
+        """From the last checkpoint that is not beyond this block. Returns that one's block."""
+        slot, size = Var("slot", I32, CHECKPOINTS - 1, uniform=True), self.lane.size
+        with repeat(0, CHECKPOINTS) as other:
+            better = (self.blocks[other] <= block) & (self.blocks[other] > self.blocks[slot])
+            slot.set(select(better, other, slot))
+        for store, variable in zip(self.scalars, self.kept, strict=True):
+            variable.set(store[slot])
+        for offset, vector in enumerate((self.lane.u, self.method.slope)):
+            vector.set(_part(self.vectors, (slot * 2 + offset) * size, size))
+        if self.spec.scheduled:
+            with when(self.running()):
+                self.stops.seek()
+        self.lane.refresh()
+        return self.blocks[slot]
+
+    def solve_block(self, queue: Queue, going: Var) -> None:
+        lane = self.lane
+        self.taped.set(0)
+        with loop(lambda: any_lane(self.running()) & (self.taped < self.spec.block) & going):
+            with when(self.running() & lane.t.eq(lane.stop)):
+                self.stops.pass_plain()
+                self.stops.choose()
+                self.method.restart()
+                with when(self.attempts.eq(0)):
+                    self.control.begin()
+                self.control.restart()
+            at = self.taped * self.stride
+            self.tape[at] = self.tape[at + 1] = lane.t
+            self.tape[at + 2] = lane.hold
+            with when(self.running(), skip=False):
+                self.step(at)
+            self.taped.set(self.taped + 1)
+            going.set(queue.may_go_on(constant(1, I32)))
+
+    def step(self, at: Value) -> None:
+        lane, f = self.lane, self.lane.f
+        states: list[Vector] = [lane.u]
+
+        def noting(u: Vector, t: Scalar) -> Local:
+            states.append(u)
+            return f(u, t)
+
+        t_new = self.control.propose()
+        h = t_new - lane.t
+        lane.f = noting  # type: ignore[assignment]
+        trial = self.method.attempt(h, t_new)
+        if self.method.tableau.extra:
+            trial.interpolant()
+        lane.f = f
+        for stage, state in enumerate(states):
+            _put(self.tape, at + (HEAD + stage * self.spec.states), state, self.spec.states)
+        accepted = self.control.judge(trial, h, t_new)
+        self.attempts.set(self.attempts + 1)
+        with when(accepted, skip=False):
+            self.tape[at + 1] = t_new
+            trial.commit()
+            lane.u.set(trial.u)
+            lane.t.set(t_new)
+        spent = select(self.attempts < self.maxiters, lane.code, ReturnCode.MaxIters)
+        lane.code.set(select(lane.t.eq(lane.end), ReturnCode.Success, spent))
+
+
+class _Reverse:
+    def __init__(self, spec: ReverseSpec) -> None:
+        self.spec, real, n = spec, spec.real, spec.states
+        self.queue = Queue()
+        self.u0, self.p, self.tspan = (Buffer(name, real, 2) for name in ("u0", "ps", "tspan"))
+        # The loss's gradient by the state at each of these times, which are in order.
+        self.times, self.weights = Buffer("times", real, 2), Buffer("weights", real, 3)
+        self.saves = argument("saves", I32)
+        self.result = Buffer("gradient", real, 2, output=True)
+        self.codes = Buffer("codes", I32, 1, output=True)
+        self.lane = lane = Lane(spec.model, real)
+        self.forward = _Forward(spec, lane)
+        self.pullback = lane.function("pullback", spec.model.outputs["pullback"])
+        self.adjoint = Local("adjoint", real, n)
+        self.total = Local("total", real, self.pullback.size)  # by u0, and then by p
+        self.cursor, self.next = Var("cursor", I32, 0), Var("next_save", real, 0)
+        self.busy = Var("busy", BOOL, False)
+
+    def write(self) -> None:
+        lane, going = self.lane, Var("going", BOOL, True, uniform=True)
+        with loop(going.get):
+            lane.index.set(self.queue.claim())
+            self.busy.set(lane.index < self.queue.count)
+            going.set(any_lane(self.busy))
+            with when(going):
+                lane.code.set(ReturnCode.Success)
+                with when(self.busy):
+                    self.load()
+                code = self.differentiate(going)
+                with when(self.busy):
+                    self.finish(code)
+
+    def load(self) -> None:
+        lane = self.lane
+        lane.u.set(self.u0.read(lane.size, lane.index))
+        if lane.p.size:
+            lane.p.set(self.p.read(lane.p.size, lane.index))
+        span = self.tspan.read(2, lane.index)
+        lane.t.set(span[0])
+        lane.stop.set(span[0])
+        lane.end.set(span[1])
+        lane.direction.set(select(lane.end < lane.t, constant(-1, lane.real), 1))
+        lane.code.set(select(lane.end.eq(lane.t), constant(ReturnCode.Success, I32), 0))
+        self.forward.attempts.set(0)
+        self.forward.stops.load()
+        self.forward.control.load()
+        self.adjoint.set(0)
+        self.total.set(0)
+        self.cursor.set(self.saves)
+        self.seek()
+
+    def differentiate(self, going: Var) -> Var:
+        """Returns the code that each solve ended with."""
+        forward, code = self.forward, Var("ending", I32, 0)
+        block = Var("block", I32, 0, uniform=True)
+        wanted = Var("wanted", I32, 2**31 - 1, uniform=True)  # the last not yet swept
+        forward.blocks.set(-1)
+        with loop(lambda: (wanted >= 0) & going):
+            forward.keep(block)
+            forward.solve_block(self.queue, going)
+            with when(~any_lane(forward.running()) & (block < wanted)):
+                wanted.set(block)
+                code.set(self.lane.code)
+            block.set(block + 1)
+            with when((block > wanted) & going):
+                with repeat(0, forward.taped) as back:
+                    self.sweep((forward.taped - 1 - back) * forward.stride, code)
+                wanted.set(wanted - 1)
+                with when(wanted >= 0):
+                    block.set(forward.resume(wanted))
+        return code
+
+    def seek(self) -> None:
+        """Move to the save before this one."""
+        self.cursor.set(self.cursor - 1)
+        with each_lane():
+            self.next.set(math.nan)
+            with when(self.cursor >= 0):
+                self.next.set(self.times[self.lane.index, self.cursor])
+
+    def sweep(self, at: Value, code: Var) -> None:
+        """Take the adjoint from the end of a taped step to its start."""
+        lane, method, tape = self.lane, self.forward.method, self.forward.tape
+        n, rows, tableau = self.spec.states, stage_rows(self.spec.method), method.tableau
+        lane.t.set(tape[at])
+        t_new = tape[at + 1]
+        h = t_new - lane.t
+        if "next_stop" in lane.model.outputs:
+            with when(any_lane(lane.hold.ne(tape[at + 2]))):
+                lane.hold.set(tape[at + 2])
+                lane.refresh()
+        with when(h.ne(0) & code.eq(ReturnCode.Success)):
+            # The weight of each stage's slope, over h.
+            weights = [Local("weight", lane.real, n) for _ in rows]
+            for weight, b in zip(weights, [*tableau.a[-1], *[0] * len(rows)], strict=False):
+                weight.set(self.adjoint * float(b) if b else 0)
+            saves = lane.before(lane.t, self.next)
+            with loop(lambda: lane.before(lane.t, self.next)):
+                given = self.weights.read(n, lane.index, self.cursor)
+                theta = (self.next - lane.t) / h
+                self.adjoint.set(self.adjoint + given)
+                for stage, weight in enumerate(weights):
+                    powers = [0, float(stage == 0), *(row[stage] for row in tableau.dense)]
+                    if any(powers):
+                        weight.set(combine([polynomial(theta, powers)], [given], weight))
+                self.seek()
+
+            def pull(stage: int) -> None:
+                row = rows[stage]
+                state = Local.of("y", lane.real, _part(tape, at + (HEAD + stage * n), n))
+                t = method.time(1 if sums_to(row, 1) else math.fsum(row), h, t_new)
+                found = self.pullback(state, t, weight=Local.of("w", lane.real, weights[stage] * h))
+                self.total.set(self.total + found)
+                self.adjoint.set(self.adjoint + found.part(0, n))
+                for weight, a in zip(weights, row, strict=False):
+                    if a:
+                        weight.set(combine([a], [found.part(0, n)], weight))
+
+            # Only the interpolant uses the stage at the end of the step, and any beyond it.
+            with when(saves):
+                for stage in reversed(range(len(tableau.a), len(rows))):
+                    pull(stage)
+            for stage in reversed(range(len(tableau.a))):
+                pull(stage)
+
+    def finish(self, code: Var) -> None:
+        lane, n = self.lane, self.spec.states
+        with loop(lambda: self.cursor >= 0):  # the saves at the start
+            self.adjoint.set(self.adjoint + self.weights.read(n, lane.index, self.cursor))
+            self.seek()
+        self.total.set(self.adjoint, 0, n)
+        self.result.write(self.total, lane.index)
+        self.codes[lane.index] = code
+
+
+def _part(store: Local, start: Any, size: int) -> Vector:
+    return Vector(size, lambda index: store[start + index])
+
+
+def _put(store: Local, start: Value, vector: Vector, size: int) -> None:
+    for index in each(size):
+        store[start + index] = vector[index]

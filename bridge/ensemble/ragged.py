@@ -1,0 +1,208 @@
+"""Fields of p whose length differs by trajectory, such as a patient's list of doses.
+
+The model is traced once for each combination of lengths, so len(), loops and sums all mean what
+they do in Python. Rows are padded to the longest, which lets the variants share a kernel wherever
+such a field is only indexed or interpolated.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from bridge.engines.interface import Array
+from bridge.errors import BridgeValueError
+from bridge.graph import nodes
+from bridge.graph.model import Model
+from bridge.graph.nodes import Node
+from bridge.structure import Structure, parameter_structure
+from bridge.structure.arrays import is_pandas
+from bridge.structure.batches import _matched
+from bridge.structure.fields import Container, Field, Items, Numbers
+
+MOST_VARIANTS = 5000
+Lengths = tuple[int, ...]
+
+
+def _is_list(field: Field) -> bool:
+    if isinstance(field, Numbers):
+        return len(field.shape) == 1 and not field.complex
+    plain = isinstance(field, Items) and not hasattr(field.cls, "_fields")
+    children = field.children.values() if isinstance(field, Items) else ()
+    return plain and all(isinstance(x, Numbers) and x.size == 1 and not x.shape for x in children)
+
+
+def _lists(field: Field, value: Any = None) -> Iterator[tuple[Field, Any]]:
+    """The lists of numbers inside a field, each with its part of `value` if one is given."""
+    if isinstance(field, Container):
+        parts = [None] * len(field.children) if value is None else field.parts(value)
+        for child, part in zip(field.children.values(), parts, strict=True):
+            yield from [(child, part)] if _is_list(child) else _lists(child, part)
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`slots` says where each of its slots lies in a padded row."""
+
+    structure: Structure
+    slots: Array
+    rows: Array  # which members have it
+
+
+class Shapes:
+    """Gathers values of p by their lengths, then lays them all out in padded rows."""
+
+    def __init__(self, base: Structure, row: Array) -> None:
+        self.base, self.row = base, row
+        self.fields = [field for field, _ in _lists(base.root)]
+        self.usual = tuple(field.size for field in self.fields)
+        self._structures: dict[Lengths, tuple[Structure, Array]] = {self.usual: (base, row)}
+        self._gathered: dict[Lengths, tuple[list[int], list[Array]]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._gathered)
+
+    def resized(self, lengths: Lengths) -> tuple[Structure, Array]:
+        """The base problem's p with these lengths: its structure, and its row."""
+        if lengths not in self._structures:
+            if len(self._structures) > MOST_VARIANTS:
+                raise BridgeValueError(
+                    f"The lists in p come in more than {MOST_VARIANTS:,} combinations of lengths. "
+                    "Pad some of them to one length."
+                )
+            wanted = dict(zip(self.fields, lengths, strict=True))
+
+            def rebuilt(field: Field, value: Any) -> Any:
+                if field in wanted:
+                    entries = np.resize(value if field.size else [0.0], wanted[field])
+                    return field.join(entries.tolist()) if isinstance(field, Items) else entries
+                if not isinstance(field, Container):
+                    return value
+                return field.join(list(map(rebuilt, field.children.values(), field.parts(value))))
+
+            value = rebuilt(self.base.root, self.base.unflatten(self.row))
+            structure = parameter_structure(value)
+            self._structures[lengths] = structure, structure.flatten(value)
+        return self._structures[lengths]
+
+    def add(self, member: int, value: Any) -> None:
+        """Raises as `flatten` does where more is amiss than a length."""
+        parts = (part for _, part in _lists(self.base.root, value))
+        lengths = tuple(map(_length, parts, self.usual))
+        self._keep(lengths, [member], self.resized(lengths)[0].flatten(value)[None])
+
+    def add_table(self, table: Any, count: int) -> bool:
+        """From the array form. False if no length in it differs from the base problem's."""
+        if self.fields and isinstance(table, list | tuple):
+            for member, value in enumerate(table):
+                self.add(member, value)
+        elif self.fields and (isinstance(table, Mapping) or is_pandas(table, "DataFrame")):
+            matched = _matched(self.base.root, table)
+            self._add_columns(
+                {f: list(x) if _length(x, -1) >= 0 else [x] * count for f, x in matched}, count
+            )
+        return bool(self._gathered.keys() - {self.usual})
+
+    def _add_columns(self, given: Mapping[Field, Any], count: int) -> None:
+        own = [
+            list(map(_length, given[field], [size] * count)) if field in given else [size] * count
+            for field, size in zip(self.fields, self.usual, strict=True)
+        ]
+        groups: dict[Lengths, list[int]] = {}
+        for member, lengths in enumerate(zip(*own, strict=True)):
+            groups.setdefault(lengths, []).append(member)
+        for lengths, members in groups.items():
+            structure, row = self.resized(lengths)
+            chosen = {field.path: [column[k] for k in members] for field, column in given.items()}
+            self._keep(lengths, members, structure.rows(chosen, row, float))
+
+    def _keep(self, lengths: Lengths, members: list[int], rows: Array) -> None:
+        known = self._gathered.setdefault(lengths, ([], []))
+        known[0].extend(members)
+        known[1].append(rows)
+
+    def laid_out(self, usual: Array) -> tuple[Array, Structure, tuple[Variant, ...]]:
+        """The padded rows, their structure and the variants. `usual` has the others' rows."""
+        others = np.setdiff1d(
+            np.arange(len(usual)), list(chain(*(x for x, _ in self._gathered.values())))
+        )
+        if others.size:
+            self._keep(self.usual, others.tolist(), usual[others])
+        padded = self.resized(tuple(np.max(list(self._gathered), axis=0).tolist()))[0]
+        at = {name: slot for slot, name in enumerate(padded.names)}
+        rows, variants = np.zeros((len(usual), padded.size)), []
+        for lengths, (members, values) in self._gathered.items():
+            structure = self.resized(lengths)[0]
+            slots = np.array([at[name] for name in structure.names], int)
+            rows[np.ix_(np.array(members), slots)] = np.concatenate(values)
+            # With copies of the last entry, a padded list clamps and sorts as the list itself does.
+            for (field, _), length in zip(_lists(padded.root), lengths, strict=True):
+                if length:
+                    last = field.start + length - 1
+                    rows[members, last : field.start + field.size] = rows[members, last][:, None]
+            variants.append(Variant(structure, slots, np.array(members)))
+        return rows, padded, tuple(variants)
+
+
+def _length(part: Any, otherwise: int) -> int:
+    sized = (
+        hasattr(part, "__len__")
+        and getattr(part, "shape", None) != ()
+        and not isinstance(part, str)
+    )
+    return len(part) if sized else otherwise
+
+
+def padded_model(model: Model, variant: Variant, padded: Structure) -> Model:
+    """A variant's Model, on padded rows."""
+    slots = variant.slots.tolist()
+    pairs = zip(_lists(variant.structure.root), _lists(padded.root), strict=True)
+    wide = {
+        nodes.span("p", own.start, own.size): nodes.span("p", full.start, full.size)
+        for (own, _), (full, _) in pairs
+        if own.size
+    }
+    new: dict[Node, Node] = {}
+    for node in nodes.ordered(chain.from_iterable(model.outputs.values())):
+        args = [new[arg] for arg in node.args]
+        if node.op == "input" and node.attr[0] == "p":
+            new[node] = nodes.variable("p", slots[node.attr[1]])
+        elif node.op == "span" and node.attr[0] == "p":
+            new[node] = nodes.pack(
+                nodes.variable("p", x) for x in slots[node.attr[1] :][: node.size]
+            )
+        elif node.op in ("load", "search") and node.args[0] in wide:
+            found, size = nodes.rebuild(node, [wide[node.args[0]], args[1]]), node.args[0].size
+            is_search = node.op == "search"
+            new[node] = (
+                nodes.apply("select", nodes.apply("lt", size, found), size, found)
+                if is_search
+                else found
+            )
+        else:
+            new[node] = nodes.rebuild(node, args)
+    outputs = {name: [new[root] for root in roots] for name, roots in model.outputs.items()}
+    for name, roots in outputs.items():
+        if name.startswith("effect"):
+            roots[model.states : -1] = _padded_effect(
+                roots[model.states : -1], slots, wide, padded.size
+            )
+    frozen = {slots[slot]: value for slot, value in model.frozen.items()}
+    return replace(model, parameters=padded.size, frozen=frozen).extended(outputs, {})
+
+
+def _padded_effect(
+    values: Sequence[Node], slots: list[int], wide: Mapping[Node, Node], size: int
+) -> list[Node]:
+    new = nodes.variables("p", size)
+    for slot, value in zip(slots, values, strict=True):
+        new[slot] = value
+    for own, full in wide.items():
+        last, end = full.attr[1] + own.size - 1, full.attr[1] + full.size
+        if new[last] is not nodes.variable("p", last):
+            new[last:end] = [new[last]] * (end - last)
+    return new

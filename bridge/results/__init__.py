@@ -1,0 +1,1 @@
+"""What a solve returns, and the ways to look at it."""

@@ -1,0 +1,145 @@
+"""SciML's EnsembleAnalysis. A step `i` counts from 1; failed trajectories are left out.
+
+`timestep_*` reads the i-th saved row, and `timepoint_*` the solution at a time. The `timeseries_*`
+functions do so for all rows or for several times, and return an object with `t` and `u`.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from bridge import checks
+from bridge.engines.interface import Array
+from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.results.solutions import EnsembleSolution
+
+Statistic = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Series:
+    t: Array
+    u: Array
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.u[index]
+
+    def __len__(self) -> int:
+        return len(self.t)
+
+
+def _checked(sim: Any) -> EnsembleSolution:
+    if not isinstance(sim, EnsembleSolution):
+        raise BridgeTypeError(
+            "This takes the solution of an ensemble that kept its paths, with no output_func or "
+            f"reduction; got {type(sim).__name__}."
+        )
+    return sim
+
+
+def _shared_times(sim: Any) -> Array:
+    if _checked(sim).t.ndim != 1:
+        raise BridgeValueError(
+            "The trajectories saved at different times, so their rows cannot be compared. Solve "
+            "with saveat, or give the times to compare at."
+        )
+    return sim.t
+
+
+def get_timestep(sim: Any, i: Any) -> Array:
+    """(trajectory, *state)."""
+    count = len(_shared_times(sim))
+    if i == 0 or checks.whole("i", i) > count:
+        raise BridgeValueError(f"As in SciML, i counts from 1, here to {count}; got {describe(i)}.")
+    return sim.array[sim.success, int(i) - 1]
+
+
+def get_timepoint(sim: Any, t: Any) -> Array:
+    """(trajectory, *state), or (trajectory, time, *state) for several times."""
+    return _checked(sim)(t)[sim.success]
+
+
+def componentwise_vectors_timestep(sim: Any, i: Any) -> Array:
+    """(*state, trajectory)."""
+    return np.moveaxis(get_timestep(sim, i), 0, -1)
+
+
+def componentwise_vectors_timepoint(sim: Any, t: Any) -> Array:
+    return np.moveaxis(get_timepoint(sim, t), 0, -1)
+
+
+def _over(statistic: Statistic, values: Array, *more: Any, **options: Any) -> Array:
+    """Over the trajectories that are still running, in double precision; NaN if there is none."""
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+        return statistic(
+            values.astype(np.result_type(values, np.float64)), *more, axis=0, **options
+        )
+
+
+def _mean(values: Array) -> Array:
+    return _over(np.nanmean, values)
+
+
+def _median(values: Array) -> Array:
+    return _over(np.nanmedian, values)
+
+
+def _quantile(values: Array, q: Any) -> Array:
+    expected = "A quantile must lie between 0 and 1"
+    if not ((levels := checks.reals(q, expected)) >= 0).all() or (levels > 1).any():
+        raise BridgeValueError(f"{expected}; got {describe(q)}.")
+    return _over(np.nanquantile, values, levels)
+
+
+def _meanvar(values: Array) -> tuple[Array, Array]:
+    return _mean(values), _over(np.nanvar, values, ddof=1)
+
+
+def _series(t: Any, found: Any) -> Any:
+    return (
+        tuple(_series(t, x) for x in found)
+        if isinstance(found, tuple)
+        else Series(np.asarray(t), found)
+    )
+
+
+def _family(statistic: Statistic) -> tuple[Statistic, ...]:
+    """Each takes the ensemble, then a quantile if the statistic does, and last the step or time."""
+    return (
+        lambda sim, *more: statistic(get_timestep(sim, more[-1]), *more[:-1]),
+        lambda sim, *more: statistic(get_timepoint(sim, more[-1]), *more[:-1]),
+        lambda sim, *q: _series(_shared_times(sim), statistic(sim.array[sim.success], *q)),
+        lambda sim, *more: _series(more[-1], statistic(get_timepoint(sim, more[-1]), *more[:-1])),
+    )
+
+
+timestep_mean, timepoint_mean, timeseries_steps_mean, timeseries_point_mean = _family(_mean)
+timestep_median, timepoint_median, timeseries_steps_median, timeseries_point_median = _family(
+    _median
+)
+timestep_quantile, timepoint_quantile, timeseries_steps_quantile, timeseries_point_quantile = (
+    _family(_quantile)
+)
+timestep_meanvar, timepoint_meanvar, timeseries_steps_meanvar, timeseries_point_meanvar = _family(
+    _meanvar
+)
+
+
+class EnsembleSummary:
+    """The mean `u`, variance `v`, median `med` and quantiles `qlow` and `qhigh`, as Series."""
+
+    def __init__(self, sim: Any, t: Any = None, *, quantiles: Any = (0.05, 0.95)) -> None:
+        if np.shape(quantiles) != (2,):
+            raise BridgeValueError(f"quantiles must be (low, high); got {describe(quantiles)}.")
+        self.t = (
+            _shared_times(sim) if t is None else np.atleast_1d(checks.reals(t, "t must be times"))
+        )
+        values = sim.array[sim.success] if t is None else get_timepoint(sim, self.t)
+        self.num_monte = len(values)
+        found = (*_meanvar(values), _median(values), *_quantile(values, quantiles))
+        self.u, self.v, self.med, self.qlow, self.qhigh = _series(self.t, found)

@@ -1,0 +1,106 @@
+"""Results with named dimensions, for xarray, Zarr and pandas."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bridge.codes import ReturnCode
+from bridge.engines.interface import CODE, OVER_TIME, Array
+from bridge.ensemble.grids import Axis, columns
+from bridge.errors import require
+from bridge.results.layout import Layout
+from bridge.results.run import Run
+from bridge.structure import to_numpy
+
+_TAKEN = {"t", "time", "u", "final", "t_final", "retcode", "state", "saved", "g", *OVER_TIME}
+
+
+def _dims(stem: str, count: int) -> tuple[str, ...]:
+    return (stem,) if count == 1 else tuple(f"{stem}_{axis}" for axis in range(count))
+
+
+def state_dims(layout: Layout) -> tuple[str, ...]:
+    if layout.columns is None:
+        return _dims("state", len(layout.state.shape))
+    return _dims("saved", not layout.scalar)
+
+
+def _name(axis: Axis) -> str:
+    """As a dimension. In a store it is also a folder's name."""
+    name = re.sub(r"[/\\]|^\.|^zarr\.json$|^__", "_", axis.name) or "_"
+    return f"{axis.place[0]}.{name}" if name in _TAKEN else name
+
+
+def leading(axes: Sequence[Axis], count: int) -> dict[str, int]:
+    return {_name(axis): len(axis.values) for axis in axes} or {"trajectory": count}
+
+
+def attributes() -> dict[str, Any]:
+    return {"retcodes": ", ".join(f"{code.value}: {code}" for code in ReturnCode)}
+
+
+def variables(
+    run: Run, saved: Array | None = None, time: str = "t"
+) -> dict[str, tuple[tuple[str, ...], Array]]:
+    """Arrays with a row per trajectory, and the names of their other dimensions."""
+    result, whole = run.result, Layout(run.layout.state)
+    found = {
+        "u": (
+            (time, *state_dims(run.layout)),
+            run.layout.view(result.saved) if saved is None else saved,
+        ),
+        "final": (state_dims(whole), whole.view(result.final)),
+        "t_final": ((), result.t_final),
+        "retcode": ((), result.counts[:, CODE].astype(np.int8)),
+    }
+    if run.at_events:
+        found["u"], found["t"] = (
+            (("time", *found["u"][0][1:]), found["u"][1]),
+            (("time",), result.kept[..., 0]),
+        )
+    elif run.kept:
+        dims = _dims("g", len(run.kept.shape))
+        found |= {
+            name: (dims, run.kept.view(result.kept[:, k])) for k, name in enumerate(OVER_TIME)
+        }
+    return {name: (dims, to_numpy(values)) for name, (dims, values) in found.items()}
+
+
+def coordinates(run: Run, axes: Sequence[Axis]) -> dict[str, Array]:
+    """Of the axes, and of the times if the first trajectory's are everyone's."""
+    found = {_name(axis): axis.values for axis in axes}
+    return found if run.at_events else {**found, "t": np.array(run.times(slice(1))[0])}
+
+
+def dataset(run: Run, axes: Sequence[Axis], t: Array, saved: Array) -> Any:
+    outer, shared = leading(axes, len(saved)), t.ndim == 1 and not run.at_events
+    found = variables(run, saved, "t" if shared else "time")
+    if not shared:
+        found["t"] = ("time",), np.broadcast_to(t, saved.shape[:2])
+    data = {
+        name: ((*outer, *dims), values.reshape(*outer.values(), *values.shape[1:]))
+        for name, (dims, values) in found.items()
+    }
+    coords = {_name(axis): axis.values for axis in axes} | ({"t": t} if shared else {})
+    return require("xarray", "data").Dataset(data, coords, attributes())
+
+
+def table(layout: Layout, times: Array, rows: Array, levels: dict[str, Array]) -> Any:
+    """A row for each saved row, indexed by the levels and the time."""
+    pandas = require("pandas", "data")
+    values = to_numpy(layout.view(rows)).reshape(len(rows), -1)
+    frame = pandas.DataFrame(values, columns=layout.names)
+    return frame.set_index(
+        [pandas.Index(x, name=name) for name, x in {**levels, "t": times}.items()]
+    )
+
+
+def levels(axes: Sequence[Axis], lengths: Array) -> dict[str, Array]:
+    each = dict(zip(map(_name, axes), columns(axes, range(len(lengths))), strict=True))
+    return {
+        k: x.repeat(lengths) for k, x in (each or {"trajectory": np.arange(len(lengths))}).items()
+    }

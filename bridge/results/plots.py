@@ -1,0 +1,83 @@
+"""Pictures of solutions. As in SciML, a list of `idxs` picks series and a tuple a portrait."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from bridge.engines.interface import Array
+from bridge.errors import BridgeValueError, describe, require
+from bridge.results.layout import Layout
+from bridge.structure import to_numpy
+
+MOST_IN_LEGEND = 10
+
+
+def _axes(ax: Any, **options: Any) -> Any:
+    return ax or require("matplotlib.pyplot", "plot").figure(layout="constrained").add_subplot(
+        **options
+    )
+
+
+def _series(layout: Layout, idxs: Any) -> list[tuple[int, str]]:
+    """The column and the name of each real to draw."""
+    have = list(layout.columns or range(layout.state.size))
+    wanted = layout.chosen("idxs", idxs).columns or have
+    return [(have.index(slot), layout.slot_names[slot]) for slot in wanted]
+
+
+def _finish(ax: Any, names: Sequence[str], title: str | None = None) -> Any:
+    ax.set_xlabel("t")
+    if len(names) == 1:
+        ax.set_ylabel(_plain(names[0]))
+    if len(names) <= MOST_IN_LEGEND and (len(names) > 1 or title):
+        ax.legend(title=title)
+    return ax
+
+
+def _plain(name: str) -> str:
+    """A user's key is text, not TeX."""
+    return name.replace("$", r"\$")
+
+
+def series(
+    layout: Layout, t: Array, rows: Array, idxs: Any, ax: Any, style: Mapping[str, Any]
+) -> Any:
+    ax, chosen = _axes(ax), _series(layout, idxs)
+    for column, name in chosen:
+        ax.plot(t, to_numpy(rows[:, column]), **{"label": _plain(name), **style})
+    return _finish(ax, [name for _, name in chosen])
+
+
+def portrait(
+    layout: Layout, paths: Sequence[Array], idxs: Any, ax: Any, style: Mapping[str, Any]
+) -> Any:
+    chosen = _series(layout, idxs)
+    if len(chosen) not in (2, 3):
+        raise BridgeValueError(
+            f"A phase portrait takes two or three real components; got idxs={describe(idxs)}."
+        )
+    ax = _axes(ax, projection="3d" if len(chosen) == 3 else None)
+    for rows in paths:
+        ax.plot(*(to_numpy(rows[:, column]) for column, _ in chosen), **{"linewidth": 0.8, **style})
+    ax.set(**{f"{axis}label": _plain(name) for axis, (_, name) in zip("xyz", chosen, strict=False)})
+    return ax
+
+
+def band(
+    layout: Layout,
+    t: Array,
+    curves: Sequence[Array],
+    title: str,
+    idxs: Any,
+    ax: Any,
+    style: Mapping[str, Any],
+) -> Any:
+    ax, chosen = _axes(ax), _series(layout, idxs)
+    for column, name in chosen:
+        low, middle, high = (np.asarray(curve[:, column]) for curve in curves)
+        (line,) = ax.plot(t, middle, **{"label": _plain(name), **style})
+        ax.fill_between(t, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
+    return _finish(ax, [name for _, name in chosen], title)
