@@ -39,5 +39,6 @@ _REMEDIES = {
         "steps or gaps between events shrank to nothing: the solution may blow up, or need Float64"
     ),
     ReturnCode.Unstable: "the state or its derivative became NaN or infinite",
+    ReturnCode.ConvergenceFailure: "the state never came to rest",
     ReturnCode.InitialFailure: "no state near u0 meets the algebraic equations",
 }

@@ -2,13 +2,16 @@
 
 from bridge.codes import ReturnCode
 from bridge.ensemble.grids import Grid as grid
-from bridge.errors import BridgeError, SolveWarning
+from bridge.errors import BridgeError, JuliaError, SolveWarning
+from bridge.gradients import Gradient, value_and_grad
+from bridge.namespaces import proxied, seval
 from bridge.problems.algorithms import (
     DP5,
     EM,
     RK4,
     SIEA,
     SRIW1,
+    DynamicSS,
     EnsembleDistributed,
     EnsembleSerial,
     EnsembleThreads,
@@ -27,16 +30,29 @@ from bridge.problems.callbacks import (
     terminate_b,
 )
 from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.implicit_and_delay import DAEProblem, DDEProblem
 from bridge.problems.keep import AcrossTrajectories, AtEvents, OverTime
-from bridge.problems.problems import ODEFunction, ODEProblem, SDEProblem, WienerProcess, remake
+from bridge.problems.problems import (
+    ODEFunction,
+    ODEProblem,
+    SDEProblem,
+    SteadyStateProblem,
+    WienerProcess,
+    remake,
+)
 from bridge.results import analysis as EnsembleAnalysis
 from bridge.results.analysis import EnsembleSummary
 from bridge.results.solutions import EnsembleSolution, Solution, stack, successful_retcode
 from bridge.solving.solve import solve
+from bridge.solving.source import kernel_source
 from bridge.solving.typed import jit, jit32
 from bridge.structure import ArrayPartition
 
 __all__ = [
+    "seval",
+    "DAEProblem",
+    "DDEProblem",
+    "JuliaError",
     "DP5",
     "EM",
     "RK4",
@@ -49,6 +65,7 @@ __all__ = [
     "CallbackSet",
     "ContinuousCallback",
     "DiscreteCallback",
+    "DynamicSS",
     "EnsembleAnalysis",
     "EnsembleDistributed",
     "EnsembleProblem",
@@ -56,6 +73,7 @@ __all__ = [
     "EnsembleSolution",
     "EnsembleSummary",
     "EnsembleThreads",
+    "Gradient",
     "ODEFunction",
     "ODEProblem",
     "OverTime",
@@ -67,6 +85,7 @@ __all__ = [
     "SDEProblem",
     "Solution",
     "SolveWarning",
+    "SteadyStateProblem",
     "Tsit5",
     "Vern7",
     "Vern9",
@@ -74,9 +93,13 @@ __all__ = [
     "grid",
     "jit",
     "jit32",
+    "kernel_source",
     "remake",
     "solve",
     "stack",
     "successful_retcode",
     "terminate_b",
+    "value_and_grad",
 ]
+
+__getattr__, __dir__ = proxied(__name__)

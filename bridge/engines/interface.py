@@ -32,6 +32,7 @@ class Saving:
     grid: bool = False  # the times of `Batch.grid`
     steps: bool = False  # every accepted step but the last
     effects: bool = False  # some callback saves around its effect
+    steady: bool = False  # the end is a steady state; `solving.steady` keeps this from engines
     columns: tuple[int, ...] | None = None  # slots of the state, from 0; None is all
 
     @property
@@ -116,6 +117,8 @@ class Request:
     events: tuple[Event, ...] = ()
     noise: Noise | None = None
     keep: Kept | None = None
+    alone: bool = False  # a problem on its own, and not an ensemble
+    whole: Any = None  # a `solving.whole.Whole`, where the Model does not hold all the functions
 
     @property
     def width(self) -> int:

@@ -12,7 +12,7 @@ from bridge import memory, progress
 from bridge.engines.interface import Array, Batch, OutOfRoom, Ragged, Request, Result, Runner
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
-from bridge.solving import dispatch
+from bridge.solving import steady
 from bridge.solving.plan import SAVE_LESS, Plan
 
 CPU_CHUNK, GPU_CHUNK = 2**26, 2**30  # bytes
@@ -30,7 +30,7 @@ class Job:
 
     def runner(self) -> Runner:
         runners = [
-            dispatch.choose(replace(self.request, model=model), self.trajectories, self.engine)
+            steady.choose(replace(self.request, model=model), self.trajectories, self.engine)
             for model in self.variants or [self.request.model]
         ]
         return Varied(self.request, runners) if self.variants else runners[0]

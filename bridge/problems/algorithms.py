@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from bridge.errors import BridgeTypeError, describe
+from bridge.julia_values import is_julia
 
 
 class Algorithm:
@@ -122,6 +123,25 @@ class GPUSIEA(SIEA): ...
 class GPUSRIW1(SRIW1): ...
 
 
+class DynamicSS:
+    """Finds a steady state by solving with `alg` until the state is at rest."""
+
+    def __init__(self, alg: Algorithm | None = None, **keywords: object) -> None:
+        if (
+            keywords
+            or isinstance(alg, StochasticAlgorithm)
+            or not isinstance(alg, Algorithm | None)
+        ):
+            raise BridgeTypeError(
+                "DynamicSS takes one method for ODEs, like de.Rodas5P(), and tolerances go to "
+                f"de.solve; got {', '.join(keywords) or describe(alg)}."
+            )
+        self.alg = alg
+
+    def __repr__(self) -> str:
+        return f"DynamicSS({self.alg or ''})"
+
+
 @dataclass(frozen=True)
 class Backend:
     """The hardware that an ensemble must run on."""
@@ -162,6 +182,10 @@ class _OnDevice(EnsembleAlgorithm):
 
     def __post_init__(self) -> None:
         name = type(self).__name__
+        if is_julia(self.backend):
+            from bridge.engines.julia.convert import backend_of
+
+            object.__setattr__(self, "backend", backend_of(self.backend))
         if not isinstance(self.backend, Backend | None):
             raise BridgeTypeError(
                 f"{name} takes a back end, cuda.CUDABackend() or cuda.CPU(); "

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from bridge import checks
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.julia_values import is_julia, through_julia
 from bridge.structure import Structure, state_structure
 
 if TYPE_CHECKING:
@@ -140,6 +141,21 @@ class ODEProblem(Problem):
         super().__init__(Definition(f, keywords), u0, tspan, p)
 
 
+class SteadyStateProblem(Problem):
+    """The state at which du/dt = f(u, p, t) comes to rest, starting from `u0`.
+
+    In place of `f`, `u0` and `p` it takes an ODEProblem.
+    """
+
+    __slots__ = ()
+
+    def __init__(self, f: Any, u0: Any = None, p: Any = None, **keywords: Any) -> None:
+        if isinstance(f, ODEProblem) and u0 is None and p is None:
+            super().__init__(f.definition.changed(keywords), f.u0, (f.tspan[0], math.inf), f.p)
+        else:
+            super().__init__(Definition(f, keywords), u0, (0.0, math.inf), p)
+
+
 class SDEProblem(Problem):
     """du = f(u, p, t) dt + g(u, p, t) dW, in Ito's sense.
 
@@ -200,6 +216,9 @@ def remake(prob: P, *, u0: Any = SAME, p: Any = SAME, tspan: Any = SAME, **chang
     """A problem like `prob`, with the given parts replaced. They are checked when it is solved."""
     # This runs once per trajectory, so it does as little as it can.
     if not isinstance(prob, Problem):
+        if is_julia(prob):
+            given = {"u0": u0, "p": p, "tspan": tspan, **changes}
+            return through_julia("remake", prob, **{k: x for k, x in given.items() if x is not SAME})
         raise BridgeTypeError(f"remake takes a problem; got {describe(prob)}.")
     new = object.__new__(type(prob))
     new._u0 = prob._u0 if u0 is SAME else u0

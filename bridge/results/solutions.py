@@ -18,6 +18,7 @@ from bridge.ensemble.grids import Axis
 from bridge.ensemble.members import distinct
 from bridge.ensemble.tally import Tally
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, require
+from bridge.julia_values import is_julia, through_julia
 from bridge.results import display, labelled, plots
 from bridge.results.run import Run
 from bridge.structure import Structure, to_numpy
@@ -77,7 +78,8 @@ class Solution(_Solved):
 
     @property
     def u(self) -> Any:
-        return self._run.layout.unflatten(self._saved[1])
+        rows = self._saved[1]
+        return self._run.layout.unflatten(rows[0] if self._run.saving.steady else rows)
 
     @property
     def p(self) -> Any:
@@ -134,6 +136,8 @@ class Solution(_Solved):
 
     def __getitem__(self, index: Any) -> Any:
         """`sol[k]` is the state at `sol.t[k]`; `sol[j, k]` indexes `de.stack(sol.u)`."""
+        if self._run.saving.steady:
+            return self.u[index]
         if isinstance(index, tuple):
             return np.moveaxis(self._run.layout.view(self._saved[1]), 0, -1)[index]
         return self._run.layout.unflatten(self._saved[1][index])
@@ -363,9 +367,13 @@ class EnsembleSolution(_Solved, Endings):
 
 def stack(states: Any) -> Array:
     """Julia's `stack`: the first axis becomes the last, so `stack(sol.u)` is (*state, time)."""
+    if is_julia(states):
+        return np.asarray(through_julia("stack", states))
     return np.moveaxis(np.asarray(states), 0, -1)
 
 
 def successful_retcode(sol: Any) -> bool:
     """Of a solution or of a return code."""
+    if is_julia(sol):
+        return through_julia("successful_retcode", sol)
     return ReturnCode(getattr(sol, "retcode", sol)).successful

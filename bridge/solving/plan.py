@@ -64,7 +64,8 @@ class Plan:
     def batch(self, members: Members, repeat: int = 1) -> Batch:
         request, count = self.request, len(members)
         tspan = members.tspan[:1] if is_shared(members.tspan) else members.tspan
-        if not request.events or request.noise:
+        steady = request.options.saving.steady
+        if not (request.events or steady) or request.noise:
             for row in np.flatnonzero(np.isinf(tspan[:, 1]))[:1]:
                 raise BridgeValueError(
                     f"{members.label(row)}tspan must end, unless a callback terminates an ODE; "
@@ -88,7 +89,7 @@ class Plan:
         if lists:
             stops, labels = times.schedule(lists, tspan, request.dtype)
         tspan, grid, stops = (spread(x.astype(request.dtype), count) for x in (tspan, grid, stops))
-        abstol = tolerances.absolute(self.abstol, members.u0)
+        abstol = tolerances.absolute(self.abstol, members.u0, steady)
         numbers = members.numbers if request.noise and len(members.numbers) else [0]
         first = np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
         drawn = spread(np.asarray(first, np.int64) + ((repeat - 1) << 48), count)
@@ -166,7 +167,8 @@ def make_plan(
         events = tuple(replace(event, save_before=False, save_after=False) for event in events)
     if any(event.save_before or event.save_after for event in events):
         saving = replace(saving, effects=True)
-    reltol = tolerances.per_slot("reltol", keywords.get("reltol", tolerances.RELTOL), base.state)
+    default = tolerances.STEADY_RELTOL[base.dtype.name] if saving.steady else tolerances.RELTOL
+    reltol = tolerances.per_slot("reltol", keywords.get("reltol", default), base.state)
     abstol = keywords.get("abstol")
     if abstol is not None:
         abstol = tolerances.per_slot("abstol", abstol, base.state)
@@ -256,6 +258,8 @@ def _stepping(
 def _saving(
     keywords: Mapping[str, Any], layout: Layout, ends_only: bool
 ) -> tuple[times.Spaced | times.Times | None, tuple[bool | None, bool | None], Saving]:
+    if keywords.get("steady"):  # set by `steady.settings`
+        return None, (None, None), Saving(end=True, steady=True, columns=layout.columns)
     start, end, steps, _ = (
         checks.flag(name, keywords[name]) if name in keywords else None
         for name in ("save_start", "save_end", "save_everystep", "dense")

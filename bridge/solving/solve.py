@@ -10,12 +10,13 @@ from bridge.ensemble.chunks import job_of, run_batch
 from bridge.ensemble.members import members_of
 from bridge.ensemble.solve import solve_ensemble
 from bridge.errors import BridgeTypeError, describe, warn
-from bridge.problems.algorithms import Algorithm, EnsembleAlgorithm
+from bridge.problems.algorithms import Algorithm, DynamicSS, EnsembleAlgorithm
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.keep import AcrossTrajectories
-from bridge.problems.problems import Problem
+from bridge.problems.problems import Problem, SteadyStateProblem
 from bridge.results.run import Run
 from bridge.results.solutions import Solution
+from bridge.solving import steady
 from bridge.solving.plan import make_plan
 from bridge.solving.typed import typed
 
@@ -38,14 +39,7 @@ def solve(prob: Any, alg: Any = None, ensemblealg: Any = None, **keywords: Any) 
     -------
     Solution or EnsembleSolution
     """
-    if isinstance(alg, EnsembleAlgorithm) and ensemblealg is None:
-        alg, ensemblealg = None, alg
-    _check_type("prob", prob, Problem | EnsembleProblem, "a problem, like de.ODEProblem(...)")
-    _check_type("alg", alg, Algorithm | None, "a method, like de.Tsit5()")
-    _check_type("ensemblealg", ensemblealg, EnsembleAlgorithm | None, "like de.EnsembleThreads()")
-    checks.known_keywords("solve", keywords)
-    defaults = (prob.prob if isinstance(prob, EnsembleProblem) else prob).kwargs
-    given = {name: value for name, value in {**defaults, **keywords}.items() if value is not None}
+    alg, ensemblealg, given = arguments("solve", prob, alg, ensemblealg, keywords)
     with progress.watched() as clock:
         if isinstance(prob, EnsembleProblem):
             return solve_ensemble(prob, alg, ensemblealg, given, clock)
@@ -54,6 +48,25 @@ def solve(prob: Any, alg: Any = None, ensemblealg: Any = None, **keywords: Any) 
     if not sol.success:
         warn(f"The solve failed at t={sol.t_final:g} with {sol.retcode} ({sol.retcode.remedy}).")
     return sol
+
+
+def arguments(
+    caller: str, prob: Any, alg: Any, ensemblealg: Any, keywords: Mapping[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The method, the ensemble algorithm, and the keywords over the problem's own."""
+    if isinstance(alg, EnsembleAlgorithm) and ensemblealg is None:
+        alg, ensemblealg = None, alg
+    _check_type("prob", prob, Problem | EnsembleProblem, "a problem, like de.ODEProblem(...)")
+    _check_type("alg", alg, Algorithm | DynamicSS | None, "a method, like de.Tsit5()")
+    _check_type("ensemblealg", ensemblealg, EnsembleAlgorithm | None, "like de.EnsembleThreads()")
+    checks.known_keywords(caller, keywords)
+    base = prob.prob if isinstance(prob, EnsembleProblem) else prob
+    given = {
+        name: value for name, value in {**base.kwargs, **keywords}.items() if value is not None
+    }
+    if isinstance(base, SteadyStateProblem) or isinstance(alg, DynamicSS):
+        alg, given = steady.settings(base, alg, given)
+    return alg, ensemblealg, given
 
 
 def _solve_one(prob: Problem, alg: Any, ensemblealg: Any, given: Mapping[str, Any]) -> Solution:

@@ -13,6 +13,8 @@ from bridge.errors import BridgeValueError, describe
 from bridge.structure import ArrayPartition, Structure
 
 RELTOL = 1e-3
+# For the distance to a steady state; its abstol is this share of the usual one.
+STEADY_RELTOL, STEADY_SHARE = {"float64": 1e-6, "float32": 1e-4}, 1e-2
 SMALL = 1e-3  # a component that starts below this has its abstol scaled down with it
 UNKNOWN_SIZE = 1e-9  # of a state that starts at zero altogether
 ROUNDING = 1e-15  # of the largest component, as in sin(pi); says nothing of the others' size
@@ -32,9 +34,10 @@ def per_slot(name: str, value: Any, state: Structure) -> Array:
     return given.ravel().repeat(state.size // given.size)  # a complex number has two slots
 
 
-def absolute(given: Array | None, u0: Array) -> Array:
+def absolute(given: Array | None, u0: Array, steady: bool = False) -> Array:
     """A row for each row of `u0`. It is never 0, since errors are divided by it."""
-    rows = _default(distinct(u0)) if given is None else given[None]
+    share = STEADY_SHARE if steady else 1
+    rows = share * _default(distinct(u0)) if given is None else given[None]
     return spread(np.maximum(rows, np.finfo(u0.dtype).tiny * 1e3).astype(u0.dtype), len(u0))
 
 

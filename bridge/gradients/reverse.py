@@ -1,0 +1,170 @@
+"""Reverse mode: the model and the launch for the built-in engine's adjoint kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bridge.engines.builtin import engine as builtin
+from bridge.engines.builtin.methods import METHODS
+from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
+from bridge.engines.builtin.reverse import CHECKPOINTS, HEAD, ReverseSpec, stage_rows, write_reverse
+from bridge.engines.builtin.targets import cuda
+from bridge.engines.builtin.targets.base import Program, Target
+from bridge.engines.interface import Array, Batch, Request
+from bridge.ensemble.members import distinct, spread
+from bridge.errors import BridgeValueError
+from bridge.gradients.effects import Switches
+from bridge.gradients.forward import Pulled
+from bridge.graph import adjoints, derivatives, nodes
+from bridge.graph.model import Model
+
+# The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
+CPU_TAPE, GPU_TAPE = 2**15, 2**10
+FEWEST_TAPED, MOST_TAPED = 4, 1024
+INT32_MAX = 2**31 - 1
+
+
+def decline(request: Request, parameters: Sequence[int]) -> str | None:
+    """Why reverse mode cannot differentiate this, or None."""
+    method = METHODS.get(_method(request))
+    if not method or not issubclass(method, ExplicitRungeKutta) or "mass" in request.model.outputs:
+        return "it needs an explicit method, like Tsit5()"
+    if request.events:
+        return "it does not follow callbacks"
+    switches = Switches.of(request, parameters)
+    if switches.on_time:
+        return "f switches at a time that depends on p"
+    if switches.on_state:
+        return "f may jump at a condition on the state"
+    return None
+
+
+def limited(request: Request, steps: int) -> Request:
+    options = replace(request.options, maxiters=min(request.options.maxiters, steps))
+    return replace(request, options=options)
+
+
+def prepared(request: Request, parameters: Sequence[int]) -> Reverse:
+    return Reverse(request.model, parameters, request.options.adaptive)
+
+
+def _method(request: Request) -> str:
+    return request.algorithm.method if request.algorithm else "Tsit5"
+
+
+class Reverse:
+    """Gradients by u0 and by the given slots of p, for requests on one model."""
+
+    def __init__(self, model: Model, parameters: Sequence[int], adaptive: bool) -> None:
+        n, rhs = model.states, model.outputs["rhs"]
+        self.states, self.parameters = n, np.array(parameters, int)
+        u = nodes.variables("u", n * (1 + adaptive))
+        p = [nodes.variable("p", slot) for slot in parameters]
+        pullback = adjoints.gradient(rhs, nodes.variables("weight", n), [*u[:n], *p])
+        # The probe's direction in p is run-time data, so that it can follow the sizes of p.
+        self.direction = slice(model.data.size, model.data.size + len(p))
+        if adaptive:
+            rates = [*u[n:], *(nodes.variable("data", model.data.size + k) for k in range(len(p)))]
+            rhs = (*rhs, *derivatives.along(rhs, dict(zip([*u[:n], *p], rates, strict=True))))
+        room = np.concatenate([model.data, np.zeros(len(p))])
+        self.model = replace(model, states=len(u), data=room).extended(
+            {"rhs": rhs, "pullback": pullback}, {}
+        )
+        # Of like size and with no pattern, so that no sum of sensitivities cancels.
+        generator = np.random.default_rng(0)
+        self.mixture = generator.uniform(0.5, 1, n + len(p)) * generator.choice([-1, 1], n + len(p))
+
+    def pull(
+        self, request: Request, target: Target, batch: Batch, times: Array, weights: Array
+    ) -> Pulled:
+        """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`."""
+        options, real, n, count = request.options, request.dtype, self.states, len(batch)
+        u0, abstol, reltol, data = batch.u0, batch.abstol, options.reltol, self.model.data.copy()
+        if options.adaptive:
+            sizes = np.fmax.reduce(abs(distinct(batch.p)[:, self.parameters]))
+            data[self.direction] = self.mixture[n:] * np.where(sizes > 0, sizes, 1)
+            probe = self.mixture[:n] * _sizes(u0, abstol, reltol)
+            u0 = np.concatenate([u0, probe], axis=1, dtype=real)
+            abstol = spread(np.concatenate([distinct(abstol)] * 2, axis=1), count)
+            reltol = np.concatenate([reltol, reltol])
+        gradient = np.empty((count, n + len(self.parameters)), real)
+        codes, limits = np.empty(count, np.int32), np.finfo(real)
+        arguments = {
+            "data": data.astype(real),
+            "u0": u0,
+            "ps": batch.p,
+            "tspan": batch.tspan,
+            "abstol": abstol,
+            "reltol": reltol,
+            "stops": batch.stops,
+            "stops_size": batch.stops.shape[1],
+            "labels": batch.labels,
+            "dt": options.dt,
+            "dtmin": max(options.dtmin, float(limits.tiny)),
+            "dtmax": min(options.dtmax, float(limits.max)),
+            "maxiters": min(options.maxiters, INT32_MAX),
+            "times": times,
+            "weights": weights,
+            "saves": times.shape[1],
+            "gradient": gradient,
+            "codes": codes,
+            "room": 0,
+        }
+        target.launch(self._program(request, target, batch), count, arguments)
+        by_p = gradient[:, n:]
+        if len(self.parameters) < self.model.parameters:
+            by_p = np.zeros((count, self.model.parameters), real)
+            by_p[:, self.parameters] = gradient[:, n:]
+        return Pulled(gradient[:, :n], by_p, codes)
+
+    def _live(self, method: str, block: int) -> int:
+        model, stages = self.model, len(stage_rows(method))
+        tape = block * (HEAD + stages * self.states)
+        return tape + 2 * (CHECKPOINTS + 2 * stages) * model.states + 4 * model.parameters
+
+    def _block(self, method: str, reals: int) -> int:
+        steps = reals // (HEAD + len(stage_rows(method)) * self.states)
+        return 1 << min(max(steps, FEWEST_TAPED), MOST_TAPED).bit_length() - 1
+
+    def target(self, request: Request, trajectories: int) -> Target:
+        """Where the plain solve would run, unless a GPU thread has too little memory."""
+        target, method = builtin.prepare(request, trajectories).target, _method(request)
+        needed = self._live(method, self._block(method, GPU_TAPE)) * request.dtype.itemsize
+        if not isinstance(target, cuda.CUDATarget) or needed <= cuda.MOST_LIVE_BYTES:
+            return target
+        if request.ensemble and request.ensemble.backend:
+            raise BridgeValueError(
+                f"In reverse mode a trajectory of this model needs {needed:,} bytes, and a GPU "
+                f"thread may have {cuda.MOST_LIVE_BYTES:,}. Use cuda.CPU()."
+            )
+        return builtin.prepare(request, 0).target
+
+    def _program(self, request: Request, target: Target, batch: Batch) -> Program:
+        method, model = _method(request), self.model
+        block = self._block(method, GPU_TAPE if isinstance(target, cuda.CUDATarget) else CPU_TAPE)
+        spec = ReverseSpec(
+            model=model,
+            model_key=model.key,
+            real=request.dtype,
+            states=self.states,
+            method=method,
+            adaptive=request.options.adaptive,
+            scheduled=batch.stops.shape[1] > 0,
+            block=block,
+        )
+        # Only the step at hand counts towards the choice of vector width, and not the tape.
+        live = 16 * model.states + 3 * model.parameters
+        return Program(spec, partial(write_reverse, spec), spec.real, live, model.cost + 50)
+
+
+def _sizes(u0: Array, abstol: Array, reltol: Array) -> Array:
+    """For each component, a change that is large enough for the tolerances to notice."""
+    size = abs(u0)
+    if not size.all():
+        largest = size.max(axis=1, keepdims=True)
+        size = np.where(size > 0, size, np.where(largest > 0, largest, 1))
+    return np.maximum(size, np.minimum(abstol / np.maximum(reltol, 1e-12), 1))

@@ -1,0 +1,273 @@
+"""de.value_and_grad: checking the request, choosing a mode, and running it in chunks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bridge import checks
+from bridge.codes import ReturnCode
+from bridge.engines.interface import ACCEPTED, CODE, NO_EVENT, Array, Batch, Result, Runner
+from bridge.ensemble.members import members_of
+from bridge.ensemble.sources import source_of
+from bridge.ensemble.tally import Tally
+from bridge.ensemble.variants import Variants
+from bridge.errors import BridgeTypeError, BridgeValueError, describe, warn
+from bridge.gradients import Gradient, reverse
+from bridge.gradients.effects import refuse
+from bridge.gradients.forward import Forward, Pulled, parameters_read
+from bridge.gradients.implicit import Implicit
+from bridge.gradients.loss import Loss
+from bridge.graph import nodes
+from bridge.graph.nodes import Node
+from bridge.problems.algorithms import EnsembleDistributed
+from bridge.problems.ensembles import EnsembleProblem
+from bridge.solving import steady
+from bridge.solving.plan import Plan, make_plan
+from bridge.solving.solve import arguments
+from bridge.solving.typed import typed
+from bridge.structure import Structure
+from bridge.tracing import trace
+
+MOST_INPUTS_FORWARD = 12  # by default; forward mode's cost grows with their number
+CHUNK_BYTES = 2**27
+NOT_TAKEN = ("keep", "store", "overwrite", "on_device")
+
+
+def differentiate(
+    loss: Any, prob: Any, alg: Any, where: Any, mode: Any, keywords: Mapping[str, Any]
+) -> tuple[Any, Gradient]:
+    if not callable(loss):
+        raise BridgeTypeError(f"loss must be a function of (u, p); got {describe(loss)}.")
+    if mode not in (None, "forward", "reverse"):
+        raise BridgeValueError(f"mode must be 'forward' or 'reverse'; got {describe(mode)}.")
+    alg, where, given = arguments("value_and_grad", prob, alg, where, keywords)
+    ensemble = prob if isinstance(prob, EnsembleProblem) else None
+    single = ensemble.prob if ensemble else prob
+    _check_taken(ensemble, where, given)
+    plan = make_plan(typed(single), alg, where, given, ends_only=True)
+    _check_differentiable(plan)
+    count, size = (
+        checks.whole(name, given[name]) if name in given else None
+        for name in ("trajectories", "batch_size")
+    )
+    source = source_of(ensemble, plan.base, count) if ensemble else None
+    members = source.take(range(source.count)) if source else members_of(plan.base, ())
+    if members.variants:
+        refuse("the lists in p differ in length between trajectories")
+    batch = Variants(single, plan).batch(members, 1)[0]
+    if np.isnan(batch.grid[:, -1:]).any():
+        refuse("the trajectories save different numbers of times, and one loss must fit them all")
+    job = _Job(loss, plan, mode, len(batch), given.get("engine"))
+    values, found = job.run(batch, size)
+    success = found.codes <= ReturnCode.Terminated
+    values[~success] = found.u0[~success] = found.p[~success] = np.nan
+    found.p[:, job.frozen()] = np.nan
+    if ensemble:
+        Tally.of(found.codes, range(len(batch))).warn_of_failures()
+    elif not success[0]:
+        code = ReturnCode(found.codes[0])
+        warn(f"The solve or its derivatives failed with {code} ({code.remedy}).")
+    row = slice(None) if ensemble else 0
+    return values[row], Gradient(
+        _structured(plan.base.state, found.u0[row]),
+        _structured(plan.base.parameters, found.p[row]),
+        found.codes if ensemble else ReturnCode(found.codes[0]),
+        success if ensemble else bool(success[0]),
+        job.mode,
+        job.runner.engine,
+        job.runner.device,
+    )
+
+
+def _check_taken(ensemble: EnsembleProblem | None, where: Any, given: Mapping[str, Any]) -> None:
+    unwanted = [name for name in NOT_TAKEN if name in given]
+    if ensemble:
+        unwanted += [name for name in ("output_func", "reduction") if getattr(ensemble, name)]
+        unwanted += ["EnsembleDistributed"] * isinstance(where, EnsembleDistributed)
+    for name in unwanted:
+        raise BridgeTypeError(f"value_and_grad does not take {name}.")
+    for name in () if ensemble else [*given.keys() & checks.ENSEMBLE_KEYWORDS, where]:
+        if name:
+            raise BridgeTypeError(f"{name} is for an EnsembleProblem.")
+
+
+def _check_differentiable(plan: Plan) -> None:
+    saving = plan.request.options.saving
+    if plan.request.noise:
+        refuse("an SDEProblem cannot be differentiated")
+    if saving.ragged:
+        refuse("save_everystep and save_positions save at times that the solver picks. Give saveat")
+    if getattr(plan.saveat, "function", None):
+        refuse("saveat is a function of p. Give it a list of times")
+    if not (saving.grid or saving.start or saving.end):
+        refuse("nothing is saved")
+
+
+def _structured(structure: Structure, rows: Array) -> Any:
+    # Not `unflatten`, which would turn a whole number back into an integer or a bool.
+    return structure.root.build(lambda leaf: leaf.view(rows)[()])
+
+
+class _Job:
+    def __init__(
+        self, loss: Callable[..., Any], plan: Plan, mode: str | None, count: int, engine: Any
+    ) -> None:
+        self.function, self.plan, self.count, self.engine = loss, plan, count, engine
+        self.request = request = plan.request
+        self.loss: Loss | None = None
+        self.fixed = dict(request.model.frozen)
+        self.presets = self._preset_times()
+        self.parameters = parameters_read(request, self.presets)
+        self.free, self.steady = mode is None, request.options.saving.steady
+        many = request.model.states + len(self.parameters) > MOST_INPUTS_FORWARD
+        self.mode = mode or ("reverse" if self.steady or many else "forward")
+        if self.mode == "reverse" and not self.steady:
+            reason = "it runs on the built-in engine only" if engine == "julia" else None
+            reason = reason or reverse.decline(request, self.parameters)
+            if reason and mode:
+                raise BridgeValueError(f"Reverse mode cannot do this: {reason}. Use forward mode.")
+            self.mode, self.engine = ("forward", engine) if reason else ("reverse", "builtin")
+        self.runner: Runner = (
+            self.forward.runner
+            if self.mode == "forward"
+            else steady.choose(request, count, self.engine)
+        )
+
+    def _preset_times(self) -> dict[int, Node]:
+        found = {}
+        for number, times in self.plan.stops.items():
+            if number != NO_EVENT and times.function and number not in self.plan.silent:
+                traced = trace(times.function, self.plan.base.inputs()[1:2], times.name)
+                self.fixed.update(traced.frozen)
+                if traced.nodes:
+                    found[number] = nodes.pack(traced.nodes)
+        return found
+
+    def frozen(self) -> list[int]:
+        """The slots of p that were compiled in. A count has no derivative, but a real does."""
+        parameters, slots = self.plan.base.parameters, sorted(self.fixed)
+        for leaf in parameters.leaves if slots else ():
+            for slot in slots if leaf.dtype.kind in "fc" else ():
+                if leaf.start <= slot < leaf.start + leaf.size:
+                    refuse(
+                        f"{parameters.names[slot]} is used as a count, an index or a setting, and "
+                        "so was compiled in as a constant. Make it an int, or take it out of p"
+                    )
+        return slots
+
+    @cached_property
+    def forward(self) -> Forward:
+        return Forward(self.request, self.parameters, self.presets, self.count, self.engine)
+
+    @cached_property
+    def reverse(self) -> reverse.Reverse:
+        return reverse.prepared(self.request, self.parameters)
+
+    @cached_property
+    def implicit(self) -> Implicit:
+        return Implicit(self.request.model, self.parameters)
+
+    def run(self, batch: Batch, size: int | None) -> tuple[Array, Pulled]:
+        model, dtype, count = self.request.model, self.request.dtype, len(batch)
+        copies = self.forward.width + 4 if self.mode == "forward" else 4
+        reals = (self.plan.saved_times(batch) + 2) * model.states * copies + 3 * model.parameters
+        reals += 4 * model.states**2 * self.steady
+        size = size or max(1, CHUNK_BYTES // (reals * 8))
+        values, whole = np.empty(count, dtype), _blank(count, batch)
+        modes = {
+            "forward": self._forward,
+            "reverse": self._steady if self.steady else self._reverse,
+        }
+        for start in range(0, count, size):
+            part = slice(start, start + size)
+            with np.errstate(all="ignore"):
+                values[part], found = modes[self.mode](batch[part])
+            whole.put(part, found)
+        return values, whole
+
+    def _weigh(self, rows: Array, batch: Batch, codes: Array) -> tuple[Array, Array, Array]:
+        base = self.plan.base
+        if self.loss is None:
+            best = int(np.argmin(codes))
+            sample = rows[best, 0] if self.steady else rows[best]
+            self.loss = Loss(
+                self.function, self.plan.layout, base.parameters, sample, batch.p[best]
+            )
+            self.fixed.update(self.loss.frozen)
+        for slot, value in self.loss.frozen.items():
+            if (batch.p[:, slot] != value).any():
+                name = base.parameters.names[slot]
+                refuse(f"loss uses {name} as a count or an index, and it varies in the ensemble")
+        return self.loss(rows, batch.p)
+
+    def _whole_rows(self, weights: Array) -> Array:
+        """Weights of the saved columns, as weights of the whole state."""
+        columns = self.request.options.saving.columns
+        if columns is None:
+            return weights
+        whole = np.zeros((*weights.shape[:2], self.request.model.states), weights.dtype)
+        np.add.at(whole, (slice(None), slice(None), list(columns)), weights)
+        return whole
+
+    def _solved(self, batch: Batch) -> Result:
+        result = Result.empty(self.request, len(batch), self.plan.saved_times(batch))
+        self.runner.run(batch, result, 0)
+        return result
+
+    def _forward(self, batch: Batch) -> tuple[Array, Pulled]:
+        weighed: list[Array] = []
+
+        def weigh(rows: Array, codes: Array) -> Array:
+            weighed.extend(self._weigh(rows, batch, codes))
+            return weighed[1]
+
+        found = self.forward.pull(batch, self.plan.saved_times(batch), weigh)
+        found.p[:] += weighed[2]
+        return weighed[0], found
+
+    def _reverse(self, batch: Batch) -> tuple[Array, Pulled]:
+        request, result = self.request, self._solved(batch)
+        saving, codes = request.options.saving, result.counts[:, CODE]
+        values, weights, direct = self._weigh(result.saved, batch, codes)
+        # With no method named, a stiff trajectory is redone in forward mode, so give up on it soon.
+        may_switch = self.free and request.algorithm is None and request.options.adaptive
+        if may_switch:
+            request = reverse.limited(request, 100 * int(result.counts[:, ACCEPTED].max()) + 1000)
+        times = batch.grid if saving.grid else batch.tspan[:, 1 - saving.start : 1 + saving.end]
+        target = self.reverse.target(request, self.count)
+        found = self.reverse.pull(request, target, batch, times, self._whole_rows(weights))
+        found.p[:] += direct
+        again = np.flatnonzero(result.success & (found.codes != ReturnCode.Success))
+        found.codes[~result.success] = codes[~result.success]
+        if may_switch:
+            self._redo(batch, again, values, found)
+        return values, found
+
+    def _steady(self, batch: Batch) -> tuple[Array, Pulled]:
+        result = self._solved(batch)
+        values, found = np.empty(len(batch), self.request.dtype), _blank(len(batch), batch)
+        found.codes[:] = result.counts[:, CODE]
+        u, isolated = self.implicit.polished(result.final, batch.p, result.t_final)
+        if (which := np.flatnonzero(isolated & result.success)).size:
+            own, u, t = batch[which], u[which], result.t_final[which]
+            rows = self.plan.layout.pick(u)[:, None]
+            values[which], weights, direct = self._weigh(rows, own, found.codes[which])
+            found.p[which] = direct + self.implicit.pull(
+                u, own.p, t, self._whole_rows(weights)[:, 0]
+            )
+        self._redo(batch, np.flatnonzero(~isolated & result.success), values, found)
+        return values, found
+
+    def _redo(self, batch: Batch, which: Array, values: Array, found: Pulled) -> None:
+        if which.size:
+            values[which], redone = self._forward(batch[which])
+            found.put(which, redone)
+
+
+def _blank(count: int, like: Batch) -> Pulled:
+    u0, p = (np.zeros((count, x.shape[1]), x.dtype) for x in (like.u0, like.p))
+    return Pulled(u0, p, np.zeros(count, np.int32))

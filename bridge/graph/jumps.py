@@ -1,0 +1,176 @@
+"""Where a right-hand side jumps, and its values on the two sides.
+
+A sensitivity S jumps by (f before - f after) dT/dp at a switch whose time T moves with p. Several
+switches can fall at one time, so they are passed one after another, inner ones first: the k-th
+difference has those before it already passed and those after it still ahead. That is exact where
+they move together, and where their effects add up. Otherwise there is no derivative.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from bridge.graph import nodes
+from bridge.graph.adjoints import dependents
+from bridge.graph.nodes import ONE, ZERO, Node, apply
+
+_SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
+
+
+def spelled_out(roots: Sequence[Node]) -> list[Node]:
+    """The same values, with every jump in a comparison, a rounding or a search."""
+    new: dict[Node, Node] = {}
+    for node in nodes.ordered(roots):
+        args = [new[arg] for arg in node.args]
+        if node.op == "mod":
+            new[node] = args[0] - args[1] * apply("floordiv", *args)
+        elif node.op == "fmod":
+            new[node] = args[0] - args[1] * apply("trunc", args[0] / args[1])
+        elif node.op == "copysign":
+            size = apply("abs", args[0])
+            new[node] = apply("select", apply("lt", args[1], 0), -size, size)
+        elif node.op == "load" and not _is_whole(args[1]):
+            new[node] = nodes.load(args[0], apply("floor", args[1]))
+        elif node.op == "atan2":
+            # Its cut along the negative axis is a jump of a whole turn.
+            upper = apply("atan2", apply("abs", args[0]), args[1])
+            new[node] = apply("select", apply("lt", args[0], 0), -upper, upper)
+        else:
+            new[node] = nodes.rebuild(node, args)
+    return [new[root] for root in roots]
+
+
+def _is_whole(index: Node) -> bool:
+    if index.op in ("add", "sub", "mul", "select"):
+        return all(map(_is_whole, index.args[-2:]))
+    return index.op in (*_SWITCHES, "const") or (index.op == "input" and index.attr[0] == "data")
+
+
+def switches(roots: Sequence[Node], moving: Collection[Node]) -> list[Node]:
+    """Those that may make the roots jump as the `moving` inputs change, inner ones first.
+
+    The roots are spelled out. A mere kink, as in max(x, 0), is left out where that can be shown.
+    """
+    order = nodes.ordered(roots)
+    smooth = sloped(order, moving)
+    found = [x for x in order if x.op in _SWITCHES and not smooth.isdisjoint(x.args)]
+    if not found:
+        return []
+    users: dict[Node, list[Node]] = {}
+    for node in order:
+        for arg in node.args:
+            users.setdefault(arg, []).append(node)
+    return [x for x in found if x.kind != "bool" or not _is_kink(x, users)]
+
+
+def sloped(order: Sequence[Node], inputs: Collection[Node]) -> set[Node]:
+    """The nodes that change with the inputs between switches."""
+    found = dependents([x for x in order if x.op == "span"], inputs)
+    for node in order:
+        if node.op not in _SWITCHES and node.kind != "bool" and not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
+def _is_kink(comparison: Node, users: Mapping[Node, list[Node]]) -> bool:
+    """Whether all that it chooses between is equal where its two sides are."""
+    a, b = comparison.args
+    pending = list(users.get(comparison, ()))
+    while pending:
+        user = pending.pop()
+        if user.kind == "bool":
+            pending += users.get(user, ())
+        elif set(user.args[1:]) != {a, b} and not (
+            _meet(user.args[1:], a, b) or _meet(user.args[1:], b, a)
+        ):
+            return False
+    return True
+
+
+def _meet(arms: Sequence[Node], old: Node, new: Node) -> bool:
+    """Whether the arms reduce to one expression with `new` in the place of `old`."""
+    done = {old: new, new: new}
+
+    def reduced(node: Node, depth: int) -> Node:
+        if node not in done:
+            deep = depth > 12 or node.kind == "array" or node.op in ("item", "load")
+            args = node.args if deep else [reduced(arg, depth + 1) for arg in node.args]
+            done[node] = _cancelled(node, args)
+        return done[node]
+
+    return old.op != "const" and reduced(arms[0], 0) is reduced(arms[1], 0)
+
+
+def _cancelled(node: Node, args: Sequence[Node]) -> Node:
+    if node.op in ("sub", "div") and args[0] is args[1]:
+        return ZERO if node.op == "sub" else ONE
+    if (node.op == "mul" and ZERO in args) or (node.op in ("div", "neg") and args[0] is ZERO):
+        return ZERO
+    if node.op == "add" and ZERO in args:
+        return args[args[0] is ZERO]
+    return nodes.rebuild(node, args)
+
+
+def argument(switch: Node) -> Node:
+    """What is at a fixed level when the switch flips."""
+    a, b = switch.args[0], switch.args[-1]
+    if switch.op == "search":
+        above = nodes.search(a, b)
+        low, high = nodes.load(a, above - 1), nodes.load(a, above)
+        return b - apply("select", apply("lt", b - low, high - b), low, high)
+    return a - b if switch.kind == "bool" else a / b if switch.op == "floordiv" else a
+
+
+def guard(switch: Node) -> Node:
+    """A continuous function that changes sign whenever the switch flips."""
+    if switch.kind == "bool":
+        return argument(switch)
+    if switch.op != "search":
+        return apply("cos" if switch.op == "rint" else "sin", math.pi * argument(switch))
+    knots, x = switch.args
+    above = nodes.search(knots, x)
+    since = apply("select", apply("lt", 0, above), x - nodes.load(knots, above - 1), 1)
+    until = apply("select", apply("lt", above, knots.size), nodes.load(knots, above) - x, 1)
+    return since * until * (1 - 2 * apply("mod", above, 2))
+
+
+def on_sides(
+    roots: Sequence[Node],
+    passed: Collection[Node],
+    ahead: Collection[Node],
+    here: Mapping[Node, Node],
+    before: Mapping[Node, Node],
+    after: Mapping[Node, Node],
+) -> list[Node]:
+    """The roots at one point, with some switches as they are at a point before it or after it.
+
+    Each point is given by what replaces some inputs.
+    """
+    versions = [dict(point) for point in (here, before, after)]
+    for node in nodes.ordered(roots):
+        if node in passed or node in ahead:
+            source = versions[2 if node in passed else 1]
+            value = nodes.rebuild(node, [source[arg] for arg in node.args])
+            for version in versions:
+                version[node] = value
+        else:
+            for version in versions:
+                if node not in version:
+                    version[node] = _rebuilt(node, version)
+    return [versions[0][root] for root in roots]
+
+
+def replaced(roots: Sequence[Node], inputs: Mapping[Node, Node]) -> list[Node]:
+    """`nodes.substitute` for inputs, which also finds them within spans."""
+    new = dict(inputs)
+    for node in nodes.ordered(roots):
+        if node not in new:
+            new[node] = _rebuilt(node, new)
+    return [new[root] for root in roots]
+
+
+def _rebuilt(node: Node, new: Mapping[Node, Node]) -> Node:
+    if node.op == "span" and node.attr[0] != "data":
+        return nodes.pack(new.get(x, x) for x in nodes.items(node))
+    return nodes.rebuild(node, [new[arg] for arg in node.args])

@@ -1,0 +1,153 @@
+"""Steady states: a solve that a callback ends, on either engine.
+
+A small du/dt proves nothing, since the system may be slow or its units small. The test here is that
+a Newton step towards f = 0 is within the tolerances, which no change of units affects.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from bridge.codes import ReturnCode
+from bridge.engines.interface import CODE, LENGTH, Array, Batch, Event, Request, Result, Runner
+from bridge.ensemble.members import distinct, spread
+from bridge.errors import BridgeTypeError, BridgeValueError
+from bridge.graph import derivatives, nodes
+from bridge.graph.model import Model
+from bridge.graph.nodes import ZERO, Node, apply
+from bridge.graph.switches import DIRECTION, HOLD, T
+from bridge.problems.algorithms import Algorithm, DynamicSS
+from bridge.problems.problems import Problem, SteadyStateProblem
+from bridge.solving import dispatch
+
+MAXITERS = 100_000
+LONGEST = 1e30  # a time that Float32 still holds
+# Looser steps than this would damp an oscillation into a false steady state.
+LOOSEST_STEPS = 1e-6
+MOST_STATES = 2000  # the Jacobian is stored whole
+NOT_FOR_STEADY = ("saveat", "save_everystep", "save_start", "save_end", "callback", "keep", "dense")
+
+
+def settings(
+    prob: Problem, alg: Any, given: Mapping[str, Any]
+) -> tuple[Algorithm | None, dict[str, Any]]:
+    """The method and the keywords of the solve that finds the steady state."""
+    if not isinstance(prob, SteadyStateProblem):
+        raise BridgeTypeError(
+            f"DynamicSS solves a SteadyStateProblem; got {type(prob).__name__}. "
+            "de.SteadyStateProblem(prob) makes one from an ODEProblem."
+        )
+    if not isinstance(alg, DynamicSS | None):
+        raise BridgeTypeError(f"A SteadyStateProblem takes de.DynamicSS({alg}); got {alg}.")
+    for name in given.keys() & set(NOT_FOR_STEADY):
+        raise BridgeTypeError(f"A SteadyStateProblem has no path in time, so it takes no {name}.")
+    return alg and alg.alg, {"maxiters": MAXITERS, **given, "steady": True}
+
+
+def choose(request: Request, trajectories: int, engine: Any) -> Runner:
+    """`dispatch.choose`, for requests that may be for a steady state."""
+    if not request.options.saving.steady:
+        return dispatch.choose(request, trajectories, engine)
+    model, options, dtype = request.model, request.options, request.dtype
+    if model.states > MOST_STATES:
+        raise BridgeValueError(
+            f"A SteadyStateProblem may have {MOST_STATES:,} states; got {model.states:,}."
+        )
+    n, eps, number = model.states, float(np.finfo(dtype).eps), len(request.events)
+    u, p = nodes.variables("u", n), nodes.variables("p", model.parameters + n)
+    reltol = np.maximum(options.reltol, 200 * eps)
+    allowed = [a + float(r) * apply("abs", x) for a, r, x in zip(p[-n:], reltol, u, strict=True)]
+    outputs = {
+        f"condition{number}": [nodes.as_real(_is_steady(model, allowed, eps))],
+        # Other effects keep the added slots of p as they are.
+        **{k: [*x[:-1], *p[-n:], x[-1]] for k, x in model.outputs.items() if "effect" in k},
+        f"effect{number}": [*u, *p, nodes.ONE],
+    }
+    # An explicit method ends up jittering by its own tolerance, which must pass the test.
+    tighter = 20 * math.sqrt(n)
+    steps = np.clip(reltol / tighter, 10 * eps, max(LOOSEST_STEPS, 10 * eps)).astype(dtype)
+    saving = replace(options.saving, steady=False, end=False)
+    settling = replace(
+        request,
+        model=replace(model, parameters=len(p)).extended(outputs, {}),
+        options=replace(options, reltol=steps, saving=saving),
+        events=(*request.events, Event("discrete", False, False)),
+    )
+    return Settling(request, settling, dispatch.choose(settling, trajectories, engine), tighter)
+
+
+def _is_steady(model: Model, allowed: list[Node], eps: float) -> Node:
+    n, u = model.states, nodes.variables("u", model.states)
+    # Conditions have no `hold`, and time runs forwards.
+    rhs = nodes.substitute(model.outputs["rhs"], {HOLD: T, DIRECTION: nodes.ONE})
+    matrix: list[Node] = []
+    for i, row in enumerate(derivatives.jacobian(rhs, u)):
+        row = {j: apply("select", apply("eq", x - x, 0), x, 0) for j, x in row.items()}
+        # A conserved quantity makes the Jacobian singular. The diagonal is shifted by just enough
+        # that rounding in f cannot fail the test, so any motion that f can resolve still does.
+        rounding = 16 * eps * sum((apply("abs", x * u[j]) for j, x in row.items()), ZERO)
+        own = row.get(i, ZERO)
+        row[i] = own - (rounding / allowed[i] + 2 * eps * apply("abs", own) + 1e-36)
+        matrix += [row.get(j, ZERO) for j in range(n)]
+    # An f that reads the time must be at rest later too, and not merely pass through zero.
+    later = [1.618 * T + 0.7, 31.4 * T + 27.2, 1.1e9 * (T + 1)] * (T in nodes.ordered(rhs))
+    sides = [rhs, *(nodes.substitute(rhs, {T: time}) for time in later)]
+    columns = nodes.pack(side[i] for i in range(n) for side in sides)
+    steps = nodes.items(nodes.solve(nodes.pack(matrix), columns, n, len(sides)))
+    tests = [
+        apply("le", apply("abs", step), 0.5 * allowed[k // len(sides)])
+        for k, step in enumerate(steps)
+    ]
+    if "next_stop" in model.outputs:
+        (stop,) = nodes.substitute(model.outputs["next_stop"], {DIRECTION: nodes.ONE})
+        tests.append(apply("eq", stop, math.inf))
+    return reduce(lambda a, b: apply("and", a, b), tests)
+
+
+@dataclass(frozen=True)
+class Settling:
+    """A Runner that saves one row: the steady state, or NaN."""
+
+    request: Request
+    settling: Request
+    inner: Runner
+    tighter: float
+
+    @property
+    def engine(self) -> str:
+        return self.inner.engine
+
+    @property
+    def device(self) -> str:
+        return self.inner.device
+
+    def run(self, batch: Batch, out: Result, budget: int) -> None:
+        count, abstol = len(batch), distinct(batch.abstol)
+        rows = max(len(abstol), len(distinct(batch.p)))
+        p = np.concatenate([spread(distinct(batch.p), rows), spread(abstol, rows)], axis=1)
+        tspan = np.minimum(distinct(batch.tspan), LONGEST)
+        batch = replace(
+            batch,
+            p=spread(p, count),
+            abstol=spread(abstol / self.tighter, count),
+            tspan=spread(tspan, count),
+        )
+        result = Result.empty(self.settling, count, 0)
+        self.inner.run(batch, result, budget)
+        codes, columns = result.counts[:, CODE], self.request.options.saving.columns
+        found = codes == ReturnCode.Terminated
+        codes[codes == ReturnCode.Success] = ReturnCode.ConvergenceFailure
+        codes[found] = ReturnCode.Success
+        result.counts[:, LENGTH] = found
+        out.final[:], out.t_final[:], out.counts[:] = result.final, result.t_final, result.counts
+        state = result.final if columns is None else result.final[:, list(columns)]
+        out.saved[:, 0] = np.where(found[:, None], state, np.nan)
+
+    def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
+        raise BridgeTypeError("A steady state has no path in time: read sol.u.")
