@@ -28,7 +28,7 @@ _SINGULAR = ("div", "sqrt", "log", "log2", "log10", "pow", "asin", "acos")
 _NEVER = nodes.const(math.inf)
 # The graph has no precision, so it finds out as it runs: Float32 absorbs 1e-10.
 _EPSILON = apply("select", apply("eq", DIRECTION + 1e-10, DIRECTION), 2.0**-23, 2.0**-52)
-_FEW_ULPS = 4 * _EPSILON * apply("abs", T) + 1e-18
+_FEW_ULPS = 4 * _EPSILON * apply("abs", T) + 1e-30
 
 
 class Line(NamedTuple):
@@ -66,12 +66,9 @@ def _held(roots: Sequence[Node], order: list[Node], finder: _Finder) -> list[Nod
     # `if t > a: sqrt(t - a)` is evaluated at the stop, where t - a may be zero or round below it.
     # Singular operations on time therefore read a time a few ulps inside the interval.
     gap = HOLD - T
-    inside = apply(
-        "select",
-        apply("lt", _FEW_ULPS, apply("abs", gap)),
-        T + _FEW_ULPS * apply("copysign", 1, gap),
-        HOLD,
-    )
+    room = apply("abs", gap)
+    nudge = _FEW_ULPS + _EPSILON * apply("select", apply("lt", room, 1), room, 1)
+    inside = apply("select", apply("lt", nudge, room), T + apply("copysign", nudge, gap), HOLD)
     at_hold: dict[Node, Node] = {T: HOLD}
     nudged: dict[Node, Node] = {T: inside}
     result: dict[Node, Node] = {T: T}

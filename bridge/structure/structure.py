@@ -103,8 +103,13 @@ class Structure:
 
     def copy(self, value: Any) -> Any:
         """A copy that shares no mutable numbers with `value`."""
-        if self.flat and type(value) is self.root.cls:  # type: ignore[attr-defined]
-            cls = type(value)
+        cls, root = type(value), self.root
+        if isinstance(root, Numbers):
+            if cls is np.ndarray and value.dtype == root.dtype:
+                return value.copy()
+            if cls is list and root.dtype.char == "d" and REAL_TYPES.issuperset(map(type, value)):
+                return np.array(value, root.dtype)
+        elif self.flat and cls is root.cls:  # type: ignore[attr-defined]
             plain = cls is list or cls is tuple or cls is dict
             if plain and REAL_TYPES.issuperset(map(type, value.values() if cls is dict else value)):
                 return cls(value)

@@ -41,11 +41,16 @@ def reference(run: Callable[[int], NDArray[np.float64]], size: int) -> NDArray[n
             else:
                 last = k
         if len(errors) == POINTS:
-            if not isinstance(errors[0], ArithmeticError | ValueError):
+            if not isinstance(errors[0], ArithmeticError) and not _is_domain_error(errors[0]):
                 raise errors[0]
         elif not np.allclose(run(last), expected[last], rtol=1e-12, atol=0, equal_nan=True):
             raise impure()
     return expected
+
+
+def _is_domain_error(error: Exception) -> bool:
+    """By the wordings of `math`, before Python 3.14 and since."""
+    return isinstance(error, ValueError) and str(error).startswith(("math domain", "expected a"))
 
 
 def compare(

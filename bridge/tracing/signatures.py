@@ -44,7 +44,7 @@ def is_in_place(f: Callable[..., Any]) -> bool:
     in_place = required == 4 or (required < 4 and times == [3])
     if times and times[0] < 2 and (3 if in_place else 2) not in times:
         raise written_for_scipy(f, time_first=times[0] == 0)
-    if required > 4 or (len(names) < 3 and not open_ended):
+    if required > 4 or (in_place and times == [2]) or (len(names) < 3 and not open_ended):
         raise BridgeTypeError(
             f"f must take (u, p, t) or (du, u, p, t); got ({', '.join(names)})."
             f"{reports.shown(reports.definition(f))}"

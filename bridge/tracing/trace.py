@@ -152,27 +152,25 @@ class _Job:
         First with each such place holding either its old or its new value, which also shows up a
         counter that matters only after many calls. Not all code can be traced so.
         """
-        worlds = session.worlds
+        worlds, names = session.worlds, {x.name for x in self.inputs if not x.persistent}
         worlds.split(nodes.TRUE)
         try:
             for location, old in list(worlds.root.log.values()):
                 location.merge(_EARLIER, location.read(), old)
             again = self._run(session, self._arguments(args))[0]
+            remembers = bool(_inputs_among(again, {*names, "earlier"}))
         except (Untraceable, Exception):
             session.restart()
+            renamed = {
+                x: nodes.intern(x.op, (), (x.attr[0] + "'", x.attr[1]), x.kind, x.size)
+                for x in _inputs_among(slots, names)
+            }
             try:
                 again = self._run(session, self._arguments(args))[0]
+                remembers = again != nodes.substitute(slots, renamed)
             except (Untraceable, Exception):
-                raise check.impure() from None
-        names = {given.name for given in self.inputs if not given.persistent}
-        renamed = {
-            node: nodes.intern(
-                node.op, (), (node.attr[0] + "'", node.attr[1]), node.kind, node.size
-            )
-            for node in nodes.ordered(slots)
-            if node.op in ("input", "span") and node.attr[0] in names
-        }
-        if again != nodes.substitute(slots, renamed):
+                remembers = True
+        if remembers:
             raise check.impure()
 
     def _call(self, rows: Sequence[NDArray[np.float64]]) -> Any:
@@ -209,3 +207,7 @@ class _Job:
                 raise reports.own_failure(self.label, error) from error
             expected = check.reference(interpreted, traced.structure.size)
         check.compare(traced.nodes, points, expected, lambda slot: traced.structure.names[slot])
+
+
+def _inputs_among(roots: list[Node], names: set[str]) -> list[Node]:
+    return [x for x in nodes.ordered(roots) if x.op in ("input", "span") and x.attr[0] in names]

@@ -39,26 +39,47 @@ def soften(x):
     return x
 
 
+def checked(x):
+    if x > 0.4:
+        raise KeyError(x)
+    return x
+
+
+def some(values, level):
+    for x in values:
+        if x > level:
+            yield math.tanh(x)
+
+
+class Box:
+    value = 0.25
+
+
 def f(u, p, t):
     a, b, c = u
     du = np.zeros(3)
     tail = du[1:]
     memo = {"x": p[0], "y": 0.5}
     items = [t, p[1]]
+    mode, shape, pair, box = "slow", math.cos, u[:2] / 2, Box()
+    log = []
+
+    def bump(x):
+        nonlocal b
+        if x < 0:
+            return box.value
+        b = box.value = math.sin(x)
+        return 1.0
+
 """
 _PLACES = [
-    "a",
-    "b",
-    "c",
-    "du[0]",
-    "du[2]",
-    "tail[0]",
-    "tail[1]",
-    "memo['x']",
-    "memo['y']",
-    "items[1]",
+    *("a", "b", "c", "du[0]", "du[2]", "tail[0]", "tail[1]"),
+    *("memo['x']", "memo['y']", "items[1]", "box.value"),
 ]
-_RETURN = "return np.tanh(du + [a, b + memo['x'], c * memo['y']]) + math.sin(sum(items)) - u"
+_RETURN = (
+    "return np.tanh(du + [a, b + memo['x'], c * memo['y']])"
+    " + math.sin(sum(items) + sum(log) + pair[0] + box.value) - u"
+)
 
 
 class _Writer:
@@ -109,7 +130,11 @@ class _Writer:
             header = pick(["for _ in range(3):", "for c in tail:", "for _, b in zip(u, KNOTS):"])
             return [header, *self.block(depth - 1, True), *ending]
         if depth and draw < 0.5:
-            body = [*self.block(depth - 1, in_loop), f"    if {self.condition(1)}: raise KeyError"]
+            throws = [
+                f"if {self.condition(1)}: raise KeyError",
+                f"a = checked(np.sin({self.expression(1)}))",
+            ]
+            body = [*self.block(depth - 1, in_loop), "    " + pick(throws), *self.block(0, in_loop)]
             return ["try:", *body, "except KeyError:", *self.block(0, in_loop)]
         if draw < 0.62:
             return [
@@ -126,6 +151,17 @@ class _Writer:
                 f"du[int(u[0] > {level})] += {x}",
             ]
             return [pick(writes)]
+        if draw < 0.82:
+            rarer = [
+                f"log.append(math.sin({x}))",
+                f"mode, shape = {pick(['fast', 'slow', None])!r}, {pick(['soften', 'np.sin'])}",
+                f"c = shape({x}) if mode == 'fast' else 0.5 * (mode is None)",
+                f"pair = np.tanh(pair[::-1] + {x})",
+                f"a = bump({x})",
+                f"c = max(some(du + u, {level}), default=a)",
+                f"with np.errstate(all='ignore'): a = math.cos({x})",
+            ]
+            return [pick(rarer)]
         return [f"{pick(_PLACES)} {pick(['=', '+=', '-='])} math.tanh({x})"]
 
 

@@ -360,6 +360,7 @@ def pandas_parameters():
 
     def f(u, p, t):
         rain = np.interp(t, weather.day, weather["rain"]) + weather["rain"].iloc[int(t / 2)]
+        rain += weather.loc[int(t / 2), "day"] * weather.iloc[int(t / 2)].rain / 9
         return [p.gain * rain - p["loss"] * u[0], (p[["gain", "loss"]] * u).sum() - p.values[1]]
 
     return f, [1.0, 0.5], (0, 4), pd.Series({"gain": 0.2, "loss": 0.7})

@@ -79,6 +79,15 @@ sp.eval_legendre(4, u), sp.eval_hermite(3, u), sp.eval_chebyt(5, u), sp.eval_lag
 scipy.stats.norm.pdf(u, 1, 2), scipy.stats.norm(0.5).cdf(x), scipy.signal.sawtooth(5 * u, 0.3)
 np.interp(3 * u, grid, row), np.interp(3 * x, grid, u, left=y, right=7)
 np.interp(u, [0, 0, 1], [1, 2, 3])
+sp.gammainc(np.exp(abs(u)), 9 * x * x), sp.gammaincc(40, 40 + 9 * u), scipy.stats.expon.sf(u)
+scipy.stats.gamma.pdf(u, 2.5, scale=1.5), scipy.stats.lognorm(0.4).pdf(u)
+scipy.stats.uniform.cdf(u), scipy.stats.logistic.cdf(u)
+np.percentile(u, 30), np.nanmean(np.log(u + 1)), np.isin(np.floor(u), [0, 2])
+scipy.spatial.distance.squareform(scipy.spatial.distance.pdist(u.reshape(3, 2)))
+row[grid <= x][-1], np.where(grid > y)[0][0], [v * v for v in grid if v > -3 + abs(z) / 9][1]
+scipy.sparse.diags([x, u, 1], [-1, 0, 2], (6, 6)) * u, scipy.sparse.diags_array(u) @ table
+scipy.sparse.csr_array((u[:3], ([0, 1, 1], [1, 0, 0]))) @ m, (x * scipy.sparse.eye(2)).toarray()
+np.asarray(np.matrix(table) * u[:, None] + x), (np.matrix(m).I * np.matrix([x, y]).T)[1, 0]
 np.searchsorted(grid, u), np.digitize(u, grid), grid.searchsorted(x, side="right")
 [ip.interp1d(grid, table, k, bounds_error=False)(2 * u) for k in kinds]
 [ip.interp1d(grid, row, k, fill_value="extrapolate")(3 * u) for k in kinds]

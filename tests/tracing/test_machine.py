@@ -164,6 +164,23 @@ def test_an_effect_may_write_items_attributes_and_keys_under_branches():
     assert traced.structure.unflatten(np.array(expected[0]))[1]["name"] == "ball"
 
 
+def test_scratch_values_are_no_side_effect_but_a_captured_list_is():
+    log = []
+
+    def tidy(u):
+        copies = [u.copy(), -u, np.sin(u), u[[1, 0]], u.tolist(), np.zeros(2), list(u), 2 * u]
+        note = SimpleNamespace()
+        for copy in copies:
+            if u[0] > 0:
+                copy[0] = note.value = u[1]
+        return sum(copy[0] for copy in copies)
+
+    inputs = [Input("u", state_structure([1, 2]), np.array([1.0, 2.0]))]
+    assert evaluate(trace(tidy, inputs, "g", pure=True).nodes, {"u": [1, 3]}) == 24
+    with pytest.raises(TypeError, match="outside its arguments"):
+        trace(lambda u: log.append(1) or u, inputs, "g", pure=True)
+
+
 def test_the_form_of_f_is_read_through_defaults_and_wrappers():
     assert is_in_place(lambda du, u, p, t, scale=1: None)
     assert is_in_place(lambda du, u, p=None, t=0: None)

@@ -146,6 +146,16 @@ def late_counter():
     return f
 
 
+def counter_in_an_array():
+    calls = np.zeros(1)
+
+    def f(u, p, t):
+        calls[0] += 1
+        return -u if calls[0] < 5000 else u
+
+    return f
+
+
 def history():
     past = [0.0]
 
@@ -197,7 +207,7 @@ def clock():
     "build",
     [
         *(thermostat, late_counter, history, accumulating_buffer, first_value_remembered),
-        *(changes_p, ticks, clock),
+        *(counter_in_an_array, changes_p, ticks, clock),
     ],
 )
 def test_a_function_with_a_memory_is_refused(build):
@@ -292,6 +302,12 @@ def sometimes_set(du, u, p, t):
         du[1] = 1
 
 
+def validates(u, p, t):
+    if p[0] < 5:
+        raise ValueError("the rate is too small")
+    return u
+
+
 def typo(u, p, t):
     return [u[0], u[2]]
 
@@ -306,6 +322,7 @@ def typo(u, p, t):
         (lambda u, p, t: 1j * u, "complex"),
         (unset_entry, r"leaves du\[1\] unset"),
         (rebinds, r"du\[:\] = \.\.\."),
+        (validates, "the rate is too small"),
         (adds, r"du\[:\] = 0"),
         (sometimes_set, r"leaves du\[1\] unset"),
         (typo, r"(?s)IndexError.*return \[u\[0\], u\[2\]\]"),
@@ -314,6 +331,7 @@ def typo(u, p, t):
         (lambda t, y: -y, r"lambda u, p, t: f\(t, u\)"),
         (lambda y, t, a, b: -a * y, r"lambda u, p, t: f\(u, t, \*p\)"),
         (lambda x, y, k: [y[1], -k[0] * y[0]], r"solve_ivp"),
+        (lambda u, p, t, k: -u, r"must take \(u, p, t\)"),
         (lambda y: -y, r"must take \(u, p, t\)"),
     ],
 )

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bridge.tracing.context import session, traced_shape
-from bridge.tracing.machine import calls, operations
+from bridge.tracing.machine import calls, items, operations
 from bridge.tracing.values.arrays import Maybe
 
 _WRITING = {
@@ -20,7 +20,7 @@ _WRITING = {
 def call_method(owner: Any, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     memory = session().memory
     if name == "get" and isinstance(owner, dict):
-        return operations.lookup(owner, *args)
+        return items.lookup(owner, *args)
     # Only adding makes sense where some entries are there under a condition.
     adds = name in ("append", "extend", "__iadd__", "__setitem__")
     if not adds and memory.resolve(owner) is not owner:

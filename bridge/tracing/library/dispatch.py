@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from bridge.structure.discover import is_record
 from bridge.tracing.context import Untraceable, session, traced_shape, unsupported
 from bridge.tracing.library import (  # noqa: F401 (these register their functions)
     containers,
@@ -17,6 +18,7 @@ from bridge.tracing.library import (  # noqa: F401 (these register their functio
     linear,
     linear_maps,
     maths,
+    matrices,
     python,
     reductions,
     special,
@@ -27,6 +29,7 @@ from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, identify, public_
 from bridge.tracing.machine import calls
 from bridge.tracing.machine.memory import owner_of
 from bridge.tracing.values.arrays import Masked, as_array, concrete, is_traced, wrapped
+from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.sparse import Sparse, is_sparse
 
 _WRITE_TO_FIRST = {
@@ -62,6 +65,8 @@ def call_library(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
     for x in args:
         calls.require_own_iterator(x)
     traced = is_traced((*args, *keywords.values()))
+    if isinstance(owner, np.matrix) and traced:
+        return getattr(Matrix(owner), function.__name__)(*args)
     if isinstance(owner, np.ndarray):
         written = function.__name__ in _WRITING_METHODS
         owner = memory.writable(owner, traced) if written else memory.resolve(owner)
@@ -104,9 +109,11 @@ def _prepare_outputs(
 
 def _noted(result: Any, name: str, inputs: list[Any]) -> Any:
     """Mark the result as new, where it certainly is."""
-    if type(result).__name__ in _GENERATORS and any(isinstance(x, int) for x in inputs):
+    seeded = type(result).__name__ in _GENERATORS and any(isinstance(x, int) for x in inputs)
+    if seeded or name == "types.SimpleNamespace" or (name == "copy.copy" and is_record(result)):
         return session().worlds.created(result)
-    makes = isinstance(result, Iterator) or name.startswith(_COPIES)
+    makes = isinstance(result, Iterator | np.ndarray) or name.startswith(_COPIES)
+    makes = makes or name.endswith(".tolist")
     if makes and not any(owner_of(x) is owner_of(result) for x in inputs):
         calls.note_created(result)
     return result

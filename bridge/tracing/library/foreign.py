@@ -23,11 +23,13 @@ _WRITTEN_OUT: dict[str, Callable[..., Any]] = {
 
 def equivalent(name: str) -> Callable[..., Any] | None:
     """What to call in place of the function with this public name, if it is foreign."""
-    if not name.startswith(("torch.", "jax.", "cupy.")) or "random" in name:
+    if not name.startswith(("torch.", "jax.", "cupy.", "cupy_")) or "random" in name:
         return None
-    short = name.rpartition(".")[2]
-    module = np.linalg if "linalg" in name else np
-    function = _WRITTEN_OUT.get(short) or getattr(module, _RENAMED.get(short, short), None)
+    short = name.rpartition(".")[2].removeprefix("cupy_").removeprefix("linalg_")
+    short = _RENAMED.get(short, short)
+    function = (
+        _WRITTEN_OUT.get(short) or getattr(np, short, None) or getattr(np.linalg, short, None)
+    )
     if function is None:
         return None
 

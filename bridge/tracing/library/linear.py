@@ -236,3 +236,8 @@ def _distances(a: Any, b: Any, metric: str = "euclidean") -> Any:
         raise NotImplementedError
     squares = total((as_array(a)[:, None] - as_array(b)) ** 2, -1)
     return np.sqrt(squares) if metric == "euclidean" else squares
+
+
+@replaces("scipy.spatial.distance", "pdist")
+def _pairwise_distances(a: Any, metric: str = "euclidean") -> Any:
+    return _distances(a, a, metric)[np.triu_indices(len(a), 1)]

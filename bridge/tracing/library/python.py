@@ -15,7 +15,7 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.tracing.context import session
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, replaces
-from bridge.tracing.machine import calls, operations
+from bridge.tracing.machine import calls, items, operations
 from bridge.tracing.machine.choices import UNBOUND, Choice, merge
 from bridge.tracing.machine.locations import Attribute
 from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_of, is_traced
@@ -78,8 +78,8 @@ for _name in ("numpy.errstate", "warnings.catch_warnings", "py_warnings.catch_wa
 for _name in (*OPERATORS, *COMPARISONS, "matmul"):
     always("operator", _name + "_" * (_name in ("and", "or")))(partial(operations.binary, _name))
     always("operator", "i" + _name)(partial(operations.in_place, _name))
-always("operator", "getitem")(operations.get_item)
-always("operator", "setitem")(operations.set_item)
+always("operator", "getitem")(items.get_item)
+always("operator", "setitem")(items.set_item)
 always("builtins", "setattr")(operations.set_attribute)
 always("builtins", "abs")(lambda x: operations.unary(abs, x))
 always("builtins", "bool")(lambda x=False: _flag(_test(x)))
@@ -113,7 +113,7 @@ def _len(x: Any) -> Any:
 @always("builtins", "getattr")
 def _getattr(x: Any, name: str, default: Any = UNBOUND) -> Any:
     try:
-        return operations.or_else(operations.get_attribute(x, name), default)
+        return items.or_else(operations.get_attribute(x, name), default)
     except AttributeError:
         if default is UNBOUND:
             raise

@@ -180,13 +180,20 @@ replaces("numpy", "argsort")(
 )
 
 
-@replaces("numpy", "median")
-def _median(a: Any, axis: Any = None) -> Any:
-    def middle(row: list[Any]) -> Any:
-        values = _ordered(row)[0]
-        return (values[(len(row) - 1) // 2] + values[len(row) // 2]) / 2
+@replaces("numpy", "quantile")
+def _quantile(a: Any, q: Any, axis: Any = None) -> Any:
+    def between(row: list[Any]) -> Any:
+        return np.interp(q * (len(row) - 1), np.arange(len(row)), as_array(_ordered(row)[0]))
 
-    return along(middle, a, axis)
+    if np.ndim(q):
+        raise NotImplementedError
+    return along(between, a, axis)
+
+
+replaces("numpy", "median")(lambda a, axis=None: _quantile(a, 0.5, axis))
+replaces("numpy", "percentile")(lambda a, q, axis=None: _quantile(a, np.divide(q, 100), axis))
+replaces("numpy", "isin")(lambda a, values: np.any(as_array(a)[..., None] == np.ravel(values), -1))
+replaces("numpy", "nanmean")(lambda a, axis=None: np.nansum(a, axis) / total(~np.isnan(a), axis))
 
 
 @replaces("numpy", "bincount")

@@ -1,4 +1,4 @@
-"""SciPy's special functions, waveforms and the normal distribution."""
+"""SciPy's special functions, waveforms and continuous distributions."""
 
 from __future__ import annotations
 
@@ -80,6 +80,19 @@ def _bessel_i(order: int, x: Any) -> Any:
     return _bessel_i_scaled(order, x) * np.exp(abs(x))
 
 
+def _incomplete_gamma(a: Any, x: Any) -> tuple[Any, Any]:
+    """P(a, x) and Q(a, x): by the series of P below a + 1, and Q's continued fraction above."""
+    series, fraction = 1.0, x + 161 - a
+    for k in range(80, 0, -1):
+        series = 1 + series * x / (a + k)
+        fraction = x + (2 * k - 1) - a - k * (k - a) / fraction
+    front = np.exp(a * np.log(x) - x - _lgamma(a))
+    # Beyond 60 these many terms are too few.
+    front = where(a > 60, math.nan, front)
+    lower, upper = front * series / a, front / fraction
+    return where(x < a + 1, lower, 1 - upper), where(x < a + 1, 1 - lower, upper)
+
+
 def _whole(n: Real) -> int:
     value = n.value("as the order of a special function")
     if value % 1 or value < 0:
@@ -108,6 +121,8 @@ UFUNCS.update(
     loggamma=lambda x: where(x < 0, math.nan, _lgamma(x)),
     rgamma=lambda x: where((x <= 0) & (x == np.floor(x)), 0.0, 1 / _gamma(x)),
     psi=_digamma,
+    gammainc=lambda a, x: _incomplete_gamma(a, x)[0],
+    gammaincc=lambda a, x: _incomplete_gamma(a, x)[1],
     betaln=_log_beta,
     beta=lambda a, b: (
         np.exp(_log_beta(a, b)) * _gamma_sign(a) * _gamma_sign(b) * _gamma_sign(a + b)
@@ -194,24 +209,35 @@ def _sawtooth(t: Any, width: Any = 1.0) -> Any:
     return each(wave, t, width)
 
 
-_NORMAL = {
-    "pdf": lambda z, scale: np.exp(-z * z / 2) / (math.sqrt(math.tau) * scale),
-    "cdf": lambda z, scale: _normal_cdf(z),
-    "sf": lambda z, scale: _normal_cdf(-z),
-}
+def _register_distribution(name: str, below: float, above: float) -> None:
+    """By the standardised formula that each of SciPy's distributions defines."""
 
+    @replaces("scipy.stats.rv_continuous", name)
+    def general(self: Any, x: Any, *args: Any, **keywords: Any) -> Any:
+        shapes = self.shapes.replace(",", " ").split() if self.shapes else []
+        given = {"loc": 0.0, "scale": 1.0} | dict(
+            zip([*shapes, "loc", "scale"], args, strict=False)
+        )
+        given |= keywords
 
-def _register_normal(name: str) -> None:
-    @replaces("scipy.stats.norm_gen", name)
-    def normal(self: Any, x: Any, loc: Any = 0.0, scale: Any = 1.0) -> Any:
-        return each(lambda x, mean, s: _NORMAL[name]((x - mean) / s, s), x, loc, scale)
+        def one(x: Any, loc: Any, scale: Any, *shape: Any) -> Any:
+            z, (low, high) = (x - loc) / scale, self._get_support(*shape)
+            if self.name == "lognorm" and name == "pdf":
+                value = np.exp(-((np.log(z) / shape[0]) ** 2) / 2)
+                value = where(z == 0, 0.0, value / (z * shape[0] * math.sqrt(math.tau)))
+            else:
+                value = getattr(self, f"_{name}")(z, *shape)
+            value = value / scale if name == "pdf" else value
+            value = where(z < low, below, value) if low > -math.inf else value
+            return where(z > high, above, value) if high < math.inf else value
+
+        return each(one, x, *(given[key] for key in ("loc", "scale", *shapes)))
 
     @replaces("scipy.stats.rv_continuous_frozen", name)
     def frozen(self: Any, x: Any) -> Any:
-        if self.dist.name != "norm":
-            raise NotImplementedError
-        return normal(None, x, *self.args, **self.kwds)
+        return general(self.dist, x, *self.args, **self.kwds)
 
 
-for _name in _NORMAL:
-    _register_normal(_name)
+_register_distribution("pdf", 0.0, 0.0)
+_register_distribution("cdf", 0.0, 1.0)
+_register_distribution("sf", 1.0, 0.0)

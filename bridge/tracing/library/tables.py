@@ -32,6 +32,8 @@ _OUT_OF_BOUNDS = "a value is outside the range of the interpolation"
 def search(a: Any, v: Any, side: str = "left") -> Any:
     if not is_traced(a) and np.any(np.diff(np.asarray(a, float)) < 0):
         raise Untraceable("the points of this table are not in increasing order", "Sort them.")
+    if not is_traced((a, v)):
+        return np.searchsorted(a, v, side)  # type: ignore[call-overload]
     knots = array_node(a)
     return each(lambda x: Real(nodes.search(knots, x.node, side), int), v)
 

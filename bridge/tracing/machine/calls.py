@@ -44,6 +44,12 @@ def is_users(module: str | None, file: str) -> bool:
     return not (module or "").startswith(_OURS) and not package.startswith("namedtuple_")
 
 
+def own_method(value: Any, name: str) -> Any:
+    """The special method that the user's class defines, if any."""
+    method = getattr(type(value), name, None)
+    return method if is_interpreted(method) else None
+
+
 def python_function(function: Any) -> Any:
     """The Python function behind a compiled or cached one."""
     package = type(function).__module__.partition(".")[0]

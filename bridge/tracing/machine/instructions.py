@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import CellType, FunctionType
 from typing import Any
 
 from bridge.graph import nodes
-from bridge.tracing.machine import calls, operations
+from bridge.tracing.machine import calls, items, operations
 from bridge.tracing.machine.choices import UNBOUND
 from bridge.tracing.machine.frames import STEPS, Frame, Path
 from bridge.tracing.machine.locations import Cell, Global
@@ -16,6 +17,7 @@ from bridge.tracing.values.arrays import Maybe
 from bridge.tracing.values.scalars import Real
 
 NULL = object()
+_LAZY_IMPORT = getattr(types, "LazyImportType", None)
 
 
 def step(function: Callable[[Frame, Path, Any], Any]) -> Callable[[Frame, Path, Any], Any]:
@@ -73,7 +75,7 @@ _pushes("TO_BOOL", 1, lambda f, _, x: _boolean(operations.condition(x)))
 _pushes("IS_OP", 2, lambda f, invert, a, b: _boolean(operations.identical(a, b), invert))
 _pushes("CONTAINS_OP", 2, lambda f, invert, a, b: _boolean(operations.contains(b, a), invert))
 _pushes("IN_PLACE", 2, lambda f, name, a, b: operations.in_place(name, a, b))
-_pushes("BINARY_SUBSCR", 2, lambda f, _, x, index: operations.get_item(x, index))
+_pushes("BINARY_SUBSCR", 2, lambda f, _, x, index: items.get_item(x, index))
 _pushes("LOAD_ATTR", 1, lambda f, name, x: operations.get_attribute(x, name))
 _pushes("SUPER", 3, lambda f, _, make, cls, self: make(cls, self))
 _pushes("BUILD_TUPLE", None, lambda f, _, *values: values)
@@ -83,7 +85,7 @@ _pushes("BUILD_SLICE", None, lambda f, _, *bounds: slice(*bounds))
 _pushes("BUILD_STRING", None, lambda f, _, *pieces: "".join(pieces))
 _pushes("FORMAT", 2, _format)
 _pushes("MAKE_FUNCTION", 1, lambda f, _, code: _function(code, f.function.__globals__))
-_consumes("STORE_SUBSCR", 3, lambda f, _, value, x, index: operations.set_item(x, index, value))
+_consumes("STORE_SUBSCR", 3, lambda f, _, value, x, index: items.set_item(x, index, value))
 _consumes("DELETE_SUBSCR", 2, lambda f, _, x, index: calls.call(x.__delitem__, [index], {}))
 _consumes("STORE_ATTR", 2, lambda f, name, value, x: operations.set_attribute(x, name, value))
 _consumes("DELETE_ATTR", 1, lambda f, name, x: operations.set_attribute(x, name, UNBOUND))
@@ -186,7 +188,7 @@ def load_global(frame: Frame, path: Path, name: str) -> None:
         value = frame.function.__builtins__.get(name, UNBOUND)  # type: ignore[attr-defined]
     if value is UNBOUND:
         raise NameError(f"name {name!r} is not defined")
-    path.stack.append(value)
+    path.stack.append(value.resolve() if type(value) is _LAZY_IMPORT else value)
 
 
 @step

@@ -87,7 +87,7 @@ class Attribute(Location):
 
 
 class Entries(Location):
-    """A whole array. Outside the root world it holds objects: see `Memory.writable`."""
+    """A whole array."""
 
     order = 0
 
@@ -97,9 +97,14 @@ class Entries(Location):
     def write(self, value: Any) -> None:
         np.asarray(self.owner)[...] = value
 
+    def merge(self, condition: Node, a: Any, b: Any) -> None:
+        if a.dtype == object:
+            return super().merge(condition, a, b)
+        shadow = session().memory.writable(self.owner, traced=True)
+        for at in map(tuple, np.argwhere((a != b) & (a == a))):
+            shadow[at] = merge(condition, a[at], b[at])
+
     def merged(self, condition: Node, a: Any, b: Any) -> Any:
-        if a.dtype != object:
-            return a
         # The bytes of an array of objects are their addresses, which compare at NumPy's speed.
         addresses = [np.frombuffer(x.tobytes(), np.intp) for x in (a, b)]
         result = a.copy()

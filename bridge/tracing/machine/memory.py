@@ -94,7 +94,9 @@ class Memory:
         if isinstance(target, np.ndarray) and target.dtype != object:
             if not target.flags.writeable:
                 raise ValueError("assignment destination is read-only")
-            if traced or self.worlds.current is not self.worlds.root:
+            # The buffer itself is the same in every world that can see it.
+            world = self.worlds.current
+            if traced or (world.parent and id(owner_of(target)) not in world.born):
                 self._make_shadow(owner_of(target))
                 target = self._shadow_view(target)
         self.before_write(target)

@@ -1,10 +1,9 @@
-"""Python's operators, items and attributes, on values that may be traced or belong to the user."""
+"""Python's operators and attributes, on values that may be traced or belong to the user."""
 
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property, reduce
 from types import ModuleType
 from typing import Any
@@ -13,13 +12,21 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.structure.arrays import is_foreign, is_pandas
-from bridge.tracing.context import Untraceable, session, traced_shape
+from bridge.structure.arrays import is_pandas
+from bridge.tracing.context import session, traced_shape
 from bridge.tracing.machine import calls
-from bridge.tracing.machine.choices import UNBOUND, Choice, merge, options
+from bridge.tracing.machine.choices import UNBOUND, Choice, options
+from bridge.tracing.machine.items import or_else, set_item
 from bridge.tracing.machine.locations import Attribute
-from bridge.tracing.values import indexing
-from bridge.tracing.values.arrays import Array, Masked, as_array, dtype_of, is_traced, wrapped
+from bridge.tracing.values.arrays import (
+    Array,
+    Masked,
+    as_array,
+    dtype_of,
+    is_traced,
+    wrapped,
+)
+from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import COMPARISONS, NUMBERS, OPERATORS, Real, Scalar, truth
 from bridge.tracing.values.sparse import Sparse, is_sparse
 
@@ -27,12 +34,6 @@ _SIMPLE = frozenset({Real, float, int, bool, np.float64})
 _NATIVE = {name: getattr(operator, f"__{name}__") for name in (*OPERATORS, *COMPARISONS, "matmul")}
 # Methods that only move a torch, CuPy or JAX array somewhere else.
 _TRANSFERS = {"numpy", "cpu", "cuda", "to", "get", "detach", "double", "float"}
-
-
-def _own_method(value: Any, name: str) -> Any:
-    """The special method that the user's class defines, if any."""
-    method = getattr(type(value), name, None)
-    return method if calls.is_interpreted(method) else None
 
 
 def condition(value: Any) -> bool | Node:
@@ -47,7 +48,7 @@ def condition(value: Any) -> bool | Node:
         if value.size != 1:
             raise ValueError("the truth value of an array with more than one element is ambiguous")
         value = value.item()
-    if method := _own_method(value, "__bool__"):
+    if method := calls.own_method(value, "__bool__"):
         value = calls.call(method, [value], {})
     return truth(value) if isinstance(value, Scalar) else bool(value)
 
@@ -72,16 +73,18 @@ def contains(container: Any, x: Any) -> bool | Node:
 
 
 def unary(function: Callable[[Any], Any], value: Any) -> Any:
-    method = _own_method(value, f"__{function.__name__}__")
-    return calls.call(method, [value], {}) if method else function(session().memory.resolve(value))
+    method = calls.own_method(value, f"__{function.__name__}__")
+    if method:
+        return calls.call(method, [value], {})
+    return calls.note_created(function(session().memory.resolve(value)))
 
 
 def binary(name: str, a: Any, b: Any) -> Any:
     if type(a) in _SIMPLE and type(b) in _SIMPLE:
         return _NATIVE[name](a, b)
     for method, pair in (
-        (_own_method(a, f"__{name}__"), [a, b]),
-        (_own_method(b, f"__r{name}__"), [b, a]),
+        (calls.own_method(a, f"__{name}__"), [a, b]),
+        (calls.own_method(b, f"__r{name}__"), [b, a]),
     ):
         if method and (result := calls.call(method, pair, {})) is not NotImplemented:
             return result
@@ -110,7 +113,7 @@ def _operand(name: str, x: Any, other: Any) -> Any:
     if type(x) is Masked and x.is_list and not isinstance(other, np.ndarray):
         raise traced_shape()
     if isinstance(x, np.matrix):
-        raise Untraceable("np.matrix is not supported", "Use np.array and the @ operator.")
+        return Matrix(x)
     if is_pandas(x, "Series") and is_pandas(other, "Series"):
         return x
     if is_pandas(x, "Series") or is_pandas(x, "DataFrame"):
@@ -124,14 +127,14 @@ def _operand(name: str, x: Any, other: Any) -> Any:
 def in_place(name: str, a: Any, b: Any) -> Any:
     if type(a) in _SIMPLE:
         return binary(name, a, b)
-    if method := _own_method(a, f"__i{name}__"):
+    if method := calls.own_method(a, f"__i{name}__"):
         return calls.call(method, [a, b], {})
     # NumPy takes over a list's += when the other side is an array.
     grows = isinstance(a, list | dict | set) and not isinstance(b, np.ndarray)
     if grows and hasattr(a, f"__i{name}__"):
         return calls.call(getattr(a, f"__i{name}__"), [b], {})
     if isinstance(a, np.ndarray) or (
-        hasattr(a, "__array_ufunc__") and _own_method(a, "__setitem__")
+        hasattr(a, "__array_ufunc__") and calls.own_method(a, "__setitem__")
     ):
         set_item(a, ..., binary(name, a, b))
         return a
@@ -147,106 +150,10 @@ def iterate(value: Any, maybe: bool = False) -> Iterator[Any]:
     if isinstance(value, np.ndarray):
         # Resolved afresh each time, since the loop may write traced values to the array.
         return (memory.resolve(value)[k] for k in range(len(value)))
-    if method := _own_method(value, "__iter__"):
+    if method := calls.own_method(value, "__iter__"):
         return iterate(calls.call(method, [value], {}), maybe)
     calls.require_own_iterator(value)
     return iter(value)
-
-
-def get_item(container: Any, index: Any) -> Any:
-    if method := _own_method(container, "__getitem__"):
-        return calls.call(method, [container, index], {})
-    memory = session().memory
-    index = memory.resolve_deep(index)
-    if isinstance(container, Mapping):
-        return _by_key(container, index)
-    container = memory.resolve(container)
-    if type(container) is Array:
-        return container[index]
-    if type(container).__name__ in ("RClass", "CClass") and is_traced(index):
-        pieces = [container[x] if type(x) is slice else x for x in np.index_exp[index]]
-        return (np.hstack if container is np.r_ else np.column_stack)(list(map(as_array, pieces)))
-    if is_traced(index):
-        if isinstance(container, np.ndarray):
-            return indexing.get_item(container, index)
-        if type(container).__name__ in ("_iLocIndexer", "_iAtIndexer"):
-            return indexing.get_item(container.obj.to_numpy(), index)
-        if isinstance(container, list | tuple | range) and type(index) is Real:
-            return _by_position(container, index)
-        if is_pandas(container, "Series") and type(index) is Real:
-            return _by_key(container.to_dict(), index)
-    if isinstance(container, Scalar) and not getattr(container, "plain", False):
-        return as_array(container)[index]
-    result = container[index]
-    return calls.note_created(result) if type(index) is slice and type(result) is list else result
-
-
-def _by_position(entries: Any, index: Real) -> Any:
-    if index.node.op == "const":
-        return entries[index]
-    index = index if index.type is not bool else Real(nodes.as_real(index.node), int)
-    if all(isinstance(entry, NUMBERS) for entry in entries):
-        return indexing.get_item(as_array(list(entries)), index)
-    position = indexing.checked_index(index, len(entries))
-    result = entries[-1]
-    for k in reversed(range(len(entries) - 1)):
-        result = merge(truth(position == k), entries[k], result)
-    return result
-
-
-def _by_key(mapping: Any, key: Any) -> Any:
-    if type(key) is Real:
-        result = lookup(mapping, key, UNBOUND)
-    elif isinstance(mapping, defaultdict) and mapping.default_factory:
-        result = lookup(mapping, key, UNBOUND)
-        if any(value is UNBOUND for _, value in options(result)):
-            result = or_else(result, calls.call(mapping.default_factory, [], {}))
-            set_item(mapping, key, result)
-    else:
-        result = mapping[key]
-    if type(result) is Choice or result is UNBOUND:
-        missing = nodes.TRUE if result is UNBOUND else nodes.apply("not", result.bound())
-        session().raise_if(missing, KeyError(key))
-    return result
-
-
-def lookup(mapping: Any, key: Any, default: Any = None) -> Any:
-    """`mapping.get(key, default)`."""
-    if type(key) is not Real:
-        return or_else(mapping.get(key, UNBOUND), default)
-    result = default
-    for candidate, value in mapping.items():
-        if isinstance(candidate, NUMBERS):
-            result = merge(truth(key == candidate), or_else(value, default), result)
-    return result
-
-
-def or_else(value: Any, default: Any) -> Any:
-    """`value`, with `default` wherever it is unbound."""
-    (_, result), *others = [(c, default if x is UNBOUND else x) for c, x in options(value)]
-    for test, x in others:
-        result = merge(test, x, result)
-    return result
-
-
-def set_item(container: Any, index: Any, value: Any) -> None:
-    if method := _own_method(container, "__setitem__"):
-        calls.call(method, [container, index, value], {})
-        return
-    memory = session().memory
-    index = memory.resolve_deep(index)
-    if isinstance(container, np.ndarray) or is_foreign(container):
-        value = memory.resolve_deep(value)
-        container = memory.writable(container, is_traced(value) or is_traced(index))
-    elif isinstance(container, dict):
-        container = memory.writable(container, True)
-    elif hasattr(container, "__setitem__"):
-        container = memory.writable(memory.resolve(container), True)
-    if isinstance(container, list) and type(index) is Real and index.node.op != "const":
-        position = indexing.checked_index(index, len(container))
-        container[:] = [merge(truth(position == k), value, x) for k, x in enumerate(container)]
-    else:
-        container[index] = value
 
 
 def get_attribute(value: Any, name: str) -> Any:
@@ -292,7 +199,7 @@ class _Update:
 
 def set_attribute(target: Any, name: str, value: Any) -> None:
     member = getattr(type(target), name, None)
-    if value is not UNBOUND and (method := _own_method(target, "__setattr__")):
+    if value is not UNBOUND and (method := calls.own_method(target, "__setattr__")):
         calls.call(method, [target, name, value], {})
     elif isinstance(target, np.ndarray):
         setattr(session().memory.writable(target, is_traced(value)), name, value)

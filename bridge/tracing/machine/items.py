@@ -1,0 +1,167 @@
+"""Reading and writing `container[index]`, where either may be traced."""
+
+from __future__ import annotations
+
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from bridge.graph import nodes
+from bridge.structure.arrays import is_foreign
+from bridge.tracing.context import session, traced_shape
+from bridge.tracing.machine import calls
+from bridge.tracing.machine.choices import UNBOUND, Choice, merge, options
+from bridge.tracing.machine.memory import owner_of
+from bridge.tracing.values import indexing
+from bridge.tracing.values.arrays import (
+    Array,
+    Masked,
+    as_array,
+    concrete,
+    is_traced,
+    objects,
+)
+from bridge.tracing.values.scalars import NUMBERS, Real, Scalar, lift, truth
+
+
+def get_item(container: Any, index: Any) -> Any:
+    if method := calls.own_method(container, "__getitem__"):
+        return calls.call(method, [container, index], {})
+    memory = session().memory
+    index = memory.resolve_deep(index)
+    if isinstance(container, Mapping):
+        return _by_key(container, index)
+    container = memory.resolve(container)
+    if isinstance(container, np.ndarray):
+        result = (
+            indexing.get_item(container, index)
+            if type(container) is not Array and is_traced(index)
+            else container[index]
+        )
+        is_copy = isinstance(result, np.ndarray) and owner_of(result) is not owner_of(container)
+        return calls.note_created(result) if is_copy and container.ndim else result
+    if type(container) is Masked:
+        return _by_rank(container, index)
+    if type(container).__name__ in ("RClass", "CClass") and is_traced(index):
+        pieces = [container[x] if type(x) is slice else x for x in np.index_exp[index]]
+        return (np.hstack if container is np.r_ else np.column_stack)(list(map(as_array, pieces)))
+    if is_traced(index):
+        if type(container).__module__.startswith("pandas"):
+            return _from_pandas(container, index)
+        if isinstance(container, list | tuple | range) and type(index) is Real:
+            return _by_position(container, index)
+    if isinstance(container, Scalar) and not getattr(container, "plain", False):
+        return as_array(container)[index]
+    result = container[index]
+    return calls.note_created(result) if type(index) is slice and type(result) is list else result
+
+
+def _by_rank(masked: Masked, index: Any) -> Any:
+    """Such as `values[times <= t][-1]`."""
+    if not isinstance(index, int):
+        raise traced_shape()
+    entries, rank = (
+        (masked.entries(), index) if index >= 0 else (masked.entries()[::-1], -1 - index)
+    )
+    result, seen = entries[0].value, lift(0)
+    for present, value in entries:
+        result = merge(nodes.apply("and", present, truth(seen == rank)), value, result)
+        seen = seen + Real(nodes.as_real(present), int)
+    session().raise_if(truth(seen <= rank), IndexError("index out of range"))
+    return result
+
+
+def _from_pandas(indexer: Any, index: Any) -> Any:
+    """A computed row of a Series or DataFrame, by position or by label."""
+    table = getattr(indexer, "obj", indexer) if "Indexer" in type(indexer).__name__ else indexer
+    row, *columns = index if type(index) is tuple else (index,)
+    if type(row) is not Real:
+        return indexer[concrete(index, "to select from a table")]
+    by_position = type(indexer).__name__.startswith("_i")
+    if not by_position:
+        labels = table.index
+        counted = type(labels).__name__ == "RangeIndex" and (labels.start, labels.step) == (0, 1)
+        if counted:
+            session().raise_if(truth(row < 0), KeyError(row))
+        row = Real(row.node, int) if counted else _by_key({x: k for k, x in enumerate(labels)}, row)
+    if columns:
+        table = table.iloc[:, columns[0]] if by_position else table[columns[0]]
+    if table.ndim == 1:
+        return get_item(table.to_numpy(), row)
+    numeric = table.select_dtypes(["number", "bool"])
+    values = [get_item(numeric[name].to_numpy(), row) for name in numeric]
+    return sys.modules["pandas"].Series(objects(values), numeric.columns, dtype=object)
+
+
+def _by_position(entries: Any, index: Real) -> Any:
+    if index.node.op == "const":
+        return entries[index]
+    index = index if index.type is not bool else Real(nodes.as_real(index.node), int)
+    if all(isinstance(entry, NUMBERS) for entry in entries):
+        return indexing.get_item(as_array(list(entries)), index)
+    position = indexing.checked_index(index, len(entries))
+    result = entries[-1]
+    for k in reversed(range(len(entries) - 1)):
+        result = merge(truth(position == k), entries[k], result)
+    return result
+
+
+def _by_key(mapping: Any, key: Any) -> Any:
+    if type(key) is Real:
+        result = lookup(mapping, key, UNBOUND)
+    elif isinstance(mapping, defaultdict) and mapping.default_factory:
+        result = lookup(mapping, key, UNBOUND)
+        if any(value is UNBOUND for _, value in options(result)):
+            result = or_else(result, calls.call(mapping.default_factory, [], {}))
+            set_item(mapping, key, result)
+    else:
+        result = mapping[key]
+    if type(result) is Choice or result is UNBOUND:
+        missing = nodes.TRUE if result is UNBOUND else nodes.apply("not", result.bound())
+        session().raise_if(missing, KeyError(key))
+    return result
+
+
+def lookup(mapping: Any, key: Any, default: Any = None) -> Any:
+    """`mapping.get(key, default)`."""
+    if type(key) is not Real:
+        return or_else(mapping.get(key, UNBOUND), default)
+    result = default
+    for candidate, value in mapping.items():
+        if isinstance(candidate, NUMBERS):
+            result = merge(truth(key == candidate), or_else(value, default), result)
+    return result
+
+
+def or_else(value: Any, default: Any) -> Any:
+    """`value`, with `default` wherever it is unbound."""
+    (_, result), *others = [(c, default if x is UNBOUND else x) for c, x in options(value)]
+    for test, x in others:
+        result = merge(test, x, result)
+    return result
+
+
+def set_item(container: Any, index: Any, value: Any) -> None:
+    if method := calls.own_method(container, "__setitem__"):
+        calls.call(method, [container, index, value], {})
+        return
+    memory = session().memory
+    index = memory.resolve_deep(index)
+    if isinstance(container, np.flatiter):
+        shape = container.base.shape
+        container, index = container.base, np.unravel_index(np.arange(len(container))[index], shape)
+    if isinstance(container, np.ndarray) or is_foreign(container):
+        value = memory.resolve_deep(value)
+        container = memory.writable(container, is_traced(value) or is_traced(index))
+    elif isinstance(container, dict):
+        container = memory.writable(container, True)
+    elif hasattr(container, "__setitem__"):
+        container = memory.writable(memory.resolve(container), True)
+    if isinstance(container, list) and type(index) is Real and index.node.op != "const":
+        position = indexing.checked_index(index, len(container))
+        container[:] = [merge(truth(position == k), value, x) for k, x in enumerate(container)]
+    else:
+        container[index] = value
