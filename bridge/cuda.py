@@ -1,5 +1,6 @@
 """Back ends, ensemble algorithms and methods, under DiffEqGPU's names."""
 
+from bridge.namespaces import proxied, seval
 from bridge.problems.algorithms import (
     CPU,
     GPUDP5,
@@ -19,6 +20,7 @@ from bridge.problems.algorithms import (
 )
 
 __all__ = [
+    "seval",
     "CPU",
     "GPUDP5",
     "GPUEM",
@@ -35,3 +37,5 @@ __all__ = [
     "GPUVern7",
     "GPUVern9",
 ]
+
+__getattr__, __dir__ = proxied(__name__)

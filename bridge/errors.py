@@ -28,6 +28,12 @@ class TraceError(BridgeTypeError):
     """A function runs as Python but cannot be compiled."""
 
 
+class JuliaError(BridgeError):
+    """Julia raised an error. `trace` has all of its message, with Julia's stack trace."""
+
+    trace = ""
+
+
 class SolveWarning(UserWarning):
     """A solve returned, but its result needs a look."""
 

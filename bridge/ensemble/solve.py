@@ -24,8 +24,7 @@ from bridge.problems.keep import AcrossTrajectories
 from bridge.progress import Progress
 from bridge.results.solutions import EnsembleSolution
 from bridge.results.summaries import AcrossSolution, OutputSolution, ReducedSolution
-from bridge.solving.plan import make_plan
-from bridge.solving.typed import typed
+from bridge.solving.whole import planned
 
 
 def solve_ensemble(
@@ -47,8 +46,8 @@ def solve_ensemble(
     if way == "on_device":
         where = where or EnsembleGPUKernel(CUDABackend())
     rectangular = way in ("AcrossTrajectories", "store", "on_device")
-    plan = make_plan(
-        typed(ensemble.prob),
+    plan = planned(
+        ensemble.prob,
         alg,
         where,
         given,

@@ -16,7 +16,8 @@ from bridge.ensemble.ragged import Shapes
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.problems.ensembles import EnsembleContext, EnsembleProblem, takes_context
 from bridge.problems.problems import SAME, Lender, Problem, time_span
-from bridge.solving.typed import Typed, traced
+from bridge.solving.typed import Typed
+from bridge.solving.whole import model_now
 
 MOST_TRAJECTORIES = 10**13
 
@@ -122,7 +123,7 @@ class _Calls(Source):
         self.with_context = takes_context(self.prob_func)
         u0, p = base.state.copy(self.prob.u0), base.parameters.copy(self.prob.p)
         self.lender = Lender(base.state, base.parameters, u0, p)
-        self.model = traced(self.prob).model
+        self.model = model_now(self.prob, base)
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         base, count = self.base, len(numbers)
@@ -219,7 +220,7 @@ class _Calls(Source):
             )
 
     def check_model(self) -> None:
-        now = traced(self.prob).model
+        now = model_now(self.prob, self.base)
         if now.key != self.model.key or not np.array_equal(
             now.data, self.model.data, equal_nan=True
         ):

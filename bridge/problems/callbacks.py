@@ -8,6 +8,7 @@ from typing import Any
 
 from bridge import checks
 from bridge.errors import BridgeTypeError, describe
+from bridge.julia_values import is_julia, through_julia
 
 AS_UPWARD: Any = ...
 
@@ -27,7 +28,10 @@ class Integrator:
 
 def terminate_b(integrator: Any) -> None:
     """End this trajectory, with the code Terminated."""
-    integrator.terminated = True
+    if is_julia(integrator):
+        through_julia("terminate_b", integrator)
+    else:
+        integrator.terminated = True
 
 
 def no_effect(integrator: Any) -> None:
@@ -115,7 +119,7 @@ class CallbackSet:
 
 
 def flattened(given: Any) -> Iterator[Callback]:
-    if isinstance(given, Callback):
+    if isinstance(given, Callback) or is_julia(given):
         yield given
     elif isinstance(given, CallbackSet | list | tuple):
         for callback in given.callbacks if isinstance(given, CallbackSet) else given:

@@ -65,7 +65,8 @@ class Plan:
         request, count = self.request, len(members)
         tspan = members.tspan[:1] if is_shared(members.tspan) else members.tspan
         steady = request.options.saving.steady
-        if not (request.events or steady) or request.noise:
+        callbacks = request.events or (request.whole and request.whole.callbacks)
+        if not (callbacks or steady) or request.noise:
             for row in np.flatnonzero(np.isinf(tspan[:, 1]))[:1]:
                 raise BridgeValueError(
                     f"{members.label(row)}tspan must end, unless a callback terminates an ODE; "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from bridge import checks, progress
@@ -10,6 +11,7 @@ from bridge.ensemble.chunks import job_of, run_batch
 from bridge.ensemble.members import members_of
 from bridge.ensemble.solve import solve_ensemble
 from bridge.errors import BridgeTypeError, describe, warn
+from bridge.julia_values import is_julia, through_julia
 from bridge.problems.algorithms import Algorithm, DynamicSS, EnsembleAlgorithm
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.keep import AcrossTrajectories
@@ -17,8 +19,7 @@ from bridge.problems.problems import Problem, SteadyStateProblem
 from bridge.results.run import Run
 from bridge.results.solutions import Solution
 from bridge.solving import steady
-from bridge.solving.plan import make_plan
-from bridge.solving.typed import typed
+from bridge.solving.whole import planned
 
 
 def solve(prob: Any, alg: Any = None, ensemblealg: Any = None, **keywords: Any) -> Any:
@@ -39,6 +40,8 @@ def solve(prob: Any, alg: Any = None, ensemblealg: Any = None, **keywords: Any) 
     -------
     Solution or EnsembleSolution
     """
+    if is_julia(prob):
+        return through_julia("solve", prob, *(x for x in (alg, ensemblealg) if x is not None), **keywords)
     alg, ensemblealg, given = arguments("solve", prob, alg, ensemblealg, keywords)
     with progress.watched() as clock:
         if isinstance(prob, EnsembleProblem):
@@ -56,6 +59,10 @@ def arguments(
     """The method, the ensemble algorithm, and the keywords over the problem's own."""
     if isinstance(alg, EnsembleAlgorithm) and ensemblealg is None:
         alg, ensemblealg = None, alg
+    if is_julia(alg) or is_julia(ensemblealg):
+        from bridge.engines.julia.convert import ours
+
+        alg, ensemblealg = ours(alg, ensemblealg)
     _check_type("prob", prob, Problem | EnsembleProblem, "a problem, like de.ODEProblem(...)")
     _check_type("alg", alg, Algorithm | DynamicSS | None, "a method, like de.Tsit5()")
     _check_type("ensemblealg", ensemblealg, EnsembleAlgorithm | None, "like de.EnsembleThreads()")
@@ -74,8 +81,8 @@ def _solve_one(prob: Problem, alg: Any, ensemblealg: Any, given: Mapping[str, An
     for thing in misplaced:
         if isinstance(thing, str | EnsembleAlgorithm | AcrossTrajectories):
             raise BridgeTypeError(f"{thing} is for an EnsembleProblem; got {type(prob).__name__}.")
-    plan = make_plan(typed(prob), alg, None, given, ends_only=False)
-    job = job_of(plan.request, given.get("engine"), 1)
+    plan = planned(prob, alg, None, given, ends_only=False)
+    job = job_of(replace(plan.request, alone=True), given.get("engine"), 1)
     runner, batch = job.runner(), plan.batch(members_of(plan.base, ()))
     result, saving = run_batch(plan, runner, batch, None), plan.request.options.saving
     return Solution(

@@ -10,9 +10,12 @@ import numpy as np
 from bridge.engines.interface import Array, Noise
 from bridge.errors import BridgeError, BridgeTypeError, describe
 from bridge.graph.model import Model
+from bridge.julia_values import is_julia
+from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.problems import ODEFunction, P, Problem, time_span
 from bridge.solving.mass import mass_outputs
 from bridge.solving.noise import noise_of, noise_outputs
+from bridge.solving.residuals import residual_outputs
 from bridge.structure import Structure, parameter_structure, state_structure
 from bridge.tracing import Input, ode_outputs
 
@@ -52,25 +55,34 @@ def typed(prob: Problem) -> Typed:
     return replace(kept, dtype=_precision(prob, single), u0=u0, p=p, tspan=time_span(prob.tspan))
 
 
-def traced(prob: Problem) -> Typed:
+def untraced(prob: Problem) -> Typed:
+    """With a Model that has no outputs."""
     state, parameters = state_structure(prob.u0), parameter_structure(prob.p)
     u0, p, tspan = state.flatten(prob.u0), parameters.flatten(prob.p), time_span(prob.tspan)
-    definition = prob.definition
+    if prob.definition.g and getattr(prob.f, "mass_matrix", None) is not None:
+        raise BridgeTypeError("An SDEProblem takes no mass_matrix: multiply f and g by its inverse.")
+    noise = noise_of(prob.definition, state) if prob.definition.g else None
+    model = Model.build(state.size, parameters.size, {})
+    return Typed(model, state, parameters, _precision(prob, state.single), u0, p, tspan, noise)
+
+
+def traced(prob: Problem) -> Typed:
+    """Julia's functions and those of a DDE stay as they are, for `whole` to solve."""
+    base, definition = untraced(prob), prob.definition
     f, mass = (prob.f.f, prob.f.mass_matrix) if isinstance(prob.f, ODEFunction) else (prob.f, None)
-    outputs, frozen = ode_outputs(f, state, parameters, u0, p, tspan)
+    if is_julia(f) or is_julia(definition.g) or isinstance(definition, DDEDefinition):
+        return base
+    if isinstance(definition, DAEDefinition):
+        residual = residual_outputs(f, definition.checked(prob.u0)[0], base.inputs())
+        return replace(base, model=base.model.extended(*residual))
+    outputs, frozen = ode_outputs(f, base.state, base.parameters, base.u0, base.p, base.tspan)
     if mass is not None:
-        if definition.g:
-            raise BridgeTypeError(
-                "An SDEProblem takes no mass_matrix: multiply f and g by its inverse."
-            )
-        outputs = {**outputs, **mass_outputs(mass, outputs["rhs"], state)}
-    model = Model.build(state.size, parameters.size, outputs, frozen)
-    noise = noise_of(definition, state) if definition.g else None
-    result = Typed(model, state, parameters, _precision(prob, state.single), u0, p, tspan, noise)
-    if noise:
-        more = noise_outputs(definition.g, noise, result.inputs(), outputs.get("next_stop", ()))
-        return replace(result, model=model.extended(*more))
-    return result
+        outputs = {**outputs, **mass_outputs(mass, outputs["rhs"], base.state)}
+    model = base.model.extended(outputs, frozen)
+    if base.noise:
+        more = noise_outputs(definition.g, base.noise, base.inputs(), outputs.get("next_stop", ()))
+        model = model.extended(*more)
+    return replace(base, model=model)
 
 
 def _precision(prob: Problem, single: bool) -> np.dtype[Any]:

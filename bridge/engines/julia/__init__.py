@@ -1,0 +1,1 @@
+"""The Julia engine: a pinned SciML environment, through juliacall."""

@@ -1,0 +1,58 @@
+"""The functions that the Julia driver calls, from a Model. `System` in model.jl lists them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from bridge.engines.interface import Event
+from bridge.engines.julia.source import Output
+from bridge.graph import derivatives, nodes
+from bridge.graph.model import Model
+from bridge.graph.nodes import Node
+
+# Beyond these, ForwardDiff gives the Jacobian sooner than Julia can compile ours.
+MOST_STATES_DIFFERENTIATED, MOST_COST_DIFFERENTIATED = 32, 2000
+
+
+def outputs_of(
+    model: Model, events: Sequence[Event], *, implicit: bool, static: bool
+) -> dict[str, Output]:
+    u = nodes.variables("u", model.states)
+    plain = ("rhs", "noise", "next_stop", "constraint_step")
+    found = {name: Output.of(model.outputs[name]) for name in plain if name in model.outputs}
+    if implicit:
+        rhs = model.outputs["rhs"]
+        found["rate"] = Output.of(derivatives.along(rhs, {nodes.variable("t"): nodes.ONE}))
+        small = len(u) <= MOST_STATES_DIFFERENTIATED and model.cost <= MOST_COST_DIFFERENTIATED
+        if static or small:
+            found["jacobian"] = _jacobian(rhs, u)
+    if "mass" in model.outputs:
+        found["mass"] = _jacobian(model.outputs["mass"], u)
+    if events:
+        found["conditions"] = _conditions(model, len(events), u)
+        found["effect"] = _effect(model, len(events))
+    return found
+
+
+def _jacobian(roots: Sequence[Node], u: Sequence[Node]) -> Output:
+    rows, n = enumerate(derivatives.jacobian(roots, u)), len(u)
+    return Output(n * n, {j * n + i: entry for i, row in rows for j, entry in row.items()})
+
+
+def _conditions(model: Model, count: int, u: Sequence[Node]) -> Output:
+    values = [model.outputs.get(f"condition{k}", [nodes.ZERO])[0] for k in range(count)]
+    rates = dict(zip(u, nodes.variables("extra", len(u)), strict=True))
+    return Output.of(values + derivatives.along(values, {**rates, nodes.variable("t"): nodes.ONE}))
+
+
+def _effect(model: Model, count: int) -> Output:
+    """Effect 2k is that of callback k, and 2k + 1 is that of its downward crossings."""
+    which, index = nodes.variables("extra", 2)
+    chosen: Sequence[Node] = ()
+    for k in range(count):
+        up, down = (model.outputs.get(f"effect{k}{suffix}", ()) for suffix in ("", "_down"))
+        for number, effect in ((2 * k, up or down), (2 * k + 1, down or up)):
+            reached = nodes.apply("le", number, which)
+            pairs = zip(effect, chosen or effect, strict=True)
+            chosen = [nodes.apply("select", reached, new, old) for new, old in pairs]
+    return Output.of(nodes.substitute(chosen, {nodes.variable("event_index"): index}))

@@ -1,0 +1,9 @@
+"""DiffEqGPU's names, for Apple's GPUs. They run on the Julia engine."""
+
+from bridge import cuda as _cuda
+from bridge.cuda import *  # noqa: F403
+from bridge.namespaces import proxied
+from bridge.problems.foreign import MetalBackend as MetalBackend
+
+__all__ = [*_cuda.__all__, "MetalBackend"]
+__getattr__, __dir__ = proxied(__name__)

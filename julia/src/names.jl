@@ -1,0 +1,66 @@
+# The names behind Python's `de`, `ode` and the GPU modules, and the methods that they stand for.
+
+const PACKAGES = (
+    SciMLBase, DiffEqBase, OrdinaryDiffEq, OrdinaryDiffEqCore, OrdinaryDiffEqDefault,
+    OrdinaryDiffEqTsit5, OrdinaryDiffEqVerner, OrdinaryDiffEqLowOrderRK, OrdinaryDiffEqRosenbrock,
+    OrdinaryDiffEqSDIRK, OrdinaryDiffEqBDF, OrdinaryDiffEqNonlinearSolve, StochasticDiffEq,
+    DelayDiffEq, SteadyStateDiffEq, DiffEqCallbacks, DiffEqNoiseProcess, DiffEqGPU,
+    RecursiveArrayTools, LinearSolve, ADTypes,
+)
+
+"A module that uses all of `PACKAGES`, for `seval` and for looking names up."
+function namespace(name::String)
+    home = Module(Symbol(name))
+    for package in PACKAGES
+        Core.eval(home, :(const $(nameof(package)) = $package))
+        Core.eval(home, :(using .$(nameof(package))))
+    end
+    Core.eval(home, :(const successful_retcode = SciMLBase.successful_retcode))
+    return home
+end
+
+function exported(extra...)
+    found = (name for package in (PACKAGES..., Base, extra...) for name in names(package))
+    return unique!([String(name) for name in found if Base.isidentifier(name)])
+end
+
+"A vendor's package, by the name that `python -m bridge install` gave the project."
+vendor(name::String) = Base.require(Main, Symbol(name))
+
+function lookup(name::Symbol)
+    for package in PACKAGES
+        isdefined(package, name) && Base.isexported(package, name) && return getfield(package, name)
+    end
+    return nothing
+end
+
+"A method of SciML's, by name."
+named(name::String) = lookup(Symbol(name))()
+
+function default_algorithm(noise::String, singular::Bool)
+    noise == "general" && return StochasticDiffEq.LambaEM()
+    noise == "none" || return StochasticDiffEq.SOSRI()
+    stiff = OrdinaryDiffEqRosenbrock.Rodas5P()
+    return singular ? stiff : OrdinaryDiffEqTsit5.AutoTsit5(stiff)
+end
+
+sciml_method(alg, noise::String, processes::Int) = SciMLMethod(alg, Symbol(noise), processes)
+
+"What Python needs to know of a method: (name, kind, adaptive, stiff). The kind is empty for other values."
+function traits(alg)
+    name = String(nameof(typeof(alg)))
+    alg isa DiffEqGPU.GPUODEAlgorithm && return name, "kernel", true, alg isa DiffEqGPU.GPUODEImplicitAlgorithm
+    alg isa SciMLBase.AbstractDEAlgorithm || return name, "", false, false
+    kind = alg isa SciMLBase.AbstractSDEAlgorithm || alg isa SciMLBase.AbstractRODEAlgorithm ? "sde" :
+        alg isa OrdinaryDiffEqCore.OrdinaryDiffEqAlgorithm ? "ode" : "other"
+    return name, kind, SciMLBase.isadaptive(alg), kind != "ode" || OrdinaryDiffEqCore.isimplicit(alg)
+end
+
+is_backend(value) = value isa KernelAbstractions.Backend
+is_cpu(value) = value isa KernelAbstractions.CPU
+
+is_callable(value) = value isa Union{Function, Type}
+name_of(value) = value isa Union{Function, DataType, UnionAll} ? String(nameof(value)) : string(value)
+defines(home::Module, name::String) = isdefined(home, Symbol(name))
+value_in(home::Module, name::String) = getfield(home, Symbol(name))
+evaluate(home::Module, source::String) = include_string(home, source, "seval")
