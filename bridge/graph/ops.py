@@ -45,8 +45,9 @@ def _elementwise(function: Callable[[float], float]) -> Callable[..., Any]:
         except OverflowError:
             return math.inf
         except ValueError:
-            pole = function is math.lgamma or x == 0
-            return math.copysign(math.inf, 1 if x else x) if pole else math.nan
+            if function is math.lgamma:
+                return math.inf
+            return math.copysign(math.inf, x) if x == 0 else math.nan
 
     return lambda x: np.vectorize(one, otypes=[np.asarray(x).dtype])(x)[()]
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from bridge import checks
-from bridge.engines.interface import Array
+from bridge.engines.interface import NO_EVENT, Array
 from bridge.ensemble.members import Members, spread
 from bridge.errors import BridgeError, BridgeValueError
 
@@ -147,4 +147,9 @@ def schedule(
     )
     labels = [(event, entry) for event, times in lists for entry in range(times.shape[1])]
     places = order(joined, tspan)
-    return np.take_along_axis(joined, places, 1), np.array(labels, np.int32).reshape(-1, 2)[places]
+    stops, chosen = (
+        np.take_along_axis(joined, places, 1),
+        np.array(labels, np.int32).reshape(-1, 2)[places],
+    )
+    chosen[np.isnan(stops)] = NO_EVENT
+    return stops, chosen

@@ -27,8 +27,8 @@ from bridge.engines.builtin.methods.base import Interpolant
 from bridge.engines.interface import Event
 from bridge.graph import derivatives
 
-# Bounds on the work in one step, for a condition that is all noise or all jumps.
-MOST_HALVINGS, MOST_ITERATIONS = 4096, 200
+MOST_HALVINGS = 2**16  # in one step; a condition that needs more is all noise or all jumps
+MOST_ITERATIONS = 200
 CLOSEST = 16  # ulps of time between two firings, below which they are piling up
 
 
@@ -93,19 +93,20 @@ class Crossings:
         self.stride.set(minimum(self.stride, 0.5 * abs(curve.h)))
         finest = 4 * self.eps * maximum(abs(lane.t), abs(end))
         halvings = Var("halvings", I32, 0)
-        with loop(lambda: a.t.ne(end) & self.time.ne(self.time)):
+        with loop(lambda: a.t.ne(end) & self.time.ne(self.time) & lane.code.eq(0)):
             stride = maximum(self.stride, finest)
             t = a.t + lane.direction * stride
             b = self.on(curve, select(lane.before(t + lane.direction * finest, end), t, end))
             defect = b.value - a.value - 0.5 * (b.t - a.t) * (a.rate + b.rate)
             allowed = 0.05 * (abs(a.value) + abs(b.value))
             rough = abs(defect) > allowed
-            rough &= (stride > finest) & (halvings < MOST_HALVINGS)
+            rough &= stride > finest
             halvings.set(halvings + rough.to(I32))
+            lane.code.set(select(halvings < MOST_HALVINGS, lane.code, ReturnCode.MaxIters))
             # A stride of a whole period can look smooth too, so strides grow warily near a bend.
             length = abs(b.t - a.t)
             straight = maximum(8 * abs(defect), 0.2 * length * abs(b.rate - a.rate)) <= allowed
-            growth = select(straight | (halvings >= MOST_HALVINGS), 3 * length, 1.25 * length)
+            growth = select(straight, 3 * length, 1.25 * length)
             self.stride.set(select(rough, 0.5 * length, maximum(growth, stride)))
             with when(~rough, skip=False):
                 self.examine(curve, a, b)

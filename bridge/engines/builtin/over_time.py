@@ -7,10 +7,10 @@ import math
 import numpy as np
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.crossings import MOST_HALVINGS
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
-    BOOL,
     F64,
     I32,
     Buffer,
@@ -33,9 +33,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Interpolant, Step
 from bridge.engines.interface import Event
-from bridge.graph import derivatives
-
-MOST_HALVINGS = 4096  # in one step
+from bridge.graph import derivatives, nodes
 
 
 class OverTimeHook(Hook):
@@ -48,9 +46,15 @@ class OverTimeHook(Hook):
         self.lane, real = lane, lane.real
         values = lane.model.outputs["kept"]
         self.size, self.eps = len(values), float(np.finfo(real).eps)
-        self.g = lane.function(
-            "kept", [*values, *derivatives.in_time(values, lane.size)], hoist=False
-        )
+        # How much each value moves as the state is rounded, which is far more than its own size
+        # where it is a small difference, like a drift in energy.
+        u = nodes.variables("u", lane.size)
+        rows = derivatives.jacobian(values, u)
+        sways = [
+            sum((nodes.apply("abs", x * u[j]) for j, x in row.items()), nodes.ZERO) for row in rows
+        ]
+        rates = derivatives.in_time(values, lane.size)
+        self.g = lane.function("kept", [*values, *rates, *sways], hoist=False)
         self.kept = Buffer("kept", real, 3, output=True)
         self.opens, self.closes = argument("window_opens", real), argument("window_closes", real)
         self.tolerance = argument("kept_tolerance", real)
@@ -99,32 +103,38 @@ class OverTimeHook(Hook):
                 4 * self.eps * maximum(abs(first), abs(last)), 0.1 * self.tolerance * abs(step.h)
             )
             halvings = Var("halvings", I32, 0)
-            with loop(lambda: t.ne(last)):
+            with loop(lambda: t.ne(last) & (halvings < MOST_HALVINGS)):
                 stride = maximum(minimum(self.stride, 0.5 * abs(step.h)), finest)
                 onward = t + lane.direction * stride
                 end = select(lane.before(onward + lane.direction * finest, last), onward, last)
                 length = end - t
                 middle, b = self.on(curve, t + 0.5 * length), self.on(curve, end)
-                smooth = self.fits(a, middle, b, length)
-                halve = ~smooth & (stride > finest) & (halvings < MOST_HALVINGS)
+                misfit = self.misfit(a, middle, b, length)
+                smooth = misfit <= 1
+                halve = ~smooth & (stride > finest)
                 halvings.set(halvings + halve.to(I32))
-                self.stride.set(select(halve, 0.5 * abs(length), 1.5 * stride))
+                grown = select(misfit < 0.05, 2 * stride, stride)
+                self.stride.set(select(halve, 0.5 * abs(length), grown))
                 with when(~halve):
                     self.take(t.get(), length, a, middle, b, smooth)
                     t.set(end)
                     a.set(b)
+            lane.code.set(select(t.eq(last), lane.code, ReturnCode.MaxIters))
 
-    def fits(self, a: Local, middle: Local, b: Local, length: Value) -> Value:
-        fits, n = Var("fits", BOOL, True), self.size
+    def misfit(self, a: Local, middle: Local, b: Local, length: Value) -> Value:
+        """How far the cubic through a and b misses the middle, in tolerances."""
+        worst, n = Var("misfit", length.type, 0), self.size
         for k in each(n):
             cubic = 0.5 * (a[k] + b[k]) + 0.125 * length * (a[k + n] - b[k + n])
             slope = 1.5 * (b[k] - a[k]) - 0.25 * length * (a[k + n] + b[k + n])
             miss = abs(middle[k] - cubic) + 0.1 * abs(length * middle[k + n] - slope)
             size = maximum(maximum(abs(a[k]), abs(b[k])), abs(middle[k]))
-            peak = minimum(maximum(abs(self.low[k]), abs(self.high[k])), 1e6 * size)
-            rounding = 16 * self.eps * (peak + abs(self.lane.t * middle[k + n]))
-            fits.set(fits & ((miss <= 2 * self.tolerance * size + rounding) | ~size.finite()))
-        return fits.get()
+            sway = maximum(middle[k + 2 * n] + abs(self.lane.t * middle[k + n]), 0)
+            allowed = 2 * self.tolerance * size + 64 * self.eps * (size + sway)
+            # An infinite slope, as of sqrt at 0, is a misfit. A value that is not finite is none.
+            ratio = select(miss.eq(0), 0, minimum(miss / allowed, 2))
+            worst.set(select(size.finite(), maximum(ratio, worst), worst))
+        return worst.get()
 
     def take(
         self, t: Value, length: Value, a: Local, middle: Local, b: Local, smooth: Value

@@ -1,0 +1,197 @@
+"""The kernel language and its targets: elementary functions, random bits, and the compilers."""
+
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+from reference import lorenz_problem, lorenz_sweep, robertson
+
+from bridge import cuda, de
+from bridge.engines.builtin import language as kl
+from bridge.engines.builtin.lowering import GraphFunction
+from bridge.engines.builtin.queue import Queue
+from bridge.engines.builtin.randomness import philox
+from bridge.engines.builtin.targets import cpu, cuda_source, llvm_compile
+from bridge.engines.builtin.targets.base import Program
+from bridge.engines.builtin.targets.cuda import CUDATarget
+from bridge.graph import nodes
+from bridge.graph.ops import OPS
+
+
+def mapped(device, key, body, rows, width):
+    """Run `body(row)`, which gives a vector, on each row."""
+
+    def write():
+        with kl.kernel("each_row") as function:
+            queue = Queue()
+            given, out = (
+                kl.Buffer("rows", rows.dtype, 2),
+                kl.Buffer("out", rows.dtype, 2, output=True),
+            )
+            going = kl.Var("going", kl.BOOL, True, uniform=True)
+            with kl.loop(going.get):
+                index = queue.claim()
+                going.set(kl.any_lane(index < queue.count))
+                with kl.when(index < queue.count):
+                    out.write(body(given.read(rows.shape[1], index)), index)
+        return function
+
+    out = np.empty((len(rows), width), rows.dtype)
+    real = rows.dtype if rows.dtype.kind == "f" else kl.F32
+    target = cpu.CPUTarget() if device == cuda.CPU() else CUDATarget()
+    target.launch(
+        Program((key, rows.dtype), write, real, 1, 1),
+        len(rows),
+        {"rows": rows, "out": out, "room": 0},
+    )
+    return out
+
+
+def arguments(dtype):
+    info, generator = np.finfo(dtype), np.random.default_rng(0)
+    special = np.array(
+        [0, 1, 2, 0.5, 3, np.pi, np.inf, np.nan, info.max, info.tiny, 88.7, 709.7, 1e22]
+    )
+    special = np.concatenate([special, -special])
+    pairs = np.stack(np.meshgrid(special, special), -1).reshape(-1, 2)
+    signs = generator.choice([-1, 1], (40_000, 2))
+    wide = signs * 2 ** generator.uniform(info.minexp, info.maxexp - 1, signs.shape)
+    middling = signs * 10 ** generator.uniform(-3, [10, 2.5], signs.shape)
+    near_one = 1 + generator.normal(0, 0.3, signs.shape) * [1, 60]
+    quarter_turns = np.column_stack([np.arange(40_000) * np.pi / 2, np.full(40_000, 0.1)])
+    return np.concatenate([pairs, wide, middling, near_one, quarter_turns]).astype(dtype)
+
+
+NUMERIC = [name for name, op in OPS.items() if op.kind == "real" and name != "select"]
+EXACT = {
+    "add",
+    "sub",
+    "mul",
+    "div",
+    "neg",
+    "abs",
+    "sqrt",
+    "floor",
+    "ceil",
+    "trunc",
+    "rint",
+    "fmod",
+    "copysign",
+}
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_operation_means_what_numpy_means(device, dtype):
+    rows, x = arguments(dtype), nodes.variables("x", 2)
+
+    def body(row):
+        out = kl.Local("values", row.type, len(NUMERIC))
+        roots = [nodes.apply(name, *x[: OPS[name].arity]) for name in NUMERIC]
+        GraphFunction("all", row.type, roots)(out, {"x": row})
+        return out
+
+    results = mapped(device, "operations", body, rows, len(NUMERIC))
+    for name, found in zip(NUMERIC, results.T, strict=True):
+        args = rows.T[: OPS[name].arity]
+        with np.errstate(all="ignore"):
+            native = name in EXACT | {"mod", "floordiv"}
+            exact = OPS[name].numpy(*(args if native else args.astype(float))).astype(dtype)
+            ulps = abs(found - exact) / np.spacing(np.minimum(abs(exact), np.finfo(dtype).max / 2))
+        same = (found == exact) | (np.isnan(found) & np.isnan(exact))
+        # A GPU flushes Float32 denormals. Python's own gamma functions are the less exact side.
+        flushed = (abs(exact) < np.finfo(dtype).tiny) & (found == 0) & (device != cuda.CPU())
+        allowed = 0 if name in EXACT | {"mod"} else 3 if device == cuda.CPU() else 6
+        close = np.isclose(found, exact, rtol=1e4 * np.finfo(dtype).eps, atol=1e-6) & (
+            "gamma" in name
+        )
+        wrong = ~(same | flushed | close | (ulps <= allowed))
+        assert not wrong.any(), (name, rows[wrong][:3], found[wrong][:3], exact[wrong][:3])
+
+
+def test_philox_gives_the_published_answers(device):
+    # From the known-answer tests of Random123: counter, key, result.
+    cases = [
+        "0 0 0 0 0 0 6627e8d5 e169c58d bc57ac4c 9b00dbd8",
+        "ffffffff ffffffff ffffffff ffffffff ffffffff ffffffff 408f276d 41c83b0e a20bc7c6 6d5451fd",
+        "243f6a88 85a308d3 13198a2e 03707344 a4093822 299f31d0 d16cfe09 94fdcceb 5001e420 24126ea1",
+    ]
+    words = np.array([[int(x, 16) for x in case.split()] for case in cases], np.uint32).view(
+        np.int32
+    )
+
+    def body(row):
+        return kl.vector_of(
+            *philox([row[k] for k in range(4)], [row[k].to(kl.I64) for k in (4, 5)])
+        )
+
+    assert_array_equal(mapped(device, "philox", body, words[:, :6].copy(), 4), words[:, 6:])
+
+
+def sweep(jit):
+    return de.EnsembleProblem(jit(lorenz_problem()), p=lorenz_sweep(64))
+
+
+def nvrtc(source):
+    """The PTX and the assembler's report, for an H100, with CuPy's options."""
+    api = pytest.importorskip("cuda.bindings.nvrtc")
+
+    def fetch(size, get):
+        text = b" " * size(program)[1]
+        get(program, text)
+        return text.decode()
+
+    program = api.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])[1]
+    options = ["-arch=sm_90", "--ptxas-options=-v", *cuda_source.OPTIONS, "-ftz=true"]
+    (status,) = api.nvrtcCompileProgram(program, len(options), [x.encode() for x in options])
+    log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)
+    assert status == api.nvrtcResult.NVRTC_SUCCESS, log
+    return fetch(api.nvrtcGetPTXSize, api.nvrtcGetPTX), log
+
+
+@pytest.mark.parametrize("jit", [de.jit32, de.jit])
+@pytest.mark.parametrize("options", [{}, {"saveat": 0.01}, {"adaptive": False, "dt": 0.01}])
+def test_lorenz_stays_in_registers(jit, options):
+    ptx, log = nvrtc(de.kernel_source(sweep(jit), de.Tsit5(), target="cuda", **options))
+    assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+    assert int(re.search(r"Used (\d+) registers", log)[1]) <= (96 if jit is de.jit32 else 168)
+    assert (".f64" in ptx) == (jit is de.jit)
+
+
+def wavy(u, p, t):
+    table = np.interp(t, [0, 1, 2], [1, 3, 2])
+    return np.linalg.solve(np.eye(20) + np.outer(u, u), np.sin(u) + table) % 3 + np.arctan2(u, t)
+
+
+EVENT = de.ContinuousCallback(lambda u, t, integrator: u[0] - 0.5, de.terminate_b)
+VARIOUS = {
+    "large": (de.ODEProblem(wavy, np.ones(20), 2), {"alg": de.Vern7()}),
+    "stiff": (
+        de.ODEProblem(robertson, [1, 0, 0], 1, [1, 2, 3]),
+        {"alg": de.Rodas5P(), "keep": de.OverTime()},
+    ),
+    "events": (lorenz_problem(), {"keep": de.AtEvents(EVENT, 5), "tstops": [0.5]}),
+    "noise": (de.SDEProblem(lambda u, p, t: u, lambda u, p, t: u, [1, 2], 1), {}),
+}
+
+
+@pytest.mark.parametrize("name", VARIOUS)
+def test_nvrtc_compiles_every_kind_of_kernel(name):
+    prob, options = VARIOUS[name]
+    assert ".entry solve" in nvrtc(de.kernel_source(de.jit32(prob), target="cuda", **options))[0]
+
+
+@pytest.mark.parametrize(
+    ("machine", "instruction"),
+    [
+        (("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), r"fmla\s+v\d+\.4s"),
+        (("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f"), r"vfmadd\w+ps.*zmm"),
+        (("x86_64-unknown-linux-gnu", "haswell", "+avx"), r"vfmadd\w+ps.*ymm"),
+        (("x86_64-unknown-linux-gnu", "nehalem", ""), r"mulps.*xmm"),
+    ],
+)
+def test_other_processors_get_their_own_vector_code(monkeypatch, machine, instruction):
+    machine = llvm_compile.Machine(*machine)
+    monkeypatch.setattr(llvm_compile, "host", lambda: machine)
+    module, target = machine.optimised(de.kernel_source(sweep(de.jit32), saveat=0.1))
+    assert len(re.findall(instruction, target.emit_assembly(module))) > 100

@@ -1,0 +1,115 @@
+"""A schedule for each trajectory, as in a population of patients."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+from reference import TIGHT, scipy_solution
+
+from bridge import de
+from bridge.engines.builtin.targets import cpu
+
+
+def eliminate(u, p, t):
+    return -p["k"] * u
+
+
+def give(integrator):
+    integrator.u += integrator.p["amounts"][integrator.event_index]
+
+
+DOSING = {"callback": de.PresetTimeCallback(lambda p: p["times"], give), **TIGHT}
+
+
+def patients(count, most=6):
+    generator = np.random.default_rng(0)
+    for _ in range(count):
+        doses = generator.integers(most + 1)
+        yield {
+            "times": generator.integers(0, 25, doses).astype(float).tolist(),
+            "k": generator.uniform(0.1, 0.3),
+            "amounts": generator.uniform(50, 100, doses),
+            "samples": np.sort(generator.uniform(0, 24, generator.integers(1, 4))),
+        }
+
+
+def amount(patient, t, including=np.less):
+    since = np.subtract.outer(t, patient["times"])
+    return (including(0, since) * patient["amounts"] * np.exp(-patient["k"] * since)).sum(axis=-1)
+
+
+BASE = de.ODEProblem(
+    eliminate, 0.0, 24, {"times": [0.0], "k": 0.2, "amounts": [1.0], "samples": [1.0]}
+)
+
+
+@pytest.mark.parametrize("form", ["DataFrame", "list", "prob_func"])
+def test_each_patient_has_their_own_doses_and_samples(device, form):
+    people = list(patients(60))
+    ensemble = {
+        "DataFrame": de.EnsembleProblem(BASE, p=pd.DataFrame(people, index=range(99, 39, -1))),
+        "list": de.EnsembleProblem(BASE, p=people),
+        "prob_func": de.EnsembleProblem(BASE, lambda prob, i, _: de.remake(prob, p=people[i - 1])),
+    }[form]
+    sol = de.solve(ensemble, saveat=lambda p: p["samples"], trajectories=60, **DOSING)
+    assert sol.lengths.tolist() == [len(x["samples"]) for x in people]
+    for one, patient in zip(sol, people, strict=True):
+        assert_allclose(one.t, patient["samples"])
+        assert_allclose(one.u, amount(patient, one.t), rtol=1e-7)
+        assert_allclose(one.final, amount(patient, 24, np.less_equal), rtol=1e-7)
+        assert one.p["times"] == patient["times"]
+    assert_allclose(sol[7](12.5), amount(people[7], 12.5), rtol=1e-7)
+
+
+def test_lengths_that_are_only_indexed_share_kernels():
+    before = cpu._compiled.cache_info().misses
+    people = list(patients(400, most=25))
+    sol = de.solve(
+        de.EnsembleProblem(BASE, p=people), save_everystep=True, batch_size=150, **DOSING
+    )
+    assert_allclose(
+        [one.u[-1] for one in sol], [amount(x, 24, np.less_equal) for x in people], rtol=1e-7
+    )
+    assert cpu._compiled.cache_info().misses - before <= 6
+
+
+@dataclass
+class Subject:
+    days: np.ndarray
+    weights: np.ndarray
+
+
+def test_len_sums_and_tables_see_only_a_members_own_entries():
+    def f(u, p, t):
+        return [np.interp(t, p.days, p.weights), len(p.days) + p.weights.mean() + p.days[-1]]
+
+    subjects = [Subject(np.linspace(0, n, n), 70 + np.arange(n) ** 2) for n in (2, 5, 3, 5)]
+    sol = de.solve(
+        de.EnsembleProblem(de.ODEProblem(f, [0, 0], 6, subjects[2]), p=subjects), **TIGHT
+    )
+    for final, subject in zip(sol.final, subjects, strict=True):
+        assert_allclose(final, scipy_solution(f, [0, 0], (0, 6), subject, 6), rtol=1e-8)
+
+
+def test_tstops_as_a_function_of_p():
+    prob = de.ODEProblem(lambda u, p, t: -u, 1.0, 1, 0.5)
+    sol = de.solve(
+        de.EnsembleProblem(prob, p=[0.21, 0.77]), tstops=lambda p: [p], save_everystep=True
+    )
+    assert 0.21 in sol[0].t and 0.77 in sol[1].t and 0.21 not in sol[1].t
+
+
+def test_a_patient_with_fewer_amounts_than_times():
+    short, none = ({**BASE.p, "times": [1, 2], "amounts": amounts} for amounts in ([5], []))
+    with pytest.warns(de.SolveWarning, match=r"sol\[1\]"):
+        de.solve(de.EnsembleProblem(BASE, p=[{**BASE.p, "amounts": [1, 2, 3]}, short]), **DOSING)
+    with pytest.raises(de.BridgeError, match=r"sol\[1\]"):
+        de.solve(de.EnsembleProblem(BASE, p=[BASE.p, none]), **DOSING)
+
+
+def test_a_sample_outside_its_span_names_the_patient():
+    late = {**BASE.p, "samples": [3, 30]}
+    with pytest.raises(de.BridgeError, match=r"sol\[1\].*got 30"):
+        de.solve(de.EnsembleProblem(BASE, p=[BASE.p, late]), saveat=lambda p: p["samples"])
