@@ -75,19 +75,16 @@ def _held(roots: Sequence[Node], order: list[Node], finder: _Finder) -> list[Nod
     for node in order:
         if node is T or node not in finder.timed:
             continue
-        at_hold[node] = nodes.rebuild(node, [at_hold.get(arg, arg) for arg in node.args])
+        held_args = [at_hold.get(arg, arg) for arg in node.args]
+        at_hold[node] = nodes.rebuild(node, held_args)
+        # A line meets a level for an instant only, even if `hold` happens to be that instant.
         if node.op in ("eq", "ne") and node in finder.switches:
-            at_hold[node] = _switch(node, [], at_hold[node], [], finder.switches[node])
+            flat = apply(node.op, finder.switches[node], 0)
+            at_hold[node] = apply("and" if node.op == "eq" else "or", at_hold[node], flat)
         for version in (nudged, result):
             args = [version.get(arg, arg) for arg in node.args]
             if node in finder.switches:
-                version[node] = _switch(
-                    node,
-                    args,
-                    at_hold[node],
-                    [at_hold.get(x, x) for x in node.args],
-                    finder.switches[node],
-                )
+                version[node] = _switch(node, args, at_hold[node], held_args)
             elif version is result and _is_singular(node, finder):
                 version[node] = nudged[node]
             else:
@@ -100,7 +97,7 @@ def _is_singular(node: Node, finder: _Finder) -> bool:
     return node.op in _SINGULAR and culprit in finder.timed and culprit not in finder.unsteady
 
 
-def _switch(node: Node, args: list[Node], held: Node, held_args: list[Node], slope: Node) -> Node:
+def _switch(node: Node, args: list[Node], held: Node, held_args: list[Node]) -> Node:
     """A switch's value, from its arguments now and at `hold`."""
     match node.op:
         case "abs":
@@ -111,11 +108,6 @@ def _switch(node: Node, args: list[Node], held: Node, held_args: list[Node], slo
             return args[0] - args[1] * apply("floordiv", *held_args)
         case "fmod":
             return args[0] - args[1] * apply("trunc", held_args[0] / held_args[1])
-        # A line meets a level for an instant only, even if `hold` happens to be that instant.
-        case "eq":
-            return apply("and", held, apply("eq", slope, 0))
-        case "ne":
-            return apply("or", held, apply("ne", slope, 0))
     return held
 
 
@@ -196,12 +188,12 @@ class _Finder:
                     self.switches[node] = slope
                 meet = apply("and", apply("eq", slope, 0), apply("eq", a.offset, b.offset))
                 return Line(ZERO, meet if node.op == "eq" else apply("not", meet))
-        line = self._switch(node, a, b)
+        line = self._jump(node, a, b)
         if line is not None:
             self.switches[node] = a.slope
         return line
 
-    def _switch(self, node: Node, a: Line, b: Line) -> Line | None:
+    def _jump(self, node: Node, a: Line, b: Line) -> Line | None:
         match node.op:
             case "lt" | "le":
                 return Line(ZERO, self._is_below(node.op, a, b))

@@ -108,7 +108,7 @@ def flat(value):
     return [part * 1.0 for x in entries for part in (x.real, x.imag)]
 
 
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::PendingDeprecationWarning")
 @pytest.mark.parametrize("expression", EXPRESSIONS.strip().splitlines())
 def test_a_traced_function_means_what_the_real_one_does(expression):
     source = f"lambda u, x, y, z, m, c: ({expression})"

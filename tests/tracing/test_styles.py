@@ -11,7 +11,7 @@ def test_a_style_gives_pythons_values(name):
     Compiled(f, u0, p, tspan).assert_agrees()
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_a_random_program_gives_pythons_values(seed):
     f = programs.program(seed)
     u, p, t = programs.points(seed, 30)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from types import MethodDescriptorType, WrapperDescriptorType
 from typing import Any
 
@@ -25,11 +26,12 @@ from bridge.tracing.library import (  # noqa: F401 (these register their functio
     tables,
     ufuncs,
 )
-from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, identify, public_name
+from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, UFUNCS, identify, public_name
 from bridge.tracing.machine import calls
 from bridge.tracing.machine.memory import owner_of
-from bridge.tracing.values.arrays import Masked, as_array, concrete, is_traced, wrapped
+from bridge.tracing.values.arrays import Masked, as_array, concrete, is_traced, number, wrapped
 from bridge.tracing.values.matrix import Matrix
+from bridge.tracing.values.scalars import Real
 from bridge.tracing.values.sparse import Sparse, is_sparse
 
 _WRITE_TO_FIRST = {
@@ -45,6 +47,10 @@ _NO_ARRAY = np.empty(0)
 
 
 def call_library(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+    # The commonest call by far, in loops over states.
+    is_unary = type(function) is np.ufunc and len(args) == function.nin == 1 and not keywords
+    if is_unary and type(args[0]) is Real and function.__name__ in UFUNCS:
+        return UFUNCS[function.__name__](number(args[0]))
     if isinstance(function, MethodDescriptorType | WrapperDescriptorType) and args:
         if function is object.__setattr__:
             return python.set_plainly(*args)
@@ -141,9 +147,9 @@ def _with_traced(
         return getattr(Sparse.of(owner), function.__name__)(*others)
     for name in names:
         if name in FUNCTIONS:
-            selves = () if owner is None else (owner,)
-            return _attempt(FUNCTIONS[name], selves, function, names[0], args, keywords)
-    return _attempt(function, (), function, names[0], args, keywords)
+            form = FUNCTIONS[name] if owner is None else partial(FUNCTIONS[name], owner)
+            return _attempt(form, True, function, names[0], args, keywords)
+    return _attempt(function, False, function, names[0], args, keywords)
 
 
 def apply_function(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
@@ -155,24 +161,27 @@ def apply_function(function: Any, args: Sequence[Any], keywords: Mapping[str, An
         return _NO_ARRAY.__array_function__(function, (np.ndarray,), args, keywords)
 
     name = public_name(function)
-    return _attempt(FUNCTIONS.get(name, default), (), function, name, args, keywords)
+    return _attempt(FUNCTIONS.get(name, default), name in FUNCTIONS, function, name, args, keywords)
 
 
 def _attempt(
     traced_form: Callable[..., Any],
-    selves: tuple[Any, ...],
+    ours: bool,
     function: Any,
     name: str,
     args: Sequence[Any],
     keywords: Mapping[str, Any],
 ) -> Any:
-    """The traced form; failing that, the function itself, if its arguments can be frozen."""
-    ours = traced_form in FUNCTIONS.values()
+    """The traced form; failing that, the function itself, if its arguments can be frozen.
+
+    A form that is not `ours` is the library's own code, run on traced values in the hope that it
+    only does arithmetic on them.
+    """
     try:
         if ours and "out" in keywords:
             rest = {key: x for key, x in keywords.items() if key != "out"}
-            return ufuncs.store(traced_form(*selves, *args, **rest), keywords["out"])
-        return wrapped(traced_form(*selves, *args, **keywords))
+            return ufuncs.store(traced_form(*args, **rest), keywords["out"])
+        return wrapped(traced_form(*args, **keywords))
     except Untraceable as refusal:
         if ours or name.startswith(("builtins.", "bridge.")) or refusal.place:
             raise

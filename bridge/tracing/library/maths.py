@@ -12,6 +12,7 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.tracing.context import session, traced_shape
 from bridge.tracing.library.registry import FUNCTIONS, replaces
+from bridge.tracing.library.ufuncs import UFUNCS
 from bridge.tracing.machine import operations
 from bridge.tracing.values.arrays import Masked, as_array
 from bridge.tracing.values.scalars import Complex, Real, Scalar, call, lift, parts, truth
@@ -42,7 +43,7 @@ replaces("builtins", "str repr")(lambda x: format(x, "") if isinstance(x, Scalar
 
 def _math(function: Callable[..., Any]) -> Callable[..., Any]:
     def traced(*args: Any) -> Any:
-        given = [_real(x) for x in args]
+        given = [Real(_real(x).node) for x in args]
         result = function(*given)
         if result.type is float and session().catching():
             # Where `math` would raise, an `except` clause is waiting for it.
@@ -81,7 +82,7 @@ for _name in [
     "cosh",
     "tanh",
 ]:
-    replaces("math", _name)(_math(getattr(np, _name)))
+    replaces("math", _name)(_math(UFUNCS[getattr(np, _name).__name__]))
 for _name in [
     "asin",
     "acos",
@@ -95,9 +96,9 @@ for _name in [
     "fmod",
     "copysign",
 ]:
-    replaces("math", _name)(_math(getattr(np, _name)))
+    replaces("math", _name)(_math(UFUNCS[getattr(np, _name).__name__]))
 for _name in ["degrees", "radians", "isnan", "isinf", "isfinite", "fmax", "fmin"]:
-    replaces("math", _name)(_math(getattr(np, _name)))
+    replaces("math", _name)(_math(UFUNCS[getattr(np, _name).__name__]))
 for _name in ["erf", "erfc", "gamma", "lgamma"]:
     replaces("math", _name)(_math(partial(call, _name)))
 for _name in ["floor", "ceil", "trunc"]:

@@ -178,6 +178,8 @@ class Frame:
             depth = self.worlds.current.depth
             shallowest = self.loop_depths[head] = min(depth, self.loop_depths.get(head, depth))
             if depth - shallowest > MOST_TRACED_ROUNDS:
+                # The `while` line is the loop's head or its closing jump, depending on the version.
+                self.instruction = min(self.instruction, self.listing[head], key=lambda x: x.line)
                 raise Untraceable(
                     "the number of rounds of this `while` loop depends on the state or the time",
                     "Give it a bound: `for _ in range(20):`, with `if done: break` inside.",

@@ -91,7 +91,6 @@ _consumes("STORE_ATTR", 2, lambda f, name, value, x: operations.set_attribute(x,
 _consumes("DELETE_ATTR", 1, lambda f, name, x: operations.set_attribute(x, name, UNBOUND))
 _consumes("STORE_GLOBAL", 1, lambda f, name, x: Global(f.function.__globals__, name).assign(x))
 _consumes("DELETE_GLOBAL", 0, lambda f, name: Global(f.function.__globals__, name).assign(UNBOUND))
-_grows("LIST_APPEND", 1, "append")
 _grows("LIST_EXTEND", 1, "extend")
 _grows("SET_ADD", 1, "add")
 _grows("SET_UPDATE", 1, "update")
@@ -104,6 +103,17 @@ _grows("DICT_MERGE", 1, "update")
 def binary(frame: Frame, path: Path, name: str) -> None:
     right = path.stack.pop()
     path.stack[-1] = operations.binary(name, path.stack[-1], right)
+
+
+def _append(frame: Frame, entries: list[Any], value: Any) -> None:
+    frame.session.memory.before_write(entries)
+    entries.append(value)
+
+
+@step
+def list_append(frame: Frame, path: Path, depth: int) -> None:
+    value = path.stack.pop()
+    _append(frame, path.stack[-depth], value)
 
 
 @step
@@ -338,7 +348,7 @@ def return_value(frame: Frame, path: Path, _: Any) -> bool:
 
 @step
 def yield_value(frame: Frame, path: Path, _: Any) -> None:
-    calls.call(frame.yielded.append, path.stack[-1:], {})
+    _append(frame, frame.yielded, path.stack[-1])
     path.stack[-1] = None
 
 
@@ -348,7 +358,7 @@ def send(frame: Frame, path: Path, layout: tuple[int, bool]) -> None:
     depth, popped_later = layout
     cursor = Cursor.over(path.stack[-depth - 1])
     while (entry := cursor.advance())[0] is not NULL:
-        calls.call(frame.yielded.append, entry[:1], {})
+        _append(frame, frame.yielded, entry[0])
         if type(entry[0]) is Maybe:
             frame.session.memory.mark_ragged(frame.yielded)
         cursor = entry[1]

@@ -28,6 +28,8 @@ from bridge.tracing.values.scalars import NUMBERS, Real, Scalar, lift, truth
 
 
 def get_item(container: Any, index: Any) -> Any:
+    if type(index) is int and type(container) in (Array, np.ndarray, tuple):
+        return session().memory.resolve(container)[index]
     if method := calls.own_method(container, "__getitem__"):
         return calls.call(method, [container, index], {})
     memory = session().memory

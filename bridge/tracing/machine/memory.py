@@ -53,7 +53,7 @@ class Memory:
         if type(value) in _INERT:
             return value
         if isinstance(value, np.ndarray):
-            if self._shadows and id(owner_of(value)) in self._shadows:
+            if self._shadows and type(value) is not Array and id(owner_of(value)) in self._shadows:
                 value = self._shadow_view(value)
             elif type(value) is np.ndarray and value.dtype == object:
                 value = value.view(Array)
