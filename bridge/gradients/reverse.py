@@ -25,6 +25,8 @@ from bridge.graph.model import Model
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
 CPU_TAPE, GPU_TAPE = 2**15, 2**10
 FEWEST_TAPED, MOST_TAPED = 4, 1024
+# The probe's part from p starts at 0, and its part from u0 must not drown that.
+START_SHARE = 1 / 16
 INT32_MAX = 2**31 - 1
 
 
@@ -87,7 +89,7 @@ class Reverse:
         if options.adaptive:
             sizes = np.fmax.reduce(abs(distinct(batch.p)[:, self.parameters]))
             data[self.direction] = self.mixture[n:] * np.where(sizes > 0, sizes, 1)
-            probe = self.mixture[:n] * _sizes(u0, abstol, reltol)
+            probe = START_SHARE * self.mixture[:n] * _sizes(u0, abstol, reltol)
             u0 = np.concatenate([u0, probe], axis=1, dtype=real)
             abstol = spread(np.concatenate([distinct(abstol)] * 2, axis=1), count)
             reltol = np.concatenate([reltol, reltol])

@@ -108,6 +108,8 @@ def _check_differentiable(plan: Plan) -> None:
 
 
 def _structured(structure: Structure, rows: Array) -> Any:
+    if rows.ndim > 1 and structure.flat and getattr(structure.root, "cls", None) in (list, tuple):
+        return rows  # a row per trajectory, as the ensemble's own p has
     # Not `unflatten`, which would turn a whole number back into an integer or a bool.
     return structure.root.build(lambda leaf: leaf.view(rows)[()])
 

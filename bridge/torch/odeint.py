@@ -1,0 +1,204 @@
+"""`odeint` and `odeint_adjoint`, as autograd functions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.autograd.function import once_differentiable
+
+from bridge.engines.interface import Array
+from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.graph.evaluate import evaluate
+from bridge.torch import solver
+from bridge.torch.program import Program, as_array, flat, program_of, slots_wanted
+from bridge.torch.solver import Settings
+
+
+def odeint(
+    func: Callable[..., Any],
+    y0: Any,
+    t: torch.Tensor,
+    *,
+    rtol: float = 1e-7,
+    atol: float = 1e-9,
+    method: str | None = None,
+    options: dict[str, Any] | None = None,
+    event_fn: None = None,
+) -> Any:
+    """Solve dy/dt = func(t, y), as torchdiffeq's function of this name does.
+
+    Parameters
+    ----------
+    func
+        A `torch.nn.Module` or any function of tensors.
+    y0
+        A tensor, or a tuple of them. Rows that do not affect each other run as an ensemble.
+    t
+        The times to return, strictly increasing or decreasing. `y0` is the state at the first.
+
+    Returns
+    -------
+    (time, *y0.shape), with the dtype and the device of `y0`. `backward()` reaches `y0`, `t` and
+    every tensor that `func` reads.
+    """
+    settings = Settings.of(method, rtol, atol, options)
+    return _solve(func, y0, t, event_fn, settings, settings, None)
+
+
+def odeint_adjoint(
+    func: Callable[..., Any],
+    y0: Any,
+    t: torch.Tensor,
+    *,
+    rtol: float = 1e-7,
+    atol: float = 1e-9,
+    method: str | None = None,
+    options: dict[str, Any] | None = None,
+    event_fn: None = None,
+    adjoint_rtol: float | None = None,
+    adjoint_atol: float | None = None,
+    adjoint_method: str | None = None,
+    adjoint_options: dict[str, Any] | None = None,
+    adjoint_params: Iterable[torch.Tensor] | None = None,
+) -> Any:
+    """`odeint`, with settings of its own for the backward pass. Both have bounded memory."""
+    if adjoint_options is None:
+        adjoint_options = options if adjoint_method in (None, method) else {}
+    backward = Settings.of(
+        adjoint_method or method,
+        rtol if adjoint_rtol is None else adjoint_rtol,
+        atol if adjoint_atol is None else adjoint_atol,
+        # The norm says which parts of the adjoint are under error control, and here none are.
+        {key: value for key, value in (adjoint_options or {}).items() if key != "norm"},
+    )
+    chosen = None if adjoint_params is None else {id(x) for x in adjoint_params}
+    return _solve(func, y0, t, event_fn, Settings.of(method, rtol, atol, options), backward, chosen)
+
+
+@dataclass(frozen=True)
+class _Call:
+    program: Program
+    times: Array
+    forward: Settings
+    backward: Settings
+
+
+def _solve(
+    func: Callable[..., Any],
+    y0: Any,
+    t: Any,
+    event_fn: Any,
+    forward: Settings,
+    backward: Settings,
+    chosen: set[int] | None,
+) -> Any:
+    if event_fn is not None:
+        raise BridgeTypeError("event_fn is not supported. For events, use de.value_and_grad.")
+    if not callable(func):
+        raise BridgeTypeError(f"func must be a function of (t, y); got {describe(func)}.")
+    for part in y0 if isinstance(y0, tuple) and y0 else [y0]:
+        if not isinstance(part, torch.Tensor) or not part.is_floating_point() or not part.numel():
+            came = f"{part.dtype} {tuple(part.shape)}" if torch.is_tensor(part) else describe(part)
+            raise BridgeTypeError(
+                f"y0 must be a real floating-point tensor with entries, or a tuple of them; got {came}."
+            )
+    if isinstance(y0, tuple):
+        parts = _Parts(y0)
+        joined = _solve(parts.wrapped(func), parts.joined(y0), t, None, forward, backward, chosen)
+        return parts.split(joined)
+    times = _times(t)
+    program, inputs = program_of(func, (times[0], times[-1]), y0)
+    if chosen is not None:
+        inputs = [x if id(x) in chosen or not x.is_leaf else x.detach() for x in inputs]
+    return _Solve.apply(_Call(program, times, forward, backward), y0, t, *inputs)
+
+
+def _times(t: Any) -> Array:
+    if not isinstance(t, torch.Tensor) or t.ndim != 1 or not t.is_floating_point() or not len(t):
+        raise BridgeTypeError(f"t must be a vector of floating-point times; got {describe(t)}.")
+    times = as_array(t).astype(np.float64)
+    gaps = times[1:] - times[:-1]
+    if not (np.isfinite(times).all() and ((gaps > 0).all() or (gaps < 0).all())):
+        raise BridgeValueError(
+            f"t must be finite, and strictly increasing or decreasing; got {describe(times.tolist())}."
+        )
+    return times
+
+
+class _Parts:
+    """A tuple of tensors as one, which keeps their rows if they all have as many."""
+
+    def __init__(self, like: Sequence[torch.Tensor]) -> None:
+        self.shapes = [x.shape for x in like]
+        self.rows = len(like[0]) if like[0].ndim and len({x[:1] for x in self.shapes}) == 1 else 0
+        self.sizes = [x.numel() // (self.rows or 1) for x in like]
+
+    def joined(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        pairs = zip(parts, self.sizes, strict=True)
+        return torch.cat([x.reshape(-1, size) for x, size in pairs], dim=1)
+
+    def split(self, whole: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        leading = whole.shape[: -1 if self.rows else -2]
+        pairs = zip(whole.split(self.sizes, dim=-1), self.shapes, strict=True)
+        return tuple(x.reshape((*leading, *shape[bool(self.rows) :])) for x, shape in pairs)
+
+    def wrapped(self, func: Callable[..., Any]) -> Callable[..., torch.Tensor]:
+        def call(t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+            parts = func(t, self.split(y))
+            if not isinstance(parts, tuple | list) or len(parts) != len(self.shapes):
+                raise BridgeTypeError(
+                    f"func must return {len(self.shapes)} tensors, like y0; got {describe(parts)}."
+                )
+            return self.joined(parts)
+
+        return call
+
+
+def _like(array: Array, tensor: Any) -> torch.Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array)).to(tensor.device, tensor.dtype)
+
+
+class _Solve(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: _Call, y0: torch.Tensor, t: torch.Tensor, *inputs: Any) -> Any:
+        program, times = call.program, call.times
+        u0, p = flat([y0]).reshape(program.rows, -1), flat(inputs)
+        ctx.request, ctx.batch = (
+            call.forward.request(program, times),
+            call.forward.batch(u0, p, times),
+        )
+        saved = solver.solve(ctx.request, ctx.batch)
+        # The batch holds copies, so these may change before the backward pass.
+        ctx.call, ctx.like = call, (y0, t, *inputs)
+        ctx.saved = saved.copy() if t.requires_grad else None
+        return _like(saved.swapaxes(0, 1).reshape(len(times), *y0.shape), y0)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, given: torch.Tensor) -> Any:
+        call, request, batch, (y0, t, *inputs) = ctx.call, ctx.request, ctx.batch, ctx.like
+        program, times, wanted = call.program, call.times, ctx.needs_input_grad[3:]
+        if call.backward is not call.forward:
+            request = call.backward.request(program, times)
+            batch = call.backward.batch(batch.u0, batch.p[0], times)
+        weights = flat([given]).reshape(len(times), program.rows, -1).swapaxes(0, 1)
+        by_u0, by_p = solver.pull(
+            program, request, batch, weights, wanted, lambda: slots_wanted(inputs, wanted)
+        )
+        by_t = None
+        if ctx.needs_input_grad[2]:
+            # A later output moves along the solution. A later start delays all of the solution.
+            point = {"t": times[:, None], "u": ctx.saved, "p": batch.p[0]}
+            moved = np.concatenate([weights[:, :1] - by_u0[:, None], weights[:, 1:]], axis=1)
+            by_t = _like((evaluate(program.rhs, point) * moved).sum(axis=(0, 2)), t)
+        gradients, start = [], 0
+        for tensor, needed in zip(inputs, wanted, strict=True):
+            own = by_p[start : start + tensor.numel()]
+            gradients.append(_like(own, tensor).view(tensor.shape) if needed else None)
+            start += len(own)
+        by_y0 = _like(by_u0, y0).view(y0.shape) if ctx.needs_input_grad[1] else None
+        return None, by_y0, by_t, *gradients

@@ -1,0 +1,209 @@
+"""A torch function as a Model: split into rows where it can be, checked, and cached."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from bridge.engines.interface import Array
+from bridge.errors import TraceError
+from bridge.graph import adjoints, jumps, nodes
+from bridge.graph.evaluate import evaluate
+from bridge.graph.model import Model
+from bridge.graph.nodes import Node
+from bridge.graph.switches import hold_switches
+from bridge.torch.record import Recording, record
+from bridge.torch.replay import replay
+
+MOST_CACHED = 64
+# A larger batch is traced on a few of its rows, and the result is then checked on all.
+MOST_ROWS_TRACED, ROWS_SAMPLED = 64, 7
+
+
+@dataclass
+class Program:
+    """`model` advances one of `rows` equal parts of y. Its p is the outside tensors, joined."""
+
+    model: Model
+    rows: int
+    rhs: list[Node]  # before switches are held and constants lifted
+    checked: set[tuple[bool, ...]] = field(default_factory=set)  # by which inputs need gradients
+    derived: dict[Any, Any] = field(default_factory=dict)  # what the solver has made of it
+
+
+_programs: dict[Any, Program] = {}
+_LOCK = threading.Lock()
+
+
+def flat(tensors: Sequence[torch.Tensor]) -> Array:
+    """Side by side, in Float64 and in memory of its own."""
+    return np.concatenate([np.empty(0), *map(as_array, tensors)], axis=None)
+
+
+def as_array(tensor: torch.Tensor) -> Array:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def program_of(
+    func: Callable[..., Any], span: tuple[float, float], y0: torch.Tensor
+) -> tuple[Program, list[torch.Tensor]]:
+    """The function as it is now, and the tensors that it reads."""
+    differentiated = torch.is_grad_enabled()
+    with torch.no_grad():
+        t, y = torch.scalar_tensor(span[0], dtype=y0.dtype), y0.cpu()
+        recording = record(func, t, y)
+        key = y.shape, recording.paths
+        program = _programs.get(key)
+        if program is None:
+            program = _built(func, recording, span, y)
+            with _LOCK:
+                if len(_programs) >= MOST_CACHED:
+                    del _programs[next(iter(_programs))]
+                _programs[key] = program
+    wanted = (y0.requires_grad, *(x.requires_grad for x in recording.inputs))
+    if differentiated and any(wanted) and wanted not in program.checked:
+        _check_gradient(func, program, span, y0)
+        program.checked.add(wanted)
+    return program, recording.inputs
+
+
+def _built(
+    func: Callable[..., Any], recording: Recording, span: tuple[float, float], y: torch.Tensor
+) -> Program:
+    t, rows = torch.scalar_tensor(span[0], dtype=y.dtype), len(y) if y.ndim else 1
+    size = sum(x.numel() for x in recording.inputs)
+
+    def checked(rhs: list[Node] | None, rows: int) -> Program | None:
+        if rhs is None or not _agrees(func, rhs, rows, span, y):
+            return None
+        held, next_stop = hold_switches(rhs)
+        outputs = {"rhs": held} | ({"next_stop": [next_stop]} if next_stop else {})
+        return Program(Model.build(len(rhs), size, outputs), rows, rhs)
+
+    program = None
+    if rows > MOST_ROWS_TRACED:
+        program = checked(_sampled_row(func, recording, t, y[:ROWS_SAMPLED]), rows)
+    if program is None:
+        whole = replay(recording, y.shape)
+        program = checked(_one_row(whole, rows), rows) or checked(whole, 1)
+    if program is None:
+        raise TraceError(
+            "func cannot be compiled: its translation gives other values than it does itself. Its "
+            "result must depend only on t, y and tensors, and not on earlier calls or on chance."
+        )
+    return program
+
+
+def _sampled_row(
+    func: Callable[..., Any], whole: Recording, t: torch.Tensor, y: torch.Tensor
+) -> list[Node] | None:
+    def outline(recording: Recording) -> list[Any]:
+        operations = [step[0] for path in recording.paths for step in path.steps]
+        return [*operations, *(x.shape for x in recording.inputs)]
+
+    try:
+        part = record(func, t, y)
+    except Exception:  # It needs the whole batch.
+        return None
+    return _one_row(replay(part, y.shape), len(y)) if outline(part) == outline(whole) else None
+
+
+def _one_row(rhs: list[Node], rows: int) -> list[Node] | None:
+    """The first row's function, if every row has the same one of its own entries alone."""
+    n, u = len(rhs) // rows, nodes.variables("u", len(rhs))
+    first = rhs[:n]
+    if max(adjoints.slots_read(first, "u"), default=0) >= n:
+        return None
+    for start in range(n, len(rhs), n):
+        if jumps.replaced(first, dict(zip(u[:n], u[start:], strict=False))) != rhs[start:][:n]:
+            return None
+    return first
+
+
+def _elsewhere(span: tuple[float, float], y: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """A time and a state that differ from the recorded ones in every entry."""
+    shares = torch.from_numpy(np.random.default_rng(0).uniform(0.02, 0.2, tuple(y.shape))).to(y)
+    moved = y.detach() * (1 - shares) + shares * (y == 0) / 4
+    time = span[0] + 0.37 * (span[1] - span[0])
+    return torch.scalar_tensor(time, dtype=y.dtype, device=y.device), moved
+
+
+def _at(roots: Sequence[Node], rows: int, t: torch.Tensor, y: torch.Tensor, **more: Array) -> Array:
+    return evaluate(roots, {"t": float(t), "u": flat([y]).reshape(rows, -1), **more})
+
+
+def _close(got: Array, expected: Array, dtype: torch.dtype) -> bool:
+    finite = np.isfinite(expected)
+    allowed = 10 * math.sqrt(torch.finfo(dtype).eps) * abs(expected[finite]).max(initial=0)
+    return bool((abs(got[finite] - expected[finite]) <= allowed).all())
+
+
+class _NoEscape(TorchFunctionMode):
+    """Values that leave torch this way do so unseen by a recording."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in ("numpy", "tolist", "__array__") and args[0].is_floating_point():
+            raise TraceError(
+                f"func cannot be compiled: it takes values out of torch, with {name}(). "
+                "Use torch's own functions."
+            )
+        return func(*args, **(kwargs or {}))
+
+
+def _agrees(
+    func: Callable[..., Any], rhs: list[Node], rows: int, span: tuple[float, float], y: torch.Tensor
+) -> bool:
+    def guarded(t: torch.Tensor, y: torch.Tensor) -> Any:
+        with _NoEscape():
+            return func(t, y)
+
+    t, y = _elsewhere(span, y)
+    again = record(guarded, t, y)
+    got = _at(rhs, rows, t, y, p=flat(again.inputs)).ravel()
+    return _close(got, np.broadcast_to(flat([again.value]), got.shape), y.dtype)
+
+
+def _check_gradient(
+    func: Callable[..., Any], program: Program, span: tuple[float, float], y0: torch.Tensor
+) -> None:
+    """Against autograd, which heeds detach(), no_grad() and custom backward functions."""
+    t, y = _elsewhere(span, y0)
+    with torch.no_grad():
+        inputs = record(func, t.cpu(), y.cpu()).inputs
+    if any(x.device != y.device for x in inputs if x.ndim):
+        return  # Torch itself cannot run a function whose tensors are on several devices.
+    weights = np.random.default_rng(1).uniform(0.5, 1, y.numel())
+    wanted = [y.requires_grad_(), *(x for x in inputs if x.requires_grad)]
+    total = (func(t, y.clone()).reshape(-1) * torch.from_numpy(weights).to(y)).sum()
+    found = [torch.zeros_like(x) for x in wanted]
+    if total.requires_grad:
+        found = list(torch.autograd.grad(total, wanted, retain_graph=True, materialize_grads=True))
+    n, rows = len(program.rhs), program.rows
+    p = [
+        nodes.variable("p", slot)
+        for slot in slots_wanted(inputs, [x.requires_grad for x in inputs])
+    ]
+    u, symbols = nodes.variables("u", n), nodes.variables("weight", n)
+    roots = adjoints.gradient(program.rhs, symbols, [*u, *p])
+    got = _at(roots, rows, t, y, p=flat(inputs), weight=weights.reshape(rows, n))
+    pairs = [(got[:, :n].ravel(), flat(found[:1]))]
+    # Autograd adds to a tensor's gradient what reaches it through another that was made from it.
+    if all(x.is_leaf for x in inputs):
+        pairs.append((got[:, n:].sum(axis=0), flat(found[1:])))
+    if not all(_close(*pair, y.dtype) for pair in pairs):
+        raise TraceError(
+            "func cannot be differentiated: autograd gives it other derivatives than its formula "
+            "has. Remove detach(), no_grad() and custom backward functions from it."
+        )
+
+
+def slots_wanted(inputs: Sequence[torch.Tensor], wanted: Sequence[bool]) -> list[int]:
+    return np.flatnonzero(np.repeat(np.array(wanted, bool), [x.numel() for x in inputs])).tolist()

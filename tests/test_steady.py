@@ -1,0 +1,119 @@
+import numpy as np
+import pytest
+from scipy.optimize import brentq
+
+from bridge import de
+
+METHODS = [None, de.Tsit5(), de.Rodas5P()]
+
+
+def settle(f, u0, p=None, method=None, **keywords):
+    return de.solve(de.SteadyStateProblem(f, u0, p), de.DynamicSS(method), **keywords)
+
+
+def logistic(u, p, t):
+    return p[0] * u * (1 - u / p[1])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_finds_the_stable_equilibrium(method):
+    sol = settle(logistic, 1e-9, [2.0, 5.0], method)
+    assert sol.retcode == de.ReturnCode.Success
+    assert sol.u == pytest.approx(5, rel=1e-6)
+
+
+def test_ensemble(device):
+    p = np.column_stack([np.logspace(-6, 3, 40), np.linspace(1, 9, 40)])
+    ensemble = de.EnsembleProblem(de.SteadyStateProblem(logistic, [0.1], p[0]), p=p)
+    sol = de.solve(ensemble, de.DynamicSS(de.Tsit5()))
+    assert sol.success.all()
+    np.testing.assert_allclose(sol.final[:, 0], p[:, 1], rtol=1e-6)
+    np.testing.assert_array_equal(sol[7].u, sol.final[7])
+
+
+def test_prob_func_and_float32():
+    prob = de.jit32(de.SteadyStateProblem(logistic, [0.1], [1.0, 1.0]))
+    ensemble = de.EnsembleProblem(prob, lambda prob, i, repeat: de.remake(prob, p=[1.0, i]))
+    sol = de.solve(ensemble, de.DynamicSS(de.Tsit5()), trajectories=5)
+    assert sol.final.dtype == np.float32
+    np.testing.assert_allclose(sol.final[:, 0], [1, 2, 3, 4, 5], rtol=1e-4)
+
+
+def test_structured_states():
+    def parts(u, p, t):
+        return de.ArrayPartition(p - u.x[0], u.x[0].sum() - u.x[1])
+
+    sol = settle(parts, de.ArrayPartition([0.0, 0.0], [0.0]), np.array([1.0, 2.0]))
+    np.testing.assert_allclose(sol.u.x[0], [1, 2], rtol=1e-6)
+    np.testing.assert_allclose(sol.u.x[1], [3], rtol=1e-6)
+    sol = settle(lambda u, p, t: {"a": 2 - u["a"], "b": u["a"] - u["b"]}, {"a": 0.0, "b": 0.0})
+    assert sol.u == pytest.approx({"a": 2, "b": 2}, rel=1e-6)
+
+
+@pytest.mark.parametrize(("rate", "size"), [(1e-12, 1.0), (1.0, 1e-12), (1e-9, 1e-9), (1e9, 1e9)])
+def test_units_make_no_difference(rate, size):
+    sol = settle(lambda u, p, t: p[0] * (p[1] - u), 0.1 * size, [rate, size])
+    assert sol.u == pytest.approx(size, rel=2e-6, abs=0)
+
+
+def test_a_slow_leak_behind_a_fast_equilibrium_is_waited_for():
+    def f(u, p, t):
+        exchange = 1e3 * (u[0] - u[1])
+        return [-exchange, exchange - 1e-6 * u[1], 1e-6 * u[1]]
+
+    np.testing.assert_allclose(settle(f, [1.0, 0.0, 0.0]).u, [0, 0, 1], atol=1e-6)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_end_of_an_epidemic(method):
+    def sir(u, p, t):
+        return [-2 * u[0] * u[1], 2 * u[0] * u[1] - u[1], u[1]]
+
+    spared = brentq(lambda s: np.log(s) + 2 * (1 - s), 0.01, 0.9)
+    assert settle(sir, [1.0, 1e-9, 0.0], method=method).u[0] == pytest.approx(spared, rel=1e-5)
+
+
+def test_an_input_that_starts_later_is_waited_for():
+    assert settle(lambda u, p, t: (3.0 if t > 50 else 1.0) - u, 1.0).u == pytest.approx(3)
+    assert settle(lambda u, p, t: 2 - np.exp(-t / 1e4) - u, 1.0).u == pytest.approx(2, rel=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("f", "u0"),
+    [
+        (lambda u, p, t: [u[1], -u[0]], [1.0, 0.0]),
+        (lambda u, p, t: 1 + 0 * u, [0.0]),
+        (lambda u, p, t: 1e-12 * u, [1.0]),
+        (lambda u, p, t: np.sin(t) - u, [0.0]),
+        (lambda u, p, t: 1 / (1 + u), [0.0]),
+    ],
+)
+def test_no_steady_state_is_a_failure(f, u0):
+    with pytest.warns(de.SolveWarning):
+        sol = settle(f, u0, method=de.Tsit5())
+    assert not sol.success
+    assert np.isnan(sol.u).all()
+
+
+def test_one_failure_leaves_the_others():
+    prob = de.SteadyStateProblem(lambda u, p, t: 1 - p * u, 0.0, 1.0)
+    with pytest.warns(de.SolveWarning, match=r"sol\[1\]"):
+        sol = de.solve(de.EnsembleProblem(prob, p=np.array([2.0, -1.0, 4.0])), de.DynamicSS())
+    np.testing.assert_allclose(sol.array[:, 0], [0.5, np.nan, 0.25], rtol=1e-6)
+
+
+def test_from_an_ode_problem():
+    prob = de.SteadyStateProblem(de.ODEProblem(logistic, 0.1, (0, 1), [1.0, 3.0]))
+    assert de.solve(prob, reltol=1e-11, abstol=1e-13).u == pytest.approx(3, rel=1e-11)
+
+
+def test_bad_input():
+    prob = de.SteadyStateProblem(logistic, 0.1, [1.0, 3.0])
+    with pytest.raises(de.BridgeError, match=r"DynamicSS\(Tsit5\(\)\)"):
+        de.solve(prob, de.Tsit5())
+    with pytest.raises(de.BridgeError, match="no saveat"):
+        de.solve(prob, de.DynamicSS(), saveat=0.1)
+    with pytest.raises(de.BridgeError, match="solves a SteadyStateProblem"):
+        de.solve(de.ODEProblem(logistic, 0.1, 1.0, [1.0, 3.0]), de.DynamicSS())
+    with pytest.raises(de.BridgeError, match="got abstol"):
+        de.DynamicSS(de.Tsit5(), abstol=1e-3)

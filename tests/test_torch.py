@@ -1,0 +1,251 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from bridge import de
+
+torch = pytest.importorskip("torch")
+nn, F = torch.nn, torch.nn.functional
+
+from bridge.engines.builtin.targets import llvm_compile  # noqa: E402
+from bridge.graph.evaluate import evaluate  # noqa: E402
+from bridge.torch import odeint, odeint_adjoint  # noqa: E402
+from bridge.torch.program import flat, program_of  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _double():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # its idle threads spin, which is slow on a busy machine
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+class Field(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.net, self.gain = nn.Sequential(*layers), 1.0
+
+    def forward(self, t, y):
+        return self.gain * self.net(y**3)
+
+
+def network(width=50):
+    return Field(nn.Linear(2, width), nn.Tanh(), nn.Linear(width, 2))
+
+
+def normalised():
+    field = Field(nn.Linear(2, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Linear(4, 2))
+    field(0, torch.randn(30, 2))
+    return field.eval()
+
+
+def by_small_steps(func, y, times, steps=60):
+    """The reference: the classical Runge-Kutta method, differentiated by autograd."""
+    path = [y]
+    for start, end in zip(times[:-1], times[1:], strict=True):
+        h = (end - start) / steps
+        for k in range(steps):
+            t = start + k * h
+            a = func(t, y)
+            b = func(t + h / 2, y + h / 2 * a)
+            c = func(t + h / 2, y + h / 2 * b)
+            y = y + h / 6 * (a + 2 * b + 2 * c + func(t + h, y + h * c))
+        path.append(y)
+    return torch.stack(path)
+
+
+def check(func, y0, inputs=None):
+    times, y0 = torch.tensor([0.0, 0.2, 0.5]), y0.requires_grad_()
+    inputs = [y0, *(func.parameters() if inputs is None else inputs)]
+    paths = odeint(func, y0, times, rtol=1e-10, atol=1e-12), by_small_steps(func, y0, times)
+    torch.testing.assert_close(*paths, rtol=1e-7, atol=1e-8)
+    ours, theirs = (torch.autograd.grad(path.sin().sum(), inputs) for path in paths)
+    torch.testing.assert_close(ours, theirs, rtol=1e-6, atol=1e-6)
+
+
+def rows_of(func, y0):
+    return program_of(func, (0.0, 1.0), y0)[0].rows
+
+
+def test_a_network_on_independent_rows(device):
+    func, y0 = network(), torch.randn(20, 1, 2)
+    check(func, y0)
+    assert rows_of(func, y0) == 20
+
+
+def test_a_large_batch():
+    func, y0 = network(), torch.randn(300, 2)
+    check(func, y0)
+    assert rows_of(func, y0) == 300
+
+
+def test_gradcheck_by_the_state_the_times_and_a_matrix():
+    def solve(y0, t, a):
+        return odeint(lambda t, y: torch.tanh(y @ a) * torch.cos(t), y0, t)
+
+    inputs = torch.randn(3, 2), torch.tensor([0.1, 0.5, 1.0]), torch.randn(2, 2)
+    assert torch.autograd.gradcheck(solve, [x.requires_grad_() for x in inputs])
+
+
+@pytest.mark.parametrize("rows", [4, 70])
+def test_coupled_rows(rows):
+    pull = torch.zeros((), requires_grad=True)  # so that only the formula shows the coupling
+
+    def func(t, y):
+        return -y * y + pull * (y.mean(0) - y)
+
+    check(func, torch.rand(rows, 1), [pull])
+    assert rows_of(func, torch.rand(rows, 1)) == 1
+
+
+def test_rows_with_data_of_their_own():
+    rates = torch.rand(5, 1, requires_grad=True)
+    check(lambda t, y: -rates * y, torch.rand(5, 2), [rates])
+
+
+def test_batch_norm_in_both_modes():
+    func = normalised()
+    check(func, torch.randn(4, 2))
+    assert rows_of(func, torch.randn(4, 2)) == 4
+    check(func.train(), torch.randn(4, 2))
+
+
+def test_training_recompiles_nothing_and_is_never_stale(monkeypatch):
+    func, y0 = normalised(), torch.randn(4, 2)
+    func.gain = 0.7
+    check(func, y0)
+    monkeypatch.setattr(llvm_compile, "load", lambda *args: pytest.fail("it compiled"))
+    with torch.no_grad():
+        for tensor in [*func.parameters(), func.net[1].running_mean, func.net[1].running_var]:
+            tensor += 0.1
+    check(func, y0)
+    func.gain = 0.3
+    check(func, y0)
+
+
+def test_float32_tuples_and_reversed_time():
+    def func(t, y):
+        return -y[0], y[0].sum(1)
+
+    y0 = torch.ones(3, 2, dtype=torch.float32), torch.zeros(3, dtype=torch.float32)
+    a, b = odeint_adjoint(func, y0, torch.tensor([1.0, 0.0]))
+    assert (a.shape, b.shape, a.dtype) == ((2, 3, 2), (2, 3), torch.float32)
+    np.testing.assert_allclose([a[1, 0, 0], b[1, 2]], [np.e, 2 - 2 * np.e], rtol=1e-6)
+    a, b = odeint(lambda t, y: (-y[0], y[0].sum()), (y0[0], torch.tensor(0.0)), torch.arange(2.0))
+    assert b[1].item() == pytest.approx(6 - 6 / np.e)
+
+
+def test_a_learned_time_in_a_python_branch():
+    start = torch.tensor(0.4, requires_grad=True)
+    y = odeint(lambda t, y: 1 - y if t > start else -y, torch.zeros(1), torch.tensor([0.0, 1.0]))
+    y[-1].backward()
+    np.testing.assert_allclose([y[-1].item(), start.grad], [1 - np.exp(-0.6), -np.exp(-0.6)], 1e-6)
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"method": "dopri8"},
+        {"method": "rk4"},
+        {"method": "rk4", "options": {"step_size": 0.013}},
+        {"options": {"step_t": torch.tensor([0.5]), "max_step": 0.1}, "adjoint_rtol": 1e-9},
+    ],
+)
+def test_methods_and_options(keywords):
+    rate, fixed = torch.ones(2, requires_grad=True), torch.ones((), requires_grad=True)
+    t = torch.linspace(0, 1, 50)
+    y = odeint_adjoint(
+        lambda t, y: -rate * fixed * y, torch.ones(2), t, adjoint_params=[rate], **keywords
+    )
+    y[-1].sum().backward()
+    torch.testing.assert_close(y[:, 0], torch.exp(-t), rtol=1e-6, atol=0)
+    np.testing.assert_allclose(rate.grad, -1 / np.e, rtol=1e-6)
+    assert fixed.grad is None
+
+
+def in_place(y):
+    dy = torch.empty_like(y)
+    dy[:, 0], dy[:, 1:] = y[:, 1] * 2, 3
+    dy[1].mul_(y[0])
+    dy[2, [0, 2]] = y[0, :2]
+    return dy
+
+
+def energy_slope(y):
+    with torch.enable_grad():
+        y = y if y.requires_grad else y.requires_grad_()
+        return torch.autograd.grad(torch.tanh(y * y).sum(), y, create_graph=True)[0]
+
+
+FUNCTIONS = [
+    *(torch.relu, torch.sigmoid, F.softplus, F.elu, F.selu, F.celu, F.gelu, F.silu, F.mish),
+    *(F.leaky_relu, F.hardtanh, F.softsign, torch.sign, torch.square, in_place, energy_slope),
+    lambda y: F.gelu(y, approximate="tanh") + F.prelu(y, torch.tensor([0.3])),
+    lambda y: 2 - y / 3 + 2**y - 1 / y + y.abs().rsqrt() + y % 0.3 + torch.add(y, y, alpha=2),
+    lambda y: torch.where((y > 0) & ~(y >= 1), y, 0.5) + y.clamp(-0.2, 0.4) + (y < 0).double(),
+    lambda y: y.masked_fill(y > 0, 2) + torch.maximum(y, y.flip(0)) + y.max() - y.amin(0),
+    lambda y: y.softmax(1) + y.cumsum(0) + y.norm(dim=1, keepdim=True) + y.std(0) + y.prod(),
+    lambda y: F.layer_norm(y, (3,)) + torch.linalg.cross(y, y.roll(1, 0)) + y[0] @ y[1],
+    lambda y: torch.einsum("ij,kj,kl->il", y, y, y) + (y @ y[0])[:, None] * torch.arange(3),
+    lambda y: torch.stack(y.unbind(1)[::-1], 1) + F.pad(y, (1, 0), value=2.0)[:, :3],
+    lambda y: F.conv1d(y.T[None], y[:3, :, None].repeat(1, 1, 3), y[0], padding=2, dilation=2)[0].T,
+    lambda y: F.conv2d(y[None, None], y[None, None, :3], padding=1)[0, 0],
+    lambda y: y.repeat(1, 4) @ y.repeat(3, 1) + F.pad(y, (1, 1), mode="circular")[:, 2:],
+]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_operations(function):
+    """Tracing compares the derivatives with autograd's too."""
+    y = torch.randn(4, 3, requires_grad=True)
+    program, inputs = program_of(lambda t, y: function(y), (0.0, 1.0), y)
+    got = evaluate(program.rhs, {"u": flat([y]).reshape(program.rows, -1), "p": flat(inputs)})
+    np.testing.assert_allclose(got.ravel(), flat([function(y)]), rtol=1e-12, atol=1e-14)
+
+
+@pytest.mark.parametrize(
+    ("func", "keywords", "message"),
+    [
+        (lambda t, y: y * float(t), {}, "Python number"),
+        (lambda t, y: torch.from_numpy(y.detach().numpy() * 2), {}, "out of torch"),
+        (lambda t, y: F.dropout(y), {}, "random numbers"),
+        (lambda t, y: y * np.random.rand(), {}, "other values"),
+        (lambda t, y: y * y.detach(), {}, "detach"),
+        (lambda t, y: y.sort()[0], {}, "aten.sort"),
+        (lambda t, y: y[y > 0].sum() * y, {}, "torch.where"),
+        (lambda t, y: y.repeat(2), {}, "shape of y0"),
+        (lambda t, y: y * y * 9, {}, r"failed for y0\[0\]"),
+        (lambda t, y: y, {"method": "euler"}, "method must be"),
+        (lambda t, y: y, {"options": {"stepsize": 1}}, "stepsize"),
+        (lambda t, y: y, {"event_fn": min}, "event_fn"),
+        (lambda t, y: y, {"t": torch.tensor([0.0, 1.0, 1.0])}, "strictly"),
+        (lambda t, y: y, {"y0": torch.ones(2, dtype=torch.int64)}, "floating-point"),
+    ],
+)
+def test_refusals(func, keywords, message):
+    given = {"y0": torch.ones(2, requires_grad=True), "t": torch.arange(2.0), **keywords}
+    with pytest.raises(de.BridgeError, match=message):
+        odeint(func, **given)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no GPU")
+def test_tensors_on_several_devices():
+    func, y0, t = normalised(), torch.randn(4, 2), torch.arange(2.0)
+    left_behind = torch.tensor([[-0.1, 2.0], [-2.0, -0.1]])
+    expected = odeint(lambda t, y: func(t, y) @ left_behind, y0, t)
+    func.cuda()
+    y = odeint(lambda t, y: func(t, y) @ left_behind, y0.cuda(), t)
+    y.sum().backward()
+    assert y.is_cuda
+    assert func.net[0].weight.grad.is_cuda
+    torch.testing.assert_close(y.cpu(), expected)
+
+
+def test_the_package_does_not_import_torch():
+    code = "import sys; from bridge import de; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
