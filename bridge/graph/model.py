@@ -94,7 +94,7 @@ class Model:
     @cached_property
     def cost(self) -> int:
         """Of evaluating every output once: roughly, in arithmetic instructions."""
-        return sum(map(_cost, nodes.ordered(chain.from_iterable(self.outputs.values()))))
+        return sum(map(cost_of, nodes.ordered(chain.from_iterable(self.outputs.values()))))
 
     def _listing(self) -> tuple[list[tuple[Any, ...]], dict[str, list[int]]]:
         order = nodes.ordered(chain.from_iterable(self.outputs.values()))
@@ -107,7 +107,7 @@ class Model:
         return _restore, (self.states, self.parameters, *self._listing(), self.data, self.frozen)
 
 
-def _cost(node: Node) -> int:
+def cost_of(node: Node) -> int:
     if node.op == "matmul":
         return int(node.size * node.attr[1])
     if node.op == "solve":

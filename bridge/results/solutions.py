@@ -62,11 +62,13 @@ class Solution(_Solved):
     def __init__(self, run: Run, index: int = 0) -> None:
         super().__init__(run)
         self._row, self._which = index, slice(index, index + 1)
-        self._result = run.result[self._which]
+        self._result = run.result if len(run.result.counts) == 1 else run.result[self._which]
 
     @cached_property
     def _saved(self) -> tuple[Array, Array]:
-        length, ragged = self._run.lengths(self._which)[0], self._result.ragged
+        code, *_, length = self._result.counts[0].tolist()
+        length = length if code == ReturnCode.Success else self._run.lengths(self._which)[0]
+        ragged = self._result.ragged
         if ragged:
             part = slice(ragged.starts[0], ragged.starts[0] + length)
             return ragged.times[part], ragged.rows[part]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,7 @@ from bridge.problems.keep import AcrossTrajectories
 from bridge.problems.problems import Problem, SteadyStateProblem
 from bridge.results.run import Run
 from bridge.results.solutions import Solution
-from bridge.solving import steady
+from bridge.solving import again, steady
 from bridge.solving.whole import planned
 
 
@@ -40,13 +40,18 @@ def solve(prob: Any, alg: Any = None, ensemblealg: Any = None, **keywords: Any) 
     -------
     Solution or EnsembleSolution
     """
+    key = again.settings(prob, alg, keywords) if ensemblealg is None else None
+    if key and (known := again.solve_again(prob, key)) is not None:
+        return known
     if is_julia(prob):
-        return through_julia("solve", prob, *(x for x in (alg, ensemblealg) if x is not None), **keywords)
+        return through_julia(
+            "solve", prob, *(x for x in (alg, ensemblealg) if x is not None), **keywords
+        )
     alg, ensemblealg, given = arguments("solve", prob, alg, ensemblealg, keywords)
     with progress.watched() as clock:
         if isinstance(prob, EnsembleProblem):
             return solve_ensemble(prob, alg, ensemblealg, given, clock)
-        sol = _solve_one(prob, alg, ensemblealg, given)
+        sol = _solve_one(prob, alg, ensemblealg, given, key)
         sol.timing = clock
     if not sol.success:
         warn(f"The solve failed at t={sol.t_final:g} with {sol.retcode} ({sol.retcode.remedy}).")
@@ -76,7 +81,9 @@ def arguments(
     return alg, ensemblealg, given
 
 
-def _solve_one(prob: Problem, alg: Any, ensemblealg: Any, given: Mapping[str, Any]) -> Solution:
+def _solve_one(
+    prob: Problem, alg: Any, ensemblealg: Any, given: Mapping[str, Any], key: Hashable | None
+) -> Solution:
     misplaced = [*given.keys() & checks.ENSEMBLE_KEYWORDS, ensemblealg, given.get("keep")]
     for thing in misplaced:
         if isinstance(thing, str | EnsembleAlgorithm | AcrossTrajectories):
@@ -85,9 +92,10 @@ def _solve_one(prob: Problem, alg: Any, ensemblealg: Any, given: Mapping[str, An
     job = job_of(replace(plan.request, alone=True), given.get("engine"), 1)
     runner, batch = job.runner(), plan.batch(members_of(plan.base, ()))
     result, saving = run_batch(plan, runner, batch, None), plan.request.options.saving
-    return Solution(
-        Run(runner, batch, result, saving, plan.layout, plan.base.parameters, job, plan.kept)
-    )
+    run = Run(runner, batch, result, saving, plan.layout, plan.base.parameters, job, plan.kept)
+    if key:
+        again.remember(prob, key, plan, run)
+    return Solution(run)
 
 
 def _check_type(name: str, value: Any, kind: Any, expected: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from bridge import checks
-from bridge.engines.builtin.engine import BuiltinRunner
+from bridge.engines.builtin.engine import BuiltinRunner, cpu_target
 from bridge.engines.builtin.targets.cuda import CUDATarget
 from bridge.ensemble.members import members_of
 from bridge.errors import BridgeValueError, describe
@@ -27,8 +27,6 @@ def kernel_source(
 
     It needs no GPU. An ensemble saves its end points unless the keywords say otherwise.
     """
-    from bridge.engines.builtin.targets.cpu import CPUTarget
-
     if target not in ("cpu", "cuda"):
         raise BridgeValueError(f"target must be 'cpu' or 'cuda'; got {describe(target)}.")
     checks.known_keywords("kernel_source", keywords)
@@ -37,5 +35,5 @@ def kernel_source(
         name: value for name, value in {**base.kwargs, **keywords}.items() if value is not None
     }
     plan = make_plan(typed(base), alg, None, given, ends_only=many)
-    runner = BuiltinRunner(plan.request, CPUTarget() if target == "cpu" else CUDATarget())
+    runner = BuiltinRunner(plan.request, cpu_target(None) if target == "cpu" else CUDATarget())
     return runner.source(plan.batch(members_of(plan.base, range(1024 if many else 1))))

@@ -52,18 +52,20 @@ def prepare(request: Request, trajectories: int) -> BuiltinRunner:
     free_to_move = not backend and trajectories >= FEWEST_FOR_A_GPU
     if isinstance(backend, CUDABackend) or (free_to_move and not _not_on_gpu(request)):
         return BuiltinRunner(request, cuda.CUDATarget())
-    from bridge.engines.builtin.targets.cpu import CPUTarget  # a GPU needs no llvmlite
-
     serial = isinstance(request.ensemble, EnsembleSerial)
-    return BuiltinRunner(request, CPUTarget(1 if serial else request.threads))
+    return BuiltinRunner(request, cpu_target(1 if serial else request.threads))
 
 
 def target_of(runner: Any) -> Target:
     """The target that can read a runner's results where they are."""
-    from bridge.engines.builtin.targets.cpu import CPUTarget
-
     first = getattr(runner, "runners", [runner])[0]
-    return first.target if isinstance(first, BuiltinRunner) else CPUTarget()
+    return first.target if isinstance(first, BuiltinRunner) else cpu_target(None)
+
+
+def cpu_target(threads: int | None) -> Target:
+    from bridge.engines.builtin.targets.cpu import CPUTarget  # a GPU needs no llvmlite
+
+    return CPUTarget(threads)
 
 
 def _not_on_gpu(request: Request) -> str | None:
@@ -119,6 +121,46 @@ class BuiltinRunner:
         assert out.ragged is not None
         return Pieces(out.ragged.times, out.ragged.rows, self.request.model.states)
 
+    @property
+    def can_repeat(self) -> bool:
+        return self.device == "cpu" and not (self.request.noise or self.request.keep)
+
+    def repeater(self, like: Batch, saves: int) -> Callable[[Batch], Result | None]:
+        """`run` for batches of one that differ from `like` only in u0, p and abstol.
+
+        Its buffers stay in place, so it is for one thread at a time. It gives None for anything but
+        a short solve that succeeds.
+        """
+        own = replace(like, u0=like.u0.copy(), p=like.p.copy(), abstol=like.abstol.copy())
+        spec, out, width = self._spec(own), Result.empty(self.request, 1, saves), self.request.width
+        ragged, most = self.request.options.saving.ragged, FIRST_TRY // (8 * width)
+        times, rows = np.empty(most, spec.real), np.empty((most, width), spec.real)
+        starts = np.array([0, most])
+        steps = {"room": INT32_MAX, "starts": starts, "times": times, "rows": rows}
+        launch = self.target.bound(self._program(spec), self._arguments(spec, own, out) | steps)  # type: ignore[attr-defined]
+
+        def run(batch: Batch) -> Result | None:
+            own.u0[:], own.p[:], own.abstol[:] = batch.u0, batch.p, batch.abstol
+            if launch():
+                return None
+            counts = out.counts[0].tolist()
+            length = counts[LENGTH]
+            if counts[CODE] != ReturnCode.Success or (ragged and length > most):
+                return None
+            found = (
+                Ragged(times[:length].copy(), rows[:length].copy(), starts[:1]) if ragged else None
+            )
+            return Result(
+                out.final.copy(),
+                out.t_final.copy(),
+                out.counts.copy(),
+                out.saved.copy(),
+                out.kept,
+                found,
+            )
+
+        return run
+
     def _solve(self, spec: Spec, batch: Batch, out: Result, budget: int) -> None:
         if spec.saving is None:
             width = 1 + spec.model.states * (METHODS[spec.method].degree + 1)
@@ -126,7 +168,7 @@ class BuiltinRunner:
         elif spec.saving.ragged:
             out.ragged = self._ragged(spec, batch, out, self.request.width, budget)
         else:
-            self._launch(spec, batch, out, saved=out.saved, capacity=out.saved.shape[1])
+            self._launch(spec, batch, out)
         if spec.watch_stiffness:
             # Starting again keeps the stiff kernel out of the hot loop, and unbuilt until needed.
             codes = out.counts[:, CODE]
@@ -180,11 +222,15 @@ class BuiltinRunner:
             lengths = out.counts[:, LENGTH].copy()
 
     def _launch(self, spec: Spec, batch: Batch, out: Result, **saving: Any) -> int:
+        arguments = self._arguments(spec, batch, out) | saving
+        return self.target.launch(self._program(spec), len(batch), arguments)
+
+    def _arguments(self, spec: Spec, batch: Batch, out: Result) -> dict[str, Any]:
         options, keep, real = self.request.options, self.request.keep, spec.real
         limits = np.finfo(real)
         with np.errstate(over="ignore"):
             data = spec.model.data.astype(real)
-        arguments = {
+        return {
             "data": data,
             "u0": batch.u0,
             "ps": batch.p,
@@ -210,6 +256,6 @@ class BuiltinRunner:
             "window_opens": keep.window[0] if keep else 0,
             "window_closes": keep.window[1] if keep else 0,
             "kept_tolerance": max(options.reltol.min() if options.adaptive else 1e-7, limits.eps),
-            **saving,
+            "saved": out.saved,
+            "capacity": out.saved.shape[1],
         }
-        return self.target.launch(self._program(spec), len(batch), arguments)

@@ -23,6 +23,7 @@ from bridge.engines.builtin.language import (
     select,
     subroutine,
 )
+from bridge.graph.model import cost_of
 from bridge.graph.nodes import Node, ordered
 
 # Compilers take more than linear time over one long function.
@@ -46,7 +47,7 @@ class GraphFunction:
         order = ordered(roots)
         self.inputs = sorted({node.attr[0] for node in order if node.op in ("input", "span")})
         self.order = [node for node in order if node.op not in LEAVES or node in self.targets]
-        self.inline = len(self.order) <= MOST_INLINED and not any(
+        self.inline = sum(map(cost_of, self.order)) <= MOST_INLINED and not any(
             node.op in ("matmul", "solve") for node in self.order
         )
         self._call = subroutine(name, self._chain)

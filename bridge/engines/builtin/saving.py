@@ -19,16 +19,24 @@ from bridge.engines.builtin.language import (
     argument,
     each,
     each_lane,
-    elementwise,
     loop,
     minimum,
+    polynomial,
     repeat,
     select,
     when,
 )
-from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.methods.base import Interpolant, Step
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.interface import Event, Kept, Saving
+
+# A wider row is interpolated for all lanes at once.
+WIDEST_BY_LANE = 6
+
+
+def _held(value: Value) -> Value:
+    """Inside each_lane: this lane's share of a value, read once."""
+    return Var("held", value.type, value).get()
 
 
 class Rows:
@@ -125,6 +133,33 @@ class Saver(Hook):
         self.cursor.set(self.cursor + 1)
         self.seek()
 
+    def put_inside(self, step: Step, interpolant: Interpolant) -> None:
+        """The saves within a step, lane by lane, so that each writes one stream and none waits."""
+        lane, columns = self.lane, self.saving.columns or range(self.lane.size)
+        terms = [[term[column] for term in (lane.u, *interpolant.terms)] for column in columns]
+        shared = [
+            lane.index.get(),
+            lane.t.get(),
+            lane.direction.get(),
+            step.t * lane.direction,
+            step.h,
+        ]
+        with each_lane():
+            terms = [[_held(term) for term in row] for row in terms]
+            index, start, direction, end, h = map(_held, shared)
+            at, t = Var("at", I32, self.cursor), Var("due", lane.real, self.next)
+            with loop(lambda: t * direction < end):
+                theta = (t - start) / h
+                for place, row in enumerate(terms):
+                    self.rows.saved[index, at, place] = polynomial(theta, row)
+                at.set(at + 1)
+                t.set(math.nan)
+                with when(at < self.times):
+                    t.set(self.grid[index, at])
+            self.cursor.set(at)
+            self.next.set(t)
+        self.rows.count.set(self.cursor)
+
     def start(self) -> None:
         lane = self.lane
         self.rows.count.set(0)
@@ -146,9 +181,13 @@ class Saver(Hook):
         if self.saving.grid:
             with when(lane.reached(step.t, self.next)):
                 interpolant = step.interpolant()
-                with loop(lambda: lane.reached(step.t, self.next)):
-                    at_end = self.next.eq(step.t)
-                    self.put_next(elementwise(select, at_end, step.u, interpolant(self.next)))
+                if self.rows.width <= WIDEST_BY_LANE and not self.saving.ragged:
+                    self.put_inside(step, interpolant)
+                else:
+                    with loop(lambda: lane.before(self.next, step.t)):
+                        self.put_next(interpolant(self.next))
+                with loop(lambda: self.next.eq(step.t)):
+                    self.put_next(step.u)
         if self.saving.steps:
             with when(step.t.ne(lane.end)):
                 self.put_once(step.t, step.u)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import os
 import struct
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -42,15 +42,20 @@ class CPUTarget:
     def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
         kernel = _compiled(program, _width(program, count))
         vectors = -(-count // kernel.width)
-        patience = PATIENCE // program.cost
-        if 8 * vectors < patience:
-            outcome = kernel.run(arguments, count, workers=1, grain=count, patience=patience)
+        if 8 * vectors < PATIENCE // program.cost:
+            outcome = kernel.here(arguments, count, PATIENCE // program.cost)()
             if outcome != queue.OUT_OF_PATIENCE:
                 return outcome
-        workers = min(vectors, self.threads or vectors, cores())
+        workers = (
+            1 if 1 in (vectors, self.threads) else min(vectors, self.threads or vectors, cores())
+        )
         # Small enough to keep the threads level, large enough to keep them off each other's pages.
         grain = kernel.width * max(1, min(64, vectors // (16 * workers)))
-        return kernel.run(arguments, count, workers=workers, grain=grain, patience=-1)
+        return kernel.on_threads(arguments, count, workers, grain)
+
+    def bound(self, program: Program, arguments: Mapping[str, Any]) -> Callable[[], int]:
+        """A short launch of one trajectory on these very arrays, to be called many times."""
+        return _compiled(program, 1).here(arguments, 1, PATIENCE // program.cost)
 
 
 def cores() -> int:
@@ -89,40 +94,54 @@ class _Kernel:
         )
         self.layout = struct.Struct("=" + "".join(words))
 
-    def run(self, given: Mapping[str, Any], count: int, **sharing: int) -> int:
-        shared = np.zeros(3, np.int32)
-        arguments = {**given, **sharing, "count": count, "shared": shared}
+    def packed(self, arguments: dict[str, Any]) -> bytes:
+        """It points into `arguments`, which must outlive it."""
         words = []
         for parameter in self.parameters:
             value = arguments[parameter.name]
             if isinstance(parameter, Buffer):
                 arguments[parameter.name] = value = _checked(parameter, value)
-                words.append(value.__array_interface__["data"][0])
+                words.append(value.ctypes.data)
                 words += [stride // value.itemsize for stride in value.strides[:-1]]
             else:
                 words.append(value)
-        packed = self.layout.pack(*words)
-        if sharing["patience"] >= 0:
-            self.work_on(packed, 0, arguments)
-            return int(shared[queue.CANCEL])
-        futures = []
+        return self.layout.pack(*words)
+
+    def worker(self, packed: bytes, number: int, arrays: object) -> Callable[[], None]:
+        work = np.zeros(self.work + ALIGNMENT, np.uint8)
+        address = work.ctypes.data
+        call: Any = partial(self.entry, packed, address + -address % ALIGNMENT, number)
+        call.memory = work, arrays  # a thread may outlast a caller that is interrupted
+        return call
+
+    def here(self, given: Mapping[str, Any], count: int, patience: int) -> Callable[[], int]:
+        shared = np.zeros(3, np.int32)
+        sharing = {"count": count, "workers": 1, "grain": count, "patience": patience}
+        arguments = {**given, **sharing, "shared": shared}
+        work = self.worker(self.packed(arguments), 0, arguments)
+
+        def launch() -> int:
+            shared.fill(0)
+            work()
+            return shared.item(queue.CANCEL)
+
+        return launch
+
+    def on_threads(self, given: Mapping[str, Any], count: int, workers: int, grain: int) -> int:
+        shared = np.zeros(3, np.int32)
+        sharing = {"count": count, "workers": workers, "grain": grain, "patience": -1}
+        arguments = {**given, **sharing, "shared": shared}
+        packed = self.packed(arguments)
         try:
-            for worker in range(sharing["workers"]):
-                futures.append(_pool().submit(self.work_on, packed, worker, arguments))
+            futures = [_pool().submit(self.worker(packed, k, arguments)) for k in range(workers)]
             while wait(futures, timeout=0.1).not_done:
-                progress.within_chunk(min(int(shared[queue.CLAIMED]), count))
+                progress.within_chunk(min(shared.item(queue.CLAIMED), count))
             for future in futures:
                 future.result()
         except BaseException:
             shared[queue.CANCEL] = queue.INTERRUPTED
             raise
-        return int(shared[queue.CANCEL])
-
-    def work_on(self, packed: bytes, worker: int, arrays: object) -> None:
-        """Holds the arrays that `packed` points into, should the caller leave first."""
-        work = np.zeros(self.work + ALIGNMENT, np.uint8)
-        address = work.__array_interface__["data"][0]
-        self.entry(packed, address + -address % ALIGNMENT, worker)
+        return shared.item(queue.CANCEL)
 
 
 def _checked(buffer: Buffer, array: Any) -> Any:

@@ -9,16 +9,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-import platformdirs
-
 LIMIT = 256 * 2**20  # bytes
 _DIGEST_SIZE = 32
 
 
 def folder() -> Path:
-    return Path(
-        os.environ.get("BRIDGE_CACHE_DIR") or platformdirs.user_cache_dir("bridge"), "kernels"
-    )
+    if chosen := os.environ.get("BRIDGE_CACHE_DIR"):
+        return Path(chosen, "kernels")
+    import platformdirs
+
+    return platformdirs.user_cache_path("bridge") / "kernels"
 
 
 def cached(identity: str, make: Callable[[], bytes]) -> bytes:

@@ -47,6 +47,7 @@ class Machine:
         module.triple, module.data_layout = self.triple, str(target.target_data)
         module.verify()
         passes = llvm.create_new_module_pass_manager()
+        passes.add_always_inliner_pass()
         passes.add_sroa_pass()
         passes.add_aggressive_dce_pass()
         passes.add_loop_rotate_pass()

@@ -15,11 +15,12 @@ import numpy as np
 
 from bridge.engines.builtin.language import BOOL, F32, F64, I32, I64, Buffer, Local, Type, Value, ir
 from bridge.engines.builtin.language.control import define
-from bridge.engines.builtin.targets.vector_math import routine
+from bridge.engines.builtin.targets.vector_math import ROUTINES, routine
 from bridge.graph.ops import OPS
 
 ALIGNMENT = 64
 LARGEST_ON_STACK = 64  # entries
+MOST_INLINED_CALLS = 24
 
 _SCALARS = {F32: "float", F64: "double", I32: "i32", I64: "i64", BOOL: "i1"}
 _REAL = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -57,6 +58,9 @@ class _Writer:
         self.mask: str | None = None  # None where every lane is active
         self.lane: str | None = None  # set inside each_lane
         self.captured: dict[str, str] = {}
+        # In a short function, elementary functions overlap each other and spill nothing.
+        calls = sum(isinstance(x, ir.Let) and x.op in ROUTINES for x in function.body)
+        self.inlining = " alwaysinline" if 0 < calls <= MOST_INLINED_CALLS else ""
 
     def entry(self) -> None:
         slots = (name for parameter in self.function.parameters for name in self.slots(parameter))
@@ -259,7 +263,9 @@ class _Writer:
             passed += [self.typed(arg, False)] if is_value else map(" ".join, self.slots(arg))
         call = f"@{function.name}.({', '.join(passed)})"
         if function.result is not None:
-            return self.add(f"call fastcc {self.type(function.result.type, False)} {call}")
+            return self.add(
+                f"call fastcc {self.type(function.result.type, False)} {call}{self.inlining}"
+            )
         self.lines.append(f"call fastcc void {call}")
         return ""
 

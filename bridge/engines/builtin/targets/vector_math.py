@@ -36,7 +36,7 @@ HALF_PI = Fraction("1.5707963267948966192313216916397514420985846996875529104874
 
 
 def routine(op: str) -> Callable[..., Value]:
-    return _ROUTINES.get(op) or partial(_libm, op)
+    return ROUTINES.get(op) or partial(_libm, op)
 
 
 def _libm(op: str, *args: Value) -> Value:
@@ -194,7 +194,7 @@ def _fmod(x: Value, y: Value) -> Value:
     return _unless_rare(usual, value, "fmod", x, y)
 
 
-_ROUTINES: dict[str, Callable[..., Value]] = {
+ROUTINES: dict[str, Callable[..., Value]] = {
     "exp": _exp,
     "expm1": _expm1,
     "tanh": _tanh,
