@@ -81,9 +81,18 @@ class Reverse:
         self.mixture = generator.uniform(0.5, 1, n + len(p)) * generator.choice([-1, 1], n + len(p))
 
     def pull(
-        self, request: Request, target: Target, batch: Batch, times: Array, weights: Array
+        self,
+        request: Request,
+        target: Target,
+        batch: Batch,
+        times: Array,
+        weights: Array,
+        resolution: float = 0,
     ) -> Pulled:
-        """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`."""
+        """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`.
+
+        The probe needs no relative accuracy beyond `resolution`, to which the result will be rounded.
+        """
         options, real, n, count = request.options, request.dtype, self.states, len(batch)
         u0, abstol, reltol, data = batch.u0, batch.abstol, options.reltol, self.model.data.copy()
         if options.adaptive:
@@ -91,8 +100,9 @@ class Reverse:
             data[self.direction] = self.mixture[n:] * np.where(sizes > 0, sizes, 1)
             probe = START_SHARE * self.mixture[:n] * _sizes(u0, abstol, reltol)
             u0 = np.concatenate([u0, probe], axis=1, dtype=real)
-            abstol = spread(np.concatenate([distinct(abstol)] * 2, axis=1), count)
-            reltol = np.concatenate([reltol, reltol])
+            abstol = distinct(abstol)
+            abstol = spread(np.concatenate([abstol, abstol], axis=1), count)
+            reltol = np.concatenate([reltol, np.maximum(reltol, resolution, dtype=real)])
         gradient = np.empty((count, n + len(self.parameters)), real)
         codes, limits = np.empty(count, np.int32), np.finfo(real)
         arguments = {

@@ -186,8 +186,15 @@ class _Solve(torch.autograd.Function):
             request = call.backward.request(program, times)
             batch = call.backward.batch(batch.u0, batch.p[0], times)
         weights = flat([given]).reshape(len(times), program.rows, -1).swapaxes(0, 1)
+        resolution = 8 * torch.finfo(y0.dtype if y0.itemsize > 2 else torch.float32).eps
         by_u0, by_p = solver.pull(
-            program, request, batch, weights, wanted, lambda: slots_wanted(inputs, wanted)
+            program,
+            request,
+            batch,
+            weights,
+            wanted,
+            lambda: slots_wanted(inputs, wanted),
+            resolution,
         )
         by_t = None
         if ctx.needs_input_grad[2]:

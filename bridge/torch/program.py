@@ -19,6 +19,7 @@ from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.graph.switches import hold_switches
+from bridge.torch.outline import Outline
 from bridge.torch.record import Recording, record
 from bridge.torch.replay import replay
 
@@ -39,6 +40,7 @@ class Program:
 
 
 _programs: dict[Any, Program] = {}
+_outlined: dict[Any, tuple[Program, list[int]]] = {}
 _LOCK = threading.Lock()
 
 
@@ -58,20 +60,28 @@ def program_of(
     differentiated = torch.is_grad_enabled()
     with torch.no_grad():
         t, y = torch.scalar_tensor(span[0], dtype=y0.dtype), y0.cpu()
-        recording = record(func, t, y)
-        key = y.shape, recording.paths
-        program = _programs.get(key)
-        if program is None:
-            program = _built(func, recording, span, y)
-            with _LOCK:
-                if len(_programs) >= MOST_CACHED:
-                    del _programs[next(iter(_programs))]
-                _programs[key] = program
-    wanted = (y0.requires_grad, *(x.requires_grad for x in recording.inputs))
+        outline = Outline(func, t, y)
+        if known := _outlined.get(outline.key):
+            program, inputs = known[0], [outline.inputs[place] for place in known[1]]
+        else:
+            recording = record(func, t, y)
+            key, inputs = (y.shape, recording.paths), recording.inputs
+            program = _programs.get(key) or _built(func, recording, span, y)
+            _remember(_programs, key, program)
+            if outline.key and (order := outline.order(recording)) is not None:
+                _remember(_outlined, outline.key, (program, order))
+    wanted = (y0.requires_grad, *(x.requires_grad for x in inputs))
     if differentiated and any(wanted) and wanted not in program.checked:
         _check_gradient(func, program, span, y0)
         program.checked.add(wanted)
-    return program, recording.inputs
+    return program, inputs
+
+
+def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
+    with _LOCK:
+        cache[key] = value
+        if len(cache) > MOST_CACHED:
+            del cache[next(iter(cache))]
 
 
 def _built(
@@ -104,7 +114,7 @@ def _built(
 def _sampled_row(
     func: Callable[..., Any], whole: Recording, t: torch.Tensor, y: torch.Tensor
 ) -> list[Node] | None:
-    def outline(recording: Recording) -> list[Any]:
+    def skeleton(recording: Recording) -> list[Any]:
         operations = [step[0] for path in recording.paths for step in path.steps]
         return [*operations, *(x.shape for x in recording.inputs)]
 
@@ -112,7 +122,7 @@ def _sampled_row(
         part = record(func, t, y)
     except Exception:  # It needs the whole batch.
         return None
-    return _one_row(replay(part, y.shape), len(y)) if outline(part) == outline(whole) else None
+    return _one_row(replay(part, y.shape), len(y)) if skeleton(part) == skeleton(whole) else None
 
 
 def _one_row(rhs: list[Node], rows: int) -> list[Node] | None:

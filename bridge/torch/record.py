@@ -1,7 +1,6 @@
 """Noting the operations in one call of a torch function.
 
-This happens at every solve, so that the model is never stale, and it has to be quick. Equal
-recordings are the same model. Floating-point tensors that come from outside, be they parameters,
+Equal recordings are the same model. Floating-point tensors that come from outside, be they parameters,
 buffers or globals, are not part of a recording: they are its inputs.
 """
 

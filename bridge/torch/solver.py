@@ -13,7 +13,6 @@ from bridge import checks
 from bridge.codes import ReturnCode
 from bridge.engines.builtin import engine as builtin
 from bridge.engines.interface import CODE, Array, Batch, Options, Request, Result, Saving
-from bridge.ensemble.members import spread
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.gradients import reverse
 from bridge.gradients.forward import Forward, Pulled
@@ -87,12 +86,17 @@ class Settings:
         lists = [schedules.listed(k, given[k]) for k in ("step_t", "jump_t") if k in given]
         if isinstance(self.method, RK4) and "step_size" not in given:
             lists.append(times)
-        stops, labels = tspan[:, :0], np.empty((1, 0, 2), np.int32)
+        stops, labels = np.empty((1, 0)), np.empty((1, 0, 2), np.int32)
         if lists:
             stops, labels = schedules.schedule([(-1, np.concatenate(lists)[None])], tspan, REAL)
         shared = p[None], tspan, np.full(u0[:1].shape, self.abstol), times[None], stops, labels
         unused = np.zeros(1, np.int64), np.zeros(1, np.int32)
-        return Batch(u0, *(spread(x, len(u0)) for x in (*shared, *unused)))
+        return Batch(u0, *(_shared(x, len(u0)) for x in (*shared, *unused)))
+
+
+def _shared(row: Array, count: int) -> Array:
+    """`np.broadcast_to` for one contiguous row. That takes a fifth as long as a small solve."""
+    return np.ndarray((count, *row.shape[1:]), row.dtype, row, 0, (0, *row.strides[1:]))
 
 
 def solve(request: Request, batch: Batch) -> Array:
@@ -110,6 +114,7 @@ def pull(
     weights: Array,
     wanted: Any,
     slots: Callable[[], list[int]],
+    resolution: float,
 ) -> tuple[Array, Array]:
     """The gradient by each row of y0, and by p. `slots` gives those of p that `wanted` stands for."""
     key = wanted, request.options.adaptive
@@ -125,7 +130,8 @@ def pull(
     def part(own: Batch, weights: Array) -> Pulled:
         if forward:  # which follows the jumps in f
             return forward.pull(own, weights.shape[1], lambda rows, codes: weights)
-        return adjoint.pull(request, adjoint.target(request, count), own, own.grid, weights)
+        target = adjoint.target(request, count)
+        return adjoint.pull(request, target, own, own.grid, weights, resolution)
 
     by_u0, by_p = np.empty(batch.u0.shape), np.zeros(batch.p.shape[1])
     for start in range(0, count, size):

@@ -1,0 +1,214 @@
+"""Gradients beside torchdiffeq and diffrax, and reverse mode beside the plain solve, on the CPU.
+
+python benchmarks/gradients.py [--cores 1] [--only spiral lorenz reverse]
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from measure import Curve, best_time
+
+from bridge import cuda, de
+
+ON_CPU = cuda.EnsembleGPUKernel(cuda.CPU())
+SWEEP, SWEEP_ERROR = 2**14, 1e-6
+SAMPLE = slice(None, None, SWEEP // 32)
+
+
+def relative(found: Any, exact: Any) -> float:
+    return float(np.linalg.norm(found - exact) / np.linalg.norm(exact))
+
+
+def spiral() -> None:
+    """One step of torchdiffeq's demo: 20 paths of 10 times, a 2-50-2 network, and RMSprop."""
+    import torch
+    import torchdiffeq
+
+    from bridge.torch import odeint
+
+    class Field(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            layers = torch.nn.Linear(2, 50), torch.nn.Tanh(), torch.nn.Linear(50, 2)
+            self.net = torch.nn.Sequential(*layers)
+
+        def forward(self, t: Any, y: Any) -> Any:
+            return self.net(y**3)
+
+    torch.manual_seed(0)
+    t, a = torch.linspace(0, 25, 1000), torch.tensor([[-0.1, 2.0], [-2.0, -0.1]])
+    path = odeint(lambda t, y: y**3 @ a, torch.tensor([[2.0, 0.0]]), t)
+
+    def step(solve: Any, field: Any, optimiser: Any, starts: Any) -> Callable[[], Any]:
+        dtype = field.net[0].weight.dtype
+        y0, times = path[starts].to(dtype), t[:10].to(dtype)
+        wanted = path[starts + torch.arange(10)[:, None]].to(dtype)
+
+        def run() -> None:
+            optimiser.zero_grad()
+            (solve(field, y0, times) - wanted).abs().mean().backward()
+            optimiser.step()
+
+        return run
+
+    def measured(solve: Any, field: Any, starts: Any) -> tuple[float, Any]:
+        # A rate of 0 does all of the optimiser's work, and keeps every repeat the same.
+        seconds = best_time(step(solve, field, torch.optim.RMSprop(field.parameters(), 0), starts))
+        return seconds, torch.cat([x.grad.ravel() for x in field.parameters()]).double().numpy()
+
+    field = Field()
+    optimiser = torch.optim.RMSprop(field.parameters(), 1e-3)
+    for stage in ("untrained", "after 1,000 steps"):
+        starts, exactly = (
+            torch.randperm(990)[:20],
+            partial(torchdiffeq.odeint, rtol=1e-12, atol=1e-14),
+        )
+        exact = measured(exactly, copy.deepcopy(field).double(), starts)[1]
+        print(f"A training step of the spiral, {stage}, at the default tolerances")
+        solvers = {
+            "bridge": odeint,
+            "torchdiffeq odeint": torchdiffeq.odeint,
+            "torchdiffeq odeint_adjoint": torchdiffeq.odeint_adjoint,
+        }
+        found = {name: measured(solve, field, starts) for name, solve in solvers.items()}
+        for name, (seconds, gradient) in found.items():
+            print(
+                f"  {name:28} {seconds * 1e3:7.2f} ms   error {relative(gradient, exact):.1e}   "
+                f"{seconds / found['bridge'][0]:5.1f} times"
+            )
+        for _ in range(1000):
+            step(odeint, field, optimiser, torch.randperm(990)[:20])()
+
+
+def lorenz(u: Any, p: Any, t: Any) -> Any:
+    return [p[0] * (u[1] - u[0]), u[0] * (p[1] - u[2]) - u[1], u[0] * u[1] - p[2] * u[2]]
+
+
+def distance(u: Any, p: Any) -> Any:
+    return np.sum(u[-1] ** 2)
+
+
+def lorenz_sweep() -> Any:
+    p = np.tile([10, 28, 8 / 3], (SWEEP, 1))
+    p[:, 1] = np.linspace(0, 21, SWEEP)
+    return de.EnsembleProblem(de.ODEProblem(lorenz, np.array([1.0, 0, 0]), 1.0, p[0]), p=p)
+
+
+def ours(ensemble: Any, alg: Any, mode: str | None, tolerance: float, **more: Any) -> Any:
+    keywords = {"reltol": tolerance, "abstol": tolerance, "engine": "builtin", **more}
+    return de.value_and_grad(distance, ensemble, alg, ON_CPU, mode=mode, **keywords)[1]
+
+
+def by_diffrax(p: Any, mode: str) -> Callable[[float], Any]:
+    import diffrax
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    adjoint = diffrax.ForwardMode() if mode == "forward" else diffrax.RecursiveCheckpointAdjoint()
+
+    def loss(x: Any, tolerance: Any) -> Any:
+        solution = diffrax.diffeqsolve(
+            diffrax.ODETerm(lambda t, u, p: jax.numpy.stack(lorenz(u, p, t))),
+            diffrax.Tsit5(),
+            *(0.0, 1.0, None, x[:3], x[3:]),
+            stepsize_controller=diffrax.PIDController(tolerance, tolerance),
+            adjoint=adjoint,
+            max_steps=512,
+        )
+        return (solution.ys[-1] ** 2).sum()
+
+    gradient = jax.jit(jax.vmap((jax.jacfwd if mode == "forward" else jax.grad)(loss), (0, None)))
+    x = np.hstack([np.tile([1.0, 0, 0], (len(p), 1)), p])
+    return lambda tolerance: np.asarray(gradient(x, tolerance))
+
+
+def time_at_error(run: Callable[[float], Any], exact: Any) -> float:
+    curve = Curve(None, 0.0, [], [])
+    for tolerance in 10.0 ** -np.arange(3, 12):
+        error = relative(run(tolerance)[SAMPLE], exact)
+        if error < 100 * SWEEP_ERROR:
+            curve.errors.append(error)
+            curve.times.append(best_time(partial(run, tolerance)))
+        if error < SWEEP_ERROR:
+            break
+    return curve.time_at(SWEEP_ERROR)
+
+
+def sweep() -> None:
+    """The gradient of |u(1)|^2 by u0 and p, for each trajectory, with Tsit5 in Float64."""
+    from scipy.integrate import solve_ivp
+
+    ensemble = lorenz_sweep()
+    p = ensemble.arrays["p"]
+
+    def by_complex_step(x: Any) -> float:
+        path = solve_ivp(
+            lambda t, u: lorenz(u, x[3:], t), (0, 1), x[:3], "DOP853", rtol=1e-12, atol=1e-12
+        )
+        return distance(path.y.T, None).imag / 1e-30
+
+    steps = 1e-30j * np.eye(6)
+    exact = np.array([[by_complex_step([1, 0, 0, *x] + h) for h in steps] for x in p[SAMPLE]])
+
+    def run(mode: str, tolerance: float) -> Any:
+        grad = ours(ensemble, de.Tsit5(), mode, tolerance)
+        return np.hstack([grad.u0, grad.p])
+
+    print(f"Gradients of {SWEEP:,} Lorenz trajectories, at a relative error of {SWEEP_ERROR:g}")
+    modes = "forward", "reverse"
+    times = {f"bridge {mode}": time_at_error(partial(run, mode), exact) for mode in modes}
+    times |= {f"diffrax {mode}": time_at_error(by_diffrax(p, mode), exact) for mode in modes}
+    for name, seconds in times.items():
+        print(
+            f"  {name:28} {seconds * 1e3:7.1f} ms   {seconds / times['bridge forward']:5.1f} times"
+        )
+
+
+def network(u: Any, p: Any, t: Any) -> Any:
+    return p["w2"] @ np.tanh(p["w1"] @ u**3 + p["b1"]) + p["b2"] - u
+
+
+def reverse() -> None:
+    rng = np.random.default_rng(0)
+    shapes = {"w1": (50, 2), "b1": (50,), "w2": (2, 50), "b2": (2,)}
+    p = {name: 0.3 * rng.standard_normal(shape) for name, shape in shapes.items()}
+    prob = de.jit(de.ODEProblem(network, np.ones(2), 10.0, p))
+    ensembles = {
+        "2-50-2 network, 254 inputs": de.EnsembleProblem(prob, u0=rng.normal(size=(SWEEP, 2))),
+        "Lorenz sweep, 6 inputs": lorenz_sweep(),
+    }
+    print(f"Value and gradient in reverse mode beside the plain solve, {SWEEP:,} trajectories")
+    keywords = {"reltol": 1e-6, "abstol": 1e-6, "engine": "builtin"}
+    for name, ensemble in ensembles.items():
+        plain = best_time(partial(de.solve, ensemble, de.Tsit5(), ON_CPU, **keywords))
+        both = best_time(partial(ours, ensemble, de.Tsit5(), "reverse", 1e-6))
+        print(
+            f"  {name:28} {both * 1e3:7.1f} ms and {plain * 1e3:.1f} ms   {both / plain:5.1f} times"
+        )
+
+
+def main() -> None:
+    parts = {"spiral": spiral, "lorenz": sweep, "reverse": reverse}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cores", type=int, default=1, help="that every solver may use")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    given = parser.parse_args()
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-given.cores :])
+    os.environ["OMP_NUM_THREADS"] = str(given.cores)
+    for name in given.only:
+        try:
+            parts[name]()
+        except ImportError as error:
+            print(f"{name}: not run, since {error}")
+
+
+if __name__ == "__main__":
+    main()
