@@ -70,7 +70,7 @@ def curve(
         if not error < 300 * workload.error:
             continue
         found.errors.append(error)
-        found.times.append(best_time(lambda: run(tolerance), budget=0.2, least=2) / count)  # noqa: B023
+        found.times.append(best_time(lambda: run(tolerance), budget=0.2, least=2) / count)
         if error < workload.error / 10:
             break
     return found

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -72,7 +73,8 @@ def make_diffrax(workload: Workload, rows: Any, setting: tuple[str, int]) -> Run
         controller = diffrax.PIDController(rtol=tolerance, atol=abstol)
         return diffrax.diffeqsolve(
             term, getattr(diffrax, method)(), 0.0, workload.end, None, u0, p, saveat=saveat,
-            stepsize_controller=controller, max_steps=None, adjoint=diffrax.ForwardMode(), throw=False,
+            stepsize_controller=controller, max_steps=None, adjoint=diffrax.ForwardMode(),
+            throw=False,
         ).ys  # fmt: skip
 
     # In batches that fit the processor's caches; on a GPU, all at once.
@@ -173,6 +175,30 @@ def make_torchdiffeq(workload: Workload, rows: Any, method: str) -> Run:
     return run
 
 
+def make_gradsolve(workload: Workload, rows: Any, device: str) -> Run:
+    import gradsolve
+    import jax.numpy as jnp
+
+    problem = SimpleNamespace(
+        name=f"bench_{workload.model}",
+        dim=len(workload.u0),
+        t0=0.0,
+        t1=workload.end,
+        is_stiff=workload.stiff,
+        f_jax=lambda t, u, p: jnp.stack(workload.f(u, p, t, jnp)),
+    )
+    u0 = np.tile(np.array(workload.u0, rows.dtype), (len(rows), 1))
+    options = {"saveat": workload.times} if workload.saves else {"fused": True}
+
+    def run(tolerance: float) -> Any:
+        sol = gradsolve.solve(
+            problem, u0, rows, rtol=tolerance, atol=tolerance, device=device, **options
+        )
+        return np.asarray(sol.y_saved if workload.saves else sol.y_final[:, None])
+
+    return run
+
+
 CPU_SOLVERS = {
     "bridge": Solver("bridge", make_bridge, _bridge_methods),
     "heyoka": Solver("heyoka", make_heyoka, _heyoka_batches, 4),
@@ -189,5 +215,6 @@ GPU_SOLVERS = {
     "diffrax": Solver(
         "diffrax", make_diffrax, lambda w: [(x, 2**30) for x in dict(_diffrax_settings(w))]
     ),
+    "gradsolve": Solver("gradsolve", make_gradsolve, lambda w: ["cuda"]),
     "torchdiffeq": Solver("torchdiffeq", make_torchdiffeq, lambda w: ["dopri5"] * (not w.stiff)),
 }

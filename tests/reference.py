@@ -1,7 +1,7 @@
 """Models that several test files use, and the independent solver."""
 
 import numpy as np
-from scipy.integrate import solve_ivp
+import pytest
 
 from bridge import de
 
@@ -34,6 +34,7 @@ def scipy_solution(f, u0, tspan, p, times, method="DOP853", **options):
     """(time, state)."""
     settings = {"rtol": 1e-12, "atol": 1e-14, "dense_output": True, **options}
     span = [float(end) for end in tspan]
+    solve_ivp = pytest.importorskip("scipy.integrate").solve_ivp
     sol = solve_ivp(lambda t, u: f(u, p, t), span, np.array(u0, float), method, **settings)
     assert sol.success
     return sol.sol(times).T

@@ -5,12 +5,12 @@ import signal
 
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster
 from numpy.testing import assert_array_equal
 from reference import lorenz_problem, lorenz_sweep
 
 from bridge import de
 
+distributed = pytest.importorskip("distributed")
 SWEEP = de.EnsembleProblem(de.jit32(lorenz_problem(2)), p=lorenz_sweep(20_000))
 GRID = de.EnsembleProblem(
     lorenz_problem(), de.grid(p={0: range(1, 101), 1: np.linspace(0, 28, 300)})
@@ -28,8 +28,8 @@ def client():
         "dashboard_address": None,
     }
     with (
-        LocalCluster(**options, env={"CUDA_VISIBLE_DEVICES": ""}) as cluster,
-        Client(cluster) as client,
+        distributed.LocalCluster(**options, env={"CUDA_VISIBLE_DEVICES": ""}) as cluster,
+        distributed.Client(cluster) as client,
     ):
         yield client
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy import stats
 
 from bridge import de
 
@@ -76,7 +75,7 @@ def test_saves_between_steps_have_the_full_variance(options):
     sol = paths(brownian, method, saveat=0.25, dt=options.get("dt"))
     increments = np.diff(sol.array, axis=1).reshape(len(sol), -1) / 0.5
     assert_allclose(np.cov(increments.T), np.eye(12), atol=0.04)
-    assert stats.kstest(increments.ravel(), "norm").pvalue > 0.01
+    assert pytest.importorskip("scipy.stats").kstest(increments.ravel(), "norm").pvalue > 0.01
     assert abs(np.corrcoef(increments[1:, 0], increments[:-1, 0])[0, 1]) < 0.03
 
 
@@ -132,7 +131,9 @@ def test_the_seed_and_the_index_fix_a_path(device, options):
 
 
 def test_cuda_and_cpu_draw_the_same_path(cuda_device):
-    gpu, cpu = (paths(GBM, de.EM(), 200, dt=0.01, ensemblealg=x) for x in (None, de.EnsembleThreads()))
+    gpu, cpu = (
+        paths(GBM, de.EM(), 200, dt=0.01, ensemblealg=x) for x in (None, de.EnsembleThreads())
+    )
     assert (gpu.device, cpu.device) == ("cuda:0", "cpu")
     assert_allclose(gpu.final, cpu.final, rtol=1e-5)
 

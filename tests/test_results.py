@@ -4,16 +4,15 @@ import os
 import subprocess
 import sys
 
-import matplotlib
 import numpy as np
 import pytest
-import xarray
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import TIGHT, decay_problem, lorenz_problem, lorenz_sweep
 
 from bridge import de
 
-matplotlib.use("Agg")
+xarray = pytest.importorskip("xarray")
+pytest.importorskip("matplotlib").use("Agg")
 SWEEP = de.EnsembleProblem(lorenz_problem(), p=lorenz_sweep(50))
 GRID = de.EnsembleProblem(
     lorenz_problem(), de.grid(p={1: range(7), 0: [9, 10, 11]}, u0={0: [1, 2]})

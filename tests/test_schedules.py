@@ -3,13 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from reference import TIGHT, scipy_solution
 
 from bridge import de
 from bridge.engines.builtin.targets import cpu
+
+pd = pytest.importorskip("pandas")
 
 
 def eliminate(u, p, t):

@@ -43,9 +43,7 @@ class Members:
             Variant(self.parameters, np.arange(rows.shape[1]), np.arange(len(rows)))
         ]:
             values = rows[np.ix_(variant.rows, variant.slots)].astype(np.float64)
-            yield from zip(
-                variant.rows.tolist(), map(variant.structure.unflatten, values), strict=True
-            )
+            yield from zip(variant.rows.tolist(), variant.structure.each(values), strict=True)
 
     def first(self) -> tuple[Array, ...]:
         return self.u0[0].copy(), self.p[0].copy(), self.tspan[0].copy()

@@ -21,7 +21,7 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.structure import Structure, parameter_structure
 from bridge.structure.arrays import is_pandas
-from bridge.structure.batches import _matched
+from bridge.structure.batches import matched_columns
 from bridge.structure.fields import Container, Field, Items, Numbers
 
 MOST_VARIANTS = 5000
@@ -101,7 +101,7 @@ class Shapes:
             for member, value in enumerate(table):
                 self.add(member, value)
         elif self.fields and (isinstance(table, Mapping) or is_pandas(table, "DataFrame")):
-            matched = _matched(self.base.root, table)
+            matched = matched_columns(self.base.root, table)
             self._add_columns(
                 {f: list(x) if _length(x, -1) >= 0 else [x] * count for f, x in matched}, count
             )

@@ -311,7 +311,7 @@ class EnsembleSolution(_Solved, Endings):
                 if self._axes
                 else {}
             ),
-            "saved": f"{times} times each, {self._result.final.dtype}",
+            "saved": f"{times} time{'s' * (longest != 1).item()} each, {self._result.final.dtype}",
         }
 
     def to_xarray(self) -> Any:

@@ -39,7 +39,12 @@ def settings(prob: Any, alg: Any, keywords: Mapping[str, Any]) -> Hashable | Non
     if alg is not None and not (isinstance(alg, Algorithm) and not vars(alg)):
         return None
     given = [prob.tspan, *{**prob.definition.keywords, **keywords}.items()]
-    key = [type(alg), os.environ.get("BRIDGE_ENGINE"), _precision(prob._u0), *map(_frozen, given)]
+    key: list[Any] = [
+        type(alg),
+        os.environ.get("BRIDGE_ENGINE"),
+        _precision(prob._u0),
+        *map(_frozen, given),
+    ]
     return None if _UNKNOWN in key else tuple(key)
 
 

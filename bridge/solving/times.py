@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -41,10 +42,16 @@ class Times:
         """A row for each member, ending in NaN, or one row for all."""
         if not self.function:
             return self.shared
-        found = {}
+        found: dict[int, Array] = {}
         for row, p in members.each_p():
+            times = self.function(p)
+            quick = type(times) is np.ndarray and times.ndim == 1 and times.dtype == float
             try:
-                found[row] = listed(f"{self.name}(p)", self.function(p))
+                found[row] = (
+                    times.copy()
+                    if quick and math.isfinite(times.sum())
+                    else listed(f"{self.name}(p)", times)
+                )
             except BridgeError as error:
                 raise type(error)(f"{members.label(row)}{error}") from None
         lists = [found[row] for row in range(len(found))]

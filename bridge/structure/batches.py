@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -80,7 +81,7 @@ def _from_columns(
 ) -> NDArray[Any]:
     name = structure.root.path
     columns: dict[Field, Any] = {}
-    for field, column in _matched(structure.root, batch):
+    for field, column in matched_columns(structure.root, batch):
         if field in columns:
             raise BridgeValueError(f"{name} has two columns for {field.path}; give one.")
         columns[field] = column
@@ -126,6 +127,19 @@ def _write_entries(field: Field, column: Any, rows: NDArray[Any]) -> None:
     def store(leaf: Numbers, part: Any) -> None:
         leaf.view(row)[...] = leaf.checked(part)
 
+    if isinstance(field, Items) and all(type(x) in (list, tuple) for x in column):
+        # A column of lists of numbers, as a whole.
+        with suppress(BridgeError):
+            table = numeric(list(column), field.path)
+            plain = all(leaf.size == 1 and not leaf.shape for leaf in field.leaves())
+            if (
+                plain
+                and table.dtype.kind != "c"
+                and table.shape == (len(rows), field.size)
+                and field.size == len(field.children)
+            ):
+                rows[:, field.start : field.start + field.size] = table
+                return
     for k, entry in enumerate(to_numpy(column) if is_foreign(column) else column):
         row = rows[k]
         try:
@@ -134,7 +148,7 @@ def _write_entries(field: Field, column: Any, rows: NDArray[Any]) -> None:
             raise type(error)(f"For sol[{k}], {error}") from None
 
 
-def _matched(parent: Field, batch: Any) -> Iterator[tuple[Field, Any]]:
+def matched_columns(parent: Field, batch: Any) -> Iterator[tuple[Field, Any]]:
     """Each column with its field: by key, by dotted path, or by a last key that only one has."""
     named = dict(_named(parent, ()))
     for label, column in batch.items():
@@ -162,7 +176,7 @@ def _matched(parent: Field, batch: Any) -> Iterator[tuple[Field, Any]]:
                 f"The column {label!r} matches no field of {parent.path}. {remedy}"
             )
         if isinstance(column, Mapping) or is_pandas(column, "DataFrame"):
-            yield from _matched(found[0], column)
+            yield from matched_columns(found[0], column)
         else:
             yield found[0], column
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -131,6 +131,14 @@ class Structure:
             return self.root.build(lambda leaf: leaf.view(array))
         return self.root.build(lambda leaf: _as_given(leaf, leaf.view(array)))
 
+    def each(self, rows: NDArray[Any]) -> Iterator[Any]:
+        """`unflatten` of one row after another, at a fraction of the cost."""
+        parts = {}
+        for leaf in self.leaves:
+            column = _as_given(leaf, leaf.view(rows))
+            parts[leaf] = iter(column if leaf.shape else column.tolist())
+        return (self.root.build(lambda leaf: next(parts[leaf])) for _ in rows)
+
 
 def _as_given(leaf: Numbers, part: NDArray[Any]) -> Any:
     """Integers and bools come back as such where they still are: they may be counts or indices."""
@@ -138,7 +146,7 @@ def _as_given(leaf: Numbers, part: NDArray[Any]) -> Any:
         with np.errstate(invalid="ignore"):
             whole = part.astype(leaf.dtype)
         if (whole == part).all():
-            return whole if leaf.shape else whole.item()
+            return whole if whole.ndim else whole.item()
     return part[()]
 
 

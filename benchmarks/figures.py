@@ -1,0 +1,280 @@
+"""The figures that need no sweep over peers: python benchmarks/figures.py [name ...]
+
+Linux only, since it sets which cores it may use.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from measure import best_time, curve, error_of, reference
+from solvers import make_bridge
+from workloads import LORENZ, WORKLOADS, lorenz
+
+from bridge import cuda, de
+from bridge.ensemble.sources import source_of
+from bridge.solving.typed import typed
+
+os.environ["BRIDGE_ENGINE"] = "builtin"
+CORES = sorted(os.sched_getaffinity(0))
+ON_CPU = cuda.EnsembleGPUKernel(cuda.CPU())
+PROBLEM = de.ODEProblem(lambda u, p, t: lorenz(u, p, t), [1, 0, 0], 1, [10, 28, 8 / 3])
+
+
+@contextmanager
+def one_core() -> Iterator[None]:
+    os.sched_setaffinity(0, CORES[:1])
+    yield
+    os.sched_setaffinity(0, CORES)
+
+
+def show(name: str, text: str) -> None:
+    print(f"{name:<44} {text}", flush=True)
+
+
+def compiled_yardstick(lanes: int) -> Any:
+    source = Path(__file__).with_name("yardstick.c").read_text().replace("W 16", f"W {lanes}")
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["gcc", "-O3", "-march=native", "-shared", "-fPIC", "-Wno-psabi", "-x", "c", "-"]
+        subprocess.run([*command, "-o", f"{folder}/y.so"], input=source, text=True, check=True)
+        solve = ctypes.CDLL(f"{folder}/y.so").solve
+    solve.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_float]
+
+    def run(rho: Any, tolerance: float) -> Any:
+        out = np.empty((3, len(rho)), np.float32)
+        solve(rho.ctypes.data, out.ctypes.data, len(rho), tolerance)
+        return out.T[:, None]
+
+    return run
+
+
+def yardstick() -> None:
+    """As it is written, with 16 lanes, and with 8, which suits AVX2 better."""
+    rows, sample = LORENZ.rows(LORENZ.count), LORENZ.sample(LORENZ.count)
+    rho, exact = rows[:, 1].copy(), reference(LORENZ, rows[sample])
+    ensemble = de.EnsembleProblem(de.jit32(PROBLEM), p=rows)
+    runs = {lanes: compiled_yardstick(lanes) for lanes in (16, 8)}
+    error = error_of(LORENZ, runs[16](rho, 1e-5)[sample], exact)
+    with one_core():
+        ours = curve(
+            replace(LORENZ, error=error), make_bridge(LORENZ, rows, "Tsit5"), "", len(rows), exact
+        )
+        times = {
+            f"adaptive, error {error:.1e}": (1e-5, ours.time_at(error) * len(rows)),
+            "dt=0.001": (
+                0,
+                best_time(
+                    lambda: de.solve(ensemble, de.Tsit5(), ON_CPU, adaptive=False, dt=1e-3), least=2
+                ),
+            ),
+        }
+        for name, (tolerance, time) in times.items():
+            for lanes, run in runs.items():
+                theirs = best_time(lambda: run(rho, tolerance), least=2)
+                show(
+                    f"{name}; yardstick with {lanes} lanes",
+                    f"{time:.3f} s / {theirs:.3f} s = {time / theirs:.2f}",
+                )
+
+
+def cores() -> None:
+    ensemble = de.EnsembleProblem(de.jit32(PROBLEM), p=LORENZ.rows(LORENZ.count))
+    for name, options in (
+        ("adaptive", {"reltol": 1e-5, "abstol": 1e-5}),
+        ("dt=0.01", {"adaptive": False, "dt": 0.01}),
+    ):
+        one, two = (
+            best_time(lambda: de.solve(ensemble, de.Tsit5(), ON_CPU, threads=n, **options), 2)
+            for n in (1, 2)
+        )
+        show(f"two cores against one, {name}", f"{one:.3f} s / {two:.3f} s = {one / two:.2f}")
+
+
+def shuffled() -> None:
+    mixed = WORKLOADS["van-der-pol"]
+    runs = [
+        make_bridge(x, x.rows(x.count), "Tsit5") for x in (mixed, replace(mixed, shuffled=False))
+    ]
+    with one_core():
+        a, b = (best_time(lambda: run(1e-5)) for run in runs)
+    show("Van der Pol, shuffled against sorted", f"{a:.4f} s / {b:.4f} s = {a / b:.2f}")
+
+
+def single() -> None:
+    from scipy.integrate import solve_ivp
+
+    prob, p = de.jit(PROBLEM), PROBLEM.p
+    for name, ours, theirs in (
+        ("default", {}, {}),
+        (
+            "1e-8",
+            {"reltol": 1e-8, "abstol": 1e-8},
+            {"rtol": 1e-8, "atol": 1e-8, "method": "DOP853"},
+        ),
+    ):
+        a = best_time(
+            lambda: solve_ivp(lambda t, u: lorenz(u, p, t), (0, 1), [1, 0, 0], **theirs).y
+        )
+        b = best_time(lambda: de.solve(prob, **ours).u)
+        show(
+            f"SciPy against one solve, {name} tolerance",
+            f"{1e6 * a:.0f} us / {1e6 * b:.0f} us = {a / b:.1f}",
+        )
+
+
+def packing() -> None:
+    count, prob = 200_000, de.jit32(PROBLEM)
+
+    def draw(i: int) -> Any:
+        return [1.0 / i, 0.0, 0.0], [10.0, 28.0 / i, 8 / 3]
+
+    def prob_func(prob: Any, i: int, repeat: int) -> Any:
+        u0, p = draw(i)
+        return de.remake(prob, u0=u0, p=p)
+
+    def draw_all() -> None:
+        for i in range(1, count + 1):
+            draw(i)
+
+    source = source_of(de.EnsembleProblem(prob, prob_func), typed(prob), count)
+    extra = best_time(lambda: source.take(range(count))) - best_time(draw_all)
+    show("remake and packing", f"{1e6 * extra / count:.2f} us a trajectory")
+
+
+def fresh(setup: str, timed: str) -> float:
+    """The best of three new processes, each with an empty kernel cache."""
+    script = f"from time import perf_counter as now\n{setup}\nt = now()\n{timed}\nprint(now() - t)"
+    times = []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            environment = {**os.environ, "BRIDGE_CACHE_DIR": cache}
+            times.append(
+                float(subprocess.check_output([sys.executable, "-c", script], env=environment))
+            )
+    return min(times)
+
+
+def first_solves() -> None:
+    show("import, beyond NumPy's", f"{fresh('import numpy', 'from bridge import de, cuda'):.3f} s")
+    setup = """
+import numpy as np
+from bridge import de
+def lorenz(u, p, t):
+    return [10 * (u[1] - u[0]), u[0] * (p - u[2]) - u[1], u[0] * u[1] - 8 / 3 * u[2]]
+def ring(u, p, t):
+    return (np.roll(u, -1) - np.roll(u, 2)) * np.roll(u, 1) - u + p
+def first(f, n, method):
+    prob = de.ODEProblem(f, np.linspace(1, 2, n), 0.1, 8.0)
+    de.solve(de.EnsembleProblem(prob, p=np.linspace(7, 9, 64)), method, saveat=0.05)
+"""
+    for f, n, method in (
+        ("lorenz", 3, "Tsit5"),
+        ("ring", 200, "Tsit5"),
+        ("ring", 1000, "Tsit5"),
+        ("ring", 20, "Rodas5P"),
+    ):
+        show(
+            f"first solve, {n} states, {method}",
+            f"{fresh(setup, f'first({f}, {n}, de.{method}())'):.2f} s",
+        )
+
+
+def brownian() -> None:
+    """Both take the same Euler-Maruyama steps, so their errors are the same."""
+    import diffrax
+    import jax
+
+    count, steps = 2**15, 256
+    prob = de.jit32(de.SDEProblem(lambda u, p, t: 0.05 * u, lambda u, p, t: 0.2 * u, 1.0, 1))
+
+    def one(key: Any) -> Any:
+        noise = diffrax.ControlTerm(lambda t, u, p: 0.2 * u, diffrax.UnsafeBrownianPath((), key))
+        terms = diffrax.MultiTerm(diffrax.ODETerm(lambda t, u, p: 0.05 * u), noise)
+        return diffrax.diffeqsolve(
+            terms, diffrax.Euler(), 0, 1, 1 / steps, 1.0, adjoint=diffrax.ForwardMode()
+        ).ys
+
+    def ours() -> Any:
+        return de.solve(
+            de.EnsembleProblem(prob), de.EM(), ON_CPU, dt=1 / steps, trajectories=count
+        ).final
+
+    with one_core():
+        keys = jax.random.split(jax.random.key(0), count)
+        solves = [
+            jax.jit(lambda keys, size=size: jax.lax.map(one, keys, batch_size=size))
+            for size in (1024, count)
+        ]
+        a = min(best_time(lambda: np.asarray(solve(keys))) for solve in solves)
+        b = best_time(ours)
+    means = (
+        f"means {float(solves[0](keys).mean()):.4f}, {ours().mean():.4f}; exact {np.exp(0.05):.4f}"
+    )
+    show("diffrax against an SDE ensemble", f"{a:.3f} s / {b:.4f} s = {a / b:.1f} ({means})")
+
+
+def study(count: int, where: Any = ON_CPU, **options: Any) -> Any:
+    axes = de.grid(p={0: np.linspace(9, 11, count // 10_000), 1: np.linspace(0, 21, 10_000)})
+    ensemble = de.EnsembleProblem(de.jit32(PROBLEM), axes)
+    return de.solve(
+        ensemble, de.Tsit5(), where, reltol=1e-5, abstol=1e-5, progress=False, **options
+    )
+
+
+def across() -> None:
+    script = """
+import resource, time, figures
+from bridge import de
+figures.study(10**4, keep=de.AcrossTrajectories())
+start = time.perf_counter()
+figures.study(10**8, keep=de.AcrossTrajectories())
+print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+"""
+    time, peak = map(
+        float,
+        subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent).split(),
+    )
+    plain = best_time(lambda: study(10**6), 2) * 100
+    show(
+        "AcrossTrajectories of 10**8",
+        f"{peak / 1024:.0f} MiB; {time:.1f} s / {plain:.1f} s = {time / plain:.2f} of plain",
+    )
+
+
+def dask() -> None:
+    from distributed import Client, LocalCluster
+
+    times = []
+    for workers in (1, 2):
+        with (
+            LocalCluster(
+                n_workers=workers, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+            ) as cluster,
+            Client(cluster) as client,
+        ):
+            where = de.EnsembleDistributed(client)
+            times.append(
+                best_time(lambda: study(2 * 10**7, where, keep=de.AcrossTrajectories()), least=2)
+            )
+    show(
+        "two Dask workers against one",
+        f"{times[0]:.2f} s / {times[1]:.2f} s = {times[0] / times[1]:.2f}",
+    )
+
+
+FIGURES = (across, yardstick, cores, shuffled, single, packing, first_solves, dask, brownian)
+
+if __name__ == "__main__":
+    for figure in FIGURES:
+        if figure.__name__ in (sys.argv[1:] or [figure.__name__]):
+            figure()

@@ -1,0 +1,84 @@
+"""The README, the docs, the examples and the installed package all run."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+# The page on Julia needs its environment, and tests/julia runs it.
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {ROOT / "docs/julia.md"})]
+
+
+def code_of(page):
+    return "\n".join(
+        re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+    )
+
+
+def run(*command, cwd):
+    environment = {**os.environ, "MPLBACKEND": "Agg"}
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def run_script(code, folder):
+    if "torch" in code and not importlib.util.find_spec("torch"):
+        pytest.skip("torch is not installed")
+    (folder / "script.py").write_text(code)
+    assert "SolveWarning" not in run(sys.executable, "script.py", cwd=folder)
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if code_of(x)], ids=lambda path: path.name)
+def test_the_code_on_a_page_runs(page, tmp_path):
+    run_script(code_of(page), tmp_path)
+
+
+@pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
+def test_an_example_runs(example, tmp_path):
+    run_script(example.read_text(), tmp_path)
+
+
+def test_links_between_pages_lead_somewhere():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+            assert (page.parent / link).exists(), (page.name, link)
+
+
+def test_the_notebook_runs(tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+    notebook = nbformat.read(ROOT / "examples/basins.ipynb", as_version=4)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    shown = [output.get("data", {}) for output in outputs]
+    assert sum("image/png" in data for data in shown) == 2
+    assert any("4,000,000 Success" in data.get("text/html", "") for data in shown)
+    # The picture is symmetric about the x axis, which swaps two of the magnets.
+    printed = "".join(output.get("text", "") for output in outputs)
+    shares = re.search(r"share of each magnet: \[(.*)\]", printed)[1].split()
+    assert float(shares[1]) == pytest.approx(float(shares[2]), abs=0.002)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_runs_when_installed_outside_the_checkout(source, tmp_path):
+    uv = [sys.executable, "-m", pytest.importorskip("uv").__name__]
+    if not (shutil.which("git") and (ROOT / ".git").exists()):
+        pytest.skip("not a git checkout")
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(*uv, "build", "--out-dir", tmp_path, cwd=ROOT)  # the wheel is built from the sdist
+        (requirement,) = tmp_path.glob("*.whl")
+    python = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin") / "python"
+    run(*uv, "venv", "--python", sys.executable, "env", cwd=tmp_path)
+    run(*uv, "pip", "install", "--python", python, requirement, cwd=tmp_path)
+    assert "10,000 Success" in run(
+        python, "-I", shutil.copy(ROOT / "examples/lorenz.py", tmp_path), cwd=tmp_path
+    )
+    (package,) = tmp_path.glob("env/**/site-packages/bridge")
+    assert (package / "py.typed").exists() and (package / "_julia/Project.toml").exists()
