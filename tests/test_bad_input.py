@@ -47,7 +47,40 @@ def test_a_prob_func_that_changes_what_f_reads(jit):
         return prob
 
     prob = jit(de.ODEProblem(lambda u, p, t: -settings["rate"] * u, 1.0, (0, 1)))
-    refused("something that f reads", de.solve, de.EnsembleProblem(prob, prob_func), trajectories=3)
+    refused(
+        "something that f or a callback reads",
+        de.solve,
+        de.EnsembleProblem(prob, prob_func),
+        trajectories=3,
+    )
+
+
+def test_a_prob_func_that_changes_what_a_callback_reads_or_the_base_problem():
+    dose, p = [1.0], [1.0]
+
+    def give(integrator):
+        integrator.u += dose[0]
+
+    def changing(values):
+        def prob_func(prob, i, repeat):
+            values[0] = i + 0.5
+            return de.remake(prob, u0=[i])
+
+        return de.EnsembleProblem(de.remake(decay_problem(), p=p), prob_func)
+
+    callback = de.PresetTimeCallback([0.5], give)
+    refused("a callback reads", de.solve, changing(dose), trajectories=3, callback=callback)
+    refused("own p, but did not return it", de.solve, changing(p), trajectories=3)
+
+
+def test_numbers_beyond_the_range_of_float32():
+    def f(u, p, t):
+        return -(p["hbar"] ** 2) / p["mass"] * 1e38 * u
+
+    prob = de.ODEProblem(f, 1.0, 1, {"hbar": 1.05e-34, "mass": 9.1e-31})
+    refused("beyond Float32's range.*Float64", de.jit32, prob)
+    harmless = de.ODEProblem(lambda u, p, t: -u / (1 + 1e-300 * u), [1, 1e-60], 1)
+    assert de.solve(de.jit32(harmless)).final == pytest.approx([np.exp(-1), 0], abs=1e-4)
 
 
 def test_an_error_in_prob_func_says_which_trajectory():

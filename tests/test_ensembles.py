@@ -95,6 +95,16 @@ def test_ways_to_write_prob_func(prob_func, container):
     assert (u0[0], p[0], prob.u0[0], prob.p[0]) == (1, 1, 1, 1)
 
 
+def test_an_array_of_integers_does_not_truncate_what_prob_func_assigns():
+    def prob_func(prob, i, repeat):
+        prob.p[0], prob.u0[0] = i / 2, 0.5
+        return prob
+
+    prob = de.ODEProblem(decay, np.array([1]), 1, np.array([1]))
+    sol = de.solve(de.EnsembleProblem(prob, prob_func), trajectories=2, **TIGHT)
+    assert_allclose(sol.final[:, 0], 0.5 * np.exp([-0.5, -1]))
+
+
 def test_prob_func_may_change_only_some_trajectories():
     changes = [{}, {"tspan": (0, 2)}, {"p": [3]}, {"u0": [5]}, {"tspan": 4}]
     ensemble = de.EnsembleProblem(

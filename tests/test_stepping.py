@@ -80,6 +80,12 @@ def test_maxiters_counts_all_attempts():
     assert de.solve(decay_problem(), adaptive=False, dt=0.1, maxiters=10).success
 
 
+def test_a_smooth_pulse_after_a_long_calm():
+    prob = de.ODEProblem(lambda u, p, t: np.exp(-((t - p) ** 2)), 1.0, 100, 50.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(10, 90, 200)))
+    assert_allclose(sol.final, 1 + np.sqrt(np.pi), rtol=0.02)
+
+
 def test_dtmin():
     with pytest.warns(de.SolveWarning, match="DtLessThanMin"):
         de.solve(lorenz_problem(), de.Tsit5(), dtmin=0.1, **TIGHT)

@@ -59,7 +59,7 @@ def solve_ensemble(
             f"{way} needs as many rows for each trajectory: use saveat, and not save_everystep or "
             "save_positions."
         )
-    source = source_of(ensemble, plan.base, count)
+    source = source_of(ensemble, plan.base, count, plan.complete)
     if way in (None, "output_func"):
         plan.check_room(source.count, 1)
     study = Study(ensemble.prob, plan, source, workers, given.get("engine"), batch_size)

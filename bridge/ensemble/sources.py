@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,12 +14,16 @@ from bridge.ensemble.grids import Axis, Grid, columns
 from bridge.ensemble.members import SPAN, Members, members_of
 from bridge.ensemble.ragged import Shapes
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
+from bridge.graph.model import Model
 from bridge.problems.ensembles import EnsembleContext, EnsembleProblem, takes_context
 from bridge.problems.problems import SAME, Lender, Problem, time_span
 from bridge.solving.typed import Typed
 from bridge.solving.whole import model_now
+from bridge.structure import parameter_structure
+from bridge.structure.fields import Numbers
 
 MOST_TRAJECTORIES = 10**13
+Complete = Callable[[Typed], tuple[Model, Any]]
 
 
 class CountingError(BridgeValueError, IndexError):
@@ -36,18 +40,26 @@ class Source:
         raise NotImplementedError
 
 
-def source_of(ensemble: EnsembleProblem, base: Typed, trajectories: int | None) -> Source:
+def source_of(
+    ensemble: EnsembleProblem,
+    base: Typed,
+    trajectories: int | None,
+    complete: Complete | None = None,
+) -> Source:
+    """`complete` traces the solve's other functions, which prob_func must not change either."""
     if ensemble.grid:
         return GridSource(ensemble.grid, base, trajectories)
     if ensemble.arrays:
         return _Arrays(ensemble, base, trajectories)
     if trajectories is None:
         raise BridgeTypeError("solve needs trajectories=, the number of members of the ensemble.")
-    return (_Calls if ensemble.prob_func else _Copies)(ensemble, base, trajectories)
+    if ensemble.prob_func:
+        return _Calls(ensemble, base, trajectories, complete)
+    return _Copies(base, trajectories)
 
 
 class _Copies(Source):
-    def __init__(self, ensemble: EnsembleProblem, base: Typed, count: int) -> None:
+    def __init__(self, base: Typed, count: int) -> None:
         self.base, self.count = base, count
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
@@ -117,13 +129,14 @@ class _Arrays(Source):
 
 
 class _Calls(Source):
-    def __init__(self, ensemble: EnsembleProblem, base: Typed, count: int) -> None:
-        self.base, self.count, self.prob = base, count, ensemble.prob
+    def __init__(
+        self, ensemble: EnsembleProblem, base: Typed, count: int, complete: Complete | None
+    ) -> None:
+        self.base, self.count, self.prob, self.complete = base, count, ensemble.prob, complete
         self.prob_func: Any = ensemble.prob_func
         self.with_context = takes_context(self.prob_func)
-        u0, p = base.state.copy(self.prob.u0), base.parameters.copy(self.prob.p)
-        self.lender = Lender(base.state, base.parameters, u0, p)
-        self.model = model_now(self.prob, base)
+        self.lender = _lender(base, self.prob)
+        self.models = self.fingerprint()
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         base, count = self.base, len(numbers)
@@ -135,7 +148,9 @@ class _Calls(Source):
         # A sweep that changes the model may well end at the base problem's value, so look twice.
         for part in (range(1), range(1, count))[:count]:
             self.call(numbers, part, repeat, rows, written, shapes)
-            self.check_model()
+            self.check_unchanged(
+                {name: done[: part.stop].all() or bool(shapes) for name, done in written.items()}
+            )
         for name, row in (("u0", base.u0), ("p", base.p), ("tspan", base.tspan)):
             if written[name].any():
                 rows[name][~written[name]] = row
@@ -219,12 +234,47 @@ class _Calls(Source):
                 "put what varies in p."
             )
 
-    def check_model(self) -> None:
-        now = model_now(self.prob, self.base)
-        if now.key != self.model.key or not np.array_equal(
-            now.data, self.model.data, equal_nan=True
-        ):
+    def fingerprint(self) -> list[tuple[str, bytes]]:
+        models = [
+            model_now(self.prob, self.base),
+            *(self.complete(self.base)[:1] if self.complete else ()),
+        ]
+        return [(model.key, model.data.tobytes()) for model in models]
+
+    def check_unchanged(self, replaced: dict[str, Any]) -> None:
+        """`replaced` says whether every member so far has had a u0, and a p, of its own."""
+        if self.fingerprint() != self.models:
             raise BridgeValueError(
-                "prob_func changed something that f reads, such as a global or an attribute. All "
-                "trajectories share one f: put what varies in p, and pass it with de.remake."
+                "prob_func changed something that f or a callback reads, such as a global or an "
+                "attribute. All trajectories share those: put what varies in p, with de.remake."
             )
+        for name, structure in (("u0", self.base.state), ("p", self.base.parameters)):
+            if not replaced[name]:
+                now = structure.flatten(getattr(self.prob, name))
+                if not np.array_equal(now, getattr(self.base, name), equal_nan=True):
+                    raise BridgeValueError(
+                        f"prob_func changed the base problem's own {name}, but did not return it. "
+                        f"Write de.remake(prob, {name}=...)."
+                    )
+
+
+def _lender(base: Typed, prob: Problem) -> Lender:
+    u0, p = base.state.copy(prob.u0), base.parameters.copy(prob.p)
+
+    def truncates(leaf: Numbers) -> bool:
+        slots = range(leaf.start, leaf.start + leaf.size)
+        return (
+            bool(leaf.shape)
+            and leaf.dtype.kind in "iu"
+            and base.model.frozen.keys().isdisjoint(slots)
+        )
+
+    if not any(map(truncates, base.parameters.leaves)):
+        return Lender(base.state, base.parameters, u0, p)
+    # An array that happens to hold integers must not truncate what prob_func assigns to it.
+    given: dict[Numbers, Any] = {}
+    base.parameters.root.match(p, given.__setitem__)
+    p = base.parameters.root.build(
+        lambda leaf: given[leaf] * 1.0 if truncates(leaf) else given[leaf]
+    )
+    return Lender(base.state, parameter_structure(p), u0, p)

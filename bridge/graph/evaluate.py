@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,15 @@ from bridge.graph.nodes import Node, ordered
 from bridge.graph.ops import OPS
 
 
-def evaluate(roots: Sequence[Node], inputs: Mapping[str, ArrayLike]) -> NDArray[np.float64]:
+def evaluate(
+    roots: Sequence[Node],
+    inputs: Mapping[str, ArrayLike],
+    after: Callable[[Any], Any] | None = None,
+) -> NDArray[np.float64]:
     """The scalar roots in Float64, along the last axis.
 
-    Each input has its entries along the last axis too. Leading axes broadcast.
+    Each input has its entries along the last axis too. Leading axes broadcast. `after` is applied
+    to every real on the way.
     """
     arrays = {name: np.atleast_1d(np.asarray(x, dtype=np.float64)) for name, x in inputs.items()}
     values: dict[Node, Any] = {}
@@ -26,6 +31,8 @@ def evaluate(roots: Sequence[Node], inputs: Mapping[str, ArrayLike]) -> NDArray[
                 values[node] = OPS[node.op].numpy(*args)
             else:
                 values[node] = _structural(node, args, arrays)
+            if after and node.kind != "bool":
+                values[node] = after(values[node])
     batch = np.broadcast_shapes(*(array.shape[:-1] for array in arrays.values()))
     result = np.empty((*batch, len(roots)))
     for index, root in enumerate(roots):

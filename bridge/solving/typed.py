@@ -15,6 +15,7 @@ from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.problems import ODEFunction, P, Problem, time_span
 from bridge.solving.mass import mass_outputs
 from bridge.solving.noise import noise_of, noise_outputs
+from bridge.solving.ranges import check_float32_range
 from bridge.solving.residuals import residual_outputs
 from bridge.structure import Structure, parameter_structure, state_structure
 from bridge.tracing import Input, ode_outputs
@@ -60,7 +61,9 @@ def untraced(prob: Problem) -> Typed:
     state, parameters = state_structure(prob.u0), parameter_structure(prob.p)
     u0, p, tspan = state.flatten(prob.u0), parameters.flatten(prob.p), time_span(prob.tspan)
     if prob.definition.g and getattr(prob.f, "mass_matrix", None) is not None:
-        raise BridgeTypeError("An SDEProblem takes no mass_matrix: multiply f and g by its inverse.")
+        raise BridgeTypeError(
+            "An SDEProblem takes no mass_matrix: multiply f and g by its inverse."
+        )
     noise = noise_of(prob.definition, state) if prob.definition.g else None
     model = Model.build(state.size, parameters.size, {})
     return Typed(model, state, parameters, _precision(prob, state.single), u0, p, tspan, noise)
@@ -82,6 +85,8 @@ def traced(prob: Problem) -> Typed:
     if base.noise:
         more = noise_outputs(definition.g, base.noise, base.inputs(), outputs.get("next_stop", ()))
         model = model.extended(*more)
+    if base.dtype == np.float32:
+        check_float32_range(model, base.u0, base.p, base.tspan)
     return replace(base, model=model)
 
 
@@ -105,4 +110,5 @@ def _jit(prob: P, name: str, single: bool) -> P:
             f"{name} takes a problem, like ODEProblem (before it goes into an ensemble); "
             f"got {describe(prob)}."
         )
-    return prob.redefined(single=single, traced=traced(prob))
+    prob = prob.redefined(single=single)
+    return prob.redefined(traced=traced(prob))

@@ -27,6 +27,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Method, Trial
 from bridge.engines.interface import PLAIN_ABSTOL
+from bridge.graph import nodes
 
 SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
 
@@ -100,6 +101,8 @@ class Fixed(Control):
 class Tolerant(Control):
     """What adaptive controls share: the tolerances, and the limits on a step."""
 
+    fewest_steps = 0  # in the span
+
     def __init__(self, method: Method) -> None:
         super().__init__(method)
         real = self.lane.real
@@ -108,10 +111,14 @@ class Tolerant(Control):
         self.abstol = Local("own_abstol", real, self.lane.size)
         self.abstol.set(1)
         self.dt, self.slack = Var("size", real, 1), Var("slack", real, 0)
+        self.longest = Var("longest", real, 1)
 
     def load(self) -> None:
         self.abstol.set(self.abstols.read(self.lane.size, self.lane.index))
         self.slack.set(0)
+        lane = self.lane
+        share = abs(lane.end - lane.t) / self.fewest_steps if self.fewest_steps else math.inf
+        self.longest.set(minimum(share, self.dtmax))
 
     def limit(self, size: Value) -> None:
         self.dt.set(minimum(size, self.dt))
@@ -168,6 +175,9 @@ class Adaptive(Tolerant):
 
     def __init__(self, method: Method) -> None:
         super().__init__(method)
+        # While nothing happens, steps grow tenfold, and would soon leap over a forcing yet to come.
+        if nodes.variable("t") in nodes.ordered(self.lane.model.outputs["rhs"]):
+            self.fewest_steps = 50
         self.previous = Var("previous", F32, 0)  # log2 of the last accepted squared error
 
     def load(self) -> None:
@@ -176,7 +186,11 @@ class Adaptive(Tolerant):
 
     def propose(self) -> Value:
         lane = self.lane
-        self.dt.set(maximum(minimum(self.dt, self.dtmax), self.shortest()))
+        self.dt.set(
+            maximum(
+                minimum(self.dt, self.longest if self.fewest_steps else self.dtmax), self.shortest()
+            )
+        )
         t = muladd(lane.direction, self.dt, lane.t)
         return select(lane.reached(t, lane.stop), lane.stop, t)
 

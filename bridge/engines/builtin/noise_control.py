@@ -28,8 +28,6 @@ from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.randomness import Normals
 
 DEEPEST = 29
-# Additive noise alone allows any step, but sol(t) and plots draw straight lines between steps.
-FEWEST_STEPS = 64
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -82,6 +80,8 @@ class BrownianTree(Tolerant):
     """
 
     method: Stochastic
+    # Additive noise alone allows any step, but sol(t) and plots draw straight lines between steps.
+    fewest_steps = 64
 
     def __init__(self, method: Stochastic) -> None:
         super().__init__(method)
@@ -90,15 +90,12 @@ class BrownianTree(Tolerant):
         self.origin, self.segment = Var("origin", real, 0), Var("segment", I32, 0)
         # The step is interval number `place` of those that `level` halvings make.
         self.level, self.place = Var("level", I32, 0), Var("place", I32, 0)
-        self.longest = Var("longest", real, 0)
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
 
     def load(self) -> None:
         super().load()
         self.normals.load()
         self.segment.set(0)
-        span = abs(self.lane.end - self.lane.t)
-        self.longest.set(minimum(span / FEWEST_STEPS, self.dtmax))
 
     def restart(self) -> None:
         lane = self.lane
