@@ -120,11 +120,13 @@ def by_diffrax(p: Any, mode: str) -> Callable[[float], Any]:
             *(0.0, 1.0, None, x[:3], x[3:]),
             stepsize_controller=diffrax.PIDController(tolerance, tolerance),
             adjoint=adjoint,
-            max_steps=512,
+            max_steps=256,
         )
         return (solution.ys[-1] ** 2).sum()
 
-    gradient = jax.jit(jax.vmap((jax.jacfwd if mode == "forward" else jax.grad)(loss), (0, None)))
+    one = (jax.jacfwd if mode == "forward" else jax.grad)(loss)
+    # In batches that fit the cache, which is faster than one vmap over all.
+    gradient = jax.jit(lambda x, tol: jax.lax.map(lambda row: one(row, tol), x, batch_size=256))
     x = np.hstack([np.tile([1.0, 0, 0], (len(p), 1)), p])
     return lambda tolerance: np.asarray(gradient(x, tolerance))
 
@@ -155,7 +157,9 @@ def sweep() -> None:
         return distance(path.y.T, None).imag / 1e-30
 
     steps = 1e-30j * np.eye(6)
-    exact = np.array([[by_complex_step([1, 0, 0, *x] + h) for h in steps] for x in p[SAMPLE]])
+    exact = np.array(
+        [[by_complex_step(np.array([1, 0, 0, *x]) + h) for h in steps] for x in p[SAMPLE]]
+    )
 
     def run(mode: str, tolerance: float) -> Any:
         grad = ours(ensemble, de.Tsit5(), mode, tolerance)

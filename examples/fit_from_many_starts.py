@@ -40,9 +40,7 @@ def total(x):
 
 starts = rng.uniform(-1, 1.5, (2000, 4))
 best = starts[np.argsort(misfits(starts)[0])[:16]]
-fit = minimize(
-    total, best.ravel(), jac=True, bounds=[(-2, 2)] * best.size, options={"maxiter": 150}
-)
+fit = minimize(total, best.ravel(), jac=True, bounds=[(-2, 2)] * best.size, options={"maxiter": 80})
 ends = fit.x.reshape(-1, 4)
 values = misfits(ends)[0]
 found = np.exp(ends[values.argmin()])

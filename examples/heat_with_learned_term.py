@@ -1,7 +1,7 @@
-"""The heat equation u_t = u_xx on [0, 1], with exact solution exp(-t) cos(x), by the method of lines.
+"""The heat equation u_t = u_xx on [0, 1], by the method of lines with a learned term.
 
-The model has only half of the diffusion, and a network with BatchNorm learns the rest from the exact
-solution. Along that solution the missing term is u_xx / 2 = -u / 2.
+The model has only half of the diffusion. A network with BatchNorm learns the rest from the exact
+solution, exp(-t) cos(x), along which the missing term is u_xx / 2 = -u / 2.
 """
 
 import torch
@@ -41,7 +41,7 @@ def error():
     return odeint(heat, exact[0], t, rtol=1e-6, atol=1e-8) - exact
 
 
-STEPS = 400
+STEPS = 300
 optimiser = torch.optim.Adam(heat.parameters(), 0.03)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)
 before = error().abs().max().item()

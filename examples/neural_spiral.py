@@ -29,7 +29,7 @@ def error_on(starts):
     return (odeint(field, spiral[starts], t[:10]) - wanted).abs().mean()
 
 
-STEPS = 1500
+STEPS = 800
 field, everywhere = Field(), torch.arange(990)
 optimiser = torch.optim.Adam(field.parameters(), 0.02)
 schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, STEPS)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -46,7 +47,7 @@ def normalised():
 def by_small_steps(func, y, times, steps=60):
     """The reference: the classical Runge-Kutta method, differentiated by autograd."""
     path = [y]
-    for start, end in zip(times[:-1], times[1:], strict=True):
+    for start, end in pairwise(times):
         h = (end - start) / steps
         for k in range(steps):
             t = start + k * h
@@ -137,6 +138,17 @@ def test_float32_tuples_and_reversed_time():
     np.testing.assert_allclose([a[1, 0, 0], b[1, 2]], [np.e, 2 - 2 * np.e], rtol=1e-6)
     a, b = odeint(lambda t, y: (-y[0], y[0].sum()), (y0[0], torch.tensor(0.0)), torch.arange(2.0))
     assert b[1].item() == pytest.approx(6 - 6 / np.e)
+
+
+@pytest.mark.parametrize("start", [0, 100])
+def test_float32_with_kinks(start):
+    func, y0 = Field(nn.Linear(2, 8), nn.ReLU(), nn.Linear(8, 2)), 0.5 * torch.randn(9, 2)
+    found = []
+    for dtype, tolerances in ((torch.float32, {}), (torch.float64, {"rtol": 1e-10})):
+        t = start + torch.tensor([0, 0.5, 1], dtype=dtype)
+        y = odeint(func.to(dtype), y0.to(dtype), t, **tolerances)
+        found.append(flat([y, *torch.autograd.grad(y.square().mean(), func.parameters())]))
+    np.testing.assert_allclose(*found, atol=1e-5)
 
 
 def test_a_learned_time_in_a_python_branch():

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bridge.codes import ReturnCode
-from bridge.engines.interface import CODE, Array, Batch, Request, Result, Runner
+from bridge.engines.interface import CODE, Array, Batch, Event, Request, Result, Runner
 from bridge.engines.interface import changed_parameters as changed_by
 from bridge.ensemble.members import distinct, spread
 from bridge.gradients.effects import Augmented, Effects, Switches, refuse
@@ -102,7 +102,7 @@ class Forward:
             if not name.startswith(("condition", "effect"))
         }
         switches = Switches.of(request, [*parameters, *self.carried])
-        events = []
+        events: list[Event] = []
         for event, named in Effects(request, inputs, switches, presets).callbacks():
             outputs |= {name.format(len(events)): roots for name, roots in named.items()}
             events.append(event)

@@ -66,6 +66,6 @@ def _is_regular(matrices: Array) -> Array:
     with np.errstate(all="ignore"):
         for axis in (2, 1):
             matrices = matrices / abs(matrices).max(axis=axis, keepdims=True)
-        sound = np.isfinite(matrices).all(axis=(1, 2))
+        sound = np.asarray(np.isfinite(matrices).all(axis=(1, 2)))
         condition = np.linalg.cond(np.where(sound[:, None, None], matrices, 0), 1)
     return sound & (condition < WORST_CONDITION)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from bridge.ensemble.members import distinct
 from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, nodes
 from bridge.graph.evaluate import evaluate
+from bridge.graph.nodes import Node
 from bridge.results.layout import Layout
 from bridge.structure import Structure, state_structure
 from bridge.tracing import Input, trace
@@ -43,13 +45,7 @@ class Loss:
                 f"{traced.structure.shape}. Sum them."
             )
         self.frozen = traced.frozen
-        self.u, self.p = (adjoints.slots_read(traced.nodes, name) for name in "up")
-        read = [
-            *(nodes.variable("u", k) for k in self.u),
-            *(nodes.variable("p", k) for k in self.p),
-        ]
-        self.roots = [*traced.nodes, *adjoints.gradient(traced.nodes, [nodes.ONE], read)]
-        self.at_once = max(1, MOST_VALUES // sum(x.size for x in nodes.ordered(self.roots)))
+        self.u, self.p, self.roots, self.at_once = _differentiated(traced.nodes[0])
 
     def __call__(self, rows: Array, p: Array) -> tuple[Array, Array, Array]:
         """For each trajectory: the value, its gradient by the rows, and its gradient by p."""
@@ -66,3 +62,12 @@ class Loss:
             by_rows[part, self.order[self.u]] = found[:, 1 : 1 + len(self.u)]
             by_p[part, self.p] = found[:, 1 + len(self.u) :]
         return values, by_rows.reshape(rows.shape), by_p
+
+
+@lru_cache(maxsize=4)  # an optimiser brings the same loss again and again
+def _differentiated(loss: Node) -> tuple[list[int], list[int], list[Node], int]:
+    """The slots of u and p that it reads, itself and its gradient by those, and a chunk's size."""
+    u, p = (adjoints.slots_read([loss], name) for name in "up")
+    read = [*(nodes.variable("u", k) for k in u), *(nodes.variable("p", k) for k in p)]
+    roots = [loss, *adjoints.gradient([loss], [nodes.ONE], read)]
+    return u, p, roots, max(1, MOST_VALUES // sum(x.size for x in nodes.ordered(roots)))

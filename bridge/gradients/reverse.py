@@ -15,7 +15,7 @@ from bridge.engines.builtin.reverse import CHECKPOINTS, HEAD, ReverseSpec, stage
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
 from bridge.engines.interface import Array, Batch, Request
-from bridge.ensemble.members import distinct, spread
+from bridge.ensemble.members import distinct
 from bridge.errors import BridgeValueError
 from bridge.gradients.effects import Switches
 from bridge.gradients.forward import Pulled
@@ -24,7 +24,7 @@ from bridge.graph.model import Model
 
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
 CPU_TAPE, GPU_TAPE = 2**15, 2**10
-FEWEST_TAPED, MOST_TAPED = 4, 1024
+FEWEST_TAPED, MOST_TAPED = 4, 256
 # The probe's part from p starts at 0, and its part from u0 must not drown that.
 START_SHARE = 1 / 16
 INT32_MAX = 2**31 - 1
@@ -87,12 +87,8 @@ class Reverse:
         batch: Batch,
         times: Array,
         weights: Array,
-        resolution: float = 0,
     ) -> Pulled:
-        """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`.
-
-        The probe needs no relative accuracy beyond `resolution`, to which the result will be rounded.
-        """
+        """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`."""
         options, real, n, count = request.options, request.dtype, self.states, len(batch)
         u0, abstol, reltol, data = batch.u0, batch.abstol, options.reltol, self.model.data.copy()
         if options.adaptive:
@@ -100,9 +96,8 @@ class Reverse:
             data[self.direction] = self.mixture[n:] * np.where(sizes > 0, sizes, 1)
             probe = START_SHARE * self.mixture[:n] * _sizes(u0, abstol, reltol)
             u0 = np.concatenate([u0, probe], axis=1, dtype=real)
-            abstol = distinct(abstol)
-            abstol = spread(np.concatenate([abstol, abstol], axis=1), count)
-            reltol = np.concatenate([reltol, np.maximum(reltol, resolution, dtype=real)])
+            abstol = np.concatenate([abstol, abstol], axis=1)
+            reltol = np.concatenate([reltol, np.maximum(reltol, 8 * np.finfo(real).eps)])
         gradient = np.empty((count, n + len(self.parameters)), real)
         codes, limits = np.empty(count, np.int32), np.finfo(real)
         arguments = {
@@ -145,8 +140,10 @@ class Reverse:
     def target(self, request: Request, trajectories: int) -> Target:
         """Where the plain solve would run, unless a GPU thread has too little memory."""
         target, method = builtin.prepare(request, trajectories).target, _method(request)
+        if not isinstance(target, cuda.CUDATarget):
+            return target
         needed = self._live(method, self._block(method, GPU_TAPE)) * request.dtype.itemsize
-        if not isinstance(target, cuda.CUDATarget) or needed <= cuda.MOST_LIVE_BYTES:
+        if needed <= cuda.MOST_LIVE_BYTES:
             return target
         if request.ensemble and request.ensemble.backend:
             raise BridgeValueError(

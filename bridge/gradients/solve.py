@@ -212,7 +212,8 @@ class _Job:
         if columns is None:
             return weights
         whole = np.zeros((*weights.shape[:2], self.request.model.states), weights.dtype)
-        np.add.at(whole, (slice(None), slice(None), list(columns)), weights)
+        for place, column in enumerate(columns):  # which may repeat
+            whole[..., column] += weights[..., place]
         return whole
 
     def _solved(self, batch: Batch) -> Result:

@@ -47,7 +47,7 @@ def settings(
         raise BridgeTypeError(f"A SteadyStateProblem takes de.DynamicSS({alg}); got {alg}.")
     for name in given.keys() & set(NOT_FOR_STEADY):
         raise BridgeTypeError(f"A SteadyStateProblem has no path in time, so it takes no {name}.")
-    return alg and alg.alg, {"maxiters": MAXITERS, **given, "steady": True}
+    return alg.alg if alg else None, {"maxiters": MAXITERS, **given, "steady": True}
 
 
 def choose(request: Request, trajectories: int, engine: Any) -> Runner:

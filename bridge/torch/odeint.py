@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,8 @@ from torch.autograd.function import once_differentiable
 from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph.evaluate import evaluate
-from bridge.torch import solver
-from bridge.torch.program import Program, as_array, flat, program_of, slots_wanted
-from bridge.torch.solver import Settings
+from bridge.torch.program import Program, as_array, flat, program_of
+from bridge.torch.solver import Settings, Solver
 
 
 def odeint(
@@ -104,7 +104,8 @@ def _solve(
         if not isinstance(part, torch.Tensor) or not part.is_floating_point() or not part.numel():
             came = f"{part.dtype} {tuple(part.shape)}" if torch.is_tensor(part) else describe(part)
             raise BridgeTypeError(
-                f"y0 must be a real floating-point tensor with entries, or a tuple of them; got {came}."
+                "y0 must be a real floating-point tensor with entries, or a tuple of them; "
+                f"got {came}."
             )
     if isinstance(y0, tuple):
         parts = _Parts(y0)
@@ -124,7 +125,8 @@ def _times(t: Any) -> Array:
     gaps = times[1:] - times[:-1]
     if not (np.isfinite(times).all() and ((gaps > 0).all() or (gaps < 0).all())):
         raise BridgeValueError(
-            f"t must be finite, and strictly increasing or decreasing; got {describe(times.tolist())}."
+            "t must be finite, and strictly increasing or decreasing; "
+            f"got {describe(times.tolist())}."
         )
     return times
 
@@ -159,53 +161,37 @@ class _Parts:
 
 
 def _like(array: Array, tensor: Any) -> torch.Tensor:
-    return torch.from_numpy(np.ascontiguousarray(array)).to(tensor.device, tensor.dtype)
+    return torch.from_numpy(np.asarray(array, order="C")).to(tensor.device, tensor.dtype)
 
 
 class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, y0: torch.Tensor, t: torch.Tensor, *inputs: Any) -> Any:
-        program, times = call.program, call.times
-        u0, p = flat([y0]).reshape(program.rows, -1), flat(inputs)
-        ctx.request, ctx.batch = (
-            call.forward.request(program, times),
-            call.forward.batch(u0, p, times),
-        )
-        saved = solver.solve(ctx.request, ctx.batch)
-        # The batch holds copies, so these may change before the backward pass.
+        u0, single = flat([y0]).reshape(call.program.rows, -1), max(y0.itemsize, t.itemsize) <= 4
+        ctx.solver = Solver(call.program, u0, flat(inputs), call.times, single)
+        saved = ctx.solver.solve(call.forward)
+        # The solver holds copies, so the tensors may change before the backward pass.
         ctx.call, ctx.like = call, (y0, t, *inputs)
         ctx.saved = saved.copy() if t.requires_grad else None
-        return _like(saved.swapaxes(0, 1).reshape(len(times), *y0.shape), y0)
+        return _like(saved.swapaxes(0, 1).reshape(len(t), *y0.shape), y0)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, given: torch.Tensor) -> Any:
-        call, request, batch, (y0, t, *inputs) = ctx.call, ctx.request, ctx.batch, ctx.like
-        program, times, wanted = call.program, call.times, ctx.needs_input_grad[3:]
-        if call.backward is not call.forward:
-            request = call.backward.request(program, times)
-            batch = call.backward.batch(batch.u0, batch.p[0], times)
-        weights = flat([given]).reshape(len(times), program.rows, -1).swapaxes(0, 1)
-        resolution = 8 * torch.finfo(y0.dtype if y0.itemsize > 2 else torch.float32).eps
-        by_u0, by_p = solver.pull(
-            program,
-            request,
-            batch,
-            weights,
-            wanted,
-            lambda: slots_wanted(inputs, wanted),
-            resolution,
-        )
+        solver, (y0, t, *inputs), wanted = ctx.solver, ctx.like, ctx.needs_input_grad
+        weights = as_array(given).reshape(len(t), len(solver.u0), -1).swapaxes(0, 1)
+        sizes = [x.numel() for x in inputs]
+        by_u0, by_p = solver.pull(ctx.call.backward, weights, sizes, wanted[3:])
         by_t = None
-        if ctx.needs_input_grad[2]:
+        if wanted[2]:
             # A later output moves along the solution. A later start delays all of the solution.
-            point = {"t": times[:, None], "u": ctx.saved, "p": batch.p[0]}
+            point = {"t": solver.times[:, None], "u": ctx.saved, "p": solver.p}
             moved = np.concatenate([weights[:, :1] - by_u0[:, None], weights[:, 1:]], axis=1)
-            by_t = _like((evaluate(program.rhs, point) * moved).sum(axis=(0, 2)), t)
-        gradients, start = [], 0
-        for tensor, needed in zip(inputs, wanted, strict=True):
-            own = by_p[start : start + tensor.numel()]
-            gradients.append(_like(own, tensor).view(tensor.shape) if needed else None)
-            start += len(own)
-        by_y0 = _like(by_u0, y0).view(y0.shape) if ctx.needs_input_grad[1] else None
-        return None, by_y0, by_t, *gradients
+            by_t = _like((evaluate(solver.program.rhs, point) * moved).sum(axis=(0, 2)), t)
+        by_inputs = [
+            _like(by_p[end - size : end].reshape(x.shape), x) if needed else None
+            for x, size, end, needed in zip(
+                inputs, sizes, accumulate(sizes), wanted[3:], strict=True
+            )
+        ]
+        return None, _like(by_u0.reshape(y0.shape), y0) if wanted[1] else None, by_t, *by_inputs

@@ -173,7 +173,7 @@ def _fold(function: Callable[..., Node]) -> Callable[..., Any]:
         axes = sorted(axis % x.ndim for axis in chosen) if x.ndim else []
         moved = np.moveaxis(x, axes, range(-len(axes), 0))
         shape = moved.shape[: x.ndim - len(axes)]
-        result = objects((reduce(function, row) for row in moved.reshape(math.prod(shape), -1)))
+        result = objects(reduce(function, row) for row in moved.reshape(math.prod(shape), -1))
         return np.expand_dims(result.reshape(shape), axes if keepdim else ())
 
     return folded
@@ -262,7 +262,7 @@ def _convolution(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, *mor
         raise NotImplementedError
     count = x.ndim - 2
     stride, padding, dilation = (np.broadcast_to(v, count) for v in (stride, padding, dilation))
-    padded = np.full((*x.shape[:2], *(x.shape[2:] + 2 * padding)), ZERO, object)
+    padded: Any = np.full((*x.shape[:2], *(x.shape[2:] + 2 * padding)), ZERO, object)
     padded[(..., *map(slice, padding, padding + x.shape[2:]))] = x
     reach = (np.array(weight.shape[2:]) - 1) * dilation + 1
     windows = np.lib.stride_tricks.sliding_window_view(padded, reach, range(2, x.ndim))  # type: ignore[call-overload]

@@ -199,7 +199,7 @@ def _check_gradient(
     n, rows = len(program.rhs), program.rows
     p = [
         nodes.variable("p", slot)
-        for slot in slots_wanted(inputs, [x.requires_grad for x in inputs])
+        for slot in slots_wanted([x.numel() for x in inputs], [x.requires_grad for x in inputs])
     ]
     u, symbols = nodes.variables("u", n), nodes.variables("weight", n)
     roots = adjoints.gradient(program.rhs, symbols, [*u, *p])
@@ -215,5 +215,6 @@ def _check_gradient(
         )
 
 
-def slots_wanted(inputs: Sequence[torch.Tensor], wanted: Sequence[bool]) -> list[int]:
-    return np.flatnonzero(np.repeat(np.array(wanted, bool), [x.numel() for x in inputs])).tolist()
+def slots_wanted(sizes: Sequence[int], wanted: Sequence[bool]) -> list[int]:
+    """The slots of p that belong to the wanted tensors."""
+    return np.flatnonzero(np.repeat(np.array(wanted, bool), np.array(sizes, int))).tolist()

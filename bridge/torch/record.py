@@ -1,7 +1,7 @@
 """Noting the operations in one call of a torch function.
 
-Equal recordings are the same model. Floating-point tensors that come from outside, be they parameters,
-buffers or globals, are not part of a recording: they are its inputs.
+Equal recordings are the same model. Floating-point tensors that come from outside, be they
+parameters, buffers or globals, are not part of a recording: they are its inputs.
 """
 
 from __future__ import annotations
