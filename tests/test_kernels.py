@@ -195,3 +195,13 @@ def test_other_processors_get_their_own_vector_code(monkeypatch, machine, instru
     monkeypatch.setattr(llvm_compile, "host", lambda: machine)
     module, target = machine.optimised(de.kernel_source(sweep(de.jit32), saveat=0.1))
     assert len(re.findall(instruction, target.emit_assembly(module))) > 100
+
+
+@pytest.mark.parametrize("jit", [de.jit32, de.jit])
+def test_every_width_gives_the_same_bits(monkeypatch, jit):
+    ensemble = de.EnsembleProblem(jit(lorenz_problem()), p=lorenz_sweep(150))
+    results = []
+    for width in (1, 2, 4, 32):  # NEON's, and twice AVX-512's
+        monkeypatch.setattr(cpu, "_width", lambda program, count, width=width: width)
+        results.append(de.solve(ensemble, de.EnsembleThreads(), saveat=0.1).array)
+        assert_array_equal(results[-1], results[0])

@@ -67,7 +67,8 @@ def host() -> Machine:
 
 @cache
 def _jit() -> Any:
-    return llvm.create_lljit_compiler(host().target())
+    # JITLink keeps code beside its constants. The older linker may put them out of 32-bit reach.
+    return llvm.create_lljit_compiler(host().target(), use_jit_link=True)
 
 
 def load(text: str, name: str) -> Any:
