@@ -310,6 +310,15 @@ def test_the_state_at_a_terminating_event():
     np.testing.assert_allclose([value, *flat(grad)], [-6, -1.5, 0, -1 / 3], atol=1e-8)
 
 
+def test_rows_beyond_a_terminating_event():
+    callback = de.ContinuousCallback(lambda u, t, integrator: u[0], de.terminate_b)
+    prob = de.ODEProblem(falling, [2.0, 0.0], 2.0, [9.0], callback=callback, saveat=0.5)
+    grad = de.value_and_grad(lambda u, p: u[1, 0], prob)[1]
+    np.testing.assert_allclose(flat(grad), [1, 0.5, -0.125])
+    with pytest.warns(de.SolveWarning, match="loss is NaN"):
+        de.value_and_grad(last, prob)
+
+
 def test_effects_that_change_p_beside_switches():
     def f(u, p, t):
         return (2.0 if t > p[1] else 0.5) - p[0] * u

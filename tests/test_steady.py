@@ -73,6 +73,14 @@ def test_the_end_of_an_epidemic(method):
     assert settle(sir, [1.0, 1e-9, 0.0], method=method).u[0] == pytest.approx(spared, rel=1e-5)
 
 
+def test_stiff_kinetics_with_a_conserved_total():
+    def robertson(u, p, t):
+        a, b, c = 0.04 * u[0], 3e7 * u[1] ** 2, 1e4 * u[1] * u[2]
+        return [c - a, a - c - b, b]
+
+    np.testing.assert_allclose(settle(robertson, [1.0, 0.0, 0.0]).u, [0, 0, 1], atol=1e-7)
+
+
 def test_an_input_that_starts_later_is_waited_for():
     assert settle(lambda u, p, t: (3.0 if t > 50 else 1.0) - u, 1.0).u == pytest.approx(3)
     assert settle(lambda u, p, t: 2 - np.exp(-t / 1e4) - u, 1.0).u == pytest.approx(2, rel=2e-6)

@@ -64,6 +64,11 @@ def differentiate(
     job = _Job(loss, plan, mode, len(batch), given.get("engine"))
     values, found = job.run(batch, size)
     success = found.codes <= ReturnCode.Terminated
+    if (blank := np.flatnonzero(success & np.isnan(values))).size:
+        warn(
+            f"loss is NaN for {blank.size:,} of {len(batch):,} trajectories that did not fail, first "
+            f"sol[{blank[0]}]. The rows that saveat asks for beyond a terminating event are NaN."
+        )
     values[~success] = found.u0[~success] = found.p[~success] = np.nan
     found.p[:, job.frozen()] = np.nan
     if ensemble:

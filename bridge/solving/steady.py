@@ -86,15 +86,16 @@ def _is_steady(model: Model, allowed: list[Node], eps: float) -> Node:
     n, u = model.states, nodes.variables("u", model.states)
     # Conditions have no `hold`, and time runs forwards.
     rhs = nodes.substitute(model.outputs["rhs"], {HOLD: T, DIRECTION: nodes.ONE})
-    matrix: list[Node] = []
-    for i, row in enumerate(derivatives.jacobian(rhs, u)):
-        row = {j: apply("select", apply("eq", x - x, 0), x, 0) for j, x in row.items()}
-        # A conserved quantity makes the Jacobian singular. The diagonal is shifted by just enough
-        # that rounding in f cannot fail the test, so any motion that f can resolve still does.
-        rounding = 16 * eps * sum((apply("abs", x * u[j]) for j, x in row.items()), ZERO)
+    rows = [
+        {j: apply("select", apply("eq", x - x, 0), x, 0) for j, x in row.items()}
+        for row in derivatives.jacobian(rhs, u)
+    ]
+    matrix = [ZERO] * n * n
+    for i, (row, shift) in enumerate(zip(rows, _shifts(rows, allowed, eps), strict=True)):
+        for j, x in row.items():
+            matrix[i * n + j] = x
         own = row.get(i, ZERO)
-        row[i] = own - (rounding / allowed[i] + 2 * eps * apply("abs", own) + 1e-36)
-        matrix += [row.get(j, ZERO) for j in range(n)]
+        matrix[i * n + i] = own - (shift + 2 * eps * apply("abs", own) + 1e-36)
     # An f that reads the time must be at rest later too, and not merely pass through zero.
     later = [1.618 * T + 0.7, 31.4 * T + 27.2, 1.1e9 * (T + 1)] * (T in nodes.ordered(rhs))
     sides = [rhs, *(nodes.substitute(rhs, {T: time}) for time in later)]
@@ -108,6 +109,37 @@ def _is_steady(model: Model, allowed: list[Node], eps: float) -> Node:
         (stop,) = nodes.substitute(model.outputs["next_stop"], {DIRECTION: nodes.ONE})
         tests.append(apply("eq", stop, math.inf))
     return reduce(lambda a, b: apply("and", a, b), tests)
+
+
+def _shifts(rows: list[dict[int, Node]], allowed: list[Node], eps: float) -> list[Node]:
+    """For each component, the slowest rate that rounding in f does not hide.
+
+    A conserved quantity makes the Jacobian singular. Its diagonal is shifted by this much, so that
+    rounding cannot fail the test and any motion that f can resolve still does.
+    """
+    u = nodes.variables("u", len(rows))
+    own = [
+        16 * eps * sum((apply("abs", x * u[j]) for j, x in row.items()), ZERO) / room
+        for row, room in zip(rows, allowed, strict=True)
+    ]
+    if eps > 1e-10:  # In Float32, a neighbour's rounding would hide rates that do occur.
+        return own
+    # Rounding in one equation can end up in any component that it is linked to.
+    groups = [{i} for i in range(len(rows))]
+    for i, row in enumerate(rows):
+        for j in row.keys() - groups[i]:
+            groups[i] |= groups[j]
+            for k in list(groups[j]):
+                groups[k] = groups[i]
+    largest = {
+        id(group): reduce(_larger, (own[k] for k in sorted(group)))
+        for group in {id(x): x for x in groups}.values()
+    }
+    return [largest[id(group)] for group in groups]
+
+
+def _larger(a: Node, b: Node) -> Node:
+    return apply("select", apply("lt", a, b), b, a)
 
 
 @dataclass(frozen=True)

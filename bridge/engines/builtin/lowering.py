@@ -24,7 +24,7 @@ from bridge.engines.builtin.language import (
     subroutine,
 )
 from bridge.graph.model import cost_of
-from bridge.graph.nodes import Node, ordered
+from bridge.graph.nodes import ZERO, Node, ordered
 
 # Compilers take more than linear time over one long function.
 MOST_INLINED = 120
@@ -137,8 +137,13 @@ class _Scope:
                 return Vector(node.size, lambda index: source[index + start])
             case "pack", _:
                 packed = Local("packed", real, node.size)
+                # A store for each zero of a large Jacobian would take minutes to compile.
+                sparse = node.args.count(ZERO) > MOST_INLINED
+                if sparse:
+                    packed.set(0)
                 for index, arg in enumerate(args):
-                    packed[index] = arg
+                    if not (sparse and node.args[index] is ZERO):
+                        packed[index] = arg
                 return packed
             case "item", index:
                 return args[0][index]
