@@ -34,7 +34,7 @@ PLACES = [
 
 @dataclass(frozen=True)
 class Difference:
-    """Of one run from the first. For an SDE, paths differ by design and their moments are compared."""
+    """Of one run from the first. For an SDE, it is of their moments."""
 
     engine: str
     device: str
@@ -74,7 +74,9 @@ def compare(problem: Any, alg: Any, keywords: Mapping[str, Any]) -> Parity:
         raise BridgeTypeError(f"parity takes an ensemble or a problem; got {describe(problem)}.")
     checks.known_keywords("parity", keywords)
     for name in keywords.keys() & set(CHOSEN_HERE):
-        raise BridgeTypeError(f"parity chooses where to run and what to keep, so it takes no {name}.")
+        raise BridgeTypeError(
+            f"parity chooses where to run and what to keep, so it takes no {name}."
+        )
     if isinstance(problem, Problem):
         problem, keywords = EnsembleProblem(problem), {**keywords, "trajectories": 1}
     skipped: dict[str, str] = {}

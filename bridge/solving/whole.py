@@ -59,7 +59,9 @@ def planned(
     if "steady" in given or isinstance(given.get("keep"), OverTime | AtEvents):
         what = "A SteadyStateProblem" if "steady" in given else "keep=OverTime or AtEvents"
         raise BridgeTypeError(f"{what} cannot be used with {reason}.")
-    plan = make_plan(base, alg, where, {k: x for k, x in given.items() if k != "callback"}, **saving)
+    plan = make_plan(
+        base, alg, where, {k: x for k, x in given.items() if k != "callback"}, **saving
+    )
     # Julia's callbacks decide for themselves whether they add rows.
     effects = any(is_julia(x) or any(x.save_positions or ()) for x in callbacks)
     options = plan.request.options

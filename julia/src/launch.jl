@@ -34,8 +34,8 @@ function run!(job, system, method, threads::Int)
 end
 
 @kernel function solve_kernel(job, system, method, @Const(batch), offset)
-    i = @index(Global, Linear) + offset
-    solve!(job, system, method, @inbounds(batch[i]), i)
+    i = @index(Global, Linear)
+    solve!(job, system, method, @inbounds(batch[offset + i]), offset + i)
 end
 
 # A running kernel cannot be cancelled, so a large job is several launches.

@@ -149,7 +149,7 @@ suited(prob::SciMLBase.DAEProblem, ::Nothing) = OrdinaryDiffEqBDF.DFBDF()
 suited(prob::SciMLBase.ODEProblem, ::Nothing) = default_algorithm("none", prob.f.mass_matrix !== I)
 suited(prob::SciMLBase.SDEProblem, ::Nothing) =
     default_algorithm(prob.noise_rate_prototype === nothing ? "diagonal" : "general", false)
-suited(prob::SciMLBase.DDEProblem, ::Nothing) = suited(prob, default_algorithm("none", false))
+suited(prob::SciMLBase.DDEProblem, ::Nothing) = suited(prob, OrdinaryDiffEqTsit5.Tsit5())
 suited(prob::SciMLBase.DDEProblem, alg::OrdinaryDiffEqCore.OrdinaryDiffEqAlgorithm) = DelayDiffEq.MethodOfSteps(alg)
 
 "Calls `heartbeat` now and then, which lets Python raise KeyboardInterrupt."
@@ -173,7 +173,7 @@ function solve_whole(prob, alg, heartbeat, onto; saveat, tstops, keywords...)
     stops = traits(method)[4] ? [tstops; onto] : tstops
     integrator = SciMLBase.init(
         prob, method; saveat, tstops = stops, save_start = true, save_end = true, verbose = SILENT,
-        unstable_check = Pulse(heartbeat, 0), extra..., keywords...,
+        unstable_check = Pulse(heartbeat, 0), drift_weight(method, keywords[:reltol])..., extra..., keywords...,
     )
     SciMLBase.solve!(integrator)
     sol = integrator.sol

@@ -41,8 +41,11 @@ function gamma end
 function lgamma end
 
 function pow(a, b)
-    (plain(a) < 0 && !isinteger(plain(b))) || return a^b
-    return isinf(a) || isinf(b) ? abs(a)^b : nan(a * b)
+    base, exponent = plain(a), plain(b)
+    size = flipsign(a, base)^b
+    signbit(base) || return size
+    isinteger(exponent) && return isinteger(exponent / 2) ? size : -size
+    return base == 0 || isinf(base) || isinf(exponent) ? size : nan(size)
 end
 
 function mod(a, b)

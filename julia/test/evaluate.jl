@@ -2,6 +2,12 @@
 
 include("../src/operations.jl")
 
+# Julia's own C library stands in for SpecialFunctions.
+Op.erf(x::Float64) = ccall((:erf, Base.Math.libm), Float64, (Float64,), x)
+Op.erfc(x::Float64) = ccall((:erfc, Base.Math.libm), Float64, (Float64,), x)
+Op.gamma(x::Float64) = ccall((:tgamma, Base.Math.libm), Float64, (Float64,), x)
+Op.lgamma(x::Float64) = ccall((:lgamma, Base.Math.libm), Float64, (Float64,), x)
+
 function evaluate(stem, T)
     (f, outputs), = include("$stem.jl")
     numbers = reinterpret(Float64, read("$stem.in"))

@@ -24,7 +24,7 @@ _VENDOR_OF = {
 
 def device_of(request: Request) -> Backend | None:
     """The back end of a request, unless that is the CPU."""
-    backend = request.ensemble and request.ensemble.backend
+    backend = request.ensemble.backend if request.ensemble else None
     return None if isinstance(backend, CPU) else backend
 
 

@@ -24,7 +24,10 @@ NUMBER = state_structure(0.0)
 
 def _flat(base: Typed, row_of: Callable[[Any, Any, float, Any], Any]) -> Flat:
     def flat(out: Any, u: Any, p: Any, t: float, extra: Any) -> None:
-        values = boundary.plain(base.state, np.array(u)), boundary.plain(base.parameters, np.array(p))
+        values = (
+            boundary.plain(base.state, np.array(u)),
+            boundary.plain(base.parameters, np.array(p)),
+        )
         # A trial stage may leave the function's domain, which only rejects that step.
         with np.errstate(all="ignore"):
             try:

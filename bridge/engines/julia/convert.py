@@ -68,7 +68,7 @@ class Converter:
             case ArrayPartition():
                 return engine.partition(tuple(map(self, value.x)))
             case tuple() if hasattr(value, "_fields"):
-                return engine.record(value._fields, tuple(map(self, value)))  # type: ignore[attr-defined]
+                return engine.record(value._fields, tuple(map(self, value)))
             case tuple():
                 return tuple(map(self, value))
             case list() | np.ndarray() if not self.writes:
@@ -122,7 +122,9 @@ def algorithm_of(value: Any) -> algorithms.Algorithm:
         came = f"the class itself. Call it: {value!r}()" if uncalled else describe(value)
         raise BridgeTypeError(f"alg must be a method, like de.Tsit5(); got {came}.")
     made = foreign.StiffJuliaAlgorithm if stiff else foreign.JuliaAlgorithm
-    return (foreign.StochasticJuliaAlgorithm if kind == "sde" else made)(value, name, kind, adaptive)
+    return (foreign.StochasticJuliaAlgorithm if kind == "sde" else made)(
+        value, name, kind, adaptive
+    )
 
 
 def backend_of(value: Any) -> Any:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 
-from bridge import memory
+from bridge import memory, progress
 from bridge.engines.interface import LENGTH, Array, Batch, Request, Result, Runner, Saving
 from bridge.engines.julia import backends, runtime
 from bridge.engines.julia.jobs import Job
@@ -81,11 +81,10 @@ def _no_kernel(request: Request) -> str | None:
     return None
 
 
+@cache
 def define(source: str) -> Any:
     """Generated functions, which are evaluated once however often they are asked for."""
-    if (source,) not in _systems:
-        _systems[source,] = runtime.call(runtime.package().define, source)
-    return _systems[source,]
+    return runtime.call(runtime.package().define, source)
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,8 @@ class JuliaRunner:
         request = self.request
         key = request.model.key, len(request.events), self.implicit, self.static
         if key not in _systems:
-            _systems[key] = runtime.package().system(define(self.source()), self.static)
+            with progress.compiling():
+                _systems[key] = runtime.package().system(define(self.source()), self.static)
         backend = backends.device_of(request)
         threads = 1 if isinstance(request.ensemble, EnsembleSerial) else request.threads
         place = backends.in_julia(backend) if backend else threads or ALL_THREADS
@@ -118,6 +118,8 @@ class JuliaRunner:
     def _method(self) -> Any:
         engine, algorithm, noise = runtime.package(), self.request.algorithm, self.request.noise
         kind = (noise.kind, noise.processes) if noise else ("none", 0)
+        if algorithm is None and kind[0] == "general":
+            return engine.foresight(kind[1])
         if algorithm is None:
             alg = engine.default_algorithm(kind[0], "mass" in self.request.model.outputs)
         elif isinstance(algorithm, JuliaAlgorithm):

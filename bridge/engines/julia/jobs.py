@@ -68,9 +68,13 @@ class Job:
         arrays = [np.ascontiguousarray(x if x.strides[0] else x[:1]) for x in read]
         arrays += [out.final, out.t_final, out.counts, rows, times]
         assert all(x.flags.c_contiguous for x in arrays)
-        places = np.array([(x.ctypes.data, np.prod(x.shape[1:], dtype=int), len(x)) for x in arrays])
+        places = np.array(
+            [(x.ctypes.data, np.prod(x.shape[1:], dtype=int), len(x)) for x in arrays]
+        )
         flags = options.adaptive, saving.start, saving.end, saving.steps
-        integers = np.array([*flags, min(options.maxiters, 2**62), capacity, options.seed], np.int64)
+        integers = np.array(
+            [*flags, min(options.maxiters, 2**62), capacity, options.seed], np.int64
+        )
         dtmin = max(options.dtmin, float(np.finfo(request.dtype).tiny))
         reals = np.array([options.dt, dtmin, options.dtmax])
         single = request.dtype == np.float32

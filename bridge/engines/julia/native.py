@@ -116,7 +116,9 @@ class Native:
     def _noise_structure(self) -> Structure:
         state, noise = self.base.state, self.base.noise
         general = noise and noise.kind == "general"
-        return state_structure(np.zeros((state.size, noise.processes))) if noise and general else state
+        return (
+            state_structure(np.zeros((state.size, noise.processes))) if noise and general else state
+        )
 
     def switches(self, p: Array, tspan: Any) -> list[float]:
         """The times at which a traced function switches."""
@@ -124,7 +126,7 @@ class Native:
         direction = -1 if end < t else 1
         found: list[float] = []
         while "next_stop" in model.outputs and len(found) < MOST_SWITCHES:
-            inputs = {"t": t, "p": p, "data": model.data, "direction": direction}
+            inputs: dict[str, Any] = {"t": t, "p": p, "data": model.data, "direction": direction}
             t = evaluate(model.outputs["next_stop"], inputs).item()
             if not t * direction < end * direction:
                 break

@@ -70,7 +70,9 @@ def resolve(module: str, name: str) -> Any:
         raise AttributeError(lacks)
     ours = sys.modules[f"bridge.{module}"].__all__
     if reason := runtime.start():
-        raise MissingName(f"{lacks}.{suggest(name, ours)} Other names come from Julia, but {reason}.")
+        raise MissingName(
+            f"{lacks}.{suggest(name, ours)} Other names come from Julia, but {reason}."
+        )
     engine, spelled = runtime.package(), re.sub(r"_b$", "!", name)
     if engine.defines(_home(), spelled):
         return _wrapped(engine.value_in(_home(), spelled))

@@ -60,6 +60,7 @@ def package() -> Any:
     """The module BridgeEngine."""
     if reason := start():
         raise BridgeError(f"This needs Julia, but {reason}.")
+    startup.guard()
     return _package
 
 

@@ -8,14 +8,26 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
 # Julia's threads do not survive a fork.
 inherited = False
+
+_reinstate: Callable[[], Any] | None = None
+
+
+def guard() -> None:
+    """Give SIGSEGV back to Julia, whose threads meet on it to collect garbage.
+
+    Turning faulthandler on or off takes it away, as pytest does.
+    """
+    if _reinstate and not inherited:
+        _reinstate()
 
 
 class _Loader(SourceFileLoader):
@@ -76,8 +88,22 @@ def _configured() -> Iterator[None]:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, ()) if os.name == "posix" else None
     try:
         yield
+        if os.name == "posix":
+            _remember_segv()
     finally:
         if handler is not None:
             signal.signal(signal.SIGINT, handler)
         if mask is not None:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _remember_segv() -> None:
+    import atexit
+    import ctypes
+    import signal
+
+    global _reinstate
+    sigaction, julias = ctypes.CDLL(None).sigaction, ctypes.create_string_buffer(512)
+    sigaction(signal.SIGSEGV, None, julias)
+    _reinstate = partial(sigaction, signal.SIGSEGV, julias, None)
+    atexit.register(guard)

@@ -26,7 +26,9 @@ class WholeRunner:
     def run(self, batch: Batch, out: Result, budget: int) -> None:
         saving, whole = self.request.options.saving, self.request.whole
         if batch.p.shape[1] != whole.base.parameters.size:
-            raise BridgeValueError(f"With {whole.reason}, each p must have the base problem's shape.")
+            raise BridgeValueError(
+                f"With {whole.reason}, each p must have the base problem's shape."
+            )
         native, pieces = Native(whole.prob, whole.base), []
         for k in range(len(batch)):
             one = batch[k : k + 1]
@@ -74,7 +76,9 @@ class WholeRunner:
             "callback": native.callbacks(request.whole.callbacks, p, saving.steps),
         }
         limits = {"dt": direction * options.dt, "dtmin": options.dtmin, "dtmax": options.dtmax}
-        keywords |= {name: request.dtype.type(x) for name, x in limits.items() if 0 < abs(x) < np.inf}
+        keywords |= {
+            name: request.dtype.type(x) for name, x in limits.items() if 0 < abs(x) < np.inf
+        }
         if request.noise:
             keywords["seed"] = engine.seed_of(options.seed, int(one.numbers[0]))
         prob = native.problem(one.u0[0], p, tspan)

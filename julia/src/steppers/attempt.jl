@@ -22,13 +22,14 @@ struct Scaled{F, T, M}
     t0::T
     t1::T
     mass_matrix::M
+    misplaced::T   # a stage that is asked for at half of its time, or NaN
 end
 
 @inline mass_matrix(::Nothing, f, u, t) = I
 @inline mass_matrix(mass::Static, f, u::SVector{N}, t) where {N} = SMatrix{N, N}(mass(u, inputs(f, t)))
 
 # f may be undefined one ulp beyond the end of the span.
-@inline clock(g::Scaled, θ) = ifelse(θ >= 1, g.t1, g.t0 + θ * (g.t1 - g.t0))
+@inline clock(g::Scaled, θ) = ifelse(θ == 1, g.t1, g.t0 + ifelse(θ == g.misplaced, 2θ, θ) * (g.t1 - g.t0))
 @inline (g::Scaled)(u, _, θ) = (g.t1 - g.t0) * g.field(u, clock(g, θ))
 
 @inline function DiffEqGPU.build_J_W(_, g::Scaled, γ, dt)
@@ -47,6 +48,12 @@ end
 
 const Kvaerno = Union{DiffEqGPU.GPUKvaerno3, DiffEqGPU.GPUKvaerno5}
 const Verner = Union{DiffEqGPU.GPUVern7, DiffEqGPU.GPUVern9}
+
+# DiffEqGPU puts the second stage of Kvaerno's methods at γ and not 2γ, which leaves them of first
+# order where f depends on time.
+@inline misplaced(alg, ::Type{T}) where {T} = T(NaN)
+@inline misplaced(::DiffEqGPU.GPUKvaerno3, ::Type{T}) where {T} = DiffEqGPU.Kvaerno3Tableau(T, T).γ
+@inline misplaced(::DiffEqGPU.GPUKvaerno5, ::Type{T}) where {T} = DiffEqGPU.Kvaerno5Tableau(T, T).γ
 
 "How many vectors a method's interpolant reads from the integrator."
 kept(::DiffEqGPU.GPUTsit5) = Val(7)
@@ -72,7 +79,7 @@ error_order(::DiffEqGPU.GPURosenbrock23) = 3
 const NO_CALLBACKS = (continuous_callbacks = (), discrete_callbacks = ())
 
 @inline function unit_integrator(alg, f::Field, u, t0::T, t1::T) where {T}
-    g, probe = Scaled(f, t0, t1, mass_matrix(f.system.mass, f, u, t0)), Probe(u)
+    g, probe = Scaled(f, t0, t1, mass_matrix(f.system.mass, f, u, t0), misplaced(alg, T)), Probe(u)
     integrator = DiffEqGPU.init(
         alg, g, false, u, zero(T), one(T), one(T), nothing, probe, probe, nothing, nothing,
         NO_CALLBACKS, nothing,

@@ -87,7 +87,7 @@ function start!(s::IntegratorStepper, job, f::Field, u, t, stop, abstol, dt)
         internalnorm = error_norm, verbose = SILENT,
     )
     first = dt == 0 ? (;) : (; dt = f.direction * min(dt, abs(stop - t)))
-    own = s.stochastic ? (; seed = seed_of(options.seed, s.problem.number)) :
+    own = s.stochastic ? (; seed = seed_of(options.seed, s.problem.number), drift_weight(s.method.alg, minimum(job.reltol))...) :
         (; calck = true, initializealg = SciMLBase.NoInit())
     s.integrator = Base.invokelatest(SciMLBase.init, prob, s.method.alg; common..., first..., own...)
     return s
@@ -95,6 +95,11 @@ end
 
 # Implicit methods hand reltol on to their linear solver, which takes one number.
 relative(alg, reltol) = allequal(reltol) || traits(alg)[4] ? minimum(reltol) : reltol
+
+# These methods take the drift's whole increment for its error, which is at most about its square.
+# Unweighted, a step could change the state by no more than reltol.
+drift_weight(::Union{StochasticDiffEq.SOSRI, StochasticDiffEq.SRIW1}, reltol) = (; delta = sqrt(max(reltol, eps(reltol))))
+drift_weight(alg, reltol) = (;)
 
 const SILENT = DiffEqBase.DEVerbosity(DiffEqBase.SciMLLogging.None())
 
@@ -139,7 +144,7 @@ function advance(s::IntegratorStepper, job, f, u, t::T, target) where {T}
         code, curve = step!(s.integrator, t, target)::Tuple{Int32, IntegratorCurve{T}}
         s.integrator.opts.abstol .= s.problem.abstol
     end
-    return s, code, curve
+    return s, code == DT_LESS_THAN_MIN && !finite(f(u, t)) ? UNSTABLE : code, curve
 end
 
 function step!(integrator, t::T, target) where {T}

@@ -1,0 +1,292 @@
+"""Typed ensembles: what reaches a kernel, and each thing that DiffEqGPU's own driver gets wrong."""
+
+import random
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import decay_problem, lorenz, lorenz_problem, robertson, scipy_solution
+
+import bridge
+from bridge import cuda, de
+from bridge.engines.julia import environment, jobs, runtime
+
+pytestmark = pytest.mark.julia
+
+KERNEL = cuda.EnsembleGPUKernel(cuda.CPU())
+RATES = np.array([0.5, 1.0, 2.0])
+
+
+def jl_arrays():
+    if "JLArrays" not in environment.find().dependencies():
+        pytest.skip("the project has no JLArrays")
+    return de.seval("import JLArrays; JLArrays.JLBackend()")
+
+
+@pytest.fixture(params=["CPU", "JLArrays"])
+def kernel(request):
+    return KERNEL if request.param == "CPU" else cuda.EnsembleGPUKernel(jl_arrays())
+
+
+def mixed_lorenz():
+    """Lists, integers and Float64 from prob_func, on a Float32 problem."""
+    generator, draws = random.Random(0), []
+
+    def prob_func(prob, i, repeat):
+        draws.append(([generator.random(), 0, 0], [10, np.float32(28 * generator.random()), 8 / 3]))
+        return de.remake(prob, u0=draws[-1][0], p=draws[-1][1])
+
+    return de.EnsembleProblem(de.jit32(lorenz_problem()), prob_func=prob_func), draws
+
+
+def launched(monkeypatch, ensemble, alg, **options):
+    """The system, the method and the job that a solve hands to Julia."""
+    seen, real = [], jobs._run_to_the_end
+    monkeypatch.setattr(jobs, "_run_to_the_end", lambda *x: (seen.append(x), real(*x)))
+    de.solve(ensemble, alg, KERNEL, **options)
+    (system, method, _, single, *numbers), arrays = seen[0]
+    engine, real = runtime.package(), de.seval("Float32" if single else "Float64").value
+    job = engine.make_job(real, *map(engine.dense, numbers))
+    return system, method, job, engine.problems(job, *engine.sizes(job, system)), arrays
+
+
+@pytest.mark.parametrize("alg", [cuda.GPUTsit5(), cuda.GPURodas5P()], ids=str)
+def test_problems_are_isbits_and_the_solve_allocates_nothing(monkeypatch, alg):
+    system, method, job, batch, _alive = launched(
+        monkeypatch, mixed_lorenz()[0], alg, trajectories=5
+    )
+    facts = de.seval("""(B, solve!, system, method, job, batch) -> let problem = batch[1]
+        f = B.Field(system, problem.p, job.data, 0.0f0, 1.0f0)
+        solve!(job, system, method, problem, 1)
+        (
+            isbitstype(eltype(batch)), isbits(system),
+            only(Base.return_types(f, (typeof(problem.u0), Float32))) === B.SVector{3, Float32},
+            @allocated(solve!(job, system, method, problem, 1)),
+        )
+    end""")(runtime.package(), runtime.package().solve_b, system, method, job, batch)
+    assert facts == (True, True, True, 0)
+
+
+def test_the_kernel_compiles_to_ptx_and_an_untyped_problem_does_not(monkeypatch):
+    if not {"GPUCompiler", "NVPTX_LLVM_Backend_jll"} <= environment.find().dependencies():
+        pytest.skip("the project has no GPUCompiler")
+    ptx = de.seval((environment.PACKAGE / "test" / "ptx.jl").read_text())
+    stop = de.ContinuousCallback(lambda u, t, integrator: u[0] - 5, de.terminate_b)
+    for alg, callback in ((cuda.GPURodas5P(), stop), (cuda.GPUTsit5(), None)):
+        with monkeypatch.context() as patch:
+            options = {"trajectories": 2, "callback": callback}
+            system, method, _, batch, _ = launched(patch, mixed_lorenz()[0], alg, **options)
+        text = runtime.call(ptx.compile, system, method, batch[0])
+        assert ".entry" in text and ".f32" in text and ".f64" not in text
+    one = batch[0]
+    untyped = runtime.package().Problem(
+        one.u0, [10, 28.0, 8 / 3], tuple(np.float32([0, 1])), one.abstol, 0
+    )
+    with pytest.raises(de.JuliaError, match=r"InvalidIRError|GPU compilation"):
+        runtime.call(ptx.compile, system, method, untyped)
+
+
+def test_random_lorenz_ensemble(kernel):
+    ensemble, draws = mixed_lorenz()
+    sol = de.solve(ensemble, cuda.GPUTsit5(), kernel, trajectories=200, saveat=0.01, reltol=1e-5)
+    assert (sol.engine, sol.array.shape, sol.array.dtype) == ("julia", (200, 101, 3), np.float32)
+    assert sol.device == ("cpu" if kernel is KERNEL else "JLBackend")
+    for k in range(0, 200, 41):
+        u0, p = draws[k]
+        assert_allclose(sol[k].u, scipy_solution(lorenz, u0, (0, 1), p, sol.t), atol=0.01)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["Tsit5", "Vern7", "Vern9", "Rosenbrock23", "Rodas4", "Rodas5P", "Kvaerno3", "Kvaerno5"],
+)
+def test_every_method_of_diffeqgpu(name):
+    prob = de.ODEProblem(lambda u, p, t: -p * (u - np.cos(t)) - np.sin(t), 2.0, 3, 1.0)
+    alg, ensemble = getattr(cuda, f"GPU{name}")(), de.EnsembleProblem(prob, p=RATES)
+    for options in ({"reltol": 1e-8, "abstol": 1e-8}, {"adaptive": False, "dt": 0.007}):
+        sol = de.solve(ensemble, alg, KERNEL, saveat=0.2, **options)
+        assert_allclose(sol.array, np.cos(sol.t) + np.exp(-np.outer(RATES, sol.t)), atol=2e-5)
+        assert_allclose(sol[1](1.234), np.cos(1.234) + np.exp(-1.234), atol=2e-5)
+
+
+def test_a_stiff_sweep_with_a_singular_mass_matrix():
+    def f(u, p, t):
+        return [*robertson(u, p, t)[:2], u[0] + u[1] + u[2] - 1]
+
+    rows = np.array([[0.04, 3e7, 1e4], [0.02, 3e7, 1e4]])
+    prob = de.ODEProblem(
+        de.ODEFunction(f, mass_matrix=np.diag([1, 1, 0])), [1, 0, 0.3], 1e5, rows[0]
+    )
+    options = {"saveat": [0, 1, 1e3, 1e5], "reltol": 1e-8, "abstol": 1e-12}
+    sol = de.solve(de.EnsembleProblem(prob, p=rows), cuda.GPURodas5P(), KERNEL, **options)
+    exact = scipy_solution(robertson, [1, 0, 0], (0, 1e5), rows[1], sol.t, "LSODA")
+    assert_allclose(sol.array[1], exact, rtol=2e-5, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "where", [de.EnsembleSerial(), de.EnsembleThreads(), cuda.EnsembleGPUArray(cuda.CPU())], ids=str
+)
+def test_the_other_ensemble_algorithms(where):
+    ensemble = de.EnsembleProblem(
+        decay_problem(), lambda prob, ctx: de.remake(prob, p=[ctx.sim_id])
+    )
+    for alg in (de.Tsit5(), de.BS3()):
+        sol = de.solve(ensemble, alg, where, trajectories=40, reltol=1e-6, abstol=1e-9)
+        assert_array_equal(sol.lengths, sol.stats.naccept + 1)
+        assert_allclose(sol.final[:, 0], np.exp(-np.arange(1, 41)), atol=1e-6)
+
+
+class TestWhatDiffEqGPUsDriverGetsWrong:
+    @pytest.fixture
+    def solve(self, kernel):
+        def solve(prob=None, rows=None, **options):
+            ensemble = de.EnsembleProblem(prob or decay_problem(), **(rows or {"p": RATES}))
+            sol = de.solve(ensemble, cuda.GPUTsit5(), kernel, **{"reltol": 1e-8, **options})
+            assert sol.engine == "julia"
+            return sol
+
+        return solve
+
+    @staticmethod
+    def check(sol, times=None, rtol=1e-5):
+        if times is not None:
+            assert_allclose(sol.t, times, rtol=1e-7)
+        assert_allclose(sol.array[..., 0], np.exp(-RATES[:, None] * sol.t), rtol=rtol)
+
+    def test_nan_and_blow_up(self, solve):
+        prob = de.ODEProblem(lambda u, p, t: p * u**2, 1.0, 2, 1.0)
+        with pytest.warns(de.SolveWarning, match="2 of 3"):
+            sol = solve(prob, {"p": [np.nan, 1, -1]}, saveat=[0.5, 2])
+        assert sol[0].retcode == de.ReturnCode.Unstable and not sol[1].success
+        assert_allclose(sol.array, [[np.nan, np.nan], [2, np.nan], [2 / 3, 1 / 3]], rtol=1e-5)
+
+    def test_fixed_steps_end_at_the_end(self, solve):
+        self.check(solve(adaptive=False, dt=0.3), [0, 1], 1e-4)
+        sol = solve(de.jit32(decay_problem()), adaptive=False, dt=0.001, save_everystep=True)
+        assert sol.t[-1] == 1
+        self.check(sol, np.arange(1001, dtype=np.float32) * np.float32(0.001))
+
+    def test_a_short_span(self, solve):
+        self.check(solve(decay_problem((0, 0.01))), [0, 0.01])
+        self.check(solve(decay_problem((0, 1e-20))), [0, 1e-20])
+
+    def test_saveat(self, solve):
+        self.check(solve(saveat=0.3), [0, 0.3, 0.6, 0.9, 1])
+        with pytest.raises(de.BridgeError, match="within tspan"):
+            solve(saveat=[0.5, 2])
+
+    def test_spans_that_differ(self, solve):
+        sol = solve(rows={"p": RATES, "tspan": [[0, 1], [0, 0.4], [0, 2]]}, saveat=0.5)
+        assert sol.lengths.tolist() == [3, 2, 5]
+        self.check(sol)
+
+    def test_tstops(self, solve):
+        self.check(solve(tstops=[0.37], abstol=1e-9), rtol=1e-7)
+
+    def test_terminate(self, solve):
+        sol = solve(callback=de.ContinuousCallback(lambda u, t, _: u[0] - 0.5, de.terminate_b))
+        assert sol.retcodes.tolist() == [de.ReturnCode.Success, *[de.ReturnCode.Terminated] * 2]
+        assert_allclose(sol.t_final, np.minimum(np.log(2) / RATES, 1), rtol=1e-5)
+
+    def test_keywords_count(self, solve):
+        with pytest.warns(de.SolveWarning, match="MaxIters"):
+            solve(maxiters=2)
+        with pytest.raises(de.BridgeError, match="rel_tol"):
+            solve(rel_tol=1e-3)
+        prob, rows = de.jit32(lorenz_problem()), {"u0": [[1, 0, 0], [0, 1, 0]]}
+        assert_array_equal(solve(prob, rows, save_idxs=[3]).array, solve(prob, rows).array[..., 2:])
+
+    def test_reverse_time_one_trajectory_and_every_step(self, solve):
+        self.check(solve(decay_problem((0, -1)), saveat=0.5), [0, -0.5, -1])
+        assert_allclose(solve(rows={"p": [2.0]}).final, [[np.exp(-2)]], rtol=1e-5)
+        sol = solve(save_everystep=True)
+        assert_array_equal(sol.lengths, sol.stats.naccept + 1)
+        self.check(sol)
+
+    def test_batches_run_once_and_a_reduction_can_stop(self, kernel):
+        seen = []
+
+        def prob_func(prob, i, repeat):
+            seen.append(i)
+            return de.remake(prob, p=[i])
+
+        ensemble = de.EnsembleProblem(
+            decay_problem(),
+            prob_func,
+            output_func=lambda sol, i: (sol.final[0], False),
+            reduction=lambda u, data, indices: ([*u, *data], len(u) > 0),
+            u_init=[],
+        )
+        sol = de.solve(ensemble, cuda.GPUTsit5(), kernel, trajectories=9, batch_size=2)
+        assert seen == [1, 2, 3, 4]
+        assert_allclose(sol.u, np.exp(-np.arange(1, 5)), rtol=1e-2)
+
+    def test_interpolation(self, solve):
+        assert_allclose(solve()[2]([0.71, 0.13])[:, 0], np.exp([-1.42, -0.26]), rtol=1e-5)
+
+    @pytest.mark.parametrize("alg", [cuda.GPUEM(), cuda.GPUSIEA()], ids=str)
+    def test_paths_differ(self, kernel, alg):
+        prob = de.SDEProblem(lambda u, p, t: 0.5 * u, lambda u, p, t: 0.3 * u, [1.0, 1.0], 1)
+        options = {"trajectories": 20_000, "dt": 0.015, "seed": 1}
+        final = de.solve(de.EnsembleProblem(prob), alg, kernel, **options).final
+        assert len(np.unique(final)) == final.size
+        assert_allclose(final.mean(axis=0), np.exp(0.5), rtol=0.01)
+        assert_allclose(np.cov(np.log(final.T)), 0.09 * np.eye(2), atol=0.004)
+
+
+def test_a_changed_constant_compiles_nothing(monkeypatch):
+    def solve(rate):
+        prob = de.ODEProblem(lambda u, p, t: -rate * p * u, 1.0, 1, 1.0)
+        return de.solve(de.EnsembleProblem(prob, p=RATES), cuda.GPUTsit5(), KERNEL).final
+
+    solve(0.3)
+    monkeypatch.setattr(bridge.engines.julia.engine, "define", None)
+    assert_allclose(solve(0.7), np.exp(-0.7 * RATES), rtol=1e-3)
+
+
+def test_tables_switches_and_special_functions_in_a_kernel(kernel):
+    from scipy import special
+
+    knots, heights = np.array([0, 50, 50.5, 51, 168]), np.array([0, 0, 4, 0, 0])
+    mixing = np.array([[2.0, 1], [1, 3]])
+
+    def f(u, p, t):
+        smooth = special.erf(p) + special.erfc(p / 2) + special.gamma(p) + special.gammaln(p)
+        solved = np.linalg.solve(mixing * p, mixing @ np.array([p, 2 * p]))
+        return [np.interp(t, knots, heights) + 100 * p * (70 < t < 70.01), smooth + solved[1]]
+
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, [0, 0], 168, 1.0), p=RATES)
+    final = de.solve(ensemble, cuda.GPUTsit5(), kernel).final
+    assert_allclose(final.T, [2 + RATES, [168 * f(0, p, 0)[1] for p in RATES]], rtol=1e-9)
+
+
+def test_which_engine_runs(monkeypatch):
+    monkeypatch.delenv("BRIDGE_ENGINE")
+    ensemble = de.EnsembleProblem(decay_problem(), p=RATES)
+    assert de.solve(decay_problem(), de.Tsit5()).engine == "julia"
+    assert de.solve(ensemble, de.Tsit5(), de.EnsembleThreads()).engine == "julia"
+    assert de.solve(ensemble, de.Tsit5()).engine == "builtin"
+    assert de.solve(ensemble, de.Tsit5(), cuda.EnsembleGPUKernel()).engine == "builtin"
+    assert de.solve(ensemble, de.BS3()).engine == "julia"
+    assert de.solve(ensemble, de.Tsit5(), KERNEL, keep=de.OverTime()).engine == "builtin"
+    with pytest.raises(de.BridgeError, match=r"no kernel for BS3"):
+        de.solve(ensemble, de.BS3(), cuda.EnsembleGPUKernel(jl_arrays()))
+
+
+class TestParity:
+    def test_random_members_are_drawn_once(self):
+        ensemble, draws = mixed_lorenz()
+        report = bridge.parity(ensemble, cuda.GPUTsit5(), trajectories=50, saveat=0.1)
+        assert report and len(draws) == 50
+        assert "julia on cpu: agrees" in str(report) and "ROCBackend(): not run" in str(report)
+        assert 0 < report.differences[-1].largest < 0.1
+
+    def test_chaos_shows(self):
+        assert not bridge.parity(de.jit32(lorenz_problem(60)), cuda.GPUTsit5(), reltol=1e-5)
+
+    @pytest.mark.parametrize("options", [{"alg": de.EM(), "dt": 0.01}, {}], ids=["EM", "default"])
+    def test_sdes_by_their_moments(self, options):
+        prob = de.SDEProblem(lambda u, p, t: 0.5 * u, lambda u, p, t: 0.3 * u, [1.0, 1.0], 1)
+        ensemble = de.EnsembleProblem(prob)
+        report = bridge.parity(ensemble, trajectories=2000, saveat=0.5, seed=1, **options)
+        assert report and report.unit == "standard errors" and report.differences[-1].scaled > 0
