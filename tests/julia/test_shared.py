@@ -29,7 +29,6 @@ SHARED = {
     test_events: """
         impact_times_of_a_bouncing_ball a_ball_that_bounces_infinitely_often_ends_with_a_code
         a_ball_that_starts_on_the_floor two_crossings_within_one_step
-        a_condition_that_is_faster_than_the_state
         each_direction_has_its_own_effect crossings_at_the_same_time_both_fire terminate
         an_effect_changes_p_under_a_condition a_discrete_callback_at_tstops
         preset_times_fire_each_once_even_when_equal_or_at_the_ends save_positions

@@ -260,6 +260,17 @@ def test_tables_switches_and_special_functions_in_a_kernel(kernel):
     assert_allclose(final.T, [2 + RATES, [168 * f(0, p, 0)[1] for p in RATES]], rtol=1e-9)
 
 
+def test_a_condition_that_is_faster_than_the_state():
+    def count(integrator):
+        integrator.u += 1
+
+    crossing = de.ContinuousCallback(lambda u, t, integrator: np.sin(integrator.p * t) - 0.9, count)
+    prob, rates = de.ODEProblem(lambda u, p, t: 0, 0.0, (20, 0.01), 1.0), np.linspace(1, 50, 40)
+    sol = de.solve(de.EnsembleProblem(prob, p=rates), cuda.GPUTsit5(), KERNEL, callback=crossing)
+    signs = np.sin(rates[:, None] * np.linspace(0.01, 20, 100_000)) > 0.9
+    assert_array_equal(sol.final, np.diff(signs).sum(axis=1))
+
+
 def test_which_engine_runs(monkeypatch):
     monkeypatch.delenv("BRIDGE_ENGINE")
     ensemble = de.EnsembleProblem(decay_problem(), p=RATES)
