@@ -102,7 +102,9 @@ class _Job:
                 break
         if isinstance(failure, BridgeError):
             raise failure
-        self._raise_own_failure(session)
+        # An effect with a log of its own may yet be called for real, and must not log this call.
+        if not (self.pure and isinstance(failure, Untraceable)):
+            self._raise_own_failure(session)
         if isinstance(failure, Untraceable):
             raise failure
         refusal = Untraceable(

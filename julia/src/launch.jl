@@ -52,7 +52,7 @@ function run!(job, system, method, backend::KernelAbstractions.Backend)
         cancelled(job.cancel) && return
         ndrange = min(LAUNCH, length(batch) - offset)
         solve_kernel(backend, 64)(placed, system, method, batch, offset; ndrange)
-        KernelAbstractions.synchronize(backend)
+        copyto!(job.t_final, placed.t_final)   # waits for the kernel, on every back end
     end
     foreach(name -> copyto!(job[name], placed[name]), WRITTEN)
 end

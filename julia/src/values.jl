@@ -1,7 +1,19 @@
 # Users' states and parameters as Julia values, to and from the flat rows that Python uses:
 # row-major, with two slots for a complex number and none for what is not a number.
 
-const Parts = Union{Tuple, NamedTuple, OrderedDict, Vector{Any}}
+"A Python dict. SciML would take an `AbstractDict` for a map of symbolic parameters."
+struct Keyed
+    entries::OrderedDict{Any, Any}
+end
+
+Base.getindex(d::Keyed, key) = d.entries[key]
+Base.setindex!(d::Keyed, value, key) = (d.entries[key] = value)
+Base.haskey(d::Keyed, key) = haskey(d.entries, key)
+Base.get(d::Keyed, key, default) = get(d.entries, key, default)
+Base.keys(d::Keyed) = keys(d.entries)
+Base.values(d::Keyed) = values(d.entries)
+
+const Parts = Union{Tuple, NamedTuple, Keyed, Vector{Any}}
 
 flat(x::Vector{<:Real}) = x
 flat(x::Real) = [x]
@@ -18,7 +30,7 @@ rebuild(::Real, take) = take()
 rebuild(::Complex, take) = complex(take(), take())
 rebuild(like::Union{Tuple, NamedTuple}, take) = map(part -> rebuild(part, take), like)
 rebuild(like::Vector{Any}, take) = Any[rebuild(part, take) for part in like]
-rebuild(like::OrderedDict, take) = typeof(like)(key => rebuild(part, take) for (key, part) in like)
+rebuild(like::Keyed, take) = dictionary(keys(like), Any[rebuild(part, take) for part in values(like)])
 rebuild(like::RecursiveArrayTools.ArrayPartition{<:Number}, take) = partition(rebuild(like.x, take))
 rebuild(like, take) = like
 function rebuild(like::AbstractArray{<:Number}, take)
@@ -36,7 +48,7 @@ shaped(::Vector{<:Real}, row::Vector) = row
 # How Python builds such values.
 dense(array) = Array(array)
 partition(parts) = RecursiveArrayTools.ArrayPartition(parts...)
-dictionary(keys, parts) = OrderedDict{Any, Any}(zip(keys, parts))
+dictionary(keys, parts) = Keyed(OrderedDict{Any, Any}(zip(keys, parts)))
 record(names, parts) = NamedTuple{map(Symbol, names)}(parts)
 list(parts) = Any[parts...]
 narrowed(parts) = isempty(parts) ? Float64[] : map(identity, list(parts))

@@ -205,9 +205,9 @@ def test_a_large_stiff_model_is_differentiated_in_julia():
 
 def untraceable(u, p, t):
     root = 1.0
-    while abs(root * root - (1 + u[0])) > 1e-15 * (1 + u[0]):
-        root = (root + (1 + u[0]) / root) / 2
-    return np.array(robertson(u, p, t)) * root**2 / (1 + u[0])
+    while abs(root * root - (1 + u[0] ** 2)) > 1e-15 * (1 + u[0] ** 2):
+        root = (root + (1 + u[0] ** 2) / root) / 2
+    return np.array(robertson(u, p, t)) * root**2 / (1 + u[0] ** 2)
 
 
 class TestFunctionsThatCannotBeTraced:

@@ -109,6 +109,17 @@ def test_every_method_of_diffeqgpu(name):
         assert_allclose(sol[1](1.234), np.cos(1.234) + np.exp(-1.234), atol=2e-5)
 
 
+@pytest.mark.parametrize("name", ["Rosenbrock23", "Rodas4", "Kvaerno3"])
+def test_a_larger_stiff_system_whose_first_matrix_is_singular(name):
+    # With dt=1 and a rate of 4, Rodas4's matrix has a row of zeros.
+    def f(u, p, t):
+        return [p * u[0], -1e4 * (u[1] - u[2]), -u[2], u[1]]
+
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, [1, 1, 1, 0], 1, 1.0), p=[4.0, 1.0])
+    sol = de.solve(ensemble, getattr(cuda, f"GPU{name}")(), KERNEL, dt=1, reltol=1e-7)
+    assert_allclose(sol.final[0], [np.exp(4), np.exp(-1), np.exp(-1), 1 - np.exp(-1)], rtol=5e-4)
+
+
 def test_a_stiff_sweep_with_a_singular_mass_matrix():
     def f(u, p, t):
         return [*robertson(u, p, t)[:2], u[0] + u[1] + u[2] - 1]

@@ -20,7 +20,7 @@ from bridge.problems.foreign import JuliaAlgorithm
 
 KERNEL_METHODS = ("Tsit5", "Vern7", "Vern9", "Rosenbrock23", "Rodas4", "Rodas5P")
 FIXED_NOISE_METHODS = ("EM", "SIEA")
-# Compile time on SVectors grows steeply, and DiffEqGPU's LU stops at 14 rows.
+# Compile time on SVectors grows steeply with their length.
 MOST_STATES, MOST_STIFF_STATES, MOST_PARAMETERS, MOST_COST = 32, 14, 128, 5000
 ALL_THREADS = 2**20
 

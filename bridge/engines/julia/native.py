@@ -54,7 +54,7 @@ class Native:
         return self.array(row)
 
     def value(self, field: fields.Field, row: Array) -> Any:
-        """Lists become Vectors, dicts OrderedDicts, and other objects NamedTuples."""
+        """Lists become Vectors, dicts keep their keys, and other objects become NamedTuples."""
         engine = self.engine
         if isinstance(field, fields.Numbers):
             part = field.view(row)

@@ -32,10 +32,28 @@ end
 @inline clock(g::Scaled, θ) = ifelse(θ == 1, g.t1, g.t0 + ifelse(θ == g.misplaced, 2θ, θ) * (g.t1 - g.t0))
 @inline (g::Scaled)(u, _, θ) = (g.t1 - g.t0) * g.field(u, clock(g, θ))
 
+"""
+A Jacobian, and the matrices that a method makes from it. Beyond three rows DiffEqGPU's solve throws
+on a zero pivot, where ours gives NaN and so only rejects the step.
+"""
+struct Guarded{M}
+    matrix::M
+end
+
+@inline Base.:*(a::Number, J::Guarded) = Guarded(a * J.matrix)
+@inline Base.:-(J::Guarded, mass) = Guarded(J.matrix - mass)
+@inline Base.:-(mass, J::Guarded) = Guarded(mass - J.matrix)
+
+function DiffEqGPU.linear_solve(W::Guarded, b::SVector{N, T}) where {N, T}
+    x, room = MVector{N, T}(undef), MVector{N * N, T}(undef)
+    return SVector(Op.solve!(x, room, permutedims(W.matrix), b, N, 1))
+end
+
 @inline function DiffEqGPU.build_J_W(_, g::Scaled, γ, dt)
     @inline function J(u::SVector{N}, _, θ) where {N}
         entries = g.field.system.jacobian(u, inputs(g.field, clock(g, θ)))
-        return (g.t1 - g.t0) * SMatrix{N, N}(map(finite_or_zero, entries))
+        matrix = (g.t1 - g.t0) * SMatrix{N, N}(map(finite_or_zero, entries))
+        return N <= 3 ? matrix : Guarded(matrix)
     end
     @inline W(u, p, θ) = γ * dt * J(u, p, θ) - g.mass_matrix
     return J, W
