@@ -10,6 +10,7 @@ import copy
 import os
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,9 @@ from measure import Curve, best_time
 from bridge import cuda, de
 
 ON_CPU = cuda.EnsembleGPUKernel(cuda.CPU())
-SWEEP, SWEEP_ERROR = 2**14, 1e-6
-SAMPLE = slice(None, None, SWEEP // 32)
+SWEEP, SWEEP_ERROR, SAMPLE = 2**16, 1e-6, 32
+NETWORKS = 2**12
+THINNING = 16  # diffrax runs in batches, so a share of the sweep tells its time for all
 
 
 def relative(found: Any, exact: Any) -> float:
@@ -106,7 +108,7 @@ def ours(ensemble: Any, alg: Any, mode: str | None, tolerance: float, **more: An
     return de.value_and_grad(distance, ensemble, alg, ON_CPU, mode=mode, **keywords)[1]
 
 
-def by_diffrax(p: Any, mode: str) -> Callable[[float], Any]:
+def by_diffrax(p: Any, method: str, mode: str) -> Callable[[float], Any]:
     import diffrax
     import jax
 
@@ -116,7 +118,7 @@ def by_diffrax(p: Any, mode: str) -> Callable[[float], Any]:
     def loss(x: Any, tolerance: Any) -> Any:
         solution = diffrax.diffeqsolve(
             diffrax.ODETerm(lambda t, u, p: jax.numpy.stack(lorenz(u, p, t))),
-            diffrax.Tsit5(),
+            getattr(diffrax, method)(),
             *(0.0, 1.0, None, x[:3], x[3:]),
             stepsize_controller=diffrax.PIDController(tolerance, tolerance),
             adjoint=adjoint,
@@ -133,8 +135,9 @@ def by_diffrax(p: Any, mode: str) -> Callable[[float], Any]:
 
 def time_at_error(run: Callable[[float], Any], exact: Any) -> float:
     curve = Curve(None, 0.0, [], [])
-    for tolerance in 10.0 ** -np.arange(3, 12):
-        error = relative(run(tolerance)[SAMPLE], exact)
+    for tolerance in 10.0 ** -np.arange(2, 12):
+        found = run(tolerance)
+        error = relative(found[:: len(found) // SAMPLE], exact)
         if error < 100 * SWEEP_ERROR:
             curve.errors.append(error)
             curve.times.append(best_time(partial(run, tolerance)))
@@ -144,7 +147,7 @@ def time_at_error(run: Callable[[float], Any], exact: Any) -> float:
 
 
 def sweep() -> None:
-    """The gradient of |u(1)|^2 by u0 and p, for each trajectory, with Tsit5 in Float64."""
+    """The gradient of |u(1)|^2 by u0 and p, for each trajectory, in Float64."""
     from scipy.integrate import solve_ivp
 
     ensemble = lorenz_sweep()
@@ -158,21 +161,26 @@ def sweep() -> None:
 
     steps = 1e-30j * np.eye(6)
     exact = np.array(
-        [[by_complex_step(np.array([1, 0, 0, *x]) + h) for h in steps] for x in p[SAMPLE]]
+        [
+            [by_complex_step(np.array([1, 0, 0, *x]) + h) for h in steps]
+            for x in p[:: SWEEP // SAMPLE]
+        ]
     )
 
-    def run(mode: str, tolerance: float) -> Any:
-        grad = ours(ensemble, de.Tsit5(), mode, tolerance)
+    def run(method: str, mode: str, tolerance: float) -> Any:
+        grad = ours(ensemble, getattr(de, method)(), mode, tolerance)
         return np.hstack([grad.u0, grad.p])
 
     print(f"Gradients of {SWEEP:,} Lorenz trajectories, at a relative error of {SWEEP_ERROR:g}")
-    modes = "forward", "reverse"
-    times = {f"bridge {mode}": time_at_error(partial(run, mode), exact) for mode in modes}
-    times |= {f"diffrax {mode}": time_at_error(by_diffrax(p, mode), exact) for mode in modes}
+    times = {}
+    for method, mode in product(("Tsit5", "Vern7"), ("forward", "reverse")):
+        times[f"bridge {method} {mode}"] = time_at_error(partial(run, method, mode), exact)
+    best = min(times.values())
+    for method, mode in product(("Tsit5", "Dopri8"), ("forward", "reverse")):
+        theirs = by_diffrax(p[::THINNING], method, mode)
+        times[f"diffrax {method} {mode}"] = THINNING * time_at_error(theirs, exact)
     for name, seconds in times.items():
-        print(
-            f"  {name:28} {seconds * 1e3:7.1f} ms   {seconds / times['bridge forward']:5.1f} times"
-        )
+        print(f"  {name:28} {seconds * 1e3:7.0f} ms   {seconds / best:5.1f} times")
 
 
 def network(u: Any, p: Any, t: Any) -> Any:
@@ -185,10 +193,10 @@ def reverse() -> None:
     p = {name: 0.3 * rng.standard_normal(shape) for name, shape in shapes.items()}
     prob = de.jit(de.ODEProblem(network, np.ones(2), 10.0, p))
     ensembles = {
-        "2-50-2 network, 254 inputs": de.EnsembleProblem(prob, u0=rng.normal(size=(SWEEP, 2))),
+        "2-50-2 network, 254 inputs": de.EnsembleProblem(prob, u0=rng.normal(size=(NETWORKS, 2))),
         "Lorenz sweep, 6 inputs": lorenz_sweep(),
     }
-    print(f"Value and gradient in reverse mode beside the plain solve, {SWEEP:,} trajectories")
+    print("Value and gradient in reverse mode beside the plain solve, with Tsit5")
     keywords = {"reltol": 1e-6, "abstol": 1e-6, "engine": "builtin"}
     for name, ensemble in ensembles.items():
         plain = best_time(partial(de.solve, ensemble, de.Tsit5(), ON_CPU, **keywords))

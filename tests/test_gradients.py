@@ -3,8 +3,11 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 from scipy.integrate import solve_ivp
+from test_kernels import nvrtc
 
 from bridge import de
+from bridge.engines.builtin.targets import cuda_source
+from bridge.engines.builtin.targets.cpu import CPUTarget
 from bridge.gradients import reverse
 
 TIGHT = {"reltol": 1e-10, "abstol": 1e-12}
@@ -126,6 +129,14 @@ def test_checkpoints_change_nothing_and_strong_damping_is_no_trouble(device, mon
     np.testing.assert_array_equal(flat(short), flat(long))
     forward = de.value_and_grad(squares, ensemble, de.Tsit5(), mode="forward", **keywords)[1]
     np.testing.assert_allclose(flat(long), flat(forward), rtol=1e-6, atol=1e-9)
+
+
+def test_nvrtc_compiles_the_reverse_kernel(monkeypatch):
+    programs, launch = [], CPUTarget.launch
+    monkeypatch.setattr(CPUTarget, "launch", lambda *x: programs.append(x[1]) or launch(*x))
+    prob = de.ODEProblem(predators, [1.0, 0.7], 1.0, [1.5, 1.0, 0.8])
+    de.value_and_grad(last, prob, de.Tsit5(), mode="reverse")
+    assert ".entry reverse" in nvrtc(cuda_source.render(programs[-1].write()))[0]
 
 
 def test_stiff_kinetics():

@@ -103,6 +103,11 @@ def test_coupled_rows(rows):
     assert rows_of(func, torch.rand(rows, 1)) == 1
 
 
+def test_a_large_batch_whose_size_enters_the_formula():
+    gain = torch.zeros((), requires_grad=True)
+    check(lambda t, y: gain * y / len(y) - y, torch.rand(70, 1), [gain])
+
+
 def test_rows_with_data_of_their_own():
     rates = torch.rand(5, 1, requires_grad=True)
     check(lambda t, y: -rates * y, torch.rand(5, 2), [rates])
@@ -148,7 +153,8 @@ def test_float32_with_kinks(start):
         t = start + torch.tensor([0, 0.5, 1], dtype=dtype)
         y = odeint(func.to(dtype), y0.to(dtype), t, **tolerances)
         found.append(flat([y, *torch.autograd.grad(y.square().mean(), func.parameters())]))
-    np.testing.assert_allclose(*found, atol=1e-5)
+    # A kink is a jump in the derivatives, and a step across one errs by more than its estimate.
+    np.testing.assert_allclose(*found, atol=1e-4)
 
 
 def test_a_learned_time_in_a_python_branch():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -76,6 +76,7 @@ class Reverse:
         self.model = replace(model, states=len(u), data=room).extended(
             {"rhs": rhs, "pullback": pullback}, {}
         )
+        self.programs: dict[Hashable, Program] = {}
         # Of like size and with no pattern, so that no sum of sensitivities cancels.
         generator = np.random.default_rng(0)
         self.mixture = generator.uniform(0.5, 1, n + len(p)) * generator.choice([-1, 1], n + len(p))
@@ -92,7 +93,7 @@ class Reverse:
         options, real, n, count = request.options, request.dtype, self.states, len(batch)
         u0, abstol, reltol, data = batch.u0, batch.abstol, options.reltol, self.model.data.copy()
         if options.adaptive:
-            sizes = np.fmax.reduce(abs(distinct(batch.p)[:, self.parameters]))
+            sizes = np.fmax.reduce(abs(distinct(batch.p))).take(self.parameters)
             data[self.direction] = self.mixture[n:] * np.where(sizes > 0, sizes, 1)
             probe = START_SHARE * self.mixture[:n] * _sizes(u0, abstol, reltol)
             u0 = np.concatenate([u0, probe], axis=1, dtype=real)
@@ -153,21 +154,24 @@ class Reverse:
         return builtin.prepare(request, 0).target
 
     def _program(self, request: Request, target: Target, batch: Batch) -> Program:
-        method, model = _method(request), self.model
-        block = self._block(method, GPU_TAPE if isinstance(target, cuda.CUDATarget) else CPU_TAPE)
-        spec = ReverseSpec(
-            model=model,
-            model_key=model.key,
-            real=request.dtype,
-            states=self.states,
-            method=method,
-            adaptive=request.options.adaptive,
-            scheduled=batch.stops.shape[1] > 0,
-            block=block,
-        )
-        # Only the step at hand counts towards the choice of vector width, and not the tape.
-        live = 16 * model.states + 3 * model.parameters
-        return Program(spec, partial(write_reverse, spec), spec.real, live, model.cost + 50)
+        method, model, scheduled = _method(request), self.model, batch.stops.shape[1] > 0
+        tape = GPU_TAPE if isinstance(target, cuda.CUDATarget) else CPU_TAPE
+        key = method, request.dtype, scheduled, tape
+        if key not in self.programs:
+            spec = ReverseSpec(
+                model=model,
+                model_key=model.key,
+                real=request.dtype,
+                states=self.states,
+                method=method,
+                adaptive=request.options.adaptive,
+                scheduled=scheduled,
+                block=self._block(method, tape),
+            )
+            # Only the step at hand counts towards the choice of vector width, and not the tape.
+            live, write = 12 * model.states + 3 * model.parameters, partial(write_reverse, spec)
+            self.programs[key] = Program(spec, write, spec.real, live, model.cost + 50)
+        return self.programs[key]
 
 
 def _sizes(u0: Array, abstol: Array, reltol: Array) -> Array:

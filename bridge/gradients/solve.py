@@ -26,9 +26,10 @@ from bridge.graph.nodes import Node
 from bridge.problems.algorithms import EnsembleDistributed
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.solving import steady
-from bridge.solving.plan import Plan, make_plan
+from bridge.solving.dispatch import asked_for
+from bridge.solving.plan import Plan
 from bridge.solving.solve import arguments
-from bridge.solving.typed import typed
+from bridge.solving.whole import planned
 from bridge.structure import Structure
 from bridge.tracing import trace
 
@@ -48,7 +49,8 @@ def differentiate(
     ensemble = prob if isinstance(prob, EnsembleProblem) else None
     single = ensemble.prob if ensemble else prob
     _check_taken(ensemble, where, given)
-    plan = make_plan(typed(single), alg, where, given, ends_only=True)
+    # Planned for the built-in engine, so that a function that cannot be traced is an error.
+    plan = planned(single, alg, where, {**given, "engine": "builtin"}, ends_only=True)
     _check_differentiable(plan)
     count, size = (
         checks.whole(name, given[name]) if name in given else None
@@ -102,6 +104,8 @@ def _check_taken(ensemble: EnsembleProblem | None, where: Any, given: Mapping[st
 
 def _check_differentiable(plan: Plan) -> None:
     saving = plan.request.options.saving
+    if plan.request.whole:
+        refuse(f"{plan.request.whole.reason} cannot be differentiated")
     if plan.request.noise:
         refuse("an SDEProblem cannot be differentiated")
     if saving.ragged:
@@ -133,7 +137,7 @@ class _Job:
         many = request.model.states + len(self.parameters) > MOST_INPUTS_FORWARD
         self.mode = mode or ("reverse" if self.steady or many else "forward")
         if self.mode == "reverse" and not self.steady:
-            reason = "it runs on the built-in engine only" if engine == "julia" else None
+            reason = "it runs on the built-in engine only" if asked_for(engine) == "julia" else None
             reason = reason or reverse.decline(request, self.parameters)
             if reason and mode:
                 raise BridgeValueError(f"Reverse mode cannot do this: {reason}. Use forward mode.")

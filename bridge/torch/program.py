@@ -19,6 +19,7 @@ from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.graph.switches import hold_switches
+from bridge.torch.operations import EACH, name_of
 from bridge.torch.outline import Outline
 from bridge.torch.record import Recording, record
 from bridge.torch.replay import replay
@@ -65,7 +66,7 @@ def program_of(
             program, inputs = known[0], [outline.inputs[place] for place in known[1]]
         else:
             recording = record(func, t, y)
-            key, inputs = (y.shape, recording.paths), recording.inputs
+            key, inputs = (y.shape, y.dtype, recording.paths), recording.inputs
             program = _programs.get(key) or _built(func, recording, span, y)
             _remember(_programs, key, program)
             if outline.key and (order := outline.order(recording)) is not None:
@@ -114,15 +115,17 @@ def _built(
 def _sampled_row(
     func: Callable[..., Any], whole: Recording, t: torch.Tensor, y: torch.Tensor
 ) -> list[Node] | None:
-    def skeleton(recording: Recording) -> list[Any]:
-        operations = [step[0] for path in recording.paths for step in path.steps]
-        return [*operations, *(x.shape for x in recording.inputs)]
-
     try:
         part = record(func, t, y)
     except Exception:  # It needs the whole batch.
         return None
-    return _one_row(replay(part, y.shape), len(y)) if skeleton(part) == skeleton(whole) else None
+    return _one_row(replay(part, y.shape), len(y)) if _skeleton(part) == _skeleton(whole) else None
+
+
+def _skeleton(recording: Recording) -> list[Any]:
+    """All of it but the shapes that its operations are given. A factor like 1 / len(y) stays."""
+    steps = [step for path in recording.paths for step in path.steps]
+    return [x if isinstance(x[0], str) or name_of(x[0]) in EACH else x[0] for x in steps]
 
 
 def _one_row(rhs: list[Node], rows: int) -> list[Node] | None:
