@@ -159,13 +159,8 @@ def sweep() -> None:
         )
         return distance(path.y.T, None).imag / 1e-30
 
-    steps = 1e-30j * np.eye(6)
-    exact = np.array(
-        [
-            [by_complex_step(np.array([1, 0, 0, *x]) + h) for h in steps]
-            for x in p[:: SWEEP // SAMPLE]
-        ]
-    )
+    points = [np.array([1, 0, 0, *x]) for x in p[:: SWEEP // SAMPLE]]
+    exact = np.array([[by_complex_step(x + h) for h in 1e-30j * np.eye(6)] for x in points])
 
     def run(method: str, mode: str, tolerance: float) -> Any:
         grad = ours(ensemble, getattr(de, method)(), mode, tolerance)

@@ -90,6 +90,16 @@ def test_methods_against_scipy(mode, alg):
     np.testing.assert_allclose(flat(grad), differences(value, x), rtol=1e-6)
 
 
+@pytest.mark.parametrize("alg", [de.Tsit5(), de.Vern7()])
+def test_end_points_of_spans_that_differ(alg):
+    spans = np.array([[0, 1.0], [0, -2], [1, 1], [0, 9]])
+    ensemble = de.EnsembleProblem(de.ODEProblem(decay, [1.0], 1.0, [1.0]), tspan=spans)
+    grad = de.value_and_grad(lambda u, p: u.sum(), ensemble, alg, mode="reverse", **TIGHT)[1]
+    length = np.diff(spans)
+    np.testing.assert_allclose(grad.u0, 1 + np.exp(-length), rtol=1e-8)
+    np.testing.assert_allclose(grad.p, -length * np.exp(-length), rtol=1e-7)
+
+
 @BOTH
 def test_backwards_in_time_with_chosen_columns_and_stops(mode):
     keywords = {"saveat": 0.25, "save_idxs": [2], "tstops": [0.6]}

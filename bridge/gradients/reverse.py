@@ -122,7 +122,7 @@ class Reverse:
             "codes": codes,
             "room": 0,
         }
-        target.launch(self._program(request, target, batch), count, arguments)
+        target.launch(self._program(request, target, batch, times), count, arguments)
         by_p = gradient[:, n:]
         if len(self.parameters) < self.model.parameters:
             by_p = np.zeros((count, self.model.parameters), real)
@@ -153,10 +153,12 @@ class Reverse:
             )
         return builtin.prepare(request, 0).target
 
-    def _program(self, request: Request, target: Target, batch: Batch) -> Program:
+    def _program(self, request: Request, target: Target, batch: Batch, times: Array) -> Program:
         method, model, scheduled = _method(request), self.model, batch.stops.shape[1] > 0
         tape = GPU_TAPE if isinstance(target, cuda.CUDATarget) else CPU_TAPE
-        key = method, request.dtype, scheduled, tape
+        start, end = batch.tspan[:, :1], batch.tspan[:, 1:]
+        dense = times.shape[1] > 2 or not ((times == start) | (times == end)).all()
+        key = method, request.dtype, scheduled, dense, tape
         if key not in self.programs:
             spec = ReverseSpec(
                 model=model,
@@ -166,6 +168,7 @@ class Reverse:
                 method=method,
                 adaptive=request.options.adaptive,
                 scheduled=scheduled,
+                dense=dense,
                 block=self._block(method, tape),
             )
             # Only the step at hand counts towards the choice of vector width, and not the tape.

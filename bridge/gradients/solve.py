@@ -68,8 +68,8 @@ def differentiate(
     success = found.codes <= ReturnCode.Terminated
     if (blank := np.flatnonzero(success & np.isnan(values))).size:
         warn(
-            f"loss is NaN for {blank.size:,} of {len(batch):,} trajectories that did not fail, first "
-            f"sol[{blank[0]}]. The rows that saveat asks for beyond a terminating event are NaN."
+            f"loss is NaN for {blank.size:,} of {len(batch):,} trajectories that did not fail, "
+            f"first sol[{blank[0]}]. The rows of saveat beyond a terminating event are NaN."
         )
     values[~success] = found.u0[~success] = found.p[~success] = np.nan
     found.p[:, job.frozen()] = np.nan

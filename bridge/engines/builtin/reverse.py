@@ -72,14 +72,15 @@ class ReverseSpec:
     method: str
     adaptive: bool
     scheduled: bool
+    dense: bool  # whether it saves between the two ends, and so needs the interpolant
     block: int  # steps on the tape, a power of 2
 
 
-def stage_rows(method: str) -> list[Sequence[float]]:
+def stage_rows(method: str, dense: bool = True) -> list[Sequence[float]]:
     """For each stage that the solution or the interpolant uses, the weights of earlier ones."""
     kind = METHODS[method]
     assert issubclass(kind, ExplicitRungeKutta)
-    return [[], *kind.tableau.a, *kind.tableau.extra]
+    return [[], *kind.tableau.a, *kind.tableau.extra] if dense else [[], *kind.tableau.a[:-1]]
 
 
 def write_reverse(spec: ReverseSpec) -> Function:
@@ -98,7 +99,8 @@ class _Forward:
         assert isinstance(method, ExplicitRungeKutta)
         self.method, self.control = method, (Adaptive if spec.adaptive else Fixed)(method)
         self.stops = Stops(lane, spec.scheduled)
-        self.stride = HEAD + len(stage_rows(spec.method)) * spec.states
+        self.rows = stage_rows(spec.method, spec.dense)
+        self.stride = HEAD + len(self.rows) * spec.states
         self.tape = Local("tape", real, spec.block * self.stride)
         self.taped = Var("taped", I32, 0, uniform=True)
         self.attempts = Var("attempts", I32, 0)
@@ -170,10 +172,10 @@ class _Forward:
         h = t_new - lane.t
         lane.f = noting  # type: ignore[assignment]
         trial = self.method.attempt(h, t_new)
-        if self.method.tableau.extra:
+        if self.spec.dense and self.method.tableau.extra:
             trial.interpolant()
         lane.f = f
-        for stage, state in enumerate(states):
+        for stage, state in enumerate(states[: len(self.rows)]):
             _put(self.tape, at + (HEAD + stage * self.spec.states), state, self.spec.states)
         accepted = self.control.judge(trial, h, t_new)
         self.attempts.set(self.attempts + 1)
@@ -236,6 +238,8 @@ class _Reverse:
         self.total.set(0)
         self.cursor.set(self.saves)
         self.seek()
+        with loop(lambda: self.next.eq(lane.end)):
+            self.take_save()
 
     def differentiate(self, going: Var) -> Var:
         """Returns the code that each solve ended with."""
@@ -269,7 +273,7 @@ class _Reverse:
     def sweep(self, at: Value, code: Var) -> None:
         """Take the adjoint from the end of a taped step to its start."""
         lane, method, tape = self.lane, self.forward.method, self.forward.tape
-        n, rows, tableau = self.spec.states, stage_rows(self.spec.method), method.tableau
+        n, rows, tableau = self.spec.states, self.forward.rows, method.tableau
         lane.t.set(tape[at])
         t_new = tape[at + 1]
         h = t_new - lane.t
@@ -282,16 +286,6 @@ class _Reverse:
             weights = [Local("weight", lane.real, n) for _ in rows]
             for weight, b in zip(weights, [*tableau.a[-1], *[0] * len(rows)], strict=False):
                 weight.set(self.adjoint * float(b) if b else 0)
-            saves = lane.before(lane.t, self.next)
-            with loop(lambda: lane.before(lane.t, self.next)):
-                given = self.weights.read(n, lane.index, self.cursor)
-                theta = (self.next - lane.t) / h
-                self.adjoint.set(self.adjoint + given)
-                for stage, weight in enumerate(weights):
-                    powers = [0, float(stage == 0), *(row[stage] for row in tableau.dense)]
-                    if any(powers):
-                        weight.set(combine([polynomial(theta, powers)], [given], weight))
-                self.seek()
 
             def pull(stage: int) -> None:
                 row = rows[stage]
@@ -304,18 +298,36 @@ class _Reverse:
                     if a:
                         weight.set(combine([a], [found.part(0, n)], weight))
 
-            # Only the interpolant uses the stage at the end of the step, and any beyond it.
-            with when(saves):
-                for stage in reversed(range(len(tableau.a), len(rows))):
-                    pull(stage)
+            if self.spec.dense:
+                with when(lane.before(lane.t, self.next)):
+                    self.weigh_saves(h, weights)
+                    # Only the interpolant uses the stage at the end of the step, and any beyond it.
+                    for stage in reversed(range(len(tableau.a), len(rows))):
+                        pull(stage)
             for stage in reversed(range(len(tableau.a))):
                 pull(stage)
+
+    def weigh_saves(self, h: Value, weights: list[Local]) -> None:
+        """Add what the saves within this step ask of its start and of its stages."""
+        lane, dense = self.lane, self.forward.method.tableau.dense
+        with loop(lambda: lane.before(lane.t, self.next)):
+            theta = (self.next - lane.t) / h
+            given = self.take_save()
+            for stage, weight in enumerate(weights):
+                powers = [0, float(stage == 0), *(row[stage] for row in dense)]
+                if any(powers):
+                    weight.set(combine([polynomial(theta, powers)], [given], weight))
+
+    def take_save(self) -> Local:
+        given = self.weights.read(self.spec.states, self.lane.index, self.cursor)
+        self.adjoint.set(self.adjoint + given)
+        self.seek()
+        return given
 
     def finish(self, code: Var) -> None:
         lane, n = self.lane, self.spec.states
         with loop(lambda: self.cursor >= 0):  # the saves at the start
-            self.adjoint.set(self.adjoint + self.weights.read(n, lane.index, self.cursor))
-            self.seek()
+            self.take_save()
         self.total.set(self.adjoint, 0, n)
         self.result.write(self.total, lane.index)
         self.codes[lane.index] = code
