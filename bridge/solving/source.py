@@ -25,15 +25,20 @@ def kernel_source(
 ) -> str:
     """The built-in engine's code for such a solve: LLVM for "cpu", or CUDA C for "cuda".
 
-    It needs no GPU. An ensemble saves its end points unless the keywords say otherwise.
+    "julia" gives the Julia engine's functions. It needs no GPU and no Julia.
+    An ensemble saves its end points unless the keywords say otherwise.
     """
-    if target not in ("cpu", "cuda"):
-        raise BridgeValueError(f"target must be 'cpu' or 'cuda'; got {describe(target)}.")
+    if target not in ("cpu", "cuda", "julia"):
+        raise BridgeValueError(f"target must be 'cpu', 'cuda' or 'julia'; got {describe(target)}.")
     checks.known_keywords("kernel_source", keywords)
     base, many = (prob.prob, True) if isinstance(prob, EnsembleProblem) else (prob, False)
     given = {
         name: value for name, value in {**base.kwargs, **keywords}.items() if value is not None
     }
     plan = make_plan(typed(base), alg, None, given, ends_only=many)
+    if target == "julia":
+        from bridge.engines.julia.engine import JuliaRunner
+
+        return JuliaRunner(plan.request, static=False, device="cpu").source()
     runner = BuiltinRunner(plan.request, cpu_target(None) if target == "cpu" else CUDATarget())
     return runner.source(plan.batch(members_of(plan.base, range(1024 if many else 1))))

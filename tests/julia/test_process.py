@@ -5,6 +5,7 @@ import os
 import pickle
 import subprocess
 import sys
+import tomllib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -47,6 +48,10 @@ def run(*command, **variables):
     return done.stdout
 
 
+def packages(project):
+    return tomllib.loads((project / "Manifest.toml").read_text())["deps"]
+
+
 def test_install_then_a_life_of_signals_threads_and_forks(tmp_path):
     found = environment.find()
     own = {"PYTHON_JULIACALL_EXE": None, "PYTHON_JULIACALL_PROJECT": None, "BRIDGE_ENGINE": None}
@@ -55,10 +60,10 @@ def test_install_then_a_life_of_signals_threads_and_forks(tmp_path):
         "JULIA_PKG_OFFLINE": "true",
         "JULIA_NUM_THREADS": "2",
     }
-    manifest = (found.project / "Manifest.toml").read_text()
+    before = packages(found.project)
     install = "install", "--julia", found.julia, "--project", str(found.project)
     assert "works: 100 trajectories on cpu" in run(sys.executable, "-m", "bridge", *install, **own)
-    assert (found.project / "Manifest.toml").read_text() == manifest
+    assert packages(found.project) == before
     first = [x for x in ("ssl", "hashlib", "numba", "torch") if importlib.util.find_spec(x)]
     script = f"""import {", ".join(first)}{PRELUDE}
 from juliacall import Main

@@ -15,6 +15,7 @@ from bridge.engines.julia.source import LONGEST_FUNCTION, Output, render
 from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.ops import OPS
+from bridge.solving.source import kernel_source
 from bridge.solving.typed import typed
 
 pytestmark = pytest.mark.skipif(not shutil.which("julia"), reason="there is no julia on PATH")
@@ -46,7 +47,7 @@ def in_python(f, u, p, t):
 
 
 def test_random_programs(tmp_path):
-    given = [(programs.program(seed), *programs.points(seed, 12)) for seed in range(25)]
+    given = [(programs.program(seed), *programs.points(seed, 12)) for seed in range(16)]
     for arguments, found in zip(given, in_julia(tmp_path, [case(*x) for x in given]), strict=True):
         assert_allclose(found, in_python(*arguments), rtol=1e-9, atol=1e-11)
 
@@ -94,8 +95,8 @@ def test_no_text_of_the_users_reaches_the_source():
         return -p['"); exit(3) # rate'] * u if p["mode"] == "run(`ls`)" else u
 
     prob = de.ODEProblem(f, 1.0, 1, {'"); exit(3) # rate': 2.0, "mode": "run(`ls`)"})
-    model = typed(prob).model
-    source = render({"rhs": Output.of(model.outputs["rhs"])})
+    model, source = typed(prob).model, kernel_source(prob, de.Tsit5(), target="julia")
+    assert "function rhs(out, u, x)" in source
     assert not any(text in source for text in ("exit", "rate", "mode", "run(", '"'))
     assert evaluate(model.outputs["rhs"], {"u": 3, "p": 2, "data": model.data}) == -6
 

@@ -99,7 +99,7 @@ class JuliaRunner:
         algorithm = self.request.algorithm
         return isinstance(algorithm, StiffAlgorithm | None) and not self.request.noise
 
-    def source(self, batch: Batch | None = None) -> str:
+    def source(self) -> str:
         model, events = self.request.model, self.request.events
         outputs = outputs_of(model, events, implicit=self.implicit, static=self.static)
         return render(outputs, split=not self.static)

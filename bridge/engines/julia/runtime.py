@@ -52,8 +52,19 @@ def start() -> str | None:
         _package = Main.Base.require(Main, Main.Symbol(environment.NAME))
     except Exception as error:
         # A second attempt in the same process would crash it.
-        _failure = f"Julia did not start ({_shortened(str(error))}). Run `python -m bridge doctor`"
+        _failure = f"Julia did not start ({_shortened(str(error))}). {_remedy()}"
     return _failure
+
+
+def _remedy() -> str:
+    import ssl
+
+    if ssl.OPENSSL_VERSION_INFO >= (3, 5):
+        return "Run `python -m bridge doctor`"
+    return (
+        f"This Python has {ssl.OPENSSL_VERSION}, and Julia 1.12 or later needs 3.5: use Julia 1.11, "
+        "or a Python and a Julia from one conda environment"
+    )
 
 
 def package() -> Any:

@@ -1,0 +1,60 @@
+"""Features that are built above the engines, on the Julia engine."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from reference import decay_problem, scipy_solution
+
+from bridge import de
+
+pytestmark = pytest.mark.julia
+
+RATES = np.array([0.5, 1.0, 2.0])
+
+
+def test_a_steady_state():
+    sol = de.solve(de.SteadyStateProblem(lambda u, p, t: p - u**3, [1.0], 8.0))
+    assert sol.engine == "julia"
+    assert_allclose(sol.final, 2, rtol=1e-5)
+
+
+def test_summaries_and_interpolation_of_an_ensemble():
+    ensemble, options = (
+        de.EnsembleProblem(decay_problem(), p=RATES),
+        {"reltol": 1e-7, "saveat": 0.5},
+    )
+    across = de.solve(ensemble, keep=de.AcrossTrajectories(), **options)
+    assert across.engine == "julia"
+    assert_allclose(across.mean[:, 0], np.exp(-np.outer(RATES, across.t)).mean(axis=0), rtol=1e-5)
+    assert_allclose(de.solve(ensemble, **options)[2](0.3), np.exp(-0.6), rtol=1e-5)
+
+
+def test_a_thousand_states():
+    def heat(u, p, t):
+        return np.roll(u, 1) - 2 * u + np.roll(u, -1) + p * u * (1 - u)
+
+    u0 = np.sin(np.arange(1000)) ** 2
+    sol = de.solve(de.ODEProblem(heat, u0, 1, 0.5), de.Tsit5(), reltol=1e-8, abstol=1e-8)
+    assert_allclose(sol.final, scipy_solution(heat, u0, (0, 1), 0.5, 1), atol=1e-6)
+
+
+def test_structured_states():
+    def f(u, p, t):
+        return {"z": 1j * p * u["z"], "m": -u["m"].T}
+
+    prob = de.ODEProblem(f, {"z": 1 + 0j, "m": np.array([[0, 1.0], [-1, 0]])}, 1, 2.0)
+    final = de.solve(prob, de.Tsit5(), reltol=1e-8, abstol=1e-8).final
+    assert_allclose([final["z"], final["m"][0, 1]], [np.exp(2j), np.e], rtol=1e-6)
+
+
+def test_the_examples_in_the_manual():
+    page = (Path(__file__).parents[2] / "docs" / "julia.md").read_text()
+    names, implicit_and_delay, _ = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    exec(names, found := {})
+    assert_allclose(found["sol"].final, np.exp(-0.5) * np.array([1, 2]), rtol=1e-4)
+    exec(implicit_and_delay, found)
+    assert_allclose(found["sol"](2.0), -0.5, atol=1e-6)
+    assert_allclose(de.solve(found["dae"]).final, np.exp([-1, -2]), rtol=1e-2)
