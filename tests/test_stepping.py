@@ -86,6 +86,26 @@ def test_a_smooth_pulse_after_a_long_calm():
     assert_allclose(sol.final, 1 + np.sqrt(np.pi), rtol=0.02)
 
 
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+@pytest.mark.parametrize("method", [None, de.Vern7(), de.Rodas5P()], ids=str)
+def test_a_jump_at_a_threshold_in_the_state(jit, method):
+    prob = jit(de.ODEProblem(lambda u, p, t: 1.3 if u < p else 0.4 * u, 1.0, 2.9, 1.7))
+    levels = np.linspace(1.1, 2.5, 300)
+    sol = de.solve(de.EnsembleProblem(prob, p=levels), method)
+    assert_allclose(sol.final, levels * np.exp(0.4 * (2.9 - (levels - 1) / 1.3)), rtol=2e-3)
+
+
+def test_a_narrow_window_in_the_state():
+    prob = de.ODEProblem(lambda u, p, t: [1, 100.0 * (p < u[0] < p + 0.1)], [1, 1], 5, 2.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(1.5, 5, 100)))
+    assert_allclose(sol.final[:, 1], 11, rtol=3e-3)
+
+
+def test_a_state_that_slides_along_a_jump():
+    sol = de.solve(de.ODEProblem(lambda u, p, t: -np.sign(u), 1.0, 3), save_everystep=False)
+    assert sol.success and abs(sol.final) < 1e-4
+
+
 def test_dtmin():
     with pytest.warns(de.SolveWarning, match="DtLessThanMin"):
         de.solve(lorenz_problem(), de.Tsit5(), dtmin=0.1, **TIGHT)

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.language import (
     F32,
     I32,
@@ -131,11 +132,11 @@ class Tolerant(Control):
         total = vector.reduce(lambda total, x: muladd(x, x, total), constant(0, self.lane.real))
         return total * (1 / vector.size)
 
-    def error(self, trial: Trial) -> Value:
+    def error(self, trial: Trial, estimate: Vector | None = None) -> Value:
         """The square of the error in tolerances; NaN if the trial is not finite."""
         assert trial.error is not None
         size = elementwise(maximum, abs(self.lane.u), abs(trial.u))
-        return poison(trial.u, self.mean_square(trial.error() / self.scale(size)))
+        return poison(trial.u, self.mean_square((estimate or trial.error()) / self.scale(size)))
 
     def shortest(self) -> Value:
         return maximum(2 * self.eps * abs(self.lane.t), self.dtmin)
@@ -178,24 +179,31 @@ class Adaptive(Tolerant):
         # While nothing happens, steps grow tenfold, and would soon leap over a forcing yet to come.
         if nodes.variable("t") in nodes.ordered(self.lane.model.outputs["rhs"]):
             self.fewest_steps = 50
+        self.jumps = JumpWatch(method)
         self.previous = Var("previous", F32, 0)  # log2 of the last accepted squared error
 
     def load(self) -> None:
         super().load()
         self.previous.set(-8)
+        if self.jumps:
+            self.jumps.load()
 
     def propose(self) -> Value:
         lane = self.lane
-        self.dt.set(
-            maximum(
-                minimum(self.dt, self.longest if self.fewest_steps else self.dtmax), self.shortest()
-            )
-        )
+        longest = self.longest if self.fewest_steps else self.dtmax
+        self.dt.set(maximum(minimum(self.dt, longest), self.shortest()))
         t = muladd(lane.direction, self.dt, lane.t)
         return select(lane.reached(t, lane.stop), lane.stop, t)
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         error = self.error(trial)
+        if self.jumps:
+            # Where the clock is too coarse to do better, the usual estimate has to serve.
+            worse = Var("worse", h.type, error)
+            with when(self.jumps.crossed() & (abs(h) > 16 * self.shortest())):
+                worse.set(maximum(self.error(trial, self.jumps.error(h)), error))
+            error = worse.get()
+            self.jumps.note(error <= 1)
         accepted = error <= 1
         with when(~accepted & (self.dt <= self.shortest())):
             self.give_up(error)

@@ -60,8 +60,15 @@ class Method:
         self.lane = lane
         self.slope = Local("slope", lane.real, lane.size)
         self.slope.set(0)
+        self.stages: list[tuple[Local, Scalar, Local]] = []  # u, t and f, for each call of `stage`
         # Whether `slope`, which is f at the start of a step, is also du/dt there.
         self.knows_slope = not {"mass", "noise"} & lane.model.outputs.keys()
+
+    def stage(self, u: Vector, t: Scalar) -> Local:
+        """f at a point that an attempt depends on."""
+        state = u if isinstance(u, Local) else Local.of("y", self.lane.real, u)
+        self.stages.append((state, t, self.lane.f(state, t)))
+        return self.stages[-1][2]
 
     def time(self, node: float, h: Value, t_new: Value) -> Value:
         """Of a stage. t + h may round to beyond t_new, where f need not be defined."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bridge.engines.builtin.language import Local, Value, Vector, combine, constant
@@ -56,21 +56,22 @@ class ExplicitRungeKutta(Method):
 
     def attempt(self, h: Value, t_new: Value) -> Trial:
         lane, tableau = self.lane, self.tableau
-        states: list[Local] = []
+        self.stages.clear()
 
-        def with_stages(known: list[Local], rows: Sequence[Row]) -> list[Local]:
+        def with_stages(
+            known: list[Local], rows: Sequence[Row], f: Callable[..., Local]
+        ) -> list[Local]:
             stages = list(known)
             for row in rows:
                 state = Local.of("y", lane.real, combine([h], [combine(row, stages)], lane.u))
                 node = 1 if sums_to(row, 1) else math.fsum(row)
-                stages.append(lane.f(state, self.time(node, h, t_new)))
-                states.append(state)
+                stages.append(f(state, self.time(node, h, t_new)))
             return stages
 
         def further(rows: Sequence[Row]) -> list[Local]:
             if rows:
                 lane.evaluations.set(lane.evaluations + len(rows))
-            return with_stages(k, rows)
+            return with_stages(k, rows, lane.f)
 
         def error() -> Vector:
             stages = further(tableau.checks)
@@ -84,9 +85,10 @@ class ExplicitRungeKutta(Method):
 
         def stiffness() -> Value:
             """From the last two stages, if both are at the end (Hairer and Wanner, IV.2)."""
-            pairs = (k[-1], k[-2]), (states[len(k) - 2], states[len(k) - 3])
+            pairs = (k[-1], k[-2]), (states[-1], states[-2])
             rise, run = (abs(a - b).reduce(operator.add, constant(0, h.type)) for a, b in pairs)
             return abs(h) * rise / run
 
-        k = with_stages([self.slope], tableau.a)
+        k = with_stages([self.slope], tableau.a, self.stage)
+        states = [state for state, *_ in self.stages]
         return Trial(states[-1], error, interpolant, lambda: self.slope.set(k[-1]), stiffness)

@@ -127,18 +127,18 @@ class Rodas(Rosenbrock):
         lane, tableau, inverse = self.lane, self.tableau, 1 / h
         w, rate = self.factor(tableau.d[0] * h), self.time_derivative()
 
-        def stage(side: Vector, d: float) -> Local:
+        def solved(side: Vector, d: float) -> Local:
             return self.solve(w, combine([h * d], [rate], side) if rate and d else side)
 
-        k = [stage(self.slope, tableau.d[0])]
+        k = [solved(self.slope, tableau.d[0])]
         for a, c, node, d in zip(
             tableau.a, tableau.c, tableau.times[1:], tableau.d[1:], strict=True
         ):
-            slope = lane.f(combine(a, k, lane.u), self.time(node, h, t_new))
-            k.append(stage(combine([inverse], [self.times_mass(combine(c, k))], slope), d))
+            slope = self.stage(combine(a, k, lane.u), self.time(node, h, t_new))
+            k.append(solved(combine([inverse], [self.times_mass(combine(c, k))], slope), d))
         change = Local.of("change", lane.real, combine([*tableau.a[-1], 1], k))
         u = Local.of("y", lane.real, lane.u + change)
         s = [Local.of("s", lane.real, combine(row, k)) for row in tableau.dense]
         middle = [later - earlier for earlier, later in pairwise(s)]
         terms = [change + s[0], *middle, s[-1] * -1.0]
-        return self.trial(w, h, u, lane.f(u, t_new), k[-1], terms)
+        return self.trial(w, h, u, self.stage(u, t_new), k[-1], terms)

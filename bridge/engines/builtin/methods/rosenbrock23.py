@@ -29,10 +29,10 @@ class Rosenbrock23(Rosenbrock):
 
         f0 = self.slope
         k1 = self.solve(w, forced(f0) * scale)
-        f1 = lane.f(combine([0.5 * h], [k1], lane.u), self.time(0.5, h, t_new))
+        f1 = self.stage(combine([0.5 * h], [k1], lane.u), self.time(0.5, h, t_new))
         k2 = Local.of("k", lane.real, self.solve(w, (f1 - mass(k1)) * scale) + k1)
         u = Local.of("y", lane.real, combine([h], [k2], lane.u))
-        f2 = lane.f(u, t_new)
+        f2 = self.stage(u, t_new)
         side = combine([-E32, -2], [mass(k2) - f1, mass(k1) - f0], forced(f2))
         k3 = self.solve(w, side * scale)
         error = combine([1, -2, 1], [k1, k2, k3]) * (h / 6)

@@ -1,0 +1,69 @@
+"""The error of a step across a jump in f that is no stop, such as one at a threshold in the state.
+
+An embedded estimate assumes that f is smooth, and can be fifty times too small there.
+"""
+
+from __future__ import annotations
+
+import operator
+
+from bridge.engines.builtin.language import (
+    I32,
+    Local,
+    Value,
+    Var,
+    Vector,
+    constant,
+    elementwise,
+    maximum,
+    minimum,
+    select,
+)
+from bridge.engines.builtin.methods.base import Method, largest
+from bridge.graph import jumps, nodes
+
+# A state that slides along a switch crosses it all the time, and is pushed back to it whatever the
+# error. A crossing counts this much, any other step takes 1 off, and at SLIDING the check rests.
+CROSSING, SLIDING = 8, 24
+
+
+class JumpWatch:
+    def __init__(self, method: Method) -> None:
+        self.method, lane = method, method.lane
+        moving = {*nodes.variables("u", lane.size), nodes.variable("t")}
+        self.switches = jumps.switches(jumps.spelled_out(lane.model.outputs["rhs"]), moving)
+        if self.switches:
+            self.sides = lane.function("sides", list(map(nodes.as_real, self.switches)))
+            self.lately, self.flips = Var("lately", I32, 0), Var("flips", I32, 0)
+
+    def __bool__(self) -> bool:
+        return bool(self.switches)
+
+    def load(self) -> None:
+        self.lately.set(0)
+
+    def crossed(self) -> Value:
+        """Whether any stage of the last attempt lay across a switch, so that `error` applies."""
+        lane = self.method.lane
+        start = self.sides(lane.u, lane.t)
+        flipped = Local("flipped", I32, start.size)
+        flipped.set(0)
+        for u, t, _ in self.method.stages:
+            flipped.set(
+                elementwise(
+                    lambda old, a, b: old | a.ne(b).to(I32), flipped, start, self.sides(u, t)
+                )
+            )
+        self.flips.set(flipped.reduce(operator.add, constant(0, I32)))
+        return (self.flips > 0) & (self.lately < SLIDING)
+
+    def error(self, h: Value) -> Vector:
+        """Between two switches f may be anything, so then the state itself must hardly move."""
+        first = self.method.slope
+        unseen = first * (self.flips > 1).to(h.type)
+        return largest([unseen, *(slope - first for *_, slope in self.method.stages)]) * h
+
+    def note(self, accepted: Value) -> None:
+        change = select(self.flips > 0, constant(CROSSING, I32), -1)
+        counted = minimum(maximum(self.lately + change, 0), 2 * SLIDING)
+        self.lately.set(select(accepted, counted, self.lately))
