@@ -20,7 +20,6 @@ from bridge.problems.algorithms import (
 )
 
 __all__ = [
-    "seval",
     "CPU",
     "GPUDP5",
     "GPUEM",
@@ -36,6 +35,7 @@ __all__ = [
     "GPUTsit5",
     "GPUVern7",
     "GPUVern9",
+    "seval",
 ]
 
 __getattr__, __dir__ = proxied(__name__)

@@ -49,10 +49,6 @@ from bridge.solving.typed import jit, jit32
 from bridge.structure import ArrayPartition
 
 __all__ = [
-    "seval",
-    "DAEProblem",
-    "DDEProblem",
-    "JuliaError",
     "DP5",
     "EM",
     "RK4",
@@ -64,6 +60,8 @@ __all__ = [
     "BridgeError",
     "CallbackSet",
     "ContinuousCallback",
+    "DAEProblem",
+    "DDEProblem",
     "DiscreteCallback",
     "DynamicSS",
     "EnsembleAnalysis",
@@ -74,6 +72,7 @@ __all__ = [
     "EnsembleSummary",
     "EnsembleThreads",
     "Gradient",
+    "JuliaError",
     "ODEFunction",
     "ODEProblem",
     "OverTime",
@@ -95,6 +94,7 @@ __all__ = [
     "jit32",
     "kernel_source",
     "remake",
+    "seval",
     "solve",
     "stack",
     "successful_retcode",
