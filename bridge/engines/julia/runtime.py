@@ -62,8 +62,8 @@ def _remedy() -> str:
     if ssl.OPENSSL_VERSION_INFO >= (3, 5):
         return "Run `python -m bridge doctor`"
     return (
-        f"This Python has {ssl.OPENSSL_VERSION}, and Julia 1.12 or later needs 3.5: use Julia 1.11, "
-        "or a Python and a Julia from one conda environment"
+        f"This Python has {ssl.OPENSSL_VERSION}, and Julia 1.12 or later needs 3.5: use "
+        "Julia 1.11, or a Python and a Julia from one conda environment"
     )
 
 
