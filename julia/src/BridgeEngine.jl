@@ -23,6 +23,9 @@ import OrdinaryDiffEqRosenbrock, OrdinaryDiffEqSDIRK, OrdinaryDiffEqTsit5, Ordin
 import RecursiveArrayTools, SciMLBase, SparseArrays, SpecialFunctions
 import SteadyStateDiffEq, StochasticDiffEq
 
+# Python loads this first. Code that was compiled without its methods would be compiled again.
+import PythonCall
+
 include("operations.jl")
 include("model.jl")
 include("job.jl")

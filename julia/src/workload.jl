@@ -43,3 +43,7 @@ end
     rehearse(Float64, false, sciml_method(named("Rodas5P"), "none", 0); stiff...)
     rehearse(Float64, false, sciml_method(default_algorithm("diagonal", false), "diagonal", 1); noise = (nought, 1))
 end
+
+# Loading SciML invalidates these, and every first solve from Python needs them.
+precompile(PythonCall.JlWrap.pyjlany_getattr, (Module, PythonCall.Py))
+precompile(PythonCall.Wrap.pyconvert_rule_array_nocopy, (Type{PythonCall.PyArray}, PythonCall.Py))
