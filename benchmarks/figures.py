@@ -13,11 +13,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measure import best_time, curve, error_of, reference
+from measure import best_time, error_of, paired, reference
 from solvers import make_bridge
 from workloads import LORENZ, WORKLOADS, lorenz
 
@@ -40,6 +41,10 @@ def one_core() -> Iterator[None]:
 
 def show(name: str, text: str) -> None:
     print(f"{name:<44} {text}", flush=True)
+
+
+def ratio(a: float, b: float) -> str:
+    return f"{a:.3g} s / {b:.3g} s = {a / b:.2f}"
 
 
 def compiled_yardstick(lanes: int) -> Any:
@@ -65,39 +70,39 @@ def yardstick() -> None:
     ensemble = de.EnsembleProblem(de.jit32(PROBLEM), p=rows)
     runs = {lanes: compiled_yardstick(lanes) for lanes in (16, 8)}
     error = error_of(LORENZ, runs[16](rho, 1e-5)[sample], exact)
-    with one_core():
-        ours = curve(
-            replace(LORENZ, error=error), make_bridge(LORENZ, rows, "Tsit5"), "", len(rows), exact
-        )
-        times = {
-            f"adaptive, error {error:.1e}": (1e-5, ours.time_at(error) * len(rows)),
-            "dt=0.001": (
-                0,
-                best_time(
-                    lambda: de.solve(ensemble, de.Tsit5(), ON_CPU, adaptive=False, dt=1e-3), least=2
-                ),
-            ),
-        }
-        for name, (tolerance, time) in times.items():
-            for lanes, run in runs.items():
-                theirs = best_time(lambda: run(rho, tolerance), least=2)
-                show(
-                    f"{name}; yardstick with {lanes} lanes",
-                    f"{time:.3f} s / {theirs:.3f} s = {time / theirs:.2f}",
-                )
+
+    def adaptive(tolerance: float) -> Any:
+        return de.solve(ensemble, de.Tsit5(), ON_CPU, reltol=tolerance, abstol=tolerance)
+
+    def fixed() -> Any:
+        return de.solve(ensemble, de.Tsit5(), ON_CPU, adaptive=False, dt=1e-3)
+
+    matched = next(
+        tolerance
+        for tolerance in np.geomspace(1e-4, 1e-6, 41).tolist()
+        if error_of(LORENZ, adaptive(tolerance).final[sample, None], exact) <= error
+    )
+    for name, ours, tolerance, rounds in (
+        (f"adaptive, error {error:.1e}", lambda: adaptive(matched), 1e-5, 8),
+        ("dt=0.001", fixed, 0, 1),
+    ):
+        with one_core():
+            time, *others = paired(
+                ours, *(partial(run, rho, tolerance) for run in runs.values()), rounds=rounds
+            )
+        for lanes, theirs in zip(runs, others, strict=True):
+            show(f"{name}; yardstick with {lanes} lanes", ratio(time, theirs))
 
 
 def cores() -> None:
     ensemble = de.EnsembleProblem(de.jit32(PROBLEM), p=LORENZ.rows(LORENZ.count))
+    solve = partial(de.solve, ensemble, de.Tsit5(), ON_CPU)
     for name, options in (
         ("adaptive", {"reltol": 1e-5, "abstol": 1e-5}),
         ("dt=0.01", {"adaptive": False, "dt": 0.01}),
     ):
-        one, two = (
-            best_time(lambda: de.solve(ensemble, de.Tsit5(), ON_CPU, threads=n, **options), 2)
-            for n in (1, 2)
-        )
-        show(f"two cores against one, {name}", f"{one:.3f} s / {two:.3f} s = {one / two:.2f}")
+        times = paired(*(partial(solve, threads=count, **options) for count in (1, 2)), rounds=8)
+        show(f"one core against two, {name}", ratio(*times))
 
 
 def shuffled() -> None:
@@ -106,8 +111,10 @@ def shuffled() -> None:
         make_bridge(x, x.rows(x.count), "Tsit5") for x in (mixed, replace(mixed, shuffled=False))
     ]
     with one_core():
-        a, b = (best_time(lambda: run(1e-5)) for run in runs)
-    show("Van der Pol, shuffled against sorted", f"{a:.4f} s / {b:.4f} s = {a / b:.2f}")
+        show(
+            "Van der Pol, shuffled against sorted",
+            ratio(*paired(*(partial(run, 1e-5) for run in runs))),
+        )
 
 
 def single() -> None:
@@ -122,14 +129,11 @@ def single() -> None:
             {"rtol": 1e-8, "atol": 1e-8, "method": "DOP853"},
         ),
     ):
-        a = best_time(
-            lambda: solve_ivp(lambda t, u: lorenz(u, p, t), (0, 1), [1, 0, 0], **theirs).y
+        times = paired(
+            lambda: solve_ivp(lambda t, u: lorenz(u, p, t), (0, 1), [1, 0, 0], **theirs).y,
+            lambda: de.solve(prob, **ours).u,
         )
-        b = best_time(lambda: de.solve(prob, **ours).u)
-        show(
-            f"SciPy against one solve, {name} tolerance",
-            f"{1e6 * a:.0f} us / {1e6 * b:.0f} us = {a / b:.1f}",
-        )
+        show(f"SciPy against one solve, {name} tolerance", ratio(*times))
 
 
 def packing() -> None:
@@ -215,12 +219,13 @@ def brownian() -> None:
             jax.jit(lambda keys, size=size: jax.lax.map(one, keys, batch_size=size))
             for size in (1024, count)
         ]
-        a = min(best_time(lambda: np.asarray(solve(keys))) for solve in solves)
-        b = best_time(ours)
+        *others, time = paired(
+            *(lambda solve=solve: np.asarray(solve(keys)) for solve in solves), ours
+        )
     means = (
         f"means {float(solves[0](keys).mean()):.4f}, {ours().mean():.4f}; exact {np.exp(0.05):.4f}"
     )
-    show("diffrax against an SDE ensemble", f"{a:.3f} s / {b:.4f} s = {a / b:.1f} ({means})")
+    show("diffrax against an SDE ensemble", f"{ratio(min(others), time)} ({means})")
 
 
 def study(count: int, where: Any = ON_CPU, **options: Any) -> Any:
@@ -240,15 +245,13 @@ start = time.perf_counter()
 figures.study(10**8, keep=de.AcrossTrajectories())
 print(time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
 """
-    time, peak = map(
-        float,
-        subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent).split(),
+    printed = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parent)
+    time, peak = map(float, printed.split())
+    show("AcrossTrajectories of 10**8", f"{time:.1f} s, {peak / 1024:.0f} MiB at most")
+    times = paired(
+        partial(study, 10**7, keep=de.AcrossTrajectories()), partial(study, 10**7), rounds=4
     )
-    plain = best_time(lambda: study(10**6), 2) * 100
-    show(
-        "AcrossTrajectories of 10**8",
-        f"{peak / 1024:.0f} MiB; {time:.1f} s / {plain:.1f} s = {time / plain:.2f} of plain",
-    )
+    show("that against end points, at 10**7", ratio(*times))
 
 
 def dask() -> None:
@@ -266,10 +269,7 @@ def dask() -> None:
             times.append(
                 best_time(lambda: study(2 * 10**7, where, keep=de.AcrossTrajectories()), least=2)
             )
-    show(
-        "two Dask workers against one",
-        f"{times[0]:.2f} s / {times[1]:.2f} s = {times[0] / times[1]:.2f}",
-    )
+    show("one Dask worker against two", ratio(*times))
 
 
 FIGURES = (across, yardstick, cores, shuffled, single, packing, first_solves, dask, brownian)

@@ -13,15 +13,24 @@ from workloads import Workload
 TOLERANCES = 10.0 ** -np.arange(1, 14.1, 1)
 
 
-def best_time(call: Callable[[], Any], budget: float = 0.5, least: int = 3) -> float:
+def best_time(
+    call: Callable[[], Any], budget: float = 0.5, least: int = 3, warm: bool = False
+) -> float:
     """The shortest of several warm calls, in seconds."""
-    call()
+    if not warm:
+        call()
     times: list[float] = []
     while len(times) < least or (sum(times) < budget and len(times) < 2000):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
     return min(times)
+
+
+def paired(*calls: Callable[[], Any], rounds: int = 5, budget: float = 0.2) -> list[float]:
+    """`best_time` of each, taking turns, so that a slow spell of the machine hits them alike."""
+    times = [[best_time(call, budget, 1, warm=k > 0) for call in calls] for k in range(rounds)]
+    return [min(column) for column in zip(*times, strict=True)]
 
 
 def reference(workload: Workload, rows: Any) -> Any:
@@ -67,10 +76,10 @@ def curve(
         start = time.perf_counter()
         error = error_of(workload, run(tolerance)[sample], exact)
         found.first_call = found.first_call or time.perf_counter() - start
-        if not error < 300 * workload.error:
+        if not error < 100 * workload.error:
             continue
         found.errors.append(error)
-        found.times.append(best_time(lambda: run(tolerance), budget=0.2, least=2) / count)
-        if error < workload.error / 10:
+        found.times.append(best_time(lambda: run(tolerance), 0.3, 1, warm=True) / count)
+        if error < workload.error / 2:
             break
     return found

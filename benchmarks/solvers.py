@@ -206,9 +206,7 @@ CPU_SOLVERS = {
         "juliacall", make_diffeqgpu, lambda w: [f"GPU{x}" for x in _bridge_methods(w)], 16
     ),
     "diffrax": Solver("diffrax", make_diffrax, _diffrax_settings, 32),
-    "SciPy": Solver(
-        "scipy", make_scipy, lambda w: ["LSODA"] + ["DOP853", "RK45"] * (not w.stiff), 2**20
-    ),
+    "SciPy": Solver("scipy", make_scipy, lambda w: ["LSODA"] + ["DOP853"] * (not w.stiff), 2**20),
 }
 GPU_SOLVERS = {
     "bridge": Solver("cupy", lambda *given: make_bridge(*given, gpu=True), _bridge_methods),

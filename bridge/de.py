@@ -1,5 +1,7 @@
 """Problems, methods and `solve`, under SciML's names."""
 
+from typing import TYPE_CHECKING
+
 from bridge.codes import ReturnCode
 from bridge.ensemble.grids import Grid as grid
 from bridge.errors import BridgeError, JuliaError, SolveWarning
@@ -40,13 +42,27 @@ from bridge.problems.problems import (
     WienerProcess,
     remake,
 )
-from bridge.results import analysis as EnsembleAnalysis
-from bridge.results.analysis import EnsembleSummary
-from bridge.results.solutions import EnsembleSolution, Solution, stack, successful_retcode
-from bridge.solving.solve import solve
-from bridge.solving.source import kernel_source
-from bridge.solving.typed import jit, jit32
 from bridge.structure import ArrayPartition
+
+if TYPE_CHECKING:
+    from bridge.results import analysis as EnsembleAnalysis
+    from bridge.results.analysis import EnsembleSummary
+    from bridge.results.ensembles import EnsembleSolution
+    from bridge.results.solutions import Solution, stack, successful_retcode
+    from bridge.solving.solve import solve
+    from bridge.solving.source import kernel_source
+    from bridge.solving.typed import jit, jit32
+
+# These bring the tracer and the engine with them, so they load when they are first used.
+_LATE = {
+    "EnsembleAnalysis": "bridge.results.analysis",
+    "EnsembleSummary": "bridge.results.analysis:EnsembleSummary",
+    "EnsembleSolution": "bridge.results.ensembles:EnsembleSolution",
+    **{x: f"bridge.results.solutions:{x}" for x in ("Solution", "stack", "successful_retcode")},
+    "solve": "bridge.solving.solve:solve",
+    "kernel_source": "bridge.solving.source:kernel_source",
+    **{x: f"bridge.solving.typed:{x}" for x in ("jit", "jit32")},
+}
 
 __all__ = [
     "DP5",
@@ -102,4 +118,4 @@ __all__ = [
     "value_and_grad",
 ]
 
-__getattr__, __dir__ = proxied(__name__)
+__getattr__, __dir__ = proxied(__name__, _LATE)

@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import pkgutil
+import sys
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 
-def proxied(module: str) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The `__getattr__` and the `__dir__` of a module, by its `__name__`."""
+def proxied(
+    module: str, late: Mapping[str, str] = MappingProxyType({})
+) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """The `__getattr__` and the `__dir__` of a module, by its `__name__`.
+
+    `late` says where to find those of its own names that it has not imported, as "module:name".
+    """
     short = module.rpartition(".")[2]
 
     def resolve(name: str) -> Any:
+        if name in late:
+            setattr(sys.modules[module], name, found := pkgutil.resolve_name(late[name]))
+            return found
         if name.startswith("_"):
             raise AttributeError(f"{module} has no {name!r}")
         from bridge.engines.julia import proxy

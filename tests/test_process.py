@@ -42,6 +42,7 @@ def cache(tmp_path, monkeypatch):
 
 def test_importing_loads_nothing_heavy():
     loaded = output(python("import sys\nfrom bridge import de, cuda\nprint(*sys.modules)")).split()
+    assert "bridge.tracing" not in loaded
     assert not {"juliacall", "llvmlite", "cupy", "scipy", "pandas", "torch", "joblib"} & set(loaded)
 
 

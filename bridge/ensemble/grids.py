@@ -5,14 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bridge import checks
-from bridge.engines.interface import Array
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.structure import Structure
+
+if TYPE_CHECKING:
+    from bridge.engines.interface import Array
 
 
 class Grid:

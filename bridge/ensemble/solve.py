@@ -22,7 +22,7 @@ from bridge.problems.algorithms import (
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.keep import AcrossTrajectories
 from bridge.progress import Progress
-from bridge.results.solutions import EnsembleSolution
+from bridge.results.ensembles import EnsembleSolution
 from bridge.results.summaries import AcrossSolution, OutputSolution, ReducedSolution
 from bridge.solving.whole import planned
 

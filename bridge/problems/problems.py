@@ -218,7 +218,9 @@ def remake(prob: P, *, u0: Any = SAME, p: Any = SAME, tspan: Any = SAME, **chang
     if not isinstance(prob, Problem):
         if is_julia(prob):
             given = {"u0": u0, "p": p, "tspan": tspan, **changes}
-            return through_julia("remake", prob, **{k: x for k, x in given.items() if x is not SAME})
+            return through_julia(
+                "remake", prob, **{k: x for k, x in given.items() if x is not SAME}
+            )
         raise BridgeTypeError(f"remake takes a problem; got {describe(prob)}.")
     new = object.__new__(type(prob))
     new._u0 = prob._u0 if u0 is SAME else u0

@@ -16,7 +16,7 @@ import numpy as np
 from bridge import checks
 from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
-from bridge.results.solutions import EnsembleSolution
+from bridge.results.ensembles import EnsembleSolution
 
 Statistic = Callable[..., Any]
 

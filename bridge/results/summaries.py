@@ -12,8 +12,8 @@ from bridge.ensemble.moments import Moments
 from bridge.ensemble.tally import Tally
 from bridge.errors import require
 from bridge.results import display, labelled, plots
+from bridge.results.ensembles import Endings
 from bridge.results.layout import Layout
-from bridge.results.solutions import Endings
 from bridge.structure import Structure
 
 STATISTICS = ("mean", "var", "min", "max")

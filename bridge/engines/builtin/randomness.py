@@ -25,11 +25,13 @@ from bridge.engines.builtin.language import (
     each,
     muladd,
     operation,
+    polynomial,
 )
 
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 LOW = 2**32 - 1
+_TAYLOR = [(-1) ** (k // 2) / math.factorial(k) for k in range(13)]  # of cos and sin, in turn
 
 
 def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
@@ -69,6 +71,11 @@ class Normals:
         for pair in (0, 2):
             uniform = muladd((words[pair] >> 1).to(F32), 2.0**-31, 2.0**-32)
             radius = operation("sqrt", abs(2 * operation("log", uniform)))
-            angle = words[pair + 1].to(F32) * (math.pi * 2.0**-31)
-            for offset, wave in enumerate(("cos", "sin")):
-                out[4 * block + (pair + offset)] = (radius * operation(wave, angle)).to(out.type)
+            # An angle in the right half plane, and the bit that the radius left over for the side.
+            angle = words[pair + 1].to(F32) * (math.pi * 2.0**-32)
+            square = angle * angle
+            across = (polynomial(square, _TAYLOR[::2]).bits_as(I32) ^ (words[pair] << 31)).bits_as(
+                F32
+            )
+            for offset, wave in enumerate((across, angle * polynomial(square, _TAYLOR[1::2]))):
+                out[4 * block + (pair + offset)] = (radius * wave).to(out.type)

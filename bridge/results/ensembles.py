@@ -1,0 +1,205 @@
+"""What an ensemble's solve returns when it keeps its paths."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from bridge import checks, memory
+from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, REJECTED, Array, Result
+from bridge.ensemble.grids import Axis
+from bridge.ensemble.members import distinct
+from bridge.ensemble.tally import Tally
+from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.results import display, labelled, plots
+from bridge.results.run import Run
+from bridge.results.solutions import CURVE_POINTS, DOTS, TIMES, Solution, Solved, Stats
+from bridge.structure import Structure, to_numpy
+
+MOST_IN_A_BAND, MOST_IN_A_PORTRAIT = 10_000, 50  # trajectories
+
+
+class Trajectories(Sequence[Any]):
+    """An ensemble's trajectories, each made when it is asked for."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __len__(self) -> int:
+        return len(self._run.batch)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return [self[k] for k in range(len(self))[index]]
+        if not hasattr(index, "__index__"):
+            raise BridgeTypeError(
+                f"A trajectory's index must be a whole number; got {describe(index)}. "
+                "sol.array takes any index that NumPy does."
+            )
+        if not -len(self) <= index < len(self):
+            raise IndexError(f"There is no sol[{index}]: {len(self)} trajectories count from 0.")
+        return Solution(self._run, operator.index(index) % len(self))
+
+
+class Endings:
+    """Where, when and how each trajectory ended."""
+
+    _result: Result
+    _state: Structure
+
+    @property
+    def final(self) -> Any:
+        """The whole state at `t_final`; after a failure, the last good one."""
+        return self._state.unflatten(self._result.final)
+
+    @property
+    def t_final(self) -> Array:
+        return self._result.t_final
+
+    @property
+    def retcodes(self) -> Array:
+        return self._result.counts[:, CODE]
+
+    @property
+    def success(self) -> Array:
+        return self._result.success
+
+    @property
+    def stats(self) -> Stats:
+        counts = self._result.counts
+        return Stats(counts[:, ACCEPTED], counts[:, REJECTED], counts[:, EVALUATIONS])
+
+
+class EnsembleSolution(Solved, Endings):
+    """Many trajectories. `array` is (trajectory, time, *state), and `sol[k]` is one Solution."""
+
+    converged = False
+
+    def __init__(self, run: Run, axes: Sequence[Axis] = ()) -> None:
+        super().__init__(run)
+        self._result, self._state, self._axes = run.result, run.layout.state, axes
+
+    @property
+    def axes(self) -> dict[str, Array]:
+        """The values along each axis of a grid."""
+        return {axis.name: axis.values for axis in self._axes}
+
+    @property
+    def u(self) -> Sequence[Any]:
+        return Trajectories(self._run)
+
+    def __len__(self) -> int:
+        return len(self.u)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.u[index]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.u)
+
+    @cached_property
+    def lengths(self) -> Array:
+        return self._run.lengths(slice(None))
+
+    @cached_property
+    def t(self) -> Array:
+        ragged = self._run.result.ragged
+        times = self._padded(ragged.times) if ragged else self._run.times(slice(None))
+        shared = not times.strides[0] or (times == times[0]).all()
+        return times[0].copy() if shared else times
+
+    @cached_property
+    def array(self) -> Array:
+        result = self._run.result
+        return self._run.layout.view(
+            self._padded(result.ragged.rows) if result.ragged else result.saved
+        )
+
+    def _padded(self, values: Array) -> Array:
+        """A ragged array as a rectangular one."""
+        shape = (len(self.lengths), int(self.lengths.max()), *values.shape[1:])
+        needed = np.prod(shape, dtype=float) * values.itemsize
+        if needed > memory.budget():
+            raise BridgeValueError(
+                f"Padded to the longest trajectory ({shape[1]:,} times), this would take "
+                f"{memory.size(needed)}. Read sol[k] one by one, or solve with saveat."
+            )
+        padded = np.full(shape, np.nan, values.dtype)
+        padded[np.arange(shape[1]) < self.lengths[:, None]] = values
+        return padded
+
+    def __call__(self, t: Any) -> Array:
+        """(trajectory, *state) at a time, or (trajectory, time, *state) at several."""
+        given = checks.reals(t, TIMES)
+        rows = self._run.at(given.ravel())
+        return self._run.layout.view(rows.reshape(len(rows), *given.shape, -1))
+
+    def _facts(self) -> dict[str, str]:
+        shortest, longest = self.lengths.min(), self.lengths.max()
+        times = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+        return {
+            "return codes": display.codes(Tally.of(self.retcodes, range(len(self))).by_code()),
+            **(
+                {"grid": " by ".join(f"{len(x):,} {k}" for k, x in self.axes.items())}
+                if self._axes
+                else {}
+            ),
+            "saved": f"{times} time{'s' * (longest != 1).item()} each, {self._result.final.dtype}",
+        }
+
+    def to_xarray(self) -> Any:
+        """A Dataset over `trajectory`, or over the axes of a grid."""
+        return labelled.dataset(self._run, self._axes, self.t, self.array)
+
+    def to_pandas(self) -> Any:
+        """A row for each saved time of each trajectory, and a column for each component."""
+        result, levels = self._result, labelled.levels(self._axes, self.lengths)
+        if result.ragged:
+            return labelled.table(self._run.layout, result.ragged.times, result.ragged.rows, levels)
+        saved = np.arange(result.saved.shape[1]) < self.lengths[:, None]
+        times, rows = self._run.times(slice(None))[saved], to_numpy(result.saved)[saved]
+        return labelled.table(self._run.layout, times, rows, levels)
+
+    def plot(
+        self, idxs: Any = None, *, quantiles: Any = (0.05, 0.95), ax: Any = None, **style: Any
+    ) -> Any:
+        """The median in a band of quantiles or, for `idxs=(1, 2)`, a phase portrait.
+
+        A large ensemble is drawn from a fixed random sample. Returns the axes.
+        """
+        run, good = self._run, np.flatnonzero(self.success)
+        if not good.size:
+            raise BridgeValueError("There is nothing to draw: every trajectory failed.")
+
+        def sample(most: int) -> Array:
+            return np.sort(
+                np.random.default_rng(0).choice(good, min(most, good.size), replace=False)
+            )
+
+        if run.at_events:
+            points = to_numpy(self._result.saved)[sample(MOST_IN_A_BAND)].reshape(
+                -1, self._result.saved.shape[2]
+            )
+            return plots.portrait(run.layout, [points], idxs or (1, 2), ax, {**DOTS, **style})
+        if isinstance(idxs, tuple):
+            paths = [self[k]._curve()[1] for k in sample(MOST_IN_A_PORTRAIT)]
+            return plots.portrait(run.layout, paths, idxs, ax, style)
+        chosen = sample(MOST_IN_A_BAND)
+        if run.saving.grid and not run.saving.ragged and self.t.ndim == 1:
+            t, rows = self.t, to_numpy(self._result.saved[chosen])
+        else:
+            spans = distinct(run.batch.tspan)
+            ends = np.where(np.isinf(spans), self.t_final[good].max(), spans)
+            t = np.linspace(ends.min(axis=1).max(), ends.max(axis=1).min(), CURVE_POINTS // 4)
+            rows = run.at(t, chosen)
+        low, high = quantiles
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # where none runs
+            curves = np.nanquantile(rows, [low, 0.5, high], axis=0)
+        return plots.band(
+            run.layout, t, list(curves), f"median, {low:.0%} to {high:.0%}", idxs, ax, style
+        )
