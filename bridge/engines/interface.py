@@ -21,6 +21,9 @@ from bridge.problems.algorithms import Algorithm, EnsembleAlgorithm
 Array = NDArray[Any]
 
 PLAIN_ABSTOL = 1e-6  # the default, before it is lowered for a small state
+# While nothing happens, steps grow tenfold, and would soon leap over a forcing yet to come. So
+# where f reads t, a span has at least this many.
+FEWEST_FORCED_STEPS = 50
 
 
 @dataclass(frozen=True)
@@ -104,6 +107,7 @@ class Options:
     reltol: Array  # (state,)
     saving: Saving
     seed: int  # 63 bits; with `Batch.numbers`, it fixes each path of an SDE
+    span: float = 0.0  # the length of the base problem's
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from bridge.graph import nodes
 from bridge.graph.adjoints import dependents
+from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply
 
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
@@ -62,6 +63,12 @@ def switches(roots: Sequence[Node], moving: Collection[Node]) -> list[Node]:
         for arg in node.args:
             users.setdefault(arg, []).append(node)
     return [x for x in found if x.kind != "bool" or not _is_kink(x, users)]
+
+
+def unforeseen(model: Model) -> list[Node]:
+    """The switches in the right-hand side that are no stops: those on u, and uneven ones on t."""
+    moving = {*nodes.variables("u", model.states), nodes.variable("t")}
+    return switches(spelled_out(model.outputs["rhs"]), moving)
 
 
 def sloped(order: Sequence[Node], inputs: Collection[Node]) -> set[Node]:

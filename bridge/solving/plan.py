@@ -253,7 +253,8 @@ def _stepping(
     )
     seed = checks.whole("seed", keywords["seed"], least=0) if "seed" in keywords else None
     key = np.random.SeedSequence(seed).generate_state(1, np.uint64).item() >> 1 if base.noise else 0
-    return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving, key)
+    span = abs(base.tspan[1] - base.tspan[0])
+    return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving, key, span)
 
 
 def _saving(

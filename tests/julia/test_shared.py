@@ -16,7 +16,8 @@ SHARED = {
         the_error_follows_the_tolerance fixed_steps_end_exactly_at_the_end
         f_is_never_evaluated_beyond_the_end reverse_time an_empty_span_gives_the_initial_state
         dtmax_and_the_first_dt tstops_are_stepped_onto dtmin tolerances_per_component
-        a_non_finite_stage_only_rejects_the_step precision""",
+        a_non_finite_stage_only_rejects_the_step precision a_smooth_pulse_after_a_long_calm
+        a_jump_at_a_threshold_in_the_state a_state_that_slides_along_a_jump""",
     test_saving: """
         saved_times every_step_together_with_saveat saving_does_not_change_the_steps
         interpolation_is_as_good_as_the_solve_whatever_was_saved save_idxs_count_from_one
@@ -38,7 +39,7 @@ SHARED = {
         the_default_solves_the_oregonator the_default_solves_a_sweep_from_mild_to_stiff
         saves_between_long_stiff_steps_are_accurate an_infinite_derivative_at_the_start
         a_singular_mass_matrix_with_no_zero_row an_invertible_mass_matrix
-        mass_matrices_that_cannot_be_solved""",
+        mass_matrices_that_cannot_be_solved published_stiff_problems""",
     test_noise: """
         strong_order noise_that_switches_on_in_time the_seed_and_the_index_fix_a_path
         interpolation_follows_the_path_that_was_saved""",

@@ -27,7 +27,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Trial
-from bridge.engines.interface import PLAIN_ABSTOL
+from bridge.engines.interface import FEWEST_FORCED_STEPS, PLAIN_ABSTOL
 from bridge.graph import nodes
 
 SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
@@ -176,9 +176,8 @@ class Adaptive(Tolerant):
 
     def __init__(self, method: Method) -> None:
         super().__init__(method)
-        # While nothing happens, steps grow tenfold, and would soon leap over a forcing yet to come.
         if nodes.variable("t") in nodes.ordered(self.lane.model.outputs["rhs"]):
-            self.fewest_steps = 50
+            self.fewest_steps = FEWEST_FORCED_STEPS
         self.jumps = JumpWatch(method)
         self.previous = Var("previous", F32, 0)  # log2 of the last accepted squared error
 

@@ -30,8 +30,7 @@ CROSSING, SLIDING = 8, 24
 class JumpWatch:
     def __init__(self, method: Method) -> None:
         self.method, lane = method, method.lane
-        moving = {*nodes.variables("u", lane.size), nodes.variable("t")}
-        self.switches = jumps.switches(jumps.spelled_out(lane.model.outputs["rhs"]), moving)
+        self.switches = jumps.unforeseen(lane.model)
         if self.switches:
             self.sides = lane.function("sides", list(map(nodes.as_real, self.switches)))
             self.lately, self.flips = Var("lately", I32, 0), Var("flips", I32, 0)

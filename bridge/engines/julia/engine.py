@@ -14,6 +14,7 @@ from bridge.engines.interface import LENGTH, Array, Batch, Request, Result, Runn
 from bridge.engines.julia import backends, runtime
 from bridge.engines.julia.jobs import Job
 from bridge.engines.julia.outputs import outputs_of
+from bridge.engines.julia.safeguards import guarded
 from bridge.engines.julia.source import render
 from bridge.problems.algorithms import EnsembleSerial, StiffAlgorithm
 from bridge.problems.foreign import JuliaAlgorithm
@@ -54,7 +55,7 @@ def prepare(request: Request, trajectories: int) -> Runner:
     # A kernel is compiled for its model, which one solve does not repay.
     many = not request.alone or _kernel_only(request)
     device = backends.device_name(backends.device_of(request))
-    return JuliaRunner(request, many and not _no_kernel(request), device)
+    return JuliaRunner(guarded(request), many and not _no_kernel(request), device)
 
 
 def _kernel_only(request: Request) -> bool:
