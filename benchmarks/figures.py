@@ -19,7 +19,7 @@ from typing import Any
 
 import numpy as np
 from measure import best_time, error_of, paired, reference
-from solvers import make_bridge
+from solvers import make_bridge, make_diffrax
 from workloads import LORENZ, WORKLOADS, lorenz
 
 from bridge import cuda, de
@@ -92,6 +92,20 @@ def yardstick() -> None:
             )
         for lanes, theirs in zip(runs, others, strict=True):
             show(f"{name}; yardstick with {lanes} lanes", ratio(time, theirs))
+
+
+def vmapped() -> None:
+    """diffrax as it is usually written: one jit and one vmap over the sweep, or a quarter of it."""
+    exact = reference(LORENZ, LORENZ.rows(LORENZ.count)[LORENZ.sample(LORENZ.count)])
+    times = []
+    with one_core():
+        for make, setting, count in (
+            (make_diffrax, ("Tsit5", LORENZ.count), LORENZ.count // 4),
+            (make_bridge, "Tsit5", LORENZ.count),
+        ):
+            found = curve(LORENZ, make(LORENZ, LORENZ.rows(count), setting), setting, count, exact)
+            times.append(found.time_at(LORENZ.error) * LORENZ.count)
+    show("diffrax with jit and vmap against Tsit5", ratio(*times))
 
 
 def cores() -> None:
@@ -272,7 +286,18 @@ def dask() -> None:
     show("one Dask worker against two", ratio(*times))
 
 
-FIGURES = (across, yardstick, cores, shuffled, single, packing, first_solves, dask, brownian)
+FIGURES = (
+    across,
+    yardstick,
+    cores,
+    shuffled,
+    single,
+    packing,
+    first_solves,
+    dask,
+    brownian,
+    vmapped,
+)
 
 if __name__ == "__main__":
     for figure in FIGURES:

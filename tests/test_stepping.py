@@ -87,12 +87,18 @@ def test_a_smooth_pulse_after_a_long_calm():
 
 
 @pytest.mark.parametrize("jit", [de.jit, de.jit32])
-@pytest.mark.parametrize("method", [None, de.Vern7(), de.Rodas5P()], ids=str)
+@pytest.mark.parametrize("method", [de.Tsit5(), de.Vern7()], ids=str)
 def test_a_jump_at_a_threshold_in_the_state(jit, method):
     prob = jit(de.ODEProblem(lambda u, p, t: 1.3 if u < p else 0.4 * u, 1.0, 2.9, 1.7))
     levels = np.linspace(1.1, 2.5, 300)
     sol = de.solve(de.EnsembleProblem(prob, p=levels), method)
     assert_allclose(sol.final, levels * np.exp(0.4 * (2.9 - (levels - 1) / 1.3)), rtol=2e-3)
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+@pytest.mark.parametrize("method", [None, de.Rodas5P(), de.Rodas4()], ids=str)
+def test_a_jump_in_the_state_with_a_stiff_method(jit, method):
+    test_a_jump_at_a_threshold_in_the_state(jit, method)
 
 
 def test_a_narrow_window_in_the_state():

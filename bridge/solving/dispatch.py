@@ -8,6 +8,8 @@ from typing import Any
 from bridge.engines.builtin import engine as builtin
 from bridge.engines.interface import Engine, Request, Runner
 from bridge.errors import BridgeValueError, describe
+from bridge.graph import jumps
+from bridge.problems.algorithms import StiffAlgorithm
 from bridge.problems.foreign import JuliaAlgorithm
 
 _TITLES = {"builtin": "built-in", "julia": "Julia"}
@@ -26,7 +28,12 @@ def choose(request: Request, trajectories: int, engine: Any) -> Runner:
     # An ensemble that names no back end asks for speed.
     fastest = not request.alone and not (request.ensemble and request.ensemble.backend)
     name, refusals = asked_for(engine), {}
-    order = [name] if name else ["builtin", "julia"] if fastest else ["julia", "builtin"]
+    if name:
+        order = [name]
+    else:
+        order = (
+            ["builtin", "julia"] if fastest or _safer_built_in(request) else ["julia", "builtin"]
+        )
     for candidate in order:
         reason = _only_in_julia(request) if candidate == "builtin" else None
         if not (reason := reason or _engine(candidate).decline(request)):
@@ -41,6 +48,12 @@ def _engine(name: str) -> Engine:
     from bridge.engines.julia import engine
 
     return engine
+
+
+def _safer_built_in(request: Request) -> bool:
+    """SciML's Rodas methods see no error, at any tolerance, in a jump just before a step's end."""
+    may_be_stiff = isinstance(request.algorithm, StiffAlgorithm | None) and not request.noise
+    return may_be_stiff and not request.whole and bool(jumps.unforeseen(request.model))
 
 
 def _only_in_julia(request: Request) -> str | None:

@@ -58,3 +58,10 @@ def test_the_examples_in_the_manual():
     exec(implicit_and_delay, found)
     assert_allclose(found["sol"](2.0), -0.5, atol=1e-6)
     assert_allclose(de.solve(found["dae"]).final, np.exp([-1, -2]), rtol=1e-2)
+
+
+def test_a_stiff_solve_across_a_jump_prefers_the_built_in_engine(monkeypatch):
+    monkeypatch.delenv("BRIDGE_ENGINE", raising=False)
+    prob = de.ODEProblem(lambda u, p, t: 1.3 if u < 1.7 else 0.4 * u, 1.0, 2.9)
+    assert de.solve(prob, de.Rodas5P()).engine == "builtin"
+    assert de.solve(prob, de.Tsit5()).engine == "julia"

@@ -20,12 +20,14 @@ from bridge.engines.builtin.language import (
     I32,
     Buffer,
     Function,
+    Local,
     Type,
     Value,
     Var,
     any_lane,
     argument,
     constant,
+    each_lane,
     idle_lanes,
     kernel,
     loop,
@@ -201,10 +203,12 @@ class _Driver:
         lane = self.lane
         for hook in self.hooks:
             hook.finish()
-        self.final.write(lane.u, lane.index)
-        self.t_final[lane.index] = lane.t
         accepted = self.attempts - self.rejected
         evaluations = self.attempts * self.method.evaluations + lane.evaluations
         counts = vector_of(lane.code, accepted, self.rejected, evaluations, self.saver.rows.count)
-        self.counts.write(counts, lane.index)
+        index, t, u = lane.index.get(), lane.t.get(), Local.of("last", lane.real, lane.u)
+        with each_lane():
+            self.final.write(u, index)
+            self.t_final[index] = t
+            self.counts.write(counts, index)
         self.busy.set(False)

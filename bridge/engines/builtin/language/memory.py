@@ -6,8 +6,8 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bridge.engines.builtin.language.control import LONGEST_UNROLLED, each, each_lane
-from bridge.engines.builtin.language.ir import I32, Store, Type, builder
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED, each, each_lane, when
+from bridge.engines.builtin.language.ir import BOOL, I32, Store, Type, builder
 from bridge.engines.builtin.language.values import (
     Operand,
     Scalar,
@@ -173,8 +173,11 @@ class Buffer:
     def read(self, size: int, *index: Index) -> Local:
         """The row that each active lane names."""
         at = _as_indices(index)
-        row = Local("row", self.type, size)
-        with each_lane():
+        row, shared = Local("row", self.type, size), emit("shared", BOOL, self)
+        with when(shared):
+            for column in each(size):
+                row[column] = self[(0, *at[1:], column)]
+        with when(~shared), each_lane():
             for column in each(size):
                 row[column] = self[(*at, column)]
         return row

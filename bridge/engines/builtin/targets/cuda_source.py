@@ -154,6 +154,8 @@ def _expression(op: str, target: Value, args: tuple[Any, ...]) -> str:
     type = _TYPES[target.type]
     if op == "load":
         return _place(args[0], args[1:])
+    if op == "shared":
+        return "false"  # a thread gains nothing from knowing
     if op == "poll":
         return f"*(volatile {type}*)&{_place(args[0], args[1:])}"
     if op == "fetch_add":

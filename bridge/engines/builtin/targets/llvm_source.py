@@ -334,6 +334,8 @@ class _Writer:
             case "fetch_add":
                 address, amount = self.address(args[0], args[1:2]), self.typed(args[2], True)
                 return self.add(f"atomicrmw add ptr {address}, {amount} monotonic")
+            case "shared":  # whether all rows of a buffer are one
+                return self.add(f"icmp eq i64 %{args[0].name}.stride0, 0")
             case "worker":
                 return "%.worker"
             case "any":
