@@ -14,7 +14,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from measure import Curve, best_time
+from measure import Curve, best_time, paired
 
 from bridge import cuda, de
 
@@ -194,8 +194,10 @@ def reverse() -> None:
     print("Value and gradient in reverse mode beside the plain solve, with Tsit5")
     keywords = {"reltol": 1e-6, "abstol": 1e-6, "engine": "builtin"}
     for name, ensemble in ensembles.items():
-        plain = best_time(partial(de.solve, ensemble, de.Tsit5(), ON_CPU, **keywords))
-        both = best_time(partial(ours, ensemble, de.Tsit5(), "reverse", 1e-6))
+        plain, both = paired(
+            partial(de.solve, ensemble, de.Tsit5(), ON_CPU, **keywords),
+            partial(ours, ensemble, de.Tsit5(), "reverse", 1e-6),
+        )
         print(
             f"  {name:28} {both * 1e3:7.1f} ms and {plain * 1e3:.1f} ms   {both / plain:5.1f} times"
         )

@@ -73,7 +73,7 @@ def make_diffrax(workload: Workload, rows: Any, setting: tuple[str, int]) -> Run
         controller = diffrax.PIDController(rtol=tolerance, atol=abstol)
         return diffrax.diffeqsolve(
             term, getattr(diffrax, method)(), 0.0, workload.end, None, u0, p, saveat=saveat,
-            stepsize_controller=controller, max_steps=None, adjoint=diffrax.ForwardMode(),
+            stepsize_controller=controller, max_steps=8192, adjoint=diffrax.ForwardMode(),
             throw=False,
         ).ys  # fmt: skip
 

@@ -15,7 +15,7 @@ from bridge.engines.builtin.reverse import CHECKPOINTS, HEAD, ReverseSpec, stage
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
 from bridge.engines.interface import Array, Batch, Request
-from bridge.ensemble.members import distinct
+from bridge.ensemble.members import distinct, spread
 from bridge.errors import BridgeValueError
 from bridge.gradients.effects import Switches
 from bridge.gradients.forward import Pulled
@@ -93,11 +93,12 @@ class Reverse:
         options, real, n, count = request.options, request.dtype, self.states, len(batch)
         u0, abstol, reltol, data = batch.u0, batch.abstol, options.reltol, self.model.data.copy()
         if options.adaptive:
-            sizes = np.fmax.reduce(abs(distinct(batch.p))).take(self.parameters)
+            sizes = np.fmax.reduce(abs(distinct(batch.p)).T.copy(), axis=1).take(self.parameters)
             data[self.direction] = self.mixture[n:] * np.where(sizes > 0, sizes, 1)
+            u0, abstol = np.broadcast_arrays(distinct(u0), distinct(abstol))
             probe = START_SHARE * self.mixture[:n] * _sizes(u0, abstol, reltol)
-            u0 = np.concatenate([u0, probe], axis=1, dtype=real)
-            abstol = np.concatenate([abstol, abstol], axis=1)
+            u0 = spread(np.concatenate([u0, probe], axis=1, dtype=real), count)
+            abstol = spread(np.concatenate([abstol, abstol], axis=1), count)
             reltol = np.concatenate([reltol, np.maximum(reltol, 8 * np.finfo(real).eps)])
         gradient = np.empty((count, n + len(self.parameters)), real)
         codes, limits = np.empty(count, np.int32), np.finfo(real)

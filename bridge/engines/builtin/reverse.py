@@ -305,7 +305,12 @@ class _Reverse:
                     for stage in reversed(range(len(tableau.a), len(rows))):
                         pull(stage)
             for stage in reversed(range(len(tableau.a))):
-                pull(stage)
+                later = [
+                    *tableau.a[stage:],
+                    *([*tableau.extra, *tableau.dense] if self.spec.dense else ()),
+                ]
+                if any(row[stage] for row in later):  # some serve only the error estimate
+                    pull(stage)
 
     def weigh_saves(self, h: Value, weights: list[Local]) -> None:
         """Add what the saves within this step ask of its start and of its stages."""
