@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measure import best_time, error_of, paired, reference
+from measure import best_time, curve, error_of, paired, reference
 from solvers import make_bridge, make_diffrax
 from workloads import LORENZ, WORKLOADS, lorenz
 
@@ -95,16 +95,13 @@ def yardstick() -> None:
 
 
 def vmapped() -> None:
-    """diffrax as it is usually written: one jit and one vmap over the sweep, or a quarter of it."""
-    exact = reference(LORENZ, LORENZ.rows(LORENZ.count)[LORENZ.sample(LORENZ.count)])
-    times = []
+    """diffrax as it is usually written, one jit and one vmap, at the yardstick's error."""
+    workload, rows = replace(LORENZ, error=1.5e-4), LORENZ.rows(LORENZ.count)
+    exact, times = reference(LORENZ, rows[LORENZ.sample(len(rows))]), []
     with one_core():
-        for make, setting, count in (
-            (make_diffrax, ("Tsit5", LORENZ.count), LORENZ.count // 4),
-            (make_bridge, "Tsit5", LORENZ.count),
-        ):
-            found = curve(LORENZ, make(LORENZ, LORENZ.rows(count), setting), setting, count, exact)
-            times.append(found.time_at(LORENZ.error) * LORENZ.count)
+        for make, setting in ((make_diffrax, ("Tsit5", len(rows))), (make_bridge, "Tsit5")):
+            found = curve(workload, make(workload, rows, setting), setting, len(rows), exact)
+            times.append(found.time_at(workload.error) * len(rows))
     show("diffrax with jit and vmap against Tsit5", ratio(*times))
 
 
@@ -165,7 +162,8 @@ def packing() -> None:
             draw(i)
 
     source = source_of(de.EnsembleProblem(prob, prob_func), typed(prob), count)
-    extra = best_time(lambda: source.take(range(count))) - best_time(draw_all)
+    whole, own = paired(lambda: source.take(range(count)), draw_all, rounds=8)
+    extra = whole - own
     show("remake and packing", f"{1e6 * extra / count:.2f} us a trajectory")
 
 
@@ -176,6 +174,7 @@ def fresh(setup: str, timed: str) -> float:
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
             environment = {**os.environ, "BRIDGE_CACHE_DIR": cache}
+            environment.pop("PYTHONDONTWRITEBYTECODE", None)  # pip compiles what it installs
             times.append(
                 float(subprocess.check_output([sys.executable, "-c", script], env=environment))
             )

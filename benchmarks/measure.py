@@ -72,7 +72,9 @@ def curve(
     """Tighten the tolerance a decade at a time, from well short of the error to well beyond it."""
     found, sample = Curve(setting, 0.0, [], []), workload.sample(count)
     floor = 100 * np.finfo(workload.dtype).eps / 20
-    for tolerance in TOLERANCES[(1e3 * workload.error >= TOLERANCES) & (floor <= TOLERANCES)]:
+    # Robertson's errors are far below its tolerances, so stiff solvers start from the loosest.
+    loosest = 1 if workload.stiff else 1e3 * workload.error
+    for tolerance in TOLERANCES[(loosest >= TOLERANCES) & (floor <= TOLERANCES)]:
         start = time.perf_counter()
         error = error_of(workload, run(tolerance)[sample], exact)
         found.first_call = found.first_call or time.perf_counter() - start
