@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from measure import best_time, curve, error_of, paired, reference
+from measure import best_time, error_of, paired, reference
 from solvers import make_bridge, make_diffrax
 from workloads import LORENZ, WORKLOADS, lorenz
 
@@ -45,6 +45,12 @@ def show(name: str, text: str) -> None:
 
 def ratio(a: float, b: float) -> str:
     return f"{a:.3g} s / {b:.3g} s = {a / b:.2f}"
+
+
+def loosest(run: Any, exact: Any, error: float) -> float:
+    """The tolerance at which a solver of the sample first comes within this error."""
+    tolerances = np.geomspace(1e-3, 1e-7, 81).tolist()
+    return next(x for x in tolerances if error_of(LORENZ, run(x), exact) <= error)
 
 
 def compiled_yardstick(lanes: int) -> Any:
@@ -77,11 +83,7 @@ def yardstick() -> None:
     def fixed() -> Any:
         return de.solve(ensemble, de.Tsit5(), ON_CPU, adaptive=False, dt=1e-3)
 
-    matched = next(
-        tolerance
-        for tolerance in np.geomspace(1e-4, 1e-6, 41).tolist()
-        if error_of(LORENZ, adaptive(tolerance).final[sample, None], exact) <= error
-    )
+    matched = loosest(make_bridge(LORENZ, rows[sample], "Tsit5"), exact, error)
     for name, ours, tolerance, rounds in (
         (f"adaptive, error {error:.1e}", lambda: adaptive(matched), 1e-5, 8),
         ("dt=0.001", fixed, 0, 1),
@@ -96,13 +98,20 @@ def yardstick() -> None:
 
 def vmapped() -> None:
     """diffrax as it is usually written, one jit and one vmap, at the yardstick's error."""
-    workload, rows = replace(LORENZ, error=1.5e-4), LORENZ.rows(LORENZ.count)
-    exact, times = reference(LORENZ, rows[LORENZ.sample(len(rows))]), []
+    rows = LORENZ.rows(LORENZ.count)
+    sample = rows[LORENZ.sample(len(rows))]
+    exact, calls = reference(LORENZ, sample), []
     with one_core():
-        for make, setting in ((make_diffrax, ("Tsit5", len(rows))), (make_bridge, "Tsit5")):
-            found = curve(workload, make(workload, rows, setting), setting, len(rows), exact)
-            times.append(found.time_at(workload.error) * len(rows))
-    show("diffrax with jit and vmap against Tsit5", ratio(*times))
+        for make, setting in (
+            (make_diffrax, ("Tsit5", len(rows))),
+            (make_bridge, "Tsit5"),
+            (make_bridge, "Vern7"),
+        ):
+            tolerance = loosest(make(LORENZ, sample, setting), exact, 1.5e-4)
+            calls.append(partial(make(LORENZ, rows, setting), tolerance))
+        theirs, *ours = paired(*calls, rounds=2, budget=2)
+    for method, time in zip(("Tsit5", "Vern7"), ours, strict=True):
+        show(f"diffrax with jit and vmap against {method}", ratio(theirs, time))
 
 
 def cores() -> None:
