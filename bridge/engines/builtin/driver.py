@@ -89,7 +89,6 @@ class _Driver:
     def __init__(self, spec: Spec) -> None:
         real = spec.real
         self.queue = Queue()
-        self.u0, self.p, self.tspan = (Buffer(name, real, 2) for name in ("u0", "ps", "tspan"))
         self.final = Buffer("final", real, 2, output=True)
         self.t_final = Buffer("t_final", real, 1, output=True)
         self.counts = Buffer("counts", I32, 2, output=True)
@@ -184,13 +183,7 @@ class _Driver:
 
     def load(self) -> None:
         lane = self.lane
-        lane.u.set(self.u0.read(lane.size, lane.index))
-        if lane.p.size:
-            lane.p.set(self.p.read(lane.p.size, lane.index))
-        span = self.tspan.read(2, lane.index)
-        lane.t.set(span[0])
-        lane.end.set(span[1])
-        lane.direction.set(select(lane.end < lane.t, constant(-1, lane.real), 1))
+        lane.load()
         lane.code.set(select(finite(lane.u), constant(0, I32), ReturnCode.Unstable))
         for counter in (lane.evaluations, self.attempts, self.rejected):
             counter.set(0)

@@ -4,7 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from bridge.engines.builtin.language import I32, Buffer, Local, Scalar, Type, Value, Var, Vector
+from bridge.engines.builtin.language import (
+    I32,
+    Buffer,
+    Local,
+    Scalar,
+    Type,
+    Value,
+    Var,
+    Vector,
+    constant,
+    select,
+)
 from bridge.engines.builtin.lowering import LEAVES, GraphFunction, Source
 from bridge.graph import nodes
 from bridge.graph.model import Model
@@ -18,6 +29,7 @@ class Lane:
     def __init__(self, model: Model, real: Type) -> None:
         self.model, self.real, self.size = model, real, model.states
         self.data = Buffer("data", real, 1)
+        self._given = [Buffer(name, real, 2) for name in ("u0", "ps", "tspan")]
         self.index = Var("index", I32, 0)
         self.code = Var("code", I32, 0)
         self.evaluations = Var("evaluations", I32, 0)  # of f, beyond each attempt's own
@@ -29,6 +41,17 @@ class Lane:
         self.direction = Var("direction", real, 1)
         self._steady: list[tuple[GraphFunction, Local]] = []
         self.f = self.function("f", model.outputs["rhs"])
+
+    def load(self) -> None:
+        """Take the state, the parameters and the span of trajectory `index`."""
+        u0, p, tspan = self._given
+        self.u.set(u0.read(self.size, self.index))
+        if self.p.size:
+            self.p.set(p.read(self.p.size, self.index))
+        span = tspan.read(2, self.index)
+        self.t.set(span[0])
+        self.end.set(span[1])
+        self.direction.set(select(self.end < self.t, constant(-1, self.real), 1))
 
     def function(
         self,

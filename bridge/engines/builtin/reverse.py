@@ -192,7 +192,6 @@ class _Reverse:
     def __init__(self, spec: ReverseSpec) -> None:
         self.spec, real, n = spec, spec.real, spec.states
         self.queue = Queue()
-        self.u0, self.p, self.tspan = (Buffer(name, real, 2) for name in ("u0", "ps", "tspan"))
         # The loss's gradient by the state at each of these times, which are in order.
         self.times, self.weights = Buffer("times", real, 2), Buffer("weights", real, 3)
         self.saves = argument("saves", I32)
@@ -222,14 +221,8 @@ class _Reverse:
 
     def load(self) -> None:
         lane = self.lane
-        lane.u.set(self.u0.read(lane.size, lane.index))
-        if lane.p.size:
-            lane.p.set(self.p.read(lane.p.size, lane.index))
-        span = self.tspan.read(2, lane.index)
-        lane.t.set(span[0])
-        lane.stop.set(span[0])
-        lane.end.set(span[1])
-        lane.direction.set(select(lane.end < lane.t, constant(-1, lane.real), 1))
+        lane.load()
+        lane.stop.set(lane.t)
         lane.code.set(select(lane.end.eq(lane.t), constant(ReturnCode.Success, I32), 0))
         self.forward.attempts.set(0)
         self.forward.stops.load()
