@@ -103,7 +103,7 @@ def test_a_jump_in_the_state_with_a_stiff_method(jit, method):
 
 def test_a_narrow_window_in_the_state():
     prob = de.ODEProblem(lambda u, p, t: [1, 100.0 * (p < u[0] < p + 0.1)], [1, 1], 5, 2.0)
-    sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(1.5, 5, 100)))
+    sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(1.5, 5, 5000)))
     assert_allclose(sol.final[:, 1], 11, rtol=3e-3)
 
 

@@ -60,7 +60,8 @@ class JumpWatch:
         """Between two switches f may be anything, so then the state itself must hardly move."""
         first = self.method.slope
         unseen = first * (self.flips > 1).to(h.type)
-        return largest([unseen, *(slope - first for *_, slope in self.method.stages)]) * h
+        # The weights of the stages beyond a jump can add up to about 2.
+        return largest([unseen, *(slope - first for *_, slope in self.method.stages)]) * (2 * h)
 
     def note(self, accepted: Value) -> None:
         change = select(self.flips > 0, constant(CROSSING, I32), -1)
