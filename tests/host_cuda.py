@@ -1,6 +1,6 @@
 """The part of CuPy that the launch code uses, on the host, and stricter than the real one.
 
-RawKernel compiles the CUDA text with the C++ compiler and runs its threads one after another. It
+RawKernel compiles the CUDA text with the C++ compiler and runs its warps one after another. It
 checks each argument against the kernel's signature. Device arrays are a type of their own, and
 start out as garbage, so a missing copy or a missing write shows.
 """
@@ -9,6 +9,7 @@ import ctypes
 import re
 import subprocess
 import tempfile
+from collections import deque
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,12 +17,11 @@ import numpy as np
 
 C_TYPES = {"float": np.float32, "double": np.float64, "int": np.int32, "long long": np.int64}
 LAUNCHER = """
-extern "C" void launch(int blocks, int threads, void** a) {{
-  blockDim.x = threads;
-  for (blockIdx.x = blocks - 1; blockIdx.x >= 0; blockIdx.x--)
-    for (threadIdx.x = 0; threadIdx.x < threads; threadIdx.x++) {name}({arguments});
+extern "C" long launch(int blocks, int threads, void** a) {{
+  return run_grid(blocks, threads, a, [](void** a) {{ {name}({arguments}); }});
 }}
 """
+ballots = deque(maxlen=1)  # of all warps in the last launch: about one for each step
 
 
 class ndarray:
@@ -93,6 +93,7 @@ class RawKernel:
                 check=True,
             )
             self.library = ctypes.CDLL(library)
+        self.kernel = SimpleNamespace(ptr=0)
 
     def compile(self):
         pass
@@ -104,12 +105,15 @@ class RawKernel:
             assert value.dtype == C_TYPES[type.rstrip("*")]
             cells.append(np.array(value.memory.ctypes.data if type.endswith("*") else value))
         pointers = (ctypes.c_void_p * len(cells))(*(cell.ctypes.data for cell in cells))
-        self.library.launch(*grid, *block, pointers)
+        ballots.append(self.library.launch(*grid, *block, pointers))
+        assert ballots[-1] >= 0, "the threads of a warp parted at a ballot"
 
 
+_device = SimpleNamespace(id=0, use=lambda: None, attributes={"MultiProcessorCount": 2})
 _stream = SimpleNamespace(done=True, synchronize=lambda: None)
 cuda = SimpleNamespace(
-    Device=lambda number=0: SimpleNamespace(id=0, use=lambda: None),
+    Device=lambda number=0: _device,
+    driver=SimpleNamespace(occupancyMaxActiveBlocksPerMultiprocessor=lambda ptr, block, shared: 1),
     runtime=SimpleNamespace(getDeviceCount=lambda: 1),
     Stream=lambda non_blocking: _stream,
     get_current_stream=lambda: _stream,

@@ -2,9 +2,11 @@
 
 import re
 
+import host_cuda
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from conftest import use_device
+from numpy.testing import assert_allclose, assert_array_equal
 from reference import lorenz_problem, lorenz_sweep, robertson
 
 from bridge import cuda, de
@@ -205,3 +207,14 @@ def test_every_width_gives_the_same_bits(monkeypatch, jit):
         monkeypatch.setattr(cpu, "_width", lambda program, count, width=width: width)
         results.append(de.solve(ensemble, de.EnsembleThreads(), saveat=0.1).array)
         assert_array_equal(results[-1], results[0])
+
+
+def test_a_warp_refills_the_threads_that_finish_early(monkeypatch):
+    use_device("cuda-on-host", monkeypatch)
+    prob = de.ODEProblem(lambda u, p, t: [p * u[1], -p * u[0]], [0, 1], 1, 1.0)
+    rates = np.random.default_rng(0).permutation(np.geomspace(1, 1000, 4096))
+    sol = de.solve(de.EnsembleProblem(prob, p=rates), de.Tsit5(), reltol=1e-6)
+    assert_allclose(sol.final[:, 0], np.sin(rates), atol=2e-3)
+    # With a trajectory for each thread, a warp would wait for its longest: five times the mean.
+    steps = sol.stats.naccept + sol.stats.nreject
+    assert steps.sum() / 32 < host_cuda.ballots[-1] < 0.5 * steps.reshape(-1, 32).max(1).sum()

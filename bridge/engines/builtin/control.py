@@ -9,7 +9,6 @@ import numpy as np
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.language import (
-    F32,
     I32,
     Buffer,
     Local,
@@ -27,6 +26,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Trial
+from bridge.engines.builtin.rough import RoughLogs, rough_power
 from bridge.engines.interface import FEWEST_FORCED_STEPS, PLAIN_ABSTOL
 from bridge.graph import nodes
 
@@ -60,13 +60,13 @@ class Control:
         raise NotImplementedError
 
 
-def poison(vector: Vector, zero: Value) -> Value:
-    """`zero` if all entries are finite, and NaN otherwise."""
-    return vector.reduce(lambda total, x: muladd(x, 0, total), zero)
+def poison(vector: Vector) -> Value:
+    """0 if all entries are finite, and NaN otherwise."""
+    return vector.reduce(lambda total, x: muladd(x, 0, total), constant(0, vector[0].type))
 
 
 def finite(vector: Vector) -> Value:
-    return poison(vector, constant(0, vector[0].type)).eq(0)
+    return poison(vector).eq(0)
 
 
 class Fixed(Control):
@@ -88,13 +88,13 @@ class Fixed(Control):
 
     def propose(self) -> Value:
         lane = self.lane
-        self.taken.set(self.taken + 1)
+        self.taken.increase()
         t = muladd(self.taken.to(lane.real), lane.direction * self.given, self.anchor)
         return select(lane.reached(t, self.near), lane.stop, t)
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         sound = finite(trial.u)
-        with when(~sound):
+        with when(~sound, rare=True):
             self.lane.code.set(ReturnCode.Unstable)
         return sound
 
@@ -128,15 +128,17 @@ class Tolerant(Control):
         reltol = Vector(size.size, self.reltol.__getitem__)
         return elementwise(muladd, size, reltol, self.abstol + self.slack)
 
-    def mean_square(self, vector: Vector) -> Value:
-        total = vector.reduce(lambda total, x: muladd(x, x, total), constant(0, self.lane.real))
+    def mean_square(self, vector: Vector, zero: Scalar | float = 0) -> Value:
+        total = vector.reduce(lambda total, x: muladd(x, x, total), constant(zero, self.lane.real))
         return total * (1 / vector.size)
 
     def error(self, trial: Trial, estimate: Vector | None = None) -> Value:
         """The square of the error in tolerances; NaN if the trial is not finite."""
         assert trial.error is not None
         size = elementwise(maximum, abs(self.lane.u), abs(trial.u))
-        return poison(trial.u, self.mean_square((estimate or trial.error()) / self.scale(size)))
+        # Divisions are slow, so they come before the estimate and not after it.
+        weight, zero = Local.of("weight", self.lane.real, 1 / self.scale(size)), poison(trial.u)
+        return self.mean_square((estimate or trial.error()) * weight, zero)
 
     def shortest(self) -> Value:
         return maximum(2 * self.eps * abs(self.lane.t), self.dtmin)
@@ -165,7 +167,7 @@ class Tolerant(Control):
             h = minimum(maximum(guess, 1e-12 * minimum(room, 1)), 0.5 * room)
             signed = h * lane.direction
             probe = lane.f(elementwise(muladd, slope, signed, lane.u), lane.t + signed)
-            lane.evaluations.set(lane.evaluations + 1)
+            lane.evaluations.increase()
             bend = self.mean_square((probe - slope) * weight * (1 / h))
             fitted = rough_power(maximum(bend, rate) * 1e4, -0.5 / self.method.error_order)
             self.dt.set(minimum(fitted, 200 * maximum(h, 1e-6 * guess)))
@@ -179,56 +181,43 @@ class Adaptive(Tolerant):
         if nodes.variable("t") in nodes.ordered(self.lane.model.outputs["rhs"]):
             self.fewest_steps = FEWEST_FORCED_STEPS
         self.jumps = JumpWatch(method)
-        self.previous = Var("previous", F32, 0)  # log2 of the last accepted squared error
+        self.logs = RoughLogs(self.lane.real)
+        self.previous = Var("previous", self.lane.real, 1)  # log of the last accepted squared error
 
     def load(self) -> None:
         super().load()
-        self.previous.set(-8)
+        self.previous.set(self.logs.of(2.0**-8))
         if self.jumps:
             self.jumps.load()
 
     def propose(self) -> Value:
         lane = self.lane
         longest = self.longest if self.fewest_steps else self.dtmax
-        self.dt.set(maximum(minimum(self.dt, longest), self.shortest()))
-        t = muladd(lane.direction, self.dt, lane.t)
-        return select(lane.reached(t, lane.stop), lane.stop, t)
+        self.least = self.shortest()
+        self.size = maximum(minimum(self.dt, longest), self.least)
+        self.cut = self.size >= abs(lane.stop - lane.t)
+        return select(self.cut, lane.stop, muladd(lane.direction, self.size, lane.t))
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         error = self.error(trial)
         if self.jumps:
             # Where the clock is too coarse to do better, the usual estimate has to serve.
             worse = Var("worse", h.type, error)
-            with when(self.jumps.crossed() & (abs(h) > 16 * self.shortest())):
+            with when(self.jumps.crossed() & (abs(h) > 16 * self.least)):
                 worse.set(maximum(self.error(trial, self.jumps.error(h)), error))
             error = worse.get()
             self.jumps.note(error <= 1)
         accepted = error <= 1
-        with when(~accepted & (self.dt <= self.shortest())):
-            self.give_up(error)
-        order = 2 * self.method.error_order
-        now = _log2(minimum(error.to(F32), 1e30))
-        memory = muladd(self.previous, 0.2 / order, math.log2(SAFETY))
-        change = muladd(now, -0.85 / order, memory)
-        change = minimum(maximum(change, math.log2(LEAST_FACTOR)), math.log2(MOST_FACTOR))
-        wanted = minimum(abs(h), self.dt) * _exp2(change).to(h.type)
+        order, logs = 2 * self.method.error_order, self.logs
+        now = logs.log(error)
+        terms = (self.previous, 0.2 / order), (now, -0.85 / order)
+        factor = logs.product(SAFETY, terms, LEAST_FACTOR, MOST_FACTOR)
         # A step that a stop cut short says little about the next.
-        cut = accepted & t_new.eq(self.lane.stop)
-        self.dt.set(select(cut, maximum(wanted, self.dt), wanted))
-        self.previous.set(select(accepted, maximum(now, -26), self.previous))
-        self.slack.set(select(accepted, 0, self.slack))
+        kept = select(accepted & self.cut, self.size, 0)
+        self.dt.set(maximum(minimum(abs(h), self.size) * factor, kept))
+        with when(accepted, skip=False):
+            self.previous.set(maximum(now, logs.of(2.0**-26)))
+            self.slack.set(0)
+        with when(~accepted & (self.size <= self.least), rare=True):
+            self.give_up(error)
         return accepted
-
-
-# The bits of a Float32 are a piecewise linear logarithm, good to 6%. That is plenty for a step
-# size, costs two instructions, and is the same on every target.
-def _log2(x: Value) -> Value:
-    return muladd(x.bits_as(I32).to(F32), 2.0**-23, -127)
-
-
-def _exp2(x: Value) -> Value:
-    return muladd(x, 2.0**23, 127 * 2.0**23).to(I32).bits_as(F32)
-
-
-def rough_power(x: Scalar, exponent: float) -> Value:
-    return _exp2(_log2(abs(x.to(F32))) * exponent).to(x.type)

@@ -24,14 +24,13 @@ from bridge.engines.builtin.language import (
     Type,
     Value,
     Var,
-    any_lane,
     argument,
     constant,
     each_lane,
-    idle_lanes,
     kernel,
     loop,
     select,
+    share,
     vector_of,
     when,
 )
@@ -111,21 +110,25 @@ class _Driver:
             self.hooks.append(StiffnessWatch(lane))
         self.constraints = Constraints(lane)
         self.events = Events(self.control, spec.events, self.stops, self.constraints, self.hooks)
-        self.attempts, self.rejected = Var("attempts", I32, 0), Var("rejected", I32, 0)
+        self.attempts, self.accepted = Var("attempts", I32, 0), Var("accepted", I32, 0)
         self.busy, self.stepping = Var("busy", BOOL, False), Var("stepping", BOOL, False)
 
     def write(self) -> None:
+        """Both loops turn on shares alone, so the threads of a warp go round them together."""
         going = Var("going", BOOL, True, uniform=True)
         with loop(going.get):
             self.service()
             steps, waited = Var("steps", I32, 0, uniform=True), Var("waited", I32, 0, uniform=True)
-            with loop(lambda: self.stepping & (waited < WAITING_LIMIT * TICKS)):
-                waited.set(waited + idle_lanes() * TICKS + 1)
+            busy, stepping = share(self.busy), Var("share", I32, share(self.stepping), uniform=True)
+            with loop(lambda: (stepping > 0) & (waited < WAITING_LIMIT * TICKS)):
+                waited.set(waited + (busy - stepping) * TICKS + 1)
                 steps.set(steps + 1)
-                self.step()
-            going.set(any_lane(self.busy))
-            with when(going):
+                with when(self.stepping, skip=False):
+                    self.step()
+                stepping.set(share(self.stepping))
+            with when(busy > 0):
                 going.set(self.queue.may_go_on(steps + 1))
+            going.set(share(self.busy & going) > 0)
 
     def step(self) -> None:
         lane = self.lane
@@ -134,9 +137,9 @@ class _Driver:
         h = t_new - lane.t
         trial = self.method.attempt(h, t_new)
         accepted = self.control.judge(trial, h, t_new)
-        self.attempts.set(self.attempts + 1)
-        self.rejected.set(self.rejected + (~accepted).to(I32))
+        self.attempts.increase()
         with when(accepted, skip=False):
+            self.accepted.increase()
             step = Step(lane, h, t_new, trial)
             self.events.shorten(step)
             for hook in self.hooks:
@@ -185,7 +188,7 @@ class _Driver:
         lane = self.lane
         lane.load()
         lane.code.set(select(finite(lane.u), constant(0, I32), ReturnCode.Unstable))
-        for counter in (lane.evaluations, self.attempts, self.rejected):
+        for counter in (lane.evaluations, self.attempts, self.accepted):
             counter.set(0)
         self.busy.set(True)
         self.stops.load()
@@ -196,9 +199,9 @@ class _Driver:
         lane = self.lane
         for hook in self.hooks:
             hook.finish()
-        accepted = self.attempts - self.rejected
+        rejected = self.attempts - self.accepted
         evaluations = self.attempts * self.method.evaluations + lane.evaluations
-        counts = vector_of(lane.code, accepted, self.rejected, evaluations, self.saver.rows.count)
+        counts = vector_of(lane.code, self.accepted, rejected, evaluations, self.saver.rows.count)
         index, t, u = lane.index.get(), lane.t.get(), Local.of("last", lane.real, lane.u)
         with each_lane():
             self.final.write(u, index)

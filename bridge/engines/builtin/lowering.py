@@ -156,8 +156,7 @@ class _Scope:
             case "matmul", (m, k, n):
                 return linear.product(real, args[0], args[1], m, k, n)
             case "solve", (n, columns):
-                factors = linear.LU(Local.of("matrix", real, args[0]), n)
-                return factors.solve(Local.of("solution", real, args[1]), columns)
+                return linear.solve(real, args[0], args[1], n, columns)
             case "select", _:
                 return select(*args)
             case "mod" | "floordiv", _:

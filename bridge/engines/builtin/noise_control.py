@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from bridge.engines.builtin.control import Fixed, Tolerant, rough_power
+from bridge.engines.builtin.control import Fixed, Tolerant
 from bridge.engines.builtin.language import (
     I32,
     Local,
@@ -26,6 +26,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Trial
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.randomness import Normals
+from bridge.engines.builtin.rough import rough_power
 
 DEEPEST = 29
 
@@ -66,7 +67,7 @@ class FixedNoise(Fixed):
             normals = Local.of("normals", self.lane.real, self.spare)
             self.spare.set(normals.part(size, 4 - size), 0, 4 - size)
         _assign(self.method, normals, abs(t_new - self.lane.t))
-        self.step.set(self.step + 1)
+        self.step.increase()
         return t_new
 
 
@@ -162,7 +163,7 @@ class BrownianTree(Tolerant):
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         error, width = self.error(trial), self.method.variance.get()
         accepted = error <= 1
-        with when(~accepted & ~self.divisible()):
+        with when(~accepted & ~self.divisible(), rare=True):
             self.give_up(error)
         factor = rough_power(minimum(error, 1e4), -0.5 / self.method.error_order)
         self.dt.set(width * select(accepted, minimum(maximum(0.7 * factor, 1), 4), 0.7 * factor))

@@ -178,7 +178,7 @@ class _Forward:
         for stage, state in enumerate(states[: len(self.rows)]):
             _put(self.tape, at + (HEAD + stage * self.spec.states), state, self.spec.states)
         accepted = self.control.judge(trial, h, t_new)
-        self.attempts.set(self.attempts + 1)
+        self.attempts.increase()
         with when(accepted, skip=False):
             self.tape[at + 1] = t_new
             trial.commit()

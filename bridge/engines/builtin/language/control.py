@@ -24,14 +24,14 @@ def kernel(name: str) -> Iterator[Function]:
 
 
 @contextmanager
-def when(condition: Scalar, *, skip: bool = True) -> Iterator[None]:
+def when(condition: Scalar, *, skip: bool = True, rare: bool = False) -> Iterator[None]:
     """Run the block where the condition holds.
 
     Pass `skip=False` for a block that some lane nearly always needs: SIMD code then has no jump.
-    Such a block must not write to anything uniform.
+    Such a block must not write to anything uniform. A `rare` block is kept out of the way.
     """
     here, value = builder(), constant(condition, BOOL)
-    statement = ir.If(value, [], skip)
+    statement = ir.If(value, [], skip, rare)
     here.block.append(statement)
     with here.into(statement.body, varying=not is_uniform(value)):
         yield

@@ -56,6 +56,7 @@ class If:
     condition: Value
     body: list[Statement]
     skip: bool
+    rare: bool
 
 
 @dataclass

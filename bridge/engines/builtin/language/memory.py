@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from bridge.engines.builtin.language.control import LONGEST_UNROLLED, each, each_lane, when
@@ -16,9 +16,12 @@ from bridge.engines.builtin.language.values import (
     emit,
     is_uniform,
     muladd,
+    select,
 )
 
 Index = Scalar | int
+# Entries that are computed side by side share their coefficients, and still fit the registers.
+SIDE_BY_SIDE = 4
 
 
 def _lifted(op: Callable[[Any, Any], Any]) -> tuple[Callable[[Vector, Any], Vector], ...]:
@@ -36,6 +39,10 @@ class Vector:
     def __getitem__(self, index: Index) -> Value:
         return self._entry(index)
 
+    def entries(self, indices: Sequence[Index]) -> list[Value]:
+        """Several at once, an operation at a time."""
+        return [self[index] for index in indices]
+
     __add__, __radd__ = _lifted(operator.add)
     __sub__, __rsub__ = _lifted(operator.sub)
     __mul__, __rmul__ = _lifted(operator.mul)
@@ -49,15 +56,39 @@ class Vector:
 
     def reduce(self, fold: Callable[[Value, Value], Value], initial: Value) -> Value:
         total = Var("total", initial.type, initial)
-        for index in each(self.size):
-            total.set(fold(total.get(), self[index]))
+        for _, value in _computed(self, self.size):
+            total.set(fold(total.get(), value))
         return total.get()
 
 
+class _Mapped(Vector):
+    def __init__(self, function: Callable[..., Value], operands: Sequence[Any]) -> None:
+        self.size = next(operand.size for operand in operands if isinstance(operand, Vector))
+        self.function, self.operands = function, operands
+
+    def __getitem__(self, index: Index) -> Value:
+        return self.entries([index])[0]
+
+    def entries(self, indices: Sequence[Index]) -> list[Value]:
+        columns = [
+            x.entries(indices) if isinstance(x, Vector) else [x] * len(indices)
+            for x in self.operands
+        ]
+        return list(map(self.function, *columns))
+
+
 def elementwise(function: Callable[..., Value], *operands: Vector | Operand) -> Vector:
-    size = next(operand.size for operand in operands if isinstance(operand, Vector))
-    fixed = [operand.get() if isinstance(operand, Scalar) else operand for operand in operands]
-    return Vector(size, lambda i: function(*(x[i] if isinstance(x, Vector) else x for x in fixed)))
+    return _Mapped(function, [x.get() if isinstance(x, Scalar) else x for x in operands])
+
+
+def _computed(vector: Vector, size: int) -> Iterator[tuple[Any, Value]]:
+    """The first `size` entries, with their indices."""
+    if size > LONGEST_UNROLLED:
+        yield from ((index, vector[index]) for index in each(size))
+        return
+    for start in range(0, size, SIDE_BY_SIDE):
+        indices = range(start, min(start + SIDE_BY_SIDE, size))
+        yield from zip(indices, vector.entries(indices), strict=True)
 
 
 def vector_of(*values: Scalar) -> Vector:
@@ -125,8 +156,10 @@ class Local(Vector):
 
     def set(self, source: Vector | Operand, start: int = 0, size: int | None = None) -> None:
         """Fill all entries, or `size` of them from `start` on."""
-        for index in each(self.size if size is None else size):
-            value = source[index] if isinstance(source, Vector) else source
+        if not isinstance(source, Vector):
+            filler = constant(source, self.type)
+            source = Vector(self.size, lambda _: filler)
+        for index, value in _computed(source, self.size if size is None else size):
             self[index + start if start else index] = value
 
 
@@ -146,6 +179,11 @@ class Var(Scalar):
 
     def set(self, value: Operand) -> None:
         self._cell[0] = value
+
+    def increase(self, amount: Operand = 1) -> None:
+        """`set(self + amount)` for a counter. Idle lanes add 0, which is cheaper than a blend."""
+        added = select(emit("active", BOOL, self._cell), constant(amount, self.type), 0)
+        builder().block.append(Store(self._cell, (_as_index(0),), self + added, False))
 
 
 class Buffer:

@@ -151,9 +151,10 @@ def any_lane(condition: Scalar) -> Value:
     return emit("any", BOOL, condition.get(), uniform=True)
 
 
-def idle_lanes() -> Value:
-    """The share of lanes that are switched off here, in 64ths."""
-    return emit("idle", I32, uniform=True)
+def share(condition: Scalar) -> Value:
+    """Of the lanes of a vector or the threads of a warp, in 64ths. All of them must ask at once."""
+    assert builder().depth == 0
+    return emit("share", I32, condition.get(), uniform=True)
 
 
 def worker() -> Value:

@@ -78,7 +78,7 @@ class Method:
         """At the start and after a jump, when nothing of the last step holds."""
         lane = self.lane
         self.slope.set(lane.f(lane.u, lane.t))
-        lane.evaluations.set(lane.evaluations + 1)
+        lane.evaluations.increase()
 
     def attempt(self, h: Value, t_new: Value) -> Trial:
         raise NotImplementedError

@@ -70,7 +70,7 @@ class ExplicitRungeKutta(Method):
 
         def further(rows: Sequence[Row]) -> list[Local]:
             if rows:
-                lane.evaluations.set(lane.evaluations + len(rows))
+                lane.evaluations.increase(len(rows))
             return with_stages(k, rows, lane.f)
 
         def error() -> Vector:

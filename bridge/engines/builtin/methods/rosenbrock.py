@@ -5,10 +5,13 @@ E. Hairer and G. Wanner, Solving Ordinary Differential Equations II, sections IV
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import Any
 
+import numpy as np
+
+from bridge.engines.builtin import linear
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     Local,
@@ -20,9 +23,10 @@ from bridge.engines.builtin.language import (
     muladd,
     select,
 )
-from bridge.engines.builtin.linear import LU
-from bridge.engines.builtin.methods.base import Interpolant, Method, Row, Trial, largest
+from bridge.engines.builtin.methods.base import Method, Row, Trial, largest
 from bridge.graph import derivatives, nodes
+
+Solve = Callable[[Vector], Local]
 
 
 class Rosenbrock(Method):
@@ -30,6 +34,7 @@ class Rosenbrock(Method):
 
     implicit = True
     probe: float  # where in a step the interpolant tends to be worst
+    curve: Any  # row j weighs the stages for the interpolant's term in theta**(j + 1)
 
     def __init__(self, lane: Lane) -> None:
         super().__init__(lane)
@@ -57,8 +62,9 @@ class Rosenbrock(Method):
             return None
         return Local.of("rate", lane.real, _finite(self.rate(lane.u, lane.t)))
 
-    def factor(self, gamma_h: Value) -> LU:
-        lane, n, shift = self.lane, self.lane.size, 1 / gamma_h
+    def factor(self, shift: Value) -> Solve:
+        """`shift` is 1 / (gamma h)."""
+        lane, n = self.lane, self.lane.size
         w = self.jacobian(lane.u, lane.t)
         w.set(_finite(w) * -1.0)
         if self.mass_entries:
@@ -68,27 +74,27 @@ class Rosenbrock(Method):
         else:
             for i in each(n):
                 w[i * (n + 1)] += shift
-        return LU(w, n)
-
-    def solve(self, w: LU, side: Vector) -> Local:
-        return w.solve(Local.of("k", self.lane.real, side))
+        solve = linear.solver(w, n)
+        return lambda side: solve(Local.of("k", lane.real, side))
 
     def trial(
-        self, w: LU, h: Value, u: Local, slope: Local, error: Vector, terms: Sequence[Vector]
+        self, solve: Solve, h: Value, u: Local, slope: Local, error: Vector, k: Sequence[Vector]
     ) -> Trial:
-        lane = self.lane
+        lane, powers = self.lane, np.arange(1, self.degree + 1)
+        place = self.probe**powers @ self.curve
+        pace = powers * self.probe ** (powers - 1) @ self.curve
 
         def checked_error() -> Vector:
             # A stiff component snaps to its slow manifold at the end of any step, however long, so
             # the embedded estimate says nothing of the values between. W turns the interpolant's
             # defect into an estimate of those.
-            curve = Interpolant(lane, h, [Local.of("c", lane.real, term) for term in terms])
-            t = muladd(self.probe, h, lane.t)
-            defect = lane.f(curve(t), t) - self.times_mass(curve.slope(t))
-            lane.evaluations.set(lane.evaluations + 1)
+            wanted = lane.f(combine(place, k, lane.u), muladd(self.probe, h, lane.t))
+            defect = combine([-1 / h], [self.times_mass(combine(pace, k))], wanted)
+            lane.evaluations.increase()
             # The next step needs a finite slope.
-            return elementwise(muladd, slope, 0, largest([error, self.solve(w, defect)]))
+            return elementwise(muladd, slope, 0, largest([error, solve(defect)]))
 
+        terms = [combine(row, k) for row in self.curve]
         return Trial(u, checked_error, lambda: terms, lambda: self.slope.set(slope))
 
 
@@ -121,24 +127,26 @@ class Rodas(Rosenbrock):
     tableau: RodasTableau
 
     def __init_subclass__(cls) -> None:
-        cls.evaluations, cls.degree = len(cls.tableau.d), len(cls.tableau.dense) + 1
+        tableau = cls.tableau
+        cls.evaluations, cls.degree = len(tableau.d), len(tableau.dense) + 1
+        chord = [*tableau.a[-1], 1]
+        cls.curve = np.diff([np.negative(chord), *tableau.dense, np.zeros(len(chord))], axis=0)
 
     def attempt(self, h: Value, t_new: Value) -> Trial:
         lane, tableau, inverse = self.lane, self.tableau, 1 / h
-        w, rate = self.factor(tableau.d[0] * h), self.time_derivative()
+        solve, rate = self.factor(inverse * (1 / tableau.d[0])), self.time_derivative()
 
         def solved(side: Vector, d: float) -> Local:
-            return self.solve(w, combine([h * d], [rate], side) if rate and d else side)
+            return solve(combine([h * d], [rate], side) if rate and d else side)
 
         k = [solved(self.slope, tableau.d[0])]
-        for a, c, node, d in zip(
-            tableau.a, tableau.c, tableau.times[1:], tableau.d[1:], strict=True
+        change = Local("change", lane.real, lane.size)
+        for a, before, c, node, d in zip(
+            tableau.a, [None, *tableau.a], tableau.c, tableau.times[1:], tableau.d[1:], strict=False
         ):
-            slope = self.stage(combine(a, k, lane.u), self.time(node, h, t_new))
+            # The last stages each add the latest k to the state before.
+            change.set(change + k[-1] if before and a == [*before, 1] else combine(a, k))
+            slope = self.stage(lane.u + change, self.time(node, h, t_new))
             k.append(solved(combine([inverse], [self.times_mass(combine(c, k))], slope), d))
-        change = Local.of("change", lane.real, combine([*tableau.a[-1], 1], k))
-        u = Local.of("y", lane.real, lane.u + change)
-        s = [Local.of("s", lane.real, combine(row, k)) for row in tableau.dense]
-        middle = [later - earlier for earlier, later in pairwise(s)]
-        terms = [change + s[0], *middle, s[-1] * -1.0]
-        return self.trial(w, h, u, self.stage(u, t_new), k[-1], terms)
+        u = Local.of("y", lane.real, lane.u + (change + k[-1]))
+        return self.trial(solve, h, u, self.stage(u, t_new), k[-1], k)

@@ -59,7 +59,7 @@ class CUDATarget:
     def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
         cp = cupy()
         kernel, parameters = _compiled(program, cp.RawKernel)
-        blocks = -(-count // cuda_source.BLOCK)
+        blocks = min(-(-count // cuda_source.BLOCK), _resident_blocks(kernel))
         shared = np.zeros(3, np.int32)
         sharing = {
             "count": count,
@@ -94,6 +94,15 @@ class CUDATarget:
             if array.size:
                 cp.ascontiguousarray(array).get(out=arguments[name])
         return int(shared[queue.CANCEL])
+
+
+def _resident_blocks(kernel: Any) -> int:
+    """As many as the card runs at once. Their threads go on to claim the other trajectories."""
+    cuda = cupy().cuda
+    each = cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
+        kernel.kernel.ptr, cuda_source.BLOCK, 0
+    )
+    return int(max(each, 1) * cuda.Device().attributes["MultiProcessorCount"])
 
 
 def _shared_row(array: Any) -> bool:

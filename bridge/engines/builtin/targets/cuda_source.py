@@ -31,7 +31,7 @@ _FORMS = {
     "select": "{} ? {} : {}",
     "convert": "({type}){}",
     "any": "{}",
-    "idle": "0",
+    "share": "2 * __popc(__ballot_sync(0xffffffffu, {}))",
     "worker": "blockIdx.x * blockDim.x + threadIdx.x",
 }
 # Signed overflow is undefined in C, and the language wraps.
@@ -156,6 +156,8 @@ def _expression(op: str, target: Value, args: tuple[Any, ...]) -> str:
         return _place(args[0], args[1:])
     if op == "shared":
         return "false"  # a thread gains nothing from knowing
+    if op == "active":
+        return "true"
     if op == "poll":
         return f"*(volatile {type}*)&{_place(args[0], args[1:])}"
     if op == "fetch_add":

@@ -6,6 +6,7 @@ import ctypes
 import itertools
 from dataclasses import dataclass
 from functools import cache
+from threading import Lock
 from typing import Any
 
 import llvmlite
@@ -14,6 +15,7 @@ import llvmlite.binding as llvm
 from bridge.engines.builtin.targets import disk_cache
 
 _libraries = itertools.count()
+_emitting = Lock()
 _ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int32)
 
 
@@ -56,7 +58,14 @@ class Machine:
 
     def compile(self, text: str) -> bytes:
         module, target = self.optimised(text)
-        return bytes(target.emit_object(module))
+        # The text's own order spills less than the scheduler's. The option is the whole process's,
+        # and Numba shares it.
+        with _emitting:
+            llvm.set_option("bridge", "-enable-misched=false")
+            try:
+                return bytes(target.emit_object(module))
+            finally:
+                llvm.set_option("bridge", "-enable-misched=true")
 
 
 @cache

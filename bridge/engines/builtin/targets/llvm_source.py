@@ -176,9 +176,10 @@ class _Writer:
         return [f"{stem}.{self.count}" for stem in stems]
 
     @contextmanager
-    def branch(self, condition: str, back_to: str | None = None) -> Iterator[None]:
+    def branch(self, condition: str, back_to: str = "", rare: bool = False) -> Iterator[None]:
         then, done = self.labels("then", "done")
-        self.lines += [f"br i1 {condition}, label %{then}, label %{done}", f"{then}:"]
+        odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rare else ""
+        self.lines += [f"br i1 {condition}, label %{then}, label %{done}{odds}", f"{then}:"]
         yield
         self.lines += [f"br label %{back_to or done}", f"{done}:"]
 
@@ -217,7 +218,7 @@ class _Writer:
             return
         mask = self.within(self.mask, statement.condition)
         if statement.skip:
-            with self.branch(self.any(mask)):
+            with self.branch(self.any(mask), rare=statement.rare):
                 self.block(statement.body, mask)
         else:
             self.block(statement.body, mask)
@@ -340,10 +341,15 @@ class _Writer:
                 return "%.worker"
             case "any":
                 return self.any(self.within(self.mask, args[0]))
-            case "idle":
-                active = self.call("llvm.ctpop.i64", "i64", [("i64", self.bits(self.mask))])
-                idle = self.add(f"sub i32 {self.width}, {self.add(f'trunc i64 {active} to i32')}")
-                return self.add(f"mul i32 {idle}, {64 // self.width}")
+            case "active":
+                everyone = Value("", BOOL, True, True)
+                return (not target.uniform and self.mask) or self.value(everyone, target.uniform)
+            case "share":
+                lanes = self.bits(self.value(args[0], False))
+                count = self.call("llvm.ctpop.i64", "i64", [("i64", lanes)])
+                return self.add(
+                    f"mul i32 {self.add(f'trunc i64 {count} to i32')}, {64 // self.width}"
+                )
             case "select":
                 own = args[0].uniform or target.uniform
                 test = self.typed(args[0], True) if own else self.flags(self.value(args[0], False))
@@ -370,10 +376,12 @@ class _Writer:
             )
         if op == "not":
             return self.add(f"xor {both}, {self.value(Value('', BOOL, True, True), uniform)}")
-        if op in ("convert", "bitcast"):
-            instruction = "bitcast" if op == "bitcast" else _conversion(source, target.type)
+        if op == "bitcast":
+            return self.add(f"bitcast {both} to {result}")
+        if op == "convert":
+            converted = self.add(f"{_conversion(source, target.type)} {both} to {result}")
             # An idle lane may hold NaN, whose integer would be poison.
-            return self.add(f"freeze {result} {self.add(f'{instruction} {both} to {result}')}")
+            return self.add(f"freeze {result} {converted}")
         if op in _INTRINSICS:
             lanes = "" if uniform else f"v{self.width}"
             name = f"llvm.{_INTRINSICS[op]}.{lanes}f{8 * source.itemsize}"

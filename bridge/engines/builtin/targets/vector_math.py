@@ -48,7 +48,7 @@ def _libm(op: str, *args: Value) -> Value:
 
 def _unless_rare(usual: Value, value: Value, op: str, *args: Value) -> Value:
     result = Var("result", value.type, value)
-    with when(~usual):
+    with when(~usual, rare=True):
         result.set(_libm(op, *args))
     return result.get()
 
