@@ -17,6 +17,7 @@ from workloads import Workload
 from bridge import cuda, de
 
 Run = Callable[[float], Any]
+NO_ROWS = {"save_start": False, "save_end": False}
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,20 @@ def make_bridge(workload: Workload, rows: Any, method: str, gpu: bool = False) -
     prob = jit(
         de.ODEProblem(lambda u, p, t: workload.f(u, p, t), workload.u0, workload.end, rows[0])
     )
-    options = {"alg": getattr(de, method)(), "engine": "builtin", "save_everystep": False}
-    if workload.saves:
-        options["saveat"] = workload.times
-    if len(rows) > 1:
-        prob = de.EnsembleProblem(prob, p=rows)
-        options["ensemblealg"] = cuda.EnsembleGPUKernel(cuda.CUDABackend() if gpu else cuda.CPU())
+    alg, options = getattr(de, method)(), {"engine": "builtin"}
+    if len(rows) == 1:
+        return lambda tolerance: de.solve(
+            prob, alg, reltol=tolerance, abstol=tolerance, save_everystep=False, engine="builtin"
+        ).final[None, None]
+    ensemble = de.EnsembleProblem(prob, p=rows)
+    where = cuda.EnsembleGPUKernel(cuda.CUDABackend() if gpu else cuda.CPU())
+    # Like the peers, it keeps no copy of the two ends beside the final state.
+    options |= {"saveat": workload.times} if workload.saves else NO_ROWS
 
     def run(tolerance: float) -> Any:
-        sol = de.solve(prob, reltol=tolerance, abstol=_abstol(workload, tolerance), **options)
-        return sol.array if workload.saves else sol.final.reshape(len(rows), 1, -1)
+        abstol = _abstol(workload, tolerance)
+        sol = de.solve(ensemble, alg, where, reltol=tolerance, abstol=abstol, **options)
+        return sol.array if workload.saves else sol.final[:, None]
 
     return run
 

@@ -15,11 +15,12 @@ QUIET = 1.0  # seconds before a bar appears
 class Progress:
     """`compiling` and `running` are seconds; the latter is all the rest of the call."""
 
+    compiling = running = 0.0
+    total = done = 0
+    _bar: Any = None
+
     def __init__(self) -> None:
-        self.compiling = self.running = 0.0
-        self.total = self.done = 0
         self._start = perf_counter()
-        self._bar: Any = None
 
     def advance(self, count: int) -> None:
         self.done += count
@@ -49,7 +50,7 @@ class Progress:
         self.running = perf_counter() - self._start - self.compiling
         if self._bar is not None:
             self._bar.close()
-        self._bar = None
+            self._bar = None
 
 
 _current: ContextVar[Progress | None] = ContextVar("progress", default=None)

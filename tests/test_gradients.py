@@ -115,13 +115,25 @@ def test_fixed_steps_give_the_gradient_of_those_very_steps(mode):
 
 
 @BOTH
-def test_derivatives_are_accurate_where_the_state_is_at_rest(mode):
+@pytest.mark.parametrize("forcing", [0.0, 1e-17])
+def test_derivatives_are_accurate_where_the_state_is_at_rest(mode, forcing):
     def f(u, p, t):
         return 2 * u + p[0] * np.cos(30 * t)
 
-    grad = de.value_and_grad(last, de.ODEProblem(f, [0.0], 3.0, [0.0]), de.Tsit5(), mode=mode)[1]
+    prob = de.ODEProblem(f, [0.0], 3.0, [forcing])
+    grad = de.value_and_grad(last, prob, de.Tsit5(), mode=mode)[1]
     forced = (2 * np.exp(6) - 2 * np.cos(90) + 30 * np.sin(90)) / 904
     np.testing.assert_allclose(flat(grad), [np.exp(6), forced], atol=1e-3 * np.exp(6))
+
+
+def test_reverse_gradients_do_not_depend_on_the_chunk(device):
+    p = np.random.default_rng(0).uniform(0, 2, (40, 3))
+    ensemble = de.EnsembleProblem(de.ODEProblem(predators, [1.0, 0.7], 3.0, p[0]), p=p)
+    whole, parts = (
+        de.value_and_grad(last, ensemble, de.Tsit5(), mode="reverse", batch_size=size)[1]
+        for size in (40, 7)
+    )
+    np.testing.assert_array_equal(flat(whole), flat(parts))
 
 
 def test_checkpoints_change_nothing_and_strong_damping_is_no_trouble(device, monkeypatch):
@@ -142,8 +154,8 @@ def test_checkpoints_change_nothing_and_strong_damping_is_no_trouble(device, mon
 
 
 def test_nvrtc_compiles_the_reverse_kernel(monkeypatch):
-    programs, launch = [], CPUTarget.launch
-    monkeypatch.setattr(CPUTarget, "launch", lambda *x: programs.append(x[1]) or launch(*x))
+    programs, bound = [], CPUTarget.bound
+    monkeypatch.setattr(CPUTarget, "bound", lambda *x: programs.append(x[1]) or bound(*x))
     prob = de.ODEProblem(predators, [1.0, 0.7], 1.0, [1.5, 1.0, 0.8])
     de.value_and_grad(last, prob, de.Tsit5(), mode="reverse")
     assert ".entry reverse" in nvrtc(cuda_source.render(programs[-1].write()))[0]

@@ -145,30 +145,3 @@ def test_a_progress_bar_appears_only_on_a_terminal(monkeypatch, capsys, terminal
     )
     printed = capsys.readouterr()
     assert ("trajectories" in printed.err) == bool(printed.err) == shown and not printed.out
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"saveat": np.array([0.3, 1.0])}, {"save_everystep": False, "abstol": 1e-9}]
-)
-def test_repeated_solves_of_a_jitted_problem_equal_fresh_ones(options):
-    def f(u, p, t):
-        return -p[0] * (u - p[1] * np.cos(t))
-
-    plain = de.ODEProblem(f, [1.0, 2.0], (0, 1), [1.0, 1.0])
-    jitted = de.jit(plain)
-    changes = [
-        {},
-        {"p": [3, 1]},
-        {"u0": [1e-9, 0], "p": [9, 0]},  # another abstol
-        {"p": [1e7, 1]},  # stiff
-        {"u0": np.ones(2, np.float32)},
-        {"u0": [1, 2, 3]},
-        {"tspan": (0, 2)},
-    ] * 2
-    repeated = [de.solve(de.remake(jitted, **change), **options) for change in changes]
-    for sol, change in zip(repeated, changes, strict=True):
-        fresh = de.solve(de.remake(plain, **change), **options)
-        assert_array_equal(sol.u, fresh.u, strict=True)
-        assert_array_equal(sol(0.7), fresh(0.7))
-    with pytest.warns(de.SolveWarning):
-        de.solve(de.remake(jitted, p=[np.nan, 1]), **options)

@@ -133,6 +133,15 @@ def test_training_recompiles_nothing_and_is_never_stale(monkeypatch):
     check(func, y0)
 
 
+def test_several_solves_before_one_backward_pass():
+    rates, t = [torch.tensor(x, requires_grad=True) for x in (1.0, 2.0, 3.0)], torch.arange(2.0)
+    ends = [odeint(lambda t, y, x=x: -x * y, x.detach().repeat(3, 1), t)[1] for x in rates]
+    sum(ends).sum().backward()
+    for x, end in zip(rates, ends, strict=True):
+        exact = x.item() * np.exp(-x.item())
+        np.testing.assert_allclose([end[0, 0].item(), x.grad], [exact, -3 * exact], rtol=1e-6)
+
+
 def test_float32_tuples_and_reversed_time():
     def func(t, y):
         return -y[0], y[0].sum(1)

@@ -69,7 +69,14 @@ def distinct(rows: Array) -> Array:
 
 def spread(rows: Array, count: int) -> Array:
     """`count` rows, from that many or from one."""
-    return rows if len(rows) == count else np.broadcast_to(rows, (count, *rows.shape[1:]))
+    if len(rows) == count:
+        return rows
+    # Several times as quick as np.broadcast_to, which a small solve notices.
+    assert len(rows) == 1
+    row = np.ascontiguousarray(rows)
+    view = np.ndarray((count, *row.shape[1:]), row.dtype, row, 0, (0, *row.strides[1:]))
+    view.flags.writeable = False
+    return view
 
 
 def members_of(

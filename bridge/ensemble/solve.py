@@ -24,6 +24,7 @@ from bridge.problems.keep import AcrossTrajectories
 from bridge.progress import Progress
 from bridge.results.ensembles import EnsembleSolution
 from bridge.results.summaries import AcrossSolution, OutputSolution, ReducedSolution
+from bridge.solving import again
 from bridge.solving.whole import planned
 
 
@@ -33,6 +34,7 @@ def solve_ensemble(
     where: EnsembleAlgorithm | None,
     given: Mapping[str, Any],
     progress: Progress,
+    key: again.Key | None,
 ) -> Any:
     count, batch_size = (
         checks.whole(name, given[name]) if name in given else None
@@ -77,6 +79,8 @@ def solve_ensemble(
         )
         sol.timing = progress
     study.warn()
+    if key and way is None:
+        again.remember(key, plan, sol._run)
     return sol
 
 

@@ -10,7 +10,16 @@ from typing import Any
 import numpy as np
 
 from bridge.codes import ReturnCode
-from bridge.engines.interface import CODE, Array, Batch, Event, Request, Result, Runner
+from bridge.engines.interface import (
+    CODE,
+    SMALLEST_SCALE,
+    Array,
+    Batch,
+    Event,
+    Request,
+    Result,
+    Runner,
+)
 from bridge.engines.interface import changed_parameters as changed_by
 from bridge.ensemble.members import distinct, spread
 from bridge.gradients.effects import Augmented, Effects, Switches, refuse
@@ -23,7 +32,6 @@ from bridge.solving import steady
 # More directions than fit in a state of this size take several solves. A stiff method factors a
 # matrix of that size, and so does the test for a steady state.
 LARGEST_EXPLICIT, LARGEST_IMPLICIT = 256, 32
-SMALLEST_SCALE = 1e-3
 
 # The saved rows and codes of a batch -> the loss's gradient by those rows.
 Weigh = Callable[[Array, Array], Array]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from bridge.engines.builtin import engine as builtin
+from bridge.engines.builtin.language import I32
 from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
 from bridge.engines.builtin.reverse import CHECKPOINTS, HEAD, ReverseSpec, stage_rows, write_reverse
@@ -25,9 +26,6 @@ from bridge.graph.model import Model
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
 CPU_TAPE, GPU_TAPE = 2**15, 2**10
 FEWEST_TAPED, MOST_TAPED = 4, 256
-# The probe's part from p starts at 0, and its part from u0 must not drown that.
-START_SHARE = 1 / 16
-INT32_MAX = 2**31 - 1
 
 
 def decline(request: Request, parameters: Sequence[int]) -> str | None:
@@ -67,68 +65,49 @@ class Reverse:
         u = nodes.variables("u", n * (1 + adaptive))
         p = [nodes.variable("p", slot) for slot in parameters]
         pullback = adjoints.gradient(rhs, nodes.variables("weight", n), [*u[:n], *p])
-        # The probe's direction in p is run-time data, so that it can follow the sizes of p.
-        self.direction = slice(model.data.size, model.data.size + len(p))
+        self.probed = range(min(parameters), max(parameters) + 1) if adaptive and p else range(0)
         if adaptive:
-            rates = [*u[n:], *(nodes.variable("data", model.data.size + k) for k in range(len(p)))]
+            aim = (model.parameters + slot - self.probed.start for slot in parameters)
+            rates = [*u[n:], *(nodes.variable("p", slot) for slot in aim)]
             rhs = (*rhs, *derivatives.along(rhs, dict(zip([*u[:n], *p], rates, strict=True))))
-        room = np.concatenate([model.data, np.zeros(len(p))])
-        self.model = replace(model, states=len(u), data=room).extended(
-            {"rhs": rhs, "pullback": pullback}, {}
-        )
+        larger = replace(model, states=len(u), parameters=model.parameters + len(self.probed))
+        self.model = larger.extended({"rhs": rhs, "pullback": pullback}, {})
         self.programs: dict[Hashable, Program] = {}
         # Of like size and with no pattern, so that no sum of sensitivities cancels.
-        generator = np.random.default_rng(0)
-        self.mixture = generator.uniform(0.5, 1, n + len(p)) * generator.choice([-1, 1], n + len(p))
+        generator, size = np.random.default_rng(0), n + len(self.probed)
+        self.mixture = generator.uniform(0.5, 1, size) * generator.choice([-1, 1], size)
 
-    def pull(
-        self,
-        request: Request,
-        target: Target,
-        batch: Batch,
-        times: Array,
-        weights: Array,
-    ) -> Pulled:
-        """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`."""
+    def bound(
+        self, request: Request, target: Target, batch: Batch, times: Array, weights: Array
+    ) -> Callable[[], Pulled]:
+        """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`.
+
+        Each call reads the u0, p and weights of that moment, and overwrites the last one's result.
+        """
         options, real, n, count = request.options, request.dtype, self.states, len(batch)
-        u0, abstol, reltol, data = batch.u0, batch.abstol, options.reltol, self.model.data.copy()
-        if options.adaptive:
-            sizes = np.fmax.reduce(abs(distinct(batch.p)).T.copy(), axis=1).take(self.parameters)
-            data[self.direction] = self.mixture[n:] * np.where(sizes > 0, sizes, 1)
-            u0, abstol = np.broadcast_arrays(distinct(u0), distinct(abstol))
-            probe = START_SHARE * self.mixture[:n] * _sizes(u0, abstol, reltol)
-            u0 = spread(np.concatenate([u0, probe], axis=1, dtype=real), count)
-            abstol = spread(np.concatenate([abstol, abstol], axis=1), count)
-            reltol = np.concatenate([reltol, np.maximum(reltol, 8 * np.finfo(real).eps)])
-        gradient = np.empty((count, n + len(self.parameters)), real)
-        codes, limits = np.empty(count, np.int32), np.finfo(real)
-        arguments = {
-            "data": data.astype(real),
-            "u0": u0,
-            "ps": batch.p,
-            "tspan": batch.tspan,
-            "abstol": abstol,
-            "reltol": reltol,
-            "stops": batch.stops,
-            "stops_size": batch.stops.shape[1],
-            "labels": batch.labels,
-            "dt": options.dt,
-            "dtmin": max(options.dtmin, float(limits.tiny)),
-            "dtmax": min(options.dtmax, float(limits.max)),
-            "maxiters": min(options.maxiters, INT32_MAX),
+        gradient, codes = np.empty((count, n + len(self.parameters)), real), np.empty(count, I32)
+        floor = np.maximum(options.reltol, 8 * np.finfo(real).eps)
+        arguments = builtin.stepping_arguments(self.model, options, batch) | {
+            "abstol": spread(np.tile(distinct(batch.abstol), 2), count),
+            "reltol": np.concatenate([options.reltol, floor]),
+            "mixture": self.mixture.astype(real),
             "times": times,
             "weights": weights,
             "saves": times.shape[1],
             "gradient": gradient,
             "codes": codes,
-            "room": 0,
         }
-        target.launch(self._program(request, target, batch, times), count, arguments)
-        by_p = gradient[:, n:]
-        if len(self.parameters) < self.model.parameters:
-            by_p = np.zeros((count, self.model.parameters), real)
-            by_p[:, self.parameters] = gradient[:, n:]
-        return Pulled(gradient[:, :n], by_p, codes)
+        launch = target.bound(self._program(request, target, batch, times), count, arguments)
+
+        def pull() -> Pulled:
+            launch()
+            by_p = gradient[:, n:]
+            if by_p.shape != batch.p.shape:
+                by_p = np.zeros(batch.p.shape, real)
+                by_p[:, self.parameters] = gradient[:, n:]
+            return Pulled(gradient[:, :n], by_p, codes)
+
+        return pull
 
     def _live(self, method: str, block: int) -> int:
         model, stages = self.model, len(stage_rows(method))
@@ -166,6 +145,7 @@ class Reverse:
                 model_key=model.key,
                 real=request.dtype,
                 states=self.states,
+                probed=self.probed,
                 method=method,
                 adaptive=request.options.adaptive,
                 scheduled=scheduled,
@@ -176,12 +156,3 @@ class Reverse:
             live, write = 12 * model.states + 3 * model.parameters, partial(write_reverse, spec)
             self.programs[key] = Program(spec, write, spec.real, live, model.cost + 50)
         return self.programs[key]
-
-
-def _sizes(u0: Array, abstol: Array, reltol: Array) -> Array:
-    """For each component, a change that is large enough for the tolerances to notice."""
-    size = abs(u0)
-    if not size.all():
-        largest = size.max(axis=1, keepdims=True)
-        size = np.where(size > 0, size, np.where(largest > 0, largest, 1))
-    return np.maximum(size, np.minimum(abstol / np.maximum(reltol, 1e-12), 1))

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from bridge.ensemble.ragged import Variant
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     runner: Runner
     batch: Any  # a Batch, or what has its `tspan` and `grid` and gives one when it is sliced
@@ -40,6 +40,9 @@ class Run:
     @property
     def stochastic(self) -> bool:
         return bool(self.job and self.job.request.noise)
+
+    def final(self, index: int) -> Array:
+        return self.result.final[index]
 
     def p(self, index: int) -> Any:
         row = self.batch[index : index + 1].p[0].copy()
@@ -64,9 +67,11 @@ class Run:
             return self.result.kept[which, :, 0]
         if self.saving.grid:
             return self.batch.grid[which]
-        tspan, result = self.batch.tspan[which], self.result[which]
-        if (early := result.counts[:, CODE] == ReturnCode.Terminated).any():
-            tspan = np.stack([tspan[:, 0], np.where(early, result.t_final, tspan[:, 1])], axis=1)
+        tspan, result = self.batch.tspan[which], self.result
+        if np.count_nonzero(early := result.counts[which, CODE] == int(ReturnCode.Terminated)):
+            tspan = np.stack(
+                [tspan[:, 0], np.where(early, result.t_final[which], tspan[:, 1])], axis=1
+            )
         return tspan[:, 1 - self.saving.start : 1 + self.saving.end]
 
     def at(self, times: Array, which: slice | Array = slice(None)) -> Array:

@@ -11,7 +11,7 @@ import numpy as np
 
 from bridge import checks
 from bridge.codes import ReturnCode
-from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, OVER_TIME, REJECTED, Array
+from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, OVER_TIME, REJECTED, Array, Result
 from bridge.errors import BridgeValueError, require
 from bridge.julia_values import is_julia, through_julia
 from bridge.results import display, labelled, plots
@@ -45,7 +45,15 @@ class Solved(display.Summarised):
     _row: int | slice = slice(None)
 
     def __init__(self, run: Run) -> None:
-        self._run, self.engine, self.device = run, run.runner.engine, run.runner.device
+        self._run = run
+
+    @cached_property
+    def engine(self) -> str:  # type: ignore[override]
+        return self._run.runner.engine
+
+    @cached_property
+    def device(self) -> str:  # type: ignore[override]
+        return self._run.runner.device
 
     min, max, t_min, t_max, integral, mean = map(_over_time, OVER_TIME)
 
@@ -53,39 +61,51 @@ class Solved(display.Summarised):
 class Solution(Solved):
     """One trajectory. `u` is (time, *state), and `sol(t)` interpolates."""
 
-    def __init__(self, run: Run, index: int = 0) -> None:
-        super().__init__(run)
-        self._row, self._which = index, slice(index, index + 1)
-        self._result = run.result if len(run.result.counts) == 1 else run.result[self._which]
+    _row: int
 
-    @cached_property
-    def _saved(self) -> tuple[Array, Array]:
-        code, *_, length = self._result.counts[0].tolist()
-        length = length if code == ReturnCode.Success else self._run.lengths(self._which)[0]
-        ragged = self._result.ragged
-        if ragged:
-            part = slice(ragged.starts[0], ragged.starts[0] + length)
-            return ragged.times[part], ragged.rows[part]
-        return self._run.times(self._which)[0, :length].copy(), self._result.saved[0, :length]
+    def __init__(self, run: Run, index: int = 0) -> None:
+        self._run, self._row = run, index
 
     @property
+    def _which(self) -> slice:
+        return slice(self._row, self._row + 1)
+
+    @cached_property
+    def _result(self) -> Result:
+        whole = self._run.result
+        return whole if len(whole.counts) == 1 else whole[self._which]
+
+    def _part(self) -> slice:
+        """Of the saved times and rows."""
+        code, *_, length = self._result.counts[0].tolist()
+        length = length if code == ReturnCode.Success else self._run.lengths(self._which)[0]
+        start = self._result.ragged.starts.item(0) if self._result.ragged else 0
+        return slice(start, start + length)
+
+    @cached_property
+    def _rows(self) -> Array:
+        ragged = self._result.ragged
+        return ragged.rows[self._part()] if ragged else self._result.saved[0, self._part()]
+
+    @cached_property
     def t(self) -> Array:
-        return self._saved[0]
+        if ragged := self._result.ragged:
+            return ragged.times[self._part()]
+        return self._run.times(self._which)[0, self._part()].copy()
 
     @property
     def u(self) -> Any:
-        rows = self._saved[1]
-        return self._run.layout.unflatten(rows[0] if self._run.saving.steady else rows)
+        return self._run.layout.unflatten(self._rows[0] if self._run.saving.steady else self._rows)
 
     @property
     def p(self) -> Any:
         """The parameters that it started with."""
-        return self._run.p(self._which.start)
+        return self._run.p(self._row)
 
     @property
     def final(self) -> Any:
         """The whole state at `t_final`; after a failure, the last good one."""
-        return self._run.layout.state.unflatten(self._result.final[0])
+        return self._run.layout.state.unflatten(self._run.final(self._row))
 
     @property
     def t_final(self) -> float:
@@ -135,8 +155,8 @@ class Solution(Solved):
         if self._run.saving.steady:
             return self.u[index]
         if isinstance(index, tuple):
-            return np.moveaxis(self._run.layout.view(self._saved[1]), 0, -1)[index]
-        return self._run.layout.unflatten(self._saved[1][index])
+            return np.moveaxis(self._run.layout.view(self._rows), 0, -1)[index]
+        return self._run.layout.unflatten(self._rows[index])
 
     def _facts(self) -> dict[str, str]:
         steps = f"{self.stats.naccept:,} accepted, {self.stats.nreject:,} rejected"
@@ -149,16 +169,16 @@ class Solution(Solved):
 
     def to_xarray(self) -> Any:
         layout = self._run.layout
-        u, dims = to_numpy(layout.view(self._saved[1])), ("t", *labelled.state_dims(layout))
+        u, dims = to_numpy(layout.view(self._rows)), ("t", *labelled.state_dims(layout))
         return require("xarray", "data").DataArray(u, {"t": self.t}, dims, "u")
 
     def to_pandas(self) -> Any:
         """A row for each saved time, and a column for each component."""
-        return labelled.table(self._run.layout, *self._saved, {})
+        return labelled.table(self._run.layout, self.t, self._rows, {})
 
     def _curve(self) -> tuple[Array, Array]:
         """Enough points to look smooth, with both sides of each saved event."""
-        run, (t, rows) = self._run, self._saved
+        run, t, rows = self._run, self.t, self._rows
         if run.stochastic or run.at_events or len(t) > 4 * CURVE_POINTS:
             return t, rows
         start = run.batch.tspan[self._which][0, 0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,8 +40,8 @@ def solve(prob: Any, alg: Any = None, ensemblealg: Any = None, **keywords: Any) 
     -------
     Solution or EnsembleSolution
     """
-    key = again.settings(prob, alg, keywords) if ensemblealg is None else None
-    if key and (known := again.solve_again(prob, key)) is not None:
+    key = again.settings(prob, alg, ensemblealg, keywords)
+    if key and (known := again.solve_again(key, prob)) is not None:
         return known
     if is_julia(prob):
         return through_julia(
@@ -50,7 +50,7 @@ def solve(prob: Any, alg: Any = None, ensemblealg: Any = None, **keywords: Any) 
     alg, ensemblealg, given = arguments("solve", prob, alg, ensemblealg, keywords)
     with progress.watched() as clock:
         if isinstance(prob, EnsembleProblem):
-            return solve_ensemble(prob, alg, ensemblealg, given, clock)
+            return solve_ensemble(prob, alg, ensemblealg, given, clock, key)
         sol = _solve_one(prob, alg, ensemblealg, given, key)
         sol.timing = clock
     if not sol.success:
@@ -82,7 +82,7 @@ def arguments(
 
 
 def _solve_one(
-    prob: Problem, alg: Any, ensemblealg: Any, given: Mapping[str, Any], key: Hashable | None
+    prob: Problem, alg: Any, ensemblealg: Any, given: Mapping[str, Any], key: again.Key | None
 ) -> Solution:
     misplaced = [*given.keys() & checks.ENSEMBLE_KEYWORDS, ensemblealg, given.get("keep")]
     for thing in misplaced:
@@ -94,7 +94,7 @@ def _solve_one(
     result, saving = run_batch(plan, runner, batch, None), plan.request.options.saving
     run = Run(runner, batch, result, saving, plan.layout, plan.base.parameters, job, plan.kept)
     if key:
-        again.remember(prob, key, plan, run)
+        again.remember(key, plan, run)
     return Solution(run)
 
 

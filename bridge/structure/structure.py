@@ -17,6 +17,8 @@ from bridge.structure.batches import batch_rows
 from bridge.structure.discover import discover, parameter_leaf, state_leaf
 from bridge.structure.fields import Container, Field, Items, Keyed, Numbers, Record
 
+_REAL_DTYPES = {np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]}
+
 
 class Structure:
     """The layout of a state or of a set of parameters.
@@ -31,6 +33,7 @@ class Structure:
         self.shape = root.shape if isinstance(root, Numbers) else (root.size,)
         inexact = {leaf.dtype.char for leaf in self.leaves if leaf.dtype.kind in "fc"}
         self.single = bool(inexact) and inexact <= {"f", "F"}
+        self.vector = isinstance(root, Numbers) and root.shape == (root.size,)
         # A container of real scalars alone, which has fast paths.
         self.flat = isinstance(root, Container) and all(
             isinstance(child, Numbers) and not child.shape and not child.complex
@@ -92,7 +95,7 @@ class Structure:
                 if len(value) == size and all_real(map(type, value)):
                     return pack(buffer, k * stride, *value)
             elif cls is np.ndarray:
-                if value.shape == shape and value.dtype.kind in "fiub":
+                if value.shape == shape and value.dtype in _REAL_DTYPES:
                     shaped[k] = value
                     return None
             elif not shape and cls in REAL_TYPES:
@@ -125,6 +128,8 @@ class Structure:
 
     def unflatten(self, array: NDArray[Any]) -> Any:
         """(..., size) reals in the user's own structure, each part with those leading axes."""
+        if self.vector:
+            return array
         if isinstance(self.root, Numbers):
             return self.root.view(array)[()]
         if array.ndim > 1:

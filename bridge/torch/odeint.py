@@ -15,7 +15,8 @@ from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph.evaluate import evaluate
 from bridge.torch.program import Program, as_array, flat, program_of
-from bridge.torch.solver import Settings, Solver
+from bridge.torch.settings import Settings
+from bridge.torch.solver import Solver
 
 
 def odeint(
@@ -172,8 +173,8 @@ class _Solve(torch.autograd.Function):
         saved = ctx.solver.solve(call.forward)
         # The solver holds copies, so the tensors may change before the backward pass.
         ctx.call, ctx.like = call, (y0, t, *inputs)
-        ctx.saved = saved.copy() if t.requires_grad else None
-        return _like(saved.swapaxes(0, 1).reshape(len(t), *y0.shape), y0)
+        ctx.saved = saved.swapaxes(0, 1).copy() if t.requires_grad else None
+        return _like(saved.reshape(len(t), *y0.shape), y0)
 
     @staticmethod
     @once_differentiable

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,7 +28,7 @@ MOST_CACHED = 64
 MOST_ROWS_TRACED, ROWS_SAMPLED = 64, 7
 
 
-@dataclass
+@dataclass(eq=False)
 class Program:
     """`model` advances one of `rows` equal parts of y. Its p is the outside tensors, joined."""
 
@@ -42,7 +41,6 @@ class Program:
 
 _programs: dict[Any, Program] = {}
 _outlined: dict[Any, tuple[Program, list[int]]] = {}
-_LOCK = threading.Lock()
 
 
 def flat(tensors: Sequence[torch.Tensor]) -> Array:
@@ -68,9 +66,9 @@ def program_of(
             recording = record(func, t, y)
             key, inputs = (y.shape, y.dtype, recording.paths), recording.inputs
             program = _programs.get(key) or _built(func, recording, span, y)
-            _remember(_programs, key, program)
+            remember(_programs, key, program)
             if outline.key and (order := outline.order(recording)) is not None:
-                _remember(_outlined, outline.key, (program, order))
+                remember(_outlined, outline.key, (program, order))
     wanted = (y0.requires_grad, *(x.requires_grad for x in inputs))
     if differentiated and any(wanted) and wanted not in program.checked:
         _check_gradient(func, program, span, y0)
@@ -78,11 +76,10 @@ def program_of(
     return program, inputs
 
 
-def _remember(cache: dict[Any, Any], key: Any, value: Any) -> None:
-    with _LOCK:
-        cache[key] = value
-        if len(cache) > MOST_CACHED:
-            del cache[next(iter(cache))]
+def remember(cache: dict[Any, Any], key: Any, value: Any, most: int = MOST_CACHED) -> None:
+    cache[key] = value
+    for old in list(cache)[:-most]:
+        cache.pop(old, None)  # as another thread may have done
 
 
 def _built(

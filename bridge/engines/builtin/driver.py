@@ -186,7 +186,7 @@ class _Driver:
 
     def load(self) -> None:
         lane = self.lane
-        lane.load()
+        lane.load(lane.size, lane.p.size)
         lane.code.set(select(finite(lane.u), constant(0, I32), ReturnCode.Unstable))
         for counter in (lane.evaluations, self.attempts, self.accepted):
             counter.set(0)

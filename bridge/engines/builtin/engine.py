@@ -18,7 +18,18 @@ from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
-from bridge.engines.interface import CODE, LENGTH, Array, Batch, OutOfRoom, Ragged, Request, Result
+from bridge.engines.interface import (
+    CODE,
+    LENGTH,
+    Array,
+    Batch,
+    Options,
+    OutOfRoom,
+    Ragged,
+    Request,
+    Result,
+)
+from bridge.graph.model import Model
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
 
 # Below this many trajectories, most of a GPU would idle.
@@ -121,43 +132,30 @@ class BuiltinRunner:
         assert out.ragged is not None
         return Pieces(out.ragged.times, out.ragged.rows, self.request.model.states)
 
-    @property
-    def can_repeat(self) -> bool:
-        return self.device == "cpu" and not (self.request.noise or self.request.keep)
+    def bound(self, batch: Batch, out: Result) -> Callable[[], bool]:
+        """`run` on these very arrays, to be called many times, by one thread at a time.
 
-    def repeater(self, like: Batch, saves: int) -> Callable[[Batch], Result | None]:
-        """`run` for batches of one that differ from `like` only in u0, p and abstol.
-
-        Its buffers stay in place, so it is for one thread at a time. It gives None for anything but
-        a short solve that succeeds.
+        It is False unless all trajectories succeed with the first method. Ragged saving takes a
+        batch of one, and few rows.
         """
-        own = replace(like, u0=like.u0.copy(), p=like.p.copy(), abstol=like.abstol.copy())
-        spec, out, width = self._spec(own), Result.empty(self.request, 1, saves), self.request.width
-        ragged, most = self.request.options.saving.ragged, FIRST_TRY // (8 * width)
+        spec, width, counts = self._spec(batch), self.request.width, out.counts.data
+        most = FIRST_TRY // (8 * width) if self.request.options.saving.ragged else 0
         times, rows = np.empty(most, spec.real), np.empty((most, width), spec.real)
         starts = np.array([0, most])
         steps = {"room": INT32_MAX, "starts": starts, "times": times, "rows": rows}
-        launch = self.target.bound(self._program(spec), self._arguments(spec, own, out) | steps)  # type: ignore[attr-defined]
+        arguments = self._arguments(spec, batch, out) | steps
+        launch = self.target.bound(self._program(spec), len(batch), arguments)
+        codes = out.counts[:, CODE].data
+        successes = np.full(len(batch), ReturnCode.Success, np.int32).data
 
-        def run(batch: Batch) -> Result | None:
-            own.u0[:], own.p[:], own.abstol[:] = batch.u0, batch.p, batch.abstol
-            if launch():
-                return None
-            counts = out.counts[0].tolist()
-            length = counts[LENGTH]
-            if counts[CODE] != ReturnCode.Success or (ragged and length > most):
-                return None
-            found = (
-                Ragged(times[:length].copy(), rows[:length].copy(), starts[:1]) if ragged else None
-            )
-            return Result(
-                out.final.copy(),
-                out.t_final.copy(),
-                out.counts.copy(),
-                out.saved.copy(),
-                out.kept,
-                found,
-            )
+        def run() -> bool:
+            if launch() or codes != successes:
+                return False
+            if not most:
+                return True
+            length = counts[0, LENGTH]
+            out.ragged = Ragged(times[:length].copy(), rows[:length].copy(), starts[:1])
+            return length <= most
 
         return run
 
@@ -226,36 +224,43 @@ class BuiltinRunner:
         return self.target.launch(self._program(spec), len(batch), arguments)
 
     def _arguments(self, spec: Spec, batch: Batch, out: Result) -> dict[str, Any]:
-        options, keep, real = self.request.options, self.request.keep, spec.real
-        limits = np.finfo(real)
-        with np.errstate(over="ignore"):
-            data = spec.model.data.astype(real)
-        return {
-            "data": data,
-            "u0": batch.u0,
-            "ps": batch.p,
-            "tspan": batch.tspan,
-            "abstol": batch.abstol,
+        options, keep = self.request.options, self.request.keep
+        tolerance = options.reltol.min() if keep and options.adaptive else 1e-7
+        return stepping_arguments(spec.model, options, batch) | {
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],
-            "stops": batch.stops,
-            "stops_size": batch.stops.shape[1],
-            "labels": batch.labels,
             "numbers": batch.numbers,
             "seed": options.seed,
-            "reltol": options.reltol,
-            "dt": options.dt,
-            "dtmin": max(options.dtmin, float(limits.tiny)),
-            "dtmax": min(options.dtmax, float(limits.max)),
-            "maxiters": min(options.maxiters, INT32_MAX),
             "final": out.final,
             "t_final": out.t_final,
             "counts": out.counts,
-            "room": 0,
             "kept": out.kept,
             "window_opens": keep.window[0] if keep else 0,
             "window_closes": keep.window[1] if keep else 0,
-            "kept_tolerance": max(options.reltol.min() if options.adaptive else 1e-7, limits.eps),
+            "kept_tolerance": max(tolerance, np.finfo(spec.real).eps),
             "saved": out.saved,
             "capacity": out.saved.shape[1],
         }
+
+
+def stepping_arguments(model: Model, options: Options, batch: Batch) -> dict[str, Any]:
+    """For a kernel's Queue, Lane, Stops and Control."""
+    limits = np.finfo(batch.u0.dtype)
+    with np.errstate(over="ignore"):
+        data = model.data.astype(batch.u0.dtype)
+    return {
+        "room": 0,
+        "data": data,
+        "u0": batch.u0,
+        "ps": batch.p,
+        "tspan": batch.tspan,
+        "stops": batch.stops,
+        "stops_size": batch.stops.shape[1],
+        "labels": batch.labels,
+        "abstol": batch.abstol,
+        "reltol": options.reltol,
+        "dt": options.dt,
+        "dtmin": max(options.dtmin, float(limits.tiny)),
+        "dtmax": min(options.dtmax, float(limits.max)),
+        "maxiters": min(options.maxiters, INT32_MAX),
+    }

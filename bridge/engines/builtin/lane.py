@@ -42,12 +42,12 @@ class Lane:
         self._steady: list[tuple[GraphFunction, Local]] = []
         self.f = self.function("f", model.outputs["rhs"])
 
-    def load(self) -> None:
-        """Take the state, the parameters and the span of trajectory `index`."""
+    def load(self, states: int, parameters: int) -> None:
+        """Take the span of trajectory `index`, and this much of its state and its parameters."""
         u0, p, tspan = self._given
-        self.u.set(u0.read(self.size, self.index))
-        if self.p.size:
-            self.p.set(p.read(self.p.size, self.index))
+        self.u.set(u0.read(states, self.index), 0, states)
+        if parameters:
+            self.p.set(p.read(parameters, self.index), 0, parameters)
         span = tspan.read(2, self.index)
         self.t.set(span[0])
         self.end.set(span[1])

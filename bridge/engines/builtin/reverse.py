@@ -17,6 +17,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 from bridge.codes import ReturnCode
@@ -41,6 +42,8 @@ from bridge.engines.builtin.language import (
     each_lane,
     kernel,
     loop,
+    maximum,
+    minimum,
     polynomial,
     repeat,
     select,
@@ -51,15 +54,19 @@ from bridge.engines.builtin.methods.base import sums_to
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.stops import Stops
+from bridge.engines.interface import SMALLEST_SCALE
 from bridge.graph.model import Model
 
 CHECKPOINTS = 32  # one for each bit of a block's number; the last is the start
 HEAD = 3  # a taped step begins with its start, its end and `hold`; then come its stages' states
+# The probe's part from p starts at 0, and its part from u0 must not drown that.
+START_SHARE = 1 / 16
 
 
 @dataclass(frozen=True)
 class ReverseSpec:
-    """The model's state is the `states` that matter and then any probe.
+    """The model's state is the `states` that matter and then any probe. Its parameters end in
+    the probe's direction, for the slots `probed`.
 
     Its output `pullback` has the gradient of sum(weight * rhs) by those states, and then by the
     parameters of interest.
@@ -69,6 +76,7 @@ class ReverseSpec:
     model_key: str
     real: Type
     states: int
+    probed: range
     method: str
     adaptive: bool
     scheduled: bool
@@ -101,7 +109,7 @@ class _Forward:
         self.stops = Stops(lane, spec.scheduled)
         self.rows = stage_rows(spec.method, spec.dense)
         self.stride = HEAD + len(self.rows) * spec.states
-        self.tape = Local("tape", real, spec.block * self.stride)
+        self.tape = Local("tape", real, spec.block * self.stride, loose=True)
         self.taped = Var("taped", I32, 0, uniform=True)
         self.attempts = Var("attempts", I32, 0)
         # All that the next step depends on, so that a block repeats to the bit.
@@ -153,21 +161,26 @@ class _Forward:
                     self.control.begin()
                 self.control.restart()
             at = self.taped * self.stride
-            self.tape[at] = self.tape[at + 1] = lane.t
-            self.tape[at + 2] = lane.hold
+            self.tape[at], self.tape[at + 2] = lane.t, lane.hold
             with when(self.running(), skip=False):
                 self.step(at)
+            self.tape[at + 1] = lane.t
             self.taped.set(self.taped + 1)
             going.set(queue.may_go_on(constant(1, I32)))
 
     def step(self, at: Value) -> None:
         lane, f = self.lane, self.lane.f
-        states: list[Vector] = [lane.u]
+        places = iter(range(HEAD, self.stride, self.spec.states))
+
+        def note(u: Vector) -> None:
+            for place in islice(places, 1):
+                _put(self.tape, at + place, u, self.spec.states)
 
         def noting(u: Vector, t: Scalar) -> Local:
-            states.append(u)
+            note(u)
             return f(u, t)
 
+        note(lane.u)
         t_new = self.control.propose()
         h = t_new - lane.t
         lane.f = noting  # type: ignore[assignment]
@@ -175,12 +188,9 @@ class _Forward:
         if self.spec.dense and self.method.tableau.extra:
             trial.interpolant()
         lane.f = f
-        for stage, state in enumerate(states[: len(self.rows)]):
-            _put(self.tape, at + (HEAD + stage * self.spec.states), state, self.spec.states)
         accepted = self.control.judge(trial, h, t_new)
         self.attempts.increase()
         with when(accepted, skip=False):
-            self.tape[at + 1] = t_new
             trial.commit()
             lane.u.set(trial.u)
             lane.t.set(t_new)
@@ -221,18 +231,34 @@ class _Reverse:
 
     def load(self) -> None:
         lane = self.lane
-        lane.load()
+        lane.load(self.spec.states, lane.p.size - len(self.spec.probed))
         lane.stop.set(lane.t)
         lane.code.set(select(lane.end.eq(lane.t), constant(ReturnCode.Success, I32), 0))
         self.forward.attempts.set(0)
         self.forward.stops.load()
         self.forward.control.load()
+        if isinstance(self.forward.control, Adaptive):
+            self.aim_probe(self.forward.control)
         self.adjoint.set(0)
         self.total.set(0)
         self.cursor.set(self.saves)
         self.seek()
         with loop(lambda: self.next.eq(lane.end)):
             self.take_save()
+
+    def aim_probe(self, control: Adaptive) -> None:
+        """Each input moves by about its own size, and by enough for the tolerances to notice."""
+        lane, n, probed = self.lane, self.spec.states, self.spec.probed
+        mixture = Buffer("mixture", lane.real, 1)
+        largest = abs(lane.u.part(0, n)).reduce(maximum, constant(0, lane.real))
+        for k in each(n):
+            size = select(lane.u[k].ne(0), abs(lane.u[k]), select(largest > 0, largest, 1))
+            noticed = minimum(control.abstol[k] / maximum(control.reltol[k], 1e-12), 1)
+            lane.u[k + n] = START_SHARE * mixture[k] * maximum(size, noticed)
+        for k in each(len(probed)):
+            p = lane.p[k + probed.start]
+            size = select(p.ne(0), maximum(abs(p), SMALLEST_SCALE), 1)
+            lane.p[k + (lane.p.size - len(probed))] = mixture[k + n] * size
 
     def differentiate(self, going: Var) -> Var:
         """Returns the code that each solve ended with."""
@@ -279,14 +305,15 @@ class _Reverse:
             weights = [Local("weight", lane.real, n) for _ in rows]
             for weight, b in zip(weights, [*tableau.a[-1], *[0] * len(rows)], strict=False):
                 weight.set(self.adjoint * float(b) if b else 0)
+            gained = Local("gained", lane.real, self.total.size)
+            gained.set(0)
 
             def pull(stage: int) -> None:
                 row = rows[stage]
                 state = Local.of("y", lane.real, _part(tape, at + (HEAD + stage * n), n))
                 t = method.time(1 if sums_to(row, 1) else math.fsum(row), h, t_new)
                 found = self.pullback(state, t, weight=Local.of("w", lane.real, weights[stage] * h))
-                self.total.set(self.total + found)
-                self.adjoint.set(self.adjoint + found.part(0, n))
+                gained.set(gained + found)
                 for weight, a in zip(weights, row, strict=False):
                     if a:
                         weight.set(combine([a], [found.part(0, n)], weight))
@@ -304,6 +331,8 @@ class _Reverse:
                 ]
                 if any(row[stage] for row in later):  # some serve only the error estimate
                     pull(stage)
+            self.total.set(self.total + gained)
+            self.adjoint.set(self.adjoint + gained.part(0, n))
 
     def weigh_saves(self, h: Value, weights: list[Local]) -> None:
         """Add what the saves within this step ask of its start and of its stages."""

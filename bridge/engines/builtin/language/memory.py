@@ -121,11 +121,16 @@ def _load(memory: Local | Buffer, index: tuple[Value, ...]) -> Value:
 
 
 class Local(Vector):
-    """An array that each lane has to itself, or with `uniform` one that a thread's lanes share."""
+    """An array that each lane has to itself, or with `uniform` one that a thread's lanes share.
 
-    def __init__(self, name: str, type: Type, size: int, *, uniform: bool = False) -> None:
+    A store to a `loose` one may also write the lanes that are switched off.
+    """
+
+    def __init__(
+        self, name: str, type: Type, size: int, *, uniform: bool = False, loose: bool = False
+    ) -> None:
         here = builder()
-        self.name, self.type, self.size = here.name(name), type, size
+        self.name, self.type, self.size, self.loose = here.name(name), type, size, loose
         self.uniform = uniform or here.lanes is not None
         self.depth = here.depth
         here.function.locals.append(self)
@@ -139,7 +144,7 @@ class Local(Vector):
     @property
     def masked(self) -> bool:
         """Whether lanes that are switched off here may still need what it holds."""
-        return not self.uniform and builder().depth > self.depth
+        return not (self.uniform or self.loose) and builder().depth > self.depth
 
     def __getitem__(self, index: Index) -> Value:
         return _load(self, (_as_index(index),))

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 
 from bridge.engines.builtin.language import Function, Type
 
+Launch = Callable[[], int]
+
 
 @dataclass(frozen=True)
 class Program:
@@ -35,4 +37,10 @@ class Target(Protocol):
         """Run `count` trajectories, with NumPy arrays and numbers by the kernel's names for them.
 
         The target supplies the arguments of `queue.Queue` but `room`. Returns the CANCEL entry.
+        """
+
+    def bound(self, program: Program, count: int, arguments: Mapping[str, Any]) -> Launch:
+        """`launch`, to be called many times as the contents of the arrays change.
+
+        Their rows must be contiguous. After a call that raised, threads may still write to them.
         """

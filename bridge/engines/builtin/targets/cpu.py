@@ -16,7 +16,7 @@ from bridge import progress
 from bridge.engines.builtin import queue
 from bridge.engines.builtin.language import F32, F64, I32, I64, Buffer, Type
 from bridge.engines.builtin.targets import llvm_compile
-from bridge.engines.builtin.targets.base import Program
+from bridge.engines.builtin.targets.base import Launch, Program
 from bridge.engines.builtin.targets.llvm_source import ALIGNMENT, Module
 
 # Python takes Ctrl-C only between its own instructions, so a kernel runs on other threads while
@@ -40,22 +40,22 @@ class CPUTarget:
         return Module(program.write(), program.real, _width(program, count)).text
 
     def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
-        kernel = _compiled(program, _width(program, count))
-        vectors = -(-count // kernel.width)
-        if 8 * vectors < PATIENCE // program.cost:
-            outcome = kernel.here(arguments, count, PATIENCE // program.cost)()
-            if outcome != queue.OUT_OF_PATIENCE:
-                return outcome
-        workers = (
-            1 if 1 in (vectors, self.threads) else min(vectors, self.threads or vectors, cores())
-        )
-        # Small enough to keep the threads level, large enough to keep them off each other's pages.
-        grain = kernel.width * max(1, min(64, vectors // (16 * workers)))
-        return kernel.on_threads(arguments, count, workers, grain)
+        return self.bound(program, count, arguments)()
 
-    def bound(self, program: Program, arguments: Mapping[str, Any]) -> Callable[[], int]:
-        """A short launch of one trajectory on these very arrays, to be called many times."""
-        return _compiled(program, 1).here(arguments, 1, PATIENCE // program.cost)
+    def bound(self, program: Program, count: int, arguments: Mapping[str, Any]) -> Launch:
+        kernel, patience = _compiled(program, _width(program, count)), PATIENCE // program.cost
+        vectors = -(-count // kernel.width)
+
+        def on_threads() -> int:
+            workers = min(vectors, self.threads or vectors)
+            workers = min(workers, cores()) if workers > 1 else 1
+            # Small enough to keep the threads level, large enough to keep them off each other's
+            # pages.
+            grain = kernel.width * max(1, min(64, vectors // (16 * workers)))
+            return kernel.on_threads(arguments, count, workers, grain)
+
+        short = 8 * vectors < patience
+        return kernel.here(arguments, count, patience, on_threads) if short else on_threads
 
 
 def cores() -> int:
@@ -114,16 +114,18 @@ class _Kernel:
         call.memory = work, arrays  # a thread may outlast a caller that is interrupted
         return call
 
-    def here(self, given: Mapping[str, Any], count: int, patience: int) -> Callable[[], int]:
+    def here(self, given: Mapping[str, Any], count: int, patience: int, longer: Launch) -> Launch:
         shared = np.zeros(3, np.int32)
         sharing = {"count": count, "workers": 1, "grain": count, "patience": patience}
         arguments = {**given, **sharing, "shared": shared}
         work = self.worker(self.packed(arguments), 0, arguments)
+        entries, zeros = shared.data, shared.copy().data
 
         def launch() -> int:
-            shared.fill(0)
+            entries[:] = zeros
             work()
-            return shared.item(queue.CANCEL)
+            outcome = entries[queue.CANCEL]
+            return longer() if outcome == queue.OUT_OF_PATIENCE else outcome
 
         return launch
 

@@ -6,7 +6,7 @@ import importlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from bridge import progress
 from bridge.engines.builtin import queue
 from bridge.engines.builtin.language import Buffer, Type
 from bridge.engines.builtin.targets import cuda_source
-from bridge.engines.builtin.targets.base import Program
+from bridge.engines.builtin.targets.base import Launch, Program
 
 # A thread has 512 KiB of local memory, and the driver sets that aside for every resident thread.
 MOST_LIVE_BYTES = 128 * 2**10
@@ -55,6 +55,9 @@ class CUDATarget:
 
     def source(self, program: Program, count: int) -> str:
         return cuda_source.render(program.write())
+
+    def bound(self, program: Program, count: int, arguments: Mapping[str, Any]) -> Launch:
+        return partial(self.launch, program, count, arguments)
 
     def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
         cp = cupy()
