@@ -11,6 +11,7 @@ from reference import lorenz_problem, lorenz_sweep, robertson
 
 from bridge import cuda, de
 from bridge.engines.builtin import language as kl
+from bridge.engines.builtin import linear
 from bridge.engines.builtin.lowering import GraphFunction
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.randomness import philox
@@ -43,7 +44,7 @@ def mapped(device, key, body, rows, width):
     real = rows.dtype if rows.dtype.kind == "f" else kl.F32
     target = cpu.CPUTarget() if device == cuda.CPU() else CUDATarget()
     target.launch(
-        Program((key, rows.dtype), write, real, 1, 1),
+        Program((key, rows.dtype), write, real, True, 1),
         len(rows),
         {"rows": rows, "out": out, "room": 0},
     )
@@ -128,6 +129,28 @@ def test_philox_gives_the_published_answers(device):
         )
 
     assert_array_equal(mapped(device, "philox", body, words[:, :6].copy(), 4), words[:, 6:])
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 4, 5])
+def test_linear_solvers_are_as_accurate_as_the_matrix_allows(device, n):
+    generator = np.random.default_rng(n)
+    a, x = generator.normal(size=(900, n, n)), generator.normal(size=(900, n, 1))
+    a[::3] += 20 * np.eye(n)  # these need no pivoting, and their neighbours do
+    a[1::3, 0, 0] = 0 if n > 1 else 1
+    left, _, right = np.linalg.svd(a[2::3])
+    a[2::3] = left * np.geomspace(1, 1e-10, n) @ right
+
+    def body(row):
+        matrix, side = row.part(0, n * n), row.part(n * n, n)
+        once = linear.solve(row.type, matrix, side, n, 1)
+        solve = linear.solver(kl.Local.of("a", row.type, matrix), n)
+        often = solve(kl.Local.of("b", row.type, side))
+        return kl.vector_of(*(vector[k] for vector in (once, often) for k in range(n)))
+
+    rows = np.hstack([a.reshape(900, -1), (a @ x)[..., 0]])
+    found = mapped(device, ("solve", n), body, rows, 2 * n).reshape(900, 2, n)
+    errors = np.linalg.norm(found - x.mT, axis=2) / np.linalg.norm(x, axis=1)
+    assert (errors.T <= 20 * np.finfo(float).eps * np.linalg.cond(a)).all()
 
 
 def sweep(jit):

@@ -21,7 +21,7 @@ class Tally:
     @classmethod
     def of(cls, codes: Array, numbers: Sequence[int] | Array) -> Tally:
         tally = cls()
-        others = np.flatnonzero(codes != ReturnCode.Success)
+        others = np.flatnonzero(codes != ReturnCode.Success.value)
         tally.counts += np.bincount(codes[others], minlength=len(ReturnCode))
         tally.counts[ReturnCode.Success] = len(codes) - len(others)
         failed = others[codes[others] != ReturnCode.Terminated]

@@ -153,6 +153,7 @@ class Reverse:
                 block=self._block(method, tape),
             )
             # Only the step at hand counts towards the choice of vector width, and not the tape.
-            live, write = 12 * model.states + 3 * model.parameters, partial(write_reverse, spec)
-            self.programs[key] = Program(spec, write, spec.real, live, model.cost + 50)
+            live = (2 * METHODS[method].evaluations + 4) * model.states + 2 * model.parameters
+            write, doubled = partial(write_reverse, spec), 2 * live <= builtin.MOST_DOUBLED
+            self.programs[key] = Program(spec, write, spec.real, doubled, model.cost + 50)
         return self.programs[key]

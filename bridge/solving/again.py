@@ -113,11 +113,9 @@ def remember(key: Key, plan: Plan, run: Run) -> None:
     alike = not (run.variants or request.noise) and (len(run.batch) == 1 or not run.saving.ragged)
     if not (as_jitted and alike and isinstance(run.runner, BuiltinRunner)):
         return
-    frame, work = (
-        Frame(run),
-        request.model.cost * run.result.counts[:, EVALUATIONS].sum(dtype=float),
-    )
-    if run.runner.device == "cpu" and frame.size <= MOST_BYTES and work <= MOST_WORK:
+    frame, evaluations = Frame(run), run.result.counts[:, EVALUATIONS]
+    small = run.runner.device == "cpu" and frame.size <= MOST_BYTES
+    if small and request.model.cost * evaluations.sum(dtype=float) <= MOST_WORK:
         known = _kept.setdefault(definition, {})
         if len(known) >= MOST_KEPT:
             known.clear()

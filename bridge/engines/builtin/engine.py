@@ -38,6 +38,9 @@ FEWEST_FOR_A_GPU = 8192
 FIRST_TRY = 2**18
 STIFF_DEFAULT = "Rodas5P"
 MOST_STIFF_STATES = 2000  # the matrix is stored whole
+# Two vectors at a time hide the latency of each, until an unrolled step outgrows the processor's
+# cache of instructions. A stiff step is mostly loops. Both limits are in reals, as `_live` counts.
+MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
 INT32_MAX = 2**31 - 1
 
 
@@ -199,9 +202,11 @@ class BuiltinRunner:
         )
 
     def _program(self, spec: Spec) -> Program:
-        cost = METHODS[spec.method].evaluations * (spec.model.cost + 8 * spec.model.states) + 50
-        live = _live(self.request, spec.method)
-        return Program(spec, partial(write_kernel, spec), spec.real, live, cost)
+        method, model = METHODS[spec.method], spec.model
+        cost = method.evaluations * (model.cost + 8 * model.states) + 50
+        most = MOST_DOUBLED_STIFF if method.implicit else MOST_DOUBLED
+        doubled = _live(self.request, spec.method) <= most
+        return Program(spec, partial(write_kernel, spec), spec.real, doubled, cost)
 
     def _ragged(self, spec: Spec, batch: Batch, out: Result, width: int, budget: int) -> Ragged:
         count, most = len(batch), budget // ((width + 1) * spec.real.itemsize)

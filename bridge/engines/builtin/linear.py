@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -22,11 +24,11 @@ from bridge.engines.builtin.language import (
     muladd,
     repeat,
     select,
-    vector_of,
     when,
 )
 
 LARGEST_UNROLLED_LU = 4
+LARGEST_MULTIPLIER = 4
 SUMS_AT_ONCE = 4  # independent sums hide the latency of each multiply-add
 
 
@@ -72,10 +74,24 @@ def solver(matrix: Local, n: int) -> Callable[[Local], Local]:
     """For several systems with one matrix, which it may overwrite, as it does each right side."""
     if n > LARGEST_UNROLLED_LU:
         return LU(matrix, n).solve
-    # Each row of the inverse comes from a solve of its own. Products with it are then as accurate
-    # as solves (A. Druinsky and S. Toledo, "How accurate is inv(A)*b?", 2012), and far quicker.
-    transposed = SmallLU([[matrix[j * n + i] for j in range(n)] for i in range(n)])
-    columns = [vector_of(*column) for column in zip(*transposed.inverse_columns(), strict=True)]
+    inverse = Local("inverse", matrix.type, n * n)
+
+    def invert(pivoting: bool) -> SmallLU:
+        # Each row comes from a solve of its own. Products with the inverse are then as accurate as
+        # solves (A. Druinsky and S. Toledo, "How accurate is inv(A)*b?", 2012), and far quicker.
+        transposed = SmallLU([[matrix[j * n + i] for j in range(n)] for i in range(n)], pivoting)
+        for i, row in enumerate(transposed.inverse_columns()):
+            for j, value in enumerate(row):
+                inverse[j * n + i] = value
+        return transposed
+
+    # Where mass is conserved, as in kinetics, the diagonal rules its column and needs no pivoting.
+    a = invert(pivoting=n < 3).a
+    if n >= 3:
+        sound = [abs(a[k][j] * a[k][k]) <= LARGEST_MULTIPLIER for j in range(n) for k in range(j)]
+        with when(~reduce(operator.and_, sound), rare=True):
+            invert(pivoting=True)
+    columns = [inverse.part(j * n, n) for j in range(n)]
 
     def solve(x: Local) -> Local:
         x.set(combine([x[j] for j in range(n)], columns))
@@ -97,13 +113,13 @@ def solve(real: Type, a: Vector, b: Vector, n: int, columns: int) -> Local:
 
 
 class SmallLU:
-    """Partial pivoting with no branch and no memory. It overwrites the rows `a`."""
+    """With no branch and no memory. The rows `a` become the factors, with the diagonal inverted."""
 
-    def __init__(self, a: list[list[Value]]) -> None:
+    def __init__(self, a: list[list[Value]], pivoting: bool = True) -> None:
         self.a, self.n = a, len(a)
         self.exchanges: list[tuple[int, int, Value]] = []
         for k in range(self.n):
-            for i in range(k + 1, self.n):
+            for i in range(k + 1, self.n) if pivoting else ():
                 self.exchanges.append((k, i, abs(a[i][k]) > abs(a[k][k])))
                 _exchange(a, *self.exchanges[-1])
             a[k][k] = 1 / a[k][k]

@@ -40,7 +40,7 @@ def block_moments(target: Target, saved: Array, counts: Array, block: int) -> Ar
     blocks = -(-trajectories // block)
     moments = np.empty((blocks * times * width, 5))
     program = Program(
-        ("moments", saved.dtype), partial(_write, saved.dtype), F64, 16, 12 * block, scalar=True
+        ("moments", saved.dtype), partial(_write, saved.dtype), F64, False, 12 * block, scalar=True
     )
     arguments = {"saved": saved, "counts": counts, "moments": moments, "room": 0}
     sizes = {"trajectories": trajectories, "times": times, "width": width, "block": block}

@@ -308,15 +308,20 @@ class _Reverse:
             gained = Local("gained", lane.real, self.total.size)
             gained.set(0)
 
+            pulled: dict[int, Local] = {}  # the gradient by each stage's state
+
+            def weight_of(stage: int) -> Vector:
+                row = [rows[later][stage] for later in pulled]
+                return combine(row, list(pulled.values()), weights[stage])
+
             def pull(stage: int) -> None:
-                row = rows[stage]
                 state = Local.of("y", lane.real, _part(tape, at + (HEAD + stage * n), n))
-                t = method.time(1 if sums_to(row, 1) else math.fsum(row), h, t_new)
-                found = self.pullback(state, t, weight=Local.of("w", lane.real, weights[stage] * h))
+                t = method.time(1 if sums_to(rows[stage], 1) else math.fsum(rows[stage]), h, t_new)
+                found = self.pullback(
+                    state, t, weight=Local.of("w", lane.real, weight_of(stage) * h)
+                )
                 gained.set(gained + found)
-                for weight, a in zip(weights, row, strict=False):
-                    if a:
-                        weight.set(combine([a], [found.part(0, n)], weight))
+                pulled[stage] = Local.of("pulled", lane.real, found.part(0, n))
 
             if self.spec.dense:
                 with when(lane.before(lane.t, self.next)):
@@ -324,13 +329,13 @@ class _Reverse:
                     # Only the interpolant uses the stage at the end of the step, and any beyond it.
                     for stage in reversed(range(len(tableau.a), len(rows))):
                         pull(stage)
+                    for stage in range(len(tableau.a)):
+                        weights[stage].set(weight_of(stage))
+                pulled.clear()
+            later = [*tableau.extra, *tableau.dense] if self.spec.dense else []
             for stage in reversed(range(len(tableau.a))):
-                later = [
-                    *tableau.a[stage:],
-                    *([*tableau.extra, *tableau.dense] if self.spec.dense else ()),
-                ]
-                if any(row[stage] for row in later):  # some serve only the error estimate
-                    pull(stage)
+                if any(row[stage] for row in [*tableau.a[stage:], *later]):
+                    pull(stage)  # the others serve only the error estimate
             self.total.set(self.total + gained)
             self.adjoint.set(self.adjoint + gained.part(0, n))
 

@@ -89,7 +89,7 @@ class Rosenbrock(Method):
             # the embedded estimate says nothing of the values between. W turns the interpolant's
             # defect into an estimate of those.
             wanted = lane.f(combine(place, k, lane.u), muladd(self.probe, h, lane.t))
-            defect = combine([-1 / h], [self.times_mass(combine(pace, k))], wanted)
+            defect = combine([1 / h], [self.times_mass(combine(-pace, k))], wanted)
             lane.evaluations.increase()
             # The next step needs a finite slope.
             return elementwise(muladd, slope, 0, largest([error, solve(defect)]))

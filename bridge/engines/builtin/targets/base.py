@@ -18,7 +18,7 @@ class Program:
     key: Hashable
     write: Callable[[], Function] = field(compare=False)
     real: Type
-    live: int  # how many reals each trajectory works on, roughly
+    doubled: bool  # whether the CPU gains by taking two vectors at a time
     cost: int  # of one step, in instructions, roughly
     scalar: bool = False  # whether it has no use for SIMD lanes
 

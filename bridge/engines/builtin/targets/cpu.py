@@ -23,8 +23,6 @@ from bridge.engines.builtin.targets.llvm_source import ALIGNMENT, Module
 # the caller waits. That costs more than a small solve, which gets this many instructions (a
 # fraction of a millisecond) on the caller's thread first.
 PATIENCE = 1_000_000
-# Two vectors at a time hide the latency of each; a large state has enough to do without.
-MOST_INTERLEAVED = 100
 _WORDS = {F32: "f4x", F64: "d", I32: "i4x", I64: "q"}
 
 
@@ -70,7 +68,7 @@ def _width(program: Program, count: int) -> int:
     if count == 1 or program.scalar:
         return 1
     native = llvm_compile.host().vector_bytes // program.real.itemsize
-    return native * 2 if program.live <= MOST_INTERLEAVED else native
+    return native * 2 if program.doubled else native
 
 
 @cache

@@ -58,14 +58,18 @@ class Machine:
 
     def compile(self, text: str) -> bytes:
         module, target = self.optimised(text)
-        # The text's own order spills less than the scheduler's. The option is the whole process's,
-        # and Numba shares it.
         with _emitting:
-            llvm.set_option("bridge", "-enable-misched=false")
+            _reorder(False)
             try:
                 return bytes(target.emit_object(module))
             finally:
-                llvm.set_option("bridge", "-enable-misched=true")
+                _reorder(True)
+
+
+def _reorder(wanted: bool) -> None:
+    """The text's own order spills less than LLVM's. These options are Numba's too."""
+    llvm.set_option("bridge", f"-enable-misched={int(wanted)}")
+    llvm.set_option("bridge", f"-disable-machine-sink={int(not wanted)}")
 
 
 @cache
