@@ -19,10 +19,11 @@ from typing import Any
 
 import numpy as np
 from measure import best_time, error_of, paired, reference
-from solvers import make_bridge, make_diffrax
+from solvers import NO_ROWS, compiled, make_bridge, make_diffrax, make_yardstick
 from workloads import LORENZ, WORKLOADS, lorenz
 
 from bridge import cuda, de
+from bridge.engines.builtin.methods.vern7 import Vern7
 from bridge.ensemble.sources import source_of
 from bridge.solving.typed import typed
 
@@ -53,29 +54,13 @@ def loosest(run: Any, exact: Any, error: float) -> float:
     return next(x for x in tolerances if error_of(LORENZ, run(x), exact) <= error)
 
 
-def compiled_yardstick(lanes: int) -> Any:
-    source = Path(__file__).with_name("yardstick.c").read_text().replace("W 16", f"W {lanes}")
-    with tempfile.TemporaryDirectory() as folder:
-        command = ["gcc", "-O3", "-march=native", "-shared", "-fPIC", "-Wno-psabi", "-x", "c", "-"]
-        subprocess.run([*command, "-o", f"{folder}/y.so"], input=source, text=True, check=True)
-        solve = ctypes.CDLL(f"{folder}/y.so").solve
-    solve.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_float]
-
-    def run(rho: Any, tolerance: float) -> Any:
-        out = np.empty((3, len(rho)), np.float32)
-        solve(rho.ctypes.data, out.ctypes.data, len(rho), tolerance)
-        return out.T[:, None]
-
-    return run
-
-
 def yardstick() -> None:
-    """As it is written, with 16 lanes, and with 8, which suits AVX2 better."""
+    """With the same method, and the two end points saved."""
     rows, sample = LORENZ.rows(LORENZ.count), LORENZ.sample(LORENZ.count)
-    rho, exact = rows[:, 1].copy(), reference(LORENZ, rows[sample])
+    exact = reference(LORENZ, rows[sample])
     ensemble = de.EnsembleProblem(de.jit32(PROBLEM), p=rows)
-    runs = {lanes: compiled_yardstick(lanes) for lanes in (16, 8)}
-    error = error_of(LORENZ, runs[16](rho, 1e-5)[sample], exact)
+    runs = {lanes: make_yardstick(LORENZ, rows, lanes) for lanes in (16, 8)}
+    error = error_of(LORENZ, runs[16](1e-5)[sample], exact)
 
     def adaptive(tolerance: float) -> Any:
         return de.solve(ensemble, de.Tsit5(), ON_CPU, reltol=tolerance, abstol=tolerance)
@@ -90,10 +75,50 @@ def yardstick() -> None:
     ):
         with one_core():
             time, *others = paired(
-                ours, *(partial(run, rho, tolerance) for run in runs.values()), rounds=rounds
+                ours, *(partial(run, tolerance) for run in runs.values()), rounds=rounds
             )
         for lanes, theirs in zip(runs, others, strict=True):
             show(f"{name}; yardstick with {lanes} lanes", ratio(time, theirs))
+
+
+MULTIPLY_ADDS = """
+typedef float vector __attribute__((vector_size(__BIGGEST_ALIGNMENT__)));
+int lanes = sizeof(vector) / sizeof(float);
+volatile vector kept;
+void spin(int rounds) {
+  vector a = kept, sums[12];
+  for (int k = 0; k < 12; k++) sums[k] = kept;
+  for (int i = 0; i < rounds; i++)
+    for (int k = 0; k < 12; k++) sums[k] = sums[k] * a + a;
+  for (int k = 0; k < 12; k++) kept = sums[k];
+}
+"""
+
+
+def bound() -> None:
+    """Where the time of the sweep goes at an error of 1e-3, and what its sums alone take."""
+    rows, tableau = LORENZ.rows(LORENZ.count), Vern7.tableau
+    sample = rows[LORENZ.sample(len(rows))]
+    tolerance = loosest(make_bridge(LORENZ, sample, "Vern7"), reference(LORENZ, sample), 1e-3)
+    ensemble = de.EnsembleProblem(de.jit32(PROBLEM), p=rows)
+    options = {"reltol": tolerance, "abstol": tolerance, **NO_ROWS}
+    solve = partial(de.solve, ensemble, de.Vern7(), ON_CPU, **options)
+    sol, probe, rounds = solve(), compiled(MULTIPLY_ADDS), 10**7
+    run, steps = sol._run, (sol.stats.naccept + sol.stats.nreject).mean()
+    # A product for each weight and for h in each state, and four in each call of f.
+    sums = sum(np.count_nonzero(row) + 1 for row in [*tableau.a, *tableau.errors])
+    products = 3 * sums + 4 * len(tableau.a)
+    with one_core():
+        whole, kernel, spinning = paired(
+            solve, lambda: run.runner.run(run.batch, run.result, 0), partial(probe.spin, rounds)
+        )
+    peak = 12 * rounds * ctypes.c_int.in_dll(probe, "lanes").value / spinning
+    for name, seconds in (
+        ("the whole call", whole / len(rows)),
+        ("its kernel, into memory that is in use", kernel / len(rows)),
+        (f"{steps:.1f} steps of {products} products, at the peak", steps * products / peak),
+    ):
+        show(name, f"{1e9 * seconds:.0f} ns a trajectory")
 
 
 def vmapped() -> None:
@@ -297,6 +322,7 @@ def dask() -> None:
 FIGURES = (
     across,
     yardstick,
+    bound,
     cores,
     shuffled,
     single,

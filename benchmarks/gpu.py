@@ -1,6 +1,6 @@
 """The GPU tests, the kernels' own times, and the peers that are installed: python benchmarks/gpu.py
 
-Run it from a checkout; bridge need not be installed.
+Run it from a checkout. It needs only CuPy, NumPy and pytest, and skips what takes more.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ FLOPS_PER_STEP = 3 * (2 * 21 - 6 + 2 * 6) + 6 * 8
 def kernel_times() -> None:
     import cupy
     from measure import best_time
-    from workloads import LORENZ, lorenz
+    from solvers import NO_ROWS, make_bridge
+    from workloads import LORENZ, WORKLOADS, lorenz
 
     from bridge import cuda, de
     from bridge.engines.builtin.targets import cuda as target
@@ -39,6 +41,7 @@ def kernel_times() -> None:
             end.synchronize()
             seconds.append(cupy.cuda.get_elapsed_time(start, end) / 1e3)
 
+        launch.kernel = kernel.kernel  # type: ignore[attr-defined]
         return launch, parameters
 
     target._compiled = timed  # type: ignore[assignment]
@@ -48,6 +51,7 @@ def kernel_times() -> None:
     for name, jit, count, options in (
         ("Float32, dt=0.001", de.jit32, 2**22, {"adaptive": False, "dt": 1e-3}),
         ("Float64, reltol=1e-6", de.jit, 2**19, {"reltol": 1e-6}),
+        ("Float64, reltol=1e-6, final alone", de.jit, 2**19, {"reltol": 1e-6, **NO_ROWS}),
         ("Float64, reltol=1e-6, on_device", de.jit, 2**19, {"reltol": 1e-6, "on_device": True}),
     ):
         ensemble = de.EnsembleProblem(jit(prob), p=LORENZ.rows(count))
@@ -60,6 +64,12 @@ def kernel_times() -> None:
             f"Lorenz, {count:,}, {name}: kernel {1e3 * min(seconds):.3f} ms{share}; "
             f"whole call {1e3 * whole:.2f} ms"
         )
+    for shuffled in (False, True):
+        workload = replace(WORKLOADS["van-der-pol"], shuffled=shuffled)
+        run = make_bridge(workload, workload.rows(2**20), "Tsit5", gpu=True)
+        seconds.clear()
+        best_time(lambda: run(1e-5))
+        print(f"Van der Pol, {shuffled=}: kernel {1e3 * min(seconds):.2f} ms")
 
 
 def main() -> int:
@@ -70,7 +80,8 @@ def main() -> int:
         print(f"This needs an NVIDIA GPU, but {reason}.", file=sys.stderr)
         return 1
     with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(PYTHONPATH=str(ROOT), BRIDGE_CACHE_DIR=cache)
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        os.environ.update(PYTHONPATH=paths, BRIDGE_CACHE_DIR=cache, BRIDGE_ENGINE="builtin")
         parallel = ["-n", "8"] * bool(importlib.util.find_spec("xdist"))
         tests = subprocess.run(
             [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *parallel], cwd=ROOT

@@ -14,7 +14,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from measure import Curve, best_time, paired
+from measure import TOLERANCES, Curve, curve, in_turns, paired
 
 from bridge import cuda, de
 
@@ -60,10 +60,13 @@ def spiral() -> None:
 
         return run
 
-    def measured(solve: Any, field: Any, starts: Any) -> tuple[float, Any]:
+    def idle_step(solve: Any, field: Any, starts: Any) -> Callable[[], Any]:
         # A rate of 0 does all of the optimiser's work, and keeps every repeat the same.
-        seconds = best_time(step(solve, field, torch.optim.RMSprop(field.parameters(), 0), starts))
-        return seconds, torch.cat([x.grad.ravel() for x in field.parameters()]).double().numpy()
+        return step(solve, field, torch.optim.RMSprop(field.parameters(), 0), starts)
+
+    def gradient(solve: Any, field: Any, starts: Any) -> Any:
+        idle_step(solve, field, starts)()
+        return torch.cat([x.grad.ravel() for x in field.parameters()]).double().numpy()
 
     field = Field()
     optimiser = torch.optim.RMSprop(field.parameters(), 1e-3)
@@ -72,18 +75,19 @@ def spiral() -> None:
             torch.randperm(990)[:20],
             partial(torchdiffeq.odeint, rtol=1e-12, atol=1e-14),
         )
-        exact = measured(exactly, copy.deepcopy(field).double(), starts)[1]
+        exact = gradient(exactly, copy.deepcopy(field).double(), starts)
         print(f"A training step of the spiral, {stage}, at the default tolerances")
         solvers = {
             "bridge": odeint,
             "torchdiffeq odeint": torchdiffeq.odeint,
             "torchdiffeq odeint_adjoint": torchdiffeq.odeint_adjoint,
         }
-        found = {name: measured(solve, field, starts) for name, solve in solvers.items()}
-        for name, (seconds, gradient) in found.items():
+        times = paired(*(idle_step(solve, field, starts) for solve in solvers.values()))
+        for (name, solve), seconds in zip(solvers.items(), times, strict=True):
+            error = relative(gradient(solve, field, starts), exact)
             print(
-                f"  {name:28} {seconds * 1e3:7.2f} ms   error {relative(gradient, exact):.1e}   "
-                f"{seconds / found['bridge'][0]:5.1f} times"
+                f"  {name:28} {seconds * 1e3:7.2f} ms   error {error:.1e}   "
+                f"{seconds / times[0]:5.1f} times"
             )
         for _ in range(1000):
             step(odeint, field, optimiser, torch.randperm(990)[:20])()
@@ -133,17 +137,11 @@ def by_diffrax(p: Any, method: str, mode: str) -> Callable[[float], Any]:
     return lambda tolerance: np.asarray(gradient(x, tolerance))
 
 
-def time_at_error(run: Callable[[float], Any], exact: Any) -> float:
-    curve = Curve(None, 0.0, [], [])
-    for tolerance in 10.0 ** -np.arange(2, 12):
-        found = run(tolerance)
-        error = relative(found[:: len(found) // SAMPLE], exact)
-        if error < 100 * SWEEP_ERROR:
-            curve.errors.append(error)
-            curve.times.append(best_time(partial(run, tolerance)))
-        if error < SWEEP_ERROR:
-            break
-    return curve.time_at(SWEEP_ERROR)
+def swept(run: Callable[[float], Any], exact: Any, name: str, count: int) -> Curve:
+    def error(found: Any) -> float:
+        return relative(found[:: count // SAMPLE], exact)
+
+    return curve(run, error, name, count, TOLERANCES[2:].tolist(), (30 * SWEEP_ERROR, SWEEP_ERROR))
 
 
 def sweep() -> None:
@@ -167,15 +165,21 @@ def sweep() -> None:
         return np.hstack([grad.u0, grad.p])
 
     print(f"Gradients of {SWEEP:,} Lorenz trajectories, at a relative error of {SWEEP_ERROR:g}")
-    times = {}
-    for method, mode in product(("Tsit5", "Vern7"), ("forward", "reverse")):
-        times[f"bridge {method} {mode}"] = time_at_error(partial(run, method, mode), exact)
-    best = min(times.values())
-    for method, mode in product(("Tsit5", "Dopri8"), ("forward", "reverse")):
-        theirs = by_diffrax(p[::THINNING], method, mode)
-        times[f"diffrax {method} {mode}"] = THINNING * time_at_error(theirs, exact)
-    for name, seconds in times.items():
-        print(f"  {name:28} {seconds * 1e3:7.0f} ms   {seconds / best:5.1f} times")
+    modes = "forward", "reverse"
+    own = [
+        swept(partial(run, method, mode), exact, f"bridge {method} {mode}", SWEEP)
+        for method, mode in product(("Tsit5", "Vern7"), modes)
+    ]
+    thin = p[::THINNING]
+    others = [
+        swept(by_diffrax(thin, method, mode), exact, f"diffrax {method} {mode}", len(thin))
+        for method, mode in product(("Tsit5", "Dopri8"), modes)
+    ]
+    in_turns((found, SWEEP_ERROR) for found in own + others)
+    best = min(found.time_at(SWEEP_ERROR) for found in own)
+    for found in own + others:
+        each = found.time_at(SWEEP_ERROR)
+        print(f"  {found.setting:28} {SWEEP * each * 1e3:7.0f} ms   {each / best:5.1f} times")
 
 
 def network(u: Any, p: Any, t: Any) -> Any:

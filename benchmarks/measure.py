@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from workloads import Workload
 
-TOLERANCES = 10.0 ** -np.arange(1, 14.1, 1)
+TOLERANCES = 10.0 ** -np.arange(1, 14.1, 0.5)
 
 
 def best_time(
@@ -37,6 +38,7 @@ def reference(workload: Workload, rows: Any) -> Any:
     """From SciPy, at the tightest tolerance that it takes."""
     from solvers import make_scipy
 
+    workload = replace(workload, abstol=float(np.min(workload.scale)))
     return make_scipy(workload, rows.astype(float), "LSODA" if workload.stiff else "DOP853")(3e-14)
 
 
@@ -46,42 +48,61 @@ def error_of(workload: Workload, found: Any, exact: Any) -> float:
 
 
 @dataclass
+class Point:
+    call: Callable[[], Any]
+    count: int  # of trajectories
+    error: float
+    time: float  # seconds per trajectory
+
+
+@dataclass
 class Curve:
     setting: Any
-    first_call: float  # seconds, with compiling
-    errors: list[float]
-    times: list[float]  # seconds per trajectory
+    first_call: float = 0.0  # seconds, with compiling
+    points: list[Point] = field(default_factory=list)
+
+    def around(self, error: float) -> list[Point]:
+        """The first run that is this accurate, after the one before it."""
+        first = next((k for k, x in enumerate(self.points) if x.error <= error), None)
+        return [] if first is None else self.points[max(first - 1, 0) : first + 1]
 
     def time_at(self, error: float) -> float:
         """Interpolated between the runs on either side. Infinite if none is accurate enough."""
-        for k, found in enumerate(self.errors):
-            if found <= error:
-                if k == 0 or not np.isfinite(self.errors[k - 1]):
-                    return self.times[k]
-                pair = (
-                    np.log([self.errors[k], self.errors[k - 1]]),
-                    np.log([self.times[k], self.times[k - 1]]),
-                )
-                return float(np.exp(np.interp(np.log(error), *pair)))
-        return np.inf
+        if not (points := self.around(error)):
+            return np.inf
+        errors, times = np.log([(x.error, x.time) for x in reversed(points)]).T
+        return float(np.exp(np.interp(np.log(error), errors, times)))
+
+    def matched(self, error: float) -> float:
+        """`error`, unless even the coarsest run that worked is more accurate."""
+        return min(error, max((x.error for x in self.points), default=error))
 
 
 def curve(
-    workload: Workload, run: Callable[[float], Any], setting: Any, count: int, exact: Any
+    run: Callable[[float], Any],
+    measure: Callable[[Any], float],
+    setting: Any,
+    count: int,
+    tolerances: Iterable[float],
+    errors: tuple[float, float],
 ) -> Curve:
-    """Tighten the tolerance a decade at a time, from well short of the error to well beyond it."""
-    found, sample = Curve(setting, 0.0, [], []), workload.sample(count)
-    floor = 100 * np.finfo(workload.dtype).eps / 20
-    # Robertson's errors are far below its tolerances, so stiff solvers start from the loosest.
-    loosest = 1 if workload.stiff else 1e3 * workload.error
-    for tolerance in TOLERANCES[(loosest >= TOLERANCES) & (floor <= TOLERANCES)]:
-        start = time.perf_counter()
-        error = error_of(workload, run(tolerance)[sample], exact)
+    """Tighten the tolerance, and keep the runs from the first of `errors` to beyond the second."""
+    found = Curve(setting)
+    for tolerance in tolerances:
+        call, start = partial(run, tolerance), time.perf_counter()
+        error = measure(call())
         found.first_call = found.first_call or time.perf_counter() - start
-        if not error < 100 * workload.error:
-            continue
-        found.errors.append(error)
-        found.times.append(best_time(lambda: run(tolerance), 0.3, 1, warm=True) / count)
-        if error < workload.error / 2:
+        if error < errors[0]:
+            found.points.append(Point(call, count, error, best_time(call, 0.1, 1, True) / count))
+        if error < errors[1]:
             break
     return found
+
+
+def in_turns(curves: Iterable[tuple[Curve, float]], rounds: int = 4) -> None:
+    """Time again the runs that each curve's time at its error rests on, taking turns."""
+    points = {id(x): x for found, error in curves for x in found.around(error)}.values()
+    for point, seconds in zip(
+        points, paired(*(x.call for x in points), rounds=rounds), strict=True
+    ):
+        point.time = seconds / point.count

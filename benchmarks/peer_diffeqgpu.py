@@ -34,8 +34,7 @@ def make(workload: Workload, rows: Any, method: str) -> Callable[[float], Any]:
     def run(tolerance: float) -> Any:
         shape = len(rows), len(workload.times), len(workload.u0)
         try:
-            # It takes one abstol for all components.
-            states = runtime.call(solve, tolerance, tolerance * float(np.min(workload.scale)))
+            states = runtime.call(solve, tolerance, tolerance * workload.abstol)
         except de.JuliaError:
             return np.full(shape, np.nan)  # one trajectory with dt < dtmin loses the whole batch
         return np.asarray(states).T[:, -shape[1] :]

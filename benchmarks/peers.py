@@ -9,6 +9,8 @@ import argparse
 import importlib.util
 import os
 import warnings
+from dataclasses import replace
+from itertools import product
 from typing import Any
 
 
@@ -22,40 +24,70 @@ def arguments() -> Any:
     return parser.parse_args()
 
 
-def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, list[Any]]:
-    """Each solver's curves, the best at the workload's error first."""
-    from measure import curve, reference
+def sweep(workload: Any, name: str, solver: Any, exact: Any) -> list[Any]:
+    """A curve for each of the solver's settings."""
+    import numpy as np
+    from measure import TOLERANCES, curve, error_of
     from workloads import SAMPLE
 
+    count = workload.count
+    count = max(count // solver.fraction, SAMPLE) if count > 100 else count
+    rows, sample = workload.rows(count), workload.sample(count)
+    # Robertson's errors are far below its tolerances, so stiff solvers start from the loosest.
+    loosest, floor = 1 if workload.stiff else 1e3 * workload.error, 5 * np.finfo(rows.dtype).eps
+    tolerances = [x for x in TOLERANCES.tolist() if floor <= x <= loosest]
+    # bridge goes further, to meet a peer that has no coarse run.
+    errors = 100 * workload.error, workload.error / (20 if name == "bridge" else 2)
+    curves = []
+    for setting, abstol in product(solver.settings(workload), workload.abstols):
+        try:
+            run = solver.make(replace(workload, abstol=abstol), rows, setting)
+        except NotImplementedError as reason:
+            print(f"  {name} {setting}: {reason}")
+            continue
+        label = f"{setting}" + f", abstol {abstol:g} of reltol" * (abstol != 1)
+        measure = lambda found: error_of(workload, found[sample], exact)  # noqa: E731
+        curves.append(curve(run, measure, label, count, tolerances, errors))
+    return [found for found in curves if found.around(workload.error)]
+
+
+def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, Any]:
+    """Each solver's best curve."""
+    from measure import in_turns, reference
+
     exact = reference(workload, workload.rows(workload.count)[workload.sample(workload.count)])
-    found = {}
-    for name, solver in solvers.items():
-        count = (
-            max(workload.count // solver.fraction, SAMPLE)
-            if workload.count > 100
-            else workload.count
-        )
-        rows = workload.rows(count)
-        curves = []
-        for setting in solver.settings(workload):
-            try:
-                curves.append(
-                    curve(workload, solver.make(workload, rows, setting), setting, count, exact)
-                )
-            except NotImplementedError as reason:
-                print(f"  {name} {setting}: {reason}")
+    found = {name: sweep(workload, name, solver, exact) for name, solver in solvers.items()}
+
+    def pair(theirs: Any) -> list[tuple[Any, float]]:
+        error = theirs.matched(workload.error)
+        return [(theirs, error), (min(found["bridge"], key=lambda x: x.time_at(error)), error)]
+
+    def ratio(curves: list[tuple[Any, float]]) -> float:
+        theirs, ours = (x.time_at(error) for x, error in curves)
+        return float(theirs / ours)
+
+    # A slow spell of the machine must not choose the setting, so the close ones are timed again.
+    close = [
+        (x, x.matched(workload.error))
+        for curves in found.values()
+        for x in sorted(curves, key=lambda x: ratio(pair(x)))[:2]
+    ]
+    in_turns([*close, *(pair(x)[1] for x, _ in close)])
+    best = {}
+    for name, curves in found.items():
         if curves:
-            found[name] = sorted(curves, key=lambda x: x.time_at(workload.error))
-            best, ours = (found[x][0].time_at(workload.error) for x in (name, "bridge"))
+            chosen = min(map(pair, curves), key=ratio)
+            best[name], error = chosen[0]
             print(
-                f"{workload.name:<15} {name:<11} {1e6 * best:10.3f} us each {best / ours:8.1f}x"
-                f"   first call {found[name][0].first_call:5.1f} s   {found[name][0].setting}",
+                f"{workload.name:<15} {name:<11} {1e6 * best[name].time_at(error):10.3f} us each "
+                f"{ratio(chosen):8.2f}x at {error:.0e}   first call {best[name].first_call:4.1f} s"
+                f"   {best[name].setting}",
                 flush=True,
             )
-    return found
+    return best
 
 
-def draw(results: dict[Any, dict[str, list[Any]]], path: str) -> None:
+def draw(results: dict[str, dict[str, Any]], path: str) -> None:
     from matplotlib import pyplot
     from workloads import WORKLOADS
 
@@ -71,13 +103,13 @@ def draw(results: dict[Any, dict[str, list[Any]]], path: str) -> None:
     names = list(dict.fromkeys(name for found in results.values() for name in found))
     lines = {}
     for ax, (title, found) in zip(axes.flat, results.items(), strict=False):
-        for name, (best, *_) in found.items():
-            micro = [1e6 * time for time in best.times]
+        for name, best in found.items():
+            errors, micro = [x.error for x in best.points], [1e6 * x.time for x in best.points]
             style = {
                 "color": f"C{names.index(name)}",
                 "linewidth": 2.5 if name == "bridge" else 1.2,
             }
-            (lines[name],) = ax.loglog(best.errors, micro, "o-", markersize=4, **style)
+            (lines[name],) = ax.loglog(errors, micro, "o-", markersize=4, **style)
         ax.axvline(WORKLOADS[title].error, color="0.8", zorder=0)
         ax.set(title=title, xlabel="error", ylabel="\N{MICRO SIGN}s per trajectory")
     for ax in axes.flat[len(results) :]:

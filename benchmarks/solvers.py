@@ -5,9 +5,13 @@
 
 from __future__ import annotations
 
+import ctypes
+import subprocess
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,10 +33,6 @@ class Solver:
     fraction: int = 1
 
 
-def _abstol(workload: Workload, tolerance: float) -> Any:
-    return tolerance * workload.scale
-
-
 def make_bridge(workload: Workload, rows: Any, method: str, gpu: bool = False) -> Run:
     jit = de.jit32 if workload.dtype is np.float32 else de.jit
     prob = jit(
@@ -49,7 +49,7 @@ def make_bridge(workload: Workload, rows: Any, method: str, gpu: bool = False) -
     options |= {"saveat": workload.times} if workload.saves else NO_ROWS
 
     def run(tolerance: float) -> Any:
-        abstol = _abstol(workload, tolerance)
+        abstol = tolerance * workload.abstol
         sol = de.solve(ensemble, alg, where, reltol=tolerance, abstol=abstol, **options)
         return sol.array if workload.saves else sol.final[:, None]
 
@@ -74,8 +74,7 @@ def make_diffrax(workload: Workload, rows: Any, setting: tuple[str, int]) -> Run
     u0 = jnp.asarray(workload.u0, workload.dtype)
 
     def one(p: Any, tolerance: Any) -> Any:
-        abstol = tolerance * jnp.asarray(workload.scale, workload.dtype)
-        controller = diffrax.PIDController(rtol=tolerance, atol=abstol)
+        controller = diffrax.PIDController(rtol=tolerance, atol=tolerance * workload.abstol)
         return diffrax.diffeqsolve(
             term, getattr(diffrax, method)(), 0.0, workload.end, None, u0, p, saveat=saveat,
             stepsize_controller=controller, max_steps=8192, adjoint=diffrax.ForwardMode(),
@@ -149,11 +148,33 @@ def make_scipy(workload: Workload, rows: Any, method: str) -> Run:
         sol = solve_ivp(
             lambda t, u: workload.f(u, p, t), (0, workload.end), workload.u0, method,
             t_eval=workload.times if workload.saves else None,
-            rtol=tolerance, atol=_abstol(workload, tolerance),
+            rtol=tolerance, atol=tolerance * workload.abstol,
         )  # fmt: skip
         return sol.y.T[-len(workload.times) :]
 
     return lambda tolerance: np.array([one(p, tolerance) for p in rows.tolist()])
+
+
+def compiled(source: str) -> Any:
+    """C, built as the yardstick asks to be."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = ["gcc", "-O3", "-march=native", "-shared", "-fPIC", "-Wno-psabi", "-x", "c", "-"]
+        subprocess.run([*command, "-o", f"{folder}/c.so"], input=source, text=True, check=True)
+        return ctypes.CDLL(f"{folder}/c.so")
+
+
+def make_yardstick(workload: Workload, rows: Any, lanes: int) -> Run:
+    """It is written with 16 lanes, and 8 suit AVX2 better. A tolerance of 0 takes fixed steps."""
+    source = Path(__file__).with_name("yardstick.c").read_text()
+    solve, rho = compiled(source.replace("W 16", f"W {lanes}")).solve, rows[:, 1].copy()
+    solve.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_long, ctypes.c_float]
+
+    def run(tolerance: float) -> Any:
+        out = np.empty((3, len(rho)), np.float32)
+        solve(rho.ctypes.data, out.ctypes.data, len(rho), tolerance)
+        return out.T[:, None]
+
+    return run
 
 
 def make_diffeqgpu(workload: Workload, rows: Any, method: str) -> Run:
@@ -206,6 +227,7 @@ def make_gradsolve(workload: Workload, rows: Any, device: str) -> Run:
 
 CPU_SOLVERS = {
     "bridge": Solver("bridge", make_bridge, _bridge_methods),
+    "yardstick": Solver("ctypes", make_yardstick, lambda w: [16, 8] * (w.name == "lorenz32")),
     "heyoka": Solver("heyoka", make_heyoka, _heyoka_batches, 4),
     "DiffEqGPU": Solver(
         "juliacall", make_diffeqgpu, lambda w: [f"GPU{x}" for x in _bridge_methods(w)], 16

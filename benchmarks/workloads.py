@@ -29,7 +29,9 @@ class Workload:
     saves: int = 0  # evenly spaced times, the ends included; 0 keeps the end alone
     stiff: bool = False
     shuffled: bool = False
-    scale: Any = 1.0  # of each component: errors are divided by it, and abstol is multiplied
+    scale: Any = 1.0  # of each component: errors are divided by it
+    abstol: float = 1.0  # over reltol
+    abstols: tuple[float, ...] = (1.0,)  # those that each solver may choose from
 
     def positions(self, count: int) -> Any:
         """Of `count` trajectories. Every power of two from SAMPLE up holds the same sample."""
@@ -131,6 +133,7 @@ WORKLOADS = {
         Workload(
             "robertson", "robertson", robertson, (1, 0, 0), 1e5, lambda x: (0.02 + 0.04 * x,),
             2**15, np.float64, 1e-6, stiff=True, scale=np.array([1, 1e-5, 1]),
+            abstols=(1, 1e-2, 1e-4),
         ),
         Workload(
             "pleiades", "pleiades", pleiades, STARS, 3.0, lambda x: (1 + 0.002 * x,), 2**11,

@@ -5,6 +5,28 @@ import shutil
 import pytest
 
 
+def _skip_if_a_package_is_missing(report, error):
+    if isinstance(error, ModuleNotFoundError) and not error.name.startswith("bridge"):
+        report.outcome, report.longrepr = "skipped", (report.fspath, 0, str(error))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """A machine with a GPU need have only CuPy, NumPy and pytest."""
+    report = yield
+    if item.get_closest_marker("gpu") and call.excinfo:
+        _skip_if_a_package_is_missing(report, call.excinfo.value)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if collector.config.option.markexpr == "gpu" and report.failed:
+        _skip_if_a_package_is_missing(report, report.call.excinfo.value.__cause__)
+    return report
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
     os.environ["BRIDGE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))

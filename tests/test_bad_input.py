@@ -165,6 +165,30 @@ def test_a_grid_too_large_for_all_trajectories():
     refused(r"2\.2 TiB \(100,000 trajectories, 1,000,001 times", de.solve, ensemble, saveat=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "held", "unlimited"),
+    [
+        ("0::", "", "memory.max", "anon", "max"),
+        ("4:memory:", "memory/", "memory.limit_in_bytes", "total_rss", 2**63 - 4096),
+    ],
+)
+def test_free_memory_heeds_a_batch_jobs_limit(tmp_path, line, folder, limit, held, unlimited):
+    files = {
+        "proc/meminfo": "MemFree: 1 kB\nMemAvailable:   8 kB\n",
+        "proc/self/cgroup": f"3:cpuset:/other\n{line}/job/step\n",
+        f"sys/fs/cgroup/{folder}job/step/{limit}": f"{unlimited}\n",
+        f"sys/fs/cgroup/{folder}job/step/memory.stat": f"{held} 100\n",
+        f"sys/fs/cgroup/{folder}job/memory.stat": f"file 4000\n{held} 700\n",
+        f"sys/fs/cgroup/{folder}job/{limit}": "5000\n",
+    }
+    found = []
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+        found.append(min(memory.free_on_linux(tmp_path)))
+    assert found == [8192] * 5 + [4300]
+
+
 def test_keeping_every_step_stops_at_a_budget(device, monkeypatch):
     monkeypatch.setattr(memory, "budget", lambda: 2**20)
     endless = {"adaptive": False, "dt": 1e-9}

@@ -2,7 +2,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from scipy.integrate import solve_ivp
 from test_kernels import nvrtc
 
 from bridge import de
@@ -77,6 +76,8 @@ def test_an_ensemble_against_the_closed_form(device, mode):
     + [("reverse", alg) for alg in (de.Tsit5(), de.DP5(), de.RK4(), de.Vern7(), de.Vern9())],
 )
 def test_methods_against_scipy(mode, alg):
+    from scipy.integrate import solve_ivp
+
     times, x = np.linspace(0, 3, 8), [1.0, 0.7, 1.5, 1.0, 0.8]
 
     def value(x):

@@ -15,7 +15,7 @@ from bridge.engines.builtin import linear
 from bridge.engines.builtin.lowering import GraphFunction
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.randomness import philox
-from bridge.engines.builtin.targets import cpu, cuda_source, llvm_compile
+from bridge.engines.builtin.targets import cpu, cuda_source
 from bridge.engines.builtin.targets.base import Program
 from bridge.engines.builtin.targets.cuda import CUDATarget
 from bridge.graph import nodes
@@ -150,7 +150,7 @@ def test_linear_solvers_are_as_accurate_as_the_matrix_allows(device, n):
     rows = np.hstack([a.reshape(900, -1), (a @ x)[..., 0]])
     found = mapped(device, ("solve", n), body, rows, 2 * n).reshape(900, 2, n)
     errors = np.linalg.norm(found - x.mT, axis=2) / np.linalg.norm(x, axis=1)
-    assert (errors.T <= 20 * np.finfo(float).eps * np.linalg.cond(a)).all()
+    assert (errors.T / np.linalg.cond(a)).max() <= 20 * np.finfo(float).eps
 
 
 def sweep(jit):
@@ -216,6 +216,8 @@ def test_nvrtc_compiles_every_kind_of_kernel(name):
     ],
 )
 def test_other_processors_get_their_own_vector_code(monkeypatch, machine, instruction):
+    from bridge.engines.builtin.targets import llvm_compile
+
     machine = llvm_compile.Machine(*machine)
     monkeypatch.setattr(llvm_compile, "host", lambda: machine)
     module, target = machine.optimised(de.kernel_source(sweep(de.jit32), saveat=0.1))

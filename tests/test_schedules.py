@@ -10,8 +10,6 @@ from reference import TIGHT, scipy_solution
 from bridge import de
 from bridge.engines.builtin.targets import cpu
 
-pd = pytest.importorskip("pandas")
-
 
 def eliminate(u, p, t):
     return -p["k"] * u
@@ -50,7 +48,9 @@ BASE = de.ODEProblem(
 def test_each_patient_has_their_own_doses_and_samples(device, form):
     people = list(patients(60))
     ensemble = {
-        "DataFrame": de.EnsembleProblem(BASE, p=pd.DataFrame(people, index=range(99, 39, -1))),
+        "DataFrame": de.EnsembleProblem(
+            BASE, p=pytest.importorskip("pandas").DataFrame(people, index=range(99, 39, -1))
+        ),
         "list": de.EnsembleProblem(BASE, p=people),
         "prob_func": de.EnsembleProblem(BASE, lambda prob, i, _: de.remake(prob, p=people[i - 1])),
     }[form]

@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from scipy.optimize import brentq
 
 from bridge import de
 
@@ -69,7 +68,9 @@ def test_the_end_of_an_epidemic(method):
     def sir(u, p, t):
         return [-2 * u[0] * u[1], 2 * u[0] * u[1] - u[1], u[1]]
 
-    spared = brentq(lambda s: np.log(s) + 2 * (1 - s), 0.01, 0.9)
+    spared = pytest.importorskip("scipy.optimize").brentq(
+        lambda s: np.log(s) + 2 * (1 - s), 0.01, 0.9
+    )
     assert settle(sir, [1.0, 1e-9, 0.0], method=method).u[0] == pytest.approx(spared, rel=1e-5)
 
 

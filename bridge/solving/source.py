@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from bridge import checks
-from bridge.engines.builtin.engine import BuiltinRunner, cpu_target
+from bridge.engines.builtin.engine import BuiltinRunner
+from bridge.engines.builtin.targets.cpu import CPUTarget
 from bridge.engines.builtin.targets.cuda import CUDATarget
 from bridge.ensemble.members import members_of
 from bridge.errors import BridgeValueError, describe
@@ -40,5 +41,5 @@ def kernel_source(
         from bridge.engines.julia.engine import JuliaRunner
 
         return JuliaRunner(plan.request, static=False, device="cpu").source()
-    runner = BuiltinRunner(plan.request, cpu_target(None) if target == "cpu" else CUDATarget())
+    runner = BuiltinRunner(plan.request, CPUTarget() if target == "cpu" else CUDATarget())
     return runner.source(plan.batch(members_of(plan.base, range(1024 if many else 1))))

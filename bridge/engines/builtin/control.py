@@ -195,8 +195,12 @@ class Adaptive(Tolerant):
         longest = self.longest if self.fewest_steps else self.dtmax
         self.least = self.shortest()
         self.size = maximum(minimum(self.dt, longest), self.least)
-        self.cut = self.size >= abs(lane.stop - lane.t)
-        return select(self.cut, lane.stop, muladd(lane.direction, self.size, lane.t))
+        left = abs(lane.stop - lane.t)
+        self.cut, size = self.size >= left, self.size
+        if self.method.implicit:
+            # Damping leaves only the last steps' errors, and two equal ones make the least.
+            size = minimum(size, maximum(0.5 * left, self.least))
+        return select(self.cut, lane.stop, muladd(lane.direction, size, lane.t))
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         error = self.error(trial)

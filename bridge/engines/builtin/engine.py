@@ -18,6 +18,7 @@ from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
+from bridge.engines.builtin.targets.cpu import CPUTarget
 from bridge.engines.interface import (
     CODE,
     LENGTH,
@@ -67,19 +68,13 @@ def prepare(request: Request, trajectories: int) -> BuiltinRunner:
     if isinstance(backend, CUDABackend) or (free_to_move and not _not_on_gpu(request)):
         return BuiltinRunner(request, cuda.CUDATarget())
     serial = isinstance(request.ensemble, EnsembleSerial)
-    return BuiltinRunner(request, cpu_target(1 if serial else request.threads))
+    return BuiltinRunner(request, CPUTarget(1 if serial else request.threads))
 
 
 def target_of(runner: Any) -> Target:
     """The target that can read a runner's results where they are."""
     first = getattr(runner, "runners", [runner])[0]
-    return first.target if isinstance(first, BuiltinRunner) else cpu_target(None)
-
-
-def cpu_target(threads: int | None) -> Target:
-    from bridge.engines.builtin.targets.cpu import CPUTarget  # a GPU needs no llvmlite
-
-    return CPUTarget(threads)
+    return first.target if isinstance(first, BuiltinRunner) else CPUTarget()
 
 
 def _not_on_gpu(request: Request) -> str | None:

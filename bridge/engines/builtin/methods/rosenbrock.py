@@ -20,10 +20,11 @@ from bridge.engines.builtin.language import (
     combine,
     each,
     elementwise,
+    maximum,
     muladd,
     select,
 )
-from bridge.engines.builtin.methods.base import Method, Row, Trial, largest
+from bridge.engines.builtin.methods.base import Method, Row, Trial
 from bridge.graph import derivatives, nodes
 
 Solve = Callable[[Vector], Local]
@@ -91,8 +92,9 @@ class Rosenbrock(Method):
             wanted = lane.f(combine(place, k, lane.u), muladd(self.probe, h, lane.t))
             defect = combine([1 / h], [self.times_mass(combine(-pace, k))], wanted)
             lane.evaluations.increase()
-            # The next step needs a finite slope.
-            return elementwise(muladd, slope, 0, largest([error, solve(defect)]))
+            # The next step needs a finite slope. Any NaN in `error` is in that or in the state.
+            between = solve(elementwise(muladd, slope, 0, defect))
+            return elementwise(maximum, abs(error), abs(between))
 
         terms = [combine(row, k) for row in self.curve]
         return Trial(u, checked_error, lambda: terms, lambda: self.slope.set(slope))

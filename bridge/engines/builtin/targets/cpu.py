@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import struct
 from collections.abc import Callable, Mapping
@@ -15,7 +16,6 @@ import numpy as np
 from bridge import progress
 from bridge.engines.builtin import queue
 from bridge.engines.builtin.language import F32, F64, I32, I64, Buffer, Type
-from bridge.engines.builtin.targets import llvm_compile
 from bridge.engines.builtin.targets.base import Launch, Program
 from bridge.engines.builtin.targets.llvm_source import ALIGNMENT, Module
 
@@ -63,11 +63,15 @@ def cores() -> int:
     return int(joblib.cpu_count())
 
 
+def _compiler() -> Any:
+    return importlib.import_module("bridge.engines.builtin.targets.llvm_compile")  # not for a GPU
+
+
 def _width(program: Program, count: int) -> int:
     """Every width gives the same bits."""
     if count == 1 or program.scalar:
         return 1
-    native = llvm_compile.host().vector_bytes // program.real.itemsize
+    native = _compiler().host().vector_bytes // program.real.itemsize
     return native * 2 if program.doubled else native
 
 
@@ -85,7 +89,7 @@ class _Kernel:
         with progress.compiling():
             function = program.write()
             module = Module(function, program.real, width)
-            self.entry = llvm_compile.load(module.text, function.name)
+            self.entry = _compiler().load(module.text, function.name)
         self.width, self.work, self.parameters = width, module.work, function.parameters
         words = (
             "q" * x.dimensions if isinstance(x, Buffer) else _WORDS[x.type] for x in self.parameters
