@@ -31,11 +31,11 @@ Solve = Callable[[Vector], Local]
 
 
 class Rosenbrock(Method):
-    """What the family shares: one factorisation of W = M / (gamma h) - J for each attempt."""
+    """What the family shares: one factorisation of W = M / gamma - h J for each attempt."""
 
     implicit = True
     probe: float  # where in a step the interpolant tends to be worst
-    curve: Any  # row j weighs the stages for the interpolant's term in theta**(j + 1)
+    curve: Any  # row j weighs h k for the interpolant's term in theta**(j + 1)
 
     def __init__(self, lane: Lane) -> None:
         super().__init__(lane)
@@ -63,24 +63,24 @@ class Rosenbrock(Method):
             return None
         return Local.of("rate", lane.real, _finite(self.rate(lane.u, lane.t)))
 
-    def factor(self, shift: Value) -> Solve:
-        """`shift` is 1 / (gamma h)."""
+    def factor(self, h: Value, gamma: float) -> Solve:
         lane, n = self.lane, self.lane.size
         w = self.jacobian(lane.u, lane.t)
-        w.set(_finite(w) * -1.0)
+        w.set(_finite(w) * -h)
         if self.mass_entries:
             entries = self.mass_entries(lane.u, lane.t)
             for k, place in enumerate(self.mass_places):
-                w[place] = muladd(entries[k], shift, w[place])
+                w[place] = muladd(entries[k], 1 / gamma, w[place])
         else:
             for i in each(n):
-                w[i * (n + 1)] += shift
+                w[i * (n + 1)] += 1 / gamma
         solve = linear.solver(w, n)
         return lambda side: solve(Local.of("k", lane.real, side))
 
     def trial(
         self, solve: Solve, h: Value, u: Local, slope: Local, error: Vector, k: Sequence[Vector]
     ) -> Trial:
+        """`error` and the stages `k` are rates, which h turns into changes."""
         lane, powers = self.lane, np.arange(1, self.degree + 1)
         place = self.probe**powers @ self.curve
         pace = powers * self.probe ** (powers - 1) @ self.curve
@@ -89,14 +89,16 @@ class Rosenbrock(Method):
             # A stiff component snaps to its slow manifold at the end of any step, however long, so
             # the embedded estimate says nothing of the values between. W turns the interpolant's
             # defect into an estimate of those.
-            wanted = lane.f(combine(place, k, lane.u), muladd(self.probe, h, lane.t))
-            defect = combine([1 / h], [self.times_mass(combine(-pace, k))], wanted)
+            state = combine([h], [combine(place, k)], lane.u)
+            defect = lane.f(state, muladd(self.probe, h, lane.t)) - self.times_mass(
+                combine(pace, k)
+            )
             lane.evaluations.increase()
             # The next step needs a finite slope. Any NaN in `error` is in that or in the state.
             between = solve(elementwise(muladd, slope, 0, defect))
-            return elementwise(maximum, abs(error), abs(between))
+            return elementwise(maximum, abs(error), abs(between)) * h
 
-        terms = [combine(row, k) for row in self.curve]
+        terms = [combine(row, k) * h for row in self.curve]
         return Trial(u, checked_error, lambda: terms, lambda: self.slope.set(slope))
 
 
@@ -107,9 +109,9 @@ def _finite(vector: Vector) -> Vector:
 
 @dataclass(frozen=True)
 class RodasTableau:
-    """A stiffly accurate method: W k[i] = f(u + a[i] k) + M c[i] k / h + h d[i] df/dt.
+    """A stiffly accurate method: W k[i] = f(u + h a[i] k) + M c[i] k + h d[i] df/dt.
 
-    The last k corrects the last state, and is the error estimate. With s[j] = dense[j] k, the
+    The last k corrects the last state, and is the error estimate. With s[j] = h dense[j] k, the
     interpolant is the chord plus theta (1 - theta) (s[0] + theta s[1] + ...).
     """
 
@@ -135,8 +137,8 @@ class Rodas(Rosenbrock):
         cls.curve = np.diff([np.negative(chord), *tableau.dense, np.zeros(len(chord))], axis=0)
 
     def attempt(self, h: Value, t_new: Value) -> Trial:
-        lane, tableau, inverse = self.lane, self.tableau, 1 / h
-        solve, rate = self.factor(inverse * (1 / tableau.d[0])), self.time_derivative()
+        lane, tableau = self.lane, self.tableau
+        solve, rate = self.factor(h, tableau.d[0]), self.time_derivative()
 
         def solved(side: Vector, d: float) -> Local:
             return solve(combine([h * d], [rate], side) if rate and d else side)
@@ -148,7 +150,7 @@ class Rodas(Rosenbrock):
         ):
             # The last stages each add the latest k to the state before.
             change.set(change + k[-1] if before and a == [*before, 1] else combine(a, k))
-            slope = self.stage(lane.u + change, self.time(node, h, t_new))
-            k.append(solved(combine([inverse], [self.times_mass(combine(c, k))], slope), d))
-        u = Local.of("y", lane.real, lane.u + (change + k[-1]))
+            slope = self.stage(combine([h], [change], lane.u), self.time(node, h, t_new))
+            k.append(solved(self.times_mass(combine(c, k)) + slope, d))
+        u = Local.of("y", lane.real, combine([h], [change + k[-1]], lane.u))
         return self.trial(solve, h, u, self.stage(u, t_new), k[-1], k)

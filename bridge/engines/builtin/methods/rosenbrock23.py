@@ -24,8 +24,8 @@ class Rosenbrock23(Rosenbrock):
     curve = np.array([[1, -2 * D], [-1, 1]]) / (1 - 2 * D)
 
     def attempt(self, h: Value, t_new: Value) -> Trial:
-        lane, mass, scale = self.lane, self.times_mass, 1 / (D * h)
-        solve, rate = self.factor(scale), self.time_derivative()
+        lane, mass, scale = self.lane, self.times_mass, 1 / D
+        solve, rate = self.factor(h, D), self.time_derivative()
 
         def forced(side: Vector) -> Vector:
             return combine([D * h], [rate], side) if rate else side
@@ -38,9 +38,9 @@ class Rosenbrock23(Rosenbrock):
         f2 = self.stage(u, t_new)
         side = combine([-E32, -2], [mass(k2) - f1, mass(k1) - f0], forced(f2))
         k3 = solve(side * scale)
-        error = combine([1, -2, 1], [k1, k2, k3]) * (h / 6)
+        error = combine([1, -2, 1], [k1, k2, k3]) * (1 / 6)
         if self.mass:
             # In an algebraic component the estimate does not shrink with h. This filter removes
             # those and leaves the rest; the interpolant's defect watches over them.
             error = solve(mass(error) * scale)
-        return self.trial(solve, h, u, f2, error, [k1 * h, k2 * h])
+        return self.trial(solve, h, u, f2, error, [k1, k2])
