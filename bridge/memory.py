@@ -20,6 +20,10 @@ def budget() -> int:
     return _budget(int(time.monotonic() * 4))
 
 
+def fits(needed: float) -> bool:
+    return needed <= 2**24 or needed <= budget()
+
+
 @lru_cache(maxsize=1)
 def _budget(moment: int) -> int:
     """Asking the system takes as long as a small solve, so an answer serves for a moment."""

@@ -160,6 +160,20 @@ def test_an_output_too_large_is_refused_before_prob_func_runs():
     refused("TiB.*fewer at a time", de.solve, ensemble, trajectories=1e13)
 
 
+def test_too_many_copies_of_a_large_p(monkeypatch):
+    monkeypatch.setattr(memory, "budget", lambda: 2**24)
+    p, values = {"rate": 1.0, "table": np.ones(5000)}, np.linspace(1, 2, 1000)
+    prob = de.ODEProblem(lambda u, p, t: -p["rate"] * p["table"][7] * u, 1.0, 1, p)
+
+    def solve(*prob_func, **arrays):
+        return de.solve(de.EnsembleProblem(prob, *prob_func, **arrays), trajectories=1000)
+
+    refused("5,001 numbers.*outside p", solve, p={"rate": values})
+    refused("5,001 numbers.*outside p", solve, lambda x, i, _: de.remake(x, p=p | {"rate": i}))
+    shared = solve(lambda x, i, _: de.remake(x, u0=values[i - 1]))
+    np.testing.assert_allclose(shared.final, values / np.e, rtol=1e-4)
+
+
 def test_a_grid_too_large_for_all_trajectories():
     ensemble = de.EnsembleProblem(lorenz_problem(), p=lorenz_sweep(100_000))
     refused(r"2\.2 TiB \(100,000 trajectories, 1,000,001 times", de.solve, ensemble, saveat=1e-6)

@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from bridge import memory
 from bridge.engines.interface import Array
 from bridge.ensemble import tables
 from bridge.ensemble.grids import Axis, Grid, columns
@@ -56,6 +57,17 @@ def source_of(
     if ensemble.prob_func:
         return _Calls(ensemble, base, trajectories, complete)
     return _Copies(base, trajectories)
+
+
+def _too_many_copies(count: int, size: int, dtype: np.dtype[Any]) -> BridgeError | None:
+    needed = count * size * dtype.itemsize
+    if memory.fits(needed):
+        return None
+    return BridgeValueError(
+        f"A copy of p ({size:,} numbers) for each of {count:,} trajectories would take "
+        f"{memory.size(needed)}, and there is room for {memory.size(memory.budget())}. Let f read "
+        "a large table that they share from outside p, or solve fewer at a time."
+    )
 
 
 class _Copies(Source):
@@ -117,6 +129,8 @@ class _Arrays(Source):
         shapes = None
         for name, whole in self.given.items():
             structure, row, dtype = layouts[name]
+            if name == "p" and (refusal := _too_many_copies(len(numbers), row.size, dtype)):
+                raise refusal
             given = whole if len(numbers) == self.count else tables.part(whole, numbers)
             try:
                 with np.errstate(over="ignore"):
@@ -143,6 +157,8 @@ class _Calls(Source):
         shapes = Shapes(base.parameters, base.p)
         sizes = {"u0": base.state.size, "p": base.parameters.size, "tspan": 2}
         # Pages that are never written cost nothing.
+        self.refusal = _too_many_copies(count, sizes["p"], np.dtype(np.float64))
+        sizes["p"] *= not self.refusal
         rows = {name: np.empty((count, size)) for name, size in sizes.items()}
         written = {name: np.zeros(count, bool) for name in rows}
         # A sweep that changes the model may well end at the base problem's value, so look twice.
@@ -171,7 +187,8 @@ class _Calls(Source):
         prob_func, with_context, lender = self.prob_func, self.with_context, self.lender
         cls, definition, tspan = type(self.prob), self.prob.definition, self.base.tspan
         write_u0 = self.base.state.writer(rows["u0"])
-        write_p = self.base.parameters.writer(rows["p"])
+        refusal = self.refusal
+        write_p: Any = refusal or self.base.parameters.writer(rows["p"])
         write_span = SPAN.writer(rows["tspan"])
         has_u0, has_p, has_span = (written[name].data for name in ("u0", "p", "tspan"))
         new = object.__new__
@@ -195,6 +212,8 @@ class _Calls(Source):
                     write_u0(row, prob.u0 if prob._u0 is SAME else prob._u0)
                     has_u0[row] = True
                 if prob._p is not SAME or prob._lender is not lender:
+                    if refusal:
+                        raise refusal
                     try:
                         write_p(row, prob.p if prob._p is SAME else prob._p)
                         has_p[row] = True

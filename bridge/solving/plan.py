@@ -131,7 +131,7 @@ class Plan:
         request = self.request
         each = (saves * request.width + request.model.states + 1) * request.dtype.itemsize + 20
         needed = count * each + saves * 32 * (count if own_times else 1)  # the grid, as it is made
-        if needed > 2**24 and needed > memory.budget():
+        if not memory.fits(needed):
             raise BridgeValueError(
                 f"The result would take {memory.size(needed)} ({count:,} trajectories, "
                 f"{saves:,.0f} times, {request.width} numbers each), and there is room for "
