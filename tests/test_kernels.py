@@ -12,7 +12,7 @@ from reference import lorenz_problem, lorenz_sweep, robertson
 from bridge import cuda, de
 from bridge.engines.builtin import language as kl
 from bridge.engines.builtin import linear
-from bridge.engines.builtin.lowering import GraphFunction
+from bridge.engines.builtin.lowering import ELEMENTARY, GraphFunction
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.randomness import philox
 from bridge.engines.builtin.targets import cpu, cuda_source
@@ -110,6 +110,30 @@ def test_every_operation_means_what_numpy_means(device, dtype):
         )
         wrong = ~(same | flushed | close | (ulps <= allowed))
         assert not wrong.any(), (name, rows[wrong][:3], found[wrong][:3], exact[wrong][:3])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("rows", [1, 3000])
+def test_functions_side_by_side_give_the_bits_that_each_does_alone(dtype, rows):
+    given = np.random.default_rng(0).choice(arguments(dtype).ravel(), (rows, 8))
+
+    def computed(values, count):
+        x = nodes.variables("x", count + 1)
+        roots = [
+            nodes.apply(name, *x[k : k + OPS[name].arity])
+            for k in range(count)
+            for name in ELEMENTARY
+        ]
+
+        def body(row):
+            out = kl.Local("values", row.type, len(roots))
+            GraphFunction("all", row.type, roots)(out, {"x": row})
+            return out
+
+        return mapped(cuda.CPU(), ("together", count), body, values.copy(), len(roots))
+
+    alone = [computed(given[:, k : k + 2], 1) for k in range(7)]
+    assert_array_equal(computed(given, 7), np.hstack(alone))
 
 
 def test_philox_gives_the_published_answers(device):

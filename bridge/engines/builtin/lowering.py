@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +22,7 @@ from bridge.engines.builtin.language import (
     operation,
     select,
     subroutine,
+    together,
 )
 from bridge.graph.model import cost_of
 from bridge.graph.nodes import ZERO, Node, ordered
@@ -29,6 +30,10 @@ from bridge.graph.nodes import ZERO, Node, ordered
 # Compilers take more than linear time over one long function.
 MOST_INLINED = 120
 MOST_PER_FUNCTION = 400
+
+# Each of these is a long chain of instructions, so several are computed side by side.
+ELEMENTARY = ("exp", "expm1", "log", "pow", "sin", "cos", "tanh")
+MOST_TOGETHER, MOST_PUT_OFF = 4, 64
 
 LEAVES = ("const", "input", "span")
 Source = Scalar | Local | Buffer
@@ -46,40 +51,31 @@ class GraphFunction:
             self.targets.setdefault(root, []).append(place)
         order = ordered(roots)
         self.inputs = sorted({node.attr[0] for node in order if node.op in ("input", "span")})
-        self.order = [node for node in order if node.op not in LEAVES or node in self.targets]
-        self.inline = sum(map(cost_of, self.order)) <= MOST_INLINED and not any(
-            node.op in ("matmul", "solve") for node in self.order
+        order = [node for node in order if node.op not in LEAVES or node in self.targets]
+        self.inline = sum(map(cost_of, order)) <= MOST_INLINED and not any(
+            node.op in ("matmul", "solve") for node in order
         )
+        self.groups = list(_grouped(order))
         self._call = subroutine(name, self._chain)
 
     def __call__(self, out: Local, sources: Mapping[str, Source]) -> None:
         """`out` must not be among the sources, nor hold anything that idle lanes need."""
         used = [sources[name] for name in self.inputs]
         if self.inline:
-            self._emit(
-                self.order, _Scope(self.real, dict(zip(self.inputs, used, strict=True))), out
-            )
+            self._part(self.groups, {}, out, out, *used)
         else:
             self._call(out, *used)
 
-    def _emit(self, nodes: Sequence[Node], scope: _Scope, out: Local) -> None:
-        for node in nodes:
-            value = scope[node]
-            for place in self.targets.get(node, ()):
-                out[place] = value.to(self.real)
-
     def _chain(self, out: Local, *used: Source) -> None:
         size = MOST_PER_FUNCTION
-        parts = [self.order[start : start + size] for start in range(0, len(self.order), size)]
+        parts = [self.groups[start : start + size] for start in range(0, len(self.groups), size)]
         if len(parts) == 1:
-            self._emit(
-                self.order, _Scope(self.real, dict(zip(self.inputs, used, strict=True))), out
-            )
+            self._part(self.groups, {}, out, out, *used)
             return
-        home = {node: index for index, part in enumerate(parts) for node in part}
+        home = {node: k for k, part in enumerate(parts) for group in part for node in group}
         places: dict[Node, int] = {}
         total = 0
-        for node in self.order:
+        for node in home:
             for arg in node.args:
                 if arg.op not in LEAVES and home[arg] != home[node] and arg not in places:
                     places[arg], total = total, total + arg.size
@@ -88,11 +84,17 @@ class GraphFunction:
             subroutine(f"{self.name}_part", partial(self._part, part, places))(out, shared, *used)
 
     def _part(
-        self, nodes: list[Node], places: dict[Node, int], out: Local, shared: Local, *used: Source
+        self,
+        groups: list[list[Node]],
+        places: dict[Node, int],
+        out: Local,
+        shared: Local,
+        *used: Source,
     ) -> None:
+        """The nodes in `places` pass between parts, at those places of `shared`."""
         scope = _Scope(self.real, dict(zip(self.inputs, used, strict=True)))
-        for node in nodes:
-            for arg in node.args:
+        for group in groups:
+            for arg in (arg for node in group for arg in node.args):
                 if arg in places and arg not in scope.values:
                     held = shared.part(places[arg], arg.size)
                     scope.values[arg] = (
@@ -102,12 +104,37 @@ class GraphFunction:
                         if arg.kind == "bool"
                         else held[0]
                     )
-            self._emit([node], scope, out)
-            if node in places:
+            if group[0].op in ELEMENTARY:
+                values = together(group[0].op, [[scope[x] for x in node.args] for node in group])
+                scope.values.update(zip(group, values, strict=True))
+            for node in group:
                 value = scope[node]
-                shared.set(
-                    value if node.kind == "array" else value.to(self.real), places[node], node.size
-                )
+                for place in self.targets.get(node, ()):
+                    out[place] = value.to(self.real)
+                if node in places:
+                    kept = value if node.kind == "array" else value.to(self.real)
+                    shared.set(kept, places[node], node.size)
+
+
+def _grouped(order: list[Node]) -> Iterator[list[Node]]:
+    """The nodes one by one, but calls of one ELEMENTARY function in groups, by putting some off."""
+    todo = order[::-1]
+    while todo:
+        group: list[Node] = []
+        later: dict[Node, None] = {}
+        while todo and len(group) < MOST_TOGETHER and len(later) < MOST_PUT_OFF:
+            node = todo.pop()
+            if group and any(arg in later or arg in group for arg in node.args):
+                later[node] = None
+            elif node.op not in ELEMENTARY:
+                yield [node]
+            elif group and node.op != group[0].op:
+                later[node] = None
+            else:
+                group.append(node)
+        if group:
+            yield group
+        todo += reversed(later)
 
 
 class _Scope:

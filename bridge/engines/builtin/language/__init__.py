@@ -11,6 +11,7 @@ from bridge.engines.builtin.language.control import (
     loop,
     repeat,
     subroutine,
+    together,
     when,
 )
 from bridge.engines.builtin.language.ir import BOOL, F32, F64, I32, I64, Function, Type
@@ -75,6 +76,7 @@ __all__ = [
     "select",
     "share",
     "subroutine",
+    "together",
     "vector_of",
     "when",
     "worker",

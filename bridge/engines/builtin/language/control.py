@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from bridge.engines.builtin.language import ir
 from bridge.engines.builtin.language.ir import BOOL, I32, Builder, Function, builder
-from bridge.engines.builtin.language.values import Operand, Scalar, Value, constant, is_uniform
+from bridge.engines.builtin.language.values import (
+    Operand,
+    Scalar,
+    Value,
+    constant,
+    is_uniform,
+    operation,
+)
 
 # Shorter loops are unrolled, which keeps small vectors in registers. Longer ones stay loops,
 # which keeps compile time from growing with the size of the state.
@@ -89,6 +96,15 @@ def each_lane() -> Iterator[None]:
     with here.into(here.lanes.body):
         yield
     here.lanes = None
+
+
+def together(op: str, arguments: Sequence[Sequence[Operand]]) -> list[Value]:
+    """`operation` on each. SIMD code may interleave them, which hides their latency."""
+    here, statement = builder(), ir.Together([])
+    ready = [[x.get() if isinstance(x, Scalar) else x for x in args] for args in arguments]
+    here.block.append(statement)
+    with here.into(statement.body):  # type: ignore[arg-type]
+        return [operation(op, *args) for args in ready]
 
 
 def subroutine(name: str, body: Callable[..., Scalar | None]) -> Callable[..., Any]:

@@ -84,7 +84,14 @@ class Lanes:
     body: list[Statement]
 
 
-Statement = Let | Store | Call | If | While | For | Lanes
+@dataclass
+class Together:
+    """One operation on several sets of arguments, none of which is another's result."""
+
+    body: list[Let]
+
+
+Statement = Let | Store | Call | If | While | For | Lanes | Together
 
 
 @dataclass(eq=False)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from bridge.engines.builtin.language import BOOL, F32, F64, I32, I64, Buffer, Local, Value, ir
@@ -66,7 +66,7 @@ class _Renderer:
         lines = [f"{prefix} {function.name}(\n    {parameters}) {{", *_indented(body), "}"]
         self.functions[function] = "\n".join(lines)
 
-    def block(self, statements: list[ir.Statement]) -> Iterator[str]:
+    def block(self, statements: Sequence[ir.Statement]) -> Iterator[str]:
         for statement in statements:
             match statement:
                 case ir.Let(target, op, args):
@@ -91,8 +91,8 @@ class _Renderer:
                     yield "#pragma unroll 1"
                     head = f"for (int {i} = {_value(start)}; {i} < {_value(stop)}; {i}++)"
                     yield from self.braced(head, body)
-                case ir.Lanes(_, body):
-                    yield from self.block(body)
+                case ir.Lanes() | ir.Together():
+                    yield from self.block(statement.body)
 
     def braced(self, head: str, body: list[ir.Statement]) -> list[str]:
         return [f"{head} {{", *_indented(list(self.block(body))), "}"]

@@ -7,7 +7,7 @@ for each number, and for each buffer its address and then its strides but the la
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,12 +15,13 @@ import numpy as np
 
 from bridge.engines.builtin.language import BOOL, F32, F64, I32, I64, Buffer, Local, Type, Value, ir
 from bridge.engines.builtin.language.control import define
-from bridge.engines.builtin.targets.vector_math import ROUTINES, routine
+from bridge.engines.builtin.targets.vector_math import routine
 from bridge.graph.ops import OPS
 
 ALIGNMENT = 64
 LARGEST_ON_STACK = 64  # entries
 MOST_INLINED_CALLS = 24
+WIDEST_ROUTINE = 128  # bytes
 
 _SCALARS = {F32: "float", F64: "double", I32: "i32", I64: "i64", BOOL: "i1"}
 _REAL = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -41,16 +42,16 @@ class Module:
         self.work = 0
         self.declarations: dict[str, str] = {}
         self.functions: dict[ir.Function, str] = {}
-        self.routines: dict[tuple[str, Type], ir.Function] = {}
-        _Writer(self, kernel).entry()
+        self.routines: dict[tuple[str, Type, int], ir.Function] = {}
+        _Writer(self, kernel, width).entry()
         self.text = "\n".join([*self.declarations.values(), "", *self.functions.values()])
 
 
 class _Writer:
     """Renders one function."""
 
-    def __init__(self, module: Module, function: ir.Function) -> None:
-        self.module, self.function, self.width = module, function, module.width
+    def __init__(self, module: Module, function: ir.Function, width: int) -> None:
+        self.module, self.function, self.width = module, function, width
         self.head: list[str] = []
         self.lines: list[str] = []
         self.count = 0
@@ -59,7 +60,7 @@ class _Writer:
         self.lane: str | None = None  # set inside each_lane
         self.captured: dict[str, str] = {}
         # In a short function, elementary functions overlap each other and spill nothing.
-        calls = sum(isinstance(x, ir.Let) and x.op in ROUTINES for x in function.body)
+        calls = sum(len(x.body) for x in function.body if isinstance(x, ir.Together))
         self.inlining = " alwaysinline" if 0 < calls <= MOST_INLINED_CALLS else ""
 
     def entry(self) -> None:
@@ -189,7 +190,7 @@ class _Writer:
         self.lines += [f"store {type} {initial}, ptr {cell}", f"br label %{label}", f"{label}:"]
         return label, cell, self.add(f"load {type}, ptr {cell}")
 
-    def block(self, statements: list[ir.Statement], mask: str | None = None) -> None:
+    def block(self, statements: Sequence[ir.Statement], mask: str | None = None) -> None:
         outer, self.mask = self.mask, mask or self.mask
         for statement in statements:
             match statement:
@@ -209,6 +210,8 @@ class _Writer:
                     self.counted_loop(statement)
                 case ir.Lanes():
                     self.lanes(statement)
+                case ir.Together(lets):
+                    self.together(lets)
         self.mask = outer
 
     def conditional(self, statement: ir.If) -> None:
@@ -257,16 +260,14 @@ class _Writer:
 
     def invoke(self, function: ir.Function, args: tuple[Any, ...]) -> str:
         if function not in self.module.functions:
-            _Writer(self.module, function).subroutine()
+            _Writer(self.module, function, self.width).subroutine()
         passed = ["ptr %.work"]
         for arg in args:
             is_value = isinstance(arg, Value)
             passed += [self.typed(arg, False)] if is_value else map(" ".join, self.slots(arg))
         call = f"@{function.name}.({', '.join(passed)})"
         if function.result is not None:
-            return self.add(
-                f"call fastcc {self.type(function.result.type, False)} {call}{self.inlining}"
-            )
+            return self.add(f"call fastcc {self.type(function.result.type, False)} {call}")
         self.lines.append(f"call fastcc void {call}")
         return ""
 
@@ -362,7 +363,7 @@ class _Writer:
         real = source.kind == "f"
         type, result = self.type(source, uniform), self.type(target.type, uniform)
         if op in OPS and OPS[op].c and op not in _INTRINSICS and not uniform:
-            return self.invoke(self.routine(op, args), args)
+            return self.routine(op, [args])[0]
         operands = [self.value(arg, uniform) for arg in args]
         both = f"{type} {', '.join(operands)}"
         if op in _REAL_TESTS:
@@ -389,11 +390,44 @@ class _Writer:
             name = f"{OPS[op].c}{'f' if source == F32 else ''}"
         return self.call(name, result, [(type, operand) for operand in operands])
 
-    def routine(self, op: str, args: tuple[Value, ...]) -> ir.Function:
-        key = op, args[0].type
-        if key not in self.module.routines:
-            self.module.routines[key] = define(f"vector_{op}_{key[1]}", routine(op), args)
-        return self.module.routines[key]
+    # Elementary functions
+
+    def together(self, lets: list[ir.Let]) -> None:
+        """A power of two of them at a time, as one call on a wider vector."""
+        self.block([x for x in lets if x.target.uniform])
+        lets = [x for x in lets if not x.target.uniform]
+        most = max(WIDEST_ROUTINE // (self.width * self.module.mask.itemsize), 1)
+        while lets:
+            size = 1 << min(len(lets), most).bit_length() - 1
+            now, lets = lets[:size], lets[size:]
+            results = self.routine(now[0].op, [x.args for x in now])
+            self.names.update(zip((x.target.name for x in now), results, strict=True))
+
+    def routine(self, op: str, arguments: list[tuple[Value, ...]]) -> list[str]:
+        type, width = arguments[0][0].type, self.width * len(arguments)
+        if (function := self.module.routines.get((op, type, width))) is None:
+            function = define(f"vector_{op}_{type}_{width}", routine(op), arguments[0])
+            self.module.routines[op, type, width] = function
+            _Writer(self.module, function, width).subroutine()
+
+        def vector(size: int) -> str:
+            return f"<{size} x {_SCALARS[type]}>"
+
+        def picked(a: str, b: str, size: int, places: range) -> str:
+            mask = f"<{len(places)} x i32> <{', '.join(f'i32 {k}' for k in places)}>"
+            return self.add(f"shufflevector {vector(size)} {a}, {vector(size)} {b}, {mask}")
+
+        def joined(parts: Sequence[Value]) -> str:
+            if not (half := len(parts) // 2):
+                return self.value(parts[0], False)
+            size = half * self.width
+            return picked(joined(parts[:half]), joined(parts[half:]), size, range(2 * size))
+
+        passed = (f", {vector(width)} {joined(parts)}" for parts in zip(*arguments, strict=True))
+        call = f"@{function.name}.(ptr %.work{''.join(passed)})"
+        whole = self.add(f"call fastcc {vector(width)} {call}{self.inlining}")
+        starts = range(0, width, self.width)
+        return [picked(whole, "poison", width, range(k, k + self.width)) for k in starts]
 
 
 def _literal(x: float, type: Type) -> str:
