@@ -89,7 +89,9 @@ def make_diffrax(workload: Workload, rows: Any, setting: tuple[str, int]) -> Run
 
 
 def _diffrax_settings(workload: Workload) -> list[tuple[str, int]]:
-    methods = ["Kvaerno5"] if workload.stiff else ["Tsit5"] + ["Dopri8"] * (workload.error < 1e-4)
+    if workload.stiff:
+        return [("Kvaerno5", 1024)]
+    methods = ["Tsit5"] + ["Dopri8"] * (workload.error < 1e-4)
     return [
         (method, batch)
         for method in methods

@@ -53,4 +53,4 @@ class Snapshot(Run):
 
     def final(self, index: int) -> Array:
         (_, size), dtype, offset = self._frame.places["final"]
-        return np.frombuffer(self._block, dtype, size, offset + index * size * dtype.itemsize)
+        return np.ndarray(size, dtype, self._block, offset + index * size * dtype.itemsize)

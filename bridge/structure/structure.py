@@ -17,8 +17,6 @@ from bridge.structure.batches import batch_rows
 from bridge.structure.discover import discover, parameter_leaf, state_leaf
 from bridge.structure.fields import Container, Field, Items, Keyed, Numbers, Record
 
-_REAL_DTYPES = {np.dtype(code) for code in "?" + np.typecodes["AllInteger"] + np.typecodes["Float"]}
-
 
 class Structure:
     """The layout of a state or of a set of parameters.
@@ -95,7 +93,7 @@ class Structure:
                 if len(value) == size and all_real(map(type, value)):
                     return pack(buffer, k * stride, *value)
             elif cls is np.ndarray:
-                if value.shape == shape and value.dtype in _REAL_DTYPES:
+                if value.shape == shape and value.dtype.kind in "fiub":
                     shaped[k] = value
                     return None
             elif not shape and cls in REAL_TYPES:
