@@ -26,6 +26,7 @@ from bridge.engines.builtin.language import (
     muladd,
     operation,
     polynomial,
+    together,
 )
 
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
@@ -36,13 +37,13 @@ _TAYLOR = [(-1) ** (k // 2) / math.factorial(k) for k in range(13)]  # of cos an
 
 def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
     """Four 32-bit words from four, under two keys held in 64 bits."""
-    a, b, c, d = counter
+    # The words stay in the low halves of 64 bits, so SIMD code never packs or unpacks them.
+    a, b, c, d = (word.to(I64) for word in counter)
     for done in range(10):
-        first, second = ((x.to(I64) & LOW) * m for x, m in zip((a, c), MULTIPLIERS, strict=True))
-        k0, k1 = ((k + done * step).to(I32) for k, step in zip(key, KEY_STEPS, strict=True))
-        a, b = (second >> 32).to(I32) ^ b ^ k0, second.to(I32)
-        c, d = (first >> 32).to(I32) ^ d ^ k1, first.to(I32)
-    return [a, b, c, d]
+        first, second = ((x & LOW) * m for x, m in zip((a, c), MULTIPLIERS, strict=True))
+        k0, k1 = (k + done * step for k, step in zip(key, KEY_STEPS, strict=True))
+        a, b, c, d = (second >> 32) ^ (b ^ k0), second, (first >> 32) ^ (d ^ k1), first
+    return [word.to(I32) for word in (a, b, c, d)]
 
 
 class Normals:
@@ -68,9 +69,9 @@ class Normals:
         key = self.seed & LOW, (self.seed >> 32) + constant(block, I32).to(I64)
         words = philox(counter, key)
         # Box and Muller, in Float32 for both precisions: one seed is one path, out to 6.6 sigma.
-        for pair in (0, 2):
-            uniform = muladd((words[pair] >> 1).to(F32), 2.0**-31, 2.0**-32)
-            radius = operation("sqrt", abs(2 * operation("log", uniform)))
+        uniforms = [[muladd((word >> 1).to(F32), 2.0**-31, 2.0**-32)] for word in words[::2]]
+        for pair, log in zip((0, 2), together("log", uniforms), strict=True):
+            radius = operation("sqrt", abs(2 * log))
             # An angle in the right half plane, and the bit that the radius left over for the side.
             angle = words[pair + 1].to(F32) * (math.pi * 2.0**-32)
             square = angle * angle
