@@ -137,6 +137,13 @@ def test_reverse_gradients_do_not_depend_on_the_chunk(device):
     np.testing.assert_array_equal(flat(whole), flat(parts))
 
 
+def test_a_changed_constant_reaches_the_reverse_kernel():
+    for rate in (2.5, 3.5):
+        prob = de.ODEProblem(lambda u, p, t, rate=rate: -rate * p * u**3, [1.0], 1.0, 1.0)
+        grad = de.value_and_grad(last, prob, de.Tsit5(), mode="reverse", **TIGHT)[1]
+        np.testing.assert_allclose(flat(grad), np.array([1, -rate]) / (1 + 2 * rate) ** 1.5)
+
+
 def test_checkpoints_change_nothing_and_strong_damping_is_no_trouble(device, monkeypatch):
     """Solved backwards, this state would grow by exp(2000)."""
 

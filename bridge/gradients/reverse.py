@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -49,7 +50,20 @@ def limited(request: Request, steps: int) -> Request:
 
 
 def prepared(request: Request, parameters: Sequence[int]) -> Reverse:
-    return Reverse(request.model, parameters, request.options.adaptive)
+    return _prepared(
+        _Shape(request.model.key, request.model), tuple(parameters), request.options.adaptive
+    )
+
+
+@dataclass(frozen=True)
+class _Shape:
+    key: str
+    model: Model = field(compare=False)
+
+
+@lru_cache(maxsize=4)  # an optimiser brings the same model again and again
+def _prepared(shape: _Shape, parameters: tuple[int, ...], adaptive: bool) -> Reverse:
+    return Reverse(shape.model, parameters, adaptive)
 
 
 def _method(request: Request) -> str:
@@ -57,7 +71,7 @@ def _method(request: Request) -> str:
 
 
 class Reverse:
-    """Gradients by u0 and by the given slots of p, for requests on one model."""
+    """Gradients by u0 and by the given slots of p, for requests on models with one key."""
 
     def __init__(self, model: Model, parameters: Sequence[int], adaptive: bool) -> None:
         n, rhs = model.states, model.outputs["rhs"]
@@ -65,6 +79,7 @@ class Reverse:
         u = nodes.variables("u", n * (1 + adaptive))
         p = [nodes.variable("p", slot) for slot in parameters]
         pullback = adjoints.gradient(rhs, nodes.variables("weight", n), [*u[:n], *p])
+        pullback[n:] = map(operator.add, nodes.variables("sum", len(pullback))[n:], pullback[n:])
         self.probed = range(min(parameters), max(parameters) + 1) if adaptive and p else range(0)
         if adaptive:
             aim = (model.parameters + slot - self.probed.start for slot in parameters)
@@ -72,25 +87,38 @@ class Reverse:
             rhs = (*rhs, *derivatives.along(rhs, dict(zip([*u[:n], *p], rates, strict=True))))
         larger = replace(model, states=len(u), parameters=model.parameters + len(self.probed))
         self.model = larger.extended({"rhs": rhs, "pullback": pullback}, {})
+        self.constants = self.model.data[model.data.size :]  # those that the derivatives add
         self.programs: dict[Hashable, Program] = {}
         # Of like size and with no pattern, so that no sum of sensitivities cancels.
         generator, size = np.random.default_rng(0), n + len(self.probed)
         self.mixture = generator.uniform(0.5, 1, size) * generator.choice([-1, 1], size)
 
     def bound(
-        self, request: Request, target: Target, batch: Batch, times: Array, weights: Array
+        self,
+        request: Request,
+        target: Target,
+        batch: Batch,
+        times: Array,
+        weights: Array,
+        steps: Array | None = None,
     ) -> Callable[[], Pulled]:
         """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`.
+        `steps` is how many each trajectory took in the plain solve, if that is known.
 
         Each call reads the u0, p and weights of that moment, and overwrites the last one's result.
         """
         options, real, n, count = request.options, request.dtype, self.states, len(batch)
         gradient, codes = np.empty((count, n + len(self.parameters)), real), np.empty(count, I32)
         floor = np.maximum(options.reltol, 8 * np.finfo(real).eps)
-        arguments = builtin.stepping_arguments(self.model, options, batch) | {
+        order = np.arange(count)
+        if steps is not None:  # 16 bits sort in linear time
+            order = np.argsort(~np.minimum(steps, 2**16 - 1).astype(np.uint16), kind="stable")
+        data = np.concatenate([request.model.data, self.constants])
+        arguments = builtin.stepping_arguments(data, options, batch) | {
             "abstol": spread(np.tile(distinct(batch.abstol), 2), count),
             "reltol": np.concatenate([options.reltol, floor]),
             "mixture": self.mixture.astype(real),
+            "order": order.astype(I32),
             "times": times,
             "weights": weights,
             "saves": times.shape[1],
@@ -138,7 +166,7 @@ class Reverse:
         tape = GPU_TAPE if isinstance(target, cuda.CUDATarget) else CPU_TAPE
         start, end = batch.tspan[:, :1], batch.tspan[:, 1:]
         dense = times.shape[1] > 2 or not ((times == start) | (times == end)).all()
-        key = method, request.dtype, scheduled, dense, tape
+        key = method, request.dtype, scheduled, dense, self._block(method, tape)
         if key not in self.programs:
             spec = ReverseSpec(
                 model=model,

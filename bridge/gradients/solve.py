@@ -251,7 +251,8 @@ class _Job:
             request = reverse.limited(request, 100 * int(result.counts[:, ACCEPTED].max()) + 1000)
         times = batch.grid if saving.grid else batch.tspan[:, 1 - saving.start : 1 + saving.end]
         target = self.reverse.target(request, self.count)
-        found = self.reverse.bound(request, target, batch, times, self._whole_rows(weights))()
+        weights, steps = self._whole_rows(weights), result.counts[:, ACCEPTED]
+        found = self.reverse.bound(request, target, batch, times, weights, steps)()
         found.p[:] += direct
         again = np.flatnonzero(result.success & (found.codes != ReturnCode.Success))
         found.codes[~result.success] = codes[~result.success]

@@ -144,6 +144,8 @@ def _transposed(a: Node, rows: int, columns: int) -> Node:
 
 def _times_transpose(a: Node, b: Node, m: int, n: int, k: int) -> Node:
     """a b', of an m by n and a k by n matrix. With a vector, nothing needs to be rearranged."""
+    if n == 1:
+        return nodes.pack(x * y for x in nodes.items(a) for y in nodes.items(b))
     if m == 1:
         return nodes.matmul(b, a, k, n, 1)
     return nodes.matmul(a, _transposed(b, k, n), m, n, k)

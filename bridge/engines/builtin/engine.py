@@ -30,7 +30,6 @@ from bridge.engines.interface import (
     Request,
     Result,
 )
-from bridge.graph.model import Model
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
 
 # Below this many trajectories, most of a GPU would idle.
@@ -226,7 +225,7 @@ class BuiltinRunner:
     def _arguments(self, spec: Spec, batch: Batch, out: Result) -> dict[str, Any]:
         options, keep = self.request.options, self.request.keep
         tolerance = options.reltol.min() if keep and options.adaptive else 1e-7
-        return stepping_arguments(spec.model, options, batch) | {
+        return stepping_arguments(spec.model.data, options, batch) | {
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],
             "numbers": batch.numbers,
@@ -243,11 +242,11 @@ class BuiltinRunner:
         }
 
 
-def stepping_arguments(model: Model, options: Options, batch: Batch) -> dict[str, Any]:
+def stepping_arguments(data: Array, options: Options, batch: Batch) -> dict[str, Any]:
     """For a kernel's Queue, Lane, Stops and Control."""
     limits = np.finfo(batch.u0.dtype)
     with np.errstate(over="ignore"):
-        data = model.data.astype(batch.u0.dtype)
+        data = data.astype(batch.u0.dtype)
     return {
         "room": 0,
         "data": data,

@@ -100,10 +100,10 @@ class LaneFunction:
     def __init__(self, lane: Lane, graph: GraphFunction, size: int, steady: Local) -> None:
         self.lane, self.graph, self.size, self.steady = lane, graph, size, steady
 
-    def __call__(self, u: Vector, t: Scalar, **more: Source) -> Local:
+    def __call__(self, u: Vector, t: Scalar, out: Local | None = None, **more: Source) -> Local:
         real = self.lane.real
         state = u if isinstance(u, Local) else Local.of("y", real, u)
-        out = Local(self.graph.name + "_out", real, self.size)
+        out = out or Local(self.graph.name + "_out", real, self.size)
         if self.graph.size < self.size:
             out.set(0)
         self.graph(out, {**self.lane.sources(), "steady": self.steady, "u": state, "t": t, **more})

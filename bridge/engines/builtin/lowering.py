@@ -59,7 +59,10 @@ class GraphFunction:
         self._call = subroutine(name, self._chain)
 
     def __call__(self, out: Local, sources: Mapping[str, Source]) -> None:
-        """`out` must not be among the sources, nor hold anything that idle lanes need."""
+        """`out` must hold nothing that idle lanes need.
+
+        It may be among the sources if each of its entries is read only for its own new value.
+        """
         used = [sources[name] for name in self.inputs]
         if self.inline:
             self._part(self.groups, {}, out, out, *used)

@@ -9,13 +9,14 @@ and spatial complexity in reverse automatic differentiation", 1992).
 Steps that suit the state need not suit its derivatives: at an equilibrium any step will do. So an
 adaptive solve carries a probe, the derivative in one generic direction, under error control.
 
-The lanes of a vector stay in step, so that the tape is written and read as whole vectors.
+The lanes of a vector stay in step, so that the tape is written and read as whole vectors. So
+trajectories are taken in an order that puts those with about as many steps together.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -69,7 +70,7 @@ class ReverseSpec:
     the probe's direction, for the slots `probed`.
 
     Its output `pullback` has the gradient of sum(weight * rhs) by those states, and then by the
-    parameters of interest.
+    parameters of interest. To the latter it adds the input `sum`, at the same places.
     """
 
     model: Model = field(compare=False)
@@ -205,6 +206,7 @@ class _Reverse:
         # The loss's gradient by the state at each of these times, which are in order.
         self.times, self.weights = Buffer("times", real, 2), Buffer("weights", real, 3)
         self.saves = argument("saves", I32)
+        self.order = Buffer("order", I32, 1)
         self.result = Buffer("gradient", real, 2, output=True)
         self.codes = Buffer("codes", I32, 1, output=True)
         self.lane = lane = Lane(spec.model, real)
@@ -218,12 +220,13 @@ class _Reverse:
     def write(self) -> None:
         lane, going = self.lane, Var("going", BOOL, True, uniform=True)
         with loop(going.get):
-            lane.index.set(self.queue.claim())
-            self.busy.set(lane.index < self.queue.count)
+            place = self.queue.claim()
+            self.busy.set(place < self.queue.count)
             going.set(any_lane(self.busy))
             with when(going):
                 lane.code.set(ReturnCode.Success)
                 with when(self.busy):
+                    lane.index.set(self.order[place])
                     self.load()
                 code = self.differentiate(going)
                 with when(self.busy):
@@ -305,39 +308,42 @@ class _Reverse:
             weights = [Local("weight", lane.real, n) for _ in rows]
             for weight, b in zip(weights, [*tableau.a[-1], *[0] * len(rows)], strict=False):
                 weight.set(self.adjoint * float(b) if b else 0)
-            gained = Local("gained", lane.real, self.total.size)
-            gained.set(0)
-
+            moved = Local("moved", lane.real, n)
+            moved.set(0)
             pulled: dict[int, Local] = {}  # the gradient by each stage's state
 
             def weight_of(stage: int) -> Vector:
                 row = [rows[later][stage] for later in pulled]
                 return combine(row, list(pulled.values()), weights[stage])
 
-            def pull(stage: int) -> None:
-                state = Local.of("y", lane.real, _part(tape, at + (HEAD + stage * n), n))
-                t = method.time(1 if sums_to(rows[stage], 1) else math.fsum(rows[stage]), h, t_new)
-                found = self.pullback(
-                    state, t, weight=Local.of("w", lane.real, weight_of(stage) * h)
-                )
-                gained.set(gained + found)
-                pulled[stage] = Local.of("pulled", lane.real, found.part(0, n))
+            def pull(stages: Iterable[int]) -> None:
+                gained = Local("gained", lane.real, self.total.size)
+                gained.set(0)
+                for stage in stages:
+                    row = rows[stage]
+                    state = Local.of("y", lane.real, _part(tape, at + (HEAD + stage * n), n))
+                    t = method.time(1 if sums_to(row, 1) else math.fsum(row), h, t_new)
+                    weight = Local.of("w", lane.real, weight_of(stage) * h)
+                    self.pullback(state, t, gained, weight=weight, sum=gained)
+                    pulled[stage] = Local.of("pulled", lane.real, gained.part(0, n))
+                    moved.set(moved + pulled[stage])
+                self.total.set(self.total + gained)
 
             if self.spec.dense:
                 with when(lane.before(lane.t, self.next)):
                     self.weigh_saves(h, weights)
                     # Only the interpolant uses the stage at the end of the step, and any beyond it.
-                    for stage in reversed(range(len(tableau.a), len(rows))):
-                        pull(stage)
+                    pull(reversed(range(len(tableau.a), len(rows))))
                     for stage in range(len(tableau.a)):
                         weights[stage].set(weight_of(stage))
                 pulled.clear()
             later = [*tableau.extra, *tableau.dense] if self.spec.dense else []
-            for stage in reversed(range(len(tableau.a))):
-                if any(row[stage] for row in [*tableau.a[stage:], *later]):
-                    pull(stage)  # the others serve only the error estimate
-            self.total.set(self.total + gained)
-            self.adjoint.set(self.adjoint + gained.part(0, n))
+            pull(
+                stage
+                for stage in reversed(range(len(tableau.a)))
+                if any(row[stage] for row in [*tableau.a[stage:], *later])  # not just the error's
+            )
+            self.adjoint.set(self.adjoint + moved)
 
     def weigh_saves(self, h: Value, weights: list[Local]) -> None:
         """Add what the saves within this step ask of its start and of its stages."""
