@@ -10,6 +10,8 @@ from bridge.graph.derivatives import STEEP
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.ops import OPS
 
+LARGEST_UNROLLED_OUTER = 256  # entries of an outer product
+
 
 def gradient(roots: Sequence[Node], weights: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     """The derivative of sum(weight * root) by each input, with the weights held constant."""
@@ -144,7 +146,7 @@ def _transposed(a: Node, rows: int, columns: int) -> Node:
 
 def _times_transpose(a: Node, b: Node, m: int, n: int, k: int) -> Node:
     """a b', of an m by n and a k by n matrix. With a vector, nothing needs to be rearranged."""
-    if n == 1:
+    if n == 1 and m * k <= LARGEST_UNROLLED_OUTER:
         return nodes.pack(x * y for x in nodes.items(a) for y in nodes.items(b))
     if m == 1:
         return nodes.matmul(b, a, k, n, 1)
