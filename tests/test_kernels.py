@@ -11,7 +11,7 @@ from reference import lorenz_problem, lorenz_sweep, robertson
 
 from bridge import cuda, de
 from bridge.engines.builtin import language as kl
-from bridge.engines.builtin import linear
+from bridge.engines.builtin import lu
 from bridge.engines.builtin.lowering import ELEMENTARY, GraphFunction
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.randomness import philox
@@ -166,8 +166,8 @@ def test_linear_solvers_are_as_accurate_as_the_matrix_allows(device, n):
 
     def body(row):
         matrix, side = row.part(0, n * n), row.part(n * n, n)
-        once = linear.solve(row.type, matrix, side, n, 1)
-        solve = linear.solver(kl.Local.of("a", row.type, matrix), n)
+        once = lu.solve(row.type, matrix, side, n, 1)
+        solve = lu.solver(kl.Local.of("a", row.type, matrix), n)
         often = solve(kl.Local.of("b", row.type, side))
         return kl.vector_of(*(vector[k] for vector in (once, often) for k in range(n)))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from bridge.engines.builtin import linear
+from bridge.engines.builtin import linear, lu
 from bridge.engines.builtin.language import (
     BOOL,
     I32,
@@ -186,7 +186,7 @@ class _Scope:
             case "matmul", (m, k, n):
                 return linear.product(real, args[0], args[1], m, k, n)
             case "solve", (n, columns):
-                return linear.solve(real, args[0], args[1], n, columns)
+                return lu.solve(real, args[0], args[1], n, columns)
             case "select", _:
                 return select(*args)
             case "mod" | "floordiv", _:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engines.builtin import linear
+from bridge.engines.builtin import lu
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     Local,
@@ -74,7 +74,7 @@ class Rosenbrock(Method):
         else:
             for i in each(n):
                 w[i * (n + 1)] += 1 / gamma
-        solve = linear.solver(w, n)
+        solve = lu.solver(w, n)
         return lambda side: solve(Local.of("k", lane.real, side))
 
     def trial(
