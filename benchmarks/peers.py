@@ -66,13 +66,14 @@ def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, Any]:
         theirs, ours = (x.time_at(error) for x, error in curves)
         return float(theirs / ours)
 
-    # A slow spell of the machine must not choose the setting, so the close ones are timed again.
-    close = [
-        (x, x.matched(workload.error))
+    # A slow spell of the machine must not choose the setting: the best three are timed again.
+    found = {k: sorted(curves, key=lambda x: ratio(pair(x)))[:3] for k, curves in found.items()}
+    in_turns(
+        (x, theirs.matched(workload.error))
         for curves in found.values()
-        for x in sorted(curves, key=lambda x: ratio(pair(x)))[:2]
-    ]
-    in_turns([*close, *(pair(x)[1] for x, _ in close)])
+        for theirs in curves
+        for x in (theirs, *found["bridge"])
+    )
     best = {}
     for name, curves in found.items():
         if curves:
