@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import ctypes
+import shutil
 import subprocess
 import tempfile
 from collections.abc import Callable
@@ -179,6 +180,10 @@ def make_yardstick(workload: Workload, rows: Any, lanes: int) -> Run:
     return run
 
 
+def _yardstick_lanes(workload: Workload) -> list[int]:
+    return [16, 8] if workload.name == "lorenz32" and shutil.which("gcc") else []
+
+
 def make_diffeqgpu(workload: Workload, rows: Any, method: str) -> Run:
     import peer_diffeqgpu
 
@@ -229,7 +234,7 @@ def make_gradsolve(workload: Workload, rows: Any, device: str) -> Run:
 
 CPU_SOLVERS = {
     "bridge": Solver("bridge", make_bridge, _bridge_methods),
-    "yardstick": Solver("ctypes", make_yardstick, lambda w: [16, 8] * (w.name == "lorenz32")),
+    "yardstick": Solver("ctypes", make_yardstick, _yardstick_lanes),
     "heyoka": Solver("heyoka", make_heyoka, _heyoka_batches, 4),
     "DiffEqGPU": Solver(
         "juliacall", make_diffeqgpu, lambda w: [f"GPU{x}" for x in _bridge_methods(w)], 16
