@@ -156,14 +156,15 @@ class _Calls(Source):
         base, count = self.base, len(numbers)
         shapes = Shapes(base.parameters, base.p)
         sizes = {"u0": base.state.size, "p": base.parameters.size, "tspan": 2}
+        # It is raised only if prob_func does give a p of its own.
+        if refusal := _too_many_copies(count, sizes["p"], np.dtype(np.float64)):
+            sizes["p"] = 0
         # Pages that are never written cost nothing.
-        self.refusal = _too_many_copies(count, sizes["p"], np.dtype(np.float64))
-        sizes["p"] *= not self.refusal
         rows = {name: np.empty((count, size)) for name, size in sizes.items()}
         written = {name: np.zeros(count, bool) for name in rows}
         # A sweep that changes the model may well end at the base problem's value, so look twice.
         for part in (range(1), range(1, count))[:count]:
-            self.call(numbers, part, repeat, rows, written, shapes)
+            self.call(numbers, part, repeat, rows, written, shapes, refusal)
             self.check_unchanged(
                 {name: done[: part.stop].all() or bool(shapes) for name, done in written.items()}
             )
@@ -182,13 +183,13 @@ class _Calls(Source):
         rows: dict[str, Array],
         written: dict[str, Array],
         shapes: Shapes,
+        refusal: BridgeError | None,
     ) -> None:
         """The loop that runs once per trajectory."""
         prob_func, with_context, lender = self.prob_func, self.with_context, self.lender
         cls, definition, tspan = type(self.prob), self.prob.definition, self.base.tspan
         write_u0 = self.base.state.writer(rows["u0"])
-        refusal = self.refusal
-        write_p: Any = refusal or self.base.parameters.writer(rows["p"])
+        write_p: Any = None if refusal else self.base.parameters.writer(rows["p"])
         write_span = SPAN.writer(rows["tspan"])
         has_u0, has_p, has_span = (written[name].data for name in ("u0", "p", "tspan"))
         new = object.__new__
