@@ -105,12 +105,13 @@ def bound() -> None:
     solve = partial(de.solve, ensemble, de.Vern7(), ON_CPU, **options)
     sol, probe, rounds = solve(), compiled(MULTIPLY_ADDS), 10**7
     run, steps = sol._run, (sol.stats.naccept + sol.stats.nreject).mean()
+    runner = run.job.runner()
     # A product for each weight and for h in each state, and four in each call of f.
     sums = sum(np.count_nonzero(row) + 1 for row in [*tableau.a, *tableau.errors])
     products = 3 * sums + 4 * len(tableau.a)
     with one_core():
         whole, kernel, spinning = paired(
-            solve, lambda: run.runner.run(run.batch, run.result, 0), partial(probe.spin, rounds)
+            solve, lambda: runner.run(run.batch, run.result, 0), partial(probe.spin, rounds)
         )
     peak = 12 * rounds * ctypes.c_int.in_dll(probe, "lanes").value / spinning
     for name, seconds in (

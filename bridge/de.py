@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING
 
 from bridge.codes import ReturnCode
-from bridge.ensemble.grids import Grid as grid
 from bridge.errors import BridgeError, JuliaError, SolveWarning
 from bridge.gradients import Gradient, value_and_grad
 from bridge.namespaces import proxied, seval
@@ -32,6 +31,7 @@ from bridge.problems.callbacks import (
     terminate_b,
 )
 from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.grids import Grid as grid
 from bridge.problems.implicit_and_delay import DAEProblem, DDEProblem
 from bridge.problems.keep import AcrossTrajectories, AtEvents, OverTime
 from bridge.problems.problems import (

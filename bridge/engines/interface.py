@@ -159,6 +159,23 @@ class Batch:
         return Batch(**{f.name: take(getattr(self, f.name), which) for f in fields(self)})
 
 
+def distinct(rows: Array) -> Array:
+    """The rows, or only the first where they are a broadcast view of it."""
+    return rows if rows.strides[0] else rows[:1]
+
+
+def spread(rows: Array, count: int) -> Array:
+    """`count` rows, from that many or from one."""
+    if len(rows) == count:
+        return rows
+    # Several times as quick as np.broadcast_to, which a small solve notices.
+    assert len(rows) == 1
+    row = np.ascontiguousarray(rows)
+    view = np.ndarray((count, *row.shape[1:]), row.dtype, row, 0, (0, *row.strides[1:]))
+    view.flags.writeable = False
+    return view
+
+
 def take(array: Array, which: slice | Array) -> Array:
     """`array[which]`, in which a shared row stays shared."""
     if isinstance(which, slice) or array.strides[0]:

@@ -9,11 +9,23 @@ from typing import Any
 import numpy as np
 
 from bridge import memory, progress
-from bridge.engines.interface import Array, Batch, OutOfRoom, Ragged, Request, Result, Runner
+from bridge.engines.interface import (
+    Array,
+    Batch,
+    OutOfRoom,
+    Ragged,
+    Request,
+    Result,
+    Runner,
+    Saving,
+    distinct,
+    spread,
+)
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
 from bridge.solving import steady
 from bridge.solving.plan import SAVE_LESS, Plan
+from bridge.solving.times import within
 
 CPU_CHUNK, GPU_CHUNK = 2**26, 2**30  # bytes
 FEWEST = 1024  # trajectories in a chunk, where they fit, so that all cores have work
@@ -34,6 +46,35 @@ class Job:
             for model in self.variants or [self.request.model]
         ]
         return Varied(self.request, runners) if self.variants else runners[0]
+
+    def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
+        return self.runner().interpolant(batch)
+
+    def states_at(self, batch: Batch, times: Array) -> Array:
+        request = self.request
+        tspan = distinct(batch.tspan)
+        backward = tspan[:, 1] < tspan[:, 0]
+        common = np.array([[tspan.min(axis=1).max(), tspan.max(axis=1).min()]])
+        inside = within(times, common, request.dtype)[0]
+        if (
+            np.isnan(inside).any()
+            or common[0, 0] > common[0, 1]
+            or backward.any() != backward.all()
+        ):
+            raise BridgeValueError(
+                "These times must lie within the span of every trajectory, which must all run the "
+                f"same way; got {times.min():g} to {times.max():g}."
+            )
+        order = np.argsort(-inside if backward[0] else inside)
+        options = replace(
+            request.options, saving=Saving(grid=True, columns=request.options.saving.columns)
+        )
+        events = tuple(replace(x, save_before=False, save_after=False) for x in request.events)
+        job = replace(self, request=replace(request, options=options, events=events, keep=None))
+        grid = spread(inside[None, order].astype(request.dtype), len(batch))
+        result = Result.empty(job.request, len(batch), len(times))
+        fill(job.request, job.runner(), replace(batch, grid=grid), result, None)
+        return result.saved[:, np.argsort(order)]
 
 
 def job_of(request: Request, engine: Any, trajectories: int) -> Job:

@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import Array
-from bridge.ensemble.ragged import Shapes, Variant
+from bridge.engines.interface import Array, distinct, spread
+from bridge.ensemble.ragged import Shapes
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
+from bridge.results.run import Variant
 from bridge.solving.typed import Typed
 from bridge.structure import Structure, state_structure
 
@@ -60,23 +61,6 @@ def is_shared(rows: Array) -> bool:
     if len(rows) == 1 or not rows.size or not rows.strides[0]:
         return True
     return bool((rows[0] == rows[-1]).all() and (rows == rows[0]).all())
-
-
-def distinct(rows: Array) -> Array:
-    """The rows, or only the first where they are a broadcast view of it."""
-    return rows if rows.strides[0] else rows[:1]
-
-
-def spread(rows: Array, count: int) -> Array:
-    """`count` rows, from that many or from one."""
-    if len(rows) == count:
-        return rows
-    # Several times as quick as np.broadcast_to, which a small solve notices.
-    assert len(rows) == 1
-    row = np.ascontiguousarray(rows)
-    view = np.ndarray((count, *row.shape[1:]), row.dtype, row, 0, (0, *row.strides[1:]))
-    view.flags.writeable = False
-    return view
 
 
 def members_of(

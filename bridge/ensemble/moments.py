@@ -35,3 +35,10 @@ class Moments:
             self.squares += block[..., SQUARES] + gap * gap * self.count * share
             self.mean += gap * share
             self.count += count
+
+    def statistics(self) -> tuple[Array, list[Array]]:
+        """The count at each time; and the mean, variance, minimum and maximum."""
+        some = np.where(self.count > 0, 1, np.nan)
+        var = self.squares / np.where(self.count > 1, self.count - 1, np.nan)
+        flat = [self.mean * some, var, self.low * some, self.high * some]
+        return self.count[:, 0].astype(np.int64), flat

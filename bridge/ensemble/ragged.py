@@ -8,7 +8,7 @@ such a field is only indexed or interpolated.
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
@@ -19,6 +19,7 @@ from bridge.errors import BridgeValueError
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
+from bridge.results.run import Variant
 from bridge.structure import Structure, parameter_structure
 from bridge.structure.arrays import is_pandas
 from bridge.structure.batches import matched_columns
@@ -42,15 +43,6 @@ def _lists(field: Field, value: Any = None) -> Iterator[tuple[Field, Any]]:
         parts = [None] * len(field.children) if value is None else field.parts(value)
         for child, part in zip(field.children.values(), parts, strict=True):
             yield from [(child, part)] if _is_list(child) else _lists(child, part)
-
-
-@dataclass(frozen=True)
-class Variant:
-    """`slots` says where each of its slots lies in a padded row."""
-
-    structure: Structure
-    slots: Array
-    rows: Array  # which members have it
 
 
 class Shapes:

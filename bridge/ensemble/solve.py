@@ -80,7 +80,7 @@ def solve_ensemble(
         sol.timing = progress
     study.warn()
     if key and way is None:
-        again.remember(key, plan, sol._run)
+        again.remember(key, plan, sol._run, study.runner)
     return sol
 
 
@@ -109,7 +109,8 @@ def _solution(
     plan = study.plan
     match way:
         case "AcrossTrajectories":
-            return AcrossSolution(*study.moments(), plan.layout, study.tally)
+            t, moments = study.moments()
+            return AcrossSolution(t, *moments.statistics(), plan.layout, study.tally.by_code())
         case "store":
             from bridge.ensemble.store import write_store
 
@@ -117,10 +118,13 @@ def _solution(
                 study, given["store"], checks.flag("overwrite", given.get("overwrite", False))
             )
         case "reduction":
-            return ReducedSolution(*reduced(ensemble, study, None), study.tally)
+            return ReducedSolution(*reduced(ensemble, study, None), study.tally.by_code())
         case "output_func":
             endings = Result.empty(plan.request, study.source.count, 0)
             return OutputSolution(
-                reduced(ensemble, study, endings)[0], study.tally, endings, plan.base.state
+                reduced(ensemble, study, endings)[0],
+                study.tally.by_code(),
+                endings,
+                plan.base.state,
             )
     return EnsembleSolution(study.stored(on_device=way == "on_device"), study.source.axes)

@@ -10,17 +10,16 @@ import numpy as np
 
 from bridge import memory
 from bridge.engines.interface import Array
-from bridge.ensemble import tables
-from bridge.ensemble.grids import Axis, Grid, columns
 from bridge.ensemble.members import SPAN, Members, members_of
 from bridge.ensemble.ragged import Shapes
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.graph.model import Model
 from bridge.problems.ensembles import EnsembleContext, EnsembleProblem, takes_context
+from bridge.problems.grids import Axis, Grid, columns
 from bridge.problems.problems import SAME, Lender, Problem, time_span
 from bridge.solving.typed import Typed
 from bridge.solving.whole import model_now
-from bridge.structure import parameter_structure
+from bridge.structure import parameter_structure, tables
 from bridge.structure.fields import Numbers
 
 MOST_TRAJECTORIES = 10**13

@@ -12,17 +12,17 @@ import numpy as np
 from bridge import progress
 from bridge.engines.builtin import engine as builtin
 from bridge.engines.builtin.moments import block_moments
-from bridge.engines.interface import CODE, Array, Batch, Result, Runner
+from bridge.engines.interface import CODE, Array, Batch, Result, Runner, spread
 from bridge.ensemble import moments
 from bridge.ensemble.chunks import Job, Room, chunk_size, fill, job_of
-from bridge.ensemble.members import is_shared, members_of, spread
+from bridge.ensemble.members import is_shared, members_of
 from bridge.ensemble.sources import GridSource, Source
 from bridge.ensemble.tally import Tally
 from bridge.ensemble.variants import Variants
 from bridge.ensemble.workers import Workers
 from bridge.errors import BridgeValueError, warn
 from bridge.problems.problems import Problem
-from bridge.results.run import Run
+from bridge.results.run import Inputs, Run
 from bridge.solving.plan import Plan
 
 
@@ -148,19 +148,9 @@ class Study:
         return (slice(start, start + size) for start in range(0, len(numbers), size))
 
     def run_of(self, piece: Piece, reader: Any, result: Result) -> Run:
-        runner = piece.job.runner() if piece.job.variants else self.runner
-        plan = self.plan
-        return Run(
-            runner,
-            piece.batch,
-            result,
-            plan.request.options.saving,
-            plan.layout,
-            reader[0],
-            piece.job,
-            plan.kept,
-            reader[1],
-        )
+        plan, engine = self.plan, self.runner.engine
+        job, ran = replace(piece.job, engine=engine), (engine, self.runner.device)
+        return Run(job, piece.batch, result, plan.layout, reader[0], *ran, plan.kept, reader[1])
 
     def _arrived(self, count: int, device: str) -> None:
         self.devices.add(device)
@@ -248,7 +238,7 @@ class SharedTimes:
         self.purpose = purpose
         self.times: Array | None = None
 
-    def check(self, plan: Plan, batch: Batch | Deferred) -> None:
+    def check(self, plan: Plan, batch: Inputs) -> None:
         saving = plan.request.options.saving
         rows = batch.grid if saving.grid else batch.tspan[:, 1 - saving.start : 1 + saving.end]
         self.times = rows[0].copy() if self.times is None else self.times

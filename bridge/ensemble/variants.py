@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bridge.engines.interface import Array, Batch
-from bridge.ensemble.members import Members, check_frozen, distinct
+from bridge.engines.interface import Array, Batch, distinct
+from bridge.ensemble.members import Members, check_frozen
 from bridge.ensemble.ragged import padded_model
 from bridge.errors import BridgeError
 from bridge.graph.model import Model

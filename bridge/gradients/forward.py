@@ -19,9 +19,10 @@ from bridge.engines.interface import (
     Request,
     Result,
     Runner,
+    distinct,
+    spread,
 )
 from bridge.engines.interface import changed_parameters as changed_by
-from bridge.ensemble.members import distinct, spread
 from bridge.gradients.effects import Augmented, Effects, Switches, refuse
 from bridge.graph import nodes
 from bridge.graph.adjoints import slots_read

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import Array
-from bridge.ensemble.members import distinct
+from bridge.engines.interface import Array, distinct
 from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, nodes
 from bridge.graph.evaluate import evaluate

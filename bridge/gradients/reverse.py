@@ -16,8 +16,7 @@ from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
 from bridge.engines.builtin.reverse import CHECKPOINTS, HEAD, ReverseSpec, stage_rows, write_reverse
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
-from bridge.engines.interface import Array, Batch, Request
-from bridge.ensemble.members import distinct, spread
+from bridge.engines.interface import Array, Batch, Request, distinct, spread
 from bridge.errors import BridgeValueError
 from bridge.gradients.effects import Switches
 from bridge.gradients.forward import Pulled

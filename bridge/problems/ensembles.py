@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from bridge import checks
-from bridge.ensemble.grids import Grid
 from bridge.errors import BridgeTypeError, describe, suggest
+from bridge.problems.grids import Grid
 from bridge.problems.problems import Problem
 
 

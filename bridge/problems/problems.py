@@ -6,15 +6,12 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from bridge import checks
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.julia_values import is_julia, through_julia
 from bridge.structure import Structure, state_structure
-
-if TYPE_CHECKING:
-    from bridge.solving.typed import Typed
 
 SAME: Any = object()  # an argument that was not given, or a value that is still the lender's
 
@@ -29,7 +26,7 @@ class Definition:
     noise: Any = None
     noise_rate_prototype: Any = None
     single: bool = False  # set by jit32
-    traced: Typed | None = None  # set by jit and jit32
+    traced: Any = None  # what jit and jit32 leave for solve
 
     def difference(self, other: Definition) -> str | None:
         """The name of something that the two do not share."""

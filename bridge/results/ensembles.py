@@ -11,11 +11,10 @@ from typing import Any
 import numpy as np
 
 from bridge import checks, memory
-from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, REJECTED, Array, Result
-from bridge.ensemble.grids import Axis
-from bridge.ensemble.members import distinct
-from bridge.ensemble.tally import Tally
+from bridge.codes import ReturnCode
+from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, REJECTED, Array, Result, distinct
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.problems.grids import Axis
 from bridge.results import display, labelled, plots
 from bridge.results.run import Run
 from bridge.results.solutions import CURVE_POINTS, DOTS, TIMES, Solution, Solved, Stats
@@ -136,14 +135,15 @@ class EnsembleSolution(Solved, Endings):
     def __call__(self, t: Any) -> Array:
         """(trajectory, *state) at a time, or (trajectory, time, *state) at several."""
         given = checks.reals(t, TIMES)
-        rows = self._run.at(given.ravel())
+        rows = self._run.job.states_at(self._run.batch[:], given.ravel())
         return self._run.layout.view(rows.reshape(len(rows), *given.shape, -1))
 
     def _facts(self) -> dict[str, str]:
+        tally = np.bincount(self.retcodes).tolist()
         shortest, longest = self.lengths.min(), self.lengths.max()
         times = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
         return {
-            "return codes": display.codes(Tally.of(self.retcodes, range(len(self))).by_code()),
+            "return codes": display.codes({ReturnCode(k): n for k, n in enumerate(tally) if n}),
             **(
                 {"grid": " by ".join(f"{len(x):,} {k}" for k, x in self.axes.items())}
                 if self._axes
@@ -196,7 +196,7 @@ class EnsembleSolution(Solved, Endings):
             spans = distinct(run.batch.tspan)
             ends = np.where(np.isinf(spans), self.t_final[good].max(), spans)
             t = np.linspace(ends.min(axis=1).max(), ends.max(axis=1).min(), CURVE_POINTS // 4)
-            rows = run.at(t, chosen)
+            rows = run.job.states_at(run.batch[chosen], t)
         low, high = quantiles
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # where none runs
             curves = np.nanquantile(rows, [low, 0.5, high], axis=0)

@@ -10,8 +10,8 @@ import numpy as np
 
 from bridge.codes import ReturnCode
 from bridge.engines.interface import CODE, OVER_TIME, Array
-from bridge.ensemble.grids import Axis, columns
 from bridge.errors import require
+from bridge.problems.grids import Axis, columns
 from bridge.results.layout import Layout
 from bridge.results.run import Run
 from bridge.structure import to_numpy
@@ -100,7 +100,9 @@ def table(layout: Layout, times: Array, rows: Array, levels: dict[str, Array]) -
 
 
 def levels(axes: Sequence[Axis], lengths: Array) -> dict[str, Array]:
-    each = dict(zip(map(_name, axes), columns(axes, range(len(lengths))), strict=True))
+    each: dict[str, Array] = dict(
+        zip(map(_name, axes), columns(axes, range(len(lengths))), strict=True)
+    )
     return {
         k: x.repeat(lengths) for k, x in (each or {"trajectory": np.arange(len(lengths))}).items()
     }

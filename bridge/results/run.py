@@ -2,44 +2,85 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
 from bridge.codes import ReturnCode
-from bridge.engines.interface import CODE, Array, Result, Runner, Saving
-from bridge.ensemble.chunks import Job, fill
-from bridge.ensemble.members import distinct, spread
-from bridge.errors import BridgeValueError
+from bridge.engines.interface import CODE, Array, Batch, Request, Result, Saving, distinct, spread
+from bridge.graph.model import Model
 from bridge.results.layout import Layout
-from bridge.solving.times import within
 from bridge.structure import Structure
 
-if TYPE_CHECKING:
-    from bridge.ensemble.ragged import Variant
+
+class Rerun(Protocol):
+    """What a result is given, to solve some of its trajectories again on the same engine."""
+
+    @property
+    def request(self) -> Request: ...
+
+    @property
+    def variants(self) -> tuple[Model, ...]:
+        """By `Batch.variants`, in place of the request's model. Usually there are none."""
+
+    def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
+        """As `Runner.interpolant`."""
+
+    def states_at(self, batch: Batch, times: Array) -> Array:
+        """(trajectory, time, width), at times that all these trajectories must span."""
+
+
+class Inputs(Protocol):
+    """A Batch, or what makes parts of one on demand, as a grid does."""
+
+    @property
+    def tspan(self) -> Array: ...
+
+    @property
+    def grid(self) -> Array: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, which: slice | Array) -> Batch: ...
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The members whose `p` has lists of one combination of lengths."""
+
+    structure: Structure
+    slots: Array  # where each slot of `structure` lies in a padded row
+    rows: Array  # which members they are
 
 
 @dataclass
 class Run:
-    runner: Runner
-    batch: Any  # a Batch, or what has its `tspan` and `grid` and gives one when it is sliced
+    """All that a solution reads."""
+
+    job: Rerun
+    batch: Inputs
     result: Result
-    saving: Saving
     layout: Layout
     parameters: Structure
-    job: Job | None = None
+    engine: str
+    device: str
     kept: Structure | None = None  # of what OverTime's g gives
     variants: tuple[Variant, ...] = ()
 
     @property
+    def saving(self) -> Saving:
+        return self.job.request.options.saving
+
+    @property
     def at_events(self) -> bool:
-        keep = self.job and self.job.request.keep
+        keep = self.job.request.keep
         return bool(keep and keep.kind == "events")
 
     @property
     def stochastic(self) -> bool:
-        return bool(self.job and self.job.request.noise)
+        return bool(self.job.request.noise)
 
     def final(self, index: int) -> Array:
         return self.result.final[index]
@@ -73,29 +114,3 @@ class Run:
                 [tspan[:, 0], np.where(early, result.t_final[which], tspan[:, 1])], axis=1
             )
         return tspan[:, 1 - self.saving.start : 1 + self.saving.end]
-
-    def at(self, times: Array, which: slice | Array = slice(None)) -> Array:
-        """(trajectory, time, width) at times that all these trajectories span, by solving again."""
-        assert self.job is not None
-        batch, request = self.batch[which], self.job.request
-        tspan = distinct(batch.tspan)
-        backward = tspan[:, 1] < tspan[:, 0]
-        common = np.array([[tspan.min(axis=1).max(), tspan.max(axis=1).min()]])
-        inside = within(times, common, request.dtype)[0]
-        if (
-            np.isnan(inside).any()
-            or common[0, 0] > common[0, 1]
-            or backward.any() != backward.all()
-        ):
-            raise BridgeValueError(
-                "These times must lie within the span of every trajectory, which must all run the "
-                f"same way; got {times.min():g} to {times.max():g}."
-            )
-        order = np.argsort(-inside if backward[0] else inside)
-        options = replace(request.options, saving=Saving(grid=True, columns=self.layout.columns))
-        events = tuple(replace(x, save_before=False, save_after=False) for x in request.events)
-        job = replace(self.job, request=replace(request, options=options, events=events, keep=None))
-        grid = spread(inside[None, order].astype(request.dtype), len(batch))
-        result = Result.empty(job.request, len(batch), len(times))
-        fill(job.request, job.runner(), replace(batch, grid=grid), result, None)
-        return result.saved[:, np.argsort(order)]

@@ -17,7 +17,7 @@ class Frame:
     """Where the arrays lie in a block, for runs that differ from `like` only in INPUTS."""
 
     def __init__(self, like: Run) -> None:
-        self.like, self.size = like.batch, 0
+        self.like, self.size = like.batch[:], 0
         self.shared = {k: x for k, x in vars(like).items() if k not in ("batch", "result")}
         self.places: dict[str, tuple[Any, ...]] = {}
         for name in (*INPUTS, *OUTPUTS):

@@ -49,11 +49,11 @@ class Solved(display.Summarised):
 
     @cached_property
     def engine(self) -> str:  # type: ignore[override]
-        return self._run.runner.engine
+        return self._run.engine
 
     @cached_property
     def device(self) -> str:  # type: ignore[override]
-        return self._run.runner.device
+        return self._run.device
 
     min, max, t_min, t_max, integral, mean = map(_over_time, OVER_TIME)
 
@@ -125,7 +125,7 @@ class Solution(Solved):
 
     @cached_property
     def _interpolant(self) -> Callable[[Array], Array]:
-        return self._run.runner.interpolant(self._run.batch[self._which])
+        return self._run.job.interpolant(self._run.batch[self._which])
 
     def __call__(self, t: Any, idxs: Any = None) -> Any:
         """The solution at a time or at an array of times, whatever was saved."""

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from bridge.codes import ReturnCode
 from bridge.engines.interface import Array, Result
-from bridge.ensemble.moments import Moments
-from bridge.ensemble.tally import Tally
 from bridge.errors import require
 from bridge.results import display, labelled, plots
 from bridge.results.ensembles import Endings
@@ -17,6 +16,7 @@ from bridge.results.layout import Layout
 from bridge.structure import Structure
 
 STATISTICS = ("mean", "var", "min", "max")
+Tally = dict[ReturnCode, int]
 
 
 class AcrossSolution(display.Summarised):
@@ -26,11 +26,10 @@ class AcrossSolution(display.Summarised):
     divides by `count - 1`. `tally` has the number of trajectories with each return code.
     """
 
-    def __init__(self, t: Array, moments: Moments, layout: Layout, tally: Tally) -> None:
-        self.t, self.count, self.tally = t, moments.count[:, 0].astype(np.int64), tally.by_code()
-        some = np.where(moments.count > 0, 1, np.nan)
-        var = moments.squares / np.where(moments.count > 1, moments.count - 1, np.nan)
-        flat = moments.mean * some, var, moments.low * some, moments.high * some
+    def __init__(
+        self, t: Array, count: Array, flat: Sequence[Array], layout: Layout, tally: Tally
+    ) -> None:
+        self.t, self.count, self.tally = t, count, tally
         self._layout, self._flat = layout, dict(zip(STATISTICS, flat, strict=True))
         self.mean, self.var, self.min, self.max = map(layout.unflatten, flat)
 
@@ -65,7 +64,7 @@ class ReducedSolution(display.Summarised):
     """With a reduction: `u` is its last value, and `converged` says whether it stopped early."""
 
     def __init__(self, u: Any, converged: bool, tally: Tally) -> None:
-        self.u, self.converged, self.tally = u, converged, tally.by_code()
+        self.u, self.converged, self.tally = u, converged, tally
 
     def __len__(self) -> int:
         return len(self.u)

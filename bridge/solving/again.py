@@ -17,8 +17,7 @@ import numpy as np
 
 from bridge.engines.builtin.engine import BuiltinRunner
 from bridge.engines.builtin.methods import METHODS
-from bridge.engines.interface import EVALUATIONS, PLAIN_ABSTOL
-from bridge.ensemble import tables
+from bridge.engines.interface import EVALUATIONS, PLAIN_ABSTOL, Runner
 from bridge.ensemble.members import is_shared
 from bridge.errors import BridgeError
 from bridge.problems import algorithms
@@ -32,6 +31,7 @@ from bridge.results.snapshots import Frame, Snapshot
 from bridge.results.solutions import Solution
 from bridge.solving import tolerances
 from bridge.solving.plan import Plan
+from bridge.structure import tables
 
 Key = tuple[Definition, Any]
 MOST_KEPT = 8  # settings, for each problem
@@ -107,19 +107,19 @@ def _precision(u0: Any) -> str:
     return "d"
 
 
-def remember(key: Key, plan: Plan, run: Run) -> None:
+def remember(key: Key, plan: Plan, run: Run, runner: Runner) -> None:
     definition, request, kept = key[0], plan.request, key[0].traced
     as_jitted = kept is not None and request.model is kept.model and not kept.model.frozen
     alike = not (run.variants or request.noise) and (len(run.batch) == 1 or not run.saving.ragged)
-    if not (as_jitted and alike and isinstance(run.runner, BuiltinRunner)):
+    if not (as_jitted and alike and isinstance(runner, BuiltinRunner)):
         return
     frame, evaluations = Frame(run), run.result.counts[:, EVALUATIONS]
-    small = run.runner.device == "cpu" and frame.size <= MOST_BYTES
+    small = runner.device == "cpu" and frame.size <= MOST_BYTES
     if small and request.model.cost * evaluations.sum(dtype=float) <= MOST_WORK:
         known = _kept.setdefault(definition, {})
         if len(known) >= MOST_KEPT:
             known.clear()
-        known.setdefault(key[1], _Again(plan, frame))
+        known.setdefault(key[1], _Again(plan, frame, runner))
 
 
 def solve_again(key: Key, prob: Any) -> Solution | EnsembleSolution | None:
@@ -142,7 +142,8 @@ def solve_again(key: Key, prob: Any) -> Solution | EnsembleSolution | None:
 
 
 class _Again:
-    def __init__(self, plan: Plan, frame: Frame) -> None:
+    def __init__(self, plan: Plan, frame: Frame, runner: BuiltinRunner) -> None:
+        self.runner = runner
         self.base, self.frame, self.own_abstol = plan.base, frame, plan.abstol is None
         self.lock, self.resting = Lock(), 0
         self.launch: Callable[[], bool] | None = None
@@ -158,7 +159,7 @@ class _Again:
             for rows in (live.batch.u0, live.batch.p)
         )
         self.write_u0, self.write_p = base.state.writer(self.u0), base.parameters.writer(self.p)
-        return live.runner.bound(self.batch, self.out)  # type: ignore[attr-defined]
+        return self.runner.bound(self.batch, self.out)
 
     def solve(self, prob: Any) -> Solution | EnsembleSolution | None:
         clock, alone = Progress(), type(prob) is not EnsembleProblem

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from bridge import checks, memory
-from bridge.engines.interface import NO_EVENT, Array, Batch, Options, Request, Saving
-from bridge.ensemble.members import Members, is_shared, spread
+from bridge.engines.interface import NO_EVENT, Array, Batch, Options, Request, Saving, spread
+from bridge.ensemble.members import Members, is_shared
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph.model import Model
 from bridge.problems.algorithms import (

@@ -91,10 +91,11 @@ def _solve_one(
     plan = planned(prob, alg, None, given, ends_only=False)
     job = job_of(replace(plan.request, alone=True), given.get("engine"), 1)
     runner, batch = job.runner(), plan.batch(members_of(plan.base, ()))
-    result, saving = run_batch(plan, runner, batch, None), plan.request.options.saving
-    run = Run(runner, batch, result, saving, plan.layout, plan.base.parameters, job, plan.kept)
+    result, ran = run_batch(plan, runner, batch, None), (runner.engine, runner.device)
+    job = replace(job, engine=runner.engine)
+    run = Run(job, batch, result, plan.layout, plan.base.parameters, *ran, plan.kept)
     if key:
-        again.remember(key, plan, run)
+        again.remember(key, plan, run, runner)
     return Solution(run)
 
 

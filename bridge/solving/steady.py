@@ -15,8 +15,18 @@ from typing import Any
 import numpy as np
 
 from bridge.codes import ReturnCode
-from bridge.engines.interface import CODE, LENGTH, Array, Batch, Event, Request, Result, Runner
-from bridge.ensemble.members import distinct, spread
+from bridge.engines.interface import (
+    CODE,
+    LENGTH,
+    Array,
+    Batch,
+    Event,
+    Request,
+    Result,
+    Runner,
+    distinct,
+    spread,
+)
 from bridge.errors import BridgeTypeError, BridgeValueError
 from bridge.graph import derivatives, nodes
 from bridge.graph.model import Model

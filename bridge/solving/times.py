@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from bridge import checks
-from bridge.engines.interface import NO_EVENT, Array
-from bridge.ensemble.members import Members, spread
+from bridge.engines.interface import NO_EVENT, Array, spread
+from bridge.ensemble.members import Members
 from bridge.errors import BridgeError, BridgeValueError
 
 

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from bridge import checks
-from bridge.engines.interface import PLAIN_ABSTOL, Array
-from bridge.ensemble.members import distinct, spread
+from bridge.engines.interface import PLAIN_ABSTOL, Array, distinct, spread
 from bridge.errors import BridgeValueError, describe
 from bridge.structure import ArrayPartition, Structure
 

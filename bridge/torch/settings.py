@@ -11,8 +11,7 @@ import numpy as np
 
 from bridge import checks
 from bridge.engines.builtin.language import F32, F64
-from bridge.engines.interface import NO_EVENT, Array, Batch, Options, Request, Saving
-from bridge.ensemble.members import spread
+from bridge.engines.interface import NO_EVENT, Array, Batch, Options, Request, Saving, spread
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems.algorithms import DP5, RK4, Algorithm, Tsit5, Vern7
 from bridge.solving import times as schedules

@@ -5,16 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bridge import checks
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.structure import Structure
-
-if TYPE_CHECKING:
-    from bridge.engines.interface import Array
 
 
 class Grid:
@@ -25,7 +23,7 @@ class Grid:
     """
 
     def __init__(self, **axes: Any) -> None:
-        self.axes: list[tuple[str | None, Any, Array]] = []
+        self.axes: list[tuple[str | None, Any, NDArray[np.float64]]] = []
         for name, given in axes.items():
             part = name if name in ("u0", "p") else None
             entries = (
@@ -56,10 +54,12 @@ class Grid:
 class Axis:
     name: str
     place: tuple[str, int]  # "u0" or "p", and the slot
-    values: Array
+    values: NDArray[np.float64]
 
 
-def _axis(structures: Mapping[str, Structure], part: str | None, key: Any, values: Array) -> Axis:
+def _axis(
+    structures: Mapping[str, Structure], part: str | None, key: Any, values: NDArray[np.float64]
+) -> Axis:
     places, errors = [], []
     for name in [part] if part else ["p", "u0"]:
         try:
@@ -96,7 +96,7 @@ def _slot(structure: Structure, name: str, key: Any) -> int:
     return int(slots[0])
 
 
-def columns(axes: Sequence[Axis], numbers: Any) -> list[Array]:
+def columns(axes: Sequence[Axis], numbers: Any) -> list[NDArray[np.float64]]:
     """Each axis's value for these trajectories."""
     sizes = [len(axis.values) for axis in axes]
     if not isinstance(numbers, range):
