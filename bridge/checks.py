@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, suggest
-from bridge.structure import to_numpy
+from bridge.structure import Structure, to_numpy
 
 ENSEMBLE_KEYWORDS = {"trajectories", "batch_size", "store", "overwrite", "on_device"}
 SOLVE_KEYWORDS = {
@@ -61,6 +61,32 @@ def reals(value: Any, expected: str, shown: Any = None) -> NDArray[np.float64]:
     if array is None or array.dtype.kind not in "fiu":
         raise BridgeTypeError(f"{expected}; got {describe(value if shown is None else shown)}.")
     return array.astype(np.float64)
+
+
+def times(name: str, value: object) -> NDArray[np.float64]:
+    expected = f"{name} must be a list of finite times"
+    listed = np.atleast_1d(reals(sorted(value) if isinstance(value, set) else value, expected))
+    if listed.ndim != 1:
+        raise BridgeValueError(f"{expected}; got shape {listed.shape}.")
+    for bad in listed[~np.isfinite(listed)][:1]:
+        raise BridgeValueError(f"{expected}; got {bad} among them.")
+    return listed
+
+
+def mass_matrix(given: Any, state: Structure) -> NDArray[np.floating]:
+    """With a row and a column for each slot of the state."""
+    count = state.size // (2 if any(leaf.complex for leaf in state.leaves) else 1)
+    expected = f"mass_matrix must be a finite, real {count} by {count} matrix"
+    mass = reals(given.toarray() if hasattr(given, "toarray") else given, expected)
+    if not mass.ndim:
+        mass = mass * np.eye(count)
+    if mass.shape != (count, count):
+        raise BridgeValueError(f"{expected}; got shape {mass.shape}.")
+    if not np.isfinite(mass).all():
+        raise BridgeValueError(f"{expected}; got NaN or inf in it.")
+    if len(state.shape) > 1:
+        raise BridgeValueError(f"With a mass_matrix, u0 must be a vector; got shape {state.shape}.")
+    return np.kron(mass, np.eye(state.size // count))
 
 
 def positive(name: str, value: Any, *, zero: bool = False, infinite: bool = False) -> float:

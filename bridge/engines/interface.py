@@ -17,6 +17,9 @@ from bridge.codes import ReturnCode
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node, variable
 from bridge.problems.algorithms import Algorithm, EnsembleAlgorithm
+from bridge.problems.callbacks import Callback
+from bridge.problems.problems import Problem
+from bridge.structure import Structure
 
 Array = NDArray[Any]
 
@@ -113,6 +116,30 @@ class Options:
 
 
 @dataclass(frozen=True)
+class TracedProblem:
+    """A problem as a Model and flat rows, which are in Float64 whatever `dtype` the solve has."""
+
+    model: Model
+    state: Structure
+    parameters: Structure
+    dtype: np.dtype[Any]
+    u0: Array
+    p: Array
+    tspan: tuple[float, float]
+    noise: Noise | None
+
+
+@dataclass(frozen=True)
+class Whole:
+    """A solve whose functions are not all in its Model, so that SciML gets the problem itself."""
+
+    prob: Problem
+    base: TracedProblem
+    callbacks: tuple[Callback, ...]
+    reason: str  # what keeps it from the kernels, as a noun
+
+
+@dataclass(frozen=True)
 class Request:
     model: Model
     dtype: np.dtype[Any]
@@ -124,7 +151,7 @@ class Request:
     noise: Noise | None = None
     keep: Kept | None = None
     alone: bool = False  # a problem on its own, and not an ensemble
-    whole: Any = None  # a `solving.whole.Whole`, where the Model does not hold all the functions
+    whole: Any = None  # a `Whole`, where the Model does not hold all the functions
 
     @property
     def width(self) -> int:

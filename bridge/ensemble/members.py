@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import Array, distinct, spread
+from bridge.engines.interface import Array, TracedProblem, distinct, spread
 from bridge.ensemble.ragged import Shapes
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
 from bridge.results.run import Variant
-from bridge.solving.typed import Typed
 from bridge.structure import Structure, state_structure
 
 SPAN = state_structure([0.0, 0.0], "tspan")
@@ -64,7 +63,7 @@ def is_shared(rows: Array) -> bool:
 
 
 def members_of(
-    base: Typed, numbers: Sequence[int], shapes: Shapes | None = None, **varied: Array
+    base: TracedProblem, numbers: Sequence[int], shapes: Shapes | None = None, **varied: Array
 ) -> Members:
     """Members that differ from the base problem in the given arrays, cast and checked.
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bridge import memory
-from bridge.engines.interface import Array
+from bridge.engines.interface import Array, TracedProblem
 from bridge.ensemble.members import SPAN, Members, members_of
 from bridge.ensemble.ragged import Shapes
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
@@ -17,13 +17,12 @@ from bridge.graph.model import Model
 from bridge.problems.ensembles import EnsembleContext, EnsembleProblem, takes_context
 from bridge.problems.grids import Axis, Grid, columns
 from bridge.problems.problems import SAME, Lender, Problem, time_span
-from bridge.solving.typed import Typed
 from bridge.solving.whole import model_now
 from bridge.structure import parameter_structure, tables
 from bridge.structure.fields import Numbers
 
 MOST_TRAJECTORIES = 10**13
-Complete = Callable[[Typed], tuple[Model, Any]]
+Complete = Callable[[TracedProblem], tuple[Model, Any]]
 
 
 class CountingError(BridgeValueError, IndexError):
@@ -42,7 +41,7 @@ class Source:
 
 def source_of(
     ensemble: EnsembleProblem,
-    base: Typed,
+    base: TracedProblem,
     trajectories: int | None,
     complete: Complete | None = None,
 ) -> Source:
@@ -70,7 +69,7 @@ def _too_many_copies(count: int, size: int, dtype: np.dtype[Any]) -> BridgeError
 
 
 class _Copies(Source):
-    def __init__(self, base: Typed, count: int) -> None:
+    def __init__(self, base: TracedProblem, count: int) -> None:
         self.base, self.count = base, count
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
@@ -78,7 +77,7 @@ class _Copies(Source):
 
 
 class GridSource(Source):
-    def __init__(self, grid: Grid, base: Typed, trajectories: int | None) -> None:
+    def __init__(self, grid: Grid, base: TracedProblem, trajectories: int | None) -> None:
         self.base, self.axes = base, grid.resolved({"u0": base.state, "p": base.parameters})
         self.count = math.prod(len(axis.values) for axis in self.axes)
         if trajectories not in (None, self.count):
@@ -104,7 +103,9 @@ class GridSource(Source):
 
 
 class _Arrays(Source):
-    def __init__(self, ensemble: EnsembleProblem, base: Typed, trajectories: int | None) -> None:
+    def __init__(
+        self, ensemble: EnsembleProblem, base: TracedProblem, trajectories: int | None
+    ) -> None:
         self.base = base
         self.given = ensemble.arrays
         lengths = {name: tables.length(name, given) for name, given in self.given.items()}
@@ -143,7 +144,7 @@ class _Arrays(Source):
 
 class _Calls(Source):
     def __init__(
-        self, ensemble: EnsembleProblem, base: Typed, count: int, complete: Complete | None
+        self, ensemble: EnsembleProblem, base: TracedProblem, count: int, complete: Complete | None
     ) -> None:
         self.base, self.count, self.prob, self.complete = base, count, ensemble.prob, complete
         self.prob_func: Any = ensemble.prob_func
@@ -277,7 +278,7 @@ class _Calls(Source):
                     )
 
 
-def _lender(base: Typed, prob: Problem) -> Lender:
+def _lender(base: TracedProblem, prob: Problem) -> Lender:
     u0, p = base.state.copy(prob.u0), base.parameters.copy(prob.p)
 
     def truncates(leaf: Numbers) -> bool:

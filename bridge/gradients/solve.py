@@ -29,6 +29,7 @@ from bridge.solving import steady
 from bridge.solving.dispatch import asked_for
 from bridge.solving.plan import Plan
 from bridge.solving.solve import arguments
+from bridge.solving.typed import inputs_of
 from bridge.solving.whole import planned
 from bridge.structure import Structure
 from bridge.tracing import trace
@@ -152,7 +153,7 @@ class _Job:
         found = {}
         for number, times in self.plan.stops.items():
             if number != NO_EVENT and times.function and number not in self.plan.silent:
-                traced = trace(times.function, self.plan.base.inputs()[1:2], times.name)
+                traced = trace(times.function, inputs_of(self.plan.base)[1:2], times.name)
                 self.fixed.update(traced.frozen)
                 if traced.nodes:
                     found[number] = nodes.pack(traced.nodes)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import Event
+from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph import nodes
 from bridge.graph.model import Model
@@ -21,7 +21,7 @@ from bridge.problems.callbacks import (
     PresetTimeCallback,
     no_effect,
 )
-from bridge.solving.typed import Typed
+from bridge.solving.typed import inputs_of
 from bridge.structure import parameter_structure
 from bridge.tracing import Input, Traced, trace
 
@@ -37,7 +37,7 @@ def event_of(callback: Callback, every_step: bool) -> Event:
 
 
 def with_callbacks(
-    base: Typed, callbacks: Sequence[Callback]
+    base: TracedProblem, callbacks: Sequence[Callback]
 ) -> tuple[Model, dict[int, BridgeError]]:
     """The Model, and why the effects of some preset callbacks could not be traced.
 
@@ -76,13 +76,13 @@ def with_callbacks(
 
 
 class _Tracer:
-    def __init__(self, base: Typed) -> None:
+    def __init__(self, base: TracedProblem) -> None:
         self.base = base
         self.frozen: dict[int, float] = {}
         self.changed: set[int] = set()
 
     def trace(self, call: Callable[..., Any], label: str, *more: Input, **options: Any) -> Traced:
-        traced = trace(call, [*self.base.inputs(), *more], label, **options)
+        traced = trace(call, [*inputs_of(self.base), *more], label, **options)
         self.frozen.update(traced.frozen)
         return traced
 

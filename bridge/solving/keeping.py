@@ -7,20 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import Kept
+from bridge.engines.interface import Kept, TracedProblem
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.problems.callbacks import Callback
 from bridge.problems.keep import AtEvents, Keep, OverTime
-from bridge.solving.typed import Typed
+from bridge.solving.typed import inputs_of
 from bridge.structure import Structure, state_structure
 from bridge.tracing import trace
 
 MOST_EVENT_REALS = 2**20
 
 
-def checked_keep(keywords: Mapping[str, Any], base: Typed) -> Keep | None:
+def checked_keep(keywords: Mapping[str, Any], base: TracedProblem) -> Keep | None:
     keep = keywords.get("keep")
     if not isinstance(keep, Keep | None):
         raise BridgeTypeError(
@@ -56,13 +56,15 @@ def kept_of(keep: Keep | None, callbacks: list[Callback], model: Model) -> Kept 
     return None
 
 
-def with_kept(base: Typed, model: Model, keep: Keep | None) -> tuple[Model, Structure | None]:
+def with_kept(
+    base: TracedProblem, model: Model, keep: Keep | None
+) -> tuple[Model, Structure | None]:
     """The Model with OverTime's function as its output `kept`, and that function's structure."""
     if not isinstance(keep, OverTime):
         return model, None
     if keep.g is None:
         return model.extended({"kept": nodes.variables("u", model.states)}, {}), base.state
-    traced = trace(keep.g, base.inputs(), "OverTime's g")
+    traced = trace(keep.g, inputs_of(base), "OverTime's g")
     _refuse_complex(traced.structure)
     structure = state_structure(traced.structure.unflatten(np.zeros(len(traced.nodes))), "g")
     return model.extended({"kept": traced.nodes}, traced.frozen), structure

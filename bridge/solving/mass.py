@@ -19,7 +19,7 @@ MOST_TERMS_UNROLLED = 8  # per row, on average
 
 def mass_outputs(given: Any, rhs: Sequence[Node], state: Structure) -> dict[str, list[Node]]:
     """The outputs for M du/dt = rhs. Where M has an inverse, that is an ordinary ODE."""
-    mass = _matrix(given, state)
+    mass = checks.mass_matrix(given, state)
     # Rows are equations, whose scale is arbitrary: 1e-20 in a row is no sign of a constraint.
     scale = abs(mass).max(axis=1, keepdims=True)
     scaled = mass / np.where(scale > 0, scale, 1)
@@ -41,21 +41,6 @@ def mass_outputs(given: Any, rhs: Sequence[Node], state: Structure) -> dict[str,
     jacobian = nodes.pack(row.get(k, nodes.ZERO) for row in rows for k in range(count))
     step = nodes.items(nodes.solve(jacobian, nodes.pack(residuals), count))
     return {"mass": _times(mass, u), "constraint_step": _times(directions.T, step)}
-
-
-def _matrix(given: Any, state: Structure) -> Array:
-    count = state.size // (2 if any(leaf.complex for leaf in state.leaves) else 1)
-    expected = f"mass_matrix must be a finite, real {count} by {count} matrix"
-    mass = checks.reals(given.toarray() if hasattr(given, "toarray") else given, expected)
-    if not mass.ndim:
-        mass = mass * np.eye(count)
-    if mass.shape != (count, count):
-        raise BridgeValueError(f"{expected}; got shape {mass.shape}.")
-    if not np.isfinite(mass).all():
-        raise BridgeValueError(f"{expected}; got NaN or inf in it.")
-    if len(state.shape) > 1:
-        raise BridgeValueError(f"With a mass_matrix, u0 must be a vector; got shape {state.shape}.")
-    return np.kron(mass, np.eye(state.size // count))
 
 
 def _null_space(matrix: Array) -> Array:

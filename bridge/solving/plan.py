@@ -11,7 +11,16 @@ from typing import Any
 import numpy as np
 
 from bridge import checks, memory
-from bridge.engines.interface import NO_EVENT, Array, Batch, Options, Request, Saving, spread
+from bridge.engines.interface import (
+    NO_EVENT,
+    Array,
+    Batch,
+    Options,
+    Request,
+    Saving,
+    TracedProblem,
+    spread,
+)
 from bridge.ensemble.members import Members, is_shared
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph.model import Model
@@ -28,7 +37,6 @@ from bridge.results.layout import Layout
 from bridge.solving import times, tolerances
 from bridge.solving.events import event_of, with_callbacks
 from bridge.solving.keeping import checked_keep, kept_of, with_kept
-from bridge.solving.typed import Typed
 from bridge.structure import Structure
 
 ADAPTIVE_MAXITERS = 1_000_000
@@ -40,7 +48,7 @@ SAVE_LESS = (
 
 @dataclass(frozen=True)
 class Plan:
-    base: Typed
+    base: TracedProblem
     request: Request
     layout: Layout
     abstol: Array | None
@@ -56,7 +64,7 @@ class Plan:
     def times_vary(self) -> bool:
         return any(getattr(x, "function", None) for x in (self.saveat, *self.stops.values()))
 
-    def complete(self, other: Typed) -> tuple[Model, Mapping[int, BridgeError]]:
+    def complete(self, other: TracedProblem) -> tuple[Model, Mapping[int, BridgeError]]:
         """The Model of a problem like the base problem, with the same callbacks and summary."""
         model, silent = with_callbacks(other, self.callbacks)
         return with_kept(other, model, self.keep)[0], silent
@@ -140,7 +148,7 @@ class Plan:
 
 
 def make_plan(
-    base: Typed,
+    base: TracedProblem,
     algorithm: Algorithm | None,
     ensemble: EnsembleAlgorithm | None,
     keywords: Mapping[str, Any],
@@ -200,7 +208,7 @@ def make_plan(
 
 
 def _suited(
-    algorithm: Algorithm | None, base: Typed, keywords: Mapping[str, Any]
+    algorithm: Algorithm | None, base: TracedProblem, keywords: Mapping[str, Any]
 ) -> Algorithm | None:
     """The method, if it fits the problem."""
     if algorithm is None:
@@ -221,7 +229,7 @@ def _suited(
 def _stepping(
     keywords: Mapping[str, Any],
     algorithm: Algorithm | None,
-    base: Typed,
+    base: TracedProblem,
     reltol: Array,
     saving: Saving,
 ) -> Options:

@@ -5,21 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bridge.errors import BridgeTypeError
 from bridge.graph.nodes import Node
 from bridge.tracing import Input, trace
-from bridge.tracing.signatures import _arguments
-
-
-def fills(f: Callable[..., Any], arguments: str) -> bool:
-    """Whether a function of four `arguments` has the array to fill before them."""
-    names, required, open_ended = _arguments(f)
-    if required > 5 or (len(names) < 4 and not open_ended):
-        raise BridgeTypeError(
-            f"f must take ({arguments}), or before those an array to fill; "
-            f"got ({', '.join(names)})."
-        )
-    return required == 5
+from bridge.tracing.signatures import fills
 
 
 def residual_outputs(

@@ -15,25 +15,13 @@ from bridge.ensemble.members import Members
 from bridge.errors import BridgeError, BridgeValueError
 
 
-def listed(name: str, value: Any) -> Array:
-    expected = f"{name} must be a list of finite times"
-    times = np.atleast_1d(
-        checks.reals(sorted(value) if isinstance(value, set) else value, expected)
-    )
-    if times.ndim != 1:
-        raise BridgeValueError(f"{expected}; got shape {times.shape}.")
-    for bad in times[~np.isfinite(times)][:1]:
-        raise BridgeValueError(f"{expected}; got {bad} among them.")
-    return times
-
-
 class Times:
     """A list of times, or a function of p that gives each trajectory its own."""
 
     def __init__(self, name: str, given: Any) -> None:
         self.name = name
         self.function = given if callable(given) else None
-        self.shared = listed(name, () if self.function else given)[None]
+        self.shared = checks.times(name, () if self.function else given)[None]
 
     def __bool__(self) -> bool:
         return bool(self.function or self.shared.size)
@@ -50,7 +38,7 @@ class Times:
                 found[row] = (
                     times.copy()
                     if quick and math.isfinite(times.sum())
-                    else listed(f"{self.name}(p)", times)
+                    else checks.times(f"{self.name}(p)", times)
                 )
             except BridgeError as error:
                 raise type(error)(f"{members.label(row)}{error}") from None

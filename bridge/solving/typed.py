@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import Array, Noise
+from bridge.engines.interface import TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, describe
 from bridge.graph.model import Model
 from bridge.julia_values import is_julia
@@ -17,30 +17,11 @@ from bridge.solving.mass import mass_outputs
 from bridge.solving.noise import noise_of, noise_outputs
 from bridge.solving.ranges import check_float32_range
 from bridge.solving.residuals import residual_outputs
-from bridge.structure import Structure, parameter_structure, state_structure
+from bridge.structure import parameter_structure, state_structure
 from bridge.tracing import Input, ode_outputs
 
 
-@dataclass(frozen=True)
-class Typed:
-    """The rows are in Float64, whatever precision the solve has."""
-
-    model: Model
-    state: Structure
-    parameters: Structure
-    dtype: np.dtype[Any]
-    u0: Array
-    p: Array
-    tspan: tuple[float, float]
-    noise: Noise | None
-
-    def inputs(self) -> list[Input]:
-        """Of a function of (u, p, t), for tracing."""
-        time = Input("t", state_structure(0.0, "t"), np.array(self.tspan[:1]), span=self.tspan)
-        return [Input("u", self.state, self.u0), Input("p", self.parameters, self.p), time]
-
-
-def typed(prob: Problem) -> Typed:
+def typed(prob: Problem) -> TracedProblem:
     """From the trace that `jit` left, if the problem still fits it; otherwise from a fresh one."""
     kept = prob.definition.traced
     if kept is None:
@@ -56,7 +37,7 @@ def typed(prob: Problem) -> Typed:
     return replace(kept, dtype=_precision(prob, single), u0=u0, p=p, tspan=time_span(prob.tspan))
 
 
-def untraced(prob: Problem) -> Typed:
+def untraced(prob: Problem) -> TracedProblem:
     """With a Model that has no outputs."""
     state, parameters = state_structure(prob.u0), parameter_structure(prob.p)
     u0, p, tspan = state.flatten(prob.u0), parameters.flatten(prob.p), time_span(prob.tspan)
@@ -66,24 +47,28 @@ def untraced(prob: Problem) -> Typed:
         )
     noise = noise_of(prob.definition, state) if prob.definition.g else None
     model = Model.build(state.size, parameters.size, {})
-    return Typed(model, state, parameters, _precision(prob, state.single), u0, p, tspan, noise)
+    return TracedProblem(
+        model, state, parameters, _precision(prob, state.single), u0, p, tspan, noise
+    )
 
 
-def traced(prob: Problem) -> Typed:
+def traced(prob: Problem) -> TracedProblem:
     """Julia's functions and those of a DDE stay as they are, for `whole` to solve."""
     base, definition = untraced(prob), prob.definition
     f, mass = (prob.f.f, prob.f.mass_matrix) if isinstance(prob.f, ODEFunction) else (prob.f, None)
     if is_julia(f) or is_julia(definition.g) or isinstance(definition, DDEDefinition):
         return base
     if isinstance(definition, DAEDefinition):
-        residual = residual_outputs(f, definition.checked(prob.u0)[0], base.inputs())
+        residual = residual_outputs(f, definition.checked(prob.u0)[0], inputs_of(base))
         return replace(base, model=base.model.extended(*residual))
     outputs, frozen = ode_outputs(f, base.state, base.parameters, base.u0, base.p, base.tspan)
     if mass is not None:
         outputs = {**outputs, **mass_outputs(mass, outputs["rhs"], base.state)}
     model = base.model.extended(outputs, frozen)
     if base.noise:
-        more = noise_outputs(definition.g, base.noise, base.inputs(), outputs.get("next_stop", ()))
+        more = noise_outputs(
+            definition.g, base.noise, inputs_of(base), outputs.get("next_stop", ())
+        )
         model = model.extended(*more)
     if base.dtype == np.float32:
         check_float32_range(model, base.u0, base.p, base.tspan)
@@ -112,3 +97,9 @@ def _jit(prob: P, name: str, single: bool) -> P:
         )
     prob = prob.redefined(single=single)
     return prob.redefined(traced=traced(prob))
+
+
+def inputs_of(base: TracedProblem) -> list[Input]:
+    """Of a function of (u, p, t), for tracing."""
+    time = Input("t", state_structure(0.0, "t"), np.array(base.tspan[:1]), span=base.tspan)
+    return [Input("u", base.state, base.u0), Input("p", base.parameters, base.p), time]

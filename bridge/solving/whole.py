@@ -5,12 +5,12 @@ that cannot be traced. Their Model has no output "rhs", unless only a callback s
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import Array
+from bridge.engines.interface import Array, TracedProblem, Whole
 from bridge.errors import BridgeTypeError, TraceError, warn
 from bridge.graph.model import Model
 from bridge.julia_values import is_julia
@@ -27,15 +27,7 @@ from bridge.problems.keep import AtEvents, OverTime
 from bridge.problems.problems import Problem
 from bridge.solving import dispatch
 from bridge.solving.plan import Plan, make_plan
-from bridge.solving.typed import Typed, traced, typed, untraced
-
-
-@dataclass(frozen=True)
-class Whole:
-    prob: Problem
-    base: Typed
-    callbacks: tuple[Any, ...]
-    reason: str  # what keeps it from the kernels, as a noun
+from bridge.solving.typed import traced, typed, untraced
 
 
 def planned(
@@ -71,7 +63,7 @@ def planned(
 
 
 def _reason(
-    prob: Problem, base: Typed, alg: Algorithm | None, callbacks: tuple[Any, ...]
+    prob: Problem, base: TracedProblem, alg: Algorithm | None, callbacks: tuple[Any, ...]
 ) -> str | None:
     if isinstance(prob, DAEProblem | DDEProblem):
         return f"a {type(prob).__name__}"
@@ -94,7 +86,7 @@ def call_back_instead(error: TraceError, engine: Any = "julia") -> None:
     warn(f"Solving by calling back into Python at each step, which is slow, since {error}")
 
 
-def model_now(prob: Problem, base: Typed) -> Model:
+def model_now(prob: Problem, base: TracedProblem) -> Model:
     """The Model as things now stand, to tell whether prob_func changes what f reads."""
     if base.model.outputs:
         return traced(prob).model

@@ -87,7 +87,7 @@ class Settings:
     def batch(self, u0: Array, p: Array, times: Array, real: np.dtype[Any]) -> Batch:
         """It holds `u0` and the one row `p` themselves, which have the dtype `real`."""
         tspan, given = np.array([[times[0], times[-1]]]), self.options
-        lists = [schedules.listed(k, given[k]) for k in ("step_t", "jump_t") if k in given]
+        lists = [checks.times(k, given[k]) for k in ("step_t", "jump_t") if k in given]
         if isinstance(self.method, RK4) and "step_size" not in given:
             lists.append(times)
         stops, labels = np.empty((1, 0)), np.empty((1, 0, 2), np.int32)

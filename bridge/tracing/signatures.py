@@ -37,6 +37,17 @@ def _arguments(f: Callable[..., Any]) -> tuple[list[str], int, bool]:
     )
 
 
+def fills(f: Callable[..., Any], arguments: str) -> bool:
+    """Whether a function of four `arguments` has the array to fill before them."""
+    names, required, open_ended = _arguments(f)
+    if required > 5 or (len(names) < 4 and not open_ended):
+        raise BridgeTypeError(
+            f"f must take ({arguments}), or before those an array to fill; "
+            f"got ({', '.join(names)})."
+        )
+    return required == 5
+
+
 def is_in_place(f: Callable[..., Any]) -> bool:
     """Whether f is f(du, u, p, t). It raises for a function that is neither that nor f(u, p, t)."""
     names, required, open_ended = _arguments(f)

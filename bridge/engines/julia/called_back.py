@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
+from bridge.engines.interface import TracedProblem
 from bridge.errors import BridgeValueError
 from bridge.problems.callbacks import Integrator
 from bridge.problems.problems import ODEFunction
 from bridge.results.layout import Layout
-from bridge.solving.residuals import fills
 from bridge.structure import Structure, state_structure
 from bridge.tracing import boundary, is_in_place
-
-if TYPE_CHECKING:
-    from bridge.solving.typed import Typed
+from bridge.tracing.signatures import fills
 
 Flat = Callable[[Any, Any, Any, float, Any], None]
 NUMBER = state_structure(0.0)
 
 
-def _flat(base: Typed, row_of: Callable[[Any, Any, float, Any], Any]) -> Flat:
+def _flat(base: TracedProblem, row_of: Callable[[Any, Any, float, Any], Any]) -> Flat:
     def flat(out: Any, u: Any, p: Any, t: float, extra: Any) -> None:
         values = (
             boundary.plain(base.state, np.array(u)),
@@ -52,13 +50,13 @@ def _result(f: Any, in_place: bool, label: str, like: Structure, *arguments: Any
     return boundary.result_row(like, out, label)
 
 
-def explicit(f: Any, label: str, base: Typed, like: Structure) -> Flat:
+def explicit(f: Any, label: str, base: TracedProblem, like: Structure) -> Flat:
     f = f.f if isinstance(f, ODEFunction) else f
     in_place = is_in_place(f)
     return _flat(base, lambda u, p, t, _: _result(f, in_place, label, like, u, p, t))
 
 
-def implicit(f: Any, base: Typed) -> Flat:
+def implicit(f: Any, base: TracedProblem) -> Flat:
     in_place, state = fills(f, "du, u, p, t"), base.state
 
     def row(u: Any, p: Any, t: float, du: Any) -> Any:
@@ -67,7 +65,7 @@ def implicit(f: Any, base: Typed) -> Flat:
     return _flat(base, row)
 
 
-def delayed(f: Any, base: Typed) -> Flat:
+def delayed(f: Any, base: TracedProblem) -> Flat:
     in_place, layout = fills(f, "u, h, p, t"), Layout(base.state)
 
     def row(u: Any, p: Any, t: float, past: Any) -> Any:
@@ -80,18 +78,18 @@ def delayed(f: Any, base: Typed) -> Flat:
     return _flat(base, row)
 
 
-def history(h: Any, base: Typed) -> Flat:
+def history(h: Any, base: TracedProblem) -> Flat:
     return _flat(base, lambda u, p, t, _: boundary.result_row(base.state, h(p, t), "h"))
 
 
-def condition(function: Any, base: Typed) -> Flat:
+def condition(function: Any, base: TracedProblem) -> Flat:
     def row(u: Any, p: Any, t: float, _: Any) -> Any:
         return boundary.result_row(NUMBER, function(u, t, Integrator(u, p, t)), "condition")
 
     return _flat(base, row)
 
 
-def effect(function: Any, base: Typed) -> Flat:
+def effect(function: Any, base: TracedProblem) -> Flat:
     def row(u: Any, p: Any, t: float, index: int | None) -> Any:
         integrator = Integrator(u, p, t)
         if index is not None:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import Array
+from bridge import checks
+from bridge.engines.interface import Array, TracedProblem
 from bridge.engines.julia import called_back, runtime
 from bridge.engines.julia.engine import define
 from bridge.engines.julia.source import Output, render
@@ -16,11 +17,7 @@ from bridge.julia_values import Wrapper, is_julia
 from bridge.problems.callbacks import ContinuousCallback, DiscreteCallback
 from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.problems import ODEFunction, Problem
-from bridge.solving import mass, times
 from bridge.structure import Structure, fields, state_structure
-
-if TYPE_CHECKING:
-    from bridge.solving.typed import Typed
 
 MOST_SWITCHES = 100_000
 
@@ -32,14 +29,14 @@ def unwrapped(value: Any) -> Any:
 class Native:
     """Makes problems like `prob`, from rows of its `base`."""
 
-    def __init__(self, prob: Problem, base: Typed) -> None:
+    def __init__(self, prob: Problem, base: TracedProblem) -> None:
         self.engine, self.definition, self.base = runtime.package(), prob.definition, base
         given = prob.f if isinstance(prob.f, ODEFunction) else ODEFunction(prob.f)
         self.f, self.mass_matrix = given.f, None
         outputs = base.model.outputs
         # Tracing has already divided by a mass matrix that has an inverse.
         if given.mass_matrix is not None and ("mass" in outputs or "rhs" not in outputs):
-            self.mass_matrix = self.array(mass._matrix(given.mass_matrix, base.state))
+            self.mass_matrix = self.array(checks.mass_matrix(given.mass_matrix, base.state))
         traced = {x: Output.of(outputs[x]) for x in ("rhs", "noise", "residual") if x in outputs}
         self.traced = define(render(traced)) if traced else None
 
@@ -162,7 +159,7 @@ class Native:
             return engine.discrete_callback(condition(), up, positions)
         given = callback.tstops
         given = given(base.parameters.unflatten(p.astype(float))) if callable(given) else given
-        listed = times.listed("PresetTimeCallback's tstops", given)
+        listed = checks.times("PresetTimeCallback's tstops", given)
         return engine.preset_callback(self.array(listed), up, positions)
 
 
