@@ -8,5 +8,6 @@ from bridge.tracing.inputs import Input
 from bridge.tracing.ode import ode_outputs
 from bridge.tracing.signatures import is_in_place
 from bridge.tracing.trace import Traced, trace
+from bridge.tracing.watch import Watch, watching
 
-__all__ = ["Input", "Traced", "is_in_place", "ode_outputs", "trace"]
+__all__ = ["Input", "Traced", "Watch", "is_in_place", "ode_outputs", "trace", "watching"]

@@ -16,9 +16,9 @@ from bridge.graph.switches import hold_switches
 from bridge.structure import Structure, state_structure
 from bridge.tracing import boundary, reports
 from bridge.tracing.inputs import Input
-from bridge.tracing.machine.calls import python_function
 from bridge.tracing.signatures import ends_with_time, is_in_place, written_for_scipy
 from bridge.tracing.trace import trace
+from bridge.tracing.user_code import python_function
 
 TIME = state_structure(0.0, "t")
 

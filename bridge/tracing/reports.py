@@ -9,8 +9,7 @@ from functools import partial
 from typing import Any
 
 from bridge.errors import BridgeValueError, TraceError
-from bridge.tracing.machine.calls import is_users, python_function
-from bridge.tracing.machine.session import PACKAGE
+from bridge.tracing.user_code import PACKAGE, is_users, python_function
 
 Place = tuple[str, int]
 

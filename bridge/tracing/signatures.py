@@ -8,7 +8,7 @@ from typing import Any
 
 from bridge.errors import BridgeError, BridgeTypeError, describe
 from bridge.tracing import reports
-from bridge.tracing.machine.calls import python_function
+from bridge.tracing.user_code import python_function
 
 _TIMES = {"t", "time", "times", "tt", "t0"}
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)

@@ -14,11 +14,11 @@ from bridge.errors import BridgeError
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
-from bridge.tracing import boundary, check, reports
+from bridge.tracing import boundary, check, reports, watch
 from bridge.tracing.context import Untraceable
 from bridge.tracing.inputs import Input, whole_slots
-from bridge.tracing.machine.calls import python_function
 from bridge.tracing.machine.session import Session
+from bridge.tracing.user_code import python_function
 from bridge.tracing.values.scalars import select
 
 # A function's own objects hold traced values for a moment, which another trace must not save.
@@ -66,6 +66,7 @@ def trace(
     """
     job = _Job(python_function(function), inputs, label, like, writes, pure)
     with _LOCK:
+        watch.notify(function, (given.structure.root for given in inputs))
         try:
             traced = job.trace()
             job.check(traced)

@@ -127,11 +127,13 @@ def test_remainders_and_powers_keep_numpys_meaning_at_the_edges():
     edges = [0.0, -0.0, 1.0, -1.0, 2.5, -2.5, 0.5, -3.0, np.inf, np.nan]
     points = np.array([(a, b) for a in edges for b in edges])
 
-    def function(u):
+    def function(u, power=lambda a, b: a**b):
         a, b = u
-        return [a % b, a // b, a**b, a / b, np.round(a), np.maximum(a, b), max(a, b), np.sign(a)]
+        rest = [np.round(a), np.maximum(a, b), max(a, b), np.sign(a)]
+        return [a % b, a // b, power(a, b), a / b, *rest]
 
     traced = trace(function, [Input("u", state_structure([1, 2]), np.array([1.0, 2.0]))], "f")
     with np.errstate(all="ignore"):
-        expected = [function(u) for u in points]
+        # With AVX-512, NumPy's ufunc and its scalars' ** differ in the last bit.
+        expected = [function(u, np.power) for u in points]
     np.testing.assert_array_equal(evaluate(traced.nodes, {"u": points}), expected)

@@ -13,8 +13,7 @@ from tracing.harness import Compiled
 
 from bridge.graph.evaluate import evaluate
 from bridge.structure import parameter_structure, state_structure
-from bridge.tracing import Input, is_in_place, trace
-from bridge.tracing.machine import bytecode
+from bridge.tracing import Input, bytecode, is_in_place, trace
 
 
 def clamps(u, p, t):

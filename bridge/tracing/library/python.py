@@ -18,6 +18,7 @@ from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, replaces
 from bridge.tracing.machine import calls, items, operations
 from bridge.tracing.machine.choices import UNBOUND, Choice, merge
 from bridge.tracing.machine.locations import Attribute
+from bridge.tracing.user_code import is_interpreted
 from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_of, is_traced
 from bridge.tracing.values.scalars import (
     COMPARISONS,
@@ -104,7 +105,7 @@ def set_plainly(target: Any, name: str, value: Any) -> None:
 
 @always("builtins", "len")
 def _len(x: Any) -> Any:
-    if calls.is_interpreted(method := getattr(type(x), "__len__", None)):
+    if is_interpreted(method := getattr(type(x), "__len__", None)):
         return _call(method, x)
     x = session().memory.resolve(x)
     return x.count() if type(x) is Masked else len(x)

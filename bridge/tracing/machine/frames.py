@@ -8,8 +8,8 @@ from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
 from bridge.graph.nodes import Node
+from bridge.tracing.bytecode import decode
 from bridge.tracing.context import Untraceable
-from bridge.tracing.machine.bytecode import decode
 from bridge.tracing.machine.choices import UNBOUND, Choice, merge, mergeable
 from bridge.tracing.machine.worlds import World
 

@@ -15,6 +15,7 @@ from bridge.tracing.context import session, traced_shape
 from bridge.tracing.machine import calls
 from bridge.tracing.machine.choices import UNBOUND, Choice, merge, options
 from bridge.tracing.machine.memory import owner_of
+from bridge.tracing.user_code import own_method
 from bridge.tracing.values import indexing
 from bridge.tracing.values.arrays import (
     Array,
@@ -30,7 +31,7 @@ from bridge.tracing.values.scalars import NUMBERS, Real, Scalar, lift, truth
 def get_item(container: Any, index: Any) -> Any:
     if type(index) is int and type(container) in (Array, np.ndarray, tuple):
         return session().memory.resolve(container)[index]
-    if method := calls.own_method(container, "__getitem__"):
+    if method := own_method(container, "__getitem__"):
         return calls.call(method, [container, index], {})
     memory = session().memory
     index = memory.resolve_deep(index)
@@ -147,7 +148,7 @@ def or_else(value: Any, default: Any) -> Any:
 
 
 def set_item(container: Any, index: Any, value: Any) -> None:
-    if method := calls.own_method(container, "__setitem__"):
+    if method := own_method(container, "__setitem__"):
         calls.call(method, [container, index, value], {})
         return
     memory = session().memory

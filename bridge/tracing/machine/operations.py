@@ -18,6 +18,7 @@ from bridge.tracing.machine import calls
 from bridge.tracing.machine.choices import UNBOUND, Choice, options
 from bridge.tracing.machine.items import or_else, set_item
 from bridge.tracing.machine.locations import Attribute
+from bridge.tracing.user_code import is_interpreted, own_method
 from bridge.tracing.values.arrays import (
     Array,
     Masked,
@@ -48,7 +49,7 @@ def condition(value: Any) -> bool | Node:
         if value.size != 1:
             raise ValueError("the truth value of an array with more than one element is ambiguous")
         value = value.item()
-    if method := calls.own_method(value, "__bool__"):
+    if method := own_method(value, "__bool__"):
         value = calls.call(method, [value], {})
     return truth(value) if isinstance(value, Scalar) else bool(value)
 
@@ -73,7 +74,7 @@ def contains(container: Any, x: Any) -> bool | Node:
 
 
 def unary(function: Callable[[Any], Any], value: Any) -> Any:
-    method = calls.own_method(value, f"__{function.__name__}__")
+    method = own_method(value, f"__{function.__name__}__")
     if method:
         return calls.call(method, [value], {})
     return calls.note_created(function(session().memory.resolve(value)))
@@ -83,8 +84,8 @@ def binary(name: str, a: Any, b: Any) -> Any:
     if type(a) in _SIMPLE and type(b) in _SIMPLE:
         return _NATIVE[name](a, b)
     for method, pair in (
-        (calls.own_method(a, f"__{name}__"), [a, b]),
-        (calls.own_method(b, f"__r{name}__"), [b, a]),
+        (own_method(a, f"__{name}__"), [a, b]),
+        (own_method(b, f"__r{name}__"), [b, a]),
     ):
         if method and (result := calls.call(method, pair, {})) is not NotImplemented:
             return result
@@ -127,14 +128,14 @@ def _operand(name: str, x: Any, other: Any) -> Any:
 def in_place(name: str, a: Any, b: Any) -> Any:
     if type(a) in _SIMPLE:
         return binary(name, a, b)
-    if method := calls.own_method(a, f"__i{name}__"):
+    if method := own_method(a, f"__i{name}__"):
         return calls.call(method, [a, b], {})
     # NumPy takes over a list's += when the other side is an array.
     grows = isinstance(a, list | dict | set) and not isinstance(b, np.ndarray)
     if grows and hasattr(a, f"__i{name}__"):
         return calls.call(getattr(a, f"__i{name}__"), [b], {})
     if isinstance(a, np.ndarray) or (
-        hasattr(a, "__array_ufunc__") and calls.own_method(a, "__setitem__")
+        hasattr(a, "__array_ufunc__") and own_method(a, "__setitem__")
     ):
         set_item(a, ..., binary(name, a, b))
         return a
@@ -150,7 +151,7 @@ def iterate(value: Any, maybe: bool = False) -> Iterator[Any]:
     if isinstance(value, np.ndarray):
         # Resolved afresh each time, since the loop may write traced values to the array.
         return (memory.resolve(value)[k] for k in range(len(value)))
-    if method := calls.own_method(value, "__iter__"):
+    if method := own_method(value, "__iter__"):
         return iterate(calls.call(method, [value], {}), maybe)
     calls.require_own_iterator(value)
     return iter(value)
@@ -161,9 +162,9 @@ def get_attribute(value: Any, name: str) -> Any:
     if cls is ModuleType or cls is list or cls is dict:
         return getattr(value, name)
     member = getattr(cls, name, None)
-    if isinstance(member, property) and calls.is_interpreted(member.fget):
+    if isinstance(member, property) and is_interpreted(member.fget):
         return calls.call(member.fget, [value], {})
-    if isinstance(member, cached_property) and calls.is_interpreted(member.func):
+    if isinstance(member, cached_property) and is_interpreted(member.func):
         stored = vars(value).get(name, UNBOUND)
         if any(x is UNBOUND for _, x in options(stored)):
             Attribute(value, name).assign(or_else(stored, calls.call(member.func, [value], {})))
@@ -199,7 +200,7 @@ class _Update:
 
 def set_attribute(target: Any, name: str, value: Any) -> None:
     member = getattr(type(target), name, None)
-    if value is not UNBOUND and (method := calls.own_method(target, "__setattr__")):
+    if value is not UNBOUND and (method := own_method(target, "__setattr__")):
         calls.call(method, [target, name, value], {})
     elif isinstance(target, np.ndarray):
         setattr(session().memory.writable(target, is_traced(value)), name, value)

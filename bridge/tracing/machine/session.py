@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -19,12 +18,11 @@ from bridge.tracing.machine import calls, instructions  # noqa: F401 (fills fram
 from bridge.tracing.machine.frames import Frame
 from bridge.tracing.machine.memory import Memory, owner_of
 from bridge.tracing.machine.worlds import World, Worlds
+from bridge.tracing.user_code import PACKAGE
 from bridge.tracing.values import indexing
 
 MOST_NODES = 250_000
 MOST_ROUNDS = 1_000_000
-
-PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 
 
 def _is_mistake(error: BaseException) -> bool:
