@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, suggest
-from bridge.structure import Structure, to_numpy
+from bridge.structure import Structure
+from bridge.structure.arrays import read
 
 ENSEMBLE_KEYWORDS = {"trajectories", "batch_size", "store", "overwrite", "on_device"}
 SOLVE_KEYWORDS = {
@@ -54,11 +55,8 @@ def as_float(value: Any, expected: str, shown: Any) -> float:
 
 
 def reals(value: Any, expected: str, shown: Any = None) -> NDArray[np.float64]:
-    try:
-        array = to_numpy(value)
-    except (TypeError, ValueError):
-        array = None
-    if array is None or array.dtype.kind not in "fiu":
+    array = read(value, "", expected)
+    if array.dtype.kind not in "fiu":
         raise BridgeTypeError(f"{expected}; got {describe(value if shown is None else shown)}.")
     return array.astype(np.float64)
 

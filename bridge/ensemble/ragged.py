@@ -22,8 +22,8 @@ from bridge.graph.nodes import Node
 from bridge.results.run import Variant
 from bridge.structure import Structure, parameter_structure
 from bridge.structure.arrays import is_pandas
-from bridge.structure.batches import matched_columns
 from bridge.structure.fields import Container, Field, Items, Numbers
+from bridge.structure.tables import matched_columns
 
 MOST_VARIANTS = 5000
 Lengths = tuple[int, ...]

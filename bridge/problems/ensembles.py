@@ -10,6 +10,7 @@ from bridge import checks
 from bridge.errors import BridgeTypeError, describe, suggest
 from bridge.problems.grids import Grid
 from bridge.problems.problems import Problem
+from bridge.structure import tables
 
 
 class EnsembleContext:
@@ -87,7 +88,7 @@ class EnsembleProblem:
                 f"Give either prob_func or arrays or one grid; got {' and '.join(given)}."
             )
         self.prob, self.prob_func = prob, None if self.grid else prob_func
-        self.arrays = {} if self.grid or prob_func is not None else given
+        self._arrays = {} if self.grid or prob_func is not None else given
         if self.prob_func is not None:
             takes_context(prob_func)
         _check_function(output_func, 2, "output_func must be a function of (sol, i) or (sol, ctx)")
@@ -96,8 +97,13 @@ class EnsembleProblem:
             raise BridgeTypeError("u_init is the first value of a reduction; got no reduction=.")
         self.output_func, self.reduction, self.u_init = output_func, reduction, u_init
 
+    @property
+    def arrays(self) -> dict[str, tables.Table]:
+        """Those of p, u0 and tspan that were given, as they now are, with their rows matched."""
+        return tables.aligned(self._arrays)
+
     def __repr__(self) -> str:
-        varied = ["prob_func"] if self.prob_func else ["grid"] if self.grid else list(self.arrays)
+        varied = ["prob_func"] if self.prob_func else ["grid"] if self.grid else list(self._arrays)
         return f"EnsembleProblem({', '.join([repr(self.prob), *(f'{x}=...' for x in varied)])})"
 
 

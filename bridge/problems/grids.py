@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bridge import checks
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.structure import Structure
+from bridge.structure.arrays import Array
+from bridge.structure.fields import Items, Keyed
 
 
 class Grid:
@@ -23,7 +24,7 @@ class Grid:
     """
 
     def __init__(self, **axes: Any) -> None:
-        self.axes: list[tuple[str | None, Any, NDArray[np.float64]]] = []
+        self.axes: list[tuple[str | None, Any, Array]] = []
         for name, given in axes.items():
             part = name if name in ("u0", "p") else None
             entries = (
@@ -54,12 +55,10 @@ class Grid:
 class Axis:
     name: str
     place: tuple[str, int]  # "u0" or "p", and the slot
-    values: NDArray[np.float64]
+    values: Array
 
 
-def _axis(
-    structures: Mapping[str, Structure], part: str | None, key: Any, values: NDArray[np.float64]
-) -> Axis:
+def _axis(structures: Mapping[str, Structure], part: str | None, key: Any, values: Array) -> Axis:
     places, errors = [], []
     for name in [part] if part else ["p", "u0"]:
         try:
@@ -80,9 +79,16 @@ def _axis(
 
 
 def _slot(structure: Structure, name: str, key: Any) -> int:
-    if isinstance(key, str):
+    root = structure.root
+    if isinstance(key, str) or (isinstance(root, Keyed) and key in root.children):
         # A field is found as a column of the array form is.
         slots = np.flatnonzero(structure.rows({key: [1.0]}, np.zeros(structure.size), float))
+    elif isinstance(root, Items) and isinstance(key, int | np.integer):
+        # Entries before it may take several slots, or none.
+        entries = list(root.children.values())
+        if not -len(entries) <= key < len(entries):
+            raise BridgeValueError(f"In {name}, index {key} is out of bounds for {len(entries)}.")
+        slots = entries[key].start + np.arange(entries[key].size)
     else:
         try:
             numbered = structure.view(np.arange(structure.size, dtype=float))
@@ -96,7 +102,7 @@ def _slot(structure: Structure, name: str, key: Any) -> int:
     return int(slots[0])
 
 
-def columns(axes: Sequence[Axis], numbers: Any) -> list[NDArray[np.float64]]:
+def columns(axes: Sequence[Axis], numbers: Any) -> list[Array]:
     """Each axis's value for these trajectories."""
     sizes = [len(axis.values) for axis in axes]
     if not isinstance(numbers, range):

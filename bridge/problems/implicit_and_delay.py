@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,13 +26,13 @@ class DAEDefinition(Definition):
         du0 = state_structure(u0, "du0").flatten(self.du0)
         if self.differential_vars is None:
             return du0, None
-        flags = np.asarray(self.differential_vars)
-        if flags.shape != state.shape or not np.isin(flags, (0, 1)).all():
+        flags = state.per_slot(self.differential_vars, "differential_vars")
+        if not np.isin(flags, (0, 1)).all():
             raise BridgeValueError(
                 f"differential_vars must be True or False for each entry of u0 {state.shape}; "
                 f"got {describe(self.differential_vars)}."
             )
-        return du0, flags.astype(bool)
+        return du0, flags[:: state.size // math.prod(state.shape)].reshape(state.shape).astype(bool)
 
 
 class DAEProblem(Problem):

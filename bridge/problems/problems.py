@@ -12,6 +12,7 @@ from bridge import checks
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.julia_values import is_julia, through_julia
 from bridge.structure import Structure, state_structure
+from bridge.structure.discover import PLAIN, conformed
 
 SAME: Any = object()  # an argument that was not given, or a value that is still the lender's
 
@@ -207,6 +208,7 @@ class ODEFunction:
 
 
 P = TypeVar("P", bound=Problem)
+_blank = object.__new__
 
 
 def remake(prob: P, *, u0: Any = SAME, p: Any = SAME, tspan: Any = SAME, **changes: Any) -> P:
@@ -219,13 +221,15 @@ def remake(prob: P, *, u0: Any = SAME, p: Any = SAME, tspan: Any = SAME, **chang
                 "remake", prob, **{k: x for k, x in given.items() if x is not SAME}
             )
         raise BridgeTypeError(f"remake takes a problem; got {describe(prob)}.")
-    new = object.__new__(type(prob))
-    new._u0 = prob._u0 if u0 is SAME else u0
-    new._p = prob._p if p is SAME else p
+    new = _blank(type(prob))
+    new._u0 = u0 = prob._u0 if u0 is SAME else u0
+    new._p = p = prob._p if p is SAME else p
     new.tspan = prob.tspan if tspan is SAME else tspan
     new.definition = prob.definition.changed(changes) if changes else prob.definition
-    if new._u0 is SAME or new._p is SAME:
+    if u0 is SAME or p is SAME:
         new._lender = prob._lender
+    elif type(p) not in PLAIN or type(u0) not in PLAIN:
+        new._u0, new._p = conformed(u0, prob._u0), conformed(p, prob._p)
     return new
 
 

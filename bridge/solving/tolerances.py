@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from bridge import checks
 from bridge.engines.interface import PLAIN_ABSTOL, Array, distinct, spread
 from bridge.errors import BridgeValueError, describe
-from bridge.structure import ArrayPartition, Structure
+from bridge.structure import Structure
 
 RELTOL = 1e-3
 # For the distance to a steady state; its abstol is this share of the usual one.
@@ -21,16 +20,10 @@ ROUNDING = 1e-15  # of the largest component, as in sin(pi); says nothing of the
 
 def per_slot(name: str, value: Any, state: Structure) -> Array:
     """From one number, or one for each component in the structure of u0."""
-    expected = f"{name} must be a number, 0 or more, or one for each component of u0 {state.shape}"
-    if isinstance(value, dict | ArrayPartition):
-        given = state.flatten(value)
-    else:
-        given = checks.reals(value, expected)
-        if given.ndim and given.shape != state.shape:
-            raise BridgeValueError(f"{expected}; got shape {given.shape}.")
+    given = state.per_slot(value, name)
     if not (np.isfinite(given) & (given >= 0)).all():
-        raise BridgeValueError(f"{expected}; got {describe(value)}.")
-    return given.ravel().repeat(state.size // given.size)  # a complex number has two slots
+        raise BridgeValueError(f"{name} must be finite, and 0 or more; got {describe(value)}.")
+    return given
 
 
 def absolute(given: Array | None, u0: Array, steady: bool = False) -> Array:

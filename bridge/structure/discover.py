@@ -6,15 +6,26 @@ import dataclasses
 import enum
 import numbers
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.errors import BridgeTypeError
 from bridge.structure import fields
-from bridge.structure.arrays import is_foreign, is_pandas, numeric
+from bridge.structure.arrays import (
+    REAL_TYPES,
+    RaggedError,
+    Structured,
+    by_label,
+    check_plain,
+    is_foreign,
+    is_pandas,
+    numeric,
+)
 from bridge.structure.fields import Field, Numbers, Setting
 from bridge.structure.partition import ArrayPartition
 
@@ -24,7 +35,9 @@ LIBRARIES = sys.stdlib_module_names | {
     *("torch", "jax", "jaxlib", "cupy", "juliacall", "networkx", "xarray"),
 }
 
-Leaf = Callable[[Any, str, int], Field | None]
+PLAIN = REAL_TYPES | {list, tuple, dict, np.ndarray, type(None), object}
+
+Leaf = Callable[[Structured, str, int], Field | None]
 
 
 def is_record(value: object) -> bool:
@@ -42,9 +55,11 @@ def is_record(value: object) -> bool:
 
 
 def discover(
-    value: Any, path: str, leaf: Leaf, start: int = 0, inside: tuple[int, ...] = ()
+    value: Structured, path: str, leaf: Leaf, start: int = 0, inside: tuple[int, ...] = ()
 ) -> Field:
     """The field tree of `value`. `leaf` claims numeric parts, and gives None for the rest."""
+    if type(value) not in REAL_TYPES:
+        check_plain(value, f"{path} must hold numbers")
     found = leaf(value, path, start)
     if found is not None:
         return found
@@ -60,13 +75,13 @@ def discover(
         end += children[key].size
     container = kind(path, start, end - start, type(value), children)
     if isinstance(container, fields.Keyed):
-        container.default_factory = getattr(type(value), "default_factory", None) and (
-            value.default_factory
+        container.default_factory = (
+            value.default_factory if isinstance(value, defaultdict) else None
         )
     return container
 
 
-def _open(value: Any) -> tuple[type[fields.Container], str, Mapping[Any, Any]] | None:
+def _open(value: Structured) -> tuple[type[fields.Container], str, Mapping[Any, Any]] | None:
     if isinstance(value, ArrayPartition):
         return fields.Partition, ".x[{}]", dict(enumerate(value.x))
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -82,13 +97,31 @@ def _open(value: Any) -> tuple[type[fields.Container], str, Mapping[Any, Any]] |
     return None
 
 
-def numbers_field(path: str, start: int, shape: tuple[int, ...], dtype: Any) -> Numbers:
+def conformed(value: Structured, like: Structured) -> Structured:
+    """A row of a table in the form of `like`, if the two have the same labels.
+
+    A model that unpacks its namedtuple would otherwise read the row in the table's order.
+    """
+    if type(value) is type(like):
+        if not is_pandas(value, "Series") or value.index.equals(like.index):
+            return value
+    elif type(like) in PLAIN or isinstance(value, Mapping):
+        return value
+    given, opened = by_label(value), _open(like)
+    if not (given and opened) or given.keys() != opened[2].keys():
+        return value
+    root = discover(like, "", lambda *_: None)
+    assert isinstance(root, fields.Container)
+    return root.join([given[key] for key in root.children])
+
+
+def numbers_field(path: str, start: int, shape: tuple[int, ...], dtype: DTypeLike) -> Numbers:
     dtype = np.dtype(dtype)
     count = int(np.prod(shape)) if shape else 1
     return Numbers(path, start, count * (2 if dtype.kind == "c" else 1), shape, dtype)
 
 
-def parameter_leaf(value: Any, path: str, start: int) -> Field | None:
+def parameter_leaf(value: Structured, path: str, start: int) -> Field | None:
     if isinstance(value, enum.Enum):
         return None
     if isinstance(value, numbers.Number | np.bool_ | np.ndarray) or is_foreign(value):
@@ -100,19 +133,15 @@ def parameter_leaf(value: Any, path: str, start: int) -> Field | None:
     return None
 
 
-def state_leaf(value: Any, path: str, start: int) -> Field | None:
+def state_leaf(value: Structured, path: str, start: int) -> Field | None:
     plain = isinstance(value, list | tuple) and not hasattr(value, "_fields")
     if not plain and _open(value) is not None:
         return None
+    expected = f"{path} must be a number, an array of numbers, a dict of those or an ArrayPartition"
     try:
-        array = numeric(value, path)
-    except BridgeTypeError:
-        raise BridgeTypeError(
-            f"{path} must be a number, an array of numbers, a dict of those or an ArrayPartition; "
-            f"got {describe(value)}."
-        ) from None
-    except BridgeValueError as error:
-        raise BridgeValueError(
+        array = numeric(value, path, expected)
+    except RaggedError as error:
+        raise RaggedError(
             f"{error} For parts of different shapes, use an ArrayPartition."
         ) from None
     dtype = array.dtype if array.dtype.kind in "fc" else np.float64

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import pickle
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,10 +12,21 @@ from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bridge.errors import BridgeTypeError, BridgeValueError, describe
-from bridge.structure.arrays import REAL_TYPES, is_foreign, is_pandas, numeric, to_numpy
+from bridge.errors import BridgeTypeError, BridgeValueError, describe, require
+from bridge.structure.arrays import (
+    REAL_TYPES,
+    Array,
+    Structured,
+    as_series,
+    by_label,
+    cells,
+    check_plain,
+    is_foreign,
+    is_pandas,
+    read,
+    to_numpy,
+)
 from bridge.structure.partition import ArrayPartition
 
 
@@ -31,16 +41,27 @@ class Field:
     def leaves(self) -> Iterator[Numbers]:
         return iter(())
 
-    def match(self, value: Any, visit: Callable[[Numbers, Any], None]) -> None:
+    def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
         """Check that `value` is laid out like this field, and visit each of its numeric parts."""
         raise NotImplementedError
 
-    def build(self, make: Callable[[Numbers], Any]) -> Any:
+    def build(self, make: Callable[[Numbers], Structured]) -> Structured:
         """A value laid out like this field, with `make`'s result for each numeric part."""
         raise NotImplementedError
 
-    def copy(self, value: Any) -> Any:
+    def copy(self, value: Structured) -> Structured:
         raise NotImplementedError
+
+    def write(self, row: Array, value: Structured) -> None:
+        """Put the numbers of `value` in this field's slots of a row."""
+
+        def store(leaf: Numbers, part: Structured) -> None:
+            if type(part) in REAL_TYPES and leaf.size == 1 and not leaf.shape:
+                row[leaf.start] = part
+            else:
+                leaf.view(row)[...] = leaf.checked(part)
+
+        self.match(value, store)
 
 
 @dataclass(eq=False)
@@ -57,13 +78,13 @@ class Numbers(Field):
     def leaves(self) -> Iterator[Numbers]:
         yield self
 
-    def match(self, value: Any, visit: Callable[[Numbers, Any], None]) -> None:
+    def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
         visit(self, value)
 
-    def build(self, make: Callable[[Numbers], Any]) -> Any:
+    def build(self, make: Callable[[Numbers], Structured]) -> Structured:
         return make(self)
 
-    def copy(self, value: Any) -> Any:
+    def copy(self, value: Structured) -> Structured:
         if type(value) in REAL_TYPES or isinstance(value, complex | np.generic):
             return value
         # An integer state must not truncate what a prob_func assigns to it.
@@ -80,7 +101,7 @@ class Numbers(Field):
             [e + part for e in entries for part in (".real", ".imag")] if self.complex else entries
         )
 
-    def view(self, array: NDArray[Any]) -> NDArray[Any]:
+    def view(self, array: Array) -> Array:
         """This field's part of rows of reals."""
         part = array[..., self.start : self.start + self.size]
         if self.complex:
@@ -89,9 +110,9 @@ class Numbers(Field):
             part = part.view(np.result_type(part.dtype, np.complex64))
         return part.reshape((*array.shape[:-1], *self.shape))
 
-    def checked(self, value: Any, leading: tuple[int, ...] = ()) -> NDArray[Any]:
+    def checked(self, value: Structured, leading: tuple[int, ...] = ()) -> Array:
         """`value` as an array that this field can hold without loss."""
-        array = numeric(value, self.path)
+        array = read(value, self.path)
         if array.shape != (*leading, *self.shape):
             raise BridgeValueError(
                 f"{self.path} must have shape {(*leading, *self.shape)}; got shape {array.shape}."
@@ -108,25 +129,25 @@ class Numbers(Field):
 class Setting(Field):
     """Anything that is not a number: a string, None, a function. It is part of the model."""
 
-    value: Any
+    value: Structured
 
-    def match(self, value: Any, visit: Callable[[Numbers, Any], None]) -> None:
+    def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
         if value is not self.value and not _equal(value, self.value):
             raise BridgeValueError(
                 f"{self.path} is not a number, so it is compiled into the model and must stay "
                 f"{describe(self.value)}; got {describe(value)}. Solve one ensemble for each value."
             )
 
-    def build(self, make: Callable[[Numbers], Any]) -> Any:
+    def build(self, make: Callable[[Numbers], Structured]) -> Structured:
         return self.value
 
-    def copy(self, value: Any) -> Any:
+    def copy(self, value: Structured) -> Structured:
         # A change to a copy is noticed by `match`; a change to the original would not be.
         mutable = hasattr(value, "tocsr") or is_pandas(value, "DataFrame")
         return value.copy() if mutable or isinstance(value, set | np.ndarray) else value
 
 
-def _equal(a: Any, b: Any) -> bool:
+def _equal(a: Structured, b: Structured) -> bool:
     if isinstance(a, str) and isinstance(b, str):
         return a == b
     if type(a) is not type(b):
@@ -148,28 +169,36 @@ class Container(Field):
     cls: type
     children: dict[Any, Field]
 
-    def parts(self, value: Any) -> Sequence[Any]:
-        raise NotImplementedError
+    @cached_property
+    def flat(self) -> bool:
+        """Whether it holds real scalars alone, for which there are fast paths."""
+        return all(
+            isinstance(x, Numbers) and x.size == 1 and not x.shape for x in self.children.values()
+        )
 
-    def join(self, parts: list[Any]) -> Any:
+    def parts(self, value: Structured) -> Sequence[Structured]:
+        """The entry of `value` for each child. Labels are matched as labels."""
+        return self._by_key(value, by_label(value))
+
+    def join(self, parts: list[Structured]) -> Structured:
         raise NotImplementedError
 
     def leaves(self) -> Iterator[Numbers]:
         for child in self.children.values():
             yield from child.leaves()
 
-    def match(self, value: Any, visit: Callable[[Numbers, Any], None]) -> None:
+    def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
         for child, part in zip(self.children.values(), self.parts(value), strict=True):
             child.match(part, visit)
 
-    def build(self, make: Callable[[Numbers], Any]) -> Any:
+    def build(self, make: Callable[[Numbers], Structured]) -> Structured:
         return self.join([child.build(make) for child in self.children.values()])
 
-    def copy(self, value: Any) -> Any:
+    def copy(self, value: Structured) -> Structured:
         pairs = zip(self.children.values(), self.parts(value), strict=True)
         return self.join([child.copy(part) for child, part in pairs])
 
-    def _by_key(self, value: Any, given: Mapping[Any, Any] | None) -> list[Any]:
+    def _by_key(self, value: Structured, given: Mapping[Any, Any] | None) -> list[Structured]:
         if given is None:
             raise BridgeTypeError(
                 f"{self.path} must be a {self.cls.__name__} with the fields "
@@ -189,13 +218,17 @@ class Container(Field):
 class Items(Container):
     """A list, a tuple or a namedtuple."""
 
-    def parts(self, value: Any) -> Sequence[Any]:
-        if is_foreign(value) or is_pandas(value, "Series") or isinstance(value, range):
-            value = to_numpy(value)
-        if hasattr(self.cls, "_fields") and (
-            isinstance(value, Mapping) or hasattr(value, "_fields")
-        ):
-            return self._by_key(value, value if isinstance(value, Mapping) else value._asdict())
+    def parts(self, value: Structured) -> Sequence[Structured]:
+        given = by_label(value) if hasattr(self.cls, "_fields") else None
+        # The index of a Series may also just number its entries.
+        if given and (given is value or any(isinstance(label, str) for label in given)):
+            return self._by_key(value, given)
+        if not isinstance(value, list | tuple):
+            check_plain(value, f"{self.path} must hold numbers")
+            if (series := as_series(value)) is not None:
+                value = cells(series)
+            elif is_foreign(value) or isinstance(value, range):
+                value = to_numpy(value)
         if not isinstance(value, list | tuple | np.ndarray) or getattr(value, "ndim", 1) == 0:
             raise BridgeTypeError(
                 f"{self.path} must be a sequence of shape ({len(self.children)},); "
@@ -208,7 +241,7 @@ class Items(Container):
             )
         return value  # type: ignore[return-value]
 
-    def join(self, parts: list[Any]) -> Any:
+    def join(self, parts: list[Structured]) -> Structured:
         return self.cls(*parts) if hasattr(self.cls, "_fields") else self.cls(parts)
 
 
@@ -218,12 +251,7 @@ class Keyed(Container):
 
     default_factory: Callable[[], Any] | None = None
 
-    def parts(self, value: Any) -> Sequence[Any]:
-        if is_pandas(value, "Series"):
-            return self._by_key(value, dict(value.items()))
-        return self._by_key(value, value if isinstance(value, Mapping) else None)
-
-    def join(self, parts: list[Any]) -> Any:
+    def join(self, parts: list[Structured]) -> Structured:
         entries = dict(zip(self.children, parts, strict=True))
         if issubclass(self.cls, defaultdict):
             return defaultdict(self.default_factory, entries)
@@ -238,8 +266,8 @@ class Keyed(Container):
 class Labelled(Keyed):
     """A pandas Series."""
 
-    def join(self, parts: list[Any]) -> Any:
-        pandas, index = sys.modules["pandas"], list(self.children)
+    def join(self, parts: list[Structured]) -> Structured:
+        pandas, index = require("pandas", "data"), list(self.children)
         if all(np.ndim(part) == 1 and isinstance(part, np.ndarray) for part in parts):
             return pandas.DataFrame(dict(zip(index, parts, strict=True)))
         if all(isinstance(part, int | float | complex | np.number) for part in parts):
@@ -252,12 +280,12 @@ class Labelled(Keyed):
 class Record(Container):
     """A dataclass or another object, by its attributes."""
 
-    def parts(self, value: Any) -> Sequence[Any]:
-        if type(value) is self.cls:
-            return self._by_key(value, attributes(value))
-        return self._by_key(value, value if isinstance(value, Mapping) else None)
+    def parts(self, value: Structured) -> Sequence[Structured]:
+        return self._by_key(
+            value, attributes(value) if type(value) is self.cls else by_label(value)
+        )
 
-    def join(self, parts: list[Any]) -> Any:
+    def join(self, parts: list[Structured]) -> Structured:
         # Not through __init__, which may validate, convert or derive from its arguments.
         value = self.cls.__new__(self.cls)  # type: ignore[call-overload]
         slots = slot_names(self.cls)
@@ -272,7 +300,7 @@ class Record(Container):
 class Partition(Container):
     """An ArrayPartition."""
 
-    def parts(self, value: Any) -> Sequence[Any]:
+    def parts(self, value: Structured) -> Sequence[Structured]:
         parts = value.x if isinstance(value, ArrayPartition) else value
         if isinstance(parts, list | tuple) and len(parts) == len(self.children):
             return parts
@@ -286,7 +314,7 @@ class Partition(Container):
             f"got {describe(value)}."
         )
 
-    def join(self, parts: list[Any]) -> Any:
+    def join(self, parts: list[Structured]) -> Structured:
         return ArrayPartition(*parts)
 
 
@@ -300,7 +328,7 @@ def slot_names(cls: type) -> list[str]:
     ]
 
 
-def attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Structured) -> dict[str, Any]:
     """What an object itself stores, in `__dict__` and in slots."""
     cls, stored = type(value), getattr(value, "__dict__", {})
     found = {n: x for n, x in stored.items() if type(getattr(cls, n, None)) is not cached_property}

@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from bridge.errors import BridgeValueError, describe
-from bridge.structure.arrays import REAL_TYPES
-from bridge.structure.batches import batch_rows
+from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
+from bridge.structure import tables
+from bridge.structure.arrays import (
+    REAL_TYPES,
+    Array,
+    Structured,
+    by_label,
+    is_pandas,
+    read,
+)
 from bridge.structure.discover import discover, parameter_leaf, state_leaf
 from bridge.structure.fields import Container, Field, Items, Keyed, Numbers, Record
+from bridge.structure.partition import ArrayPartition
 
 
 class Structure:
@@ -32,35 +39,44 @@ class Structure:
         inexact = {leaf.dtype.char for leaf in self.leaves if leaf.dtype.kind in "fc"}
         self.single = bool(inexact) and inexact <= {"f", "F"}
         self.vector = isinstance(root, Numbers) and root.shape == (root.size,)
-        # A container of real scalars alone, which has fast paths.
-        self.flat = isinstance(root, Container) and all(
-            isinstance(child, Numbers) and not child.shape and not child.complex
-            for child in root.children.values()
-        )
+        self.flat = isinstance(root, Container) and root.flat
 
     @cached_property
     def names(self) -> list[str]:
         """How a user would write each slot."""
         return [name for leaf in self.leaves for name in leaf.names()]
 
-    def flatten(self, value: Any) -> NDArray[np.float64]:
+    def flatten(self, value: Structured) -> NDArray[np.float64]:
         """The slots of `value`, which must be laid out in this structure."""
         row = np.empty(self.size)
-        self._write(row, value)
+        self.root.write(row, value)
         return row
 
-    def _write(self, row: NDArray[np.float64], value: Any) -> None:
-        def store(leaf: Numbers, part: Any) -> None:
-            if type(part) in REAL_TYPES and leaf.size == 1 and not leaf.shape:
-                row[leaf.start] = part
-            else:
-                leaf.view(row)[...] = leaf.checked(part)
+    def per_slot(self, value: Structured, name: str) -> Array:
+        """A row from one real for all components, or one for each, as of a tolerance."""
+        row = np.empty(self.size)
+        expected = f"{name} must be one number, or one for each component of u0 {self.shape}"
 
-        self.root.match(value, store)
+        def store(field: Field, part: Structured) -> None:
+            array, shape = read(part, name, expected), getattr(field, "shape", self.shape)
+            if array.dtype.kind == "c" or array.shape not in ((), shape):
+                raise BridgeValueError(f"{expected}; got {array.dtype} of shape {array.shape}.")
+            # A complex number has two slots.
+            row[field.start :][: field.size] = array.repeat(field.size // max(array.size, 1))
 
-    def writer(self, rows: NDArray[np.float64]) -> Callable[[int, Any], None]:
+        labelled = isinstance(value, ArrayPartition) or by_label(value) is not None
+        if labelled or type(value) is getattr(self.root, "cls", None):
+            try:
+                self.root.match(value, store)
+            except BridgeError as error:
+                raise type(error)(f"{name} must be laid out like u0: {error}") from None
+        else:
+            store(self.root, value)
+        return row
+
+    def writer(self, rows: NDArray[np.float64]) -> Callable[[int, Structured], None]:
         """`write(k, value)`, which is `rows[k] = flatten(value)`, and fast for plain values."""
-        root, size, general = self.root, self.size, self._write
+        root, size, general = self.root, self.size, self.root.write
         if not size:
             return lambda k, value: general(rows[k], value)
         pack, stride = struct.Struct(f"{size}d").pack_into, 8 * size
@@ -70,7 +86,7 @@ class Structure:
             cls, get, is_dict = root.cls, itemgetter(*root.children), isinstance(root, Keyed)
             keys = root.children.keys()
 
-            def write_keyed(k: int, value: Any) -> None:
+            def write_keyed(k: int, value: Structured) -> None:
                 if type(value) is cls:
                     entries = value if is_dict else getattr(value, "__dict__", None)
                     if type(entries) is dict and entries.keys() == keys:
@@ -87,7 +103,7 @@ class Structure:
         shape, shaped = self.shape, self.view(rows)
         sequences = {list, tuple, getattr(root, "cls", list)} if len(shape) == 1 else ()
 
-        def write_array(k: int, value: Any) -> None:
+        def write_array(k: int, value: Structured) -> None:
             cls = type(value)
             if cls in sequences:
                 if len(value) == size and all_real(map(type, value)):
@@ -102,7 +118,7 @@ class Structure:
 
         return write_array
 
-    def copy(self, value: Any) -> Any:
+    def copy(self, value: Structured) -> Structured:
         """A copy that shares no mutable numbers with `value`."""
         cls, root = type(value), self.root
         if isinstance(root, Numbers):
@@ -116,15 +132,50 @@ class Structure:
                 return cls(value)
         return self.root.copy(value)
 
-    def rows(self, batch: Any, base_row: NDArray[Any], dtype: DTypeLike) -> NDArray[Any]:
-        """A new (trajectories, size) array from rows, a list of values, or named columns."""
-        return batch_rows(self, batch, base_row, np.dtype(dtype))
+    def rows(self, table: tables.Table, base_row: Array, dtype: DTypeLike) -> Array:
+        """A new (trajectories, size) array. A field with no column keeps its `base_row` value."""
+        count = tables.length(self.root.path, table)
+        if isinstance(table, np.ndarray) and table.dtype.names:
+            table = {label: table[label] for label in table.dtype.names}
+        if isinstance(table, Mapping) or is_pandas(table, "DataFrame"):
+            rows = np.empty((count, self.size), dtype)
+            rows[:] = base_row
+            tables.write_columns(self.root, table, rows)
+        elif isinstance(table, list | tuple) and not REAL_TYPES.issuperset(map(type, table)):
+            rows = np.empty((count, self.size))
+            tables.write_each(self.writer(rows), table)
+        elif isinstance(self.root, Numbers) and self.root.complex:
+            rows = np.empty((count, self.size), dtype)
+            self.view(rows)[...] = self.root.checked(table, (count,))
+        else:
+            rows = np.array(self._real_rows(table), dtype, order="C").reshape(count, self.size)
+        return rows.astype(dtype, copy=False)
 
-    def view(self, array: NDArray[Any]) -> NDArray[Any]:
+    def _real_rows(self, table: tables.Table) -> Array:
+        name, size = self.root.path, self.size
+        if any(leaf.complex for leaf in self.leaves):
+            raise BridgeTypeError(
+                f"{name} has complex fields, so give a list of values or a dict of columns; "
+                f"got {describe(table)}."
+            )
+        array = read(table, name)
+        if array.dtype.kind == "c":
+            raise BridgeTypeError(
+                f"{name} must be real, as in the base problem; got a complex {describe(array)}."
+            )
+        if array.shape[1:] not in (self.shape, (size,), () if size == 1 else None):
+            expected = ", ".join(map(str, ("trajectories", *self.shape)))
+            raise BridgeValueError(
+                f"{name} must have a row per trajectory, so shape ({expected}); "
+                f"got shape {array.shape}."
+            )
+        return array
+
+    def view(self, array: Array) -> Array:
         """(..., size) reals as (..., *shape), without a copy."""
         return self.root.view(array) if isinstance(self.root, Numbers) else array
 
-    def unflatten(self, array: NDArray[Any]) -> Any:
+    def unflatten(self, array: Array) -> Structured:
         """(..., size) reals in the user's own structure, each part with those leading axes."""
         if self.vector:
             return array
@@ -134,7 +185,7 @@ class Structure:
             return self.root.build(lambda leaf: leaf.view(array))
         return self.root.build(lambda leaf: _as_given(leaf, leaf.view(array)))
 
-    def each(self, rows: NDArray[Any]) -> Iterator[Any]:
+    def each(self, rows: Array) -> Iterator[Structured]:
         """`unflatten` of one row after another, at a fraction of the cost."""
         parts = {}
         for leaf in self.leaves:
@@ -143,7 +194,7 @@ class Structure:
         return (self.root.build(lambda leaf: next(parts[leaf])) for _ in rows)
 
 
-def _as_given(leaf: Numbers, part: NDArray[Any]) -> Any:
+def _as_given(leaf: Numbers, part: Array) -> Structured:
     """Integers and bools come back as such where they still are: they may be counts or indices."""
     if leaf.dtype.kind in "biu":
         with np.errstate(invalid="ignore"):
@@ -153,7 +204,7 @@ def _as_given(leaf: Numbers, part: NDArray[Any]) -> Any:
     return part[()]
 
 
-def state_structure(u0: Any, name: str = "u0") -> Structure:
+def state_structure(u0: Structured, name: str = "u0") -> Structure:
     """The structure of a state: a number, an array, a dict of those or an ArrayPartition."""
     structure = Structure(discover(u0, name, state_leaf))
     if not structure.size:
@@ -161,6 +212,6 @@ def state_structure(u0: Any, name: str = "u0") -> Structure:
     return structure
 
 
-def parameter_structure(p: Any, name: str = "p") -> Structure:
+def parameter_structure(p: Structured, name: str = "p") -> Structure:
     """The structure of any parameters: numbers and settings, in containers to any depth."""
     return Structure(discover(p, name, parameter_leaf))

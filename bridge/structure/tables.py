@@ -1,22 +1,50 @@
-"""The array form's inputs, which are cut into chunks before they are converted."""
+"""The array form of an ensemble: rows, a list of values, or named columns."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from bridge.errors import BridgeTypeError, BridgeValueError, describe
-from bridge.structure.arrays import is_foreign, is_pandas
+from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe, suggest
+from bridge.structure.arrays import (
+    Array,
+    Structured,
+    as_series,
+    check_filled,
+    check_plain,
+    is_foreign,
+    is_pandas,
+    is_table,
+    numeric,
+    to_numpy,
+)
+from bridge.structure.fields import Container, Field, Items, Numbers, Partition
+
+# An array with a row per trajectory, a list of values, or a DataFrame or dict of columns.
+Table: TypeAlias = Any
 
 
-def _has_rows(given: Any) -> bool:
+def _has_rows(given: Table) -> bool:
     return isinstance(given, list | tuple | range) or getattr(given, "ndim", 0) > 0
 
 
-def length(name: str, given: Any) -> int:
-    lengths = set(_lengths(given))
+def _columns(given: Table) -> list[Table]:
+    if isinstance(given, Mapping):
+        return [column for inner in given.values() for column in _columns(inner)]
+    return [given] if _has_rows(given) else []
+
+
+def _each_column(given: Table, change: Callable[[Table], Table]) -> Table:
+    if isinstance(given, Mapping):
+        return {label: _each_column(column, change) for label, column in given.items()}
+    return change(given) if _has_rows(given) else given
+
+
+def length(name: str, given: Table) -> int:
+    lengths = set(map(len, _columns(given)))
     if not lengths:
         raise BridgeTypeError(
             f"{name} must be an array with a row per trajectory, a list of values, or a DataFrame "
@@ -27,22 +55,153 @@ def length(name: str, given: Any) -> int:
     return lengths.pop()
 
 
-def _lengths(given: Any) -> list[int]:
-    if isinstance(given, Mapping):
-        return [length for column in given.values() for length in _lengths(column)]
-    return [len(given)] if _has_rows(given) else []
-
-
-def part(given: Any, numbers: Sequence[int]) -> Any:
+def part(given: Table, numbers: Sequence[int]) -> Table:
     """These rows, by position."""
-    if isinstance(given, Mapping):
-        return {label: part(column, numbers) for label, column in given.items()}
-    if not _has_rows(given):
-        return given
-    if is_pandas(given, "DataFrame") or is_pandas(given, "Series"):
-        given = given.iloc
-    elif not (isinstance(given, np.ndarray) or is_foreign(given) or isinstance(numbers, range)):
-        return [given[k] for k in numbers]
-    return given[
-        slice(numbers.start, numbers.stop) if isinstance(numbers, range) else np.array(numbers)
-    ]
+
+    def cut(column: Table) -> Table:
+        rows = column.iloc if is_table(column) else column
+        if isinstance(numbers, range):
+            return rows[numbers.start : numbers.stop]
+        return rows[np.array(numbers)] if hasattr(column, "ndim") else [rows[k] for k in numbers]
+
+    return _each_column(given, cut)
+
+
+def _with_index(column: Table) -> Table:
+    return column if is_table(column) else as_series(column)
+
+
+def aligned(tables: dict[str, Table]) -> dict[str, Table]:
+    """With the rows of all labelled columns in one order: that of the first, with p leading."""
+    columns = _columns({"p": None, **tables})
+    indexes = [x.index for x in map(_with_index, columns) if x is not None]
+    others = [index for index in indexes[1:] if not index.equals(indexes[0])]
+    if not others:
+        return tables
+    order = indexes[0]
+    for index in others:
+        if odd := [*order[~order.isin(index)].tolist(), *index[~index.isin(order)].tolist()]:
+            fault = f"only some of them have {describe(odd)}"
+        elif not (order.is_unique and index.is_unique):
+            fault = "labels repeat, and the indexes differ"
+        elif len(indexes) < len(columns):
+            fault = "the indexes differ in order, so it is unclear which a plain array follows"
+        else:
+            continue
+        raise BridgeValueError(
+            f"The rows of {' and '.join(tables)} are matched by the labels of their indexes, but "
+            f"{fault}. Give all one index or, to match by position, pass each as .to_numpy()."
+        )
+    return _each_column(tables, lambda column: _with_index(column).reindex(order))
+
+
+def write_each(write: Callable[[int, Structured], None], values: Table) -> None:
+    for k, value in enumerate(values):
+        try:
+            write(k, value)
+        except BridgeError as error:
+            raise type(error)(f"For sol[{k}], {error}") from None
+
+
+def write_columns(root: Field, table: Table, rows: Array) -> None:
+    columns: dict[Field, Table] = {}
+    for field, column in matched_columns(root, aligned({root.path: table})[root.path]):
+        if field in columns:
+            raise BridgeValueError(f"{root.path} has two columns for {field.path}; give one.")
+        columns[field] = column
+    if not columns:
+        raise BridgeValueError(
+            f"{root.path} has no columns. If it came from a file, check the separator (sep=)."
+        )
+    _refuse_stale_derived_fields(root, set(columns))
+    for field, column in columns.items():
+        if isinstance(field, Numbers):
+            field.view(rows)[...] = field.checked(column, (len(rows),) * _has_rows(column))
+        else:
+            _write_entries(field, column if _has_rows(column) else [column] * len(rows), rows)
+
+
+def _refuse_stale_derived_fields(field: Field, given: set[Field]) -> None:
+    """What a dataclass computes in __post_init__ would keep the base problem's value."""
+    if not isinstance(field, Container) or field in given:
+        return
+    declared = getattr(field.cls, "__dataclass_fields__", {})
+    if hasattr(field.cls, "__post_init__") and not given.isdisjoint(field.children.values()):
+        for key, child in field.children.items():
+            if child.size and child not in given and not (key in declared and declared[key].init):
+                raise BridgeValueError(
+                    f"{child.path} is computed in __post_init__, which columns do not run. Give "
+                    f"it a column too, make it a property, or pass a list of {field.cls.__name__}."
+                )
+    for child in field.children.values():
+        _refuse_stale_derived_fields(child, given)
+
+
+def _write_entries(field: Field, column: Table, rows: Array) -> None:
+    if isinstance(field, Items) and field.flat and all(type(x) in (list, tuple) for x in column):
+        # Lists of numbers convert many times faster as a whole.
+        with suppress(BridgeError):
+            table = numeric(list(column), field.path)
+            if table.dtype.kind != "c" and table.shape == (len(rows), field.size):
+                rows[:, field.start : field.start + field.size] = table
+                return
+    entries = to_numpy(column) if is_foreign(column) else column
+    write_each(lambda k, entry: field.write(rows[k], entry), entries)
+
+
+def matched_columns(parent: Field, table: Table) -> Iterator[tuple[Field, Table]]:
+    """Each column with its field: by key, by dotted path, or by a last key that only one has."""
+    named = dict(_named(parent, ()))
+
+    def candidates(label: object) -> list[Field]:
+        if (label,) in named:
+            return [named[label,]]
+        label = label.strip() if isinstance(label, str) else label  # as from the header "k, b"
+        exact = [f for keys, f in named.items() if label in (keys, _dotted(keys), f.path)]
+        return exact or [f for keys, f in named.items() if keys[-1] == label]
+
+    columns = list(table.items())
+    if is_pandas(table, "DataFrame"):
+        # set_index and groupby move a column into the index, where it is still that field's value.
+        levels = [x for x in table.index.names if x is not None and x not in table.columns]
+        columns += [(x, table.index.to_frame()[x]) for x in levels if candidates(x)]
+    for label, column in columns:
+        found = candidates(label)
+        if len(found) > 1:
+            raise BridgeValueError(
+                f"The column {label!r} could be any of {', '.join(f.path for f in found)}. "
+                "Name it by its whole path, with dots between the keys."
+            )
+        if not found:
+            if str(label).startswith("Unnamed: ") and is_table(column) and column.isna().all():
+                continue  # what pandas makes of a separator at the end of each line
+            known = list(map(_dotted, named))
+            hint = suggest(str(label), known) or suggest(str(label).lower(), known)
+            remedy = (
+                f"Its fields are {', '.join(known)}.{hint or ' Drop it, or make it the index.'}"
+                if known
+                else "It has no named fields, so pass an array with a row per trajectory."
+            )
+            raise BridgeValueError(
+                f"The column {label!r} matches no field of {parent.path}. {remedy}"
+            )
+        if isinstance(column, Mapping) or is_pandas(column, "DataFrame"):
+            yield from matched_columns(found[0], column)
+            continue
+        if found[0].size:
+            for check in (check_plain, check_filled):
+                check(column, f"{found[0].path} must hold numbers")
+        yield found[0], column
+
+
+def _dotted(keys: tuple[object, ...]) -> str:
+    return ".".join(map(str, keys))
+
+
+def _named(field: Field, keys: tuple[object, ...]) -> Iterator[tuple[tuple[object, ...], Field]]:
+    if isinstance(field, Container):
+        unnamed = isinstance(field, Items | Partition) and not hasattr(field.cls, "_fields")
+        for key, child in field.children.items():
+            if keys or not unnamed:
+                yield (*keys, key), child
+            yield from _named(child, (*keys, key))
