@@ -13,7 +13,7 @@ from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
-from bridge.results.layout import Layout
+from bridge.problems.layout import Layout
 from bridge.structure import Structure, state_structure
 from bridge.tracing import Input, trace
 

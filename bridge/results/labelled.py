@@ -12,7 +12,7 @@ from bridge.codes import ReturnCode
 from bridge.engines.interface import CODE, OVER_TIME, Array
 from bridge.errors import require
 from bridge.problems.grids import Axis, columns
-from bridge.results.layout import Layout
+from bridge.problems.layout import Layout
 from bridge.results.run import Run
 from bridge.structure import to_numpy
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bridge.engines.interface import Array
 from bridge.errors import BridgeValueError, describe, require
-from bridge.results.layout import Layout
+from bridge.problems.layout import Layout
 from bridge.structure import to_numpy
 
 MOST_IN_LEGEND = 10

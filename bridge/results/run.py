@@ -11,7 +11,7 @@ import numpy as np
 from bridge.codes import ReturnCode
 from bridge.engines.interface import CODE, Array, Batch, Request, Result, Saving, distinct, spread
 from bridge.graph.model import Model
-from bridge.results.layout import Layout
+from bridge.problems.layout import Layout
 from bridge.structure import Structure
 
 

@@ -10,9 +10,9 @@ import numpy as np
 from bridge.codes import ReturnCode
 from bridge.engines.interface import Array, Result
 from bridge.errors import require
+from bridge.problems.layout import Layout
 from bridge.results import display, labelled, plots
 from bridge.results.ensembles import Endings
-from bridge.results.layout import Layout
 from bridge.structure import Structure
 
 STATISTICS = ("mean", "var", "min", "max")

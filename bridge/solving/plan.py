@@ -33,7 +33,7 @@ from bridge.problems.algorithms import (
 )
 from bridge.problems.callbacks import Callback, PresetTimeCallback, flattened
 from bridge.problems.keep import AtEvents, Keep
-from bridge.results.layout import Layout
+from bridge.problems.layout import Layout
 from bridge.solving import times, tolerances
 from bridge.solving.events import event_of, with_callbacks
 from bridge.solving.keeping import checked_keep, kept_of, with_kept

@@ -10,8 +10,8 @@ import numpy as np
 from bridge.engines.interface import TracedProblem
 from bridge.errors import BridgeValueError
 from bridge.problems.callbacks import Integrator
+from bridge.problems.layout import Layout
 from bridge.problems.problems import ODEFunction
-from bridge.results.layout import Layout
 from bridge.structure import Structure, state_structure
 from bridge.tracing import boundary, is_in_place
 from bridge.tracing.signatures import fills

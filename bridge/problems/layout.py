@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from bridge import checks
-from bridge.engines.interface import Array
 from bridge.errors import BridgeValueError, describe
 from bridge.structure import Structure
+from bridge.structure.arrays import Array
 
 
 @dataclass(frozen=True)
