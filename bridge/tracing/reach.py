@@ -53,6 +53,7 @@ _ABSENT = object()
 _IMMUTABLE = {
     *(type(None), type(...), type(NotImplemented), bool, int, float, complex, str, bytes, range),
     *(datetime.date, datetime.datetime, datetime.timedelta, re.Pattern),
+    getattr(builtins, "sentinel", None),  # from Python 3.15
     *(set(np.sctypeDict.values()) - {np.void, np.object_}),
 }
 # Types written in C, with the attributes that hold all of their state.
