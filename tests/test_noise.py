@@ -57,7 +57,13 @@ def test_adaptive_steps_converge_on_one_path(device):
     loose, tight = (paths(GBM_WITH_W, count=300, reltol=x, abstol=x) for x in (1e-2, 1e-5))
     assert tight.stats.nreject.sum() > 0
     assert_allclose(loose.final[:, 1], tight.final[:, 1], atol=1e-12)
-    assert strong_error(tight) < 1e-4 and strong_error(tight) < strong_error(loose) / 10
+    assert strong_error(tight) < 1e-4 and strong_error(tight) < strong_error(loose) / 100
+
+
+def test_adaptive_steps_keep_the_strong_order():
+    coarse, fine = (paths(GBM_WITH_W, count=500, reltol=x, abstol=x) for x in (1e-4, 1e-6))
+    steps = fine.stats.naccept.mean() / coarse.stats.naccept.mean()
+    assert np.log(strong_error(coarse) / strong_error(fine)) / np.log(steps) > 1.35
 
 
 @pytest.mark.parametrize("jit", [de.jit, de.jit32])

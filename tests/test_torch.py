@@ -162,8 +162,7 @@ def test_float32_with_kinks(start):
         t = start + torch.tensor([0, 0.5, 1], dtype=dtype)
         y = odeint(func.to(dtype), y0.to(dtype), t, **tolerances)
         found.append(flat([y, *torch.autograd.grad(y.square().mean(), func.parameters())]))
-    # A kink is a jump in the derivatives, and a step across one errs by more than its estimate.
-    np.testing.assert_allclose(*found, atol=1e-4)
+    np.testing.assert_allclose(*found, atol=1e-5)
 
 
 def test_a_learned_time_in_a_python_branch():

@@ -7,7 +7,7 @@ distance to an embedded method of strong order 1.
 
 from __future__ import annotations
 
-from bridge.engines.builtin.language import Local, Value, combine, operation
+from bridge.engines.builtin.language import Local, Value, Vector, combine, operation
 from bridge.engines.builtin.methods.base import Trial
 from bridge.engines.builtin.methods.stochastic import Stochastic
 
@@ -33,6 +33,13 @@ class SRIW1(Stochastic):
         # As differences from g1, so that additive noise has no error at all.
         d = [g2 - g1, g3 - g1, g4 - g1]
         low = combine([4 / 3, 2 / 3, 0], d, g1) * dw + combine([4 / 3, -1 / 3, 0], d) * i11
-        high = combine([-4 / 3, -2 / 3, 0], d) * i10 + combine([5 / 3, -2 / 3, 1], d) * i111
-        fine, bend = Local.of("fine", lane.real, high), (f2 - f1) * (2 / 3 * h)
-        return self.trial(f1 * h + bend + low + fine, lambda: abs(bend) + abs(fine))
+        of_i10 = Local.of("of_i10", lane.real, combine([-4 / 3, -2 / 3, 0], d))
+        of_i111 = Local.of("of_i111", lane.real, combine([5 / 3, -2 / 3, 1], d))
+        high, bend = of_i10 * i10 + of_i111 * i111, (f2 - f1) * (2 / 3 * h)
+
+        def error() -> Vector:
+            # By the integrals' root mean squares. To reject the steps that drew large ones would
+            # give the local errors a mean, and they would add up to strong order 1.
+            return abs(bend) + (abs(of_i10) * 3**-0.5 + abs(of_i111) * 6**-0.5) * root
+
+        return self.trial(f1 * h + bend + low + high, error)
