@@ -16,8 +16,8 @@ from bridge.structure import Structure
 from bridge.structure.arrays import numeric
 from bridge.structure.discover import discover, numbers_field, parameter_leaf
 from bridge.structure.fields import Container, Field, Numbers
-from bridge.tracing.context import session, traced_shape
-from bridge.tracing.machine.choices import UNBOUND, Choice
+from bridge.tracing.interpreter.heap import heap
+from bridge.tracing.refusals import traced_shape
 from bridge.tracing.values.arrays import (
     Masked,
     as_array,
@@ -26,6 +26,7 @@ from bridge.tracing.values.arrays import (
     objects,
     type_for,
 )
+from bridge.tracing.values.choice import UNBOUND, Choice
 from bridge.tracing.values.scalars import Complex, Real, Scalar, lift, parts, select
 
 NAN = nodes.const(math.nan)
@@ -70,7 +71,7 @@ def structure_of(value: Any, name: str) -> Structure:
         if type(value) is Choice:
             known = [x for _, x in value.options if x is not None and x is not UNBOUND]
             return discover(known[0] if known else None, path, leaf, start)
-        value = session().memory.resolve(value)
+        value = heap().resolve(value)
         if type(value) is Masked:
             raise traced_shape()
         if isinstance(value, Scalar | np.ndarray) and is_traced(value):
@@ -98,7 +99,7 @@ def result_nodes(field: Field, value: Any, label: str) -> list[Node]:
             slots = [NAN] * field.size if absent else result_nodes(field, x, label)
             result = [select(condition, *pair) for pair in zip(slots, result or slots, strict=True)]
         return result or []
-    value = session().memory.resolve_deep(value)
+    value = heap().resolve_deep(value)
     if type(value) is Masked:
         raise traced_shape()
     if isinstance(field, Numbers):

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
-from bridge.tracing.context import Untraceable
 from bridge.tracing.inputs import POINTS
+from bridge.tracing.refusals import Untraceable
 
 Points = Mapping[str, NDArray[np.float64]]
 

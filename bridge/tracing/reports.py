@@ -9,9 +9,8 @@ from functools import partial
 from typing import Any
 
 from bridge.errors import BridgeValueError, TraceError
+from bridge.tracing.refusals import Place
 from bridge.tracing.user_code import PACKAGE, is_users, python_function
-
-Place = tuple[str, int]
 
 
 def definition(function: Any) -> Place | None:

@@ -14,10 +14,10 @@ from bridge.errors import BridgeError
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
-from bridge.tracing import boundary, check, reports, watch
-from bridge.tracing.context import Untraceable
+from bridge.tracing import boundary, check, execution, reports, watch
 from bridge.tracing.inputs import Input, whole_slots
-from bridge.tracing.machine.session import Session
+from bridge.tracing.refusals import Untraceable
+from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
 from bridge.tracing.values.scalars import select
 
@@ -93,9 +93,8 @@ class _Job:
         if p is not None:
             attempts += [whole_slots(p.structure), range(p.structure.size)]
         for fixed in dict.fromkeys(map(frozenset, attempts)):
-            session = Session(p.sample if p else (), fixed)
             try:
-                with session.running():
+                with execution.new_session(p.sample if p else (), fixed) as session:
                     return self._trace_in(session)
             except (Untraceable, Exception) as error:
                 failure = error
@@ -126,27 +125,27 @@ class _Job:
                 args.append(boundary.symbolic(given.structure, slots))
         return args
 
-    def _run(self, session: Session, args: list[Any]) -> tuple[list[Node], Structure]:
+    def _run(self, args: list[Any]) -> tuple[list[Node], Structure]:
         for given, value in zip(self.inputs, args, strict=True):
             if not given.persistent:
-                session.adopt(given.structure.root, value)
-        result = session.run(self.function, args)
+                execution.adopt(given.structure.root, value)
+        result = execution.run(self.function, args)
         result = result if self.writes is None else args[self.writes]
         structure = self.like or boundary.structure_of(result, "result")
         return boundary.result_nodes(structure.root, result, self.label), structure
 
     def _trace_in(self, session: Session) -> Traced:
         args = self._arguments()
-        slots, structure = self._run(session, args)
+        slots, structure = self._run(args)
         guarded = [select(session.failure, boundary.NAN, slot) for slot in slots]
-        if session.worlds.root.log and self.pure:
+        if session.tree.root.log and self.pure:
             raise Untraceable(
                 "it changes something outside its arguments, which compiled code cannot do",
                 "Keep counts and times in the state, or read them from the solution.",
             )
-        if session.worlds.root.log:
+        if session.tree.root.log:
             self._check_memoryless(session, args, slots)
-        self.met_foreign = session.memory.met_foreign
+        self.met_foreign = session.met_foreign
         return Traced(guarded, structure, session.frozen)
 
     def _check_memoryless(self, session: Session, args: list[Any], slots: list[Node]) -> None:
@@ -155,12 +154,12 @@ class _Job:
         First with each such place holding either its old or its new value, which also shows up a
         counter that matters only after many calls. Not all code can be traced so.
         """
-        worlds, names = session.worlds, {x.name for x in self.inputs if not x.persistent}
-        worlds.split(nodes.TRUE)
+        tree, names = session.tree, {x.name for x in self.inputs if not x.persistent}
+        tree.split(nodes.TRUE)
         try:
-            for location, old in list(worlds.root.log.values()):
+            for location, old in list(tree.root.log.values()):
                 location.merge(_EARLIER, location.read(), old)
-            again = self._run(session, self._arguments(args))[0]
+            again = self._run(self._arguments(args))[0]
             remembers = bool(_inputs_among(again, {*names, "earlier"}))
         except (Untraceable, Exception):
             session.restart()
@@ -169,7 +168,7 @@ class _Job:
                 for x in _inputs_among(slots, names)
             }
             try:
-                again = self._run(session, self._arguments(args))[0]
+                again = self._run(self._arguments(args))[0]
                 remembers = again != nodes.substitute(slots, renamed)
             except (Untraceable, Exception):
                 remembers = True
@@ -186,7 +185,7 @@ class _Job:
             with np.errstate(all="ignore"):
                 self._call([np.asarray(given.sample, dtype=np.float64) for given in self.inputs])
         except Exception as error:
-            if not session.memory.met_foreign:
+            if not session.met_foreign:
                 raise reports.own_failure(self.label, error) from error
 
     def check(self, traced: Traced) -> None:
@@ -199,8 +198,8 @@ class _Job:
         def interpreted(k: int) -> NDArray[np.float64]:
             """For a function that mixes arrays of several libraries, which Python cannot run."""
             args = [boundary.plain(given.structure, points[given.name][k]) for given in self.inputs]
-            with (session := Session(())).running():
-                slots = self._run(session, args)[0]
+            with execution.new_session():
+                slots = self._run(args)[0]
             return np.array([slot.attr for slot in slots])
 
         try:

@@ -12,7 +12,7 @@ from scipy import linalg, optimize
 from tracing.harness import Compiled
 
 from bridge.errors import BridgeError, TraceError
-from bridge.tracing.machine import session
+from bridge.tracing import session
 
 
 def unbounded_while(u, p, t):

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bridge.tracing.context import session, traced_shape
-from bridge.tracing.machine import calls, items, operations
+from bridge.tracing.interpreter import calls, items, operations
+from bridge.tracing.interpreter.heap import heap
+from bridge.tracing.interpreter.locations import writable
+from bridge.tracing.refusals import traced_shape
 from bridge.tracing.values.arrays import Maybe
 
 _WRITING = {
@@ -18,23 +20,22 @@ _WRITING = {
 
 
 def call_method(owner: Any, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
-    memory = session().memory
     if name == "get" and isinstance(owner, dict):
         return items.lookup(owner, *args)
     # Only adding makes sense where some entries are there under a condition.
     adds = name in ("append", "extend", "__iadd__", "__setitem__")
-    if not adds and memory.resolve(owner) is not owner:
+    if not adds and heap().resolve(owner) is not owner:
         raise traced_shape()
     if name in _WRITING:
-        memory.writable(owner, True)
+        writable(owner, True)
     if isinstance(owner, list) and name in ("extend", "__iadd__"):
         args = [list(operations.iterate(args[0], maybe=True))]
         if Maybe in map(type, args[0]):
-            memory.mark_ragged(owner)
+            heap().mark_ragged(owner)
     if isinstance(owner, list) and name == "sort":
         owner[:] = calls.call(sorted, [owner], keywords)
         return None
     if name == "update":
-        args = [memory.resolve(x) for x in args]
+        args = [heap().resolve(x) for x in args]
     result = getattr(owner, name)(*args, **keywords)
     return calls.note_created(result) if name == "copy" else result

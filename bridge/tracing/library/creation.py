@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from bridge.tracing.context import session
+from bridge.tracing.interpreter import calls, indexing
+from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.library.registry import ALWAYS, UFUNCS, replaces
-from bridge.tracing.machine import calls
-from bridge.tracing.values import indexing
 from bridge.tracing.values.arrays import (
     Masked,
     as_array,
@@ -270,8 +269,6 @@ def _numba_vectorize(self: Any, *args: Any) -> Any:
 @replaces("numpy", "apply_along_axis")
 def _apply_along_axis(function: Any, axis: int, a: Any, *args: Any, **keywords: Any) -> Any:
     def one(row: Any) -> Any:
-        return objects(
-            session().memory.resolve_deep(calls.call(function, [wrapped(row), *args], keywords))
-        )
+        return objects(heap().resolve_deep(calls.call(function, [wrapped(row), *args], keywords)))
 
     return np.apply_along_axis(one, axis, objects(a))

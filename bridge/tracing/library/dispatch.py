@@ -11,7 +11,9 @@ from typing import Any
 import numpy as np
 
 from bridge.structure.discover import is_record
-from bridge.tracing.context import Untraceable, session, traced_shape, unsupported
+from bridge.tracing.interpreter import calls
+from bridge.tracing.interpreter.heap import heap, owner_of
+from bridge.tracing.interpreter.locations import writable
 from bridge.tracing.library import (  # noqa: F401 (these register their functions)
     containers,
     creation,
@@ -27,8 +29,8 @@ from bridge.tracing.library import (  # noqa: F401 (these register their functio
     ufuncs,
 )
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, UFUNCS, identify, public_name
-from bridge.tracing.machine import calls
-from bridge.tracing.machine.memory import owner_of
+from bridge.tracing.refusals import Untraceable, traced_shape, unsupported
+from bridge.tracing.session import session
 from bridge.tracing.values.arrays import Masked, as_array, concrete, is_traced, number, wrapped
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import Real
@@ -65,9 +67,8 @@ def call_library(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
         return substitute(*args, **keywords)
     _refuse_randomness(names[0], owner)
 
-    memory = session().memory
-    args = [memory.resolve_deep(x) for x in args]
-    keywords = {key: memory.resolve_deep(x) for key, x in keywords.items()}
+    args = [heap().resolve_deep(x) for x in args]
+    keywords = {key: heap().resolve_deep(x) for key, x in keywords.items()}
     for x in args:
         calls.require_own_iterator(x)
     traced = is_traced((*args, *keywords.values()))
@@ -75,7 +76,7 @@ def call_library(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
         return getattr(Matrix(owner), function.__name__)(*args)
     if isinstance(owner, np.ndarray):
         written = function.__name__ in _WRITING_METHODS
-        owner = memory.writable(owner, traced) if written else memory.resolve(owner)
+        owner = writable(owner, traced) if written else heap().resolve(owner)
         function = getattr(as_array(owner) if traced and written else owner, function.__name__)
         if traced and not written and hasattr(np, function.__name__) and "shape" not in names[0]:
             return call_library(getattr(np, function.__name__), [owner, *args], keywords)
@@ -89,7 +90,7 @@ def call_library(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
 
 
 def _refuse_randomness(name: str, owner: Any) -> None:
-    drawn = type(owner).__name__ in _GENERATORS and id(owner) not in session().worlds.current.born
+    drawn = type(owner).__name__ in _GENERATORS and id(owner) not in session().tree.current.born
     if drawn or name.startswith(_RANDOM) or name.endswith(".rvs"):
         raise Untraceable(
             "this draws a random number, so the result is no function of the state and the time",
@@ -101,7 +102,6 @@ def _prepare_outputs(
     function: Any, name: str, args: list[Any], keywords: dict[str, Any], traced: bool
 ) -> None:
     """Swap the arrays that the call writes to for ones that can take what it writes."""
-    writable = session().memory.writable
     if name in _WRITE_TO_FIRST:
         args[0] = writable(args[0], traced)
     if isinstance(function, np.ufunc) and len(args) == function.nin + 1:
@@ -117,7 +117,7 @@ def _noted(result: Any, name: str, inputs: list[Any]) -> Any:
     """Mark the result as new, where it certainly is."""
     seeded = type(result).__name__ in _GENERATORS and any(isinstance(x, int) for x in inputs)
     if seeded or name == "types.SimpleNamespace" or (name == "copy.copy" and is_record(result)):
-        return session().worlds.created(result)
+        return session().tree.created(result)
     makes = isinstance(result, Iterator | np.ndarray) or name.startswith(_COPIES)
     makes = makes or name.endswith(".tolist")
     if makes and not any(owner_of(x) is owner_of(result) for x in inputs):

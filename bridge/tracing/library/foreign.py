@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge.tracing.context import session
-from bridge.tracing.machine import calls
+from bridge.tracing.interpreter import calls
+from bridge.tracing.session import session
 
 _RENAMED = {
     **{"tensor": "array", "as_tensor": "asarray", "from_numpy": "asarray", "asnumpy": "asarray"},
@@ -34,7 +34,7 @@ def equivalent(name: str) -> Callable[..., Any] | None:
         return None
 
     def call(*args: Any, **keywords: Any) -> Any:
-        session().memory.met_foreign = True
+        session().met_foreign = True
         keywords = {_KEYWORDS.get(key, key): x for key, x in keywords.items() if key != "device"}
         if type(keywords.get("dtype")).__module__ == "torch":
             keywords["dtype"] = str(keywords["dtype"]).removeprefix("torch.")

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from bridge.graph import nodes
-from bridge.tracing.context import session
 from bridge.tracing.library.reductions import along, squared, total
 from bridge.tracing.library.registry import replaces
+from bridge.tracing.session import session
 from bridge.tracing.values.arrays import (
     array_node,
     as_array,

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from bridge.graph import nodes
-from bridge.tracing.context import session, traced_shape
+from bridge.tracing.interpreter import operations
 from bridge.tracing.library.registry import FUNCTIONS, replaces
 from bridge.tracing.library.ufuncs import UFUNCS
-from bridge.tracing.machine import operations
+from bridge.tracing.refusals import traced_shape
+from bridge.tracing.session import session
 from bridge.tracing.values.arrays import Masked, as_array
 from bridge.tracing.values.scalars import Complex, Real, Scalar, call, lift, parts, truth
 

@@ -13,13 +13,15 @@ from typing import Any
 import numpy as np
 
 from bridge.graph import nodes
-from bridge.tracing.context import session
+from bridge.tracing.interpreter import calls, items, operations
+from bridge.tracing.interpreter.heap import heap
+from bridge.tracing.interpreter.locations import Attribute
+from bridge.tracing.interpreter.merging import merge
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, replaces
-from bridge.tracing.machine import calls, items, operations
-from bridge.tracing.machine.choices import UNBOUND, Choice, merge
-from bridge.tracing.machine.locations import Attribute
+from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted
 from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_of, is_traced
+from bridge.tracing.values.choice import UNBOUND, Choice
 from bridge.tracing.values.scalars import (
     COMPARISONS,
     OPERATORS,
@@ -52,15 +54,15 @@ def _flag(node: nodes.Node) -> Any:
 
 
 def _iterator(iterator: Iterator[Any]) -> Iterator[Any]:
-    return session().worlds.created(iterator)
+    return session().tree.created(iterator)
 
 
 def _sequence(entries: list[Maybe]) -> Any:
     """A list of the entries, or a Masked if some are there only under a condition."""
     entries = [x for x in entries if x.condition is not nodes.FALSE]
     if all(x.condition is nodes.TRUE for x in entries):
-        return session().worlds.created([x.value for x in entries])
-    return Masked.of([Maybe(c, session().memory.resolve_deep(x)) for c, x in entries])
+        return session().tree.created([x.value for x in entries])
+    return Masked.of([Maybe(c, heap().resolve_deep(x)) for c, x in entries])
 
 
 # Output would appear once, for both sides of each branch, and never while solving.
@@ -107,7 +109,7 @@ def set_plainly(target: Any, name: str, value: Any) -> None:
 def _len(x: Any) -> Any:
     if is_interpreted(method := getattr(type(x), "__len__", None)):
         return _call(method, x)
-    x = session().memory.resolve(x)
+    x = heap().resolve(x)
     return x.count() if type(x) is Masked else len(x)
 
 
@@ -218,7 +220,7 @@ def _next(iterator: Any, default: Any = _ABSENT) -> Any:
         calls.require_own_iterator(iterator)
         return next(iterator) if default is _ABSENT else next(iterator, default)
     first = _best(iterator.entries(), None, lambda a, b: False, default, StopIteration())
-    session().memory.mark_stale(iterator)
+    heap().mark_stale(iterator)
     return first
 
 
@@ -234,7 +236,7 @@ def _sorted(iterable: Any, key: Any = None, reverse: bool = False) -> list[Any]:
                 a, b = rows[k : k + 2]
                 swap = _test(operations.binary("gt" if reverse else "lt", b[0], a[0]))
                 rows[k : k + 2] = _pick(swap, b, a), _pick(swap, a, b)
-    return session().worlds.created([x for _, x in rows])
+    return session().tree.created([x for _, x in rows])
 
 
 def exemplar(value: Any) -> Any:
@@ -259,5 +261,4 @@ for _function in (isinstance, type, np.isscalar, np.iscomplexobj, np.isrealobj, 
 
 @always("copy", "deepcopy")
 def _deepcopy(value: Any) -> Any:
-    memory = session().memory
-    return calls.note_created(copy.deepcopy(memory.resolve(value), memory.copies_of_shadowed()))
+    return calls.note_created(copy.deepcopy(heap().resolve(value), heap().copies_of_shadowed()))

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from bridge.graph import nodes
-from bridge.tracing.context import session, traced_shape
 from bridge.tracing.library.registry import UFUNCS, replaces
+from bridge.tracing.refusals import traced_shape
+from bridge.tracing.session import session
 from bridge.tracing.values import scalars
 from bridge.tracing.values.arrays import Masked, as_array, each, number, objects, wrapped
 from bridge.tracing.values.scalars import Real

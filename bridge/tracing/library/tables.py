@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 
 from bridge.graph import nodes
-from bridge.tracing.context import Untraceable, session
+from bridge.tracing.interpreter.indexing import gather
 from bridge.tracing.library.registry import replaces
+from bridge.tracing.refusals import Untraceable
+from bridge.tracing.session import session
 from bridge.tracing.values.arrays import (
     array_node,
     as_array,
@@ -22,7 +24,6 @@ from bridge.tracing.values.arrays import (
     number,
     objects,
 )
-from bridge.tracing.values.indexing import gather
 from bridge.tracing.values.scalars import Real, truth, where
 
 _OUT_OF_BOUNDS = "a value is outside the range of the interpolation"

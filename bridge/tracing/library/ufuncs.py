@@ -11,8 +11,8 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.ops import OPS
-from bridge.tracing.context import Untraceable, unsupported
 from bridge.tracing.library.registry import FUNCTIONS, UFUNCS
+from bridge.tracing.refusals import Untraceable, unsupported
 from bridge.tracing.values.arrays import (
     Array,
     Masked,

@@ -11,7 +11,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.structure.arrays import is_foreign, is_pandas, to_numpy
-from bridge.tracing.context import session, traced_shape
+from bridge.tracing.refusals import traced_shape
+from bridge.tracing.session import session
 from bridge.tracing.values.scalars import Complex, Real, Scalar, Traced, lift, parts, truth
 
 _DTYPES = {
@@ -34,10 +35,10 @@ class Array(Traced, np.ndarray):
     def __getitem__(self, index: Any) -> Any:
         if type(index) is int:
             return _entry(np.ndarray.__getitem__(self, index))
-        return _entry(session().get_item(self, index))
+        return _entry(session().hooks.get_item(self, index))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        session().set_item(self, index, value)
+        session().hooks.set_item(self, index, value)
 
     def __iter__(self) -> Any:
         return (self[k] for k in range(len(self)))

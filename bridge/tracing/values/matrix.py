@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge.tracing.context import unsupported
+from bridge.tracing.refusals import unsupported
 from bridge.tracing.values.arrays import as_array, objects
 from bridge.tracing.values.scalars import Traced
 

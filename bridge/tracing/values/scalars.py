@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import ZERO, Node
-from bridge.tracing.context import session
+from bridge.tracing.session import session
 
 
 class Traced:
@@ -19,10 +19,10 @@ class Traced:
     __slots__ = ()
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
-        return session().apply_ufunc(ufunc, method, inputs, keywords)
+        return session().hooks.apply_ufunc(ufunc, method, inputs, keywords)
 
     def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
-        return session().apply_function(function, args, keywords)
+        return session().hooks.apply_function(function, args, keywords)
 
 
 class Scalar(Traced):
@@ -40,7 +40,7 @@ class Scalar(Traced):
         if isinstance(getattr(np, name, None), np.ufunc):
             return lambda *others: getattr(np, name)(self, *others)
         if hasattr(np.float64, name):
-            return getattr(session().apply_function(np.asarray, (self,), {}), name)
+            return getattr(session().hooks.apply_function(np.asarray, (self,), {}), name)
         raise AttributeError(f"'float' object has no attribute {name!r}")
 
     def __repr__(self) -> str:

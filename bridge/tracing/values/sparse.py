@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bridge.tracing.context import session, unsupported
+from bridge.tracing.refusals import unsupported
+from bridge.tracing.session import session
 from bridge.tracing.values.arrays import Array, as_array, objects
 from bridge.tracing.values.scalars import Traced, lift
 

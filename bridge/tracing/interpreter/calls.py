@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from bridge.tracing.context import Untraceable, session
-from bridge.tracing.machine.choices import UNBOUND
-from bridge.tracing.machine.frames import Frame
-from bridge.tracing.machine.locations import Cell
-from bridge.tracing.machine.memory import owner_of
+from bridge.tracing.interpreter.frames import Frame
+from bridge.tracing.interpreter.heap import owner_of
+from bridge.tracing.interpreter.locations import Cell
+from bridge.tracing.refusals import Untraceable
+from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, python_function
+from bridge.tracing.values.choice import UNBOUND
 
 MOST_NESTED_CALLS = 80
 
@@ -38,12 +39,12 @@ def call(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any
         return _interpret(method, [function, *args], keywords)  # type: ignore[arg-type]
     elif (inner := python_function(function)) is not function:
         return call(inner, args, keywords)
-    return session().call_library(function, args, keywords)
+    return session().hooks.call_library(function, args, keywords)
 
 
 def _construct(cls: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     if cls.__new__ is object.__new__:
-        instance = session().worlds.created(object.__new__(cls))
+        instance = session().tree.created(object.__new__(cls))
     else:
         instance = cls.__new__(cls, *args, **keywords)
     call(cls.__init__, [instance, *args], keywords)
@@ -57,9 +58,9 @@ def _interpret(function: FunctionType, args: Sequence[Any], keywords: Mapping[st
     if len(frames) >= MOST_NESTED_CALLS:
         raise too_deep()
     locals = _bind(function, args, dict(keywords))
-    frames.append(Frame(session(), function))
+    frames.append(frame := Frame(session(), function))
     try:
-        return frames[-1].run(locals)
+        return frame.run(locals)
     except Untraceable as refusal:
         refusal.place = refusal.place or session().place()
         raise
@@ -98,7 +99,7 @@ def _bind(function: FunctionType, args: Sequence[Any], keywords: dict[str, Any])
     elif len(args) > count:
         raise TypeError(f"{function.__name__}() takes {count} arguments but got {len(args)}")
     if code.co_flags & CO_VARKEYWORDS:
-        values.append(session().worlds.created(keywords))
+        values.append(session().tree.created(keywords))
     elif keywords:
         raise TypeError(f"{function.__name__}() got the unexpected arguments {list(keywords)}")
     closure = function.__closure__ or ()
@@ -129,15 +130,15 @@ def with_scope(
 def note_created(value: Any) -> Any:
     """Mark a value that an operation has just made, so that writes to it need no record."""
     if isinstance(value, list | dict | set | deque | np.ndarray | Iterator):
-        session().worlds.created(owner_of(value))
+        session().tree.created(owner_of(value))
     return value
 
 
 def require_own_iterator(value: Any) -> None:
     """An iterator cannot be put back, so only the path that made it may advance it."""
     if isinstance(value, Iterator):
-        world = session().worlds.current
-        if id(value) not in world.born:
+        branch = session().tree.current
+        if id(value) not in branch.born:
             raise Untraceable(
                 "this advances an iterator that other calls or other branches also see",
                 "Put its values in a list, and index that.",

@@ -9,35 +9,13 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.tracing.context import session
+from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.values.arrays import each
+from bridge.tracing.values.choice import Choice, options
 from bridge.tracing.values.scalars import NUMBERS, Scalar, select, where
 
 # Larger constant arrays stay tables, and the code that uses them is traced for each.
 LARGEST_MERGED_TABLE = 256
-
-UNBOUND: Any = type("Unbound", (), {"__repr__": lambda self: "<unbound>"})()
-
-
-class Choice:
-    """Values that cannot be merged, such as two strings, each with its condition.
-
-    Exactly one condition holds. Code that loads a Choice is traced once for each option.
-    """
-
-    __slots__ = ("options",)
-
-    def __init__(self, options: list[tuple[Node, Any]]) -> None:
-        self.options = options
-
-    def bound(self) -> Node:
-        """The condition under which there is a value at all."""
-        missing = next((c for c, value in self.options if value is UNBOUND), nodes.FALSE)
-        return nodes.apply("not", missing)
-
-
-def options(value: Any) -> list[tuple[Node, Any]]:
-    return value.options if type(value) is Choice else [(nodes.TRUE, value)]
 
 
 def mergeable(a: Any, b: Any) -> bool:
@@ -48,11 +26,11 @@ def mergeable(a: Any, b: Any) -> bool:
         if a.shape != b.shape or not kinds <= set("biufcO"):
             return False
         small = a.size <= LARGEST_MERGED_TABLE or "O" in kinds
-        return small and session().memory.is_intact(a) and session().memory.is_intact(b)
+        return small and heap().is_intact(a) and heap().is_intact(b)
     if type(a) is not type(b):
         return False
     if isinstance(a, list | tuple):
-        intact = session().memory.is_intact(a) and session().memory.is_intact(b)
+        intact = heap().is_intact(a) and heap().is_intact(b)
         return intact and len(a) == len(b) and all(map(mergeable, a, b))
     return isinstance(a, str | range | MethodType) and a == b
 
@@ -66,15 +44,14 @@ def merge(condition: Node, a: Any, b: Any) -> Any:
     if isinstance(a, NUMBERS):
         same = type(a) is type(b) and not isinstance(a, Scalar) and repr(a) == repr(b)
         return a if same else where(condition, a, b)
-    memory = session().memory
     if isinstance(a, np.ndarray):
-        merged = each(lambda x, y: where(condition, x, y), memory.resolve(a), memory.resolve(b))
-        return memory.link(merged, a, b) if a.ndim else merged
+        merged = each(lambda x, y: where(condition, x, y), heap().resolve(a), heap().resolve(b))
+        return heap().link(merged, a, b) if a.ndim else merged
     if not isinstance(a, list | tuple):
         return a
     entries = [merge(condition, x, y) for x, y in zip(a, b, strict=True)]
     if isinstance(a, list):
-        return memory.link(entries, a, b)
+        return heap().link(entries, a, b)
     return type(a)(*entries) if hasattr(a, "_fields") else tuple(entries)
 
 

@@ -1,15 +1,8 @@
-"""What every part of the tracer shares: the trace in progress, and the way to give up."""
+"""The way to give up on a trace."""
 
 from __future__ import annotations
 
-from contextvars import ContextVar
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from bridge.tracing.machine.session import Session
-
-ACTIVE: ContextVar[Session] = ContextVar("session")
-session = ACTIVE.get
+Place = tuple[str, int]  # a file and a line
 
 
 class Untraceable(BaseException):
@@ -21,7 +14,7 @@ class Untraceable(BaseException):
     def __init__(self, reason: str, remedy: str) -> None:
         super().__init__(reason)
         self.reason, self.remedy = reason, remedy
-        self.place: tuple[str, int] | None = None
+        self.place: Place | None = None
 
 
 def unsupported(name: str) -> Untraceable:

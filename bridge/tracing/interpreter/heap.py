@@ -9,19 +9,18 @@ others then become stale, and using a stale object is refused.
 
 from __future__ import annotations
 
-from collections import deque
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from bridge.structure.arrays import is_foreign, is_pandas, to_numpy
-from bridge.tracing.context import Untraceable, traced_shape
-from bridge.tracing.machine import locations
-from bridge.tracing.machine.choices import UNBOUND, options
-from bridge.tracing.machine.locations import Location
-from bridge.tracing.machine.worlds import Worlds
+from bridge.structure.arrays import is_foreign, to_numpy
+from bridge.tracing.branches import BranchTree, Location
+from bridge.tracing.refusals import Untraceable, traced_shape
+from bridge.tracing.session import session
 from bridge.tracing.values.arrays import Array, Masked, Maybe, type_for
+from bridge.tracing.values.choice import UNBOUND, options
 from bridge.tracing.values.scalars import Complex, Real
 
 _INERT = frozenset({Real, Complex, float, int, bool, str, tuple, slice, type(None), np.float64})
@@ -36,10 +35,9 @@ def owner_of(value: Any) -> Any:
     return owner
 
 
-class Memory:
-    def __init__(self, worlds: Worlds) -> None:
-        self.worlds = worlds
-        self.met_foreign = False
+class Heap:
+    def __init__(self, tree: BranchTree) -> None:
+        self.tree = tree
         # All are keyed by id, and hold the object so that the id stays its own.
         self._shadows: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._views: dict[int, tuple[Any, Any]] = {}
@@ -59,7 +57,7 @@ class Memory:
                 value = value.view(Array)
         elif is_foreign(value):
             if id(value) not in self._views:
-                self.met_foreign = True
+                session().met_foreign = True
                 self._views[id(value)] = value, np.array(to_numpy(value))
             return self.resolve(self._views[id(value)][1])
         if self._stale and id(owner_of(value)) in self._stale:
@@ -85,43 +83,14 @@ class Memory:
                 return Maybe(*entries) if type(value) is Maybe else type(value)(entries)
         return value
 
-    def writable(self, target: Any, traced: bool) -> Any:
-        """What to write to in place of `target`, with its present contents on record."""
-        if self.is_ragged(target):
-            self.before_write(target)
-            return target
-        target = self.resolve(target)
-        if isinstance(target, np.ndarray) and target.dtype != object:
-            if not target.flags.writeable:
-                raise ValueError("assignment destination is read-only")
-            # The buffer itself is the same in every world that can see it.
-            world = self.worlds.current
-            if traced or (world.parent and id(owner_of(target)) not in world.born):
-                self._make_shadow(owner_of(target))
-                target = self._shadow_view(target)
-        self.before_write(target)
-        return target
-
-    def before_write(self, target: Any) -> None:
-        if isinstance(target, np.ndarray):
-            self.announce(locations.Entries(owner_of(target)))
-        elif isinstance(target, list):
-            self.announce(locations.Items(target))
-        elif isinstance(target, dict):
-            self.announce(locations.Keys(target))
-        elif isinstance(target, set | deque):
-            self.announce(locations.Collection(target))
-        elif is_pandas(target, "Series"):
-            self.announce(locations.Labels(target))
-        elif id(target) not in self.worlds.current.born:
-            raise Untraceable(
-                f"writes to a {type(target).__name__} cannot be followed",
-                "Use an array, a list or a dict.",
-            )
+    def shadowed(self, array: np.ndarray) -> Array:
+        """Give the array's buffer a shadow, and return the array's view of that."""
+        self._make_shadow(owner_of(array))
+        return self._shadow_view(array)
 
     def announce(self, location: Location) -> None:
         """Call before writing to a location."""
-        self.worlds.record(location)
+        self.tree.record(location)
         written = location.owner
         if id(written) in self._sources or id(written) in self._merges:
             possibly = _closure([written], self._sources)
@@ -132,7 +101,7 @@ class Memory:
     def link(self, merged: Any, a: Any, b: Any) -> Any:
         """Note that `merged` stands for `a` or `b`."""
         sources = [owner_of(self.resolve(x)) for x in (a, b)]
-        self._sources[id(self.worlds.created(owner_of(merged)))] = sources
+        self._sources[id(self.tree.created(owner_of(merged)))] = sources
         for source in sources:
             self._merges.setdefault(id(source), []).append(owner_of(merged))
         return merged
@@ -163,11 +132,11 @@ class Memory:
     def _make_shadow(self, owner: np.ndarray) -> None:
         shadow = owner.ravel("K").astype(object)
         self._shadows[id(owner)] = owner, shadow
-        world = self.worlds.current
-        while world and id(owner) not in world.born:
-            world = world.parent
-        if world:
-            world.born[id(shadow)] = shadow
+        branch = self.tree.current
+        while branch and id(owner) not in branch.born:
+            branch = branch.parent
+        if branch:
+            branch.born[id(shadow)] = shadow
         for merged in self._merges.pop(id(owner), ()):
             self._merges.setdefault(id(shadow), []).append(merged)
             if id(merged) in self._sources:
@@ -187,6 +156,10 @@ class Memory:
             view.holds = type_for(array.dtype)
             self._views[id(array)] = array, view
         return self._views[id(array)][1]
+
+
+ACTIVE: ContextVar[Heap] = ContextVar("heap")
+heap = ACTIVE.get
 
 
 def _closure(start: list[Any], links: dict[int, list[Any]]) -> list[Any]:

@@ -9,11 +9,12 @@ from types import CellType, FunctionType
 from typing import Any
 
 from bridge.graph import nodes
-from bridge.tracing.machine import calls, items, operations
-from bridge.tracing.machine.choices import UNBOUND
-from bridge.tracing.machine.frames import STEPS, Frame, Path
-from bridge.tracing.machine.locations import Cell, Global
+from bridge.tracing.interpreter import calls, items, operations
+from bridge.tracing.interpreter.frames import STEPS, Frame, Path
+from bridge.tracing.interpreter.heap import heap
+from bridge.tracing.interpreter.locations import Cell, Global, before_write
 from bridge.tracing.values.arrays import Maybe
+from bridge.tracing.values.choice import UNBOUND
 from bridge.tracing.values.scalars import Real
 
 NULL = object()
@@ -79,8 +80,8 @@ _pushes("BINARY_SUBSCR", 2, lambda f, _, x, index: items.get_item(x, index))
 _pushes("LOAD_ATTR", 1, lambda f, name, x: operations.get_attribute(x, name))
 _pushes("SUPER", 3, lambda f, _, make, cls, self: make(cls, self))
 _pushes("BUILD_TUPLE", None, lambda f, _, *values: values)
-_pushes("BUILD_LIST", None, lambda f, _, *values: f.worlds.created(list(values)))
-_pushes("BUILD_SET", None, lambda f, _, *values: f.worlds.created(set(values)))
+_pushes("BUILD_LIST", None, lambda f, _, *values: f.tree.created(list(values)))
+_pushes("BUILD_SET", None, lambda f, _, *values: f.tree.created(set(values)))
 _pushes("BUILD_SLICE", None, lambda f, _, *bounds: slice(*bounds))
 _pushes("BUILD_STRING", None, lambda f, _, *pieces: "".join(pieces))
 _pushes("FORMAT", 2, _format)
@@ -106,7 +107,7 @@ def binary(frame: Frame, path: Path, name: str) -> None:
 
 
 def _append(frame: Frame, entries: list[Any], value: Any) -> None:
-    frame.session.memory.before_write(entries)
+    before_write(entries)
     entries.append(value)
 
 
@@ -173,7 +174,7 @@ def delete_fast(frame: Frame, path: Path, index: int) -> None:
 @step
 def make_cell(frame: Frame, path: Path, index: int) -> None:
     value = path.locals[index]
-    path.locals[index] = frame.worlds.created(CellType() if value is UNBOUND else CellType(value))
+    path.locals[index] = frame.tree.created(CellType() if value is UNBOUND else CellType(value))
 
 
 @step
@@ -204,13 +205,13 @@ def load_global(frame: Frame, path: Path, name: str) -> None:
 @step
 def build_map(frame: Frame, path: Path, count: int) -> None:
     flat = _pop(path, 2 * count)
-    path.stack.append(frame.worlds.created(dict(zip(flat[::2], flat[1::2], strict=True))))
+    path.stack.append(frame.tree.created(dict(zip(flat[::2], flat[1::2], strict=True))))
 
 
 @step
 def build_const_key_map(frame: Frame, path: Path, count: int) -> None:
     *values, keys = _pop(path, count + 1)
-    path.stack.append(frame.worlds.created(dict(zip(keys, values, strict=True))))
+    path.stack.append(frame.tree.created(dict(zip(keys, values, strict=True))))
 
 
 @step
@@ -227,7 +228,7 @@ def unpack_ex(frame: Frame, path: Path, counts: int) -> None:
     start, end = counts & 255, len(values) - (counts >> 8)
     if end < start:
         raise ValueError(f"not enough values to unpack: got {len(values)}")
-    middle = frame.worlds.created(values[start:end])
+    middle = frame.tree.created(values[start:end])
     path.stack.extend(reversed([*values[:start], middle, *values[end:]]))
 
 
@@ -283,7 +284,7 @@ def _jump_if(frame: Frame, path: Path, value: Any, sense: bool, keep: bool) -> N
         return go(path) if condition == sense else None
     taken = condition if sense else nodes.apply("not", condition)
     stays, jumps = (frame.listing[at or 0].doomed for at in (path.at, frame.instruction.target))
-    if stays == jumps or frame.session.catching() or frame.worlds.decided(taken) is not None:
+    if stays == jumps or frame.session.catching() or frame.tree.decided(taken) is not None:
         frame.branch(path, taken, go)
         return None
     # The side that only raises is not traced: the code that words its message need not compile.
@@ -342,7 +343,7 @@ def for_iter(frame: Frame, path: Path, layout: tuple[int, bool]) -> None:
 
 @step
 def return_value(frame: Frame, path: Path, _: Any) -> bool:
-    frame.returned[frame.worlds.current] = path.stack.pop()
+    frame.returned[frame.tree.current] = path.stack.pop()
     return True
 
 
@@ -360,7 +361,7 @@ def send(frame: Frame, path: Path, layout: tuple[int, bool]) -> None:
     while (entry := cursor.advance())[0] is not NULL:
         _append(frame, frame.yielded, entry[0])
         if type(entry[0]) is Maybe:
-            frame.session.memory.mark_ragged(frame.yielded)
+            heap().mark_ragged(frame.yielded)
         cursor = entry[1]
     if not popped_later:
         del path.stack[-2]

@@ -1,26 +1,23 @@
-"""The state of one trace."""
+"""The state of one trace: its branches, the frozen parameters, and where the function raises."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
-from bridge.structure.fields import Container, Field
-from bridge.tracing.context import ACTIVE, Untraceable
-from bridge.tracing.library import dispatch, ufuncs
-from bridge.tracing.machine import calls, instructions  # noqa: F401 (fills frames.STEPS)
-from bridge.tracing.machine.frames import Frame
-from bridge.tracing.machine.memory import Memory, owner_of
-from bridge.tracing.machine.worlds import World, Worlds
+from bridge.tracing.branches import Branch, BranchTree
+from bridge.tracing.bytecode import Instruction
+from bridge.tracing.refusals import Place, Untraceable
 from bridge.tracing.user_code import PACKAGE
-from bridge.tracing.values import indexing
 
+# Each stops a runaway model after some seconds of tracing.
 MOST_NODES = 250_000
 MOST_ROUNDS = 1_000_000
 
@@ -33,69 +30,66 @@ def _is_mistake(error: BaseException) -> bool:
     return not unset and isinstance(error, TypeError | AttributeError | NameError | RuntimeError)
 
 
+class Hooks(NamedTuple):
+    """The traced forms of library code, which is built on the values and the interpreter.
+
+    NumPy calls a traced value's special methods from anywhere, and those pass the call on to here.
+    """
+
+    apply_ufunc: Callable[..., Any]
+    apply_function: Callable[..., Any]
+    call_library: Callable[..., Any]
+    get_item: Callable[..., Any]
+    set_item: Callable[..., None]
+
+
+class Call(Protocol):
+    """A function that is being interpreted."""
+
+    instruction: Instruction
+
+    @property
+    def place(self) -> Place: ...
+
+
 class Session:
     """`parameters` is the sample of `p`. A condition on `fixed` slots alone is not forked at."""
 
-    # The traced values reach these through the session, since these are built on them.
-    apply_ufunc = staticmethod(ufuncs.apply)
-    apply_function = staticmethod(dispatch.apply_function)
-    call_library = staticmethod(dispatch.call_library)
-    get_item = staticmethod(indexing.get_item)
-    set_item = staticmethod(indexing.set_item)
-
-    def __init__(self, parameters: Any, fixed: frozenset[int] = frozenset()) -> None:
-        self.parameters, self.fixed = parameters, fixed
-        self.worlds = Worlds()
-        self.memory = Memory(self.worlds)
-        self.frames: list[Frame] = []
+    def __init__(self, hooks: Hooks, parameters: ArrayLike, fixed: frozenset[int]) -> None:
+        self.hooks, self.parameters, self.fixed = hooks, np.asarray(parameters), fixed
+        self.tree = BranchTree()
+        self.frames: list[Call] = []
+        # Whether it has used the arrays of torch, CuPy or JAX, and whether it prints or logs.
+        self.met_foreign = self.met_output = False
         self.frozen: dict[int, float] = {}
         # Where the Python function would raise. The compiled one gives NaN there.
         self.failure = nodes.FALSE
-        # Worlds that raised during the current instruction, for the frame to take on.
-        self.escaped: list[tuple[World, BaseException]] = []
-        self.raised_at: dict[BaseException, tuple[str, int] | None] = {}
+        # BranchTree that raised during the current instruction, for the frame to take on.
+        self.escaped: list[tuple[Branch, BaseException]] = []
+        self.raised_at: dict[BaseException, Place | None] = {}
         self.deliberate: set[BaseException] = set()
         self._forks: list[Node] = []
         self._rounds = self._baseline = 0
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        token = ACTIVE.set(self)
-        try:
-            with np.errstate(all="ignore"):
-                yield
-        finally:
-            self.worlds.close()
-            ACTIVE.reset(token)
-
-    def run(self, function: Any, args: Sequence[Any], keywords: Mapping[str, Any] = {}) -> Any:
+    def begin_call(self) -> None:
         self._rounds, self._baseline = 0, nodes.count()
-        try:
-            result = calls.call(function, args, keywords)
-        except RecursionError:
-            raise calls.too_deep() from None
-        survivor = self.worlds.current
-        while self.escaped:
-            world, error = self.escaped.pop()
-            self.worlds.enter(world)
-            self.fail(error)
-        self.worlds.enter(survivor)
-        self.worlds.settle()
-        return result
 
-    def adopt(self, field: Field, value: Any) -> None:
-        """Take an argument as this call's own, so that writes to it do not outlive the call."""
-        self.worlds.created(owner_of(value) if field.size else None)
-        if isinstance(field, Container):
-            for child, part in zip(field.children.values(), field.parts(value), strict=True):
-                self.adopt(child, part)
+    def end_call(self) -> None:
+        """End the branches whose exceptions nothing has caught, and go on in the other one."""
+        survivor = self.tree.current
+        while self.escaped:
+            branch, error = self.escaped.pop()
+            self.tree.enter(branch)
+            self.fail(error)
+        self.tree.enter(survivor)
+        self.tree.settle()
 
     def restart(self) -> None:
         """Forget every path but the root's, after a run that was cut short."""
-        self.worlds.enter(self.worlds.root)
-        self.worlds.root.children, self.escaped = 0, []
+        self.tree.enter(self.tree.root)
+        self.tree.root.children, self.escaped = 0, []
 
-    def place(self) -> tuple[str, int] | None:
+    def place(self) -> Place | None:
         """The user's innermost line."""
         places = (frame.place for frame in reversed(self.frames))
         return next((at for at in places if not at[0].startswith((PACKAGE, "<eval>"))), None)
@@ -133,7 +127,7 @@ class Session:
 
     def decide(self, condition: Node) -> bool | None:
         """The condition's value on the current path; None if both sides must be traced."""
-        decided = self.worlds.decided(condition)
+        decided = self.tree.decided(condition)
         if decided is None and self.fixed:
             slots = self._parameter_slots(condition)
             if slots is not None and slots <= self.fixed:
@@ -156,17 +150,17 @@ class Session:
 
     def raise_if(self, condition: Node, error: Exception) -> None:
         """Raise where the condition holds, and go on where it does not."""
-        decided = self.worlds.decided(condition)
+        decided = self.tree.decided(condition)
         if decided:
             raise error
         if decided is None and self.catching():
-            self.escaped.append((self.worlds.split(condition), error))
+            self.escaped.append((self.tree.split(condition), error))
         elif decided is None:
-            here = nodes.apply("and", self.worlds.guard(), condition)
+            here = nodes.apply("and", self.tree.guard(), condition)
             self.failure = nodes.apply("or", self.failure, here)
 
     def fail(self, error: BaseException) -> None:
-        """End the current world, in which an exception went uncaught."""
+        """End the current branch, in which an exception went uncaught."""
         if error not in self.deliberate and _is_mistake(error):
             refusal = Untraceable(
                 f"one of its branches raises {type(error).__name__}: {error}",
@@ -174,8 +168,8 @@ class Session:
             )
             refusal.place = self.raised_at.get(error)
             raise refusal
-        self.failure = nodes.apply("or", self.failure, self.worlds.guard())
-        self.worlds.abandon()
+        self.failure = nodes.apply("or", self.failure, self.tree.guard())
+        self.tree.abandon()
 
     def reserve(self, count: int) -> None:
         """Call before making about this many nodes."""
@@ -193,3 +187,7 @@ class Session:
                 f"the loops run more than {MOST_ROUNDS:,} rounds, which is the limit",
                 "Compute what does not depend on the state beforehand, outside the function.",
             )
+
+
+ACTIVE: ContextVar[Session] = ContextVar("session")
+session = ACTIVE.get

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from types import MemberDescriptorType
@@ -11,14 +12,17 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.tracing.context import session
-from bridge.tracing.machine.choices import UNBOUND, merge
+from bridge.structure.arrays import is_pandas
+from bridge.tracing.interpreter.heap import heap, owner_of
+from bridge.tracing.interpreter.merging import merge
+from bridge.tracing.refusals import Untraceable
+from bridge.tracing.session import session
 from bridge.tracing.values.arrays import Maybe
+from bridge.tracing.values.choice import UNBOUND
 from bridge.tracing.values.scalars import select
 
 
-class Location:
-    __slots__ = ("key", "name", "owner")
+class _Location:
     order = 2
 
     def __init__(self, owner: Any, name: Any = None) -> None:
@@ -35,14 +39,14 @@ class Location:
         return merge(condition, a, b)
 
     def assign(self, value: Any) -> None:
-        session().memory.announce(self)
+        heap().announce(self)
         self.write(value)
 
     def merge(self, condition: Node, a: Any, b: Any) -> None:
         self.assign(self.merged(condition, a, b))
 
 
-class Cell(Location):
+class Cell(_Location):
     def read(self) -> Any:
         try:
             return self.owner.cell_contents
@@ -55,7 +59,7 @@ class Cell(Location):
             del self.owner.cell_contents
 
 
-class Global(Location):
+class Global(_Location):
     def read(self) -> Any:
         return self.owner.get(self.name, UNBOUND)
 
@@ -66,7 +70,7 @@ class Global(Location):
             self.owner[self.name] = value
 
 
-class Attribute(Location):
+class Attribute(_Location):
     def read(self) -> Any:
         if isinstance(getattr(type(self.owner), self.name, None), MemberDescriptorType):
             return getattr(self.owner, self.name, UNBOUND)
@@ -86,7 +90,7 @@ class Attribute(Location):
         return merge(condition, *(default if x is UNBOUND else x for x in (a, b)))
 
 
-class Entries(Location):
+class Entries(_Location):
     """A whole array."""
 
     order = 0
@@ -100,7 +104,7 @@ class Entries(Location):
     def merge(self, condition: Node, a: Any, b: Any) -> None:
         if a.dtype == object:
             return super().merge(condition, a, b)
-        shadow = session().memory.writable(self.owner, traced=True)
+        shadow = writable(self.owner, traced=True)
         for at in map(tuple, np.argwhere((a != b) & (a == a))):
             shadow[at] = merge(condition, a[at], b[at])
 
@@ -113,7 +117,7 @@ class Entries(Location):
         return result
 
 
-class Items(Location):
+class Items(_Location):
     """A whole list."""
 
     order = 1
@@ -126,7 +130,7 @@ class Items(Location):
 
     def merged(self, condition: Node, a: Any, b: Any) -> Any:
         if len(a) != len(b):
-            session().memory.mark_ragged(self.owner)
+            heap().mark_ragged(self.owner)
         result = [x if x is y else _entry(condition, x, y) for x, y in zip(a, b, strict=False)]
         result += [_entry(condition, x, Maybe(nodes.FALSE, None)) for x in a[len(b) :]]
         return result + [_entry(condition, Maybe(nodes.FALSE, None), y) for y in b[len(a) :]]
@@ -140,7 +144,7 @@ def _entry(condition: Node, a: Any, b: Any) -> Any:
     return Maybe(select(condition, in_a, in_b), value)
 
 
-class Keys(Location):
+class Keys(_Location):
     """A whole dict."""
 
     order = 1
@@ -156,11 +160,11 @@ class Keys(Location):
 
     def merged(self, condition: Node, a: Any, b: Any) -> Any:
         if a.keys() != b.keys():
-            session().memory.mark_ragged(self.owner)
+            heap().mark_ragged(self.owner)
         return {key: merge(condition, a.get(key, UNBOUND), b.get(key, UNBOUND)) for key in a | b}
 
 
-class Collection(Location):
+class Collection(_Location):
     """A whole set or deque. These can be restored, but not merged."""
 
     def read(self) -> Any:
@@ -172,10 +176,10 @@ class Collection(Location):
 
     def merge(self, condition: Node, a: Any, b: Any) -> None:
         self.assign(a)
-        session().memory.mark_stale(self.owner)
+        heap().mark_stale(self.owner)
 
 
-class Labels(Location):
+class Labels(_Location):
     """The values of a pandas Series."""
 
     order = 1
@@ -189,3 +193,34 @@ class Labels(Location):
 
     def merged(self, condition: Node, a: Any, b: Any) -> Any:
         return [merge(condition, x, y) for x, y in zip(a, b, strict=True)]
+
+
+def writable(target: Any, traced: bool) -> Any:
+    """What to write to in place of `target`, with its present contents on record."""
+    if not heap().is_ragged(target):
+        target = heap().resolve(target)
+    if isinstance(target, np.ndarray) and target.dtype != object:
+        if not target.flags.writeable:
+            raise ValueError("assignment destination is read-only")
+        # The buffer itself is the same in every branch that can see it.
+        branch = session().tree.current
+        if traced or (branch.parent and id(owner_of(target)) not in branch.born):
+            target = heap().shadowed(target)
+    before_write(target)
+    return target
+
+
+_WHOLE = ((np.ndarray, Entries), (list, Items), (dict, Keys), ((set, deque), Collection))
+
+
+def before_write(target: Any) -> None:
+    for cls, location in _WHOLE:
+        if isinstance(target, cls):
+            return heap().announce(location(owner_of(target)))
+    if is_pandas(target, "Series"):
+        heap().announce(Labels(target))
+    elif id(target) not in session().tree.current.born:
+        raise Untraceable(
+            f"writes to a {type(target).__name__} cannot be followed",
+            "Use an array, a list or a dict.",
+        )

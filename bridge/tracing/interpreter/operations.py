@@ -13,11 +13,12 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.structure.arrays import is_pandas
-from bridge.tracing.context import session, traced_shape
-from bridge.tracing.machine import calls
-from bridge.tracing.machine.choices import UNBOUND, Choice, options
-from bridge.tracing.machine.items import or_else, set_item
-from bridge.tracing.machine.locations import Attribute
+from bridge.tracing.interpreter import calls
+from bridge.tracing.interpreter.heap import heap
+from bridge.tracing.interpreter.items import or_else, set_item
+from bridge.tracing.interpreter.locations import Attribute, writable
+from bridge.tracing.refusals import traced_shape
+from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, own_method
 from bridge.tracing.values.arrays import (
     Array,
@@ -27,6 +28,7 @@ from bridge.tracing.values.arrays import (
     is_traced,
     wrapped,
 )
+from bridge.tracing.values.choice import UNBOUND, Choice, options
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import COMPARISONS, NUMBERS, OPERATORS, Real, Scalar, truth
 from bridge.tracing.values.sparse import Sparse, is_sparse
@@ -40,7 +42,7 @@ _TRANSFERS = {"numpy", "cpu", "cuda", "to", "get", "detach", "double", "float"}
 def condition(value: Any) -> bool | Node:
     if type(value) is bool:
         return value
-    value = session().memory.resolve(value)
+    value = heap().resolve(value)
     if type(value) is Masked:
         if not value.is_list:
             raise traced_shape()
@@ -65,7 +67,7 @@ def contains(container: Any, x: Any) -> bool | Node:
     if isinstance(container, dict) and not is_traced(x):
         entry = container.get(x, UNBOUND)
         return entry.bound() if type(entry) is Choice else x in container
-    container = session().memory.resolve(container)
+    container = heap().resolve(container)
     if not isinstance(x, NUMBERS) or not (is_traced(x) or is_traced(container)):
         return x in container
     entries = container.flat if isinstance(container, np.ndarray) else container
@@ -77,7 +79,7 @@ def unary(function: Callable[[Any], Any], value: Any) -> Any:
     method = own_method(value, f"__{function.__name__}__")
     if method:
         return calls.call(method, [value], {})
-    return calls.note_created(function(session().memory.resolve(value)))
+    return calls.note_created(function(heap().resolve(value)))
 
 
 def binary(name: str, a: Any, b: Any) -> Any:
@@ -89,11 +91,10 @@ def binary(name: str, a: Any, b: Any) -> Any:
     ):
         if method and (result := calls.call(method, pair, {})) is not NotImplemented:
             return result
-    memory = session().memory
     if isinstance(a, list | tuple) and isinstance(b, list | tuple | int):
-        a, b = memory.resolve(a), memory.resolve(b)
+        a, b = heap().resolve(a), heap().resolve(b)
     else:
-        a, b = memory.resolve_deep(a), memory.resolve_deep(b)
+        a, b = heap().resolve_deep(a), heap().resolve_deep(b)
     if is_traced(a) or is_traced(b):
         if isinstance(a, str):
             return a if name == "mod" else _NATIVE[name](a, b)
@@ -144,13 +145,12 @@ def in_place(name: str, a: Any, b: Any) -> Any:
 
 def iterate(value: Any, maybe: bool = False) -> Iterator[Any]:
     """An iterator. With `maybe`, it can give entries that are there only under a condition."""
-    memory = session().memory
-    value = memory.resolve(value)
+    value = heap().resolve(value)
     if type(value) is Masked and maybe:
         return iter(value.entries())
     if isinstance(value, np.ndarray):
         # Resolved afresh each time, since the loop may write traced values to the array.
-        return (memory.resolve(value)[k] for k in range(len(value)))
+        return (heap().resolve(value)[k] for k in range(len(value)))
     if method := own_method(value, "__iter__"):
         return iterate(calls.call(method, [value], {}), maybe)
     calls.require_own_iterator(value)
@@ -169,10 +169,10 @@ def get_attribute(value: Any, name: str) -> Any:
         if any(x is UNBOUND for _, x in options(stored)):
             Attribute(value, name).assign(or_else(stored, calls.call(member.func, [value], {})))
     if not isinstance(value, list | dict):
-        value = session().memory.resolve(value)
+        value = heap().resolve(value)
     if name == "dtype" and isinstance(value, Array | Scalar):
         return dtype_of(value)
-    if isinstance(value, np.ndarray) and session().memory.met_foreign:
+    if isinstance(value, np.ndarray) and session().met_foreign:
         if name in _TRANSFERS:
             return lambda *args, **keywords: value
         if name == "at":
@@ -203,7 +203,7 @@ def set_attribute(target: Any, name: str, value: Any) -> None:
     if value is not UNBOUND and (method := own_method(target, "__setattr__")):
         calls.call(method, [target, name, value], {})
     elif isinstance(target, np.ndarray):
-        setattr(session().memory.writable(target, is_traced(value)), name, value)
+        setattr(writable(target, is_traced(value)), name, value)
     elif is_pandas(target, "Series") and name in target.index:
         set_item(target, name, value)
     elif isinstance(member, property) and member.fset:

@@ -9,7 +9,9 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.tracing.context import Untraceable, session, traced_shape
+from bridge.tracing.interpreter.locations import before_write
+from bridge.tracing.refusals import Untraceable, traced_shape
+from bridge.tracing.session import session
 from bridge.tracing.values.arrays import (
     Array,
     Masked,
@@ -152,7 +154,7 @@ def set_item(array: Array, index: Any, value: Any) -> None:
     if array.holds in (int, bool, complex):
         value = each(lambda x: convert(x, array.holds), value)
     entries = objects(array)
-    session().memory.before_write(array)
+    before_write(array)
     if known:
         if not isinstance(value, Scalar | float):
             value = objects(value)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from inspect import CO_GENERATOR
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bridge.graph.nodes import Node
+from bridge.tracing.branches import Branch
 from bridge.tracing.bytecode import decode
-from bridge.tracing.context import Untraceable
-from bridge.tracing.machine.choices import UNBOUND, Choice, merge, mergeable
-from bridge.tracing.machine.worlds import World
-
-if TYPE_CHECKING:
-    from bridge.tracing.machine.session import Session
+from bridge.tracing.interpreter.heap import heap
+from bridge.tracing.interpreter.merging import merge, mergeable
+from bridge.tracing.refusals import Place, Untraceable
+from bridge.tracing.session import Session
+from bridge.tracing.values.choice import UNBOUND, Choice
 
 # A `while` loop is unrolled until no path goes round again, or this many have left it.
 MOST_TRACED_ROUNDS = 400
@@ -26,8 +26,8 @@ STEPS: dict[str, Callable[[Frame, Path, Any], bool | None]] = {}
 class Path:
     """`locals` ends with the exception that is being handled."""
 
-    __slots__ = ("at", "locals", "stack", "world")
-    world: World
+    __slots__ = ("at", "branch", "locals", "stack")
+    branch: Branch
 
     def __init__(self, at: int, stack: list[Any], locals: list[Any]) -> None:
         self.at, self.stack, self.locals = at, stack, locals
@@ -44,20 +44,20 @@ def _merge_paths(condition: Node, a: Path, b: Path) -> Path:
 
 class Frame:
     def __init__(self, session: Session, function: FunctionType) -> None:
-        self.session, self.worlds, self.function = session, session.worlds, function
+        self.session, self.tree, self.function = session, session.tree, function
         self.listing = decode(function.__code__)
         self.instruction = self.listing[0]
         self.waiting: dict[float, list[Path]] = {}
-        self.returned: dict[World, Any] = {}
-        self.raised: list[tuple[World, BaseException]] = []
+        self.returned: dict[Branch, Any] = {}
+        self.raised: list[tuple[Branch, BaseException]] = []
         self.loop_depths: dict[int, int] = {}
         # A generator runs to its end at once, so that what it yields can be merged like a list.
         self.yielded: Any = None
         if function.__code__.co_flags & CO_GENERATOR:
-            self.yielded = self.worlds.created([])
+            self.yielded = self.tree.created([])
 
     @property
-    def place(self) -> tuple[str, int]:
+    def place(self) -> Place:
         code = self.function.__code__
         return code.co_filename, code.co_firstlineno + self.instruction.line
 
@@ -69,26 +69,26 @@ class Frame:
             self._advance(self._next_path())
         self.session.escaped = earlier + self.raised
         if not self.returned:
-            world, error = self.session.escaped.pop()
-            self.worlds.enter(world)
+            branch, error = self.session.escaped.pop()
+            self.tree.enter(branch)
             raise error
-        result = self.worlds.join(self.returned, merge)
+        result = self.tree.join(self.returned, merge)
         if self.yielded is None:
             return result
-        entries = self.session.memory.resolve(self.yielded)
-        return self.worlds.created(iter(entries)) if entries is self.yielded else entries
+        entries = heap().resolve(self.yielded)
+        return self.tree.created(iter(entries)) if entries is self.yielded else entries
 
     def _next_path(self) -> Path:
         rank = min(self.waiting)
         first, *others = self.waiting.pop(rank)
         # Paths that differ in what they are about to call, say, go on apart for a while.
-        together = {first.world: first}
+        together = {first.branch: first}
         for path in others:
             if len(path.stack) == len(first.stack) and all(map(mergeable, first.stack, path.stack)):
-                together[path.world] = path
+                together[path.branch] = path
             else:
                 self.waiting.setdefault(rank, []).append(path)
-        return self.worlds.join(together, _merge_paths)
+        return self.tree.join(together, _merge_paths)
 
     def _advance(self, path: Path) -> None:
         """Run a path until it ends, or until another has to catch up with it."""
@@ -111,14 +111,14 @@ class Frame:
             if listing[path.at].rank <= instruction.rank:
                 self._count_round(path.at)
             if waiting and self._rank(path) >= min(waiting):
-                return self.suspend(path, self.worlds.current)
+                return self.suspend(path, self.tree.current)
 
     def _rank(self, path: Path) -> float:
         following = self.listing[path.at]
         return following.rank if following.rank > self.instruction.rank else following.latch
 
-    def suspend(self, path: Path, world: World) -> None:
-        path.world = world
+    def suspend(self, path: Path, branch: Branch) -> None:
+        path.branch = branch
         self.waiting.setdefault(self._rank(path), []).append(path)
 
     def branch(self, path: Path, condition: Node, then: Callable[[Path], None]) -> bool:
@@ -127,7 +127,7 @@ class Frame:
         if decided is None:
             other = path.copy()
             then(other)
-            self.suspend(other, self.worlds.split(condition))
+            self.suspend(other, self.tree.split(condition))
             if self.listing[other.at].rank <= self.instruction.rank:
                 self._count_round(other.at)
         elif decided:
@@ -148,7 +148,7 @@ class Frame:
         path.stack[-1] = present[-1][1]
 
     def _throw(self, path: Path, error: BaseException) -> bool:
-        """Send the current world to its handler. True if there is none in this function."""
+        """Send the current branch to its handler. True if there is none in this function."""
         self.session.raised_at.setdefault(error, self.session.place())
         if self.instruction.handler:
             path.at, depth, lasti = self.instruction.handler
@@ -158,24 +158,24 @@ class Frame:
         if (self.waiting or self.returned) and not any(f.instruction.handler for f in callers):
             self.session.fail(error)
         else:
-            self.raised.append((self.worlds.current, error))
+            self.raised.append((self.tree.current, error))
         return True
 
     def _adopt(self, path: Path) -> None:
-        """Take on the worlds in which the last instruction raised."""
+        """Take on the branches in which the last instruction raised."""
         escaped, self.session.escaped = self.session.escaped, []
-        for world, error in escaped:
+        for branch, error in escaped:
             if self.instruction.handler:
                 other = path.copy()
                 self._throw(other, error)
-                self.suspend(other, world)
+                self.suspend(other, branch)
             else:
-                self.raised.append((world, error))
+                self.raised.append((branch, error))
 
     def _count_round(self, head: int) -> None:
         self.session.count_round()
         if self.listing[head].name != "FOR_ITER":
-            depth = self.worlds.current.depth
+            depth = self.tree.current.depth
             shallowest = self.loop_depths[head] = min(depth, self.loop_depths.get(head, depth))
             if depth - shallowest > MOST_TRACED_ROUNDS:
                 # The `while` line is the loop's head or its closing jump, depending on the version.

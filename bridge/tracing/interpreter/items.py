@@ -11,12 +11,13 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.structure.arrays import is_foreign
-from bridge.tracing.context import session, traced_shape
-from bridge.tracing.machine import calls
-from bridge.tracing.machine.choices import UNBOUND, Choice, merge, options
-from bridge.tracing.machine.memory import owner_of
+from bridge.tracing.interpreter import calls, indexing
+from bridge.tracing.interpreter.heap import heap, owner_of
+from bridge.tracing.interpreter.locations import writable
+from bridge.tracing.interpreter.merging import merge
+from bridge.tracing.refusals import traced_shape
+from bridge.tracing.session import session
 from bridge.tracing.user_code import own_method
-from bridge.tracing.values import indexing
 from bridge.tracing.values.arrays import (
     Array,
     Masked,
@@ -25,19 +26,19 @@ from bridge.tracing.values.arrays import (
     is_traced,
     objects,
 )
+from bridge.tracing.values.choice import UNBOUND, Choice, options
 from bridge.tracing.values.scalars import NUMBERS, Real, Scalar, lift, truth
 
 
 def get_item(container: Any, index: Any) -> Any:
     if type(index) is int and type(container) in (Array, np.ndarray, tuple):
-        return session().memory.resolve(container)[index]
+        return heap().resolve(container)[index]
     if method := own_method(container, "__getitem__"):
         return calls.call(method, [container, index], {})
-    memory = session().memory
-    index = memory.resolve_deep(index)
+    index = heap().resolve_deep(index)
     if isinstance(container, Mapping):
         return _by_key(container, index)
-    container = memory.resolve(container)
+    container = heap().resolve(container)
     if isinstance(container, np.ndarray):
         result = (
             indexing.get_item(container, index)
@@ -151,18 +152,17 @@ def set_item(container: Any, index: Any, value: Any) -> None:
     if method := own_method(container, "__setitem__"):
         calls.call(method, [container, index, value], {})
         return
-    memory = session().memory
-    index = memory.resolve_deep(index)
+    index = heap().resolve_deep(index)
     if isinstance(container, np.flatiter):
         shape = container.base.shape
         container, index = container.base, np.unravel_index(np.arange(len(container))[index], shape)
     if isinstance(container, np.ndarray) or is_foreign(container):
-        value = memory.resolve_deep(value)
-        container = memory.writable(container, is_traced(value) or is_traced(index))
+        value = heap().resolve_deep(value)
+        container = writable(container, is_traced(value) or is_traced(index))
     elif isinstance(container, dict):
-        container = memory.writable(container, True)
+        container = writable(container, True)
     elif hasattr(container, "__setitem__"):
-        container = memory.writable(memory.resolve(container), True)
+        container = writable(heap().resolve(container), True)
     if isinstance(container, list) and type(index) is Real and index.node.op != "const":
         position = indexing.checked_index(index, len(container))
         container[:] = [merge(truth(position == k), value, x) for k, x in enumerate(container)]

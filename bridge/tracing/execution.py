@@ -1,0 +1,58 @@
+"""Running a function on traced values: the interpreter, joined to the library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bridge.structure.fields import Container, Field
+from bridge.tracing import session
+from bridge.tracing.interpreter import calls, heap, indexing, instructions  # noqa: F401 (its steps)
+from bridge.tracing.library import dispatch, ufuncs
+from bridge.tracing.session import Hooks, Session
+
+_HOOKS = Hooks(
+    ufuncs.apply,
+    dispatch.apply_function,
+    dispatch.call_library,
+    indexing.get_item,
+    indexing.set_item,
+)
+
+
+@contextmanager
+def new_session(
+    parameters: ArrayLike = (), fixed: frozenset[int] = frozenset()
+) -> Iterator[Session]:
+    """Whatever is written to the user's objects inside the block is undone at its end."""
+    new = Session(_HOOKS, parameters, fixed)
+    outer_session, outer_heap = session.ACTIVE.set(new), heap.ACTIVE.set(heap.Heap(new.tree))
+    try:
+        with np.errstate(all="ignore"):
+            yield new
+    finally:
+        new.tree.close()
+        session.ACTIVE.reset(outer_session)
+        heap.ACTIVE.reset(outer_heap)
+
+
+def run(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+    session.session().begin_call()
+    try:
+        result = calls.call(function, args, {})
+    except RecursionError:
+        raise calls.too_deep() from None
+    session.session().end_call()
+    return result
+
+
+def adopt(field: Field, value: Any) -> None:
+    """Take an argument as this call's own, so that writes to it do not outlive the call."""
+    session.session().tree.created(heap.owner_of(value) if field.size else None)
+    if isinstance(field, Container):
+        for child, part in zip(field.children.values(), field.parts(value), strict=True):
+            adopt(child, part)
