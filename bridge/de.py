@@ -42,6 +42,7 @@ from bridge.problems.problems import (
     WienerProcess,
     remake,
 )
+from bridge.storage import load
 from bridge.structure import ArrayPartition
 
 if TYPE_CHECKING:
@@ -109,6 +110,7 @@ __all__ = [
     "jit",
     "jit32",
     "kernel_source",
+    "load",
     "remake",
     "seval",
     "solve",

@@ -114,6 +114,9 @@ class Problem:
         new.definition = replace(self.definition, **changes)
         return new
 
+    def __copy__(self) -> Self:
+        return remake(self)
+
     def __getstate__(self) -> Any:
         return None, {
             "definition": self.definition,

@@ -13,6 +13,7 @@ from bridge.engines.interface import CODE, OVER_TIME, Array
 from bridge.errors import require
 from bridge.problems.grids import Axis, columns
 from bridge.problems.layout import Layout
+from bridge.results import FORMAT
 from bridge.results.run import Run
 from bridge.structure import to_numpy
 
@@ -40,7 +41,8 @@ def leading(axes: Sequence[Axis], count: int) -> dict[str, int]:
 
 
 def attributes() -> dict[str, Any]:
-    return {"retcodes": ", ".join(f"{code.value}: {code}" for code in ReturnCode)}
+    codes = ", ".join(f"{code.value}: {code}" for code in ReturnCode)
+    return {"retcodes": codes, "bridge_format": FORMAT}
 
 
 def variables(

@@ -1,0 +1,348 @@
+"""The plain form of problems and results: each object is `restore(version, kind, fields)`.
+
+The kinds and fields that are spelled out here are the file format, whatever the classes are called
+or hold. To change them, raise FORMAT, and let `restore` bring the fields of older ones up to date.
+"""
+
+from __future__ import annotations
+
+import copyreg
+from collections import namedtuple
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+from types import SimpleNamespace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from bridge.codes import ReturnCode
+from bridge.engines import interface
+from bridge.engines.interface import Batch, Request, Result, distinct, spread
+from bridge.errors import BridgeValueError
+from bridge.gradients import Gradient
+from bridge.graph import nodes
+from bridge.graph.model import Model
+from bridge.problems import algorithms, callbacks, foreign, implicit_and_delay, keep, problems
+from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.grids import Axis, Grid
+from bridge.problems.layout import Layout
+from bridge.progress import Progress
+from bridge.results import FORMAT, analysis, summaries
+from bridge.results.ensembles import EnsembleSolution, Trajectories
+from bridge.results.run import Run, Variant
+from bridge.results.solutions import Solution, Stats
+from bridge.structure import ArrayPartition, Structure, fields, to_numpy
+
+Fields: TypeAlias = dict[str, Any]
+FUNCTIONS = {"terminate_b": callbacks.terminate_b, "no_effect": callbacks.no_effect}
+
+_builders: dict[str, Callable[..., object]] = {"function": lambda name: FUNCTIONS[name]}
+_readers: dict[type, Callable[[Any], Form]] = {}
+
+
+def restore(version: int, kind: str, fields: Fields) -> object:
+    check_format(version)
+    return _builders[kind](**{name: _built(value) for name, value in fields.items()})
+
+
+def _built(value: object) -> object:
+    """`copy.copy` hands the fields over as they are, with forms still among them."""
+    if type(value) is tuple:
+        return tuple(map(_built, value))
+    return restore(*value.__reduce__()[1]) if isinstance(value, Form) else value
+
+
+restore.__module__ = "bridge.storage"
+
+
+def check_format(version: int) -> None:
+    if version > FORMAT:
+        raise BridgeValueError(
+            f"This was stored in format {version}, by a newer bridge; this one reads formats up to "
+            f"{FORMAT}. Upgrade bridge."
+        )
+
+
+@dataclass
+class Form:
+    """Pickles as the object that it describes."""
+
+    kind: str
+    fields: Fields
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (FORMAT, self.kind, {k: _plain(x) for k, x in self.fields.items()})
+
+
+class Missing:
+    """Its subclasses stand for functions and classes that a file names and this process lacks."""
+
+    def __new__(cls, *arguments: object, **keywords: object) -> Missing:
+        raise BridgeValueError(
+            f"The file refers to {cls.__module__}.{cls.__name__}, which was not found when it was "
+            "loaded. Define or install that before de.load."
+        )
+
+
+def _plain(value: object) -> object:
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    for name, function in FUNCTIONS.items():
+        if value is function:
+            return Form("function", {"name": name})
+    # Public objects are left to pickle itself, which keeps one that occurs twice as one.
+    internal = type(value) in _readers and type(value) not in copyreg.dispatch_table
+    return _readers[type(value)](value) if internal else value
+
+
+def _internal(kind: str, cls: type, read: str | Callable[[Any], Fields], build: Any = None) -> None:
+    """`read` gives an object's fields, or lists its attributes. `build` takes them as keywords."""
+
+    def form(value: object) -> Form:
+        if isinstance(read, str):
+            return Form(kind, {name: getattr(value, name) for name in read.split()})
+        return Form(kind, read(value))
+
+    _readers[cls], _builders[kind] = form, build or cls
+
+
+def _public(kind: str, cls: type, read: str | Callable[[Any], Fields], build: Any = None) -> None:
+    """These have their plain form wherever they occur. Internal ones still go whole to workers."""
+    _internal(kind, cls, read, build)
+    copyreg.pickle(cls, lambda value: _readers[cls](value).__reduce__())  # type: ignore[arg-type]
+
+
+def _with_attributes(cls: type, **attributes: object) -> Any:
+    value: object = object.__new__(cls)
+    for name, attribute in attributes.items():
+        object.__setattr__(value, name, attribute)
+    return value
+
+
+# The structures of u0 and p
+
+
+def _container_fields(field: fields.Container) -> Fields:
+    return {
+        **{name: getattr(field, name) for name in ("path", "start", "size")},
+        "cls": None if field.cls is ArrayPartition else field.cls,
+        "children": tuple(field.children.items()),
+        **({"default_factory": field.default_factory} if isinstance(field, fields.Keyed) else {}),
+    }
+
+
+def _container(kind: Any, cls: type | None, children: Any, **rest: object) -> object:
+    children = dict(children)
+    if cls and issubclass(cls, Missing):
+        # The values of a result should not be lost for want of the class of its p.
+        named = kind is fields.Items and all(isinstance(key, str) for key in children)
+        like = {fields.Record: SimpleNamespace, fields.Items: tuple}.get(kind, dict)
+        cls = namedtuple(cls.__name__, children, rename=True) if named else like  # type: ignore[misc]
+    return kind(cls=cls or ArrayPartition, children=children, **rest)
+
+
+_internal("Structure", Structure, "root")
+_internal("Numbers", fields.Numbers, "path start size shape dtype")
+_internal("Setting", fields.Setting, "path start size value")
+for _kind, _cls in {
+    "Items": fields.Items,
+    "Keyed": fields.Keyed,
+    "Labelled": fields.Labelled,
+    "Record": fields.Record,
+    "Partition": fields.Partition,
+}.items():
+    _internal(_kind, _cls, _container_fields, partial(_container, _cls))
+_internal("Layout", Layout, "state columns scalar")
+_public("ArrayPartition", ArrayPartition, "x", partial(_with_attributes, ArrayPartition))
+
+
+# Traced functions
+
+
+def _model_fields(model: Model) -> Fields:
+    order = nodes.ordered(chain.from_iterable(model.outputs.values()))
+    at = {node: index for index, node in enumerate(order)}
+    return {
+        **{name: getattr(model, name) for name in ("states", "parameters", "data", "frozen")},
+        "rows": tuple((x.op, [at[y] for y in x.args], x.attr, x.kind, x.size) for x in order),
+        "outputs": {name: [at[node] for node in roots] for name, roots in model.outputs.items()},
+    }
+
+
+def _model(rows: Any, outputs: dict[str, list[int]], **rest: Any) -> Model:
+    made: list[nodes.Node] = []
+    for op, args, *more in rows:
+        made.append(nodes.intern(op, tuple(made[index] for index in args), *more))
+    return Model(outputs={k: tuple(made[at] for at in x) for k, x in outputs.items()}, **rest)
+
+
+_internal("Model", Model, _model_fields, _model)
+_internal("Table", nodes.Table, "values")
+_internal("Noise", interface.Noise, "kind processes")
+_internal("TracedProblem", interface.TracedProblem, "model state parameters dtype u0 p tspan noise")
+
+
+# Problems
+
+_DEFINED = "f keywords g noise noise_rate_prototype single traced"
+_internal("Definition", problems.Definition, _DEFINED)
+_internal("DAEDefinition", implicit_and_delay.DAEDefinition, f"{_DEFINED} du0 differential_vars")
+_internal(
+    "DDEDefinition", implicit_and_delay.DDEDefinition, f"{_DEFINED} h constant_lags dependent_lags"
+)
+for _name in ("ODE", "SDE", "SteadyState", "DAE", "DDE"):
+    _class = getattr(implicit_and_delay if _name[0] == "D" else problems, f"{_name}Problem")
+    _public(f"{_name}Problem", _class, "definition u0 p tspan", partial(_with_attributes, _class))
+_public("ODEFunction", problems.ODEFunction, "f mass_matrix")
+_public("WienerProcess", problems.WienerProcess, "t0 W0 Z0")
+_public("Grid", Grid, "axes", partial(_with_attributes, Grid))
+_public(
+    "EnsembleProblem",
+    EnsembleProblem,
+    "prob prob_func grid arrays output_func reduction u_init",
+    lambda arrays, **rest: EnsembleProblem(**arrays, **rest),
+)
+_public("DiscreteCallback", callbacks.DiscreteCallback, "condition affect_b save_positions")
+_public(
+    "ContinuousCallback",
+    callbacks.ContinuousCallback,
+    "condition affect_b affect_neg_b save_positions",
+)
+_public("PresetTimeCallback", callbacks.PresetTimeCallback, "tstops affect_b save_positions")
+_public(
+    "CallbackSet",
+    callbacks.CallbackSet,
+    "callbacks",
+    partial(_with_attributes, callbacks.CallbackSet),
+)
+_public("AcrossTrajectories", keep.AcrossTrajectories, "")
+_public("OverTime", keep.OverTime, "g window")
+_public("AtEvents", keep.AtEvents, "callback last")
+_public("DynamicSS", algorithms.DynamicSS, "alg")
+for _name, _class in {**vars(algorithms), **vars(foreign)}.items():
+    if isinstance(_class, type) and issubclass(_class, algorithms.Algorithm):
+        _julia = issubclass(_class, foreign.JuliaAlgorithm)
+        _public(_name, _class, "value name kind adaptive" if _julia else "")
+for _name in ("CPU", "CUDABackend", "EnsembleSerial", "EnsembleThreads"):
+    _public(_name, getattr(algorithms, _name), "")
+for _name in ("EnsembleGPUKernel", "EnsembleGPUArray"):
+    _public(_name, getattr(algorithms, _name), "backend")
+
+
+# Solved trajectories
+
+_INPUTS = ("u0", "p", "tspan", "abstol", "grid", "stops", "labels", "numbers", "variants")
+
+
+def _result_fields(result: Result) -> Fields:
+    names = ("final", "t_final", "counts", "saved", "kept")
+    ragged = result.ragged and result.ragged.compact(result.lengths)
+    return {**{name: to_numpy(getattr(result, name)) for name in names}, "ragged": ragged}
+
+
+def _run_form(run: Run, row: int | None = None) -> Form:
+    """Of all trajectories, or of one with nothing of the others."""
+    which = slice(None) if row is None else slice(row, row + 1)
+    batch, models, variants = run.batch[which], run.job.variants, run.variants
+    if row is not None and variants:
+        own = next(variant for variant in variants if row in variant.rows)
+        models, variants = (models[batch.variants[0]],), (replace(own, rows=np.zeros(1, int)),)
+        batch = replace(batch, variants=np.zeros(1, np.int32))
+    return Form(
+        "Run",
+        {
+            "request": run.job.request,
+            "models": models,
+            "batch": batch,
+            "result": run.result[which],
+            "variants": variants,
+            **{x: getattr(run, x) for x in ("layout", "parameters", "engine", "device", "kept")},
+        },
+    )
+
+
+def _run(request: Request, models: tuple[Model, ...], **rest: Any) -> Run:
+    from bridge.ensemble.chunks import Job  # which brings the engines with it
+
+    return Run(Job(request, rest["engine"], len(rest["batch"]), models), **rest)
+
+
+_builders["Run"] = _run
+# Where it ran is left out, so that a result from a GPU can be solved again without one.
+_internal(
+    "Request",
+    Request,
+    "model dtype algorithm options events noise keep alone whole",
+    partial(Request, ensemble=None, threads=None),
+)
+_internal("Options", interface.Options, "adaptive dt dtmin dtmax maxiters reltol saving seed span")
+_internal("Saving", interface.Saving, "start end grid steps effects steady columns")
+_internal("Event", interface.Event, "kind save_before save_after up down")
+_internal("Kept", interface.Kept, "kind size event window")
+_internal("Whole", interface.Whole, "prob base callbacks reason")
+_internal(
+    "Batch",
+    Batch,
+    lambda batch: {"count": len(batch), **{x: distinct(getattr(batch, x)) for x in _INPUTS}},
+    lambda count, **rows: Batch(**{name: spread(x, count) for name, x in rows.items()}),
+)
+_internal("Result", Result, _result_fields)
+_internal("Ragged", interface.Ragged, "times rows starts")
+_internal("Variant", Variant, "structure slots rows")
+_internal("Axis", Axis, "name place values")
+_internal("Timing", Progress, "compiling running", partial(_with_attributes, Progress))
+
+
+# Results
+
+
+def _solution(kind: str, cls: type, read: Callable[[Any], Fields]) -> None:
+    """`read` gives the arguments of `cls`."""
+
+    def build(engine: str, device: str, timing: Progress | None, **arguments: object) -> object:
+        sol = cls(**arguments)
+        sol.engine, sol.device, sol.timing = engine, device, timing
+        return sol
+
+    ran = ("engine", "device", "timing")
+    _public(kind, cls, lambda sol: read(sol) | {x: getattr(sol, x) for x in ran}, build)
+
+
+_solution("Solution", Solution, lambda sol: {"run": _run_form(sol._run, sol._row), "index": 0})
+_solution(
+    "EnsembleSolution",
+    EnsembleSolution,
+    lambda sol: {"run": _run_form(sol._run), "axes": tuple(sol._axes)},
+)
+_solution(
+    "AcrossSolution",
+    summaries.AcrossSolution,
+    lambda sol: {
+        **{name: getattr(sol, name) for name in ("t", "count", "tally")},
+        "flat": list(sol._flat.values()),
+        "layout": sol._layout,
+    },
+)
+_solution(
+    "ReducedSolution",
+    summaries.ReducedSolution,
+    lambda sol: {"u": sol.u, "converged": sol.converged, "tally": sol.tally},
+)
+_solution(
+    "OutputSolution",
+    summaries.OutputSolution,
+    lambda sol: {"u": sol.u, "tally": sol.tally, "result": sol._result, "state": sol._state},
+)
+_public("Trajectories", Trajectories, lambda paths: {"run": _run_form(paths._run)})
+_public("ReturnCode", ReturnCode, "value")
+_public("Stats", Stats, "naccept nreject nf")
+_public("Gradient", Gradient, "u0 p retcodes success mode engine device")
+_public("Series", analysis.Series, "t u")
+_public(
+    "EnsembleSummary",
+    analysis.EnsembleSummary,
+    "t num_monte u v med qlow qhigh",
+    partial(_with_attributes, analysis.EnsembleSummary),
+)
