@@ -39,8 +39,7 @@ def dependents(order: Iterable[Node], inputs: Iterable[Node]) -> set[Node]:
 
 def slots_read(roots: Iterable[Node], name: str) -> list[int]:
     """The entries of an input that the roots read."""
-    leaves = (x for x in nodes.ordered(roots) if x.op in ("input", "span") and x.attr[0] == name)
-    return sorted({x.attr[1] + k for x in leaves for k in range(x.size)})
+    return sorted({x.attr[1] + k for x in nodes.inputs(roots, {name}) for k in range(x.size)})
 
 
 class _Sweep:

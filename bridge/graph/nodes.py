@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -268,6 +268,12 @@ def ordered(roots: Iterable[Node]) -> list[Node]:
             stack.append((node, True))
             stack.extend((arg, False) for arg in reversed(node.args))
     return list(done)
+
+
+def inputs(roots: Iterable[Node], names: Container[str] | None = None) -> list[Node]:
+    """The inputs and spans that the roots read: all of them, or those with one of the names."""
+    found = (x for x in ordered(roots) if x.op in ("input", "span"))
+    return [x for x in found if names is None or x.attr[0] in names]
 
 
 def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike
 
 from bridge.errors import BridgeError, BridgeValueError, TraceError
 from bridge.graph import nodes
@@ -14,11 +14,10 @@ from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.graph.switches import hold_switches
 from bridge.structure import Structure, state_structure
-from bridge.tracing import boundary, reports
+from bridge.tracing import boundary, reports, scipy_order
 from bridge.tracing.inputs import Input
-from bridge.tracing.signatures import ends_with_time, is_in_place, written_for_scipy
+from bridge.tracing.signatures import Signature, is_in_place, written_for_scipy
 from bridge.tracing.trace import trace
-from bridge.tracing.user_code import python_function
 
 TIME = state_structure(0.0, "t")
 
@@ -27,9 +26,9 @@ def ode_outputs(
     f: Callable[..., Any],
     state: Structure,
     parameters: Structure,
-    u0_row: NDArray[Any],
-    p_row: NDArray[Any],
-    tspan: Any,
+    u0_row: ArrayLike,
+    p_row: ArrayLike,
+    tspan: Sequence[float],
 ) -> tuple[dict[str, list[Node]], dict[int, float]]:
     """The outputs "rhs" and, if f switches on time, "next_stop"; and the frozen slots of p."""
     start, end = map(float, tspan)
@@ -38,25 +37,32 @@ def ode_outputs(
         Input("p", parameters, np.asarray(p_row, dtype=np.float64), persistent=True),
         Input("t", TIME, np.array([start]), span=(start, end)),
     ]
-    if is_in_place(f):
-        du = Input("du", state, np.full(state.size, np.nan))
-        traced = trace(f, [du, *inputs], "f", like=state, writes=0)
-        rhs = _filled(f, traced.nodes, state, inputs)
-    else:
-        try:
+    signature = Signature.of(f)
+    in_place = signature.in_place if signature.fits else is_in_place(f)
+    try:
+        if in_place:
+            du = Input("du", state, np.full(state.size, np.nan))
+            traced = trace(f, [du, *inputs], "f", like=state, writes=0)
+        else:
             traced = trace(f, inputs, "f", like=state)
-        except BridgeError as error:
-            if not isinstance(error, TraceError) and not ends_with_time(f):
-                _refuse_scipy_orders(f, inputs)
-            raise
-        rhs = traced.nodes
+        rhs = _filled(f, traced.nodes, state, inputs)
+    except BridgeError as error:
+        if signature.early_time is not None:
+            raise written_for_scipy(f, signature.early_time) from error
+        if not isinstance(error, TraceError):
+            scipy_order.refuse_if_it_works(f, inputs)
+        raise
+    if not in_place:
+        scipy_order.check_order(f, inputs, rhs)
     rhs, next_stop = hold_switches(rhs)
     return {"rhs": rhs} | ({"next_stop": [next_stop]} if next_stop else {}), traced.frozen
 
 
-def _filled(f: Any, rhs: list[Node], state: Structure, inputs: list[Input]) -> list[Node]:
+def _filled(
+    f: Callable[..., object], rhs: list[Node], state: Structure, inputs: list[Input]
+) -> list[Node]:
     """The result without the old contents of du, which no solver defines."""
-    old = [x for x in nodes.ordered(rhs) if x.op in ("input", "span") and x.attr[0] == "du"]
+    old = nodes.inputs(rhs, {"du"})
     if not old:
         return rhs
     # `if x < 0: ... elif x >= 0: ...` leaves du unset only on a path that nothing takes.
@@ -74,16 +80,3 @@ def _filled(f: Any, rhs: list[Node], state: Structure, inputs: list[Input]) -> l
         )
     blanks = {x: boundary.NAN if x.op == "input" else nodes.table([np.nan] * x.size) for x in old}
     return nodes.substitute(rhs, blanks)
-
-
-def _refuse_scipy_orders(f: Any, inputs: list[Input]) -> None:
-    """For an f that failed, and whose arguments' names give no hint: try SciPy's orders."""
-    for time_first in (True, False):
-        u, p, t = (boundary.plain(given.structure, given.sample) for given in inputs)
-        try:
-            with np.errstate(all="ignore"):
-                result = python_function(f)(*((t, u, p) if time_first else (u, t, p)))
-            boundary.result_row(inputs[0].structure, result, "f")
-        except Exception:
-            continue
-        raise written_for_scipy(f, time_first) from None

@@ -98,7 +98,7 @@ class Session:
         """The value of a node that depends on `p` at most. Those slots of `p` become frozen."""
         if node.op == "const":
             return float(node.attr)
-        slots = self._parameter_slots(node)
+        slots = self.parameter_slots(node)
         if slots is None:
             raise Untraceable(
                 f"a value that depends on the state or the time is used {use}",
@@ -110,7 +110,7 @@ class Session:
             return float(self.parameters[node.attr[1]])
         return float(evaluate([node], {"p": self.parameters})[0])
 
-    def _parameter_slots(self, root: Node) -> frozenset[int] | None:
+    def parameter_slots(self, root: Node) -> frozenset[int] | None:
         """The slots of `p` that a node depends on; None if it depends on any other input."""
         slots: set[int] = set()
         stack, seen = [root], {root}
@@ -129,7 +129,7 @@ class Session:
         """The condition's value on the current path; None if both sides must be traced."""
         decided = self.tree.decided(condition)
         if decided is None and self.fixed:
-            slots = self._parameter_slots(condition)
+            slots = self.parameter_slots(condition)
             if slots is not None and slots <= self.fixed:
                 return bool(self.constant(condition, "as a condition"))
         if decided is None:

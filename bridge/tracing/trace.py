@@ -85,6 +85,7 @@ class _Job:
     writes: int | None
     pure: bool
     met_foreign: bool = False
+    met_output: bool = False
 
     def trace(self) -> Traced:
         """Take both sides of each condition on p. Where that fails, freeze ever more of p."""
@@ -145,7 +146,7 @@ class _Job:
             )
         if session.tree.root.log:
             self._check_memoryless(session, args, slots)
-        self.met_foreign = session.met_foreign
+        self.met_foreign, self.met_output = session.met_foreign, session.met_output
         return Traced(guarded, structure, session.frozen)
 
     def _check_memoryless(self, session: Session, args: list[Any], slots: list[Node]) -> None:
@@ -160,12 +161,12 @@ class _Job:
             for location, old in list(tree.root.log.values()):
                 location.merge(_EARLIER, location.read(), old)
             again = self._run(self._arguments(args))[0]
-            remembers = bool(_inputs_among(again, {*names, "earlier"}))
+            remembers = bool(nodes.inputs(again, {*names, "earlier"}))
         except (Untraceable, Exception):
             session.restart()
             renamed = {
                 x: nodes.intern(x.op, (), (x.attr[0] + "'", x.attr[1]), x.kind, x.size)
-                for x in _inputs_among(slots, names)
+                for x in nodes.inputs(slots, names)
             }
             try:
                 again = self._run(self._arguments(args))[0]
@@ -196,20 +197,19 @@ class _Job:
             return boundary.result_row(traced.structure, result, self.label)
 
         def interpreted(k: int) -> NDArray[np.float64]:
-            """For a function that mixes arrays of several libraries, which Python cannot run."""
+            """For a function that mixes arrays of several libraries, which Python cannot run, and
+            for one that would print or log these made-up points as if they had happened."""
             args = [boundary.plain(given.structure, points[given.name][k]) for given in self.inputs]
             with execution.new_session():
                 slots = self._run(args)[0]
             return np.array([slot.attr for slot in slots])
 
         try:
-            expected = check.reference(natively, traced.structure.size)
+            expected = check.reference(
+                interpreted if self.met_output else natively, traced.structure.size
+            )
         except Exception as error:
             if not self.met_foreign:
                 raise reports.own_failure(self.label, error) from error
             expected = check.reference(interpreted, traced.structure.size)
         check.compare(traced.nodes, points, expected, lambda slot: traced.structure.names[slot])
-
-
-def _inputs_among(roots: list[Node], names: set[str]) -> list[Node]:
-    return [x for x in nodes.ordered(roots) if x.op in ("input", "span") and x.attr[0] in names]

@@ -5,7 +5,8 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
 from bridge.structure import parameter_structure, state_structure
-from bridge.tracing import is_in_place, ode_outputs
+from bridge.tracing import ode_outputs
+from bridge.tracing.signatures import Signature
 
 
 class Compiled:
@@ -60,7 +61,7 @@ class Compiled:
 
 def flat_function(f, u0, p):
     """f as SciPy wants it: of the time and a flat real state."""
-    state, in_place = state_structure(u0), is_in_place(f)
+    state, in_place = state_structure(u0), Signature.of(f).in_place
 
     def flat(t, y):
         u = state.unflatten(y.copy())

@@ -1,17 +1,24 @@
 """What cannot be compiled is refused with the user's line, and leaves nothing behind."""
 
+import csv
+import io
 import itertools
+import logging
 import math
+import pprint
 import random
+import sys
 import time
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy import linalg, optimize
+from scipy.interpolate import interp1d
 from tracing.harness import Compiled
 
-from bridge.errors import BridgeError, TraceError
+from bridge.errors import BridgeError, SolveWarning, TraceError
 from bridge.tracing import session
 
 
@@ -331,6 +338,8 @@ def typo(u, p, t):
         (lambda t, y: -y, r"lambda u, p, t: f\(t, u\)"),
         (lambda y, t, a, b: -a * y, r"lambda u, p, t: f\(u, t, \*p\)"),
         (lambda x, y, k: [y[1], -k[0] * y[0]], r"solve_ivp"),
+        (lambda x, y, a, b: [y[1], -a * y[0]], r"lambda u, p, t: f\(t, u, \*p\)"),
+        (lambda y, x, a, b: [y[1], -a * y[0]], r"lambda u, p, t: f\(u, t, \*p\)"),
         (lambda u, p, t, k: -u, r"must take \(u, p, t\)"),
         (lambda y: -y, r"must take \(u, p, t\)"),
     ],
@@ -338,3 +347,69 @@ def typo(u, p, t):
 def test_a_wrong_right_hand_side_is_named(f, words):
     with pytest.raises(BridgeError, match=words):
         Compiled(f, [2.0, 1.0], [1.0, 2.0])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, y, rate: -rate * y,
+        lambda z, c, rate: -rate * c,
+        lambda t, v, tau: (math.sin(t) - v) / tau,
+        lambda t, p, rate: -rate * p,
+        lambda v, t, tau: (math.sin(t) - v) / tau,
+    ],
+)
+def test_scipys_order_is_refused_where_it_would_run(f):
+    with pytest.raises(BridgeError, match="order of SciPy's"):
+        Compiled(f, 1.0, 2.0)
+
+
+def test_an_order_that_cannot_be_told_gives_a_warning():
+    with pytest.warns(SolveWarning, match="never reads the first"):
+        Compiled(lambda a, b, c: -c * b, 1.0, 2.0)
+
+
+@pytest.mark.parametrize(
+    ("f", "p"),
+    [
+        (lambda t, p, z: -p * (t - 20) * z, 2.0),
+        (lambda t, h, z: -h * (t - 20), 2.0),
+        (lambda t, q, w: -q[0] * t * math.sin(w), [2.0, 1.0]),
+        (lambda c, t, z: -math.exp(-300 / t) * c, 290.0),
+        (lambda y, a, x: a * math.cos(x), 2.0),
+        (lambda v, params, w: params * w, 2.0),
+    ],
+)
+def test_a_correct_model_may_have_any_names(f, p):
+    Compiled(f, 1.0, p).assert_agrees()
+
+
+def test_a_model_is_silent_while_it_is_checked(capsys, caplog, recwarn):
+    rows = io.StringIO()
+    table = csv.writer(rows)
+
+    def f(u, p, t):
+        print(t)
+        pprint.pp(u)
+        sys.stderr.write(f"{t}\n")
+        logging.getLogger("model").critical("at %s", t)
+        warnings.warn(f"at {t}", stacklevel=1)
+        table.writerow([t, u])
+        return -u
+
+    def strict(u, p, t):
+        if t > 0.5:
+            print("too late:", t)
+            raise ValueError
+        return -u
+
+    assert Compiled(f, 1.0)([2.0]) == Compiled(strict, 1.0)([2.0]) == -2
+    assert capsys.readouterr() == ("", "")
+    assert not (caplog.records or recwarn.list or rows.getvalue())
+
+
+def test_a_table_must_be_in_order_wherever_its_points_come_from():
+    with pytest.raises(TraceError, match="increasing order"):
+        Compiled(lambda u, p, t: np.interp(t, 60 * p, [0, 1, 0]), 1.0, np.array([0.0, 2, 1]))
+    model = Compiled(lambda u, p, t: u * interp1d(u, [0, 4, 0])(1.5), [0.0, 1.0, 2.0])
+    np.testing.assert_array_equal(model([[0, 1, 2], [0, 2, 1.6]]), [[0, 2, 4], [np.nan] * 3])

@@ -57,6 +57,8 @@ def _interpret(function: FunctionType, args: Sequence[Any], keywords: Mapping[st
         raise Untraceable("an `async` function cannot be compiled", "Make it a plain function.")
     if len(frames) >= MOST_NESTED_CALLS:
         raise too_deep()
+    # A branch that only prints and raises is not traced.
+    session().met_output |= "print" in function.__code__.co_names
     locals = _bind(function, args, dict(keywords))
     frames.append(frame := Frame(session(), function))
     try:

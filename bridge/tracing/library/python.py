@@ -65,16 +65,22 @@ def _sequence(entries: list[Maybe]) -> Any:
     return Masked.of([Maybe(c, heap().resolve_deep(x)) for c, x in entries])
 
 
+_LEVELS = "debug info warning error critical exception log"
 # Output would appear once, for both sides of each branch, and never while solving.
 for _module, _names in {
     "builtins": "print",
-    "warnings": "warn simplefilter filterwarnings",
-    "logging": "debug info warning error",
-    "logging.Logger": "debug info warning error",
-    "numpy": "seterr",
-    "io._IOBase": "write flush",
+    "pprint": "pp pprint",
+    "warnings": "warn",
+    "logging": _LEVELS,
+    "logging.Logger": _LEVELS,
+    "logging.LoggerAdapter": _LEVELS,
+    "io._IOBase": "write writelines flush",
+    "csv.writer": "writerow writerows",
+    "csv.DictWriter": "writerow writerows",
 }.items():
-    always(_module, _names)(lambda *args, **keywords: None)
+    always(_module, _names)(lambda *args, **keywords: setattr(session(), "met_output", True))
+for _name in ("numpy.seterr", "warnings.simplefilter", "warnings.filterwarnings"):
+    ALWAYS[_name] = lambda *args, **keywords: None
 for _name in ("numpy.errstate", "warnings.catch_warnings", "py_warnings.catch_warnings"):
     ALWAYS[_name] = lambda *args, **keywords: nullcontext()
 

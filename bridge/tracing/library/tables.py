@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bridge.graph import nodes
+from bridge.graph.evaluate import evaluate
 from bridge.tracing.interpreter.indexing import gather
 from bridge.tracing.library.registry import replaces
 from bridge.tracing.refusals import Untraceable
@@ -26,16 +27,19 @@ from bridge.tracing.values.arrays import (
 )
 from bridge.tracing.values.scalars import Real, truth, where
 
+_UNSORTED = "the points of this table are not in increasing order"
 _OUT_OF_BOUNDS = "a value is outside the range of the interpolation"
 
 
 @replaces("numpy", "searchsorted")
 def search(a: Any, v: Any, side: str = "left") -> Any:
-    if not is_traced(a) and np.any(np.diff(np.asarray(a, float)) < 0):
-        raise Untraceable("the points of this table are not in increasing order", "Sort them.")
+    knots = array_node(a)
+    if session().parameter_slots(knots) is not None:
+        points = evaluate(nodes.items(knots), {"p": session().parameters}) if is_traced(a) else a
+        if np.any(np.diff(np.asarray(points, float)) < 0):
+            raise Untraceable(_UNSORTED, "Sort them.")
     if not is_traced((a, v)):
         return np.searchsorted(a, v, side)  # type: ignore[call-overload]
-    knots = array_node(a)
     return each(lambda x: Real(nodes.search(knots, x.node, side), int), v)
 
 
@@ -197,6 +201,10 @@ def _traced_interp1d(
     """One that is built inside the model, from parameters or from the state."""
     if kind != "linear" or objects(y).ndim != 1 or isinstance(fill_value, str):
         raise NotImplementedError
+    if (
+        session().parameter_slots(array_node(x)) is None
+    ):  # Points from p are checked before a solve.
+        session().raise_if(truth(np.any(np.diff(as_array(x)) < 0)), ValueError(_UNSORTED))
     fills = fill_value if isinstance(fill_value, tuple) else (fill_value, fill_value)
 
     def interpolate(at: Any) -> Any:
