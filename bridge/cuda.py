@@ -1,6 +1,5 @@
 """Back ends, ensemble algorithms and methods, under DiffEqGPU's names."""
 
-from bridge.namespaces import proxied, seval
 from bridge.problems.algorithms import (
     CPU,
     GPUDP5,
@@ -18,6 +17,7 @@ from bridge.problems.algorithms import (
     GPUVern7,
     GPUVern9,
 )
+from bridge.sciml.namespaces import proxied, seval
 
 __all__ = [
     "CPU",

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from bridge.codes import ReturnCode
 from bridge.errors import BridgeError, JuliaError, SolveWarning
 from bridge.gradients import Gradient, value_and_grad
-from bridge.namespaces import proxied, seval
 from bridge.problems.algorithms import (
     DP5,
     EM,
@@ -42,6 +41,7 @@ from bridge.problems.problems import (
     WienerProcess,
     remake,
 )
+from bridge.sciml.namespaces import proxied, seval
 from bridge.storage import load
 from bridge.structure import ArrayPartition
 

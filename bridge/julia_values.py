@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -15,8 +16,19 @@ def is_julia(value: object) -> bool:
     return isinstance(value, Wrapper) or type(value).__module__ == "juliacall"
 
 
+def unwrapped(value: Any) -> Any:
+    return value.value if isinstance(value, Wrapper) else value
+
+
+_look_up: Callable[[str], Callable[..., Any]]
+
+
+def look_up_with(function: Callable[[str], Callable[..., Any]]) -> None:
+    """The front, which knows how every value of ours crosses to Julia, gives this at import."""
+    global _look_up
+    _look_up = function
+
+
 def through_julia(name: str, *arguments: Any, **keywords: Any) -> Any:
     """SciML's function of this name, for one of ours that was given a Julia value."""
-    from bridge.engines.julia import proxy
-
-    return proxy.resolve("de", name)(*arguments, **keywords)
+    return _look_up(name)(*arguments, **keywords)

@@ -157,6 +157,20 @@ class CUDABackend(Backend):
     """The current NVIDIA GPU."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class JuliaBackend(Backend):
+    """Any back end of KernelAbstractions."""
+
+    value: Any
+
+    @property
+    def name(self) -> str:
+        return str(self.value).partition("(")[0].rpartition(".")[2]
+
+    def __repr__(self) -> str:
+        return f"{self.name}()"
+
+
 class EnsembleAlgorithm:
     backend: Backend | None
 
@@ -183,9 +197,7 @@ class _OnDevice(EnsembleAlgorithm):
     def __post_init__(self) -> None:
         name = type(self).__name__
         if is_julia(self.backend):
-            from bridge.engines.julia.convert import backend_of
-
-            object.__setattr__(self, "backend", backend_of(self.backend))
+            object.__setattr__(self, "backend", JuliaBackend(self.backend))
         if not isinstance(self.backend, Backend | None):
             raise BridgeTypeError(
                 f"{name} takes a back end, cuda.CUDABackend() or cuda.CPU(); "

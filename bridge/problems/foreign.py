@@ -25,17 +25,6 @@ class StiffJuliaAlgorithm(JuliaAlgorithm, StiffAlgorithm): ...
 class StochasticJuliaAlgorithm(JuliaAlgorithm, StochasticAlgorithm): ...
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class JuliaBackend(Backend):
-    """Any back end of KernelAbstractions."""
-
-    value: Any
-    name: str
-
-    def __repr__(self) -> str:
-        return f"{self.name}()"
-
-
 @dataclass(frozen=True)
 class ROCBackend(Backend):
     """An AMD GPU, through AMDGPU.jl."""

@@ -65,7 +65,7 @@ def arguments(
     if isinstance(alg, EnsembleAlgorithm) and ensemblealg is None:
         alg, ensemblealg = None, alg
     if is_julia(alg) or is_julia(ensemblealg):
-        from bridge.engines.julia.convert import ours
+        from bridge.engines.julia.methods import ours
 
         alg, ensemblealg = ours(alg, ensemblealg)
     _check_type("prob", prob, Problem | EnsembleProblem, "a problem, like de.ODEProblem(...)")

@@ -9,8 +9,7 @@ import numpy as np
 from bridge.engines.interface import Request
 from bridge.engines.julia import environment, runtime
 from bridge.errors import BridgeError
-from bridge.problems.algorithms import CPU, Backend
-from bridge.problems.foreign import JuliaBackend
+from bridge.problems.algorithms import CPU, Backend, JuliaBackend
 
 # By the option of `python -m bridge install`, which is also the name of the Python module.
 VENDORS = {"cuda": "CUDA", "amdgpu": "AMDGPU", "metal": "Metal", "oneapi": "oneAPI"}
@@ -25,7 +24,8 @@ _VENDOR_OF = {
 def device_of(request: Request) -> Backend | None:
     """The back end of a request, unless that is the CPU."""
     backend = request.ensemble.backend if request.ensemble else None
-    return None if isinstance(backend, CPU) else backend
+    julias_cpu = isinstance(backend, JuliaBackend) and backend.name == "CPU"
+    return None if isinstance(backend, CPU) or julias_cpu else backend
 
 
 def not_installed(vendor: str) -> str | None:
@@ -51,7 +51,8 @@ def not_working(vendor: str) -> str | None:
 
 def decline(backend: Backend, dtype: np.dtype[Any]) -> str | None:
     if isinstance(backend, JuliaBackend):
-        return None
+        known = runtime.package().is_backend(backend.value)
+        return None if known else f"{backend.value!r} is no back end of KernelAbstractions"
     vendor = _VENDOR_OF[type(backend).__name__]
     if vendor == "metal" and dtype != np.float32:
         return "Apple's GPUs have no Float64. Use de.jit32"

@@ -13,17 +13,13 @@ from bridge.engines.julia import called_back, runtime
 from bridge.engines.julia.engine import define
 from bridge.engines.julia.source import Output, render
 from bridge.graph.evaluate import evaluate
-from bridge.julia_values import Wrapper, is_julia
+from bridge.julia_values import is_julia, unwrapped
 from bridge.problems.callbacks import ContinuousCallback, DiscreteCallback
 from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.problems import ODEFunction, Problem
 from bridge.structure import Structure, fields, state_structure
 
 MOST_SWITCHES = 100_000
-
-
-def unwrapped(value: Any) -> Any:
-    return value.value if isinstance(value, Wrapper) else value
 
 
 class Native:

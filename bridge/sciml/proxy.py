@@ -29,7 +29,7 @@ class JuliaFunction(Wrapper):
         self.value, self.__name__ = value, name
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        from bridge.engines.julia.convert import Converter
+        from bridge.sciml.convert import Converter
 
         convert = Converter(writes=self.__name__.endswith("!"))
         converted = [convert(value) for value in arguments]

@@ -1,4 +1,4 @@
-"""Values as they cross to a Julia function, and Julia's methods and back ends as ours."""
+"""Values as they cross to a Julia function."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ import numpy as np
 
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.engines.julia import backends, runtime
-from bridge.engines.julia.native import Native, unwrapped
-from bridge.errors import BridgeTypeError, TraceError, describe
-from bridge.julia_values import Wrapper, is_julia
+from bridge.engines.julia.native import Native
+from bridge.errors import BridgeTypeError, TraceError
+from bridge.julia_values import Wrapper
 from bridge.problems import algorithms, foreign
 from bridge.problems.callbacks import Callback, CallbackSet, flattened
 from bridge.problems.ensembles import EnsembleProblem
@@ -23,8 +23,6 @@ from bridge.structure import ArrayPartition, to_numpy
 from bridge.structure.arrays import is_foreign
 
 NOT_SCIMLS = ("engine", "threads", "progress")
-# In one process, which is all that Julia has here, these all mean its threads.
-THREADED = ("EnsembleThreads", "EnsembleSplitThreads", "EnsembleCPUArray")
 
 
 class Converter:
@@ -103,35 +101,3 @@ class Converter:
 
     def keyword(self, value: Any) -> Any:
         return self.array(value) if isinstance(value, list | np.ndarray) else self(value)
-
-
-def ours(alg: Any, where: Any) -> tuple[Any, Any]:
-    """The method and the ensemble algorithm of a solve, of which either may be Julia's."""
-    traits = runtime.package().traits
-    if where is None and is_julia(alg) and traits(unwrapped(alg))[0] in THREADED:
-        alg, where = None, alg
-    if is_julia(where) and traits(unwrapped(where))[0] in THREADED:
-        where = algorithms.EnsembleThreads()
-    return algorithm_of(alg) if is_julia(alg) else alg, where
-
-
-def algorithm_of(value: Any) -> algorithms.Algorithm:
-    name, kind, adaptive, stiff = runtime.call(runtime.package().traits, unwrapped(value))
-    if not kind:
-        uncalled = isinstance(value, Wrapper)
-        came = f"the class itself. Call it: {value!r}()" if uncalled else describe(value)
-        raise BridgeTypeError(f"alg must be a method, like de.Tsit5(); got {came}.")
-    made = foreign.StiffJuliaAlgorithm if stiff else foreign.JuliaAlgorithm
-    return (foreign.StochasticJuliaAlgorithm if kind == "sde" else made)(
-        value, name, kind, adaptive
-    )
-
-
-def backend_of(value: Any) -> Any:
-    """What is no back end comes back as it is."""
-    engine = runtime.package()
-    if not (is_julia(value) and engine.is_backend(value)):
-        return value
-    if engine.is_cpu(value):
-        return algorithms.CPU()
-    return foreign.JuliaBackend(value, engine.traits(value)[0])

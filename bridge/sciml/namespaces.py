@@ -5,8 +5,11 @@ from __future__ import annotations
 import pkgutil
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from types import MappingProxyType
 from typing import Any
+
+from bridge import julia_values
 
 
 def proxied(
@@ -24,12 +27,10 @@ def proxied(
             return found
         if name.startswith("_"):
             raise AttributeError(f"{module} has no {name!r}")
-        from bridge.engines.julia import proxy
-
-        return proxy.resolve(short, name)
+        return _from_julia(short, name)
 
     def names() -> list[str]:
-        from bridge.engines.julia import proxy
+        from bridge.sciml import proxy
 
         return proxy.names(short)
 
@@ -38,6 +39,15 @@ def proxied(
 
 def seval(source: str) -> Any:
     """Evaluate Julia source, in a module that uses the SciML packages."""
-    from bridge.engines.julia import proxy
+    from bridge.sciml import proxy
 
     return proxy.seval(source)
+
+
+def _from_julia(module: str, name: str) -> Any:
+    from bridge.sciml import proxy
+
+    return proxy.resolve(module, name)
+
+
+julia_values.look_up_with(partial(_from_julia, "de"))

@@ -1,0 +1,1 @@
+"""SciML's own names, behind `de`, `ode` and the GPU modules."""
