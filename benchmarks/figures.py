@@ -25,7 +25,7 @@ from workloads import LORENZ, WORKLOADS, lorenz
 from bridge import cuda, de
 from bridge.engines.builtin.methods.vern7 import Vern7
 from bridge.ensemble.sources import source_of
-from bridge.solving.typed import typed
+from bridge.solving.model import jitted_or_traced
 
 os.environ["BRIDGE_ENGINE"] = "builtin"
 CORES = sorted(os.sched_getaffinity(0))
@@ -196,7 +196,7 @@ def packing() -> None:
         for i in range(1, count + 1):
             draw(i)
 
-    source = source_of(de.EnsembleProblem(prob, prob_func), typed(prob), count)
+    source = source_of(de.EnsembleProblem(prob, prob_func), jitted_or_traced(prob), count, tuple)
     whole, own = paired(lambda: source.take(range(count)), draw_all, rounds=8)
     extra = whole - own
     show("remake and packing", f"{1e6 * extra / count:.2f} us a trajectory")

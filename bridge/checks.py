@@ -13,13 +13,6 @@ from bridge.errors import BridgeTypeError, BridgeValueError, describe, suggest
 from bridge.structure import Structure
 from bridge.structure.arrays import read
 
-ENSEMBLE_KEYWORDS = {"trajectories", "batch_size", "store", "overwrite", "on_device"}
-SOLVE_KEYWORDS = {
-    *("adaptive", "dt", "dtmax", "dtmin", "maxiters", "abstol", "reltol"),
-    *("tstops", "callback", "seed"),
-    *("saveat", "save_everystep", "save_start", "save_end", "save_idxs", "dense"),
-    *("keep", "progress", "engine", "threads", *ENSEMBLE_KEYWORDS),
-}
 # What SciPy's solvers call the same things.
 _ELSEWHERE = {
     "atol": "abstol",
@@ -28,12 +21,6 @@ _ELSEWHERE = {
     "max_step": "dtmax",
     "first_step": "dt",
 }
-
-
-def known_keywords(where: str, given: Collection[str], also: Collection[str] = ()) -> None:
-    """Those of solve, and `also`."""
-    if not SOLVE_KEYWORDS.issuperset(given):
-        accepted_keywords(where, given, {*SOLVE_KEYWORDS, *also})
 
 
 def accepted_keywords(where: str, given: Iterable[str], accepted: Collection[str]) -> None:
@@ -61,7 +48,10 @@ def reals(value: Any, expected: str, shown: Any = None) -> NDArray[np.float64]:
     return array.astype(np.float64)
 
 
-def times(name: str, value: object) -> NDArray[np.float64]:
+def times(name: str, value: Any) -> NDArray[np.float64]:
+    plain = type(value) is np.ndarray and value.ndim == 1 and value.dtype.char == "d"
+    if plain and np.count_nonzero(np.isfinite(value)) == len(value):
+        return value.copy()
     expected = f"{name} must be a list of finite times"
     listed = np.atleast_1d(reals(sorted(value) if isinstance(value, set) else value, expected))
     if listed.ndim != 1:
@@ -88,6 +78,8 @@ def mass_matrix(given: Any, state: Structure) -> NDArray[np.floating]:
 
 
 def positive(name: str, value: Any, *, zero: bool = False, infinite: bool = False) -> float:
+    if type(value) is float and 0 < value < math.inf:
+        return value
     expected = f"{name} must be a {'number, 0 or more' if zero else 'positive number'}"
     number = as_float(value, expected, value)
     if not (number > 0 or (zero and number == 0)) or (number == math.inf and not infinite):

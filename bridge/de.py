@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from bridge.codes import ReturnCode
 from bridge.errors import BridgeError, JuliaError, SolveWarning
-from bridge.gradients import Gradient, value_and_grad
+from bridge.gradients import Gradient
 from bridge.problems.algorithms import (
     DP5,
     EM,
@@ -46,13 +46,15 @@ from bridge.storage import load
 from bridge.structure import ArrayPartition
 
 if TYPE_CHECKING:
+    from bridge.gradients.solve import value_and_grad
     from bridge.results import analysis as EnsembleAnalysis
     from bridge.results.analysis import EnsembleSummary
     from bridge.results.ensembles import EnsembleSolution
     from bridge.results.solutions import Solution, stack, successful_retcode
+    from bridge.solving.model import jit, jit32
     from bridge.solving.solve import solve
+    from bridge.solving.solver import Solver, prepare
     from bridge.solving.source import kernel_source
-    from bridge.solving.typed import jit, jit32
 
 # These bring the tracer and the engine with them, so they load when they are first used.
 _LATE = {
@@ -61,8 +63,10 @@ _LATE = {
     "EnsembleSolution": "bridge.results.ensembles:EnsembleSolution",
     **{x: f"bridge.results.solutions:{x}" for x in ("Solution", "stack", "successful_retcode")},
     "solve": "bridge.solving.solve:solve",
+    **{x: f"bridge.solving.solver:{x}" for x in ("prepare", "Solver")},
+    "value_and_grad": "bridge.gradients.solve:value_and_grad",
     "kernel_source": "bridge.solving.source:kernel_source",
-    **{x: f"bridge.solving.typed:{x}" for x in ("jit", "jit32")},
+    **{x: f"bridge.solving.model:{x}" for x in ("jit", "jit32")},
 }
 
 __all__ = [
@@ -101,6 +105,7 @@ __all__ = [
     "SDEProblem",
     "Solution",
     "SolveWarning",
+    "Solver",
     "SteadyStateProblem",
     "Tsit5",
     "Vern7",
@@ -111,6 +116,7 @@ __all__ = [
     "jit32",
     "kernel_source",
     "load",
+    "prepare",
     "remake",
     "seval",
     "solve",

@@ -13,18 +13,16 @@ QUIET = 1.0  # seconds before a bar appears
 
 
 class Progress:
-    """`compiling` and `running` are seconds; the latter is all the rest of the call."""
-
-    compiling = running = 0.0
+    compiling = 0.0  # seconds
     total = done = 0
     _bar: Any = None
 
     def __init__(self) -> None:
         self._start = perf_counter()
 
-    def advance(self, count: int) -> None:
-        self.done += count
-        self.show(0)
+    def seconds(self) -> tuple[float, float]:
+        """Spent so far in compiling, and in all the rest."""
+        return self.compiling, perf_counter() - self._start - self.compiling
 
     def show(self, more: int) -> None:
         if not self.total or perf_counter() - self._start < QUIET:
@@ -47,7 +45,6 @@ class Progress:
             self._bar.update(max(done - self._bar.n, 0))
 
     def close(self) -> None:
-        self.running = perf_counter() - self._start - self.compiling
         if self._bar is not None:
             self._bar.close()
             self._bar = None
@@ -67,10 +64,21 @@ def watched() -> Iterator[Progress]:
         progress.close()
 
 
-def advance(count: int) -> None:
-    """This many more trajectories are done."""
+def expect(total: int) -> None:
+    """Show a bar for this many trajectories, if they take long."""
     if progress := _current.get():
-        progress.advance(count)
+        progress.total = total
+
+
+def done() -> int:
+    return progress.done if (progress := _current.get()) else 0
+
+
+def reach(count: int) -> None:
+    """This many trajectories are done."""
+    if progress := _current.get():
+        progress.done = count
+        progress.show(0)
 
 
 def within_chunk(count: int) -> None:

@@ -39,6 +39,14 @@ def _builtin_engine(request, monkeypatch):
         monkeypatch.setenv("BRIDGE_ENGINE", "builtin")
 
 
+@pytest.fixture(autouse=True)
+def _no_kept_solvers():
+    """A solver that one test has left would keep its device in the next."""
+    from bridge.solving import reuse
+
+    reuse.forget()
+
+
 def use_device(name, monkeypatch):
     """Send every solve that names no back end to this device, and return its back end."""
     from bridge import cuda

@@ -65,7 +65,7 @@ def test_a_reduction_stops_early():
 
 
 def test_a_reduction_sees_everything_at_once_by_default(monkeypatch):
-    monkeypatch.setattr("bridge.ensemble.study.chunk_size", lambda *_: 4)
+    monkeypatch.setattr("bridge.solving.study.chunk_size", lambda *_: 4)
     ensemble = de.EnsembleProblem(
         decay_problem(),
         p=RATES,

@@ -6,7 +6,7 @@ a broadcast view, with stride 0.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Protocol
 
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.codes import ReturnCode
+from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node, variable
 from bridge.problems.algorithms import Algorithm, EnsembleAlgorithm
@@ -22,6 +23,7 @@ from bridge.problems.problems import Problem
 from bridge.structure import Structure
 
 Array = NDArray[Any]
+DType = np.dtype[Any]
 
 PLAIN_ABSTOL = 1e-6  # the default, before it is lowered for a small state
 # While nothing happens, steps grow tenfold, and would soon leap over a forcing yet to come. So
@@ -48,6 +50,10 @@ class Saving:
         """Whether the number of rows is known only afterwards."""
         return self.steps or self.effects
 
+    def times(self, tspan: Array, grid: Array) -> Array:
+        """Those that trajectories save if they reach the end, where saving is not ragged."""
+        return grid if self.grid else tspan[:, 1 - self.start : 1 + self.end]
+
 
 @dataclass(frozen=True)
 class Event:
@@ -65,11 +71,25 @@ class Event:
     up: bool = True  # whether crossings in this direction have an effect
     down: bool = True
 
+    def unsaved(self) -> Event:
+        return replace(self, save_before=False, save_after=False)
+
 
 def changed_parameters(model: Model, effect: str) -> dict[int, Node]:
     """The slots of p that an effect may change, with their new values."""
     new = enumerate(model.outputs[effect][model.states : -1])
     return {slot: node for slot, node in new if node is not variable("p", slot)}
+
+
+def parameters_read(model: Model, also: Iterable[Node] = ()) -> list[int]:
+    """The slots of p that the solution, or one of the other nodes, may depend on."""
+    roots = list(also)
+    for name, outputs in model.outputs.items():
+        if name.startswith("effect"):
+            changed = changed_parameters(model, name).values()
+            outputs = (*outputs[: model.states], *changed, outputs[-1])
+        roots += outputs
+    return slots_read(roots, "p")
 
 
 @dataclass(frozen=True)
@@ -122,7 +142,7 @@ class TracedProblem:
     model: Model
     state: Structure
     parameters: Structure
-    dtype: np.dtype[Any]
+    dtype: DType
     u0: Array
     p: Array
     tspan: tuple[float, float]
@@ -142,7 +162,7 @@ class Whole:
 @dataclass(frozen=True)
 class Request:
     model: Model
-    dtype: np.dtype[Any]
+    dtype: DType
     algorithm: Algorithm | None  # None asks for the engine's default
     ensemble: EnsembleAlgorithm | None
     options: Options
@@ -151,13 +171,20 @@ class Request:
     noise: Noise | None = None
     keep: Kept | None = None
     alone: bool = False  # a problem on its own, and not an ensemble
-    whole: Any = None  # a `Whole`, where the Model does not hold all the functions
+    whole: Any = None  # a Whole, where the Model does not hold all the functions
 
     @property
     def width(self) -> int:
         """The number of reals in a saved row."""
         columns = self.options.saving.columns
         return self.model.states if columns is None else len(columns)
+
+    def saves(self, grid: Array) -> int:
+        """The number of rows in `Result.saved`, for a Batch with this grid."""
+        saving = self.options.saving
+        if self.keep and self.keep.kind == "events":
+            return self.keep.size
+        return 0 if saving.ragged else grid.shape[1] + saving.start + saving.end
 
 
 NO_EVENT = -1
@@ -262,7 +289,9 @@ class Result:
     ragged: Ragged | None = None
 
     @classmethod
-    def empty(cls, request: Request, count: int, times: int, empty: Any = np.empty) -> Result:
+    def empty(
+        cls, request: Request, count: int, times: int, empty: Callable[..., Array] = np.empty
+    ) -> Result:
         """`empty` makes `final` and `saved`, which the built-in engine can leave on a GPU."""
         return cls(
             empty((count, request.model.states), request.dtype),

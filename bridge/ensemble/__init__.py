@@ -1,1 +1,1 @@
-"""The members of an ensemble, and running them in chunks."""
+"""The members of an ensemble, the workers that solve them, and totals over them."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
 from bridge.results.run import Variant
 from bridge.structure import Structure, state_structure
+from bridge.structure.arrays import Structured
 
 SPAN = state_structure([0.0, 0.0], "tspan")
 
@@ -36,23 +36,14 @@ class Members:
         """How a message starts that is about this row."""
         return f"For sol[{self.numbers[row]}], " if len(self.numbers) else ""
 
-    def each_p(self) -> Iterator[tuple[int, Any]]:
+    def each_p(self) -> Iterator[tuple[int, Structured]]:
         """Rows, in any order, with their p as the user knows it. Only one where all share it."""
         rows = distinct(self.p)
-        for variant in self.variants or [
-            Variant(self.parameters, np.arange(rows.shape[1]), np.arange(len(rows)))
-        ]:
+        if not self.variants:
+            yield from enumerate(self.parameters.each(rows.astype(np.float64)))
+        for variant in self.variants:
             values = rows[np.ix_(variant.rows, variant.slots)].astype(np.float64)
             yield from zip(variant.rows.tolist(), variant.structure.each(values), strict=True)
-
-    def first(self) -> tuple[Array, ...]:
-        return self.u0[0].copy(), self.p[0].copy(), self.tspan[0].copy()
-
-    def all_equal(self, values: tuple[Array, ...]) -> bool:
-        pairs = zip((self.u0, self.p, self.tspan), values, strict=True)
-        return len(self.variants) < 2 and all(
-            np.array_equal(rows[0], row) and is_shared(rows) for rows, row in pairs
-        )
 
 
 def is_shared(rows: Array) -> bool:
@@ -78,7 +69,8 @@ def members_of(
     with np.errstate(over="ignore"):
         u0, p = (spread(given[name].astype(base.dtype, copy=False), count) for name in ("u0", "p"))
     members = Members(u0, p, spread(given["tspan"], count), numbers, parameters, variants)
-    _check_spans(members, given["tspan"], base.dtype)
+    if "tspan" in varied:
+        _check_spans(members)
     if base.model.frozen and not variants:
         check_frozen(members, base.model, np.arange(len(distinct(p))))
     return members
@@ -91,24 +83,15 @@ def check_frozen(members: Members, model: Model, rows: Array) -> None:
             raise BridgeValueError(
                 f"{members.label(row)}{members.parameters.names[slot]} is {p[row, slot]:g}, but "
                 f"the model uses it as a count, an index or a setting, so it must stay {value:g} "
-                "as in the base problem. Solve one ensemble for each value."
+                "as in the base problem. Solve one ensemble, "
+                "or prepare one solver, for each value."
             )
 
 
-def _check_spans(members: Members, tspan: Array, dtype: np.dtype[Any]) -> None:
-    start, end = tspan.T
+def _check_spans(members: Members) -> None:
+    start, end = members.tspan.T
     for row in np.flatnonzero(~np.isfinite(start) | np.isnan(end))[:1]:
         raise BridgeValueError(
             f"{members.label(row)}tspan must have a finite start and no NaN; "
-            f"got {tuple(tspan[row].tolist())}."
+            f"got {tuple(members.tspan[row].tolist())}."
         )
-    if dtype == np.float32:
-        # Times are rounded to Float32, which must leave the length of the span nearly as it was.
-        with np.errstate(over="ignore", invalid="ignore"):
-            rounded = np.diff(tspan.astype(dtype).astype(np.float64))[:, 0]
-            lost = np.isfinite(end) & ~(abs(rounded - (end - start)) <= 1e-3 * abs(end - start))
-        for row in np.flatnonzero(lost)[:1]:
-            raise BridgeValueError(
-                f"{members.label(row)}Float32 cannot resolve tspan {tuple(tspan[row].tolist())}. "
-                "Count time from the start of the span, or solve in Float64."
-            )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -13,16 +13,13 @@ from bridge.engines.interface import Array, TracedProblem
 from bridge.ensemble.members import SPAN, Members, members_of
 from bridge.ensemble.ragged import Shapes
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
-from bridge.graph.model import Model
 from bridge.problems.ensembles import EnsembleContext, EnsembleProblem, takes_context
 from bridge.problems.grids import Axis, Grid, columns
 from bridge.problems.problems import SAME, Lender, Problem, time_span
-from bridge.solving.whole import model_now
 from bridge.structure import parameter_structure, tables
 from bridge.structure.fields import Numbers
 
 MOST_TRAJECTORIES = 10**13
-Complete = Callable[[TracedProblem], tuple[Model, Any]]
 
 
 class CountingError(BridgeValueError, IndexError):
@@ -32,6 +29,7 @@ class CountingError(BridgeValueError, IndexError):
 class Source:
     """`count` members, made when they are asked for."""
 
+    base: TracedProblem
     count: int
     axes: Sequence[Axis] = ()
 
@@ -43,9 +41,9 @@ def source_of(
     ensemble: EnsembleProblem,
     base: TracedProblem,
     trajectories: int | None,
-    complete: Complete | None = None,
+    fingerprint: Callable[[], Hashable],
 ) -> Source:
-    """`complete` traces the solve's other functions, which prob_func must not change either."""
+    """`fingerprint` stands for the solve's functions, which prob_func must not change."""
     if ensemble.grid:
         return GridSource(ensemble.grid, base, trajectories)
     if ensemble.arrays:
@@ -53,11 +51,11 @@ def source_of(
     if trajectories is None:
         raise BridgeTypeError("solve needs trajectories=, the number of members of the ensemble.")
     if ensemble.prob_func:
-        return _Calls(ensemble, base, trajectories, complete)
+        return _Calls(ensemble, base, trajectories, fingerprint)
     return _Copies(base, trajectories)
 
 
-def _too_many_copies(count: int, size: int, dtype: np.dtype[Any]) -> BridgeError | None:
+def _too_many_copies(count: int, size: int, dtype: np.dtype[np.floating]) -> BridgeError | None:
     needed = count * size * dtype.itemsize
     if memory.fits(needed):
         return None
@@ -66,6 +64,16 @@ def _too_many_copies(count: int, size: int, dtype: np.dtype[Any]) -> BridgeError
         f"{memory.size(needed)}, and there is room for {memory.size(memory.budget())}. Let f read "
         "a large table that they share from outside p, or solve fewer at a time."
     )
+
+
+class Alone(Source):
+    """A problem on its own. `shapes` has its p, if the lists in that have new lengths."""
+
+    def __init__(self, base: TracedProblem, shapes: Shapes | None) -> None:
+        self.base, self.count, self.shapes = base, 1, shapes
+
+    def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
+        return members_of(self.base, (), self.shapes)
 
 
 class _Copies(Source):
@@ -144,13 +152,17 @@ class _Arrays(Source):
 
 class _Calls(Source):
     def __init__(
-        self, ensemble: EnsembleProblem, base: TracedProblem, count: int, complete: Complete | None
+        self,
+        ensemble: EnsembleProblem,
+        base: TracedProblem,
+        count: int,
+        fingerprint: Callable[[], Hashable],
     ) -> None:
-        self.base, self.count, self.prob, self.complete = base, count, ensemble.prob, complete
+        self.base, self.count, self.prob = base, count, ensemble.prob
         self.prob_func: Any = ensemble.prob_func
         self.with_context = takes_context(self.prob_func)
         self.lender = _lender(base, self.prob)
-        self.models = self.fingerprint()
+        self.fingerprint, self.before = fingerprint, fingerprint()
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         base, count = self.base, len(numbers)
@@ -166,7 +178,7 @@ class _Calls(Source):
         for part in (range(1), range(1, count))[:count]:
             self.call(numbers, part, repeat, rows, written, shapes, refusal)
             self.check_unchanged(
-                {name: done[: part.stop].all() or bool(shapes) for name, done in written.items()}
+                {name: bool(done[: part.stop].all() or shapes) for name, done in written.items()}
             )
         for name, row in (("u0", base.u0), ("p", base.p), ("tspan", base.tspan)):
             if written[name].any():
@@ -254,16 +266,9 @@ class _Calls(Source):
                 "put what varies in p."
             )
 
-    def fingerprint(self) -> list[tuple[str, bytes]]:
-        models = [
-            model_now(self.prob, self.base),
-            *(self.complete(self.base)[:1] if self.complete else ()),
-        ]
-        return [(model.key, model.data.tobytes()) for model in models]
-
-    def check_unchanged(self, replaced: dict[str, Any]) -> None:
+    def check_unchanged(self, replaced: dict[str, bool]) -> None:
         """`replaced` says whether every member so far has had a u0, and a p, of its own."""
-        if self.fingerprint() != self.models:
+        if self.fingerprint() != self.before:
             raise BridgeValueError(
                 "prob_func changed something that f or a callback reads, such as a global or an "
                 "attribute. All trajectories share those: put what varies in p, with de.remake."

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -26,12 +26,15 @@ class Workers:
         return (task() for task in tasks)
 
 
+HERE = Workers()
+
+
 class _Pool(Workers):
-    def submit(self, task: Callable[[], Any]) -> Any:
+    def submit(self, task: Callable[[], T]) -> Future[T]:
         raise NotImplementedError
 
     def map(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
-        flying: deque[Any] = deque()
+        flying: deque[Future[T]] = deque()
         try:
             for task in tasks:
                 flying.append(self.submit(task))
@@ -55,7 +58,7 @@ class _Dask(_Pool):
         self.client = client
         self.slots = max(sum(client.nthreads().values()), 1)
 
-    def submit(self, task: Callable[[], Any]) -> Any:
+    def submit(self, task: Callable[[], T]) -> Future[T]:
         return self.client.submit(task, pure=False)
 
 
@@ -69,13 +72,11 @@ class _LocalGPUs(_Pool):
             self.slots, initializer=lambda: cuda.cupy().cuda.Device(devices.get()).use()
         )
 
-    def submit(self, task: Callable[[], Any]) -> Any:
+    def submit(self, task: Callable[[], T]) -> Future[T]:
         return self.pool.submit(task)
 
 
-def workers_for(ensemble: Any) -> Workers:
-    if not isinstance(ensemble, EnsembleDistributed):
-        return Workers()
-    if ensemble.client is not None:
-        return _Dask(ensemble.client)
-    return Workers() if cuda.missing() else _LocalGPUs()
+def workers_for(where: EnsembleDistributed | None) -> Workers:
+    if where and where.client is not None:
+        return _Dask(where.client)
+    return _LocalGPUs() if where and not cuda.missing() else HERE

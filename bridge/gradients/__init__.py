@@ -7,9 +7,10 @@ traces the user's loss, and `solve` chooses among the modes.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+
+from bridge.codes import ReturnCode
+from bridge.structure.arrays import Array, Structured
 
 
 @dataclass(frozen=True)
@@ -19,41 +20,10 @@ class Gradient:
     `retcodes` and `success` say how each solve ended, and the rest what ran.
     """
 
-    u0: Any
-    p: Any
-    retcodes: Any
-    success: Any
+    u0: Structured
+    p: Structured
+    retcodes: ReturnCode | Array
+    success: bool | Array
     mode: str
     engine: str
     device: str
-
-
-def value_and_grad(
-    loss: Callable[..., Any],
-    prob: Any,
-    alg: Any = None,
-    ensemblealg: Any = None,
-    *,
-    mode: str | None = None,
-    **keywords: Any,
-) -> tuple[Any, Gradient]:
-    """A loss of the solution, and its gradient by `u0` and `p`.
-
-    Parameters
-    ----------
-    loss
-        `loss(u, p)`, returning one real number. `u` is the saved states, (time, *state), or the
-        steady state.
-    prob, alg, ensemblealg, **keywords
-        As in `solve`. With no `saveat`, the two end points are saved.
-    mode : {"forward", "reverse"}, optional
-        By default reverse where there are many inputs and it applies, and otherwise forward.
-
-    Returns
-    -------
-    value : float, or an array with one for each trajectory
-    grad : Gradient
-    """
-    from bridge.gradients.solve import differentiate
-
-    return differentiate(loss, prob, alg, ensemblealg, mode, keywords)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from bridge.engines.interface import (
     SMALLEST_SCALE,
     Array,
     Batch,
+    DType,
     Event,
     Request,
     Result,
@@ -50,17 +50,6 @@ class Pulled:
         self.u0[which], self.p[which], self.codes[which] = other.u0, other.p, other.codes
 
 
-def parameters_read(request: Request, presets: Mapping[int, Node]) -> list[int]:
-    """The slots of p that the solution may depend on."""
-    model = request.model
-    roots = list(presets.values())
-    for name, outputs in model.outputs.items():
-        if name.startswith("effect"):
-            outputs = (*outputs[: model.states], *changed_by(model, name).values(), outputs[-1])
-        roots += outputs
-    return slots_read(roots, "p")
-
-
 class Forward:
     """Sensitivities by u0 and by the given slots of p."""
 
@@ -70,7 +59,7 @@ class Forward:
         parameters: Sequence[int],
         presets: Mapping[int, Node],
         trajectories: int,
-        engine: Any,
+        engine: str | None,
     ) -> None:
         model, n = request.model, request.model.states
         self.plain, self.inputs = request, [*range(n), *(n + slot for slot in parameters)]
@@ -140,8 +129,8 @@ class Forward:
         abstol = _joined(count, dtype, abstol, *(np.fmax(x, np.finfo(dtype).tiny) for x in scaled))
         return replace(batch, u0=u0, p=_joined(count, dtype, batch.p, *added), abstol=abstol)
 
-    def pull(self, batch: Batch, saves: int, weigh: Weigh) -> Pulled:
-        model, count = self.plain.model, len(batch)
+    def pull(self, batch: Batch, weigh: Weigh) -> Pulled:
+        model, count, saves = self.plain.model, len(batch), self.plain.saves(batch.grid)
         gradient = np.zeros((count, model.states + model.parameters), self.plain.dtype)
         for start in range(0, len(self.inputs), self.width):
             inputs = self.inputs[start : start + self.width]
@@ -173,7 +162,7 @@ class Forward:
             rows[early, -1] = final
 
 
-def _joined(count: int, dtype: np.dtype[Any], *parts: Array) -> Array:
+def _joined(count: int, dtype: DType, *parts: Array) -> Array:
     """Side by side. Where all parts are shared by all trajectories, so is the result."""
     parts = tuple(distinct(part) for part in parts)
     rows = max(len(part) for part in parts)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
@@ -15,8 +14,10 @@ from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.problems.layout import Layout
 from bridge.structure import Structure, state_structure
+from bridge.structure.arrays import Structured
 from bridge.tracing import Input, trace
 
+LossFunction = Callable[[Structured, Structured], float]
 MOST_VALUES = 2**24  # that the interpreter holds at once
 
 
@@ -25,7 +26,7 @@ class Loss:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: LossFunction,
         layout: Layout,
         parameters: Structure,
         rows: Array,

@@ -2,70 +2,113 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import Any
+from collections.abc import Collection, Hashable
+from contextlib import suppress
+from functools import cached_property, partial
+from typing import Literal, Unpack
 
 import numpy as np
 
-from bridge import checks
+from bridge import progress
 from bridge.codes import ReturnCode
-from bridge.engines.interface import ACCEPTED, CODE, NO_EVENT, Array, Batch, Result, Runner
-from bridge.ensemble.members import members_of
-from bridge.ensemble.sources import source_of
+from bridge.engines.interface import (
+    ACCEPTED,
+    CODE,
+    NO_EVENT,
+    Array,
+    Batch,
+    Result,
+    Runner,
+    parameters_read,
+)
+from bridge.ensemble.members import Members, is_shared, members_of
 from bridge.ensemble.tally import Tally
-from bridge.ensemble.variants import Variants
-from bridge.errors import BridgeTypeError, BridgeValueError, describe, warn
+from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe, warn
 from bridge.gradients import Gradient, reverse
 from bridge.gradients.effects import refuse
-from bridge.gradients.forward import Forward, Pulled, parameters_read
+from bridge.gradients.forward import Forward, Pulled
 from bridge.gradients.implicit import Implicit
-from bridge.gradients.loss import Loss
+from bridge.gradients.loss import Loss, LossFunction
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.problems.algorithms import EnsembleDistributed
-from bridge.problems.ensembles import EnsembleProblem
-from bridge.solving import steady
+from bridge.problems.algorithms import EnsembleAlgorithm
+from bridge.problems.keywords import Keywords, takes_keywords
+from bridge.solving import steady, times
+from bridge.solving.arguments import AnyProblem, Method
+from bridge.solving.chunks import chunks
 from bridge.solving.dispatch import asked_for
+from bridge.solving.model import inputs_of
 from bridge.solving.plan import Plan
-from bridge.solving.solve import arguments
-from bridge.solving.typed import inputs_of
-from bridge.solving.whole import planned
+from bridge.solving.reuse import Call
+from bridge.solving.study import Study
 from bridge.structure import Structure
+from bridge.structure.arrays import Structured
 from bridge.tracing import trace
 
 MOST_INPUTS_FORWARD = 12  # by default; forward mode's cost grows with their number
 CHUNK_BYTES = 2**27
-NOT_TAKEN = ("keep", "store", "overwrite", "on_device")
+Mode = Literal["forward", "reverse"]
 
 
-def differentiate(
-    loss: Any, prob: Any, alg: Any, where: Any, mode: Any, keywords: Mapping[str, Any]
-) -> tuple[Any, Gradient]:
+@takes_keywords
+def value_and_grad(
+    loss: LossFunction,
+    prob: AnyProblem,
+    alg: Method = None,
+    ensemblealg: EnsembleAlgorithm | None = None,
+    *,
+    mode: Mode | None = None,
+    **keywords: Unpack[Keywords],
+) -> tuple[float | Array, Gradient]:
+    """A loss of the solution, and its gradient by `u0` and `p`.
+
+    Parameters
+    ----------
+    loss
+        `loss(u, p)`, returning one real number. `u` is the saved states, (time, *state), or the
+        steady state.
+    prob, alg, ensemblealg
+        As in `solve`. With no `saveat`, the two end points are saved.
+    mode
+        By default reverse where there are many inputs and it applies, and otherwise forward.
+    **keywords
+
+    Returns
+    -------
+    value : float, or an array with one for each trajectory
+    grad : Gradient
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 2), 1.0)
+    >>> value, grad = de.value_and_grad(lambda u, p: u[-1], prob, reltol=1e-6)
+    >>> print(f"{value:.3f} {grad.p:.3f}")
+    0.135 -0.271
+    """
     if not callable(loss):
         raise BridgeTypeError(f"loss must be a function of (u, p); got {describe(loss)}.")
     if mode not in (None, "forward", "reverse"):
         raise BridgeValueError(f"mode must be 'forward' or 'reverse'; got {describe(mode)}.")
-    alg, where, given = arguments("value_and_grad", prob, alg, where, keywords)
-    ensemble = prob if isinstance(prob, EnsembleProblem) else None
-    single = ensemble.prob if ensemble else prob
-    _check_taken(ensemble, where, given)
-    # Planned for the built-in engine, so that a function that cannot be traced is an error.
-    plan = planned(single, alg, where, {**given, "engine": "builtin"}, ends_only=True)
-    _check_differentiable(plan)
-    count, size = (
-        checks.whole(name, given[name]) if name in given else None
-        for name in ("trajectories", "batch_size")
-    )
-    source = source_of(ensemble, plan.base, count) if ensemble else None
-    members = source.take(range(source.count)) if source else members_of(plan.base, ())
-    if members.variants:
-        refuse("the lists in p differ in length between trajectories")
-    batch = Variants(single, plan).batch(members, 1)[0]
-    if np.isnan(batch.grid[:, -1:]).any():
-        refuse("the trajectories save different numbers of times, and one loss must fit them all")
-    job = _Job(loss, plan, mode, len(batch), given.get("engine"))
-    values, found = job.run(batch, size)
+    call = Call("value_and_grad", prob, alg, ensemblealg, keywords)
+    solver = call.solver(ends_only=True, compiled=True)
+    arguments = solver.arguments
+    unwanted = {
+        "keep": "keep" in arguments.keywords,
+        arguments.sink: arguments.sink != "memory",
+        "EnsembleDistributed": arguments.distributed,
+    }
+    for name in filter(unwanted.get, unwanted):
+        raise BridgeTypeError(f"value_and_grad does not take {name}.")
+    with progress.watched():
+        study = solver.study(call.prob, call.saveat, call.seed, partial(_fingerprint, loss))
+        plan, ensemble = study.plan, not arguments.alone
+        _check_differentiable(plan)
+        members, _, inputs = study.pack(range(study.source.count))
+        batch = inputs[:]
+        _check_rows(plan, members, batch)
+        job = _Job(loss, study, mode, arguments.keywords.get("engine"))
+        values, found = job.run(batch, study.batch_size)
     success = found.codes <= ReturnCode.Terminated
     if (blank := np.flatnonzero(success & np.isnan(values))).size:
         warn(
@@ -75,7 +118,8 @@ def differentiate(
     values[~success] = found.u0[~success] = found.p[~success] = np.nan
     found.p[:, job.frozen()] = np.nan
     if ensemble:
-        Tally.of(found.codes, range(len(batch))).warn_of_failures()
+        study.tally.add(Tally.of(found.codes, range(len(batch))))
+        study.warn(job.loss.p if job.loss else ())
     elif not success[0]:
         code = ReturnCode(found.codes[0])
         warn(f"The solve or its derivatives failed with {code} ({code.remedy}).")
@@ -91,16 +135,34 @@ def differentiate(
     )
 
 
-def _check_taken(ensemble: EnsembleProblem | None, where: Any, given: Mapping[str, Any]) -> None:
-    unwanted = [name for name in NOT_TAKEN if name in given]
-    if ensemble:
-        unwanted += [name for name in ("output_func", "reduction") if getattr(ensemble, name)]
-        unwanted += ["EnsembleDistributed"] * isinstance(where, EnsembleDistributed)
-    for name in unwanted:
-        raise BridgeTypeError(f"value_and_grad does not take {name}.")
-    for name in () if ensemble else [*given.keys() & checks.ENSEMBLE_KEYWORDS, where]:
-        if name:
-            raise BridgeTypeError(f"{name} is for an EnsembleProblem.")
+def _fingerprint(loss: LossFunction, plan: Plan) -> Hashable:
+    """Of the loss as things now stand, which prob_func must not change."""
+    base, request = plan.base, plan.request
+    with suppress(BridgeError):  # It may be defined only near a solution.
+        rows = np.ones((request.saves(plan.batch(members_of(base, ())).grid), request.width))
+        sample = rows[0] if request.options.saving.steady else rows
+        return Loss(loss, plan.layout, base.parameters, sample, base.p).roots[0]
+    return None
+
+
+def _check_rows(plan: Plan, members: Members, batch: Batch) -> None:
+    """The loss sees no times, so each row must be where its author expects it."""
+    if members.variants:
+        refuse("the lists in p differ in length between trajectories")
+    if np.isnan(batch.grid[:, -1:]).any():
+        refuse("the trajectories save different numbers of times, and one loss must fit them all")
+    if not isinstance(plan.saveat, np.ndarray):
+        return
+    places = times.reached(plan.saveat[None], times.Span(members.tspan, plan.request.dtype))[1]
+    if isinstance(places, slice):
+        return
+    if (np.diff(places) < 0).any():
+        raise BridgeValueError(
+            "saveat must be in the order in which its times are reached, since the rows of u in "
+            f"the loss are; got {describe(plan.saveat.tolist())}. Sort it, and the data with it."
+        )
+    if not is_shared(places):
+        refuse("the trajectories span different times of saveat, and one loss must fit them all")
 
 
 def _check_differentiable(plan: Plan) -> None:
@@ -111,13 +173,13 @@ def _check_differentiable(plan: Plan) -> None:
         refuse("an SDEProblem cannot be differentiated")
     if saving.ragged:
         refuse("save_everystep and save_positions save at times that the solver picks. Give saveat")
-    if getattr(plan.saveat, "function", None):
+    if callable(plan.saveat):
         refuse("saveat is a function of p. Give it a list of times")
     if not (saving.grid or saving.start or saving.end):
         refuse("nothing is saved")
 
 
-def _structured(structure: Structure, rows: Array) -> Any:
+def _structured(structure: Structure, rows: Array) -> Structured:
     if rows.ndim > 1 and structure.flat and getattr(structure.root, "cls", None) in (list, tuple):
         return rows  # a row per trajectory, as the ensemble's own p has
     # Not `unflatten`, which would turn a whole number back into an integer or a bool.
@@ -126,14 +188,15 @@ def _structured(structure: Structure, rows: Array) -> Any:
 
 class _Job:
     def __init__(
-        self, loss: Callable[..., Any], plan: Plan, mode: str | None, count: int, engine: Any
+        self, loss: LossFunction, study: Study, mode: Mode | None, engine: str | None
     ) -> None:
+        plan, count = study.plan, study.source.count
         self.function, self.plan, self.count, self.engine = loss, plan, count, engine
         self.request = request = plan.request
         self.loss: Loss | None = None
         self.fixed = dict(request.model.frozen)
-        self.presets = self._preset_times()
-        self.parameters = parameters_read(request, self.presets)
+        self.presets = self._preset_times(study.equations.untraced_effects)
+        self.parameters = parameters_read(request.model, self.presets.values())
         self.free, self.steady = mode is None, request.options.saving.steady
         many = request.model.states + len(self.parameters) > MOST_INPUTS_FORWARD
         self.mode = mode or ("reverse" if self.steady or many else "forward")
@@ -149,11 +212,11 @@ class _Job:
             else steady.choose(request, count, self.engine)
         )
 
-    def _preset_times(self) -> dict[int, Node]:
+    def _preset_times(self, silent: Collection[int]) -> dict[int, Node]:
         found = {}
-        for number, times in self.plan.stops.items():
-            if number != NO_EVENT and times.function and number not in self.plan.silent:
-                traced = trace(times.function, inputs_of(self.plan.base)[1:2], times.name)
+        for number, given in self.plan.stops.items():
+            if number != NO_EVENT and callable(given) and number not in silent:
+                traced = trace(given, inputs_of(self.plan.base)[1:2], "PresetTimeCallback's tstops")
                 self.fixed.update(traced.frozen)
                 if traced.nodes:
                     found[number] = nodes.pack(traced.nodes)
@@ -186,19 +249,16 @@ class _Job:
     def run(self, batch: Batch, size: int | None) -> tuple[Array, Pulled]:
         model, dtype, count = self.request.model, self.request.dtype, len(batch)
         copies = self.forward.width + 4 if self.mode == "forward" else 4
-        reals = (self.plan.saved_times(batch) + 2) * model.states * copies + 3 * model.parameters
+        reals = (self.request.saves(batch.grid) + 2) * model.states * copies + 3 * model.parameters
         reals += 4 * model.states**2 * self.steady
         size = size or max(1, CHUNK_BYTES // (reals * 8))
         values, whole = np.empty(count, dtype), _blank(count, batch)
-        modes = {
-            "forward": self._forward,
-            "reverse": self._steady if self.steady else self._reverse,
-        }
-        for start in range(0, count, size):
-            part = slice(start, start + size)
-            with np.errstate(all="ignore"):
-                values[part], found = modes[self.mode](batch[part])
-            whole.put(part, found)
+        backwards = self._steady if self.steady else self._reverse
+        work = self._forward if self.mode == "forward" else backwards
+        with np.errstate(all="ignore"):
+            for which, (own, found) in chunks(count, size, lambda x: partial(work, batch[x])):
+                values[which] = own
+                whole.put(which, found)
         return values, whole
 
     def _weigh(self, rows: Array, batch: Batch, codes: Array) -> tuple[Array, Array, Array]:
@@ -227,7 +287,7 @@ class _Job:
         return whole
 
     def _solved(self, batch: Batch) -> Result:
-        result = Result.empty(self.request, len(batch), self.plan.saved_times(batch))
+        result = Result.empty(self.request, len(batch), self.request.saves(batch.grid))
         self.runner.run(batch, result, 0)
         return result
 
@@ -238,7 +298,7 @@ class _Job:
             weighed.extend(self._weigh(rows, batch, codes))
             return weighed[1]
 
-        found = self.forward.pull(batch, self.plan.saved_times(batch), weigh)
+        found = self.forward.pull(batch, weigh)
         found.p[:] += weighed[2]
         return weighed[0], found
 
@@ -250,10 +310,10 @@ class _Job:
         may_switch = self.free and request.algorithm is None and request.options.adaptive
         if may_switch:
             request = reverse.limited(request, 100 * int(result.counts[:, ACCEPTED].max()) + 1000)
-        times = batch.grid if saving.grid else batch.tspan[:, 1 - saving.start : 1 + saving.end]
+        saved = saving.times(batch.tspan, batch.grid)
         target = self.reverse.target(request, self.count)
         weights, steps = self._whole_rows(weights), result.counts[:, ACCEPTED]
-        found = self.reverse.bound(request, target, batch, times, weights, steps)()
+        found = self.reverse.bound(request, target, batch, saved, weights, steps)()
         found.p[:] += direct
         again = np.flatnonzero(result.success & (found.codes != ReturnCode.Success))
         found.codes[~result.success] = codes[~result.success]

@@ -85,6 +85,10 @@ class Model:
             frozen={**self.frozen, **frozen},
         )
 
+    def holds_for(self, p: NDArray[Any]) -> bool:
+        """Whether a row of p has the frozen values."""
+        return all(p[slot] == value for slot, value in self.frozen.items())
+
     @cached_property
     def key(self) -> str:
         """Equal for models that compile to the same code, in any process."""

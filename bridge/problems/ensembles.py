@@ -9,6 +9,7 @@ from typing import Any
 from bridge import checks
 from bridge.errors import BridgeTypeError, describe, suggest
 from bridge.problems.grids import Grid
+from bridge.problems.keywords import KEYWORDS
 from bridge.problems.problems import Problem
 from bridge.structure import tables
 
@@ -73,7 +74,7 @@ class EnsembleProblem:
     ) -> None:
         for name in unknown:
             hint = suggest(name, inspect.signature(EnsembleProblem).parameters)
-            where = " It belongs in de.solve." if name in checks.SOLVE_KEYWORDS else hint
+            where = " It belongs in de.solve." if name in KEYWORDS else hint
             raise BridgeTypeError(f"EnsembleProblem does not take the keyword {name!r}.{where}")
         if not isinstance(prob, Problem):
             raise BridgeTypeError(f"prob must be a problem, like ODEProblem; got {describe(prob)}.")

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 from bridge import checks
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.julia_values import is_julia, through_julia
+from bridge.problems.keywords import check_names
 from bridge.structure import Structure, state_structure
 from bridge.structure.discover import PLAIN, conformed
 
@@ -43,7 +44,7 @@ class Definition:
         own = {f.name for f in fields(self)} - _BOOKKEEPING
         parts = {name: value for name, value in changes.items() if name in own}
         keywords = {name: value for name, value in changes.items() if name not in own}
-        checks.known_keywords("remake", keywords, {"u0", "p", "tspan", *own})
+        check_names("remake", keywords, {"u0", "p", "tspan", *own})
         new = replace(self, **parts, keywords={**self.keywords, **keywords})
         return replace(new, traced=None) if new.difference(self) in own else new
 
@@ -70,7 +71,7 @@ class Problem:
     def __init__(self, definition: Definition, u0: Any, tspan: Any, p: Any) -> None:
         if not callable(definition.f):
             raise BridgeTypeError(f"f must be a function; got {describe(definition.f)}.")
-        checks.known_keywords(type(self).__name__, definition.keywords)
+        check_names(type(self).__name__, definition.keywords)
         self.definition, self._p, self.tspan = definition, p, time_span(tspan)
         structure = state_structure(u0)
         self._u0 = structure.copy(u0) if isinstance(u0, list | tuple) else u0
@@ -238,6 +239,10 @@ def remake(prob: P, *, u0: Any = SAME, p: Any = SAME, tspan: Any = SAME, **chang
 
 def time_span(tspan: Any) -> tuple[float, float]:
     """A number alone is the end of a span that starts at 0."""
+    if type(tspan) is tuple and len(tspan) == 2:  # The usual form, in a tenth of the time.
+        start, end = tspan
+        if type(start) in (float, int) and type(end) in (float, int) and math.isfinite(end - start):
+            return float(start), float(end)
     expected = "tspan must be two numbers, (start, end)"
     try:
         ends = tuple(tspan) if not isinstance(tspan, str) else (tspan,)

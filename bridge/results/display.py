@@ -6,13 +6,12 @@ from collections.abc import Mapping
 from html import escape
 
 from bridge.codes import ReturnCode
-from bridge.progress import Progress
 
 
 class Summarised:
     engine: str
     device: str
-    timing: Progress | None = None
+    timing: tuple[float, float] | None = None  # seconds of compiling, and of running
 
     def _facts(self) -> dict[str, str]:
         raise NotImplementedError
@@ -20,9 +19,7 @@ class Summarised:
     def _all_facts(self) -> dict[str, str]:
         facts = {**self._facts(), "engine": f"{self.engine} on {self.device}"}
         if self.timing:
-            facts["time"] = (
-                f"{self.timing.compiling:.3g} s compiling, {self.timing.running:.3g} s running"
-            )
+            facts["time"] = "{:.3g} s compiling, {:.3g} s running".format(*self.timing)
         return facts
 
     def __repr__(self) -> str:

@@ -17,8 +17,8 @@ from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.problems import Problem
 from bridge.results.solutions import Solution, stack
 from bridge.solving import tolerances
-from bridge.solving.typed import typed, untraced
-from bridge.solving.whole import call_back_instead
+from bridge.solving.equations import call_back_instead
+from bridge.solving.model import jitted_or_traced, untraced
 from bridge.structure import ArrayPartition, to_numpy
 from bridge.structure.arrays import is_foreign
 
@@ -86,7 +86,7 @@ class Converter:
 
     def problem(self, prob: Problem) -> Any:
         try:
-            base = typed(prob)
+            base = jitted_or_traced(prob)
         except TraceError as error:
             call_back_instead(error)
             base = untraced(prob)

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
-from bridge.graph import nodes
+from bridge.graph import jumps, nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.problems.callbacks import (
@@ -21,7 +21,7 @@ from bridge.problems.callbacks import (
     PresetTimeCallback,
     no_effect,
 )
-from bridge.solving.typed import inputs_of
+from bridge.solving.model import inputs_of
 from bridge.structure import parameter_structure
 from bridge.tracing import Input, Traced, trace
 
@@ -101,6 +101,13 @@ class _Tracer:
             raise BridgeTypeError(
                 "A ContinuousCallback's condition must return a number that crosses zero, like "
                 "u[0] - 1; got True or False. For that, use a DiscreteCallback."
+            )
+        moving = [*nodes.variables("u", self.base.state.size), nodes.variable("t")]
+        if not continuous and node in jumps.sloped(nodes.ordered([node]), moving):
+            raise BridgeTypeError(
+                "A DiscreteCallback's condition must return True or False, like u[0] < 1; got a "
+                "number that moves with u or t. For one that crosses zero, use a "
+                "ContinuousCallback, and for a flag, compare it: u[2] != 0."
             )
         return traced.nodes
 

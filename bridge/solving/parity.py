@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from bridge import checks
 from bridge.engines.interface import PLAIN_ABSTOL, Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems import foreign
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleGPUKernel
 from bridge.problems.ensembles import EnsembleProblem, takes_context
+from bridge.problems.keywords import check_names
 from bridge.problems.problems import Problem, SDEProblem
 from bridge.solving import tolerances
+from bridge.solving.model import untraced
 from bridge.solving.solve import solve
-from bridge.solving.typed import untraced
 
 # A tolerance bounds the error of one step, and a solve has many.
 MOST_TOLERANCES = 100
@@ -72,7 +72,7 @@ class Parity:
 def compare(problem: Any, alg: Any, keywords: Mapping[str, Any]) -> Parity:
     if not isinstance(problem, Problem | EnsembleProblem):
         raise BridgeTypeError(f"parity takes an ensemble or a problem; got {describe(problem)}.")
-    checks.known_keywords("parity", keywords)
+    check_names("parity", keywords)
     for name in keywords.keys() & set(CHOSEN_HERE):
         raise BridgeTypeError(
             f"parity chooses where to run and what to keep, so it takes no {name}."

@@ -1,16 +1,17 @@
-"""solve's keywords, checked once and turned into what engines take."""
+"""A solve as engines take it: the Request, and the packing of its members into a Batch."""
 
 from __future__ import annotations
 
 import math
+import os
 import sys
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import numpy as np
 
-from bridge import checks, memory
+from bridge import memory
 from bridge.engines.interface import (
     NO_EVENT,
     Array,
@@ -22,25 +23,21 @@ from bridge.engines.interface import (
     spread,
 )
 from bridge.ensemble.members import Members, is_shared
-from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
-from bridge.graph.model import Model
-from bridge.problems.algorithms import (
-    EM,
-    Algorithm,
-    EnsembleAlgorithm,
-    StiffAlgorithm,
-    StochasticAlgorithm,
-)
-from bridge.problems.callbacks import Callback, PresetTimeCallback, flattened
-from bridge.problems.keep import AtEvents, Keep
+from bridge.errors import BridgeTypeError, BridgeValueError
+from bridge.graph.nodes import ZERO
+from bridge.julia_values import is_julia
+from bridge.problems.algorithms import EM, Algorithm, StiffAlgorithm, StochasticAlgorithm
+from bridge.problems.keep import AtEvents
+from bridge.problems.keywords import MOST_STEPS, Keywords, Times
 from bridge.problems.layout import Layout
-from bridge.solving import times, tolerances
-from bridge.solving.events import event_of, with_callbacks
-from bridge.solving.keeping import checked_keep, kept_of, with_kept
-from bridge.structure import Structure
+from bridge.solving import steady, times, tolerances
+from bridge.solving.arguments import RECTANGULAR, Arguments
+from bridge.solving.equations import Equations
+from bridge.solving.events import event_of
+from bridge.solving.summaries import kept_of
+from bridge.solving.times import Span, Timetable
 
-ADAPTIVE_MAXITERS = 1_000_000
-FIXED_MAXITERS = 2**31 - 1
+ADAPTIVE_MAXITERS = 1_000_000  # SciML's default
 SAVE_LESS = (
     "Save less (a coarser saveat, save_everystep=False, save_idxs), or solve fewer at a time."
 )
@@ -48,97 +45,108 @@ SAVE_LESS = (
 
 @dataclass(frozen=True)
 class Plan:
+    """It holds no function of the user's but those that give times, so workers can be sent it."""
+
     base: TracedProblem
     request: Request
     layout: Layout
     abstol: Array | None
-    saveat: times.Spaced | times.Times | None
-    edges: tuple[bool | None, bool | None]  # save_start and save_end, if they were given
-    stops: Mapping[int, times.Times]  # by preset callback, or NO_EVENT
-    callbacks: Sequence[Callback] = ()
-    keep: Keep | None = None
-    kept: Structure | None = None  # of what OverTime's g gives
-    silent: Mapping[int, BridgeError] = field(default_factory=dict)  # see `with_callbacks`
+    saveat: float | Times | None
+    ends: tuple[bool | None, bool | None]  # save_start and save_end, if they were given
+    stops: Mapping[int, Times]  # by preset callback, or NO_EVENT
 
-    @property
+    @cached_property
     def times_vary(self) -> bool:
-        return any(getattr(x, "function", None) for x in (self.saveat, *self.stops.values()))
-
-    def complete(self, other: TracedProblem) -> tuple[Model, Mapping[int, BridgeError]]:
-        """The Model of a problem like the base problem, with the same callbacks and summary."""
-        model, silent = with_callbacks(other, self.callbacks)
-        return with_kept(other, model, self.keep)[0], silent
+        return any(map(callable, (self.saveat, *self.stops.values())))
 
     def batch(self, members: Members, repeat: int = 1) -> Batch:
         request, count = self.request, len(members)
-        tspan = members.tspan[:1] if is_shared(members.tspan) else members.tspan
-        steady = request.options.saving.steady
-        callbacks = request.events or (request.whole and request.whole.callbacks)
-        if not (callbacks or steady) or request.noise:
-            for row in np.flatnonzero(np.isinf(tspan[:, 1]))[:1]:
-                raise BridgeValueError(
-                    f"{members.label(row)}tspan must end, unless a callback terminates an ODE; "
-                    f"got {tspan[row, 1]}."
-                )
-        if request.keep and request.keep.kind == "over time":
-            (opens, closes), ends = (
-                request.keep.window,
-                [*self.base.tspan, tspan.min(), tspan.max()],
-            )
-            if opens >= max(ends) or closes <= min(ends):
-                raise BridgeValueError(
-                    f"window must overlap tspan, {self.base.tspan}; got {(opens, closes)}."
-                )
-        grid = self._grid(members, tspan)
-        lists = [(event, given.rows(members)) for event, given in self.stops.items()]
-        if request.noise:
-            # An interpolant would smooth the noise away, so an SDE steps onto what it saves.
-            lists.insert(0, (NO_EVENT, grid))
-        stops, labels = tspan[:1, :0], np.empty((1, 0, 2), np.int32)
-        if lists:
-            stops, labels = times.schedule(lists, tspan, request.dtype)
-        tspan, grid, stops = (spread(x.astype(request.dtype), count) for x in (tspan, grid, stops))
-        abstol = tolerances.absolute(self.abstol, members.u0, steady)
+        table = self.timetable(members, Span(members.tspan, request.dtype), self.saveat)
+        abstol = tolerances.absolute(self.abstol, members.u0, request.options.saving.steady)
         numbers = members.numbers if request.noise and len(members.numbers) else [0]
         first = np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
+        # A rerun draws new noise. No ensemble has 2**48 members.
         drawn = spread(np.asarray(first, np.int64) + ((repeat - 1) << 48), count)
-        return Batch(
-            members.u0,
-            members.p,
-            tspan,
-            abstol,
-            grid,
-            stops,
-            spread(labels, count),
-            drawn,
-            spread(np.zeros(1, np.int32), count),
+        return packed(members.u0, members.p, abstol, table, drawn)
+
+    def timetable(
+        self,
+        members: Members,
+        span: Span,
+        saveat: float | Times | None,
+        base: tuple[float, float] | None = None,
+    ) -> Timetable:
+        """Every check of times is made here. `base` stands in for the base problem's span."""
+        base = base or self.base.tspan
+        self._check_span(members, span, base)
+        grid = times.NO_TIMES
+        if isinstance(saveat, float):
+            self.check_room(len(members), span.maths.max(span.length) / saveat + 1, span.shared)
+            grid = times.spaced(saveat, span, self.ends[0] is not False, self.ends[1] is not False)
+        elif saveat is not None:
+            listed = times.rows_of("saveat", saveat, members)
+            self.check_room(len(members), listed.shape[1], span.shared)
+            grid = times.reached(listed, span)[0]
+            if grid is not listed:
+                times.check_saveat(listed, span, base, members)
+            grid = times.with_ends(grid, span, *self.ends)
+        grid = grid[:1] if len(grid) > 1 and is_shared(grid) else grid
+        # An interpolant would smooth the noise away, so an SDE steps onto what it saves.
+        lists = [(NO_EVENT, grid)] if self.request.noise else []
+        for event, given in self.stops.items():
+            name = "tstops" if event == NO_EVENT else "PresetTimeCallback's tstops"
+            lists.append((event, times.rows_of(name, given, members)))
+        return Timetable(np.array(span.ends, ndmin=2), grid, *times.schedule(lists, span))
+
+    def _check_span(self, members: Members, span: Span, base: tuple[float, float]) -> None:
+        request = self.request
+        if request.dtype.itemsize == 4:
+            # Rounding the ends must leave the length of the span nearly as it was.
+            with np.errstate(over="ignore", invalid="ignore"):
+                length = abs(np.float64(np.float32(span.end)) - np.float32(span.start))
+                kept = abs(length - span.length) <= 1e-3 * span.length
+            for row, ends in span.where(~kept & (span.length < math.inf)):
+                raise BridgeValueError(
+                    f"{members.label(row)}Float32 cannot resolve tspan {ends}. "
+                    "Count time from the start of the span, or solve in Float64."
+                )
+        if span.maths.max(span.length) > self._longest_span:
+            for row, ends in span.where(span.length > self._longest_span):
+                raise BridgeValueError(members.label(row) + self._too_long(*ends))
+        if request.keep and request.keep.kind == "over time":
+            (opens, closes), (low, high) = request.keep.window, span.hull(base).bounds()
+            if opens >= high or closes <= low:
+                raise BridgeValueError(f"window must overlap tspan, {base}; got {(opens, closes)}.")
+
+    @cached_property
+    def _longest_span(self) -> float:
+        """That a trajectory can be given. Beyond it, the steps would run out after minutes."""
+        request, options, model = self.request, self.request.options, self.request.model
+        foreign = options.saving.steady or (request.whole and request.whole.callbacks)
+        effects = [roots for name, roots in model.outputs.items() if name.startswith("effect")]
+        endless = (
+            math.inf if (foreign or request.events) and not request.noise else sys.float_info.max
+        )
+        # A maxiters of the user's own asks for the code MaxIters.
+        if foreign or any(x[-1] is not ZERO for x in effects) or options.maxiters < MOST_STEPS:
+            return endless
+        return min(endless, MOST_STEPS * (options.dtmax if options.adaptive else options.dt))
+
+    def _too_long(self, start: float, end: float) -> str:
+        if math.isinf(end):
+            return f"tspan must end, unless a callback terminates an ODE; got {end}."
+        options = self.request.options
+        name, step = ("dtmax", options.dtmax) if options.adaptive else ("dt", options.dt)
+        return (
+            f"{name}={step:g} needs {abs(end - start) / step:.3g} steps for tspan {(start, end)}, "
+            f"and a trajectory can take {MOST_STEPS:,}. Take longer steps, or solve in parts."
         )
 
-    def _grid(self, members: Members, tspan: Array) -> Array:
-        dtype = self.request.dtype
-        if self.saveat is None:
-            return tspan[:1, :0]
-        if isinstance(self.saveat, times.Spaced):
-            self.check_room(len(members), self.saveat.most(tspan), own_times=len(tspan) > 1)
-            grid = self.saveat.rows(tspan, dtype)
-        else:
-            given = self.saveat.rows(members)
-            self.check_room(len(members), given.shape[1], own_times=len(tspan) > 1)
-            times.check_grid(given, tspan, dtype, members, self.base.tspan)
-            grid = times.given_grid(given, tspan, dtype, *self.edges)
-        return grid[:1] if is_shared(grid) else grid
-
-    def saved_times(self, batch: Any) -> int:
-        saving, keep = self.request.options.saving, self.request.keep
-        if keep and keep.kind == "events":
-            return keep.size
-        return 0 if saving.ragged else batch.grid.shape[1] + saving.start + saving.end
-
-    def check_room(self, count: int, saves: float, *, own_times: bool = False) -> None:
+    def check_room(self, count: int, saves: float, shared: bool = True) -> None:
         """Refuse a result that cannot fit, before any of it is allocated."""
         request = self.request
         each = (saves * request.width + request.model.states + 1) * request.dtype.itemsize + 20
-        needed = count * each + saves * 32 * (count if own_times else 1)  # the grid, as it is made
+        needed = count * each + saves * 32 * (1 if shared else count)  # the grid, as it is made
         if not memory.fits(needed):
             raise BridgeValueError(
                 f"The result would take {memory.size(needed)} ({count:,} trajectories, "
@@ -147,68 +155,78 @@ class Plan:
             )
 
 
-def make_plan(
-    base: TracedProblem,
-    algorithm: Algorithm | None,
-    ensemble: EnsembleAlgorithm | None,
-    keywords: Mapping[str, Any],
-    *,
-    ends_only: bool,
-    same_times: bool = False,
-) -> Plan:
-    """`keywords` has no None among its values. `ends_only` is what to save when it says nothing.
+def packed(u0: Array, p: Array, abstol: Array, table: Timetable, numbers: Array) -> Batch:
+    """For as many trajectories as `numbers`. The others have that many rows, or one."""
+    tspan, grid, stops = (x.astype(u0.dtype, copy=False) for x in table[:3])
+    parts = u0, p, tspan, abstol, grid, stops, table.labels, numbers, np.zeros(1, np.int32)
+    return Batch(*(spread(part, len(numbers)) for part in parts))
 
-    With `same_times`, the end that is saved is that of the span, even if a callback terminates.
-    """
+
+def make_plan(equations: Equations, arguments: Arguments) -> Plan:
+    base, keywords, callbacks = equations.base, arguments.keywords, equations.callbacks
     layout = Layout(base.state).chosen("save_idxs", keywords.get("save_idxs"))
-    callbacks = list(flattened(keywords.get("callback")))
-    keep = checked_keep(keywords, base)
-    if isinstance(keep, AtEvents) and keep.callback not in callbacks:
-        callbacks.append(keep.callback)
-    saveat, edges, saving = _saving(keywords, layout, ends_only or bool(keep))
-    if isinstance(keep, AtEvents):
-        saving = Saving(columns=layout.columns)
-    elif same_times and callbacks and not (saveat or saving.steps):
-        saveat = times.Spaced(sys.float_info.max, saving.start, saving.end)
-        saving = Saving(grid=True, columns=layout.columns)
+    saveat, saving = _saving(arguments, bool(callbacks))
     events = tuple(event_of(callback, saving.steps) for callback in callbacks)
-    if isinstance(keep, AtEvents):
-        events = tuple(replace(event, save_before=False, save_after=False) for event in events)
-    if any(event.save_before or event.save_after for event in events):
-        saving = replace(saving, effects=True)
-    default = tolerances.STEADY_RELTOL[base.dtype.name] if saving.steady else tolerances.RELTOL
-    reltol = tolerances.per_slot("reltol", keywords.get("reltol", default), base.state)
-    abstol = keywords.get("abstol")
-    if abstol is not None:
-        abstol = tolerances.per_slot("abstol", abstol, base.state)
+    if isinstance(keywords.get("keep"), AtEvents):
+        saving, events = Saving(), tuple(event.unsaved() for event in events)
+    # Julia's callbacks decide for themselves whether they add rows.
+    foreign = equations.whole.callbacks if equations.whole else ()
+    effects = any(is_julia(x) or any(x.save_positions or ()) for x in foreign)
+    effects |= any(event.save_before or event.save_after for event in events)
+    saving = replace(saving, effects=effects, columns=layout.columns)
+    if saving.ragged and arguments.sink in RECTANGULAR:
+        raise BridgeValueError(
+            f"{arguments.sink} needs as many rows for each trajectory: use saveat, and not "
+            "save_everystep or save_positions."
+        )
+    given = keywords.get("reltol", steady.RELTOL[base.dtype.char])
+    reltol, abstol = tolerances.per_slot("reltol", given, base.state), None
+    if "abstol" in keywords:
+        abstol = tolerances.per_slot("abstol", keywords["abstol"], base.state)
         if not (abstol + reltol).all():
             raise BridgeValueError("abstol and reltol cannot both be 0: no step could meet them.")
-    algorithm = _suited(algorithm, base, keywords)
+    algorithm = _suited(arguments.algorithm, base, keywords)
     options = _stepping(keywords, algorithm, base, reltol.astype(base.dtype), saving)
     watching = any(event.kind != "preset" for event in events)
-    if base.noise and options.adaptive and watching and "dtmax" not in keywords:
+    if base.noise and options.adaptive and watching and options.dtmax == math.inf:
         raise BridgeTypeError(
             "A condition sees an SDE's path only at the steps, and adaptive steps can be long. "
             "Say how closely to watch, with dtmax=."
         )
-    threads = checks.whole("threads", keywords["threads"]) if "threads" in keywords else None
-    stops = {NO_EVENT: times.Times("tstops", keywords.get("tstops", ()))}
-    for k, callback in enumerate(callbacks):
-        if isinstance(callback, PresetTimeCallback):
-            stops[k] = times.Times("PresetTimeCallback's tstops", callback.tstops)
-    model, silent = with_callbacks(base, callbacks)
-    model, kept = with_kept(base, model, keep)
-    summary = kept_of(keep, callbacks, model)
     request = Request(
-        model, base.dtype, algorithm, ensemble, options, threads, events, base.noise, summary
+        base.model,
+        base.dtype,
+        algorithm,
+        arguments.where,
+        options,
+        keywords.get("threads"),
+        events,
+        base.noise,
+        kept_of(keywords.get("keep"), callbacks, base.model),
+        arguments.alone,
+        equations.whole,
     )
-    stops = {k: given for k, given in stops.items() if given}
-    base = replace(base, model=model)
-    return Plan(base, request, layout, abstol, saveat, edges, stops, callbacks, keep, kept, silent)
+    ends = keywords.get("save_start"), keywords.get("save_end")
+    return Plan(base, request, layout, abstol, saveat, ends, equations.stops)
+
+
+def _saving(arguments: Arguments, has_callbacks: bool) -> tuple[float | Times | None, Saving]:
+    if arguments.steady:
+        return None, Saving(end=True, steady=True)
+    keywords, saveat = arguments.keywords, arguments.keywords.get("saveat")
+    if isinstance(saveat, np.ndarray) and not saveat.size:
+        saveat = None
+    steps = keywords.get("save_everystep", saveat is None)
+    if saveat is None and has_callbacks and not steps and arguments.sink in RECTANGULAR[1:]:
+        # All must save at the same times, so at the span's end and not where one terminates.
+        saveat = sys.float_info.max
+    ends = steps or saveat is None
+    start, end = keywords.get("save_start", True), keywords.get("save_end", True)
+    return saveat, Saving(ends and start, ends and end, saveat is not None, steps)
 
 
 def _suited(
-    algorithm: Algorithm | None, base: TracedProblem, keywords: Mapping[str, Any]
+    algorithm: Algorithm | None, base: TracedProblem, keywords: Keywords
 ) -> Algorithm | None:
     """The method, if it fits the problem."""
     if algorithm is None:
@@ -227,62 +245,38 @@ def _suited(
 
 
 def _stepping(
-    keywords: Mapping[str, Any],
+    keywords: Keywords,
     algorithm: Algorithm | None,
     base: TracedProblem,
     reltol: Array,
     saving: Saving,
 ) -> Options:
     able = algorithm is None or algorithm.adaptive
-    adaptive = checks.flag("adaptive", keywords.get("adaptive", able))
+    adaptive, dt = keywords.get("adaptive", able), keywords.get("dt", 0.0)
+    dtmin, dtmax = keywords["dtmin"], keywords["dtmax"]
     if adaptive and not able:
         raise BridgeValueError(f"{algorithm} takes fixed steps only; got adaptive=True.")
-    dt = 0.0
-    if "dt" in keywords:
-        # Its sign says nothing that tspan does not.
-        dt = checks.positive(
-            "dt", abs(checks.as_float(keywords["dt"], "dt must be a number", keywords["dt"]))
-        )
-    elif not adaptive:
+    if not (adaptive or dt):
         raise BridgeTypeError(
             f"Fixed steps ({'adaptive=False' if able else algorithm}) need their size, dt=."
         )
-    dtmin = checks.positive("dtmin", keywords.get("dtmin", 0), zero=True)
-    dtmax = checks.positive("dtmax", keywords.get("dtmax", math.inf), infinite=True)
     if dtmin > dtmax:
         raise BridgeValueError(f"dtmin must not exceed dtmax; got {dtmin:g} and {dtmax:g}.")
     if not adaptive and not dtmin <= dt <= dtmax:
         raise BridgeValueError(
             f"A fixed dt must lie between dtmin and dtmax, {dtmin:g} and {dtmax:g}; got {dt:g}."
         )
-    maxiters = keywords.get("maxiters", ADAPTIVE_MAXITERS if adaptive else FIXED_MAXITERS)
-    maxiters = (
-        FIXED_MAXITERS if checks.same(maxiters, math.inf) else checks.whole("maxiters", maxiters)
-    )
-    seed = checks.whole("seed", keywords["seed"], least=0) if "seed" in keywords else None
-    key = np.random.SeedSequence(seed).generate_state(1, np.uint64).item() >> 1 if base.noise else 0
+    maxiters = keywords.get("maxiters", ADAPTIVE_MAXITERS if adaptive else MOST_STEPS)
+    seed = noise_key(keywords.get("seed")) if base.noise else 0
     span = abs(base.tspan[1] - base.tspan[0])
-    return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving, key, span)
+    return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving, seed, span)
 
 
-def _saving(
-    keywords: Mapping[str, Any], layout: Layout, ends_only: bool
-) -> tuple[times.Spaced | times.Times | None, tuple[bool | None, bool | None], Saving]:
-    if keywords.get("steady"):  # set by `steady.settings`
-        return None, (None, None), Saving(end=True, steady=True, columns=layout.columns)
-    start, end, steps, _ = (
-        checks.flag(name, keywords[name]) if name in keywords else None
-        for name in ("save_start", "save_end", "save_everystep", "dense")
-    )
-    given = keywords.get("saveat", ())
-    saveat: times.Spaced | times.Times | None
-    if callable(given) or getattr(given, "ndim", hasattr(given, "__len__")):
-        saveat = times.Times("saveat", given) or None
-    else:
-        saveat = times.Spaced(
-            checks.positive("saveat", given), start is not False, end is not False
-        )
-    if steps is None:
-        steps = not (saveat or ends_only)
-    first, last = ((steps or not saveat) and wanted is not False for wanted in (start, end))
-    return saveat, (start, end), Saving(first, last, bool(saveat), steps, columns=layout.columns)
+def noise_key(seed: int | None) -> int:
+    """`Options.seed`: 63 bits that are fresh, or that follow from the user's seed."""
+    return (int.from_bytes(os.urandom(8)) if seed is None else _scrambled(seed)) >> 1
+
+
+@lru_cache(maxsize=16)  # it takes as long as a small solve
+def _scrambled(seed: int) -> int:
+    return int(np.random.SeedSequence(seed).generate_state(1, np.uint64).item())

@@ -7,10 +7,9 @@ a Newton step towards f = 0 is within the tolerances, which no change of units a
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
-from typing import Any
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -32,22 +31,23 @@ from bridge.graph import derivatives, nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.switches import DIRECTION, HOLD, T
+from bridge.problems import keywords
 from bridge.problems.algorithms import Algorithm, DynamicSS
 from bridge.problems.problems import Problem, SteadyStateProblem
 from bridge.solving import dispatch
 
-MAXITERS = 100_000
+# The default reltol depends on the precision, and is of the distance to the steady state.
+DEFAULTS = keywords.DEFAULTS | {"maxiters": 100_000}
+del DEFAULTS["reltol"]
+RELTOL = {"d": 1e-6, "f": 1e-4}
 LONGEST = 1e30  # a time that Float32 still holds
 # Looser steps than this would damp an oscillation into a false steady state.
 LOOSEST_STEPS = 1e-6
 MOST_STATES = 2000  # the Jacobian is stored whole
-NOT_FOR_STEADY = ("saveat", "save_everystep", "save_start", "save_end", "callback", "keep", "dense")
 
 
-def settings(
-    prob: Problem, alg: Any, given: Mapping[str, Any]
-) -> tuple[Algorithm | None, dict[str, Any]]:
-    """The method and the keywords of the solve that finds the steady state."""
+def method_of(prob: Problem, alg: Algorithm | DynamicSS | None) -> Algorithm | None:
+    """Of the solve that finds the steady state."""
     if not isinstance(prob, SteadyStateProblem):
         raise BridgeTypeError(
             f"DynamicSS solves a SteadyStateProblem; got {type(prob).__name__}. "
@@ -55,41 +55,53 @@ def settings(
         )
     if not isinstance(alg, DynamicSS | None):
         raise BridgeTypeError(f"A SteadyStateProblem takes de.DynamicSS({alg}); got {alg}.")
-    for name in given.keys() & set(NOT_FOR_STEADY):
-        raise BridgeTypeError(f"A SteadyStateProblem has no path in time, so it takes no {name}.")
-    return alg.alg if alg else None, {"maxiters": MAXITERS, **given, "steady": True}
+    return alg.alg if alg else None
 
 
-def choose(request: Request, trajectories: int, engine: Any) -> Runner:
+def choose(request: Request, trajectories: int, engine: str | None) -> Runner:
     """`dispatch.choose`, for requests that may be for a steady state."""
     if not request.options.saving.steady:
         return dispatch.choose(request, trajectories, engine)
+    inner = settling(request)
+    return Settling(request, inner, dispatch.choose(inner, trajectories, engine))
+
+
+def settling(request: Request) -> Request:
+    """A solve in time, which a callback ends at rest. Its p ends with each component's abstol."""
     model, options, dtype = request.model, request.options, request.dtype
     if model.states > MOST_STATES:
         raise BridgeValueError(
             f"A SteadyStateProblem may have {MOST_STATES:,} states; got {model.states:,}."
         )
-    n, eps, number = model.states, float(np.finfo(dtype).eps), len(request.events)
-    u, p = nodes.variables("u", n), nodes.variables("p", model.parameters + n)
+    eps = float(np.finfo(dtype).eps)
     reltol = np.maximum(options.reltol, 200 * eps)
-    allowed = [a + float(r) * apply("abs", x) for a, r, x in zip(p[-n:], reltol, u, strict=True)]
+    steps = np.clip(reltol / _tighter(model), 10 * eps, max(LOOSEST_STEPS, 10 * eps)).astype(dtype)
+    saving = replace(options.saving, steady=False, end=False)
+    return replace(
+        request,
+        model=_with_test(model, tuple(reltol.tolist()), eps, len(request.events)),
+        options=replace(options, reltol=steps, saving=saving),
+        events=(*request.events, Event("discrete", False, False)),
+    )
+
+
+def _tighter(model: Model) -> float:
+    """An explicit method ends up jittering by its own tolerance, which must pass the test."""
+    return 20 * math.sqrt(model.states)
+
+
+@lru_cache(maxsize=4)  # a solver brings the same model again and again
+def _with_test(model: Model, reltol: tuple[float, ...], eps: float, number: int) -> Model:
+    n = model.states
+    u, p = nodes.variables("u", n), nodes.variables("p", model.parameters + n)
+    allowed = [a + r * apply("abs", x) for a, r, x in zip(p[-n:], reltol, u, strict=True)]
     outputs = {
         f"condition{number}": [nodes.as_real(_is_steady(model, allowed, eps))],
         # Other effects keep the added slots of p as they are.
         **{k: [*x[:-1], *p[-n:], x[-1]] for k, x in model.outputs.items() if "effect" in k},
         f"effect{number}": [*u, *p, nodes.ONE],
     }
-    # An explicit method ends up jittering by its own tolerance, which must pass the test.
-    tighter = 20 * math.sqrt(n)
-    steps = np.clip(reltol / tighter, 10 * eps, max(LOOSEST_STEPS, 10 * eps)).astype(dtype)
-    saving = replace(options.saving, steady=False, end=False)
-    settling = replace(
-        request,
-        model=replace(model, parameters=len(p)).extended(outputs, {}),
-        options=replace(options, reltol=steps, saving=saving),
-        events=(*request.events, Event("discrete", False, False)),
-    )
-    return Settling(request, settling, dispatch.choose(settling, trajectories, engine), tighter)
+    return replace(model, parameters=len(p)).extended(outputs, {})
 
 
 def _is_steady(model: Model, allowed: list[Node], eps: float) -> Node:
@@ -159,7 +171,6 @@ class Settling:
     request: Request
     settling: Request
     inner: Runner
-    tighter: float
 
     @property
     def engine(self) -> str:
@@ -177,7 +188,7 @@ class Settling:
         batch = replace(
             batch,
             p=spread(p, count),
-            abstol=spread(abstol / self.tighter, count),
+            abstol=spread(abstol / _tighter(self.request.model), count),
             tspan=spread(tspan, count),
         )
         result = Result.empty(self.settling, count, 0)

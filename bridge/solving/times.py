@@ -1,150 +1,182 @@
-"""saveat and tstops, as a list of times for each trajectory."""
+"""saveat and tstops, as a row of times for each trajectory, or as one row for all.
+
+Rows run in each trajectory's own direction, and shorter ones end in NaN.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from functools import lru_cache
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from bridge import checks
-from bridge.engines.interface import NO_EVENT, Array, spread
-from bridge.ensemble.members import Members
+from bridge.engines.interface import NO_EVENT, Array, DType, spread
+from bridge.ensemble.members import Members, is_shared
 from bridge.errors import BridgeError, BridgeValueError
+from bridge.problems.keywords import Times
+
+# A float for all trajectories, or a column with one for each. Formulas are written once for both,
+# since NumPy takes longer over a column of one than a small solve takes.
+Each: TypeAlias = Any
+_FLOATS = SimpleNamespace(minimum=min, maximum=max, ceil=math.ceil, max=float)
+_EPSILON = {4: 2.0**-23, 8: 2.0**-52}  # by the size of a real
+NO_TIMES, NO_LABELS = np.empty((1, 0)), np.empty((1, 0, 2), np.int32)
 
 
-class Times:
-    """A list of times, or a function of p that gives each trajectory its own."""
+class Timetable(NamedTuple):
+    """These parts of a Batch, each with one row or with a row for each trajectory."""
 
-    def __init__(self, name: str, given: Any) -> None:
-        self.name = name
-        self.function = given if callable(given) else None
-        self.shared = checks.times(name, () if self.function else given)[None]
-
-    def __bool__(self) -> bool:
-        return bool(self.function or self.shared.size)
-
-    def rows(self, members: Members) -> Array:
-        """A row for each member, ending in NaN, or one row for all."""
-        if not self.function:
-            return self.shared
-        found: dict[int, Array] = {}
-        for row, p in members.each_p():
-            times = self.function(p)
-            quick = type(times) is np.ndarray and times.ndim == 1 and times.dtype == float
-            try:
-                found[row] = (
-                    times.copy()
-                    if quick and math.isfinite(times.sum())
-                    else checks.times(f"{self.name}(p)", times)
-                )
-            except BridgeError as error:
-                raise type(error)(f"{members.label(row)}{error}") from None
-        lists = [found[row] for row in range(len(found))]
-        lengths = np.array([len(times) for times in lists])
-        rows = np.full((len(lists), lengths.max()), np.nan)
-        rows[np.arange(rows.shape[1]) < lengths[:, None]] = np.concatenate(lists)
-        return rows
+    tspan: Array
+    grid: Array
+    stops: Array
+    labels: Array
 
 
-def _rounding(tspan: Array, dtype: np.dtype[Any]) -> Array:
-    """How far apart two times can be that were meant to be the same."""
-    return (
-        4 * np.finfo(dtype).eps * abs(np.where(np.isfinite(tspan), tspan, 0)).max(1, keepdims=True)
-    )
+class Span:
+    """The spans of some trajectories, in Float64, for a solve in `dtype`."""
+
+    def __init__(self, ends: tuple[float, float] | Array, dtype: DType) -> None:
+        if not isinstance(ends, tuple) and is_shared(ends):
+            ends = tuple(ends[0].tolist())
+        self.shared, self.dtype, self.ends = isinstance(ends, tuple), dtype, ends
+        self.start: Each
+        self.end: Each
+        self.start, self.end = ends if isinstance(ends, tuple) else (ends[:, :1], ends[:, 1:])
+        self.maths: Any = _FLOATS if self.shared else np
+        self.length = abs(self.end - self.start)
+
+    def direction(self) -> Each:
+        return 1.0 - 2.0 * (self.end < self.start)
+
+    def bounds(self) -> tuple[Each, Each]:
+        return self.maths.minimum(self.start, self.end), self.maths.maximum(self.start, self.end)
+
+    def hull(self, other: tuple[float, float]) -> Span:
+        """From the earliest time of these spans and the other, to the latest."""
+        low, high = self.bounds()
+        ends = min(-self.maths.max(-low), *other), max(self.maths.max(high), *other)
+        return Span(ends, self.dtype)
+
+    def rounding(self) -> Each:
+        """How far apart two times can be that were meant to be the same."""
+        end = self.maths.minimum(abs(self.end), 1e308) * (self.length < math.inf)
+        return 4 * _EPSILON[self.dtype.itemsize] * self.maths.maximum(abs(self.start), end)
+
+    def where(self, wrong: Each) -> list[tuple[int, tuple[float, float]]]:
+        """The first row of which something is true, with its ends; or nothing."""
+        if self.shared:
+            return [(0, (self.start, self.end))] if wrong else []
+        rows = np.flatnonzero(wrong)[:1].tolist()
+        return [(row, (self.start.item(row), self.end.item(row))) for row in rows]
 
 
-def _direction(tspan: Array) -> Array:
-    return np.where(tspan[:, 1:] < tspan[:, :1], -1.0, 1.0)
+def rows_of(name: str, given: Times, members: Members) -> Array:
+    """Times as they were listed, or as a function of p lists them for each member."""
+    if not callable(given):
+        return np.asarray(given)[None]
+    found: dict[int, Array] = {}
+    for row, p in members.each_p():
+        try:
+            found[row] = checks.times(f"{name}(p)", given(p))
+        except BridgeError as error:
+            raise type(error)(f"{members.label(row)}{error}") from None
+    if len(found) == 1:
+        return found[0][None]
+    lists = [found[row] for row in range(len(found))]
+    lengths = np.array([len(times) for times in lists])
+    rows = np.full((len(lists), lengths.max()), np.nan)
+    rows[np.arange(rows.shape[1]) < lengths[:, None]] = np.concatenate(lists)
+    return rows
 
 
-def within(times: Array, tspan: Array, dtype: np.dtype[Any]) -> Array:
-    """A row for each span, with NaN for the times outside it. Near misses move onto its ends."""
-    low, high = tspan.min(1, keepdims=True), tspan.max(1, keepdims=True)
-    slack = _rounding(tspan, dtype)
+def within(times: Array, span: Span) -> Array:
+    """With NaN for the times outside the span. Near misses move onto its ends."""
+    (low, high), slack = span.bounds(), span.rounding()
     inside = (times >= low - slack) & (times <= high + slack)
-    return np.where(inside, np.clip(times, low, high), np.nan)
+    return np.where(inside, np.minimum(np.maximum(times, low), high), np.nan)
 
 
-def order(times: Array, tspan: Array) -> Array:
-    """Indices that put each row in the order in which it is reached, without spare NaN."""
-    longest = (times == times).sum(1).max()
-    return np.argsort(times * _direction(tspan), axis=1, kind="stable")[:, :longest]
+def reached(times: Array, span: Span) -> tuple[Array, slice | Array]:
+    """The times within the span in the order in which they come, and their places in `times`.
+
+    Times that are equal in the solve's precision keep their order.
+    """
+    if span.shared and len(times) == 1 and span.start <= span.end:
+        row = times[0]
+        if np.count_nonzero(row[:-1] <= row[1:]) >= row.size - 1:
+            # In order already, as most lists are: those within the span are a slice.
+            if not row.size or (span.start <= row.item(0) and row.item(-1) <= span.end):
+                return times, slice(None)
+            slack = span.rounding()
+            first = row.searchsorted(span.start - slack)
+            places = slice(first, row.searchsorted(span.end + slack, "right"))
+            return np.minimum(np.maximum(times[:, places], span.start), span.end), places
+    rows = within(times, span)
+    keys = rows.astype(span.dtype, copy=False) * span.direction()
+    order = keys.argsort(axis=1, kind="stable")[:, : (rows == rows).sum(axis=1).max()]
+    return np.take_along_axis(rows, order, 1), order
 
 
-def ordered(times: Array, tspan: Array) -> Array:
-    return np.take_along_axis(times, order(times, tspan), 1)
-
-
-@dataclass(frozen=True)
-class Spaced:
+def spaced(step: float, span: Span, start: bool, end: bool) -> Array:
     """saveat=h: from the start in steps of h, and the end."""
-
-    step: float
-    start: bool
-    end: bool
-
-    def most(self, tspan: Array) -> float:
-        return float(np.ceil(abs(tspan[:, 1] - tspan[:, 0]).max() / self.step) + 1)
-
-    def rows(self, tspan: Array, dtype: np.dtype[Any]) -> Array:
-        start, end, direction = tspan[:, :1], tspan[:, 1:], _direction(tspan)
-        rounding = _rounding(tspan, dtype)
-        if (self.step < rounding / 4).any():
-            raise BridgeValueError(
-                f"saveat={self.step:g} is finer than {dtype} can tell times apart in this tspan. "
-                "Save less often, count time from the start of the span, or solve in Float64."
-            )
-        steps = np.ceil((abs(end - start) - np.minimum(rounding, self.step / 4)) / self.step)
-        steps = np.maximum(steps, start != end)
-        k = np.arange(0 if self.start else 1, steps.max() + self.end)
-        last = np.where((k == steps) & self.end, end, np.nan)
-        return np.where(
-            k < steps, start + direction * min(self.step, abs(end - start).max()) * k, last
-        )
-
-
-def given_grid(
-    times: Array, tspan: Array, dtype: np.dtype[Any], start: bool | None, end: bool | None
-) -> Array:
-    """saveat=[...]. `start` and `end` add an end of the span if True, and remove it if False."""
-    rows = within(times, tspan, dtype)
-    for wanted, edge in ((start, tspan[:, :1]), (end, tspan[:, 1:])):
-        if wanted is not None:
-            rows[rows.astype(dtype) == edge.astype(dtype)] = np.nan
-            rows = np.hstack([rows, spread(edge, len(rows))]) if wanted else rows
-    return ordered(rows, tspan)
-
-
-def check_grid(
-    times: Array, tspan: Array, dtype: np.dtype[Any], members: Members, base: tuple[float, float]
-) -> None:
-    """A trajectory skips shared times outside its own span. One outside every span is an error."""
-    if len(times) == 1:
-        tspan = np.array([[min(tspan.min(), *base), max(tspan.max(), *base)]])
-    for row, column in np.argwhere(np.isnan(within(times, tspan, dtype)) & (times == times))[:1]:
-        start, end = spread(tspan, len(times))[row]
+    rounding, maths = span.rounding(), span.maths
+    if span.where(step < rounding / 4):
         raise BridgeValueError(
-            f"{members.label(row) if len(times) > 1 else ''}saveat must lie within tspan, from "
-            f"{start:g} to {end:g}; got {times[row, column]:g}."
+            f"saveat={step:g} is finer than {span.dtype} can tell times apart in this tspan. "
+            "Save less often, count time from the start of the span, or solve in Float64."
+        )
+    steps = maths.ceil((span.length - maths.minimum(rounding, step / 4)) / step)
+    steps = maths.maximum(steps, span.length > 0)
+    k = np.arange(0.0 if start else 1.0, maths.max(steps) + end)
+    times = span.start + span.direction() * min(step, maths.max(span.length)) * k
+    if not span.shared:
+        return np.where(k < steps, times, np.where((k == steps) & end, span.end, np.nan))
+    if end and k.size:
+        times[-1] = span.end
+    return times[None]
+
+
+def with_ends(rows: Array, span: Span, start: bool | None, end: bool | None) -> Array:
+    """`start` and `end` add that end of the span if True, and remove it if False."""
+    if start is None and end is None:
+        return rows
+    for wanted, edge in ((start, span.start), (end, span.end)):
+        if wanted is not None:
+            rows = np.where(rows.astype(span.dtype) == span.dtype.type(edge), np.nan, rows)
+            rows = np.hstack([rows, np.broadcast_to(edge, (len(rows), 1))]) if wanted else rows
+    return reached(rows, span)[0]
+
+
+def check_saveat(times: Array, span: Span, base: tuple[float, float], members: Members) -> None:
+    """A trajectory skips shared times outside its own span. One outside every span is an error."""
+    own = len(times) > 1
+    span = span if own else span.hull(base)
+    for row, column in np.argwhere(np.isnan(within(times, span)) & (times == times))[:1]:
+        start, end = np.broadcast_to(span.ends, (len(times), 2))[row]
+        raise BridgeValueError(
+            f"{members.label(row) if own else ''}saveat must lie within tspan, from {start:g} to "
+            f"{end:g}; got {times[row, column]:g}."
         )
 
 
-def schedule(
-    lists: Sequence[tuple[int, Array]], tspan: Array, dtype: np.dtype[Any]
-) -> tuple[Array, Array]:
+def schedule(lists: Sequence[tuple[int, Array]], span: Span) -> tuple[Array, Array]:
     """`Batch.stops` and `Batch.labels`, from the times of each event, in ascending order."""
-    count = max(len(tspan), *(len(times) for _, times in lists))
-    joined = np.hstack(
-        [spread(within(times, tspan, dtype).astype(dtype), count) for _, times in lists]
-    )
-    labels = [(event, entry) for event, times in lists for entry in range(times.shape[1])]
-    places = order(joined, tspan)
-    stops, chosen = (
-        np.take_along_axis(joined, places, 1),
-        np.array(labels, np.int32).reshape(-1, 2)[places],
-    )
-    chosen[np.isnan(stops)] = NO_EVENT
-    return stops, chosen
+    if not lists:
+        return NO_TIMES, NO_LABELS
+    count = max([len(times) for _, times in lists])
+    joined = np.concatenate([spread(times, count) for _, times in lists], axis=1)
+    labels = _labels(*[(event, times.shape[1]) for event, times in lists])
+    stops, places = reached(joined, span)
+    if isinstance(places, slice):
+        return stops, labels[None, places]
+    return stops, np.where(np.isnan(stops)[..., None], np.int32(NO_EVENT), labels[places])
+
+
+@lru_cache(maxsize=16)
+def _labels(*lengths: tuple[int, int]) -> Array:
+    parts = [np.stack([np.full(size, event), np.arange(size)], axis=1) for event, size in lengths]
+    return np.concatenate(parts, dtype=np.int32)

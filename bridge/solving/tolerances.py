@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import cast
 
 import numpy as np
 
 from bridge.engines.interface import PLAIN_ABSTOL, Array, distinct, spread
 from bridge.errors import BridgeValueError, describe
+from bridge.problems.keywords import DEFAULTS, Tolerance
 from bridge.structure import Structure
 
-RELTOL = 1e-3
-# For the distance to a steady state; its abstol is this share of the usual one.
-STEADY_RELTOL, STEADY_SHARE = {"float64": 1e-6, "float32": 1e-4}, 1e-2
+RELTOL = cast(float, DEFAULTS["reltol"])
+STEADY_SHARE = 1e-2  # of the usual abstol, for the distance to a steady state
 SMALL = 1e-3  # a component that starts below this has its abstol scaled down with it
 UNKNOWN_SIZE = 1e-9  # of a state that starts at zero altogether
 ROUNDING = 1e-15  # of the largest component, as in sin(pi); says nothing of the others' size
+_LEAST = {4: float(np.finfo(np.float32).tiny) * 1e3, 8: float(np.finfo(float).tiny) * 1e3}
 
 
-def per_slot(name: str, value: Any, state: Structure) -> Array:
+def per_slot(name: str, value: Tolerance, state: Structure) -> Array:
     """From one number, or one for each component in the structure of u0."""
     given = state.per_slot(value, name)
     if not (np.isfinite(given) & (given >= 0)).all():
@@ -28,12 +29,14 @@ def per_slot(name: str, value: Any, state: Structure) -> Array:
 
 def absolute(given: Array | None, u0: Array, steady: bool = False) -> Array:
     """A row for each row of `u0`. It is never 0, since errors are divided by it."""
-    share = STEADY_SHARE if steady else 1
-    rows = share * _default(distinct(u0)) if given is None else given[None]
-    return spread(np.maximum(rows, np.finfo(u0.dtype).tiny * 1e3).astype(u0.dtype), len(u0))
+    rows = _default(distinct(u0)) if given is None else given[None]
+    rows = STEADY_SHARE * rows if steady and given is None else rows
+    return spread(np.maximum(rows, _LEAST[u0.itemsize]).astype(u0.dtype), len(u0))
 
 
 def _default(u0: Array) -> Array:
+    if len(u0) == 1 and min(filter(None, map(abs, u0[0].tolist())), default=0) >= SMALL:
+        return np.array([[PLAIN_ABSTOL] * u0.size])  # as below, in a fifth of the time
     size = abs(u0)
     small, zero = (size < SMALL) & (size > 0), size == 0
     blank = zero.all(axis=1) if zero.any() else zero[:, 0]

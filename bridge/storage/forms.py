@@ -28,7 +28,6 @@ from bridge.problems import algorithms, callbacks, foreign, implicit_and_delay, 
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.grids import Axis, Grid
 from bridge.problems.layout import Layout
-from bridge.progress import Progress
 from bridge.results import FORMAT, analysis, summaries
 from bridge.results.ensembles import EnsembleSolution, Trajectories
 from bridge.results.run import Run, Variant
@@ -186,12 +185,26 @@ _internal("TracedProblem", interface.TracedProblem, "model state parameters dtyp
 
 # Problems
 
-_DEFINED = "f keywords g noise noise_rate_prototype single traced"
-_internal("Definition", problems.Definition, _DEFINED)
-_internal("DAEDefinition", implicit_and_delay.DAEDefinition, f"{_DEFINED} du0 differential_vars")
-_internal(
-    "DDEDefinition", implicit_and_delay.DDEDefinition, f"{_DEFINED} h constant_lags dependent_lags"
-)
+
+def _definition(cls: type, more: str = "") -> None:
+    """Of what `de.jit` left on it, only the trace is stored."""
+    names = f"f keywords g noise noise_rate_prototype single {more}".split()
+
+    def read(definition: problems.Definition) -> Fields:
+        traced = definition.traced and definition.traced.base
+        return {**{name: getattr(definition, name) for name in names}, "traced": traced}
+
+    def build(traced: interface.TracedProblem | None, **rest: object) -> object:
+        from bridge.solving.model import Jitted  # which brings the tracer with it
+
+        return cls(traced=traced and Jitted(traced), **rest)
+
+    _internal(cls.__name__, cls, read, build)
+
+
+_definition(problems.Definition)
+_definition(implicit_and_delay.DAEDefinition, "du0 differential_vars")
+_definition(implicit_and_delay.DDEDefinition, "h constant_lags dependent_lags")
 for _name in ("ODE", "SDE", "SteadyState", "DAE", "DDE"):
     _class = getattr(implicit_and_delay if _name[0] == "D" else problems, f"{_name}Problem")
     _public(f"{_name}Problem", _class, "definition u0 p tspan", partial(_with_attributes, _class))
@@ -264,7 +277,7 @@ def _run_form(run: Run, row: int | None = None) -> Form:
 
 
 def _run(request: Request, models: tuple[Model, ...], **rest: Any) -> Run:
-    from bridge.ensemble.chunks import Job  # which brings the engines with it
+    from bridge.solving.job import Job  # which brings the engines with it
 
     return Run(Job(request, rest["engine"], len(rest["batch"]), models), **rest)
 
@@ -292,7 +305,7 @@ _internal("Result", Result, _result_fields)
 _internal("Ragged", interface.Ragged, "times rows starts")
 _internal("Variant", Variant, "structure slots rows")
 _internal("Axis", Axis, "name place values")
-_internal("Timing", Progress, "compiling running", partial(_with_attributes, Progress))
+_builders["Timing"] = lambda compiling, running: (compiling, running)
 
 
 # Results
@@ -301,7 +314,9 @@ _internal("Timing", Progress, "compiling running", partial(_with_attributes, Pro
 def _solution(kind: str, cls: type, read: Callable[[Any], Fields]) -> None:
     """`read` gives the arguments of `cls`."""
 
-    def build(engine: str, device: str, timing: Progress | None, **arguments: object) -> object:
+    def build(
+        engine: str, device: str, timing: tuple[float, float] | None, **arguments: object
+    ) -> object:
         sol = cls(**arguments)
         sol.engine, sol.device, sol.timing = engine, device, timing
         return sol

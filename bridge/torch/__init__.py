@@ -1,7 +1,7 @@
 """torchdiffeq's `odeint` and `odeint_adjoint`, compiled.
 
 `record` notes the operations of one call of the function, `replay` turns them into graph nodes,
-and `program` checks the result and caches it, by `outline`. `solver` runs it for `odeint`.
+and `program` checks the result and caches it, by `outline`. `passes` runs it for `odeint`.
 """
 
 from bridge.errors import require

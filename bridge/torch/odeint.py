@@ -14,9 +14,9 @@ from torch.autograd.function import once_differentiable
 from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph.evaluate import evaluate
+from bridge.torch.passes import Passes
 from bridge.torch.program import Program, as_array, flat, program_of
 from bridge.torch.settings import Settings
-from bridge.torch.solver import Solver
 
 
 def odeint(
@@ -169,9 +169,9 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: _Call, y0: torch.Tensor, t: torch.Tensor, *inputs: Any) -> Any:
         u0, single = flat([y0]).reshape(call.program.rows, -1), max(y0.itemsize, t.itemsize) <= 4
-        ctx.solver = Solver(call.program, u0, flat(inputs), call.times, single)
-        saved = ctx.solver.solve(call.forward)
-        # The solver holds copies, so the tensors may change before the backward pass.
+        ctx.passes = Passes(call.program, u0, flat(inputs), call.times, single)
+        saved = ctx.passes.forward(call.forward)
+        # `passes` holds copies, so the tensors may change before the backward pass.
         ctx.call, ctx.like = call, (y0, t, *inputs)
         ctx.saved = saved.swapaxes(0, 1).copy() if t.requires_grad else None
         return _like(saved.reshape(len(t), *y0.shape), y0)
@@ -179,16 +179,16 @@ class _Solve(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, given: torch.Tensor) -> Any:
-        solver, (y0, t, *inputs), wanted = ctx.solver, ctx.like, ctx.needs_input_grad
-        weights = as_array(given).reshape(len(t), len(solver.u0), -1).swapaxes(0, 1)
+        passes, (y0, t, *inputs), wanted = ctx.passes, ctx.like, ctx.needs_input_grad
+        weights = as_array(given).reshape(len(t), len(passes.u0), -1).swapaxes(0, 1)
         sizes = [x.numel() for x in inputs]
-        by_u0, by_p = solver.pull(ctx.call.backward, weights, sizes, wanted[3:])
+        by_u0, by_p = passes.backward(ctx.call.backward, weights, sizes, wanted[3:])
         by_t = None
         if wanted[2]:
             # A later output moves along the solution. A later start delays all of the solution.
-            point = {"t": solver.times[:, None], "u": ctx.saved, "p": solver.p}
+            point = {"t": passes.times[:, None], "u": ctx.saved, "p": passes.p}
             moved = np.concatenate([weights[:, :1] - by_u0[:, None], weights[:, 1:]], axis=1)
-            by_t = _like((evaluate(solver.program.rhs, point) * moved).sum(axis=(0, 2)), t)
+            by_t = _like((evaluate(passes.program.rhs, point) * moved).sum(axis=(0, 2)), t)
         by_inputs = [
             _like(by_p[end - size : end].reshape(x.shape), x) if needed else None
             for x, size, end, needed in zip(

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.graph.switches import hold_switches
+from bridge.problems.problems import ODEProblem, Problem
+from bridge.solving.model import Jitted, untraced
 from bridge.torch.operations import EACH, name_of
 from bridge.torch.outline import Outline
 from bridge.torch.record import Recording, record
@@ -36,7 +39,15 @@ class Program:
     rows: int
     rhs: list[Node]  # before switches are held and constants lifted
     checked: set[tuple[bool, ...]] = field(default_factory=set)  # by which inputs need gradients
-    derived: dict[Any, Any] = field(default_factory=dict)  # what the solver has made of it
+    derived: dict[Any, Any] = field(default_factory=dict)  # what backward passes have made of it
+
+    @cached_property
+    def problem(self) -> Problem:
+        """One row's, as `de.jit` would leave it. Each solve gives it values."""
+        model, rhs = self.model, self.rhs
+        u0, p = np.zeros(model.states), np.zeros(model.parameters)
+        prob = ODEProblem(lambda u, p, t: evaluate(rhs, {"u": u, "p": p, "t": t}), u0, 1, p)
+        return prob.redefined(traced=Jitted(replace(untraced(prob), model=model)))
 
 
 _programs: dict[Any, Program] = {}

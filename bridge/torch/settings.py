@@ -1,22 +1,19 @@
-"""torchdiffeq's settings, as a Request and a Batch."""
+"""torchdiffeq's settings, as the keywords of a solve."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bridge import checks
 from bridge.engines.builtin.language import F32, F64
-from bridge.engines.interface import NO_EVENT, Array, Batch, Options, Request, Saving, spread
+from bridge.engines.interface import Array, DType
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems.algorithms import DP5, RK4, Algorithm, Tsit5, Vern7
-from bridge.solving import times as schedules
-from bridge.solving.plan import ADAPTIVE_MAXITERS, FIXED_MAXITERS
-from bridge.torch.program import Program
 
 # An adaptive method promises a tolerance, which any other keeps as well.
 METHODS: dict[str, Algorithm] = {
@@ -25,11 +22,17 @@ METHODS: dict[str, Algorithm] = {
     "dopri8": Vern7(),
     "rk4": RK4(),
 }
-FIXED_OPTIONS = ("step_size",)
-ADAPTIVE_OPTIONS = ("first_step", "max_step", "max_num_steps", "step_t", "jump_t")
+# Each option, with its check and our name for it.
+FIXED_OPTIONS = {"step_size": (checks.positive, "dt")}
+ADAPTIVE_OPTIONS: dict[str, tuple[Callable[[str, Any], Any], str]] = {
+    "first_step": (checks.positive, "dt"),
+    "max_step": (partial(checks.positive, infinite=True), "dtmax"),
+    "max_num_steps": (checks.whole, "maxiters"),
+    "step_t": (checks.times, "tstops"),
+    "jump_t": (checks.times, "tstops"),
+}
 # The limits of a solve in Float32. Beyond them its rounding errors would show.
 SINGLE_RELTOL, SINGLE_ABSTOL, SINGLE_MAXITERS = 1e-7, 1e-9, 2000
-SAVING = Saving(grid=True)
 
 
 @dataclass(frozen=True)
@@ -37,10 +40,12 @@ class Settings:
     method: Algorithm
     reltol: float
     abstol: float
-    options: Mapping[str, Any]
+    options: Mapping[str, Any]  # checked, under our names
 
     @classmethod
-    def of(cls, method: Any, rtol: Any, atol: Any, options: Any) -> Settings:
+    def of(
+        cls, method: str | None, rtol: float, atol: float, options: Mapping[str, Any] | None
+    ) -> Settings:
         name = "dopri5" if method is None else method
         if not isinstance(name, str) or name not in METHODS:
             raise BridgeValueError(
@@ -56,46 +61,27 @@ class Settings:
         )
         if not reltol + abstol:
             raise BridgeValueError("rtol and atol cannot both be 0: no step could meet them.")
-        given = {key: value for key, value in (options or {}).items() if value is not None}
-        return cls(METHODS[name], reltol, max(abstol, 1e-300), given)
+        ours: dict[str, Any] = {}
+        for option, value in (options or {}).items():
+            if value is not None:
+                check, keyword = known[option]
+                value = check(option, value)
+                ours[keyword] = np.append(ours[keyword], value) if keyword in ours else value
+        return cls(METHODS[name], reltol, abstol, ours)
 
-    def key(self) -> Hashable | None:
-        """Equal for equal settings, or None where an option could change unseen."""
-        plain = all(type(value) in (int, float) for value in self.options.values())
-        return (self.method, self.reltol, self.abstol, *self.options.items()) if plain else None
-
-    def precisions(self, single: bool) -> list[np.dtype[Any]]:
+    def precisions(self, single: bool) -> list[DType]:
         """To try in turn. Float32 is twice as fast, but it cannot meet every tolerance."""
         enough = self.reltol >= SINGLE_RELTOL and self.abstol >= SINGLE_ABSTOL
         return [F32, F64] if single and enough else [F64]
 
-    def request(self, program: Program, times: Array, real: np.dtype[Any]) -> Request:
-        given, adaptive = self.options, not isinstance(self.method, RK4)
-        first = "first_step" if adaptive else "step_size"
-        dt = 0.0 if adaptive else float(abs(times[-1] - times[0])) or 1.0
-        dt = checks.positive(first, given[first]) if first in given else dt
-        dtmax = checks.positive("max_step", given.get("max_step", math.inf), infinite=True)
-        maxiters = (
-            (SINGLE_MAXITERS if real == F32 else ADAPTIVE_MAXITERS) if adaptive else FIXED_MAXITERS
-        )
-        if "max_num_steps" in given:  # which counts from each output time
-            maxiters = checks.whole("max_num_steps", given["max_num_steps"]) * len(times)
-        reltol = np.full(program.model.states, self.reltol, real)
-        options = Options(adaptive, dt, 0.0, dtmax, maxiters, reltol, SAVING, 0)
-        return Request(program.model, real, self.method, None, options, None)
-
-    def batch(self, u0: Array, p: Array, times: Array, real: np.dtype[Any]) -> Batch:
-        """It holds `u0` and the one row `p` themselves, which have the dtype `real`."""
-        tspan, given = np.array([[times[0], times[-1]]]), self.options
-        lists = [checks.times(k, given[k]) for k in ("step_t", "jump_t") if k in given]
-        if isinstance(self.method, RK4) and "step_size" not in given:
-            lists.append(times)
-        stops, labels = np.empty((1, 0)), np.empty((1, 0, 2), np.int32)
-        if lists:
-            stops, labels = schedules.schedule(
-                [(NO_EVENT, np.concatenate(lists)[None])], tspan, real
-            )
-        reals = tspan, np.full(u0[:1].shape, self.abstol), times[None], stops
-        wholes = labels, np.zeros(1, np.int64), np.zeros(1, np.int32)
-        shared = (p, *(x.astype(real) for x in reals), *wholes)
-        return Batch(u0, *(spread(x, len(u0)) for x in shared))
+    def keywords(self, times: Array, real: DType) -> dict[str, Any]:
+        given = {"reltol": self.reltol, "abstol": self.abstol, "saveat": times, **self.options}
+        if isinstance(self.method, RK4):
+            given["adaptive"] = False
+            if "dt" not in given:  # A step from each time to the next.
+                given |= {"dt": float(abs(times[-1] - times[0])) or 1.0, "tstops": times}
+        elif "maxiters" in given:  # which counts from each output time
+            given["maxiters"] *= len(times)
+        elif real == F32:
+            given["maxiters"] = SINGLE_MAXITERS
+        return given | {"engine": "builtin", "progress": False}

@@ -27,6 +27,7 @@ class Watch:
         self._everything, self._settings = Reach(Guards()), Reach(Guards(), data_only=True)
         self.unchanged = self._everything.guards.hold
         self.settings_unchanged = self._settings.guards.hold
+        self.include_settings = self._settings.extend
 
     def include(self, *values: object, classes: Iterable[type] = ()) -> None:
         """Watch these too, and whatever instances of the classes may use."""
@@ -67,4 +68,4 @@ def notify(function: object, arguments: Iterable[Field]) -> None:
     classes = [field.cls for field in fields if isinstance(field, Container)]
     for watch in _WATCHES.get():
         watch.include(function, *settings, *filter(None, factories), classes=classes)
-        watch._settings.extend(settings)
+        watch.include_settings(settings)

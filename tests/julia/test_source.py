@@ -15,8 +15,8 @@ from bridge.engines.julia.source import LONGEST_FUNCTION, Output, render
 from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.ops import OPS
+from bridge.solving.model import jitted_or_traced
 from bridge.solving.source import kernel_source
-from bridge.solving.typed import typed
 
 pytestmark = pytest.mark.skipif(not shutil.which("julia"), reason="there is no julia on PATH")
 
@@ -37,7 +37,7 @@ def in_julia(folder, cases, real="Float64"):
 
 
 def case(f, u, p, t):
-    model = typed(de.ODEProblem(f, u[0], (-3, 3), p[0])).model
+    model = jitted_or_traced(de.ODEProblem(f, u[0], (-3, 3), p[0])).model
     return model.outputs["rhs"], model.data, u, p, t
 
 
@@ -95,7 +95,7 @@ def test_no_text_of_the_users_reaches_the_source():
         return -p['"); exit(3) # rate'] * u if p["mode"] == "run(`ls`)" else u
 
     prob = de.ODEProblem(f, 1.0, 1, {'"); exit(3) # rate': 2.0, "mode": "run(`ls`)"})
-    model, source = typed(prob).model, kernel_source(prob, de.Tsit5(), target="julia")
+    model, source = jitted_or_traced(prob).model, kernel_source(prob, de.Tsit5(), target="julia")
     assert "function rhs(out, u, x)" in source
     assert not any(text in source for text in ("exit", "rate", "mode", "run(", '"'))
     assert evaluate(model.outputs["rhs"], {"u": 3, "p": 2, "data": model.data}) == -6

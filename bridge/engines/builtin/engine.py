@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -29,6 +30,7 @@ from bridge.engines.interface import (
     Ragged,
     Request,
     Result,
+    Runner,
 )
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
 
@@ -70,7 +72,7 @@ def prepare(request: Request, trajectories: int) -> BuiltinRunner:
     return BuiltinRunner(request, CPUTarget(1 if serial else request.threads))
 
 
-def target_of(runner: Any) -> Target:
+def target_of(runner: Runner) -> Target:
     """The target that can read a runner's results where they are."""
     first = getattr(runner, "runners", [runner])[0]
     return first.target if isinstance(first, BuiltinRunner) else CPUTarget()
@@ -129,30 +131,36 @@ class BuiltinRunner:
         assert out.ragged is not None
         return Pieces(out.ragged.times, out.ragged.rows, self.request.model.states)
 
-    def bound(self, batch: Batch, out: Result) -> Callable[[], bool]:
+    def bound(self, batch: Batch, out: Result, seed: Array) -> Callable[[], bool]:
         """`run` on these very arrays, to be called many times, by one thread at a time.
 
-        It is False unless all trajectories succeed with the first method. Ragged saving takes a
-        batch of one, and few rows.
+        `seed` holds one in place of the request's. A call says whether all trajectories succeeded.
+        Ragged saving takes a batch of one, and fails if that has very many rows.
         """
         spec, width, counts = self._spec(batch), self.request.width, out.counts.data
         most = FIRST_TRY // (8 * width) if self.request.options.saving.ragged else 0
         times, rows = np.empty(most, spec.real), np.empty((most, width), spec.real)
         starts = np.array([0, most])
+        start = starts[:1]
         steps = {"room": INT32_MAX, "starts": starts, "times": times, "rows": rows}
-        arguments = self._arguments(spec, batch, out) | steps
+        arguments = self._arguments(spec, batch, out) | steps | {"seed": seed}
         launch = self.target.bound(self._program(spec), len(batch), arguments)
         codes = out.counts[:, CODE].data
         successes = np.full(len(batch), ReturnCode.Success, np.int32).data
+        worst = int(ReturnCode.Terminated)
 
         def run() -> bool:
-            if launch() or codes != successes:
+            if launch():
                 return False
-            if not most:
+            if most:
+                if (length := counts[0, LENGTH]) > most:
+                    return False
+                out.ragged = Ragged(times[:length].copy(), rows[:length].copy(), start)
+            if codes == successes or max(codes) <= worst:
                 return True
-            length = counts[0, LENGTH]
-            out.ragged = Ragged(times[:length].copy(), rows[:length].copy(), starts[:1])
-            return length <= most
+            with suppress(OutOfRoom):
+                self._redo_stiff(spec, batch, out, memory.budget())
+            return max(codes) <= worst
 
         return run
 
@@ -164,16 +172,20 @@ class BuiltinRunner:
             out.ragged = self._ragged(spec, batch, out, self.request.width, budget)
         else:
             self._launch(spec, batch, out)
-        if spec.watch_stiffness:
-            # Starting again keeps the stiff kernel out of the hot loop, and unbuilt until needed.
-            codes = out.counts[:, CODE]
-            again = np.flatnonzero(codes > ReturnCode.Terminated)
-            again = again[codes[again] != ReturnCode.Unstable]
-            if again.size:
-                stiff = replace(spec, method=STIFF_DEFAULT, watch_stiffness=False)
-                redone = out.like(again.size)
-                self._solve(stiff, batch[again], redone, budget)
-                out.put(again, redone)
+        self._redo_stiff(spec, batch, out, budget)
+
+    def _redo_stiff(self, spec: Spec, batch: Batch, out: Result, budget: int) -> None:
+        """Starting again keeps the stiff kernel out of the hot loop, and unbuilt until needed."""
+        if not spec.watch_stiffness:
+            return
+        codes = out.counts[:, CODE]
+        again = np.flatnonzero(codes > ReturnCode.Terminated)
+        again = again[codes[again] != ReturnCode.Unstable]
+        if again.size:
+            stiff = replace(spec, method=STIFF_DEFAULT, watch_stiffness=False)
+            redone = out.like(again.size)
+            self._solve(stiff, batch[again], redone, budget)
+            out.put(again, redone)
 
     def _spec(self, batch: Batch) -> Spec:
         request, method = self.request, _method(self.request)
@@ -229,7 +241,7 @@ class BuiltinRunner:
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],
             "numbers": batch.numbers,
-            "seed": options.seed,
+            "seed": np.array([options.seed], np.int64),
             "final": out.final,
             "t_final": out.t_final,
             "counts": out.counts,

@@ -20,7 +20,6 @@ from bridge.engines.builtin.language import (
     Scalar,
     Value,
     Var,
-    argument,
     constant,
     each,
     muladd,
@@ -49,7 +48,7 @@ def philox(counter: Sequence[Value], key: Sequence[Value]) -> list[Value]:
 class Normals:
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
-        self.seed, self.numbers = argument("seed", I64), Buffer("numbers", I64, 1)
+        self.seed, self.numbers = Buffer("seed", I64, 1)[0], Buffer("numbers", I64, 1)
         self.low, self.high = Var("number_low", I32, 0), Var("number_high", I32, 0)
 
     def load(self) -> None:

@@ -124,9 +124,10 @@ class _Kernel:
         entries, zeros = shared.data, shared.copy().data
 
         def launch() -> int:
-            entries[:] = zeros
             work()
-            outcome = entries[queue.CANCEL]
+            if not (outcome := entries[queue.CANCEL]):
+                return 0
+            entries[:] = zeros
             return longer() if outcome == queue.OUT_OF_PATIENCE else outcome
 
         return launch

@@ -12,16 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from bridge import memory
 from bridge.engines.interface import CODE
-from bridge.ensemble.study import SharedTimes, Study
 from bridge.ensemble.tally import Tally
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, require
 from bridge.results import labelled
+from bridge.solving.study import SharedTimes, Study
 
 CHUNK_BYTES = 2**24
 
 
-def write_store(study: Study, given: Any, overwrite: bool) -> Any:
+def write_store(study: Study, given: str | os.PathLike[str], overwrite: bool) -> Any:
     """The store is built beside its place, and moved there only when it is whole."""
     xarray = require("xarray", "data")
     require("zarr", "data")
@@ -43,7 +44,7 @@ def write_store(study: Study, given: Any, overwrite: bool) -> Any:
     return xarray.open_zarr(path, chunks=None, consolidated=False)
 
 
-def _checked(given: Any, overwrite: bool) -> Path:
+def _checked(given: str | os.PathLike[str], overwrite: bool) -> Path:
     if not isinstance(given, str | os.PathLike) or "://" in str(given):
         raise BridgeTypeError(f"store must be a local path; got {describe(given)}.")
     path = Path(given).expanduser().resolve()
@@ -71,7 +72,7 @@ def _write(study: Study, path: Path) -> None:
         )
 
     for numbers, run in study.stream(range(count)):
-        shared.check(study.plan, run.batch)
+        shared.check(study.plan.request, run.batch)
         study.tally.add(Tally.of(run.result.counts[:, CODE], numbers))
         variables = labelled.variables(run)
         if not arrays:
@@ -90,12 +91,11 @@ def _write(study: Study, path: Path) -> None:
 
 
 def _check_disk(path: Path, needed: int) -> None:
-    from bridge.memory import size
-
     free = shutil.disk_usage(path).free
     if needed > 2 * free:
         raise BridgeValueError(
-            f"The store would hold {size(needed)}, and its disk has {size(free)} free."
+            f"The store would hold {memory.size(needed)}, "
+            f"and its disk has {memory.size(free)} free."
         )
 
 

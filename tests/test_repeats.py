@@ -9,13 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from reference import TIGHT, decay_problem
 
 from bridge import de
-from bridge.results.snapshots import Snapshot
-from bridge.solving import again
-
-
-@pytest.fixture(autouse=True)
-def _always_try(monkeypatch):
-    monkeypatch.setattr(again, "REST", 0)
+from bridge.solving.workspace import Snapshot
 
 
 def repeated(sol):

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from bridge.engines.interface import CODE, Result
-from bridge.ensemble.study import Study
 from bridge.ensemble.tally import Tally
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems.ensembles import EnsembleProblem, OutputIndex
 from bridge.results.solutions import Solution
+from bridge.solving.study import Study
 
 MOST_REPEATS = 10_000
 

@@ -2,40 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from bridge.engines.interface import Kept, TracedProblem
-from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.errors import BridgeValueError
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.problems.callbacks import Callback
 from bridge.problems.keep import AtEvents, Keep, OverTime
-from bridge.solving.typed import inputs_of
+from bridge.solving.model import inputs_of
 from bridge.structure import Structure, state_structure
 from bridge.tracing import trace
 
-MOST_EVENT_REALS = 2**20
-
-
-def checked_keep(keywords: Mapping[str, Any], base: TracedProblem) -> Keep | None:
-    keep = keywords.get("keep")
-    if not isinstance(keep, Keep | None):
-        raise BridgeTypeError(
-            "keep must be de.AcrossTrajectories(), de.OverTime(...) or de.AtEvents(...); "
-            f"got {describe(keep)}."
-        )
-    if isinstance(keep, AtEvents):
-        for name in keywords.keys() & {"saveat", "save_everystep", "save_start", "save_end"}:
-            raise BridgeTypeError(f"With keep=AtEvents, only the events are saved; got {name} too.")
-        if keep.last * (base.state.size + 1) > MOST_EVENT_REALS:
-            most = MOST_EVENT_REALS // (base.state.size + 1)
-            raise BridgeValueError(f"last may be up to {most:,} for this state; got {keep.last:,}.")
-    elif keep and not (isinstance(keep, OverTime) and keep.g):
-        _refuse_complex(base.state)
-    return keep
+MOST_EVENT_REALS = 2**20  # which each lane or thread holds
 
 
 def _refuse_complex(structure: Structure) -> None:
@@ -46,7 +27,7 @@ def _refuse_complex(structure: Structure) -> None:
         )
 
 
-def kept_of(keep: Keep | None, callbacks: list[Callback], model: Model) -> Kept | None:
+def kept_of(keep: Keep | None, callbacks: Sequence[Callback], model: Model) -> Kept | None:
     if isinstance(keep, AtEvents):
         return Kept("events", keep.last, callbacks.index(keep.callback))
     if isinstance(keep, OverTime):
@@ -60,6 +41,11 @@ def with_kept(
     base: TracedProblem, model: Model, keep: Keep | None
 ) -> tuple[Model, Structure | None]:
     """The Model with OverTime's function as its output `kept`, and that function's structure."""
+    if isinstance(keep, AtEvents):
+        if keep.last > (most := MOST_EVENT_REALS // (base.state.size + 1)):
+            raise BridgeValueError(f"last may be up to {most:,} for this state; got {keep.last:,}.")
+    elif keep and not (isinstance(keep, OverTime) and keep.g):
+        _refuse_complex(base.state)
     if not isinstance(keep, OverTime):
         return model, None
     if keep.g is None:

@@ -1,0 +1,136 @@
+"""All the functions of a solve, traced: the problem's, the callbacks and the summary.
+
+DAEs, DDEs, Julia's functions and callbacks, and Python functions that cannot be traced go to SciML
+whole. Their Model has no output "rhs", unless only a callback sent them there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+
+from bridge.engines.interface import NO_EVENT, Array, TracedProblem, Whole
+from bridge.errors import BridgeError, BridgeTypeError, TraceError, warn
+from bridge.julia_values import is_julia
+from bridge.problems.algorithms import Algorithm, EnsembleGPUArray, EnsembleGPUKernel
+from bridge.problems.callbacks import Callback, PresetTimeCallback, flattened
+from bridge.problems.foreign import JuliaAlgorithm
+from bridge.problems.implicit_and_delay import DAEProblem, DDEProblem
+from bridge.problems.keep import AtEvents, Keep, OverTime
+from bridge.problems.keywords import Times, read_times
+from bridge.problems.problems import Problem
+from bridge.solving import dispatch
+from bridge.solving.arguments import Arguments
+from bridge.solving.events import with_callbacks
+from bridge.solving.model import jitted_or_traced, traced, untraced
+from bridge.solving.summaries import with_kept
+from bridge.structure import Structure
+
+
+@dataclass(frozen=True)
+class Equations:
+    """The Model of `base` has the outputs of the callbacks and of the summary too."""
+
+    base: TracedProblem
+    stops: Mapping[int, Times]  # by preset callback, or NO_EVENT
+    callbacks: tuple[Callback, ...] = ()
+    keep: Keep | None = None
+    kept: Structure | None = None  # of what OverTime's g gives
+    untraced_effects: Mapping[int, BridgeError] = field(default_factory=dict)  # `with_callbacks`
+    whole: Whole | None = None
+    checks_range: bool = False  # whether new values must be checked against Float32's range
+
+    def on(self, base: TracedProblem) -> Equations:
+        """The same callbacks and summary, traced for this problem."""
+        model, untraced_effects = with_callbacks(base, self.callbacks)
+        model, kept = with_kept(base, model, self.keep)
+        base = replace(base, model=model)
+        return replace(self, base=base, kept=kept, untraced_effects=untraced_effects)
+
+    def fingerprint(self, prob: Problem, saveat: float | Times | None) -> Hashable:
+        """Of the functions as things now stand, to tell if prob_func changes what they read."""
+        base = self.base
+        presets = [x.tstops for x in self.callbacks if isinstance(x, PresetTimeCallback)]
+        p = base.parameters.unflatten(base.p)
+        sources = saveat, self.stops.get(NO_EVENT), *presets
+        marks = [_sample(partial(x, p) if callable(x) else partial(np.array, x)) for x in sources]
+        if base.model.outputs:
+            model = self.on(traced(prob)).base.model
+            return *marks, model.key, model.data.tobytes()
+        if isinstance(prob, DAEProblem | DDEProblem) or is_julia(getattr(prob.f, "f", prob.f)):
+            return tuple(marks)
+        from bridge.engines.julia.called_back import explicit
+
+        def slope() -> Array:
+            row = np.empty(base.state.size)
+            explicit(prob.f, "f", base, base.state)(row, base.u0, base.p, base.tspan[0], None)
+            return row
+
+        return *marks, _sample(slope)
+
+
+def _sample(call: Callable[[], object]) -> bytes | None:
+    """One value stands for a function that is not traced, unless it differs from call to call."""
+    with suppress(Exception):  # which the solve itself will meet, if it matters
+        first, second = (np.array(call(), float).tobytes() for _ in range(2))
+        return first if first == second else None
+    return None
+
+
+def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False) -> Equations:
+    """With `compiled`, a function that cannot be traced is an error."""
+    keywords, keep = arguments.keywords, arguments.keywords.get("keep")
+    callbacks = tuple(flattened(keywords.get("callback")))
+    if isinstance(keep, AtEvents) and keep.callback not in callbacks:
+        callbacks += (keep.callback,)
+    stops = {NO_EVENT: keywords["tstops"]} if "tstops" in keywords else {}
+    base = None
+    try:
+        base = jitted_or_traced(prob)
+        if not (reason := _why_whole(prob, base, arguments.algorithm, callbacks)):
+            presets = {
+                k: read_times("PresetTimeCallback's tstops", callback.tstops)
+                for k, callback in enumerate(callbacks)
+                if isinstance(callback, PresetTimeCallback)
+            }
+            single = base.dtype == np.float32 and not prob.definition.traced
+            return Equations(base, stops | presets, callbacks, keep, checks_range=single).on(base)
+    except TraceError as error:
+        in_kernels = isinstance(arguments.where, EnsembleGPUKernel | EnsembleGPUArray)
+        if compiled or in_kernels or arguments.steady:
+            raise
+        call_back_instead(error, keywords.get("engine"))
+        base, reason = base or untraced(prob), "a function that cannot be traced"
+    if arguments.steady or isinstance(keep, OverTime | AtEvents):
+        what = "A SteadyStateProblem" if arguments.steady else "keep=OverTime or AtEvents"
+        raise BridgeTypeError(f"{what} cannot be used with {reason}.")
+    whole = Whole(prob, base, callbacks, reason)
+    return Equations(base, stops, keep=keep, whole=whole).on(base)
+
+
+def _why_whole(
+    prob: Problem, base: TracedProblem, alg: Algorithm | None, callbacks: tuple[Callback, ...]
+) -> str | None:
+    if isinstance(prob, DAEProblem | DDEProblem):
+        return f"a {type(prob).__name__}"
+    if "rhs" not in base.model.outputs:
+        return "a Julia function"
+    if isinstance(alg, JuliaAlgorithm) and alg.kind == "other":
+        return f"Julia's {alg}"
+    return "a Julia callback" if any(map(is_julia, callbacks)) else None
+
+
+def call_back_instead(error: TraceError, engine: str | None = "julia") -> None:
+    """Warn that Julia will call the Python function, or raise `error` if it cannot."""
+    from bridge.engines.julia import runtime
+
+    if dispatch.asked_for(engine) == "builtin":
+        raise error
+    if reason := runtime.start():
+        error.add_note(f"The Julia engine could call it as it is, slowly, but {reason}.")
+        raise error
+    warn(f"Solving by calling back into Python at each step, which is slow, since {error}")

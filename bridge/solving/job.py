@@ -1,0 +1,86 @@
+"""A request with its engine and its models, as plain data from which a Runner can be made."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bridge.engines.interface import Array, Batch, Ragged, Request, Result, Runner, Saving, spread
+from bridge.errors import BridgeValueError
+from bridge.graph.model import Model
+from bridge.solving import steady
+from bridge.solving.chunks import Part, solve_into_memory
+from bridge.solving.times import Span, within
+
+
+@dataclass(frozen=True)
+class Job:
+    """It goes to workers, and stays with a result so that `sol(t)` can solve again."""
+
+    request: Request
+    engine: str | None
+    trajectories: int
+    variants: tuple[Model, ...] = ()  # by `Batch.variants`, in place of the request's model
+
+    def runner(self) -> Runner:
+        if not self.variants:
+            return steady.choose(self.request, self.trajectories, self.engine)
+        requests = (replace(self.request, model=model) for model in self.variants)
+        return ByVariant([steady.choose(x, self.trajectories, self.engine) for x in requests])
+
+    def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
+        return self.runner().interpolant(batch)
+
+    def states_at(self, batch: Batch, times: Array) -> Array:
+        request = self.request
+        span = Span(batch.tspan, request.dtype)
+        (low, high), backward = span.bounds(), np.ravel(span.end < span.start)
+        low, high = float(np.max(low)), float(np.min(high))
+        inside = within(times, Span((low, high), request.dtype))
+        if np.isnan(inside).any() or low > high or backward.any() != backward.all():
+            raise BridgeValueError(
+                "These times must lie within the span of every trajectory, which must all run the "
+                f"same way; got {times.min():g} to {times.max():g}."
+            )
+        order = np.argsort(-inside if backward[0] else inside)
+        saving = Saving(grid=True, columns=request.options.saving.columns)
+        events = tuple(event.unsaved() for event in request.events)
+        options = replace(request.options, saving=saving)
+        job = replace(self, request=replace(request, options=options, events=events, keep=None))
+        grid = spread(inside[None, order].astype(request.dtype), len(batch))
+        part = Part(job.request, job.runner, replace(batch, grid=grid), range(len(batch)))
+        return solve_into_memory(part)[0].saved[:, np.argsort(order)]
+
+
+@dataclass(frozen=True)
+class ByVariant:
+    """A Runner that gives each trajectory to the one for its variant."""
+
+    runners: Sequence[Runner]
+
+    @property
+    def engine(self) -> str:
+        return self.runners[0].engine
+
+    @property
+    def device(self) -> str:
+        return self.runners[0].device
+
+    def run(self, batch: Batch, out: Result, budget: int) -> None:
+        order = np.argsort(batch.variants, kind="stable")
+        pieces = []
+        for which in np.split(order, np.flatnonzero(np.diff(batch.variants[order])) + 1):
+            part = out.like(len(which))
+            self.runners[batch.variants[which[0]]].run(batch[which], part, budget)
+            out.put(which, part)
+            if part.ragged:
+                pieces.append(part.ragged)
+                budget -= part.ragged.nbytes
+        if pieces:
+            whole = Ragged.joined(pieces)
+            out.ragged = replace(whole, starts=whole.starts[np.argsort(order)]).compact(out.lengths)
+
+    def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
+        return self.runners[batch.variants[0]].interpolant(batch)

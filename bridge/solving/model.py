@@ -1,0 +1,164 @@
+"""A problem as a Model and flat rows; `jit` and `jit32`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from bridge.engines.interface import Array, DType, TracedProblem
+from bridge.errors import BridgeError, BridgeTypeError, describe
+from bridge.graph.model import Model
+from bridge.julia_values import is_julia
+from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
+from bridge.problems.problems import ODEFunction, P, Problem, time_span
+from bridge.solving.float32 import check_range
+from bridge.solving.mass import mass_outputs
+from bridge.solving.noise import noise_of, noise_outputs
+from bridge.structure import Structure, parameter_structure, state_structure
+from bridge.structure.arrays import Structured
+from bridge.structure.fields import Container, Field, Setting
+from bridge.tracing import Input, Watch, ode_outputs, trace
+from bridge.tracing.signatures import fills
+
+_TIME = state_structure(0.0, "t")
+
+
+class Jitted:
+    """What `jit` leaves on a problem: its trace, and the solvers that have been made from that."""
+
+    def __init__(self, base: TracedProblem) -> None:
+        self.base, self.settings_hold = base, watch_settings(base.parameters)
+        self.solvers: dict[object, Any] = {}
+
+
+def watch_settings(parameters: Structure) -> Callable[[], bool] | None:
+    """Tells whether the objects in p that are compiled in, such as tables, are as they are now."""
+
+    def settings(field: Field) -> Iterator[object]:
+        if isinstance(field, Container):
+            for child in field.children.values():
+                yield from settings(child)
+        elif isinstance(field, Setting) and not isinstance(field.value, str | None):
+            yield field.value
+
+    if not (found := list(settings(parameters.root))):
+        return None
+    watch = Watch()
+    watch.include_settings(found)
+    return watch.settings_unchanged
+
+
+def inputs_of(base: TracedProblem) -> list[Input]:
+    """Of a function of (u, p, t), for tracing."""
+    time = Input("t", _TIME, np.array(base.tspan[:1]), span=base.tspan)
+    return [Input("u", base.state, base.u0), Input("p", base.parameters, base.p), time]
+
+
+def with_values(base: TracedProblem, prob: Problem) -> TracedProblem:
+    """With the problem's u0, p and tspan, which must be laid out like its own."""
+    u0, p = base.state.flatten(prob.u0), base.parameters.flatten(prob.p)
+    return replace(base, u0=u0, p=p, tspan=time_span(prob.tspan))
+
+
+def jitted_or_traced(prob: Problem) -> TracedProblem:
+    """From the trace that `jit` left, if the problem still fits it; otherwise from a fresh one."""
+    jitted = prob.definition.traced
+    if jitted and (not jitted.settings_hold or jitted.settings_hold()):
+        with suppress(BridgeError):
+            base = with_values(jitted.base, prob)
+            if base.model.holds_for(base.p):
+                return replace(base, dtype=_precision(prob, state_structure(prob.u0)))
+    return traced(prob)
+
+
+def untraced(prob: Problem) -> TracedProblem:
+    """With a Model that has no outputs."""
+    state, parameters = state_structure(prob.u0), parameter_structure(prob.p)
+    u0, p, tspan = state.flatten(prob.u0), parameters.flatten(prob.p), time_span(prob.tspan)
+    if prob.definition.g and getattr(prob.f, "mass_matrix", None) is not None:
+        raise BridgeTypeError(
+            "An SDEProblem takes no mass_matrix: multiply f and g by its inverse."
+        )
+    noise = noise_of(prob.definition, state) if prob.definition.g else None
+    model = Model.build(state.size, parameters.size, {})
+    return TracedProblem(model, state, parameters, _precision(prob, state), u0, p, tspan, noise)
+
+
+def traced(prob: Problem) -> TracedProblem:
+    """Julia's functions and those of a DDE stay as they are, for SciML to call."""
+    base, definition = untraced(prob), prob.definition
+    f, mass = (prob.f.f, prob.f.mass_matrix) if isinstance(prob.f, ODEFunction) else (prob.f, None)
+    if is_julia(f) or is_julia(definition.g) or isinstance(definition, DDEDefinition):
+        return base
+    if isinstance(definition, DAEDefinition):
+        return replace(base, model=_with_residual(base, f, definition.checked(prob.u0)[0]))
+    outputs, frozen = ode_outputs(f, base.state, base.parameters, base.u0, base.p, base.tspan)
+    if mass is not None:
+        outputs = {**outputs, **mass_outputs(mass, outputs["rhs"], base.state)}
+    model = base.model.extended(outputs, frozen)
+    if base.noise:
+        stop = outputs.get("next_stop", ())
+        model = model.extended(*noise_outputs(definition.g, base.noise, inputs_of(base), stop))
+    base = replace(base, model=model)
+    if base.dtype == np.float32:
+        check_range(base)
+    return base
+
+
+def _with_residual(base: TracedProblem, f: Callable[..., Structured], du0: Array) -> Model:
+    """The output "residual" of a DAE reads du from the input `extra`."""
+    state = base.state
+
+    def filled(du: Structured, u: Structured, p: Structured, t: float) -> Structured:
+        residual = state.unflatten(du0 * np.nan)
+        f(residual, du, u, p, t)
+        return residual
+
+    function = filled if fills(f, "du, u, p, t") else f
+    found = trace(
+        function, [Input("extra", state, du0), *inputs_of(base)], "f", like=state, origin=f
+    )
+    return base.model.extended({"residual": found.nodes}, found.frozen)
+
+
+def _precision(prob: Problem, state: Structure) -> DType:
+    return np.dtype(np.float32 if state.single or prob.definition.single else np.float64)
+
+
+def jit(prob: P) -> P:
+    """Trace `f` now, so that later changes to globals have no effect. `remake` keeps the trace.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.jit(de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 1), 1.0))
+    >>> print(f"{de.solve(de.remake(prob, p=2.0)).final:.2f}")
+    0.14
+    """
+    return _jit(prob, "jit", single=False)
+
+
+def jit32(prob: P) -> P:
+    """`jit`, in Float32.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> de.solve(de.jit32(de.ODEProblem(lambda u, p, t: -u, 1.0, (0, 1)))).u.dtype
+    dtype('float32')
+    """
+    return _jit(prob, "jit32", single=True)
+
+
+def _jit(prob: P, name: str, single: bool) -> P:
+    if not isinstance(prob, Problem):
+        raise BridgeTypeError(
+            f"{name} takes a problem, like ODEProblem (before it goes into an ensemble); "
+            f"got {describe(prob)}."
+        )
+    prob = prob.redefined(single=single)
+    return prob.redefined(traced=Jitted(traced(prob)))

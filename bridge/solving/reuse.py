@@ -1,0 +1,223 @@
+"""Keeping solvers between the calls of `solve` and `value_and_grad`.
+
+A solver is found by a key that holds all that it was made from, apart from what it takes at each
+call. It is used only while all that its functions read is as it was.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import PurePath
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+
+from bridge.errors import BridgeError
+from bridge.julia_values import is_julia
+from bridge.problems.algorithms import (
+    Algorithm,
+    DynamicSS,
+    EnsembleAlgorithm,
+    EnsembleGPUArray,
+    EnsembleGPUKernel,
+    EnsembleSerial,
+    EnsembleThreads,
+)
+from bridge.problems.callbacks import Callback, CallbackSet
+from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.keep import AcrossTrajectories, OverTime
+from bridge.problems.problems import (
+    ODEFunction,
+    ODEProblem,
+    Problem,
+    SDEProblem,
+    SteadyStateProblem,
+    WienerProcess,
+)
+from bridge.solving.arguments import AnyProblem, Method, base_problem, read_arguments
+from bridge.solving.solver import Solver
+from bridge.structure import parameter_structure
+from bridge.structure.fields import Container, Field, Numbers
+
+# Each holds on to its functions and to all that they read. A jitted problem has its own, which go
+# when it does.
+MOST_KEPT = 16
+_recent: dict[object, Solver] = {}
+
+AT_EACH_CALL = ("saveat", "seed")
+_PLAIN = frozenset({float, int, bool, str, type(None), np.float64, np.int64, range})
+_FUNCTIONS = FunctionType, MethodType
+_TRACED = ODEProblem, SDEProblem, SteadyStateProblem
+_PLACES = {type(None), EnsembleSerial, EnsembleThreads, EnsembleGPUKernel, EnsembleGPUArray}
+# They are what their fields are. AtEvents is not: it matters which callback object it holds.
+_BY_FIELDS = (
+    Callback,
+    CallbackSet,
+    Algorithm,
+    DynamicSS,
+    AcrossTrajectories,
+    OverTime,
+    WienerProcess,
+)
+
+
+class _Unknown(Exception):
+    """A value that may change unseen."""
+
+
+class Call:
+    """The arguments of one call of a front. `kept` is the solver that an equal call has left."""
+
+    __slots__ = ("given", "kept", "key", "prob", "saveat", "seed", "solvers")
+
+    def __init__(
+        self,
+        caller: str,
+        prob: AnyProblem,
+        alg: Method,
+        where: EnsembleAlgorithm | None,
+        keywords: Mapping[str, Any],
+    ) -> None:
+        self.prob, self.given = prob, (caller, prob, alg, where, keywords)
+        self.key: object = None
+        self.kept: Solver | None = None
+        self.saveat = self.seed = form = None
+        model: object
+        if type(prob) is EnsembleProblem:
+            parts = prob.prob_func, prob.grid, prob.output_func, prob.reduction
+            form, prob = (*[x is None for x in parts], not prob._arrays), prob.prob
+        if type(prob) not in _TRACED:
+            return
+        assert isinstance(prob, Problem)
+        definition = prob.definition
+        if definition.keywords:
+            keywords = {**definition.keywords, **keywords}
+        names, values = tuple(keywords), tuple(keywords.values())
+        types = tuple(map(type, values))
+        if "saveat" in keywords or "seed" in keywords:
+            self.saveat, self.seed = keywords.get("saveat"), keywords.get("seed")
+            values = tuple([x for name, x in keywords.items() if name not in AT_EACH_CALL])
+        try:
+            if jitted := definition.traced:
+                self.solvers, model = jitted.solvers, (prob.p is None)
+            else:
+                self.solvers, model = _recent, _model(prob)
+            self.key = (
+                caller,
+                type(prob),
+                model,
+                form,
+                _state_layout(prob._u0),
+                prob.tspan is None,
+                type(alg) if alg is None or not vars(alg) else _frozen(alg),
+                where if type(where) in _PLACES else _frozen(where),
+                keywords.get("engine") or os.environ.get("BRIDGE_ENGINE"),
+                names,
+                types,
+                values if _PLAIN.issuperset(map(type, values)) else _frozen(values),
+            )
+            if (solver := self.solvers.get(self.key)) and solver.unchanged():
+                self.kept = solver
+        except (_Unknown, BridgeError, TypeError):
+            self.key = None
+
+    def solve(self, *, quiet: bool = False) -> Any:
+        if self.kept and (sol := self.kept.repeat(self.prob, self.saveat, self.seed)) is not None:
+            return sol
+        return self.solver().solve(self.prob, self.saveat, self.seed, quiet=quiet)
+
+    def solver(self, *, ends_only: bool = False, compiled: bool = False) -> Solver:
+        """The one that was kept, if the problem's values fit it; otherwise a new one."""
+        if self.kept and self.kept.fits(base_problem(self.prob)):
+            return self.kept
+        arguments = read_arguments(*self.given, ends_only=ends_only)
+        solver = Solver(base_problem(self.prob), arguments, compiled=compiled)
+        if self.key and not solver.equations.whole:
+            self.solvers.pop(self.key, None)
+            self.solvers[self.key] = solver
+            for old in list(self.solvers)[:-MOST_KEPT]:
+                self.solvers.pop(old, None)  # as another thread may have done
+        return solver
+
+
+def forget() -> None:
+    """Drop the solvers of all problems that are not jitted."""
+    _recent.clear()
+
+
+def _model(prob: Problem) -> object:
+    definition, f, mass = prob.definition, prob.f, getattr(prob.f, "mass_matrix", None)
+    if isinstance(f, ODEFunction):
+        f = f.f
+    mass = (
+        _frozen(mass) if isinstance(mass, np.ndarray | list | float | int | None) else _Same(mass)
+    )
+    noise = definition.g and (
+        definition.g,
+        definition.noise,
+        np.shape(definition.noise_rate_prototype),
+    )
+    return _frozen(f), mass, noise and _frozen(noise), definition.single, _layout(prob.p)
+
+
+@dataclass(frozen=True, eq=False)
+class _Same:
+    """Equal only for the very object, whose contents the solver's watch looks after."""
+
+    value: object
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+
+def _frozen(value: Any) -> object:
+    cls = type(value)
+    if cls in _FUNCTIONS:
+        return value
+    if cls in _PLAIN or isinstance(value, np.number | PurePath):
+        return cls, value
+    if cls is tuple or cls is list:
+        types = tuple(map(type, value))
+        return (types, *value) if _PLAIN.issuperset(types) else tuple(map(_frozen, value))
+    if cls is np.ndarray and value.dtype.kind in "fiu":
+        return value.dtype, value.shape, value.tobytes()
+    if cls is dict:
+        return tuple(value), _frozen(list(value.values()))
+    if cls in _PLACES:
+        return value
+    if isinstance(value, _BY_FIELDS):
+        return cls, *map(_frozen, vars(value).values())
+    if callable(value) and not is_julia(value):
+        return _Same(value)
+    raise _Unknown
+
+
+def _state_layout(u0: Any) -> object:
+    """A state's whole numbers count as floats."""
+    return len(u0) if type(u0) is list and _PLAIN.issuperset(map(type, u0)) else _layout(u0)
+
+
+def _layout(value: Any) -> object:
+    """Equal for values that are traced alike: with the same containers, shapes and dtypes."""
+    cls = type(value)
+    if cls is np.ndarray:
+        return value.dtype, value.shape
+    if cls in _PLAIN:
+        return cls
+    if cls is list or cls is tuple or cls is dict:
+        types = tuple(map(type, value.values() if cls is dict else value))
+        if _PLAIN.issuperset(types):
+            return cls, types, cls is dict and tuple(value)
+    return _outline(parameter_structure(value).root)
+
+
+def _outline(field: Field) -> object:
+    if isinstance(field, Container):
+        return field.cls, tuple(field.children), *map(_outline, field.children.values())
+    return (field.dtype, field.shape) if isinstance(field, Numbers) else None

@@ -1,0 +1,316 @@
+"""de.prepare, and the Solver that every solve goes through."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from operator import call
+from typing import Any, Unpack
+
+import numpy as np
+
+from bridge import progress
+from bridge.engines.interface import Result
+from bridge.ensemble.members import members_of
+from bridge.ensemble.ragged import Shapes
+from bridge.ensemble.sources import Alone, Source, source_of
+from bridge.errors import BridgeError, BridgeValueError, warn
+from bridge.problems.algorithms import EnsembleAlgorithm
+from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.keywords import Keywords, Times, read_keywords, takes_keywords
+from bridge.problems.problems import Problem, remake
+from bridge.results.ensembles import EnsembleSolution
+from bridge.results.solutions import Solution
+from bridge.results.summaries import AcrossSolution, OutputSolution, ReducedSolution
+from bridge.solving.arguments import AnyProblem, Arguments, Method, base_problem, read_arguments
+from bridge.solving.chunks import Part, solve_into_memory
+from bridge.solving.equations import Equations, equations_of
+from bridge.solving.float32 import check_range
+from bridge.solving.model import traced, watch_settings, with_values
+from bridge.solving.outputs import reduced
+from bridge.solving.plan import Plan, make_plan
+from bridge.solving.store import write_store
+from bridge.solving.study import Study
+from bridge.solving.variants import Variants
+from bridge.solving.workspace import NO_ARRAYS, Workspace, is_worthwhile
+from bridge.structure import parameter_structure, state_structure, tables
+from bridge.structure.arrays import Structured, is_foreign, to_numpy
+from bridge.tracing import watching
+
+MOST_SHAPES = 8  # of small ensembles, whose workspaces a solver keeps
+
+
+@takes_keywords
+def prepare(
+    prob: AnyProblem,
+    alg: Method = None,
+    ensemblealg: EnsembleAlgorithm | None = None,
+    **keywords: Unpack[Keywords],
+) -> Solver:
+    """Read, check, trace and compile once, for many solves with other values.
+
+    Later changes to the problem, to the keywords' arrays or to globals have no effect on it.
+
+    Parameters
+    ----------
+    prob, alg, ensemblealg
+        As in `solve`.
+    **keywords
+
+    Returns
+    -------
+    Solver
+        `solver(u0=, p=, tspan=, saveat=, seed=)` gives what `solve` would.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 1), 1.0)
+    >>> solver = de.prepare(prob, de.Tsit5(), reltol=1e-6)
+    >>> print(f"{solver(p=2.0, tspan=(0, 3)).final:.4f}")
+    0.0025
+    """
+    arguments = read_arguments("prepare", prob, alg, ensemblealg, keywords)
+    return _prepared(prob, arguments)
+
+
+def _prepared(prob: AnyProblem, arguments: Arguments) -> Solver:
+    base = base_problem(prob)
+    u0, p = state_structure(base.u0).copy(base.u0), parameter_structure(base.p).copy(base.p)
+    arrays = prob.arrays if isinstance(prob, EnsembleProblem) else {}
+    own = _remade(prob, {"u0": u0, "p": p}, {k: _copied(x) for k, x in arrays.items()})
+    solver = Solver(base_problem(own), arguments, own)
+    solver.compile(own)
+    return solver
+
+
+def _copied(table: tables.Table) -> tables.Table:
+    if isinstance(table, Mapping):
+        return {label: _copied(column) for label, column in table.items()}
+    return to_numpy(table).copy() if is_foreign(table) else copy.deepcopy(table)
+
+
+def _remade(
+    prob: AnyProblem, values: Mapping[str, Any], arrays: Mapping[str, tables.Table]
+) -> AnyProblem:
+    base = remake(base_problem(prob), **values)
+    if not isinstance(prob, EnsembleProblem):
+        return base
+    parts = ("prob_func", "grid", "output_func", "reduction", "u_init")
+    return EnsembleProblem(base, **{name: getattr(prob, name) for name in parts}, **arrays)
+
+
+class Solver:
+    """A problem that has been read, checked and traced, with its method and its keywords.
+
+    `de.prepare` makes one, which holds its `own` copy of the problem. The fronts that take a
+    problem at each call keep solvers that have none, and ask whether one `serves` the next.
+    """
+
+    def __init__(
+        self,
+        prob: Problem,
+        arguments: Arguments,
+        own: AnyProblem | None = None,
+        *,
+        compiled: bool = False,
+    ) -> None:
+        self.arguments, self._own = arguments, own
+        with watching() as watch:
+            watch.include(getattr(prob.f, "mass_matrix", None))
+            self.equations = equations_of(prob, arguments, compiled=compiled)
+        self._settings_hold = watch_settings(self.equations.base.parameters)
+        self._guards = [watch.unchanged, *filter(None, [self._settings_hold])]
+        self._could_tell = bool(own) and self.unchanged()
+        self._variants = Variants()
+        self._idle: list[Workspace] = []  # for the problem on its own
+        self._idle_by_shape: dict[Hashable, list[Workspace]] = {}
+
+    def __call__(
+        self,
+        *,
+        u0: Structured = None,
+        p: Structured = None,
+        tspan: float | tuple[float, float] | tables.Table = None,
+        saveat: float | Times | None = None,
+        seed: int | None = None,
+    ) -> Any:
+        """Solve, with these in place of what was prepared. Any thread may call.
+
+        `u0` and `p` keep their structure and their precision. Of an ensemble, each of `u0`, `p`
+        and `tspan` replaces the array of that name if it has one, and else the base problem's.
+        """
+        if self._settings_hold and p is not None and not self._settings_hold():
+            raise BridgeValueError(
+                "An object inside p, such as a table, has changed since it was compiled into the "
+                "model. Prepare the solver again."
+            )
+        if idle := self._idle:
+            try:
+                workspace = idle.pop()
+            except IndexError:  # Another thread came first.
+                pass
+            else:
+                if (sol := workspace.solve(u0, p, tspan, saveat, seed)) is not None:
+                    return sol
+        assert self._own is not None
+        given = {k: x for k, x in {"u0": u0, "p": p, "tspan": tspan}.items() if x is not None}
+        arrays = self._own.arrays if isinstance(self._own, EnsembleProblem) else {}
+        arrays = {name: given.pop(name, rows) for name, rows in arrays.items()}
+        prob = _remade(self._own, given, arrays)
+        if (sol := self.repeat(prob, saveat, seed)) is not None:
+            return sol
+        return self.solve(prob, saveat, seed)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _prepared, (self._own, self.arguments)
+
+    def __repr__(self) -> str:
+        return f"Solver({self._own!r}, {self.arguments.algorithm or 'the default method'})"
+
+    def unchanged(self) -> bool:
+        """Whether all that the traced functions read is still as it was."""
+        return all(map(call, self._guards))
+
+    def fits(self, prob: Problem) -> bool:
+        """Whether the problem's u0 and p are laid out as they were traced."""
+        base = self.equations.base
+        with suppress(BridgeError):
+            return base.model.holds_for(with_values(base, prob).p)
+        return False
+
+    def repeat(
+        self, prob: AnyProblem, saveat: object = None, seed: int | None = None
+    ) -> Solution | EnsembleSolution | None:
+        """`solve` in the workspace that a solve like it has left, if there is one."""
+        arrays, idle = NO_ARRAYS, self._idle
+        if isinstance(prob, EnsembleProblem):
+            arrays, prob = prob.arrays, prob.prob
+            idle = self._idle_by_shape.get(_shape(arrays), idle)
+        try:
+            workspace = idle.pop()
+        except IndexError:
+            return None
+        return workspace.solve(prob._u0, prob.p, prob.tspan, saveat, seed, arrays)
+
+    def solve(
+        self,
+        prob: AnyProblem,
+        saveat: object = None,
+        seed: int | None = None,
+        *,
+        quiet: bool = False,
+    ) -> Any:
+        """The problem's values and members, with the functions as they were traced."""
+        with progress.watched() as clock:
+            study = self.study(prob, saveat, seed)
+            sol = self._sunk(prob, study)
+            if self.arguments.sink != "store":
+                sol.engine, sol.device = study.runner.engine, ", ".join(sorted(study.devices))
+                sol.timing = clock.seconds()
+        if isinstance(prob, EnsembleProblem) and not quiet:
+            # These functions see each p, but cannot make up for members that are all the same.
+            seen = (prob.output_func or prob.reduction) and study.variation.apart
+            study.warn(range(study.plan.base.parameters.size) if seen else ())
+        elif isinstance(prob, Problem) and not sol.success:
+            if not (
+                sol.stats.naccept or self._own or prob.definition.traced or self.equations.whole
+            ):
+                traced(prob)  # If f raises at these values, that is the cause to show.
+            warn(
+                f"The solve failed at t={sol.t_final:g} with {sol.retcode} ({sol.retcode.remedy})."
+            )
+        return sol
+
+    def study(
+        self,
+        prob: AnyProblem,
+        saveat: object = None,
+        seed: int | None = None,
+        also_traced: Callable[[Plan], Hashable] = lambda plan: None,
+    ) -> Study:
+        """`also_traced` is a fingerprint of more functions that prob_func must not change."""
+        single, given = base_problem(prob), read_keywords("", {"saveat": saveat, "seed": seed})
+        arguments = self.arguments.with_keywords(given)
+        base, shapes = self.equations.base, None
+        try:
+            base = with_values(base, single)
+        except BridgeError:
+            if prob is not single:
+                raise
+            # Like a member of an ensemble, it may have lists of other lengths.
+            shapes = Shapes(base.parameters, base.p)
+            shapes.add(0, single.p)
+            base = with_values(base, remake(single, p=base.parameters.unflatten(base.p)))
+        equations = replace(self.equations, base=base)
+        if equations.checks_range:
+            check_range(base)
+        plan, keywords = make_plan(equations, arguments), arguments.keywords
+        source: Source = Alone(base, shapes)
+        if isinstance(prob, EnsembleProblem):
+            source = source_of(
+                prob,
+                base,
+                keywords.get("trajectories"),
+                lambda: (equations.fingerprint(single, plan.saveat), also_traced(plan)),
+            )
+            if arguments.sink in ("memory", "output_func"):
+                plan.check_room(source.count, 1)
+            progress.expect(source.count if keywords["progress"] else 0)
+        assign = partial(self._variants.assigned, trace=partial(self._variant, single))
+        return Study(arguments, equations, plan, source, assign)
+
+    def _variant(self, prob: Problem, p: Structured) -> Equations:
+        if self._could_tell and not self.unchanged():
+            raise BridgeValueError(
+                "Lists of new lengths in p need a new trace, but something that f or a callback "
+                "reads has changed since de.prepare. Prepare the solver again."
+            )
+        with watching() as watch:
+            equations = self.equations.on(traced(remake(prob, p=p)))
+        if not self._own:
+            self._guards.append(watch.unchanged)
+        return equations
+
+    def compile(self, prob: AnyProblem) -> None:
+        """Check the times, and get the built-in engine's kernel by solving over no time."""
+        study = self.study(prob)
+        plan, numbers = study.plan, range(min(study.source.count, 2))
+        batch = plan.batch(members_of(plan.base, ()))[np.zeros(len(numbers), int)]
+        if study.runner.engine == "builtin" and not study.workers.slots:
+            never = {name: getattr(batch, name) * np.nan for name in ("grid", "stops")}
+            batch = replace(batch, tspan=batch.tspan[:, :1].repeat(2, axis=1), **never)
+            solve_into_memory(Part(plan.request, study.job.runner, batch, numbers))
+
+    def _sunk(self, prob: AnyProblem, study: Study) -> Any:
+        plan, sink, keywords = study.plan, self.arguments.sink, self.arguments.keywords
+        if sink == "store":
+            return write_store(study, keywords["store"], keywords.get("overwrite", False))
+        if sink == "AcrossTrajectories":
+            times, moments = study.moments()
+            return AcrossSolution(times, *moments.statistics(), plan.layout, study.tally.by_code())
+        if isinstance(prob, EnsembleProblem) and sink == "reduction":
+            return ReducedSolution(*reduced(prob, study, None), study.tally.by_code())
+        if isinstance(prob, EnsembleProblem) and sink == "output_func":
+            endings = Result.empty(plan.request, study.source.count, 0)
+            values = reduced(prob, study, endings)[0]
+            return OutputSolution(values, study.tally.by_code(), endings, plan.base.state)
+        run = study.in_memory(on_device=sink == "on_device")
+        if isinstance(prob, Problem):
+            if is_worthwhile(study, run) and len(self._idle) < MOST_SHAPES:
+                Workspace(study, run, (), self.equations, keywords, self._idle)
+            return Solution(run)
+        arrays = prob.arrays
+        if not (prob.prob_func or prob.grid or "tspan" in arrays) and is_worthwhile(study, run):
+            if len(self._idle_by_shape) >= MOST_SHAPES:
+                self._idle_by_shape = {}
+            idle = self._idle_by_shape[_shape(arrays)] = []
+            Workspace(study, run, tuple(arrays), self.equations, keywords, idle)
+        return EnsembleSolution(run, study.source.axes)
+
+
+def _shape(arrays: Mapping[str, tables.Table]) -> Hashable:
+    return tuple([(name, tables.length(name, rows)) for name, rows in arrays.items()])

@@ -1,0 +1,196 @@
+"""One call of a solver: packing its members, and getting them through the chunk loop."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache, partial
+from typing import TypeVar
+
+import numpy as np
+
+from bridge.engines.builtin import engine as builtin
+from bridge.engines.builtin.moments import block_moments
+from bridge.engines.interface import CODE, Array, Batch, Request, Result, Runner, parameters_read
+from bridge.ensemble import moments
+from bridge.ensemble.members import Members, is_shared, members_of
+from bridge.ensemble.sources import GridSource, Source
+from bridge.ensemble.tally import Tally
+from bridge.ensemble.variation import Variation
+from bridge.ensemble.workers import workers_for
+from bridge.errors import BridgeValueError
+from bridge.graph.model import Model
+from bridge.results.run import Inputs, Run
+from bridge.solving.arguments import Arguments
+from bridge.solving.chunks import GridBatch, Part, chunk_size, chunks, solve_into_memory
+from bridge.solving.equations import Equations
+from bridge.solving.job import Job
+from bridge.solving.plan import Plan
+from bridge.solving.variants import check_effects
+
+T = TypeVar("T")
+AssignVariants = Callable[[Members, Batch], tuple[Batch, tuple[Model, ...]]]
+MakeRun = Callable[[Result], Run]
+_slots_read = lru_cache(maxsize=4)(parameters_read)  # a solver brings one model again and again
+
+
+class Study:
+    """A problem on its own is a study of one member."""
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        equations: Equations,
+        plan: Plan,
+        source: Source,
+        assign: AssignVariants,
+    ) -> None:
+        self.equations, self.plan, self.source, self.assign = equations, plan, source, assign
+        self.workers = workers_for(arguments.distributed)
+        self.batch_size, engine = (
+            arguments.keywords.get("batch_size"),
+            arguments.keywords.get("engine"),
+        )
+        request = replace(plan.request, threads=plan.request.threads or self.workers.threads)
+        if request.keep and engine == "julia":
+            raise BridgeValueError(
+                "keep=OverTime and keep=AtEvents run only on the built-in engine."
+            )
+        self.job = Job(request, engine or ("builtin" if request.keep else None), source.count)
+        # What untraced functions read of p is not known, and for one member it is of no interest.
+        known = source.count > 1 and not (plan.times_vary or request.whole)
+        read = _slots_read(request.model) if known else range(request.model.parameters)
+        self.variation = Variation(source, read, bool(request.noise))
+        self.tally = Tally()
+        self.devices: set[str] = set()
+
+    @cached_property
+    def runner(self) -> Runner:
+        return self.job.runner()
+
+    def pack(
+        self, numbers: Sequence[int], repeat: int = 1
+    ) -> tuple[Members, Job, Batch | GridBatch]:
+        """The members with these numbers. Of a grid, only the first is made yet."""
+        plan, source, job = self.plan, self.source, self.job
+        if (
+            isinstance(source, GridSource)
+            and isinstance(numbers, range)
+            and repeat == 1
+            and not plan.times_vary
+        ):
+            members = source.take(numbers[:1])
+            first = plan.batch(members)
+            check_effects(self.equations.untraced_effects, first.labels)
+            return members, job, GridBatch(plan, source, numbers, first)
+        members = source.take(numbers, repeat)
+        self.variation.add(members)
+        batch = plan.batch(members, repeat)
+        if not members.variants:
+            check_effects(self.equations.untraced_effects, batch.labels)
+            return members, job, batch
+        batch, models = self.assign(members, batch)
+        return members, replace(job, variants=models), batch
+
+    def _part(self, numbers: Sequence[int], repeat: int = 1) -> tuple[Part, MakeRun]:
+        engine, device, plan = self.runner.engine, self.runner.device, self.plan
+        members, job, batch = self.pack(numbers, repeat)
+        job, kept = replace(job, engine=engine), self.equations.kept
+        structure, variants = members.parameters, members.variants
+
+        def run_of(result: Result) -> Run:
+            return Run(job, batch, result, plan.layout, structure, engine, device, kept, variants)
+
+        return Part(job.request, job.runner, batch, numbers), run_of
+
+    def in_memory(self, on_device: bool = False) -> Run:
+        """All trajectories, in one result."""
+        numbers = range(self.source.count)
+        engine, device = self.runner.engine, self.runner.device
+        if on_device and (engine != "builtin" or device == "cpu"):
+            raise BridgeValueError(
+                f"on_device=True needs the built-in engine on a GPU; got {engine} on {device}."
+            )
+        part, run_of = self._part(numbers)
+        if not on_device:
+            self.plan.check_room(len(numbers), part.request.saves(part.batch.grid))
+        result, self.devices = solve_into_memory(part, self.batch_size, self.workers, on_device)
+        self.tally.add(Tally.of(result.counts[:, CODE], numbers))
+        return run_of(result)
+
+    @cached_property
+    def _saves(self) -> int:
+        """Of the base problem, which stands for all members in sizing the chunks."""
+        return self.plan.request.saves(self.plan.batch(members_of(self.plan.base, ())).grid)
+
+    def _streamed(
+        self,
+        work: Callable[[Part], tuple[T, set[str]]],
+        numbers: Sequence[int],
+        repeat: int = 1,
+        multiple: int = 1,
+    ) -> Iterator[tuple[Part, MakeRun, T]]:
+        """What `work` makes of each chunk. Members are packed only as their chunk comes due."""
+        size = self.batch_size or chunk_size(
+            self.plan.request, self._saves, self.runner.device, len(numbers), self.workers
+        )
+        sent: deque[tuple[Part, MakeRun]] = deque()
+
+        def task(which: slice) -> Callable[[], tuple[T, set[str]]]:
+            sent.append(self._part(numbers[which], repeat))
+            return partial(work, sent[-1][0])
+
+        size = -(-size // multiple) * multiple
+        for _, (value, devices) in chunks(len(numbers), size, task, self.workers):
+            self.devices |= devices
+            yield *sent.popleft(), value
+
+    def stream(
+        self, numbers: Sequence[int], repeat: int = 1
+    ) -> Iterator[tuple[Sequence[int], Run]]:
+        """These trajectories, a chunk at a time. The caller keeps the tally."""
+        for part, run_of, result in self._streamed(solve_into_memory, numbers, repeat):
+            yield part.numbers, run_of(result)
+
+    def moments(self) -> tuple[Array, moments.Moments]:
+        """The saved times, and the moments at each."""
+        request, shared = self.plan.request, SharedTimes("AcrossTrajectories")
+        block, totals = moments.block_size(self._saves * request.width), None
+        work, numbers = partial(_reduced, block), range(self.source.count)
+        for part, _, (blocks, tally) in self._streamed(work, numbers, multiple=block):
+            times = shared.check(request, part.batch)
+            totals = totals or moments.Moments(blocks.shape[1:3])
+            totals.add(blocks)
+            self.tally.add(tally)
+        assert totals is not None
+        return times, totals
+
+    def warn(self, also_read: Collection[int] = ()) -> None:
+        self.variation.warn(also_read)
+        self.tally.warn_of_failures()
+
+
+def _reduced(block: int, part: Part) -> tuple[tuple[Array, Tally], set[str]]:
+    """On the device that solves them."""
+    result, devices = solve_into_memory(part, on_device=True)
+    blocks = block_moments(builtin.target_of(part.runner()), result.saved, result.counts, block)
+    return (blocks, Tally.of(result.counts[:, CODE], part.numbers)), devices
+
+
+class SharedTimes:
+    """Checks that all chunks save at one set of times."""
+
+    def __init__(self, purpose: str) -> None:
+        self.purpose = purpose
+        self.times: Array | None = None
+
+    def check(self, request: Request, batch: Inputs) -> Array:
+        rows = request.options.saving.times(batch.tspan, batch.grid)
+        self.times = rows[0].copy() if self.times is None else self.times
+        if not (is_shared(rows) and np.array_equal(rows[0], self.times)):
+            raise BridgeValueError(
+                f"{self.purpose} needs all trajectories to save at the same times, but their "
+                "tspan or saveat differ. Give saveat a list of times that all of them span."
+            )
+        return self.times

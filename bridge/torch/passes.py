@@ -1,0 +1,137 @@
+"""The solves forwards and backwards, on NumPy arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from bridge.codes import ReturnCode
+from bridge.engines.builtin import engine as builtin
+from bridge.engines.interface import Array, DType, spread
+from bridge.errors import BridgeError
+from bridge.gradients import reverse
+from bridge.gradients.forward import Forward, Pulled
+from bridge.graph.adjoints import slots_read
+from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.problems import remake
+from bridge.solving.chunks import chunks
+from bridge.solving.reuse import Call
+from bridge.solving.study import Study
+from bridge.torch.program import Program, remember, slots_wanted
+from bridge.torch.settings import Settings
+
+CHUNK = 2**24  # reals of the rows' gradients by p, before they are summed
+# Setting up a small backward pass takes longer than running it, so training keeps its last few.
+MOST_KEPT, MOST_KEPT_REALS = 8, 2**18
+SUCCESS = int(ReturnCode.Success)
+
+
+class SolveError(BridgeError, RuntimeError):
+    """A solve failed. In training, NaN in its place would spread to every weight."""
+
+
+class _Backward:
+    """The backward pass for some rows at some times, bound to arrays that can be filled again."""
+
+    def __init__(
+        self, program: Program, study: Study, slots: Callable[[], list[int]], key: Hashable
+    ):
+        request, count = study.plan.request, study.source.count
+        batch = study.pack(range(count))[2][:]
+        self.u0, self.p = batch.u0.copy(), batch.p[:1].copy()
+        batch = replace(batch, u0=self.u0, p=spread(self.p, count))
+        self.weights = np.empty((count, batch.grid.shape[1], request.model.states), request.dtype)
+        if (key := (key, request.options.adaptive)) not in program.derived:
+            read = set(slots_read(request.model.outputs["rhs"], "p"))
+            wanted = [slot for slot in slots() if slot in read]
+            smooth = not reverse.decline(request, wanted)
+            program.derived[key] = wanted, reverse.prepared(request, wanted) if smooth else None
+        wanted, adjoint = program.derived[key]
+        self.pull: Callable[[], Pulled]
+        if adjoint:
+            target = adjoint.target(request, count)
+            self.pull = adjoint.bound(request, target, batch, batch.grid, self.weights)
+        else:
+            forward = Forward(request, wanted, {}, count, "builtin")  # which follows the jumps in f
+            self.pull = partial(forward.pull, batch, lambda *_: self.weights)
+
+
+_kept: dict[Hashable, _Backward] = {}
+
+
+@dataclass
+class Passes:
+    """One call's numbers, copied into Float64. `single` is whether Float32 held them."""
+
+    program: Program
+    u0: Array
+    p: Array
+    times: Array
+    single: bool
+
+    def _precisions(self, settings: Settings) -> list[DType]:
+        # Far from 0, Float32 cannot place the short steps that a kink needs.
+        start, end = self.times.item(0), self.times.item(-1)
+        return settings.precisions(self.single and abs(start) <= abs(end - start))
+
+    def _call(self, settings: Settings, real: DType, u0: Array) -> Call:
+        span = self.times.item(0), self.times.item(-1)
+        prob = remake(self.program.problem, u0=u0[0].astype(real), p=self.p, tspan=span)
+        keywords = settings.keywords(self.times, real)
+        return Call("odeint", EnsembleProblem(prob, u0=u0), settings.method, None, keywords)
+
+    def forward(self, settings: Settings) -> Array:
+        """(time, row, state)"""
+        for real in self._precisions(settings):
+            sol = self._call(settings, real, self.u0).solve(quiet=True)
+            if not np.count_nonzero(sol.retcodes != SUCCESS):
+                return sol.array.swapaxes(0, 1).copy()
+        raise _failure("The solve", sol.retcodes)
+
+    def backward(
+        self, settings: Settings, weights: Array, sizes: Sequence[int], wanted: Sequence[bool]
+    ) -> tuple[Array, Array]:
+        """The gradient by each row of y0, and by p, which joins tensors of these sizes."""
+        count, size = len(self.u0), max(1, CHUNK // (1 + len(self.p)))
+
+        def pull(real: DType, which: slice) -> Pulled:
+            u0 = self.u0[which]
+            call = self._call(settings, real, u0)
+            key = self.program, call.key, len(u0), self.times.tobytes(), wanted
+            # It is not among the kept ones while it is in use, or after an interruption.
+            backward = _kept.pop(key, None) or _Backward(
+                self.program,
+                call.solver().study(call.prob, self.times),
+                partial(slots_wanted, sizes, wanted),
+                wanted,
+            )
+            backward.u0[:], backward.p[:], backward.weights[:] = u0, self.p, weights[which]
+            found = backward.pull()
+            by_p = np.add.reduce(found.p, dtype=np.float64)
+            found = Pulled(found.u0.copy(), by_p, found.codes.copy())
+            small = backward.weights.size + len(u0) * len(self.p) <= MOST_KEPT_REALS
+            if call.key and small and len(u0) < builtin.FEWEST_FOR_A_GPU:
+                remember(_kept, key, backward, MOST_KEPT)
+            return found
+
+        for real in self._precisions(settings):
+            by_u0, by_p, codes = (
+                np.empty(self.u0.shape),
+                np.zeros(len(self.p)),
+                np.empty(count, int),
+            )
+            for which, found in chunks(count, size, partial(partial, pull, real)):
+                by_u0[which], codes[which] = found.u0, found.codes
+                by_p += found.p
+            if not np.count_nonzero(codes != SUCCESS):
+                return by_u0, by_p
+        raise _failure("The gradient's solve", codes)
+
+
+def _failure(what: str, codes: Array) -> SolveError:
+    row = int(np.argmax(codes != SUCCESS))
+    code, place = ReturnCode(codes[row]), f" for y0[{row}]" if len(codes) > 1 else ""
+    return SolveError(f"{what} failed{place} with {code} ({code.remedy}).")
