@@ -202,6 +202,18 @@ def packing() -> None:
     show("remake and packing", f"{1e6 * extra / count:.2f} us a trajectory")
 
 
+def looping() -> None:
+    count = 20_000
+    sol = de.solve(de.EnsembleProblem(PROBLEM, p=LORENZ.rows(count)), de.Tsit5(), saveat=0.1)
+    rows, times = paired(
+        lambda: [sol[i].u[-1] for i in range(count)],
+        lambda: [(member.t, member.u) for member in sol],
+        rounds=20,
+    )
+    show("sol[i].u[-1] in a loop", f"{1e6 * rows / count:.2f} us a trajectory")
+    show("t and u of each member", f"{1e6 * times / count:.2f} us a trajectory")
+
+
 def fresh(setup: str, timed: str) -> float:
     """The best of three new processes, each with an empty kernel cache."""
     script = f"from time import perf_counter as now\n{setup}\nt = now()\n{timed}\nprint(now() - t)"
@@ -328,6 +340,7 @@ FIGURES = (
     shuffled,
     single,
     packing,
+    looping,
     first_solves,
     dask,
     brownian,

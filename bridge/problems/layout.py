@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import TypeAlias
 
 import numpy as np
 
 from bridge import checks
 from bridge.errors import BridgeValueError, describe
 from bridge.structure import Structure
-from bridge.structure.arrays import Array
+from bridge.structure.arrays import Array, Structured
+
+Components: TypeAlias = int | Sequence[int] | Array | None  # from 1, as in SciML; None is all
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,11 @@ class Layout:
     state: Structure
     columns: tuple[int, ...] | None = None
     scalar: bool = False
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether the rows already look as the user knows them."""
+        return self.columns is None and self.state.vector
 
     @property
     def slots_each(self) -> int:
@@ -39,7 +48,7 @@ class Layout:
         each = self.slots_each
         return [names[slot].removesuffix(".real" * (each - 1)) for slot in slots[::each]]
 
-    def chosen(self, name: str, indices: Any) -> Layout:
+    def chosen(self, name: str, indices: Components) -> Layout:
         """Some of these components, as SciML counts: from 1, and a matrix down its columns."""
         if indices is None:
             return self
@@ -70,6 +79,6 @@ class Layout:
             rows = rows.view(np.result_type(rows, np.complex64))
         return rows[..., 0] if self.scalar else rows
 
-    def unflatten(self, rows: Array) -> Any:
+    def unflatten(self, rows: Array) -> Structured:
         """Like `view`, but a dict or an ArrayPartition comes back as one."""
         return self.state.unflatten(rows) if self.columns is None else self.view(rows)[()]

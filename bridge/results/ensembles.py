@@ -2,47 +2,61 @@
 
 from __future__ import annotations
 
-import operator
 import warnings
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bridge import checks, memory
 from bridge.codes import ReturnCode
 from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, REJECTED, Array, Result, distinct
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems.grids import Axis
+from bridge.problems.layout import Components
 from bridge.results import display, labelled, plots
 from bridge.results.run import Run
 from bridge.results.solutions import CURVE_POINTS, DOTS, TIMES, Solution, Solved, Stats
 from bridge.structure import Structure, to_numpy
+from bridge.structure.arrays import Structured
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+    from xarray import Dataset
 
 MOST_IN_A_BAND, MOST_IN_A_PORTRAIT = 10_000, 50  # trajectories
 
 
-class Trajectories(Sequence[Any]):
+class Trajectories(Sequence[Solution]):
     """An ensemble's trajectories, each made when it is asked for."""
 
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, self._rows = run, range(len(run.batch))
 
     def __len__(self) -> int:
-        return len(self._run.batch)
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[Solution]:
+        return map(Solution, repeat(self._run), self._rows)
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return [self[k] for k in range(len(self))[index]]
-        if not hasattr(index, "__index__"):
+        try:
+            rows = self._rows[index]
+        except IndexError:
+            message = f"There is no sol[{index}]: {len(self)} trajectories count from 0."
+            raise IndexError(message) from None
+        except TypeError:
             raise BridgeTypeError(
                 f"A trajectory's index must be a whole number; got {describe(index)}. "
                 "sol.array takes any index that NumPy does."
-            )
-        if not -len(self) <= index < len(self):
-            raise IndexError(f"There is no sol[{index}]: {len(self)} trajectories count from 0.")
-        return Solution(self._run, operator.index(index) % len(self))
+            ) from None
+        if type(rows) is range:
+            return [Solution(self._run, row) for row in rows]
+        return Solution(self._run, rows)
 
 
 class Endings:
@@ -52,7 +66,7 @@ class Endings:
     _state: Structure
 
     @property
-    def final(self) -> Any:
+    def final(self) -> Structured:
         """The whole state at `t_final`; after a failure, the last good one."""
         return self._state.unflatten(self._result.final)
 
@@ -74,13 +88,21 @@ class Endings:
         return Stats(counts[:, ACCEPTED], counts[:, REJECTED], counts[:, EVALUATIONS])
 
 
-class EnsembleSolution(Solved, Endings):
-    """Many trajectories. `array` is (trajectory, time, *state), and `sol[k]` is one Solution."""
+class EnsembleSolution(Solved, Endings, Trajectories):
+    """Many trajectories. `array` is (trajectory, time, *state), and `sol[k]` is one Solution.
+
+    Examples
+    --------
+    >>> prob = de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 1), 1.0)
+    >>> sol = de.solve(de.EnsembleProblem(prob, p=[1.0, 2.0]), saveat=0.25)
+    >>> sol.array.shape, sol.final.round(2), sol[1].t
+    ((2, 5), array([0.37, 0.14]), array([0.  , 0.25, 0.5 , 0.75, 1.  ]))
+    """
 
     converged = False
 
     def __init__(self, run: Run, axes: Sequence[Axis] = ()) -> None:
-        super().__init__(run)
+        Trajectories.__init__(self, run)
         self._result, self._state, self._axes = run.result, run.layout.state, axes
 
     @property
@@ -88,18 +110,9 @@ class EnsembleSolution(Solved, Endings):
         """The values along each axis of a grid."""
         return {axis.name: axis.values for axis in self._axes}
 
-    @property
-    def u(self) -> Sequence[Any]:
+    @cached_property
+    def u(self) -> Trajectories:
         return Trajectories(self._run)
-
-    def __len__(self) -> int:
-        return len(self.u)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.u[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.u)
 
     @cached_property
     def lengths(self) -> Array:
@@ -132,7 +145,7 @@ class EnsembleSolution(Solved, Endings):
         padded[np.arange(shape[1]) < self.lengths[:, None]] = values
         return padded
 
-    def __call__(self, t: Any) -> Array:
+    def __call__(self, t: ArrayLike) -> Array:
         """(trajectory, *state) at a time, or (trajectory, time, *state) at several."""
         given = checks.reals(t, TIMES)
         rows = self._run.job.states_at(self._run.batch[:], given.ravel())
@@ -142,21 +155,18 @@ class EnsembleSolution(Solved, Endings):
         tally = np.bincount(self.retcodes).tolist()
         shortest, longest = self.lengths.min(), self.lengths.max()
         times = f"{longest:,}" if shortest == longest else f"{shortest:,} to {longest:,}"
+        grid = " by ".join(f"{len(values):,} {name}" for name, values in self.axes.items())
         return {
             "return codes": display.codes({ReturnCode(k): n for k, n in enumerate(tally) if n}),
-            **(
-                {"grid": " by ".join(f"{len(x):,} {k}" for k, x in self.axes.items())}
-                if self._axes
-                else {}
-            ),
+            **({"grid": grid} if grid else {}),
             "saved": f"{times} time{'s' * (longest != 1).item()} each, {self._result.final.dtype}",
         }
 
-    def to_xarray(self) -> Any:
+    def to_xarray(self) -> Dataset:
         """A Dataset over `trajectory`, or over the axes of a grid."""
         return labelled.dataset(self._run, self._axes, self.t, self.array)
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> DataFrame:
         """A row for each saved time of each trajectory, and a column for each component."""
         result, levels = self._result, labelled.levels(self._axes, self.lengths)
         if result.ragged:
@@ -166,8 +176,13 @@ class EnsembleSolution(Solved, Endings):
         return labelled.table(self._run.layout, times, rows, levels)
 
     def plot(
-        self, idxs: Any = None, *, quantiles: Any = (0.05, 0.95), ax: Any = None, **style: Any
-    ) -> Any:
+        self,
+        idxs: Components = None,
+        *,
+        quantiles: tuple[float, float] = (0.05, 0.95),
+        ax: Axes | None = None,
+        **style: object,
+    ) -> Axes:
         """The median in a band of quantiles or, for `idxs=(1, 2)`, a phase portrait.
 
         A large ensemble is drawn from a fixed random sample. Returns the axes.
@@ -177,14 +192,11 @@ class EnsembleSolution(Solved, Endings):
             raise BridgeValueError("There is nothing to draw: every trajectory failed.")
 
         def sample(most: int) -> Array:
-            return np.sort(
-                np.random.default_rng(0).choice(good, min(most, good.size), replace=False)
-            )
+            drawn = np.random.default_rng(0).choice(good, min(most, good.size), replace=False)
+            return np.sort(drawn)
 
         if run.at_events:
-            points = to_numpy(self._result.saved)[sample(MOST_IN_A_BAND)].reshape(
-                -1, self._result.saved.shape[2]
-            )
+            points = np.concatenate(to_numpy(self._result.saved)[sample(MOST_IN_A_BAND)])
             return plots.portrait(run.layout, [points], idxs or (1, 2), ax, {**DOTS, **style})
         if isinstance(idxs, tuple):
             paths = [self[k]._curve()[1] for k in sample(MOST_IN_A_PORTRAIT)]
@@ -200,6 +212,5 @@ class EnsembleSolution(Solved, Endings):
         low, high = quantiles
         with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # where none runs
             curves = np.nanquantile(rows, [low, 0.5, high], axis=0)
-        return plots.band(
-            run.layout, t, list(curves), f"median, {low:.0%} to {high:.0%}", idxs, ax, style
-        )
+        title = f"median, {low:.0%} to {high:.0%}"
+        return plots.band(run.layout, t, list(curves), title, idxs, ax, style)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -16,6 +16,10 @@ from bridge.problems.layout import Layout
 from bridge.results import FORMAT
 from bridge.results.run import Run
 from bridge.structure import to_numpy
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+    from xarray import Dataset
 
 _TAKEN = {"t", "time", "u", "final", "t_final", "retcode", "state", "saved", "g", *OVER_TIME}
 
@@ -40,7 +44,7 @@ def leading(axes: Sequence[Axis], count: int) -> dict[str, int]:
     return {_name(axis): len(axis.values) for axis in axes} or {"trajectory": count}
 
 
-def attributes() -> dict[str, Any]:
+def attributes() -> dict[str, str | int]:
     codes = ", ".join(f"{code.value}: {code}" for code in ReturnCode)
     return {"retcodes": codes, "bridge_format": FORMAT}
 
@@ -50,20 +54,15 @@ def variables(
 ) -> dict[str, tuple[tuple[str, ...], Array]]:
     """Arrays with a row per trajectory, and the names of their other dimensions."""
     result, whole = run.result, Layout(run.layout.state)
+    saved = run.layout.view(result.saved) if saved is None else saved
     found = {
-        "u": (
-            (time, *state_dims(run.layout)),
-            run.layout.view(result.saved) if saved is None else saved,
-        ),
+        "u": (("time" if run.at_events else time, *state_dims(run.layout)), saved),
         "final": (state_dims(whole), whole.view(result.final)),
         "t_final": ((), result.t_final),
         "retcode": ((), result.counts[:, CODE].astype(np.int8)),
     }
     if run.at_events:
-        found["u"], found["t"] = (
-            (("time", *found["u"][0][1:]), found["u"][1]),
-            (("time",), result.kept[..., 0]),
-        )
+        found["t"] = ("time",), result.kept[..., 0]
     elif run.kept:
         dims = _dims("g", len(run.kept.shape))
         found |= {
@@ -78,7 +77,7 @@ def coordinates(run: Run, axes: Sequence[Axis]) -> dict[str, Array]:
     return found if run.at_events else {**found, "t": np.array(run.times(slice(1))[0])}
 
 
-def dataset(run: Run, axes: Sequence[Axis], t: Array, saved: Array) -> Any:
+def dataset(run: Run, axes: Sequence[Axis], t: Array, saved: Array) -> Dataset:
     outer, shared = leading(axes, len(saved)), t.ndim == 1 and not run.at_events
     found = variables(run, saved, "t" if shared else "time")
     if not shared:
@@ -91,20 +90,15 @@ def dataset(run: Run, axes: Sequence[Axis], t: Array, saved: Array) -> Any:
     return require("xarray", "data").Dataset(data, coords, attributes())
 
 
-def table(layout: Layout, times: Array, rows: Array, levels: dict[str, Array]) -> Any:
+def table(layout: Layout, times: Array, rows: Array, levels: dict[str, Array]) -> DataFrame:
     """A row for each saved row, indexed by the levels and the time."""
     pandas = require("pandas", "data")
     values = to_numpy(layout.view(rows)).reshape(len(rows), -1)
     frame = pandas.DataFrame(values, columns=layout.names)
-    return frame.set_index(
-        [pandas.Index(x, name=name) for name, x in {**levels, "t": times}.items()]
-    )
+    index = [pandas.Index(x, name=name) for name, x in {**levels, "t": times}.items()]
+    return frame.set_index(index)
 
 
 def levels(axes: Sequence[Axis], lengths: Array) -> dict[str, Array]:
-    each: dict[str, Array] = dict(
-        zip(map(_name, axes), columns(axes, range(len(lengths))), strict=True)
-    )
-    return {
-        k: x.repeat(lengths) for k, x in (each or {"trajectory": np.arange(len(lengths))}).items()
-    }
+    values = columns(axes, range(len(lengths))) or [np.arange(len(lengths))]
+    return {k: x.repeat(lengths) for k, x in zip(leading(axes, 0), values, strict=True)}

@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bridge.engines.interface import Array
 from bridge.errors import BridgeValueError, describe, require
-from bridge.problems.layout import Layout
+from bridge.problems.layout import Components, Layout
 from bridge.structure import to_numpy
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Style = Mapping[str, Any]  # keywords of matplotlib's plot
 MOST_IN_LEGEND = 10
 
 
-def _axes(ax: Any, **options: Any) -> Any:
-    return ax or require("matplotlib.pyplot", "plot").figure(layout="constrained").add_subplot(
-        **options
-    )
+def _axes(ax: Axes | None, projection: str | None = None) -> Axes:
+    if ax is None:
+        figure = require("matplotlib.pyplot", "plot").figure(layout="constrained")
+        return figure.add_subplot(projection=projection)
+    return ax
 
 
-def _series(layout: Layout, idxs: Any) -> list[tuple[int, str]]:
+def _series(layout: Layout, idxs: Components) -> list[tuple[int, str]]:
     """The column and the name of each real to draw."""
     have = list(layout.columns or range(layout.state.size))
     wanted = layout.chosen("idxs", idxs).columns or have
     return [(have.index(slot), layout.slot_names[slot]) for slot in wanted]
 
 
-def _finish(ax: Any, names: Sequence[str], title: str | None = None) -> Any:
+def _finish(ax: Axes, names: Sequence[str], title: str | None = None) -> Axes:
     ax.set_xlabel("t")
     if len(names) == 1:
         ax.set_ylabel(_plain(names[0]))
@@ -43,8 +48,8 @@ def _plain(name: str) -> str:
 
 
 def series(
-    layout: Layout, t: Array, rows: Array, idxs: Any, ax: Any, style: Mapping[str, Any]
-) -> Any:
+    layout: Layout, t: Array, rows: Array, idxs: Components, ax: Axes | None, style: Style
+) -> Axes:
     ax, chosen = _axes(ax), _series(layout, idxs)
     for column, name in chosen:
         ax.plot(t, to_numpy(rows[:, column]), **{"label": _plain(name), **style})
@@ -52,8 +57,8 @@ def series(
 
 
 def portrait(
-    layout: Layout, paths: Sequence[Array], idxs: Any, ax: Any, style: Mapping[str, Any]
-) -> Any:
+    layout: Layout, paths: Sequence[Array], idxs: Components, ax: Axes | None, style: Style
+) -> Axes:
     chosen = _series(layout, idxs)
     if len(chosen) not in (2, 3):
         raise BridgeValueError(
@@ -71,10 +76,10 @@ def band(
     t: Array,
     curves: Sequence[Array],
     title: str,
-    idxs: Any,
-    ax: Any,
-    style: Mapping[str, Any],
-) -> Any:
+    idxs: Components,
+    ax: Axes | None,
+    style: Style,
+) -> Axes:
     ax, chosen = _axes(ax), _series(layout, idxs)
     for column, name in chosen:
         low, middle, high = (np.asarray(curve[:, column]) for curve in curves)

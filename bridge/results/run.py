@@ -4,15 +4,30 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from functools import cached_property, lru_cache
+from typing import Protocol
 
 import numpy as np
 
 from bridge.codes import ReturnCode
-from bridge.engines.interface import CODE, Array, Batch, Request, Result, Saving, distinct, spread
+from bridge.engines.interface import (
+    CODE,
+    LENGTH,
+    Array,
+    Batch,
+    Request,
+    Result,
+    Saving,
+    distinct,
+    spread,
+)
 from bridge.graph.model import Model
 from bridge.problems.layout import Layout
 from bridge.structure import Structure
+from bridge.structure.arrays import Structured
+
+TERMINATED = int(ReturnCode.Terminated)  # the codes above it are failures
+PAGE = 1024  # members of a grid that are made together, in little more time than one takes
 
 
 class Rerun(Protocol):
@@ -85,12 +100,60 @@ class Run:
     def final(self, index: int) -> Array:
         return self.result.final[index]
 
-    def p(self, index: int) -> Any:
-        row = self.batch[index : index + 1].p[0].copy()
-        for variant in self.variants:
-            if index in variant.rows:
-                return variant.structure.unflatten(row[variant.slots])
-        return self.parameters.unflatten(row)
+    def p(self, index: int) -> Structured:
+        batch = self.batch
+        row = batch.p[index] if type(batch) is Batch else self._page(index // PAGE).p[index % PAGE]
+        if not self.variants:
+            return self.parameters.unflatten(row.copy())
+        variant = self.variant(index)
+        return variant.structure.unflatten(row[variant.slots])
+
+    @cached_property
+    def _page(self) -> Callable[[int], Batch]:
+        """Part of a grid, whose inputs exist only when they are asked for."""
+        batch = self.batch
+        return lru_cache(1)(lambda page: batch[page * PAGE : (page + 1) * PAGE])
+
+    def variant(self, index: int) -> Variant:
+        return self.variants[self._variant_numbers[index]]
+
+    @cached_property
+    def _variant_numbers(self) -> Array:
+        numbers = np.empty(len(self.batch), int)
+        for number, variant in enumerate(self.variants):
+            numbers[variant.rows] = number
+        return numbers
+
+    def rows(self, index: int) -> Array:
+        """What one trajectory saved, as a view. Loops over an ensemble spend their time here."""
+        result = self.result
+        length = result.counts.item(index, LENGTH)
+        if ragged := result.ragged:
+            start = ragged.starts.item(index)
+            return ragged.rows[start : start + length]
+        rows = result.saved[index]
+        if length == rows.shape[0]:
+            return rows
+        failed = result.counts.item(index, CODE) > TERMINATED
+        return rows[: self.lengths(slice(index, index + 1))[0] if failed else length]
+
+    def t(self, index: int) -> Array:
+        """When one trajectory saved."""
+        result, request = self.result, self.job.request
+        length, saving = result.counts.item(index, LENGTH), request.options.saving
+        if ragged := result.ragged:
+            start = ragged.starts.item(index)
+            return ragged.times[start : start + length]
+        batch, at = self.batch, index
+        if type(batch) is not Batch:
+            batch, at = self._page(index // PAGE), index % PAGE
+        if saving.grid:
+            times = batch.grid[at]
+        elif length == 2 and not (request.keep or request.events or request.whole):
+            times = batch.tspan[at]
+        else:
+            times = self.times(slice(index, index + 1))[0]
+        return (times if length == len(times) else times[: self.rows(index).shape[0]]).copy()
 
     def lengths(self, which: slice) -> Array:
         """A failed trajectory keeps all its save times, with NaN for those it did not reach."""
@@ -106,11 +169,8 @@ class Run:
         """Of rectangular saving: a row per trajectory, or a broadcast view of one."""
         if self.at_events:
             return self.result.kept[which, :, 0]
-        if self.saving.grid:
-            return self.batch.grid[which]
         tspan, result = self.batch.tspan[which], self.result
-        if np.count_nonzero(early := result.counts[which, CODE] == int(ReturnCode.Terminated)):
-            tspan = np.stack(
-                [tspan[:, 0], np.where(early, result.t_final[which], tspan[:, 1])], axis=1
-            )
-        return tspan[:, 1 - self.saving.start : 1 + self.saving.end]
+        if not self.saving.grid and (early := result.counts[which, CODE] == TERMINATED).any():
+            ends = np.where(early, result.t_final[which], tspan[:, 1])
+            tspan = np.stack([tspan[:, 0], ends], axis=1)
+        return self.saving.times(tspan, self.batch.grid[which])

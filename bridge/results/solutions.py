@@ -5,31 +5,40 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bridge import checks
 from bridge.codes import ReturnCode
-from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, OVER_TIME, REJECTED, Array, Result
+from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, OVER_TIME, REJECTED, Array
 from bridge.errors import BridgeValueError, require
 from bridge.julia_values import is_julia, through_julia
+from bridge.problems.layout import Components
 from bridge.results import display, labelled, plots
 from bridge.results.run import Run
 from bridge.structure import to_numpy
+from bridge.structure.arrays import Structured
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+    from xarray import DataArray
 
 TIMES = "t must be a time or an array of times"
 DOTS = {"linestyle": "none", "marker": ".", "markersize": 2}
 CURVE_POINTS = 1000
+_CODES = {code.value: code for code in ReturnCode}  # a tenth of the time of ReturnCode(value)
 
 
 @dataclass(frozen=True)
 class Stats:
     """Accepted steps, rejected steps and evaluations of f; for an ensemble, an array of each."""
 
-    naccept: Any
-    nreject: Any
-    nf: Any
+    naccept: int | Array
+    nreject: int | Array
+    nf: int | Array
 
 
 def _over_time(name: str) -> Any:
@@ -42,10 +51,8 @@ def _over_time(name: str) -> Any:
 
 
 class Solved(display.Summarised):
+    _run: Run
     _row: int | slice = slice(None)
-
-    def __init__(self, run: Run) -> None:
-        self._run = run
 
     @cached_property
     def engine(self) -> str:  # type: ignore[override]
@@ -59,61 +66,60 @@ class Solved(display.Summarised):
 
 
 class Solution(Solved):
-    """One trajectory. `u` is (time, *state), and `sol(t)` interpolates."""
+    """One trajectory. `u` is (time, *state), and `sol(t)` interpolates.
+
+    Examples
+    --------
+    >>> sol = de.solve(de.ODEProblem(lambda u, p, t: -u, [1.0, 2.0], (0, 1)), saveat=0.5)
+    >>> sol.t, sol.u.shape, sol.retcode
+    (array([0. , 0.5, 1. ]), (3, 2), ReturnCode.Success)
+    >>> sol(0.25).round(3)
+    array([0.779, 1.558])
+    """
 
     _row: int
+    _t: Array | None = None
 
     def __init__(self, run: Run, index: int = 0) -> None:
         self._run, self._row = run, index
 
     @property
-    def _which(self) -> slice:
-        return slice(self._row, self._row + 1)
-
-    @cached_property
-    def _result(self) -> Result:
-        whole = self._run.result
-        return whole if len(whole.counts) == 1 else whole[self._which]
-
-    def _part(self) -> slice:
-        """Of the saved times and rows."""
-        code, *_, length = self._result.counts[0].tolist()
-        length = length if code == ReturnCode.Success else self._run.lengths(self._which)[0]
-        start = self._result.ragged.starts.item(0) if self._result.ragged else 0
-        return slice(start, start + length)
-
-    @cached_property
-    def _rows(self) -> Array:
-        ragged = self._result.ragged
-        return ragged.rows[self._part()] if ragged else self._result.saved[0, self._part()]
-
-    @cached_property
     def t(self) -> Array:
-        if ragged := self._result.ragged:
-            return ragged.times[self._part()]
-        return self._run.times(self._which)[0, self._part()].copy()
+        if self._t is None:
+            self._t = self._run.t(self._row)
+        return self._t
 
     @property
-    def u(self) -> Any:
-        return self._run.layout.unflatten(self._rows[0] if self._run.saving.steady else self._rows)
+    def _rows(self) -> Array:
+        return self._run.rows(self._row)
 
     @property
-    def p(self) -> Any:
+    def u(self) -> Structured:
+        run = self._run
+        rows = run.rows(self._row)
+        if rows.shape[0] == 1 and run.saving.steady:
+            rows = rows[0]
+        return rows if run.layout.plain else run.layout.unflatten(rows)
+
+    @property
+    def p(self) -> Structured:
         """The parameters that it started with."""
         return self._run.p(self._row)
 
     @property
-    def final(self) -> Any:
+    def final(self) -> Structured:
         """The whole state at `t_final`; after a failure, the last good one."""
-        return self._run.layout.state.unflatten(self._run.final(self._row))
+        run = self._run
+        row = run.final(self._row)
+        return row if run.layout.plain else run.layout.state.unflatten(row)
 
     @property
     def t_final(self) -> float:
-        return self._result.t_final[0]
+        return self._run.result.t_final[self._row]
 
     @property
     def retcode(self) -> ReturnCode:
-        return ReturnCode(self._result.counts[0, CODE])
+        return _CODES[self._run.result.counts.item(self._row, CODE)]
 
     @property
     def success(self) -> bool:
@@ -121,20 +127,21 @@ class Solution(Solved):
 
     @property
     def stats(self) -> Stats:
-        return Stats(*self._result.counts[0, [ACCEPTED, REJECTED, EVALUATIONS]].tolist())
+        counts = self._run.result.counts[self._row].tolist()
+        return Stats(counts[ACCEPTED], counts[REJECTED], counts[EVALUATIONS])
 
     @cached_property
     def _interpolant(self) -> Callable[[Array], Array]:
-        return self._run.job.interpolant(self._run.batch[self._which])
+        return self._run.job.interpolant(self._run.batch[self._row : self._row + 1])
 
-    def __call__(self, t: Any, idxs: Any = None) -> Any:
+    def __call__(self, t: ArrayLike, idxs: Components = None) -> Structured:
         """The solution at a time or at an array of times, whatever was saved."""
         layout = self._run.layout.chosen("idxs", idxs)
         return layout.unflatten(layout.pick(self._states(checks.reals(t, TIMES))))
 
     def _states(self, given: Array) -> Array:
-        size, dtype = self._run.layout.state.size, self._result.final.dtype
-        start, end = self._run.batch.tspan[self._which][0]
+        size, dtype = self._run.layout.state.size, self._run.result.final.dtype
+        start, end = self._run.batch.tspan[self._row]
         low, high = sorted([start, self.t_final if self.success else end])
         slack = 4 * np.finfo(dtype).eps * max(abs(start), abs(self.t_final))
         for time in given[~((given >= low - slack) & (given <= high + slack))][:1]:
@@ -150,29 +157,32 @@ class Solution(Solved):
     def __len__(self) -> int:
         return len(self.t)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: int | slice | tuple[Any, ...]) -> Structured:
         """`sol[k]` is the state at `sol.t[k]`; `sol[j, k]` indexes `de.stack(sol.u)`."""
-        if self._run.saving.steady:
+        run = self._run
+        rows = run.rows(self._row)
+        if rows.shape[0] == 1 and run.saving.steady:
             return self.u[index]
         if isinstance(index, tuple):
-            return np.moveaxis(self._run.layout.view(self._rows), 0, -1)[index]
-        return self._run.layout.unflatten(self._rows[index])
+            return np.moveaxis(run.layout.view(rows), 0, -1)[index]
+        return rows[index] if run.layout.plain else run.layout.unflatten(rows[index])
 
     def _facts(self) -> dict[str, str]:
         steps = f"{self.stats.naccept:,} accepted, {self.stats.nreject:,} rejected"
-        saved = f"{len(self):,} times, {self._result.final.dtype}"
+        saved = f"{len(self):,} times, {self._run.result.final.dtype}"
         return {
             "return code": f"{self.retcode} at t={self.t_final:g}",
             "saved": saved,
             "steps": steps,
         }
 
-    def to_xarray(self) -> Any:
+    def to_xarray(self) -> DataArray:
+        """`u`, over `t` and the dimensions of the state."""
         layout = self._run.layout
         u, dims = to_numpy(layout.view(self._rows)), ("t", *labelled.state_dims(layout))
         return require("xarray", "data").DataArray(u, {"t": self.t}, dims, "u")
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> DataFrame:
         """A row for each saved time, and a column for each component."""
         return labelled.table(self._run.layout, self.t, self._rows, {})
 
@@ -181,17 +191,15 @@ class Solution(Solved):
         run, t, rows = self._run, self.t, self._rows
         if run.stochastic or run.at_events or len(t) > 4 * CURVE_POINTS:
             return t, rows
-        start = run.batch.tspan[self._which][0, 0]
-        fine = np.linspace(
-            start, self.t_final, max(CURVE_POINTS, 8 * min(self.stats.naccept, 10_000))
-        )
+        start = run.batch.tspan[self._row, 0]
+        steps = min(int(self.stats.naccept), 10_000)
+        fine = np.linspace(start, self.t_final, max(CURVE_POINTS, 8 * steps))
         times = np.concatenate([fine, t])
+        rows = np.concatenate([run.layout.pick(self._states(fine)), to_numpy(rows)])
         order = np.argsort(abs(times - start), kind="stable")
-        return times[order], np.concatenate([run.layout.pick(self._states(fine)), to_numpy(rows)])[
-            order
-        ]
+        return times[order], rows[order]
 
-    def plot(self, idxs: Any = None, *, ax: Any = None, **style: Any) -> Any:
+    def plot(self, idxs: Components = None, *, ax: Axes | None = None, **style: object) -> Axes:
         """Components against time or, for `idxs=(1, 2)`, against each other. Returns the axes."""
         t, rows = self._curve()
         style = {**DOTS, **style} if self._run.at_events else style
@@ -200,15 +208,27 @@ class Solution(Solved):
         return plots.series(self._run.layout, t, rows, idxs, ax, style)
 
 
-def stack(states: Any) -> Array:
-    """Julia's `stack`: the first axis becomes the last, so `stack(sol.u)` is (*state, time)."""
+def stack(states: ArrayLike) -> Array:
+    """Julia's `stack`: the first axis becomes the last, so `stack(sol.u)` is (*state, time).
+
+    Examples
+    --------
+    >>> de.stack([[1, 10], [2, 20], [3, 30]]).tolist()
+    [[1, 2, 3], [10, 20, 30]]
+    """
     if is_julia(states):
         return np.asarray(through_julia("stack", states))
     return np.moveaxis(np.asarray(states), 0, -1)
 
 
-def successful_retcode(sol: Any) -> bool:
-    """Of a solution or of a return code."""
+def successful_retcode(sol: Solution | ReturnCode | int) -> bool:
+    """Whether a solution, or a return code, is a Success or was Terminated by a callback.
+
+    Examples
+    --------
+    >>> de.successful_retcode(de.ReturnCode.MaxIters)
+    False
+    """
     if is_julia(sol):
         return through_julia("successful_retcode", sol)
-    return ReturnCode(getattr(sol, "retcode", sol)).successful
+    return ReturnCode(sol.retcode if isinstance(sol, Solution) else sol).successful

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from bridge.codes import ReturnCode
 from bridge.engines.interface import Array, Result
 from bridge.errors import require
-from bridge.problems.layout import Layout
+from bridge.problems.layout import Components, Layout
 from bridge.results import display, labelled, plots
 from bridge.results.ensembles import Endings
 from bridge.structure import Structure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from pandas import DataFrame
+    from xarray import Dataset
 
 STATISTICS = ("mean", "var", "min", "max")
 Tally = dict[ReturnCode, int]
@@ -37,27 +42,23 @@ class AcrossSolution(display.Summarised):
         kept = f"{', '.join(STATISTICS)} at {len(self.t):,} times"
         return {"return codes": display.codes(self.tally), "kept": kept}
 
-    def to_xarray(self) -> Any:
+    def to_xarray(self) -> Dataset:
         dims = ("t", *labelled.state_dims(self._layout))
         data = {name: (dims, self._layout.view(flat)) for name, flat in self._flat.items()}
-        return require("xarray", "data").Dataset(
-            {**data, "count": ("t", self.count)}, {"t": self.t}
-        )
+        return require("xarray", "data").Dataset(data | {"count": ("t", self.count)}, {"t": self.t})
 
-    def to_pandas(self) -> Any:
+    def to_pandas(self) -> DataFrame:
         """A row for each time, and a column for each statistic and component."""
         pandas, names = require("pandas", "data"), self._layout.names
         index = pandas.Index(self.t, name="t")
         tables = {name: pandas.DataFrame(flat, index, names) for name, flat in self._flat.items()}
         return pandas.concat(tables, axis=1)
 
-    def plot(self, idxs: Any = None, *, ax: Any = None, **style: Any) -> Any:
+    def plot(self, idxs: Components = None, *, ax: Axes | None = None, **style: object) -> Axes:
         """The mean, in a band of one standard deviation."""
         mean, spread = self._flat["mean"], np.sqrt(self._flat["var"])
         curves = mean - spread, mean, mean + spread
-        return plots.band(
-            self._layout, self.t, curves, "mean \N{PLUS-MINUS SIGN} s.d.", idxs, ax, style
-        )
+        return plots.band(self._layout, self.t, curves, "mean ± s.d.", idxs, ax, style)
 
 
 class ReducedSolution(display.Summarised):

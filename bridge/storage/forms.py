@@ -260,7 +260,7 @@ def _run_form(run: Run, row: int | None = None) -> Form:
     which = slice(None) if row is None else slice(row, row + 1)
     batch, models, variants = run.batch[which], run.job.variants, run.variants
     if row is not None and variants:
-        own = next(variant for variant in variants if row in variant.rows)
+        own = run.variant(row)
         models, variants = (models[batch.variants[0]],), (replace(own, rows=np.zeros(1, int)),)
         batch = replace(batch, variants=np.zeros(1, np.int32))
     return Form(

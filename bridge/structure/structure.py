@@ -40,6 +40,7 @@ class Structure:
         self.single = bool(inexact) and inexact <= {"f", "F"}
         self.vector = isinstance(root, Numbers) and root.shape == (root.size,)
         self.flat = isinstance(root, Container) and root.flat
+        self._all_floats = all(leaf.dtype.kind == "f" for leaf in self.leaves)
 
     @cached_property
     def names(self) -> list[str]:
@@ -183,6 +184,8 @@ class Structure:
             return self.root.view(array)[()]
         if array.ndim > 1:
             return self.root.build(lambda leaf: leaf.view(array))
+        if self.flat and self._all_floats:
+            return self.root.join(list(array))  # type: ignore[attr-defined]
         return self.root.build(lambda leaf: _as_given(leaf, leaf.view(array)))
 
     def each(self, rows: Array) -> Iterator[Structured]:
