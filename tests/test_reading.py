@@ -78,6 +78,7 @@ def test_a_row_is_matched_by_its_labels(p, row):
 def test_remake_matches_labels_for_a_model_that_unpacks(p, row, jit):
     prob = jit(de.ODEProblem(unpacking, 1.0, 1, p))
     assert_allclose(de.solve(de.remake(prob, p=row(1)), **TIGHT).final, LEVELS[1], 1e-7)
+    assert_allclose(warm(prob, **TIGHT)(p=row(2)).final, LEVELS[2], 1e-7)
 
 
 def test_a_series_without_names_goes_by_position_and_wrong_names_are_refused():
@@ -161,6 +162,12 @@ def stop(integrator):
     de.terminate_b(integrator)
 
 
+def warm(prob, **keywords):
+    solver = de.prepare(prob, **keywords)
+    solver()
+    return solver
+
+
 # Each takes two values, the second of them at fault.
 PAIRS = {
     "u0": lambda x: de.solve(de.ODEProblem(VECTOR.f, x, 1, 1.0)),
@@ -171,6 +178,11 @@ PAIRS = {
     "remade tspan": lambda x: de.solve(de.remake(de.jit(VECTOR), tspan=x)),
     "saveat": lambda x: de.solve(VECTOR, saveat=x),
     "saveat(p)": lambda x: de.solve(VECTOR, saveat=lambda p: x),
+    "solver(u0=)": lambda x: warm(VECTOR)(u0=x),
+    "solver(p=)": lambda x: warm(VECTOR)(p=x),
+    "solver(tspan=)": lambda x: warm(VECTOR)(tspan=x),
+    "solver(saveat=)": lambda x: warm(VECTOR, saveat=[1, 2])(saveat=x),
+    "gradient": lambda x: de.value_and_grad(lambda u, p: u[-1, 0], VECTOR, saveat=x),
     "tstops": lambda x: de.solve(VECTOR, tstops=x),
     "preset": lambda x: de.solve(VECTOR, callback=de.PresetTimeCallback(x, stop)),
     "window": lambda x: de.OverTime(window=x),
@@ -254,7 +266,9 @@ def test_a_duration_in_p_is_for_the_model_to_convert():
     assert_allclose(de.solve(prob, **TIGHT).final, 0.5, 1e-7)
 
 
-@pytest.mark.parametrize("form", ["table", "columns", "rows", "prob_func", "alone", "ragged"])
+@pytest.mark.parametrize(
+    "form", ["table", "columns", "rows", "prob_func", "alone", "prepared", "ragged"]
+)
 def test_a_blank_cell_is_named(form):
     """As NaN, this one would only ever make a comparison false."""
     table = pd.read_csv(io.StringIO("name,opens,flow\nx,0.5,1\ny,,1"), index_col="name")
@@ -268,11 +282,23 @@ def test_a_blank_cell_is_named(form):
             prob, lambda x, i, _: de.remake(x, p=table.iloc[i - 1]), count=2
         ),
         "alone": lambda: de.solve(de.remake(prob, p=table.loc["y"])),
+        "prepared": lambda: de.prepare(de.remake(prob, p=table.loc["y"])),
         "ragged": lambda: finals(de.remake(prob, p=p), p=table.assign(notes=[[1], [1, 2]])),
     }[form]
     row = " in row 'y'" * (form in ("table", "columns", "ragged"))
     with pytest.raises(de.BridgeError, match=rf"p\['opens'\].*blank cell \(NaN\){row}"):
         solve()
+
+
+def test_a_nan_that_is_only_compared_gives_a_warning():
+    rows = np.genfromtxt(io.StringIO("0.5,1\n,1"), delimiter=",")
+    prob = de.ODEProblem(lambda u, p, t: p[1] if t > p[0] else 0.0, 0.0, 1, rows[0])
+    with pytest.warns(de.SolveWarning, match=r"sol\[1\], p\[0\] is NaN"):
+        finals(prob, p=rows)
+    with pytest.warns(de.SolveWarning, match=r"p\[0\] is NaN"):
+        warm(prob)(p=rows[1])
+    aware = de.remake(prob, f=lambda u, p, t: 2.0 if np.isnan(p[0]) else p[1] * (t > p[0]))
+    assert_allclose(finals(aware, p=rows), [0.5, 2])
 
 
 @pytest.mark.parametrize(("cell", "shown"), [("BLQ", "'BLQ'"), ('"2,5"', "'2,5'")])

@@ -1,17 +1,24 @@
-"""Noticing members that differ in nothing that matters, which is nearly always a slip."""
+"""Noticing likely slips: members that differ in nothing that matters, and a NaN that passes."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
-from bridge.engines.interface import Array, distinct
+from bridge.engines.interface import Array, distinct, parameters_read
 from bridge.ensemble.members import Members, is_shared
 from bridge.ensemble.sources import Source
 from bridge.errors import warn
+from bridge.graph import nodes
+from bridge.graph.adjoints import slots_read
+from bridge.graph.model import Model
+from bridge.graph.nodes import Node
 
 MOST_NAMED = 5
+_CHOICES = ("select", "load", "search", "copysign")  # operations whose result can ignore a NaN
 
 
 class Variation:
@@ -19,6 +26,7 @@ class Variation:
 
     def __init__(self, source: Source, read: Sequence[int], noisy: bool) -> None:
         self.source, self.read = source, read
+        self.warned = False
         self.first: tuple[Array, ...] = ()
         self.apart = noisy or source.count == 1  # whether they differ in something else than p
         self.varied = np.zeros(source.base.parameters.size, bool)
@@ -41,6 +49,18 @@ class Variation:
             self.varied |= (_bits(distinct(members.p)) != _bits(p)).any(axis=0)
             pairs = (members.u0, u0), (members.tspan, tspan)
             self.apart = self.apart or not all((x[0] == y).all() and is_shared(x) for x, y in pairs)
+
+    def check_nan(self, members: Members, model: Model) -> None:
+        """Such a NaN is most often a blank cell that came by way of a plain array."""
+        if self.warned or members.variants or not (slots := nan_proof_slots(model)):
+            return
+        for row, at in np.argwhere(np.isnan(distinct(members.p)[:, slots]))[:1]:
+            self.warned = True
+            warn(
+                f"{members.label(row)}{members.parameters.names[slots[at]]} is NaN, which the "
+                "model may not notice, since a comparison with NaN is just false. If it stands for "
+                "a missing value, leave that row out; if for 'never', use inf."
+            )
 
     def _matters(self) -> bool:
         return bool(self.varied.take(self.read).any()) if self.read else False
@@ -67,3 +87,23 @@ class Variation:
 def _bits(reals: Array) -> Array:
     """Among which NaN equals itself."""
     return reals.view(f"i{reals.itemsize}")
+
+
+@lru_cache(maxsize=4)
+def nan_proof_slots(model: Model) -> list[int]:
+    """The slots of p that are read, but in which a NaN need not make the trajectory fail.
+
+    A threshold is one: with NaN, its comparison is simply false. Those that the model itself tests
+    for NaN are left out.
+    """
+    noticed: set[Node] = set()
+    waiting = list(model.outputs.get("rhs", ()))
+    while waiting:
+        node = waiting.pop()
+        if node not in noticed and node.kind != "bool" and node.op not in _CHOICES:
+            noticed.add(node)
+            waiting += node.args
+    every = nodes.ordered(chain.from_iterable(model.outputs.values()))
+    noticed.update(x.args[0] for x in every if x.op in ("eq", "ne") and x.args[0] is x.args[1])
+    inputs = [node for node in noticed if not node.args]
+    return sorted(set(parameters_read(model)).difference(slots_read(inputs, "p")))

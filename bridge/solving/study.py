@@ -86,6 +86,7 @@ class Study:
             return members, job, GridBatch(plan, source, numbers, first)
         members = source.take(numbers, repeat)
         self.variation.add(members)
+        self.variation.check_nan(members, job.request.model)
         batch = plan.batch(members, repeat)
         if not members.variants:
             check_effects(self.equations.untraced_effects, batch.labels)

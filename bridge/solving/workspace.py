@@ -7,6 +7,7 @@ A workspace only ever gives a success. It leaves each error and warning to a Stu
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -19,6 +20,7 @@ from bridge import checks
 from bridge.engines.builtin.engine import BuiltinRunner
 from bridge.engines.interface import EVALUATIONS, Array, Batch, DType, Ragged, Result
 from bridge.ensemble.members import Members
+from bridge.ensemble.variation import nan_proof_slots
 from bridge.errors import BridgeError
 from bridge.problems.keywords import Keywords, read_saveat
 from bridge.problems.problems import time_span
@@ -119,6 +121,7 @@ class Workspace:
         self.equations, self.keywords, self.idle = equations, keywords, idle
         base, like, request = equations.base, run.batch[:], plan.request
         self.count, self.read = len(like), study.variation.read
+        self.may_hide_nan = bool(nan_proof_slots(request.model))
         self.kind = Solution if request.alone else EnsembleSolution
         # A trajectory on its own gets room to spare, since a new span brings more or fewer times.
         times, stops = (
@@ -183,6 +186,8 @@ class Workspace:
                 if not (self._load_rows(u0, arrays) and self._load_times(tspan, saveat, seed)):
                     return None
         except BridgeError:
+            return None
+        if self.may_hide_nan and math.isnan(self.p.item(self.p.argmax())):  # argmax finds NaN first
             return None
         if not self.launch():
             return None

@@ -85,7 +85,7 @@ class Numbers(Field):
         return make(self)
 
     def copy(self, value: Structured) -> Structured:
-        if type(value) in REAL_TYPES or isinstance(value, complex | np.generic):
+        if type(value) in REAL_TYPES or isinstance(value, float | complex | np.generic):
             return value
         # An integer state must not truncate what a prob_func assigns to it.
         array = to_numpy(value)
