@@ -41,16 +41,16 @@ from bridge.problems.problems import (
     WienerProcess,
     remake,
 )
+from bridge.results import analysis as EnsembleAnalysis
+from bridge.results.analysis import EnsembleSummary
+from bridge.results.ensembles import EnsembleSolution
+from bridge.results.solutions import Solution, stack, successful_retcode
 from bridge.sciml.namespaces import proxied, seval
 from bridge.storage import load
 from bridge.structure import ArrayPartition
 
 if TYPE_CHECKING:
     from bridge.gradients.solve import value_and_grad
-    from bridge.results import analysis as EnsembleAnalysis
-    from bridge.results.analysis import EnsembleSummary
-    from bridge.results.ensembles import EnsembleSolution
-    from bridge.results.solutions import Solution, stack, successful_retcode
     from bridge.solving.model import jit, jit32
     from bridge.solving.solve import solve
     from bridge.solving.solver import Solver, prepare
@@ -58,10 +58,6 @@ if TYPE_CHECKING:
 
 # These bring the tracer and the engine with them, so they load when they are first used.
 _LATE = {
-    "EnsembleAnalysis": "bridge.results.analysis",
-    "EnsembleSummary": "bridge.results.analysis:EnsembleSummary",
-    "EnsembleSolution": "bridge.results.ensembles:EnsembleSolution",
-    **{x: f"bridge.results.solutions:{x}" for x in ("Solution", "stack", "successful_retcode")},
     "solve": "bridge.solving.solve:solve",
     **{x: f"bridge.solving.solver:{x}" for x in ("prepare", "Solver")},
     "value_and_grad": "bridge.gradients.solve:value_and_grad",

@@ -1,5 +1,6 @@
 """The README, the docs, the examples and the installed package all run."""
 
+import doctest
 import importlib.util
 import os
 import re
@@ -9,6 +10,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+from bridge import de
 
 ROOT = Path(__file__).resolve().parents[1]
 # The page on Julia needs its environment, and tests/julia runs it.
@@ -43,6 +46,13 @@ def test_the_code_on_a_page_runs(page, tmp_path):
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
 def test_an_example_runs(example, tmp_path):
     run_script(example.read_text(), tmp_path)
+
+
+@pytest.mark.parametrize("name", [x for x in de.__all__ if ">>>" in (getattr(de, x).__doc__ or "")])
+def test_the_examples_in_a_docstring_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    examples = doctest.DocTestParser().get_doctest(getattr(de, name).__doc__, {}, name, "", 0)
+    assert not doctest.DocTestRunner().run(examples).failed
 
 
 def test_links_between_pages_lead_somewhere():

@@ -124,7 +124,15 @@ class GPUSRIW1(SRIW1): ...
 
 
 class DynamicSS:
-    """Finds a steady state by solving with `alg` until the state is at rest."""
+    """Finds a steady state by solving with `alg` until the state is at rest.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.SteadyStateProblem(lambda u, p, t: 2 - u, 0.0)
+    >>> print(de.solve(prob, de.DynamicSS(de.Rodas5P())).u.round(3))
+    2.0
+    """
 
     def __init__(self, alg: Algorithm | None = None, **keywords: object) -> None:
         if (

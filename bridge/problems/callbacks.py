@@ -4,13 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Self, TypeAlias
+
+from numpy.typing import ArrayLike
 
 from bridge import checks
 from bridge.errors import BridgeTypeError, describe
 from bridge.julia_values import is_julia, through_julia
+from bridge.structure.arrays import Structured
 
+Function: TypeAlias = Callable[..., Any]  # a user's, which is called on symbolic values too
 AS_UPWARD: Any = ...
+
+
+def check_function(name: str, value: object, form: str = "") -> None:
+    if not callable(value):
+        raise BridgeTypeError(f"{name} must be a function{form}; got {describe(value)}.")
 
 
 class Integrator:
@@ -20,34 +29,38 @@ class Integrator:
     """
 
     __slots__ = ("event_index", "p", "t", "terminated", "u")
-    event_index: Any
+    event_index: int
 
-    def __init__(self, u: Any, p: Any, t: Any) -> None:
+    def __init__(self, u: Structured, p: Structured, t: float) -> None:
         self.u, self.p, self.t, self.terminated = u, p, t, False
 
 
-def terminate_b(integrator: Any) -> None:
-    """End this trajectory, with the code Terminated."""
+def terminate_b(integrator: Integrator) -> None:
+    """End this trajectory, with the code Terminated.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> stop = de.ContinuousCallback(lambda u, t, integrator: u - 0.5, de.terminate_b)
+    >>> de.solve(de.ODEProblem(lambda u, p, t: -u, 1.0, (0, 2)), callback=stop).retcode
+    ReturnCode.Terminated
+    """
     if is_julia(integrator):
         through_julia("terminate_b", integrator)
     else:
         integrator.terminated = True
 
 
-def no_effect(integrator: Any) -> None:
+def no_effect(integrator: Integrator) -> None:
     """For a callback that only marks its times."""
 
 
 class Callback:
     save_positions: tuple[bool, bool] | None
 
-    def _check(self, **functions: Any) -> None:
-        name = type(self).__name__
+    def _check(self, **functions: object) -> None:
         for role, function in functions.items():
-            if not callable(function):
-                raise BridgeTypeError(
-                    f"{name}'s {role} must be a function; got {describe(function)}."
-                )
+            check_function(f"{type(self).__name__}'s {role}", function)
         positions = self.save_positions
         if positions is not None:
             if not isinstance(positions, tuple | list) or len(positions) != 2:
@@ -57,17 +70,23 @@ class Callback:
             for flag in positions:
                 checks.flag("each of save_positions", flag)
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> Any:
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
         checks.accepted_keywords(cls.__name__, keywords, cls.__annotations__)
         return super().__new__(cls)
 
 
 @dataclass(frozen=True, eq=False)
 class DiscreteCallback(Callback):
-    """After each step at which `condition(u, t, integrator)` is true, `affect_b(integrator)`."""
+    """After each step at which `condition(u, t, integrator)` is true, `affect_b(integrator)`.
 
-    condition: Callable[..., Any]
-    affect_b: Callable[..., Any]
+    Examples
+    --------
+    >>> from bridge import de
+    >>> too_large = de.DiscreteCallback(lambda u, t, integrator: u[0] > 1e6, de.terminate_b)
+    """
+
+    condition: Function
+    affect_b: Function
     _: KW_ONLY
     save_positions: tuple[bool, bool] | None = None
 
@@ -80,11 +99,18 @@ class ContinuousCallback(Callback):
     """Where `condition(u, t, integrator)` crosses zero, `affect_b(integrator)`.
 
     `affect_neg_b` serves downward crossings instead. Either may be None, to let those pass.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> def bounce(integrator):
+    ...     integrator.u[1] *= -0.9
+    >>> floor = de.ContinuousCallback(lambda u, t, integrator: u[0], None, bounce)
     """
 
-    condition: Callable[..., Any]
-    affect_b: Callable[..., Any] | None
-    affect_neg_b: Callable[..., Any] | None = AS_UPWARD
+    condition: Function
+    affect_b: Function | None
+    affect_neg_b: Function | None = AS_UPWARD
     _: KW_ONLY
     save_positions: tuple[bool, bool] | None = None
 
@@ -100,10 +126,18 @@ class ContinuousCallback(Callback):
 
 @dataclass(frozen=True, eq=False)
 class PresetTimeCallback(Callback):
-    """At each of `tstops`, which may be a function of `p`, `affect_b(integrator)`."""
+    """At each of `tstops`, which may be a function of `p`, `affect_b(integrator)`.
 
-    tstops: Any
-    affect_b: Callable[..., Any]
+    Examples
+    --------
+    >>> from bridge import de
+    >>> def dose(integrator):
+    ...     integrator.u[0] += integrator.p["doses"][integrator.event_index]
+    >>> doses = de.PresetTimeCallback(lambda p: p["times"], dose)
+    """
+
+    tstops: ArrayLike | Callable[[Structured], ArrayLike]
+    affect_b: Function
     _: KW_ONLY
     save_positions: tuple[bool, bool] | None = None
 
@@ -112,9 +146,16 @@ class PresetTimeCallback(Callback):
 
 
 class CallbackSet:
-    """Several callbacks. Those that fall at one time fire in this order, continuous ones first."""
+    """Several callbacks. Those that fall at one time fire in this order, continuous ones first.
 
-    def __init__(self, *callbacks: Any) -> None:
+    Examples
+    --------
+    >>> from bridge import de
+    >>> empty = de.ContinuousCallback(lambda u, t, integrator: u[0], de.terminate_b)
+    >>> either = de.CallbackSet(empty, de.PresetTimeCallback([24.0], de.terminate_b))
+    """
+
+    def __init__(self, *callbacks: Callback | CallbackSet) -> None:
         self.callbacks = tuple(flattened(callbacks))
 
 

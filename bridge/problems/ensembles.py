@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
-from typing import Any
+from typing import Never
 
 from bridge import checks
 from bridge.errors import BridgeTypeError, describe, suggest
+from bridge.problems.callbacks import Function
 from bridge.problems.grids import Grid
 from bridge.problems.keywords import KEYWORDS
 from bridge.problems.problems import Problem
@@ -55,22 +55,29 @@ class EnsembleProblem:
         `(u, data, I)`, returning `(u, converged)`, for each batch of outputs; and the first `u`.
     safetycopy
         Has no effect: `prob_func` can never change the base problem.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.ODEProblem(lambda u, p, t: -p["rate"] * u, 1.0, (0, 1), {"rate": 1.0})
+    >>> de.solve(de.EnsembleProblem(prob, p={"rate": [1, 2]})).final.round(2)
+    array([0.37, 0.14])
     """
 
     def __init__(
         self,
         prob: Problem,
-        prob_func: Any = None,
+        prob_func: Function | Grid | None = None,
         *,
-        u0: Any = None,
-        p: Any = None,
-        tspan: Any = None,
+        u0: tables.Table = None,
+        p: tables.Table = None,
+        tspan: tables.Table = None,
         grid: Grid | None = None,
-        output_func: Callable[..., Any] | None = None,
-        reduction: Callable[..., Any] | None = None,
-        u_init: Any = None,
+        output_func: Function | None = None,
+        reduction: Function | None = None,
+        u_init: object = None,
         safetycopy: bool = True,
-        **unknown: Any,
+        **unknown: Never,
     ) -> None:
         for name in unknown:
             hint = suggest(name, inspect.signature(EnsembleProblem).parameters)
@@ -79,8 +86,8 @@ class EnsembleProblem:
         if not isinstance(prob, Problem):
             raise BridgeTypeError(f"prob must be a problem, like ODEProblem; got {describe(prob)}.")
         checks.flag("safetycopy", safetycopy)
-        given = {"prob_func": prob_func, "grid": grid, "u0": u0, "p": p, "tspan": tspan}
-        given = {name: value for name, value in given.items() if value is not None}
+        forms = {"prob_func": prob_func, "grid": grid, "u0": u0, "p": p, "tspan": tspan}
+        given = {name: value for name, value in forms.items() if value is not None}
         self.grid = next((value for value in given.values() if isinstance(value, Grid)), grid)
         if not isinstance(self.grid, Grid | None):
             raise BridgeTypeError(f"grid must come from de.grid(...); got {describe(grid)}.")
@@ -88,7 +95,7 @@ class EnsembleProblem:
             raise BridgeTypeError(
                 f"Give either prob_func or arrays or one grid; got {' and '.join(given)}."
             )
-        self.prob, self.prob_func = prob, None if self.grid else prob_func
+        self.prob, self.prob_func = prob, None if isinstance(prob_func, Grid) else prob_func
         self._arrays = {} if self.grid or prob_func is not None else given
         if self.prob_func is not None:
             takes_context(prob_func)
@@ -108,7 +115,7 @@ class EnsembleProblem:
         return f"EnsembleProblem({', '.join([repr(self.prob), *(f'{x}=...' for x in varied)])})"
 
 
-def takes_context(prob_func: Any) -> bool:
+def takes_context(prob_func: object) -> bool:
     """Whether it is `(prob, ctx)` and not `(prob, i, repeat)`."""
     expected = "prob_func must be a function of (prob, i, repeat) or of (prob, ctx)"
     if not callable(prob_func):
@@ -124,7 +131,7 @@ def takes_context(prob_func: Any) -> bool:
     return len(names) > 2 and not names[2].lstrip("_").startswith("rep") and names[2] != "_"
 
 
-def _check_function(function: Any, count: int, expected: str) -> None:
+def _check_function(function: object, count: int, expected: str) -> None:
     if function is not None and not (
         callable(function) and _accepts(inspect.signature(function), count)
     ):

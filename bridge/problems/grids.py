@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bridge import checks
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
@@ -21,16 +22,21 @@ class Grid:
 
     `rho=values` spans the field of `p`, or of a dict state, that has this name. `u0={0: values}`
     and `p={1: values}` span entries by index or by key, and `p=values` spans a scalar.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.ODEProblem(lambda u, p, t: -p["rate"] * u, 1.0, (0, 1), {"rate": 1.0})
+    >>> de.solve(de.EnsembleProblem(prob, de.grid(rate=[1, 2, 3], u0=[1, 10]))).axes
+    {'rate': array([1., 2., 3.]), 'u0': array([ 1., 10.])}
     """
 
-    def __init__(self, **axes: Any) -> None:
+    def __init__(self, **axes: ArrayLike | Mapping[Any, ArrayLike]) -> None:
         self.axes: list[tuple[str | None, Any, Array]] = []
         for name, given in axes.items():
             part = name if name in ("u0", "p") else None
-            entries = (
-                given if part and isinstance(given, Mapping) else {None if part else name: given}
-            )
-            for key, values in entries.items():
+            one = {None if part else name: given}
+            for key, values in (given if part and isinstance(given, Mapping) else one).items():
                 expected = f"The grid's {name} must be a list of finite numbers"
                 array = checks.reals(values, expected)
                 if array.ndim != 1 or not array.size or not np.isfinite(array).all():
@@ -102,7 +108,7 @@ def _slot(structure: Structure, name: str, key: Any) -> int:
     return int(slots[0])
 
 
-def columns(axes: Sequence[Axis], numbers: Any) -> list[Array]:
+def columns(axes: Sequence[Axis], numbers: Sequence[int]) -> list[Array]:
     """Each axis's value for these trajectories."""
     sizes = [len(axis.values) for axis in axes]
     if not isinstance(numbers, range):

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from bridge import checks
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
-from bridge.problems.problems import Definition, Problem
+from bridge.problems.callbacks import Function, check_function
+from bridge.problems.keywords import Keywords, takes_keywords
+from bridge.problems.problems import Definition, Problem, TimeSpan
 from bridge.structure import state_structure
+from bridge.structure.arrays import Array, Structured
 
 
 @dataclass(frozen=True, eq=False)
 class DAEDefinition(Definition):
-    du0: Any = None
-    differential_vars: Any = None
+    du0: Structured = None
+    differential_vars: Structured = None
 
-    def checked(self, u0: Any) -> tuple[Any, Any]:
+    def checked(self, u0: Structured) -> tuple[Array, Array | None]:
         """du0 as a row, and which of its slots are differential, or None."""
         state = state_structure(u0)
         du0 = state_structure(u0, "du0").flatten(self.du0)
@@ -40,20 +44,28 @@ class DAEProblem(Problem):
 
     `differential_vars` says which entries of `u` have their derivative in `f`. The others, and
     `du0`, are then only guesses, from which consistent values are found.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> def residual(du, u, p, t):
+    ...     return [du[0] + u[0], u[1] - 2 * u[0]]
+    >>> prob = de.DAEProblem(residual, [-1, 0], [1, 2], (0, 1), differential_vars=[True, False])
     """
 
     __slots__ = ()
 
+    @takes_keywords
     def __init__(
         self,
-        f: Callable[..., Any],
-        du0: Any,
-        u0: Any,
-        tspan: Any,
-        p: Any = None,
+        f: Function,
+        du0: Structured,
+        u0: Structured,
+        tspan: TimeSpan,
+        p: Structured = None,
         *,
-        differential_vars: Any = None,
-        **keywords: Any,
+        differential_vars: Structured = None,
+        **keywords: Unpack[Keywords],
     ) -> None:
         definition = DAEDefinition(f, keywords, du0=du0, differential_vars=differential_vars)
         super().__init__(definition, u0, tspan, p)
@@ -62,9 +74,9 @@ class DAEProblem(Problem):
 
 @dataclass(frozen=True, eq=False)
 class DDEDefinition(Definition):
-    h: Any = None
-    constant_lags: Any = ()
-    dependent_lags: Any = ()
+    h: Function | None = None
+    constant_lags: ArrayLike = ()
+    dependent_lags: tuple[Function, ...] = ()
 
 
 class DDEProblem(Problem):
@@ -72,28 +84,32 @@ class DDEProblem(Problem):
 
     The given `h` serves times before the start. Declared lags, numbers or functions of
     `(u, p, t)`, let the solver step onto the kinks that they cause.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> def hutchinson(u, h, p, t):
+    ...     return u * (1 - h(p, t - 1))
+    >>> prob = de.DDEProblem(hutchinson, 0.5, lambda p, t: 0.5, (0, 20), constant_lags=[1])
     """
 
     __slots__ = ()
 
+    @takes_keywords
     def __init__(
         self,
-        f: Callable[..., Any],
-        u0: Any,
-        h: Callable[..., Any],
-        tspan: Any,
-        p: Any = None,
+        f: Function,
+        u0: Structured,
+        h: Function,
+        tspan: TimeSpan,
+        p: Structured = None,
         *,
         constant_lags: Sequence[float] = (),
-        dependent_lags: Sequence[Callable[..., Any]] = (),
-        **keywords: Any,
+        dependent_lags: Sequence[Function] = (),
+        **keywords: Unpack[Keywords],
     ) -> None:
-        if not callable(h):
-            raise BridgeTypeError(f"h must be a function h(p, t); got {describe(h)}.")
-        expected = "constant_lags must be a list of finite numbers"
-        lags = checks.reals(constant_lags, expected)
-        if lags.ndim != 1 or not np.isfinite(lags).all():
-            raise BridgeValueError(f"{expected}; got {describe(constant_lags)}.")
+        check_function("h", h, " h(p, t)")
+        lags = checks.times("constant_lags", constant_lags)
         if not isinstance(dependent_lags, list | tuple) or not all(map(callable, dependent_lags)):
             raise BridgeTypeError(
                 "dependent_lags must be a list of functions of (u, p, t); "

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
-from typing import Any, Self, TypeVar
+from typing import Any, Never, Self, TypeAlias, TypeVar, Unpack, cast
+
+from numpy.typing import ArrayLike
 
 from bridge import checks
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.julia_values import is_julia, through_julia
-from bridge.problems.keywords import check_names
+from bridge.problems.callbacks import Function, check_function
+from bridge.problems.keywords import Keywords, check_names, takes_keywords
 from bridge.structure import Structure, state_structure
+from bridge.structure.arrays import Array, Structured
 from bridge.structure.discover import PLAIN, conformed
 
+TimeSpan: TypeAlias = float | Sequence[float]  # (start, end), or the end of a span from 0
 SAME: Any = object()  # an argument that was not given, or a value that is still the lender's
 
 
@@ -22,11 +27,11 @@ SAME: Any = object()  # an argument that was not given, or a value that is still
 class Definition:
     """What all members of an ensemble share: everything in a problem but u0, p and tspan."""
 
-    f: Any
+    f: Function
     keywords: Mapping[str, Any] = field(default_factory=dict)  # defaults for solve
-    g: Any = None
-    noise: Any = None
-    noise_rate_prototype: Any = None
+    g: Function | None = None
+    noise: WienerProcess | None = None
+    noise_rate_prototype: Any = None  # only its shape matters
     single: bool = False  # set by jit32
     traced: Any = None  # what jit and jit32 leave for solve
 
@@ -58,8 +63,8 @@ class Lender:
 
     state: Structure
     parameters: Structure
-    u0: Any
-    p: Any
+    u0: Structured
+    p: Structured
 
 
 class Problem:
@@ -68,16 +73,17 @@ class Problem:
     __slots__ = ("_lender", "_p", "_u0", "definition", "tspan")
     _lender: Lender
 
-    def __init__(self, definition: Definition, u0: Any, tspan: Any, p: Any) -> None:
-        if not callable(definition.f):
-            raise BridgeTypeError(f"f must be a function; got {describe(definition.f)}.")
+    def __init__(
+        self, definition: Definition, u0: Structured, tspan: TimeSpan, p: Structured
+    ) -> None:
+        check_function("f", definition.f)
         check_names(type(self).__name__, definition.keywords)
         self.definition, self._p, self.tspan = definition, p, time_span(tspan)
         structure = state_structure(u0)
         self._u0 = structure.copy(u0) if isinstance(u0, list | tuple) else u0
 
     @property
-    def u0(self) -> Any:
+    def u0(self) -> Structured:
         if self._u0 is SAME:
             self._u0 = self._lender.state.copy(self._lender.u0)
         elif isinstance(self._u0, list | tuple):
@@ -85,25 +91,25 @@ class Problem:
         return self._u0
 
     @u0.setter
-    def u0(self, value: Any) -> None:
+    def u0(self, value: Structured) -> None:
         self._u0 = value
 
     @property
-    def p(self) -> Any:
+    def p(self) -> Structured:
         if self._p is SAME:
             self._p = self._lender.parameters.copy(self._lender.p)
         return self._p
 
     @p.setter
-    def p(self, value: Any) -> None:
+    def p(self, value: Structured) -> None:
         self._p = value
 
     @property
-    def f(self) -> Any:
+    def f(self) -> Function:
         return self.definition.f
 
     @f.setter
-    def f(self, value: Any) -> None:
+    def f(self, value: Function) -> None:
         self.definition = self.definition.changed({"f": value})
 
     @property
@@ -119,12 +125,8 @@ class Problem:
         return remake(self)
 
     def __getstate__(self) -> Any:
-        return None, {
-            "definition": self.definition,
-            "_u0": self.u0,
-            "_p": self.p,
-            "tspan": self.tspan,
-        }
+        """For users' subclasses. Our own classes have their form in `storage`."""
+        return None, {name: getattr(self, name) for name in ("definition", "u0", "p", "tspan")}
 
     def __repr__(self) -> str:
         name = getattr(self.f, "__name__", None) or describe(self.f)
@@ -133,12 +135,29 @@ class Problem:
 
 
 class ODEProblem(Problem):
-    """du/dt = f(u, p, t), or f(du, u, p, t) in place. Keywords are defaults for `solve`."""
+    """du/dt = f(u, p, t), or f(du, u, p, t) in place. Keywords are defaults for `solve`.
+
+    `u0` is a number, an array, a dict of those or an ArrayPartition. `p` may be any nesting of
+    sequences, dicts and objects. `tspan` may run backwards.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.ODEProblem(lambda u, p, t: -p["rate"] * u, [1, 2], (0, 1), {"rate": 1.0})
+    >>> de.solve(prob).final.round(3)
+    array([0.368, 0.736])
+    """
 
     __slots__ = ()
 
+    @takes_keywords
     def __init__(
-        self, f: Callable[..., Any], u0: Any, tspan: Any, p: Any = None, **keywords: Any
+        self,
+        f: Function,
+        u0: Structured,
+        tspan: TimeSpan,
+        p: Structured = None,
+        **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(Definition(f, keywords), u0, tspan, p)
 
@@ -147,15 +166,28 @@ class SteadyStateProblem(Problem):
     """The state at which du/dt = f(u, p, t) comes to rest, starting from `u0`.
 
     In place of `f`, `u0` and `p` it takes an ODEProblem.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> print(de.solve(de.SteadyStateProblem(lambda u, p, t: p - u, 0.0, 3.0)).u.round(3))
+    3.0
     """
 
     __slots__ = ()
 
-    def __init__(self, f: Any, u0: Any = None, p: Any = None, **keywords: Any) -> None:
+    @takes_keywords
+    def __init__(
+        self,
+        f: Function | ODEProblem,
+        u0: Structured = None,
+        p: Structured = None,
+        **keywords: Unpack[Keywords],
+    ) -> None:
         if isinstance(f, ODEProblem) and u0 is None and p is None:
             super().__init__(f.definition.changed(keywords), f.u0, (f.tspan[0], math.inf), f.p)
         else:
-            super().__init__(Definition(f, keywords), u0, (0.0, math.inf), p)
+            super().__init__(Definition(cast(Function, f), keywords), u0, (0.0, math.inf), p)
 
 
 class SDEProblem(Problem):
@@ -164,71 +196,116 @@ class SDEProblem(Problem):
     Each entry of `u` has a Wiener process of its own, and `g` has the shape of `u`. With
     `noise=WienerProcess(0.0, 0.0)` all share one. With a `noise_rate_prototype`, `g` is a matrix
     of that shape, with a column for each process.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.SDEProblem(lambda u, p, t: -u, lambda u, p, t: 0.1, 1.0, (0, 1))
+    >>> de.solve(de.EnsembleProblem(prob), trajectories=100, seed=1).final.shape
+    (100,)
     """
 
     __slots__ = ()
 
+    @takes_keywords
     def __init__(
         self,
-        f: Callable[..., Any],
-        g: Callable[..., Any],
-        u0: Any,
-        tspan: Any,
-        p: Any = None,
+        f: Function,
+        g: Function,
+        u0: Structured,
+        tspan: TimeSpan,
+        p: Structured = None,
         *,
         noise: WienerProcess | None = None,
-        noise_rate_prototype: Any = None,
-        **keywords: Any,
+        noise_rate_prototype: Array | None = None,
+        **keywords: Unpack[Keywords],
     ) -> None:
-        if not callable(g):
-            raise BridgeTypeError(f"g must be a function; got {describe(g)}.")
+        check_function("g", g)
         super().__init__(Definition(f, keywords, g, noise, noise_rate_prototype), u0, tspan, p)
 
     @property
-    def g(self) -> Any:
+    def g(self) -> Function | None:
         return self.definition.g
 
 
 @dataclass(frozen=True)
 class WienerProcess:
-    """Only the shape of `W0` matters: a number makes the noise scalar."""
+    """Only the shape of `W0` matters: a number makes the noise scalar.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> shared = de.WienerProcess(0.0, 0.0)
+    >>> prob = de.SDEProblem(lambda u, p, t: -u, lambda u, p, t: u, [1, 2], 1, noise=shared)
+    """
 
     t0: float
-    W0: Any
-    Z0: Any = None
+    W0: Structured
+    Z0: Structured = None
 
 
 class ODEFunction:
-    """`f` with a constant `mass_matrix` M, for M du/dt = f. M may be singular."""
+    """`f` with a constant `mass_matrix` M, for M du/dt = f. M may be singular.
 
-    def __init__(self, f: Callable[..., Any], *, mass_matrix: Any = None, **unknown: Any) -> None:
+    Examples
+    --------
+    >>> from bridge import de
+    >>> f = de.ODEFunction(lambda u, p, t: [-u[0], u[1] - 2 * u[0]], mass_matrix=[[1, 0], [0, 0]])
+    >>> de.solve(de.ODEProblem(f, [1, 2], (0, 1))).final.round(2)
+    array([0.37, 0.74])
+    """
+
+    def __init__(
+        self, f: Function, *, mass_matrix: ArrayLike | None = None, **unknown: Never
+    ) -> None:
         checks.accepted_keywords("ODEFunction", unknown, ["mass_matrix"])
-        if not callable(f):
-            raise BridgeTypeError(f"f must be a function; got {describe(f)}.")
+        check_function("f", f)
         self.f, self.mass_matrix = f, mass_matrix
 
     def __call__(self, *arguments: Any) -> Any:
         return self.f(*arguments)
 
 
+class Changes(Keywords, total=False):
+    f: Function
+    g: Function
+    noise: WienerProcess | None
+    noise_rate_prototype: Array | None
+
+
 P = TypeVar("P", bound=Problem)
 _blank = object.__new__
 
 
-def remake(prob: P, *, u0: Any = SAME, p: Any = SAME, tspan: Any = SAME, **changes: Any) -> P:
-    """A problem like `prob`, with the given parts replaced. They are checked when it is solved."""
+def remake(
+    prob: P,
+    *,
+    u0: Structured = SAME,
+    p: Structured = SAME,
+    tspan: TimeSpan = SAME,
+    **changes: Unpack[Changes],
+) -> P:
+    """A problem like `prob`, with the given parts replaced. They are checked when it is solved.
+
+    It also takes `f`, the problem's other arguments, and the keywords of `solve`.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> de.remake(de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 1), 1.0), p=2.0)
+    ODEProblem(<lambda>, u0=1.0, tspan=(0.0, 1.0), p=2.0)
+    """
     # This runs once per trajectory, so it does as little as it can.
     if not isinstance(prob, Problem):
         if is_julia(prob):
             given = {"u0": u0, "p": p, "tspan": tspan, **changes}
-            return through_julia(
-                "remake", prob, **{k: x for k, x in given.items() if x is not SAME}
-            )
+            given = {name: value for name, value in given.items() if value is not SAME}
+            return through_julia("remake", prob, **given)
         raise BridgeTypeError(f"remake takes a problem; got {describe(prob)}.")
     new = _blank(type(prob))
     new._u0 = u0 = prob._u0 if u0 is SAME else u0
     new._p = p = prob._p if p is SAME else p
-    new.tspan = prob.tspan if tspan is SAME else tspan
+    new.tspan = prob.tspan if tspan is SAME else tspan  # type: ignore[assignment]
     new.definition = prob.definition.changed(changes) if changes else prob.definition
     if u0 is SAME or p is SAME:
         new._lender = prob._lender

@@ -5,6 +5,7 @@ functions do so for all rows or for several times, and return an object with `t`
 
 Examples
 --------
+>>> from bridge import de
 >>> prob = de.ODEProblem(lambda u, p, t: p, 0.0, (0, 1), 1.0)
 >>> sol = de.solve(de.EnsembleProblem(prob, p=[1.0, 2.0, 6.0]))
 >>> print(de.EnsembleAnalysis.timepoint_mean(sol, 0.5).round(6))
@@ -166,6 +167,7 @@ class EnsembleSummary:
 
     Examples
     --------
+    >>> from bridge import de
     >>> prob = de.ODEProblem(lambda u, p, t: p, 0.0, (0, 1), 1.0)
     >>> sol = de.solve(de.EnsembleProblem(prob, p=[1.0, 2.0, 6.0]))
     >>> de.EnsembleSummary(sol, [0.5, 1]).med.u.round(6)

@@ -93,6 +93,7 @@ class EnsembleSolution(Solved, Endings, Trajectories):
 
     Examples
     --------
+    >>> from bridge import de
     >>> prob = de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 1), 1.0)
     >>> sol = de.solve(de.EnsembleProblem(prob, p=[1.0, 2.0]), saveat=0.25)
     >>> sol.array.shape, sol.final.round(2), sol[1].t

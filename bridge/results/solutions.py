@@ -70,6 +70,7 @@ class Solution(Solved):
 
     Examples
     --------
+    >>> from bridge import de
     >>> sol = de.solve(de.ODEProblem(lambda u, p, t: -u, [1.0, 2.0], (0, 1)), saveat=0.5)
     >>> sol.t, sol.u.shape, sol.retcode
     (array([0. , 0.5, 1. ]), (3, 2), ReturnCode.Success)
@@ -213,6 +214,7 @@ def stack(states: ArrayLike) -> Array:
 
     Examples
     --------
+    >>> from bridge import de
     >>> de.stack([[1, 10], [2, 20], [3, 30]]).tolist()
     [[1, 2, 3], [10, 20, 30]]
     """
@@ -226,6 +228,7 @@ def successful_retcode(sol: Solution | ReturnCode | int) -> bool:
 
     Examples
     --------
+    >>> from bridge import de
     >>> de.successful_retcode(de.ReturnCode.MaxIters)
     False
     """

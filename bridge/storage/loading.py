@@ -37,6 +37,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Examples
     --------
+    >>> import pickle
+    >>> from bridge import de
     >>> with open("decay.pickle", "wb") as file:
     ...     pickle.dump(de.solve(de.ODEProblem(lambda u, p, t: -u, 1.0, (0, 1))), file)
     >>> print(de.load("decay.pickle")(0.5).round(3))

@@ -15,6 +15,13 @@ class ArrayPartition(NDArrayOperatorsMixin):
     """Several arrays that act as one vector, as in SciML. `x` is the tuple of the parts.
 
     Indices run over the entries of all parts in turn, and arithmetic acts on each part.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> u = de.ArrayPartition([1.0, 2.0], [3.0])
+    >>> (2 * u).x
+    (array([2., 4.]), array([6.]))
     """
 
     def __init__(self, *parts: Any) -> None:
