@@ -49,6 +49,8 @@ def reals(value: Any, expected: str, shown: Any = None) -> NDArray[np.float64]:
 
 
 def times(name: str, value: Any) -> NDArray[np.float64]:
+    if type(value) is list and {float}.issuperset(map(type, value)) and math.isfinite(sum(value)):
+        return np.array(value)
     plain = type(value) is np.ndarray and value.ndim == 1 and value.dtype.char == "d"
     if plain and np.count_nonzero(np.isfinite(value)) == len(value):
         return value.copy()

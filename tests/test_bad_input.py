@@ -225,3 +225,112 @@ def test_constructors():
     refused("takes no arguments", de.Tsit5, reltol=1)
     refused("takes a back end", cuda.EnsembleGPUKernel, "cuda")
     refused("takes a problem", de.jit32, de.EnsembleProblem(prob))
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"adaptive": False, "dt": 1e-10},
+        {"dtmax": 1e-10, "maxiters": np.inf},
+        {"adaptive": False, "dt": 1e-10, "callback": de.PresetTimeCallback([0.5], lambda i: None)},
+    ],
+)
+def test_steps_that_can_never_reach_the_end(keywords):
+    message = r"1e\+10 steps.*2,147,483,647"
+    refused(message, de.solve, decay_problem(), **keywords)
+    refused(message, de.value_and_grad, lambda u, p: u[-1, 0], decay_problem(), **keywords)
+    ensemble = de.EnsembleProblem(decay_problem(), tspan=[[0, 1e-9], [0, 1]])
+    refused(rf"sol\[1\].*{message}", de.solve, ensemble, **keywords)
+
+
+def test_tiny_steps_are_allowed_where_something_else_ends_them():
+    stop = de.PresetTimeCallback([1e-8], de.terminate_b)
+    options = {"adaptive": False, "dt": 1e-10, "save_everystep": False}
+    assert de.solve(decay_problem(), callback=stop, **options).t_final == 1e-8
+    with pytest.warns(de.SolveWarning, match="MaxIters"):
+        de.solve(decay_problem(), maxiters=10, **options)
+
+
+def test_a_discrete_condition_that_is_a_number():
+    for condition in (lambda u, t, i: u[0] - 0.5, lambda u, t, i: t - 0.5 if t > 0.1 else 0):
+        callback = de.DiscreteCallback(condition, de.terminate_b)
+        refused("True or False.*ContinuousCallback", de.solve, decay_problem(), callback=callback)
+    both = de.DiscreteCallback(lambda u, t, i: (t >= 0.5) * i.p[0], de.terminate_b)
+    assert de.solve(decay_problem(), callback=both, tstops=[0.5]).t_final == 0.5
+
+
+@pytest.mark.parametrize("reader", ["f", "effect", "times", "list", "loss"])
+def test_a_gradients_prob_func_that_changes_what_a_function_reads(reader):
+    values = {name: [0.5] for name in ("f", "effect", "times", "list", "loss")}
+
+    def prob_func(prob, i, repeat):
+        values[reader][0] = 0.1 * i
+        return de.remake(prob, u0=i)
+
+    def add(integrator):
+        integrator.u += values["effect"][0]
+
+    prob = de.ODEProblem(lambda u, p, t: -values["f"][0] * u, 1.0, 1)
+    refused(
+        "prob_func changed something",
+        de.value_and_grad,
+        lambda u, p: values["loss"][0] * u[-1],
+        de.EnsembleProblem(prob, prob_func),
+        trajectories=3,
+        callback=de.PresetTimeCallback(values["list"], add),
+        tstops=lambda p: values["times"],
+    )
+
+
+@pytest.mark.parametrize(
+    ("spans", "saveat", "message"),
+    [
+        ([[0, 1], [0, 1]], [0.2, 0.8, 0.5], "order in which.*Sort it"),
+        ([[1, 0], [1, 0]], [0.2, 0.8], "order in which"),
+        ([[0, 1], [1, 0]], [0.2, 0.8], "order in which"),
+        ([[0, 0.5], [0.5, 1]], [0.2, 0.8], "span different times"),
+    ],
+)
+def test_a_loss_whose_rows_would_not_be_at_the_listed_times(spans, saveat, message):
+    ensemble = de.EnsembleProblem(decay_problem(), tspan=spans, u0=[[1], [2]])
+    refused(message, de.value_and_grad, lambda u, p: u[0, 0], ensemble, saveat=saveat)
+
+
+def test_a_loss_at_times_that_run_backwards_with_the_span():
+    prob, saveat = decay_problem((1, 0)), np.array([0.8, 0.8, 0.2])
+    exact = np.exp(1 - saveat)
+    value, _ = de.value_and_grad(lambda u, p: np.sum((u[:, 0] - exact) ** 2), prob, saveat=saveat)
+    assert value < 1e-7
+
+
+SWEPT = de.ODEProblem(lambda u, p, t: -p["used"] * u, 1.0, 1, {"used": 1.0, "spare": np.nan})
+
+
+@pytest.mark.parametrize(
+    "members",
+    [
+        {"grid": de.grid(spare=[1, 2])},
+        {"grid": de.grid(used=[1], spare=[1, 2])},
+        {"p": {"spare": [1, 2]}},
+        {"p": {"spare": [1, 2]}, "u0": [1, 2]},
+        {"prob_func": lambda prob, i, _: de.remake(prob, p=prob.p | {"spare": i})},
+    ],
+)
+def test_a_sweep_of_what_the_model_never_reads(members):
+    ensemble = de.EnsembleProblem(SWEPT, **members)
+    for options in ({}, {}, {"batch_size": 1, "keep": de.AcrossTrajectories()}):
+        with pytest.warns(de.SolveWarning, match=r"varies p\['spare'\], which the model never"):
+            de.solve(ensemble, trajectories=2, **options)
+    with pytest.warns(de.SolveWarning, match="never reads"):
+        de.value_and_grad(lambda u, p: u[-1], ensemble, trajectories=2)
+    de.value_and_grad(lambda u, p: u[-1] * p["spare"], ensemble, trajectories=2)
+
+
+def test_labels_and_data_may_travel_in_p():
+    de.solve(de.EnsembleProblem(SWEPT, p={"used": [1, 2, 1], "spare": [1, 2, 3]}))
+    de.solve(de.EnsembleProblem(SWEPT, u0=[1, 2]))
+    de.solve(de.EnsembleProblem(SWEPT, p={"spare": [0.1, 0.2]}), saveat=lambda p: [p["spare"]])
+    with pytest.warns(de.SolveWarning, match="never reads"):
+        de.solve(de.EnsembleProblem(SWEPT, de.grid(used=[1, 2], spare=[1, 2])))
+    with pytest.warns(de.SolveWarning, match="all the same"):
+        de.value_and_grad(lambda u, p: u[-1], de.EnsembleProblem(SWEPT), trajectories=2)

@@ -1,4 +1,4 @@
-"""Repeated solves of a jitted problem, which skip the planning, against solves that do not."""
+"""Repeated solves, which keep their solver, against solves that do not."""
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import TIGHT, decay_problem
+from scipy.sparse import csr_array
 
 from bridge import de
+from bridge.solving import model, reuse
 from bridge.solving.workspace import Snapshot
 
 
@@ -36,6 +38,7 @@ def test_repeated_solves_of_a_jitted_problem_equal_fresh_ones(options):
     ] * 2
     repeated = [de.solve(de.remake(jitted, **change), **options) for change in changes]
     for sol, change in zip(repeated, changes, strict=True):
+        reuse.forget()
         fresh = de.solve(de.remake(plain, **change), **options)
         assert_array_equal(sol.u, fresh.u, strict=True)
         assert_array_equal(sol(0.7), fresh(0.7))
@@ -103,3 +106,133 @@ def test_solutions_outlive_later_solves_on_any_thread(options):
     for sol, rate in zip(pickle.loads(pickle.dumps(sols)), rates, strict=True):
         assert_allclose(sol.u[:, 0], np.exp(-rate * sol.t), rtol=1e-8)
         assert (sol.p, sol.final, sol.engine) == ([rate], sol.u[-1], "builtin")
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """A list with an entry for each time that an f is traced."""
+    seen, real = [], model.ode_outputs
+    monkeypatch.setattr(model, "ode_outputs", lambda *given: seen.append(1) or real(*given))
+    return seen
+
+
+@pytest.mark.parametrize("jit", [lambda prob: prob, de.jit])
+def test_new_times_callbacks_and_noise_need_no_new_solver(jit):
+    def halve(integrator):
+        integrator.u *= 0.5
+
+    ode = jit(decay_problem())
+    sde = jit(de.SDEProblem(lambda u, p, t: -u, lambda u, p, t: 1e-9, 1.0, 1))
+    for turn, end in enumerate([1.0, 1.1, 1.2]):
+        sols = [
+            de.solve(de.remake(ode, tspan=(0, end)), **TIGHT),
+            de.solve(de.remake(ode, tspan=2), saveat=np.linspace(0, end, 5 + turn), **TIGHT),
+            de.solve(
+                de.remake(ode, u0=[2.0], tspan=end), callback=de.PresetTimeCallback([0.5], halve)
+            ),
+            de.solve(de.remake(sde, tspan=end), seed=turn),
+        ]
+        assert [repeated(sol) for sol in sols] == [turn > 0] * 4
+        assert_allclose([sol.u[-1].item() for sol in sols], np.exp(-end), rtol=1e-3)
+
+
+RATE = 1.0
+
+
+class Tank:
+    leak = 1.0
+
+    def f(self, u, p, t):
+        return -self.leak * RATE * u
+
+
+def test_without_jit_a_change_takes_effect_and_nothing_else_is_traced(traces, monkeypatch):
+    weights, tank, mass = np.ones(2), Tank(), np.eye(1)
+
+    def check(rate):
+        for count in (1, 0):
+            before = len(traces)
+            f = de.ODEFunction(lambda u, p, t: weights[1] * tank.f(u, p, t), mass_matrix=mass)
+            assert_allclose(de.solve(de.ODEProblem(f, [1], 1), **TIGHT).final, np.exp(-rate))
+            assert len(traces) == before + count
+
+    check(1)
+    monkeypatch.setitem(globals(), "RATE", 2.0)
+    check(2)
+    weights[1] = 1.5
+    check(3)
+    monkeypatch.setattr(Tank, "leak", 2.0)
+    check(6)
+    mass[0, 0] = 6
+    check(1)
+    monkeypatch.setattr(Tank, "f", lambda self, u, p, t: 0 * u)
+    check(0)
+
+
+def test_closures_of_one_function_are_told_apart():
+    def made(rate, table):
+        size = len(table)
+        return lambda u, p, t, gain=size: -gain * rate * table[0] * u
+
+    for rate, table in [(1.0, [1.0]), (2.0, [1.0]), (2.0, [0.25]), (2.0, [0.25, 0])] * 2:
+        sol = de.solve(de.ODEProblem(made(rate, table), 1.0, 1), **TIGHT)
+        assert_allclose(sol.final, np.exp(-len(table) * rate * table[0]))
+
+
+def test_without_jit_p_means_what_its_own_type_means():
+    def f(u, p, t):
+        return sum(p * 2) + len(p * 2)
+
+    for p, slope in [([1.0], 4), (np.ones(1), 3), ([1.0, 1.0], 8), ([1.0], 4)]:
+        assert_allclose(de.solve(de.ODEProblem(f, 0.0, 1, p)).final, slope)
+
+
+def test_an_error_in_f_shows_whatever_was_solved_before():
+    def f(u, p, t):
+        if p < 0:
+            raise ValueError("a negative rate")
+        return -p * u
+
+    assert repeated([de.solve(de.ODEProblem(f, 1.0, 1, 1.0)) for _ in range(2)][1])
+    with pytest.raises(Exception, match="a negative rate"):
+        de.solve(de.ODEProblem(f, 1.0, 1, -1.0))
+
+
+def test_callbacks_of_a_jitted_problem_are_never_stale():
+    prob, dose, when = de.jit(de.ODEProblem(lambda u, p, t: 0.0, 0.0, 1)), [1.0], [0.5]
+
+    def give(integrator):
+        integrator.u += dose[0] * integrator.t
+
+    for callback in (
+        de.PresetTimeCallback(when, give),
+        de.PresetTimeCallback(lambda p: when, give),
+    ):
+        for dose[0], when[0] in [(1.0, 0.5), (1.0, 0.5), (3.0, 0.5), (3.0, 0.25)]:
+            assert de.solve(prob, callback=callback).final == dose[0] * when[0]
+
+
+def test_a_jitted_problem_sees_a_table_in_p_change():
+    p = {"matrix": csr_array([[1.0]])}
+    prob = de.jit(de.ODEProblem(lambda u, p, t: p["matrix"] @ np.ones(1), [0.0], 1, p))
+    for p["matrix"].data[0] in (1, 1, 3, 3, 1):
+        assert_allclose(de.solve(prob).final, p["matrix"].data)
+
+
+def test_ragged_schedules_are_traced_once(traces):
+    size = [1.0]
+
+    def give(integrator):
+        integrator.u += size[0] * integrator.p["doses"][integrator.event_index]
+
+    def totals(counts):
+        patients = [{"times": np.arange(n) / 9, "doses": [2.0] * n} for n in counts]
+        prob = de.ODEProblem(lambda u, p, t: 0.0, 0.0, 1, patients[0])
+        callback = de.PresetTimeCallback(lambda p: p["times"], give)
+        return de.solve(de.EnsembleProblem(prob, p=patients), callback=callback).final.tolist()
+
+    assert totals([1, 2, 3]) == [2, 4, 6]
+    traces.clear()
+    assert totals([1, 3, 3, 2]) == [2, 6, 6, 4] and not traces
+    size[0] = 0.5
+    assert totals([1, 3]) == [1, 3]

@@ -39,7 +39,9 @@ class Members:
     def each_p(self) -> Iterator[tuple[int, Structured]]:
         """Rows, in any order, with their p as the user knows it. Only one where all share it."""
         rows = distinct(self.p)
-        if not self.variants:
+        if len(rows) == 1 and not self.variants:
+            yield 0, self.parameters.unflatten(rows[0].astype(np.float64))
+        elif not self.variants:
             yield from enumerate(self.parameters.each(rows.astype(np.float64)))
         for variant in self.variants:
             values = rows[np.ix_(variant.rows, variant.slots)].astype(np.float64)

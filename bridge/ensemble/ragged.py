@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 
@@ -29,6 +30,7 @@ MOST_VARIANTS = 5000
 Lengths = tuple[int, ...]
 
 
+@lru_cache(maxsize=256)
 def _is_list(field: Field) -> bool:
     if isinstance(field, Numbers):
         return len(field.shape) == 1 and not field.complex
@@ -45,6 +47,11 @@ def _lists(field: Field, value: Any = None) -> Iterator[tuple[Field, Any]]:
             yield from [(child, part)] if _is_list(child) else _lists(child, part)
 
 
+@lru_cache(maxsize=2)  # each chunk, and each solve of a solver, meets the same lengths again
+def _known_structures(base: Structure, row: bytes) -> dict[Lengths, tuple[Structure, Array]]:
+    return {}
+
+
 class Shapes:
     """Gathers values of p by their lengths, then lays them all out in padded rows."""
 
@@ -52,7 +59,8 @@ class Shapes:
         self.base, self.row = base, row
         self.fields = [field for field, _ in _lists(base.root)]
         self.usual = tuple(field.size for field in self.fields)
-        self._structures: dict[Lengths, tuple[Structure, Array]] = {self.usual: (base, row)}
+        self._structures = _known_structures(base, row.tobytes())
+        self._structures[self.usual] = base, row
         self._gathered: dict[Lengths, tuple[list[int], list[Array]]] = {}
 
     def __bool__(self) -> bool:
@@ -61,11 +69,8 @@ class Shapes:
     def resized(self, lengths: Lengths) -> tuple[Structure, Array]:
         """The base problem's p with these lengths: its structure, and its row."""
         if lengths not in self._structures:
-            if len(self._structures) > MOST_VARIANTS:
-                raise BridgeValueError(
-                    f"The lists in p come in more than {MOST_VARIANTS:,} combinations of lengths. "
-                    "Pad some of them to one length."
-                )
+            if len(self._structures) > 2 * MOST_VARIANTS:
+                _known_structures.cache_clear()
             wanted = dict(zip(self.fields, lengths, strict=True))
 
             def rebuilt(field: Field, value: Any) -> Any:
@@ -114,6 +119,11 @@ class Shapes:
 
     def _keep(self, lengths: Lengths, members: list[int], rows: Array) -> None:
         known = self._gathered.setdefault(lengths, ([], []))
+        if len(self._gathered) > MOST_VARIANTS:
+            raise BridgeValueError(
+                f"The lists in p come in more than {MOST_VARIANTS:,} combinations of lengths. "
+                "Pad some of them to one length."
+            )
         known[0].extend(members)
         known[1].append(rows)
 

@@ -319,7 +319,7 @@ def time_span(tspan: Any) -> tuple[float, float]:
     if type(tspan) is tuple and len(tspan) == 2:  # The usual form, in a tenth of the time.
         start, end = tspan
         if type(start) in (float, int) and type(end) in (float, int) and math.isfinite(end - start):
-            return float(start), float(end)
+            return tspan if type(start) is type(end) is float else (float(start), float(end))
     expected = "tspan must be two numbers, (start, end)"
     try:
         ends = tuple(tspan) if not isinstance(tspan, str) else (tspan,)

@@ -49,7 +49,6 @@ _recent: dict[object, Solver] = {}
 
 AT_EACH_CALL = ("saveat", "seed")
 _PLAIN = frozenset({float, int, bool, str, type(None), np.float64, np.int64, range})
-_FUNCTIONS = FunctionType, MethodType
 _TRACED = ODEProblem, SDEProblem, SteadyStateProblem
 _PLACES = {type(None), EnsembleSerial, EnsembleThreads, EnsembleGPUKernel, EnsembleGPUArray}
 # They are what their fields are. AtEvents is not: it matters which callback object it holds.
@@ -95,11 +94,13 @@ class Call:
         definition = prob.definition
         if definition.keywords:
             keywords = {**definition.keywords, **keywords}
-        names, values = tuple(keywords), tuple(keywords.values())
+        values = tuple(keywords.values())
         types = tuple(map(type, values))
+        plain = _PLAIN.issuperset(types)
         if "saveat" in keywords or "seed" in keywords:
             self.saveat, self.seed = keywords.get("saveat"), keywords.get("seed")
             values = tuple([x for name, x in keywords.items() if name not in AT_EACH_CALL])
+        u0 = prob._u0
         try:
             if jitted := definition.traced:
                 self.solvers, model = jitted.solvers, (prob.p is None)
@@ -110,18 +111,18 @@ class Call:
                 type(prob),
                 model,
                 form,
-                _state_layout(prob._u0),
+                (u0.dtype, u0.shape) if type(u0) is np.ndarray else _state_layout(u0),
                 prob.tspan is None,
                 type(alg) if alg is None or not vars(alg) else _frozen(alg),
                 where if type(where) in _PLACES else _frozen(where),
                 keywords.get("engine") or os.environ.get("BRIDGE_ENGINE"),
-                names,
+                tuple(keywords),
                 types,
-                values if _PLAIN.issuperset(map(type, values)) else _frozen(values),
+                values if plain else _frozen(values),
             )
             if (solver := self.solvers.get(self.key)) and solver.unchanged():
                 self.kept = solver
-        except (_Unknown, BridgeError, TypeError):
+        except (_Unknown, BridgeError, TypeError, ValueError):  # The solve will say what is wrong.
             self.key = None
 
     def solve(self, *, quiet: bool = False) -> Any:
@@ -178,7 +179,9 @@ class _Same:
 
 def _frozen(value: Any) -> object:
     cls = type(value)
-    if cls in _FUNCTIONS:
+    if cls is FunctionType:
+        return _function(value)
+    if cls is MethodType:
         return value
     if cls in _PLAIN or isinstance(value, np.number | PurePath):
         return cls, value
@@ -196,6 +199,21 @@ def _frozen(value: Any) -> object:
     if callable(value) and not is_julia(value):
         return _Same(value)
     raise _Unknown
+
+
+def _function(function: FunctionType) -> object:
+    """A lambda in a call is a new object each time, but the same function if it holds the same.
+
+    The solver's watch keeps the objects with these ids alive, and looks after their contents.
+    """
+    if function.__dict__ or function.__kwdefaults__:
+        return function
+    held = list(function.__defaults__ or ())
+    for cell in function.__closure__ or ():
+        held.append(cell.cell_contents)
+    # Zero has a sign.
+    marks = [(type(x), x or repr(x)) if type(x) in _PLAIN else id(x) for x in held] if held else ()
+    return id(function.__code__), id(function.__globals__), *marks
 
 
 def _state_layout(u0: Any) -> object:

@@ -119,11 +119,15 @@ class Solver:
         compiled: bool = False,
     ) -> None:
         self.arguments, self._own = arguments, own
-        with watching() as watch:
-            watch.include(getattr(prob.f, "mass_matrix", None))
+        with watching() as self._watch:
+            self._watch.include(getattr(prob.f, "mass_matrix", None))
             self.equations = equations_of(prob, arguments, compiled=compiled)
-        self._settings_hold = watch_settings(self.equations.base.parameters)
-        self._guards = [watch.unchanged, *filter(None, [self._settings_hold])]
+            self._watch.include(*filter(callable, self.equations.stops.values()))
+        base, jitted = self.equations.base, prob.definition.traced
+        self._settings_hold = watch_settings(base.parameters)
+        self._guards = [self._settings_hold] if self._settings_hold else []
+        if not (jitted and jitted.base.model is base.model and "tstops" not in arguments.keywords):
+            self._guards.append(self._watch.unchanged)
         self._could_tell = bool(own) and self.unchanged()
         self._variants = Variants()
         self._idle: list[Workspace] = []  # for the problem on its own
@@ -143,7 +147,7 @@ class Solver:
         `u0` and `p` keep their structure and their precision. Of an ensemble, each of `u0`, `p`
         and `tspan` replaces the array of that name if it has one, and else the base problem's.
         """
-        if self._settings_hold and p is not None and not self._settings_hold():
+        if self._settings_hold is not None and p is not None and not self._settings_hold():
             raise BridgeValueError(
                 "An object inside p, such as a table, has changed since it was compiled into the "
                 "model. Prepare the solver again."
@@ -173,7 +177,7 @@ class Solver:
 
     def unchanged(self) -> bool:
         """Whether all that the traced functions read is still as it was."""
-        return all(map(call, self._guards))
+        return not self._guards or all(map(call, self._guards))
 
     def fits(self, prob: Problem) -> bool:
         """Whether the problem's u0 and p are laid out as they were traced."""

@@ -107,7 +107,7 @@ def reached(times: Array, span: Span) -> tuple[Array, slice | Array]:
     """
     if span.shared and len(times) == 1 and span.start <= span.end:
         row = times[0]
-        if np.count_nonzero(row[:-1] <= row[1:]) >= row.size - 1:
+        if row.size < 2 or np.count_nonzero(row[:-1] <= row[1:]) == row.size - 1:
             # In order already, as most lists are: those within the span are a slice.
             if not row.size or (span.start <= row.item(0) and row.item(-1) <= span.end):
                 return times, slice(None)
@@ -167,16 +167,18 @@ def schedule(lists: Sequence[tuple[int, Array]], span: Span) -> tuple[Array, Arr
     """`Batch.stops` and `Batch.labels`, from the times of each event, in ascending order."""
     if not lists:
         return NO_TIMES, NO_LABELS
-    count = max([len(times) for _, times in lists])
-    joined = np.concatenate([spread(times, count) for _, times in lists], axis=1)
+    joined = lists[0][1]
+    if len(lists) > 1:
+        count = max(len(times) for _, times in lists)
+        joined = np.concatenate([spread(times, count) for _, times in lists], axis=1)
     labels = _labels(*[(event, times.shape[1]) for event, times in lists])
     stops, places = reached(joined, span)
     if isinstance(places, slice):
-        return stops, labels[None, places]
-    return stops, np.where(np.isnan(stops)[..., None], np.int32(NO_EVENT), labels[places])
+        return stops, labels[:, places]
+    return stops, np.where(np.isnan(stops)[..., None], np.int32(NO_EVENT), labels[0, places])
 
 
 @lru_cache(maxsize=16)
 def _labels(*lengths: tuple[int, int]) -> Array:
     parts = [np.stack([np.full(size, event), np.arange(size)], axis=1) for event, size in lengths]
-    return np.concatenate(parts, dtype=np.int32)
+    return np.concatenate(parts, dtype=np.int32)[None]

@@ -8,17 +8,18 @@ A workspace only ever gives a success. It leaves each error and warning to a Stu
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import fields, replace
 from functools import cached_property
 from time import perf_counter
 from types import MappingProxyType
+from typing import ClassVar
 
 import numpy as np
 
 from bridge import checks
 from bridge.engines.builtin.engine import BuiltinRunner
-from bridge.engines.interface import EVALUATIONS, Array, Batch, DType, Ragged, Result
+from bridge.engines.interface import EVALUATIONS, LENGTH, Array, Batch, DType, Ragged, Result
 from bridge.ensemble.members import Members
 from bridge.ensemble.variation import nan_proof_slots
 from bridge.errors import BridgeError
@@ -40,21 +41,28 @@ from bridge.structure.tables import Table
 # Beyond either of these, setting up is a small part of a solve.
 MOST_BYTES, MOST_OPERATIONS = 2**20, 10**8
 NO_ARRAYS: Mapping[str, Table] = MappingProxyType({})
-OUTPUTS = "final", "t_final", "counts", "saved", "kept"
+INPUTS, OUTPUTS = ("u0", "p", "abstol"), ("final", "t_final", "counts", "saved", "kept")
+_RELOAD = object()  # in place of the last tspan, where the times must be worked out anyway
 Place = tuple[tuple[int, ...], DType, int]  # an array's shape and dtype, and its offset in a block
 
 
 class Snapshot(Run):
-    """A Run whose arrays are views of a copy of the block, made only when they are read."""
+    """A Run whose arrays are views of a copy of the block, made only when they are read.
 
+    Each workspace has a subclass, whose attributes are what its runs share. So a run is made by
+    setting the few others.
+    """
+
+    _places: ClassVar[Mapping[str, Place]]
+    _states: ClassVar[int]
+    _numbers: ClassVar[Array]
+    _job: ClassVar[Job]
     _block: Array  # of reals, beginning with `final`
-    _places: Mapping[str, Place]
-    _states: int
     _table: Timetable
-    _numbers: Array
-    _job: Job
-    _ragged: Ragged | None = None
-    _seed: int = 0
+    _ragged: Ragged | None
+    _seed: int
+
+    __init__ = object.__init__
 
     def _view(self, name: str) -> Array:
         shape, dtype, offset = self._places[name]
@@ -62,14 +70,13 @@ class Snapshot(Run):
 
     @cached_property
     def job(self) -> Job:  # type: ignore[override]
-        if not (request := self._job.request).noise:
-            return self._job
+        request = self._job.request
         options = replace(request.options, seed=self._seed)
         return replace(self._job, request=replace(request, options=options))
 
     @cached_property
     def batch(self) -> Batch:  # type: ignore[override]
-        u0, p, abstol = map(self._view, ("u0", "p", "abstol"))
+        u0, p, abstol = map(self._view, INPUTS)
         return packed(u0, p, abstol, self._table, self._numbers)
 
     @cached_property
@@ -78,8 +85,22 @@ class Snapshot(Run):
         saves = self._job.request.saves(self._table.grid)
         return Result(final, t_final, counts, saved[:, :saves], kept, self._ragged)
 
+    # What a loop most often reads needs neither of those.
+
     def final(self, index: int) -> Array:
         return self._block[index * self._states : (index + 1) * self._states]
+
+    def rows(self, index: int) -> Array:
+        if self._ragged:
+            return self._ragged.rows
+        return self._view("saved")[index, : self._view("counts").item(index, LENGTH)]
+
+    def t(self, index: int) -> Array:
+        if self._ragged:
+            return self._ragged.times
+        if not self._table.grid.size:
+            return super().t(index)
+        return self._table.grid[0, : len(self.rows(index))].astype(self._block.dtype)
 
 
 def is_worthwhile(study: Study, run: Run) -> bool:
@@ -117,52 +138,43 @@ class Workspace:
         idle: list[Workspace],
     ) -> None:
         assert isinstance(study.runner, BuiltinRunner)
-        self.plan = plan = study.plan
-        self.equations, self.keywords, self.idle = equations, keywords, idle
-        base, like, request = equations.base, run.batch[:], plan.request
+        self.plan, self.equations, self.keywords, self.idle = study.plan, equations, keywords, idle
+        base, like, request = equations.base, run.batch[:], self.plan.request
         self.count, self.read = len(like), study.variation.read
         self.may_hide_nan = bool(nan_proof_slots(request.model))
-        self.kind = Solution if request.alone else EnsembleSolution
-        # A trajectory on its own gets room to spare, since a new span brings more or fewer times.
-        times, stops = (
-            x.shape[1] + (x.shape[1] // 2 + 8) * (request.alone and x.size > 0)
-            for x in (like.grid, like.stops)
-        )
-        rows = (np.zeros((1, size), base.dtype) for size in (2, times, stops))
-        self.table = Timetable(*rows, np.zeros((1, stops, 2), np.int32))  # type: ignore[call-arg]
-        out = Result.empty(request, self.count, request.saves(self.table.grid))
-        inputs = {"u0": like.u0, "p": like.p, "abstol": like.abstol}
+        self.room = _room_for_times(like, spare=request.alone)
+        out = Result.empty(request, self.count, request.saves(self.room.grid))
         own = {*varied, "abstol"} if "u0" in varied else varied
-        self.block, places = _block(
-            {name: getattr(out, name) for name in OUTPUTS}
-            | {name: x if name in own else x[:1] for name, x in inputs.items()}
-        )
+        inputs = {name: getattr(like, name)[: None if name in own else 1] for name in INPUTS}
+        self.block, places = _block({name: getattr(out, name) for name in OUTPUTS} | inputs)
         live = {name: np.ndarray(*x[:2], self.block, x[2]) for name, x in places.items()}
-        self.u0, self.p, self.abstol = live["u0"], live["p"], live["abstol"]
-        self.out, self.seed = (
-            Result(**{k: live[k] for k in OUTPUTS}, ragged=None),
-            np.zeros(1, np.int64),
-        )
-        batch = packed(self.u0, self.p, self.abstol, self.table, like.numbers)
-        self.launch = study.runner.bound(batch, self.out, self.seed)
+        self.u0, self.p, self.abstol = (live.pop(name) for name in INPUTS)
+        self.out, self.seeds = Result(**live, ragged=None), np.zeros(1, np.int64)
+        batch = packed(self.u0, self.p, self.abstol, self.room, like.numbers)
+        self.launch = study.runner.bound(batch, self.out, self.seeds)
         self.members = Members(batch.u0, batch.p, batch.tspan, (), base.parameters)
+
         # The base problem's values are read in Float64, and straight into the batch if they can be.
         self.direct = base.dtype == np.float64 and not varied
-        self.base_u0, self.base_p = (
-            x if self.direct else np.empty(x[:1].shape) for x in (self.u0, self.p)
-        )
-        self.write_u0, self.write_p = (
-            base.state.writer(self.base_u0),
-            base.parameters.writer(self.base_p),
-        )
-        self.shared = {k: x for k, x in vars(run).items() if k not in ("job", "batch", "result")}
-        self.shared |= {"_places": places, "_states": base.state.size}
-        self.shared |= {"_numbers": like.numbers, "_job": run.job}
-        self.always_load = not self.direct or bool(base.model.frozen or base.noise)
-        self.always_load |= plan.times_vary or callable(keywords.get("saveat"))
-        self.must_load = self.other_p = True
-        self.last_u0: bytes | None = None
-        self.last_times: object = None
+        self.base_u0 = self.u0 if self.direct else np.empty((1, base.state.size))
+        self.base_p = self.p if self.direct else np.empty((1, base.parameters.size))
+        self.write_u0 = base.state.writer(self.base_u0)
+        self.write_p = base.parameters.writer(self.base_p)
+
+        shared = {x.name: getattr(run, x.name) for x in fields(Run)}
+        shared |= {"_places": places, "_states": base.state.size, "_numbers": like.numbers}
+        shared["_job"] = run.job
+        for name in ("batch", "result", *["job"] * bool(request.noise)):
+            del shared[name]
+        self.new_run: Callable[[], Snapshot] = type("Snapshot", (Snapshot,), shared)
+        self.new_solution = Solution if request.alone else EnsembleSolution
+
+        # What the last solve has left in the arrays.
+        self.other_p = self.reload_rows = True
+        self.tspan: object = _RELOAD
+        self.u0_key: object = None
+        self.times_key: object = None
+        self.table, self.seed = self.room, 0
         idle.append(self)
 
     def solve(
@@ -181,21 +193,22 @@ class Workspace:
                 self.other_p = True
             elif self.other_p:
                 self.base_p[0], self.other_p = self.equations.base.p, False
-            if self.must_load or not (u0 is tspan is saveat is seed is None):
-                self.must_load = self.always_load or not (u0 is tspan is saveat is None)
-                if not (self._load_rows(u0, arrays) and self._load_times(tspan, saveat, seed)):
-                    return None
+            if (u0 is not None or self.reload_rows) and not self._load_rows(u0, arrays):
+                return None
+            as_before = tspan is self.tspan and saveat is None and seed is None
+            if not (as_before or self._load_times(tspan, saveat, seed)):
+                return None
         except BridgeError:
             return None
         if self.may_hide_nan and math.isnan(self.p.item(self.p.argmax())):  # argmax finds NaN first
             return None
         if not self.launch():
             return None
-        run = object.__new__(Snapshot)
-        run.__dict__ = self.shared.copy()
+        run = self.new_run()
         run._block, run._ragged = self.block.copy(), self.out.ragged
+        run._table, run._seed = self.table, self.seed
         self.idle.append(self)
-        sol = self.kind(run)
+        sol = self.new_solution(run)
         sol.timing = 0.0, perf_counter() - started
         return sol
 
@@ -205,63 +218,70 @@ class Workspace:
             self.base_u0[0] = base.u0
         else:
             self.write_u0(0, u0)
-        if not self.direct:
+        self.reload_rows = u0 is not None or not self.direct or bool(base.model.frozen)
+        if base.dtype.itemsize == 4:
+            with np.errstate(over="ignore"):
+                self._spread(arrays)
+        elif not self.direct:
             self._spread(arrays)
         if base.model.frozen and not all(map(base.model.holds_for, (*self.base_p, *self.p))):
             return False
-        if (now := self.u0.tobytes()) != self.last_u0:
-            self.abstol[:], self.last_u0 = tolerances.absolute(self.plan.abstol, self.u0), now
+        if (key := self.u0.tobytes()) != self.u0_key:
+            self.abstol[:], self.u0_key = tolerances.absolute(self.plan.abstol, self.u0), key
         return self.count == 1 or self._differ(arrays)
 
     def _spread(self, arrays: Mapping[str, Table]) -> None:
-        base = self.equations.base
-        with np.errstate(over="ignore"):
-            for name, structure, row, rows in (
-                ("u0", base.state, self.base_u0[0], self.u0),
-                ("p", base.parameters, self.base_p[0], self.p),
-            ):
-                rows[:] = structure.rows(arrays[name], row, base.dtype) if name in arrays else row
+        base, u0, p = self.equations.base, self.base_u0, self.base_p
+        self.u0[:] = base.state.rows(arrays["u0"], u0[0], base.dtype) if "u0" in arrays else u0
+        self.p[:] = base.parameters.rows(arrays["p"], p[0], base.dtype) if "p" in arrays else p
 
     def _differ(self, arrays: Mapping[str, Table]) -> bool:
         """Whether the first and last members are enough to show that `Variation` has no warning."""
-        if "p" in arrays:
-            first, last = self.p[0].tolist(), self.p[-1].tolist()
-            return any(first[slot] != last[slot] for slot in self.read)
-        return bool(self.plan.request.noise) or self.u0[0].tolist() != self.u0[-1].tolist()
+        if "p" not in arrays:
+            return bool(self.plan.request.noise) or self.u0[0].tolist() != self.u0[-1].tolist()
+        first, last = self.p[0].tolist(), self.p[-1].tolist()
+        return [first[slot] for slot in self.read] != [last[slot] for slot in self.read]
 
     def _load_times(self, tspan: object, saveat: object, seed: int | None) -> bool:
-        plan, base, live = self.plan, self.equations.base, self.table
+        plan, base, room = self.plan, self.equations.base, self.room
         span = base.tspan if tspan is None else time_span(tspan)
         times = self.keywords.get("saveat") if saveat is None else read_saveat("saveat", saveat)
-        if self.always_load or seed is not None:
-            seed = (
-                self.keywords.get("seed") if seed is None else checks.whole("seed", seed, least=0)
-            )
-            if base.noise:
-                self.seed[0] = self.shared["_seed"] = noise_key(seed)
-            if self.equations.checks_range:
-                check_range(replace(base, u0=self.base_u0[0], p=self.base_p[0], tspan=span))
-        key = span, times.tobytes() if isinstance(times, np.ndarray) else times
-        varies = plan.times_vary or callable(times)
-        if key == self.last_times and not varies:
+        seed = self.keywords.get("seed") if seed is None else checks.whole("seed", seed, least=0)
+        if base.noise:
+            self.seeds[0] = self.seed = noise_key(seed)
+        if self.equations.checks_range:
+            check_range(replace(base, u0=self.base_u0[0], p=self.base_p[0], tspan=span))
+        follows_p = plan.times_vary or callable(times)
+        lasts = saveat is None and not (follows_p or base.noise or self.equations.checks_range)
+        # `time_span` gives back only what cannot change.
+        self.tspan = tspan if lasts and (tspan is None or tspan is span) else _RELOAD
+        listed = times.tobytes() if isinstance(times, np.ndarray) else times
+        if (span, listed) == self.times_key and not follows_p:
             return True
-        if (key[1] not in (None, b"")) != plan.request.options.saving.grid or (
-            varies and self.count > 1
-        ):
+        if bool(listed) != plan.request.options.saving.grid or (follows_p and self.count > 1):
             return False
         table = plan.timetable(self.members, Span(span, base.dtype), times, span)
         saves, stops = table.grid.shape[1], table.stops.shape[1]
-        if not (saves <= live.grid.shape[1] <= 8 * saves + 16 and stops <= live.stops.shape[1]):
+        # The kernel fills what is not used with NaN, so far too much room is no good either.
+        if not (saves <= room.grid.shape[1] <= 8 * saves + 16 and stops <= room.stops.shape[1]):
             return False
-        live.tspan[:] = table.tspan
-        if live.grid.size:
-            live.grid.fill(np.nan)
-            live.grid[:, :saves] = table.grid
-        if live.stops.size:
-            live.stops.fill(np.nan)
-            live.stops[:, :stops], live.labels[:, :stops] = table.stops, table.labels
-        self.shared["_table"], self.last_times = table, key
+        room.tspan[:] = table.tspan
+        if room.grid.size:
+            room.grid.fill(np.nan)
+            room.grid[:, :saves] = table.grid
+        if room.stops.size:
+            room.stops.fill(np.nan)
+            room.stops[:, :stops], room.labels[:, :stops] = table.stops, table.labels
+        self.table, self.times_key = table, (span, listed)
         return True
+
+
+def _room_for_times(like: Batch, spare: bool) -> Timetable:
+    """With some to spare, since a new span may bring more times."""
+    saves, stops = (x.shape[1] for x in (like.grid, like.stops))
+    saves, stops = (size + size // 2 + 8 if spare and size else size for size in (saves, stops))
+    tspan, grid, times = (np.zeros((1, size), like.u0.dtype) for size in (2, saves, stops))
+    return Timetable(tspan, grid, times, np.zeros((1, stops, 2), np.int32))
 
 
 def _block(arrays: Mapping[str, Array]) -> tuple[Array, dict[str, Place]]:

@@ -44,6 +44,8 @@ def _each_column(given: Table, change: Callable[[Table], Table]) -> Table:
 
 
 def length(name: str, given: Table) -> int:
+    if type(given) is np.ndarray and given.ndim:
+        return len(given)
     lengths = set(map(len, _columns(given)))
     if not lengths:
         raise BridgeTypeError(
@@ -73,6 +75,8 @@ def _with_index(column: Table) -> Table:
 
 def aligned(tables: dict[str, Table]) -> dict[str, Table]:
     """With the rows of all labelled columns in one order: that of the first, with p leading."""
+    if {np.ndarray}.issuperset(map(type, tables.values())):
+        return tables
     columns = _columns({"p": None, **tables})
     indexes = [x.index for x in map(_with_index, columns) if x is not None]
     others = [index for index in indexes[1:] if not index.equals(indexes[0])]

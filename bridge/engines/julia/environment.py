@@ -12,13 +12,11 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-import bridge
-
 NAME = "BridgeEngine"
 INSTALL = "`python -m bridge install`"
 RECORD = "environment.json"  # written last, so it marks an install that finished
 
-_ROOT = Path(bridge.__file__).resolve().parent
+_ROOT = Path(__file__).resolve().parents[2]
 # The wheel carries the Julia package inside the Python one, and a checkout has it alongside.
 PACKAGE = _ROOT / "_julia" if (_ROOT / "_julia").is_dir() else _ROOT.parent / "julia"
 

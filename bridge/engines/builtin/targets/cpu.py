@@ -7,6 +7,7 @@ import os
 import struct
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
+from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from typing import Any
@@ -112,7 +113,7 @@ class _Kernel:
     def worker(self, packed: bytes, number: int, arrays: object) -> Callable[[], None]:
         work = np.zeros(self.work + ALIGNMENT, np.uint8)
         address = work.ctypes.data
-        call: Any = partial(self.entry, packed, address + -address % ALIGNMENT, number)
+        call: Any = partial(self.entry, packed, c_void_p(address + -address % ALIGNMENT), number)
         call.memory = work, arrays  # a thread may outlast a caller that is interrupted
         return call
 

@@ -16,7 +16,6 @@ from bridge.engines.builtin.targets import disk_cache
 
 _libraries = itertools.count()
 _emitting = Lock()
-_ENTRY = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p, ctypes.c_int32)
 
 
 @dataclass(frozen=True)
@@ -85,12 +84,16 @@ def _jit() -> Any:
 
 
 def load(text: str, name: str) -> Any:
-    """The entry point `name`, as a function that releases the GIL."""
+    """The entry point `name`, as a function of bytes, a `c_void_p` and an int.
+
+    It releases the GIL.
+    """
     machine = host()
     identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {machine}\n{text}"
     code = disk_cache.cached(identity, lambda: machine.compile(text))
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     library = builder.export_symbol(name).link(_jit(), f"kernel{next(_libraries)}")
-    entry: Any = _ENTRY(library[name])
+    entry: Any = ctypes.CFUNCTYPE(None)(library[name])
+    entry.argtypes = None  # which halves the cost of a call
     entry.library = library  # the code is freed with this
     return entry
