@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, suggest
 from bridge.structure import Structure
-from bridge.structure.arrays import read
+from bridge.structure.arrays import is_pandas, read
 
 # What SciPy's solvers call the same things.
 _ELSEWHERE = {
@@ -67,6 +67,9 @@ def mass_matrix(given: Any, state: Structure) -> NDArray[np.floating]:
     """With a row and a column for each slot of the state."""
     count = state.size // (2 if any(leaf.complex for leaf in state.leaves) else 1)
     expected = f"mass_matrix must be a finite, real {count} by {count} matrix"
+    names = list(getattr(state.root, "children", ()))
+    if is_pandas(given, "DataFrame") and set(given.columns) == set(names):
+        given = given.loc[names if set(given.index) == set(names) else slice(None), names]
     mass = reals(given.toarray() if hasattr(given, "toarray") else given, expected)
     if not mass.ndim:
         mass = mass * np.eye(count)

@@ -150,6 +150,28 @@ def test_tolerances_are_matched_by_label():
         steps(pd.Series({"fast": 1e-3, "other": 1e-3}))
 
 
+def test_a_state_that_is_a_table_keeps_the_order_of_its_labels():
+    prob = de.ODEProblem(lambda u, p, t: -u, TABLE, 1)
+    assert_allclose(finals(prob, u0=[2 * TABLE])[0], 2 * TABLE / np.e, 1e-7)
+    for other in (TABLE.sort_index(), TABLE[["leak", "inflow"]]):
+        with pytest.raises(de.BridgeError, match=r"sol\[1\].*same order"):
+            finals(prob, u0=[TABLE, other])
+
+
+def test_a_mass_matrix_is_matched_by_label():
+    mass = pd.DataFrame([[2, 0], [0, 1]], ["y", "x"], ["y", "x"])
+    f = de.ODEFunction(lambda u, p, t: {"x": 1.0, "y": 1.0}, mass_matrix=mass)
+    assert de.solve(de.ODEProblem(f, {"x": 0, "y": 0}, 1)).final == pytest.approx(
+        {"x": 1, "y": 0.5}
+    )
+
+
+@pytest.mark.parametrize("tspan", [{5, 0}, {0: 3, 1: 5}])
+def test_a_span_has_an_order(tspan):
+    with pytest.raises(de.BridgeError, match="tspan must be two numbers"):
+        de.ODEProblem(tank, 1.0, tspan)
+
+
 @pytest.mark.parametrize(
     ("p", "key"), [({1: 0.0, 0: 1.0}, 1), (["text", 0.0, 1.0], 1), ([np.ones(2), 1.0, 0.0], -1)]
 )
@@ -237,6 +259,8 @@ def test_a_unit_that_is_only_a_note_does_no_harm():
     times = pytest.importorskip("xarray").DataArray([0.5, 1.0], attrs={"units": "hours"})
     assert de.solve(PROB, saveat=times).t.tolist() == [0.5, 1]
     p = pd.Series({"leak": 2.0, "inflow": 5.0, "unit": 7.0})
+    records = TABLE.assign(unit=1).to_records(index=False)
+    assert_allclose(finals(de.remake(PROB, p=p), p=list(records)), LEVELS, 1e-7)
     assert_allclose(de.solve(de.remake(PROB, p=p), **TIGHT).final, level(2, 5), 1e-7)
 
 

@@ -30,7 +30,7 @@ class DAEDefinition(Definition):
         du0 = state_structure(u0, "du0").flatten(self.du0)
         if self.differential_vars is None:
             return du0, None
-        flags = state.per_slot(self.differential_vars, "differential_vars")
+        flags = state.per_slot(self.differential_vars, "differential_vars", "bfiu")
         if not np.isin(flags, (0, 1)).all():
             raise BridgeValueError(
                 f"differential_vars must be True or False for each entry of u0 {state.shape}; "

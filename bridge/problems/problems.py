@@ -322,7 +322,7 @@ def time_span(tspan: Any) -> tuple[float, float]:
             return tspan if type(start) is type(end) is float else (float(start), float(end))
     expected = "tspan must be two numbers, (start, end)"
     try:
-        ends = tuple(tspan) if not isinstance(tspan, str) else (tspan,)
+        ends = tuple(tspan) if not isinstance(tspan, str | set | Mapping) else (tspan,)
     except TypeError:
         ends = (0.0, tspan)
     if len(ends) != 2:

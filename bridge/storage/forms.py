@@ -143,7 +143,7 @@ def _container(kind: Any, cls: type | None, children: Any, **rest: object) -> ob
 
 
 _internal("Structure", Structure, "root")
-_internal("Numbers", fields.Numbers, "path start size shape dtype")
+_internal("Numbers", fields.Numbers, "path start size shape dtype labels")
 _internal("Setting", fields.Setting, "path start size value")
 for _kind, _cls in {
     "Items": fields.Items,

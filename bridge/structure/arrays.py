@@ -9,7 +9,7 @@ from __future__ import annotations
 import datetime
 import numbers
 import sys
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -47,8 +47,9 @@ def _library_of(cls: type) -> str | None:
             return "jax"
         if package in ("pandas", "xarray") and hasattr(cls, "__array__"):
             return package
-    converts = hasattr(cls, "__array__") or hasattr(cls, "__float__")
-    return "other" if converts and not cls.__module__.startswith(("builtins", "bridge.")) else None
+    if cls.__module__.startswith(("builtins", "bridge.")):
+        return None
+    return "other" if hasattr(cls, "__array__") or issubclass(cls, float) else None
 
 
 def is_foreign(value: object) -> bool:
@@ -66,6 +67,13 @@ def as_series(value: Structured) -> Any:
     if _library(value) == "xarray" and value.ndim == 1 and value.indexes:
         return value.to_series() if _unit(value) is None else None
     return value if is_pandas(value, "Series") else None
+
+
+def axis_labels(value: Structured) -> list[list[Hashable]] | None:
+    """Along each axis of a DataFrame or a DataArray."""
+    if _library(value) == "xarray":
+        return [[dim, *value.indexes.get(dim, ())] for dim in value.dims]
+    return [axis.tolist() for axis in value.axes] if is_pandas(value, "DataFrame") else None
 
 
 def cells(series: Any) -> list[Structured]:
@@ -95,7 +103,7 @@ def _unit(value: Structured) -> object:
         return _unit(value.data)
     if library == "pandas":
         value = value.dtype if value.ndim == 1 else None
-    elif library != "other":
+    elif library != "other" or isinstance(value, np.recarray | np.record):  # it may have a field
         return None
     units = (getattr(value, name, None) for name in ("units", "unit"))
     return next((unit for unit in units if not isinstance(unit, str | None)), None)

@@ -20,6 +20,7 @@ from bridge.structure.arrays import (
     REAL_TYPES,
     RaggedError,
     Structured,
+    axis_labels,
     by_label,
     check_plain,
     is_foreign,
@@ -145,4 +146,6 @@ def state_leaf(value: Structured, path: str, start: int) -> Field | None:
             f"{error} For parts of different shapes, use an ArrayPartition."
         ) from None
     dtype = array.dtype if array.dtype.kind in "fc" else np.float64
-    return numbers_field(path, start, array.shape, dtype)
+    field = numbers_field(path, start, array.shape, dtype)
+    field.labels = axis_labels(value)
+    return field

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import MemberDescriptorType
@@ -19,6 +19,7 @@ from bridge.structure.arrays import (
     Array,
     Structured,
     as_series,
+    axis_labels,
     by_label,
     cells,
     check_plain,
@@ -70,6 +71,7 @@ class Numbers(Field):
 
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
+    labels: list[list[Hashable]] | None = None  # if it came with some, which are then dropped
 
     @property
     def complex(self) -> bool:
@@ -116,6 +118,11 @@ class Numbers(Field):
         if array.shape != (*leading, *self.shape):
             raise BridgeValueError(
                 f"{self.path} must have shape {(*leading, *self.shape)}; got shape {array.shape}."
+            )
+        if self.labels and not leading and axis_labels(value) not in (None, self.labels):
+            raise BridgeValueError(
+                f"{self.path} is read as a plain array, so its labels must be the base problem's, "
+                f"in the same order: {describe(self.labels)}; got {describe(axis_labels(value))}."
             )
         if array.dtype.kind == "c" and not self.complex:
             raise BridgeTypeError(

@@ -53,14 +53,14 @@ class Structure:
         self.root.write(row, value)
         return row
 
-    def per_slot(self, value: Structured, name: str) -> Array:
-        """A row from one real for all components, or one for each, as of a tolerance."""
+    def per_slot(self, value: Structured, name: str, kinds: str = "fiu") -> Array:
+        """A row from one value for all components, or one for each. `kinds` are NumPy's."""
         row = np.empty(self.size)
         expected = f"{name} must be one number, or one for each component of u0 {self.shape}"
 
         def store(field: Field, part: Structured) -> None:
             array, shape = read(part, name, expected), getattr(field, "shape", self.shape)
-            if array.dtype.kind == "c" or array.shape not in ((), shape):
+            if array.dtype.kind not in kinds or array.shape not in ((), shape):
                 raise BridgeValueError(f"{expected}; got {array.dtype} of shape {array.shape}.")
             # A complex number has two slots.
             row[field.start :][: field.size] = array.repeat(field.size // max(array.size, 1))
