@@ -149,6 +149,6 @@ def test_each_member_of_a_large_grid_has_its_own_inputs():
     prob = de.ODEProblem(lambda u, p, t: -p["rate"] * u, 1.0, (0, 2), {"rate": 1.0, "count": 3})
     sol = de.solve(de.EnsembleProblem(prob, de.grid(rate=rates)))
     assert [member.p for member in sol] == [{"rate": rate, "count": 3} for rate in rates]
-    for k in (2099, 0, -1, np.int64(1024), 1023):
+    for k in (2099, 0, -1, np.int64(1366), 1365):
         assert (sol[k].p["rate"], sol[k].t.tolist()) == (rates[k], [0, 2])
     assert [member.p["rate"] for member in sol[600:0:-300]] == rates[[600, 300]].tolist()

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from types import SimpleNamespace
 from typing import Protocol
 
 import numpy as np
@@ -27,7 +28,7 @@ from bridge.structure import Structure
 from bridge.structure.arrays import Structured
 
 TERMINATED = int(ReturnCode.Terminated)  # the codes above it are failures
-PAGE = 1024  # members of a grid that are made together, in little more time than one takes
+PAGE_REALS = 4096
 
 
 class Rerun(Protocol):
@@ -101,18 +102,22 @@ class Run:
         return self.result.final[index]
 
     def p(self, index: int) -> Structured:
-        batch = self.batch
-        row = batch.p[index] if type(batch) is Batch else self._page(index // PAGE).p[index % PAGE]
+        row = self.batch.p[index] if type(self.batch) is Batch else self._grid_p(index)
         if not self.variants:
             return self.parameters.unflatten(row.copy())
         variant = self.variant(index)
         return variant.structure.unflatten(row[variant.slots])
 
     @cached_property
-    def _page(self) -> Callable[[int], Batch]:
-        """Part of a grid, whose inputs exist only when they are asked for."""
-        batch = self.batch
-        return lru_cache(1)(lambda page: batch[page * PAGE : (page + 1) * PAGE])
+    def _grid_p(self) -> Callable[[int], Array]:
+        """A grid makes its rows on demand, and a page of them in little more time than one."""
+        batch, size = self.batch, 1 + PAGE_REALS // (self.parameters.size + self.layout.state.size)
+        page = lru_cache(1)(lambda number: batch[number * size : (number + 1) * size].p)
+        return lambda index: page(index // size)[index % size]
+
+    @cached_property
+    def _grid_times(self) -> SimpleNamespace:
+        return SimpleNamespace(tspan=self.batch.tspan, grid=self.batch.grid)
 
     def variant(self, index: int) -> Variant:
         return self.variants[self._variant_numbers[index]]
@@ -144,13 +149,11 @@ class Run:
         if ragged := result.ragged:
             start = ragged.starts.item(index)
             return ragged.times[start : start + length]
-        batch, at = self.batch, index
-        if type(batch) is not Batch:
-            batch, at = self._page(index // PAGE), index % PAGE
+        batch = self.batch if type(self.batch) is Batch else self._grid_times
         if saving.grid:
-            times = batch.grid[at]
+            times = batch.grid[index]
         elif length == 2 and not (request.keep or request.events or request.whole):
-            times = batch.tspan[at]
+            times = batch.tspan[index]
         else:
             times = self.times(slice(index, index + 1))[0]
         return (times if length == len(times) else times[: self.rows(index).shape[0]]).copy()

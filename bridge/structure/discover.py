@@ -36,6 +36,7 @@ LIBRARIES = sys.stdlib_module_names | {
     *("torch", "jax", "jaxlib", "cupy", "juliacall", "networkx", "xarray"),
 }
 
+# Types without labels, or whose labels a model can only read as labels.
 PLAIN = REAL_TYPES | {list, tuple, dict, np.ndarray, type(None), object}
 
 Leaf = Callable[[Structured, str, int], Field | None]
