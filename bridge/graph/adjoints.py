@@ -10,7 +10,7 @@ from bridge.graph.derivatives import STEEP
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.ops import OPS
 
-LARGEST_UNROLLED_OUTER = 256  # entries of an outer product
+LARGEST_UNROLLED_OUTER = 256  # entries of an outer product; more would swell the code
 
 
 def gradient(roots: Sequence[Node], weights: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:

@@ -13,6 +13,7 @@ Tangent = dict[int, Node]  # by direction; a missing one is zero
 # These have infinite slopes at ordinary points, as sqrt does at 0. A tangent that is zero at run
 # time, as behind a clamp, must stay zero there and not become NaN.
 STEEP = {"sqrt", "cbrt", "pow", "log", "log2", "log10", "asin", "acos", "acosh", "hypot", "atan2"}
+# A tangent with so few entries picks columns of a matrix, as for a Jacobian, and needs no product.
 MOST_TERMS_UNROLLED = 4
 
 

@@ -101,6 +101,7 @@ def _meet(arms: Sequence[Node], old: Node, new: Node) -> bool:
 
     def reduced(node: Node, depth: int) -> Node:
         if node not in done:
+            # A kink shows within a few operations. To miss one only costs a needless check.
             deep = depth > 12 or node.kind == "array" or node.op in ("item", "load")
             args = node.args if deep else [reduced(arg, depth + 1) for arg in node.args]
             done[node] = _cancelled(node, args)

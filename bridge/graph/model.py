@@ -11,7 +11,7 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
@@ -64,7 +64,7 @@ class Model:
         """
         roots = list(chain.from_iterable(outputs.values()))
         lifted: dict[Node, Node] = {}
-        pieces: list[Any] = [self.data]
+        pieces: list[ArrayLike] = [self.data]
         size = self.data.size
         for node in nodes.ordered(roots):
             if node.op == "table":
@@ -116,6 +116,7 @@ def cost_of(node: Node) -> int:
         return int(node.size * node.attr[1])
     if node.op == "solve":
         return int(node.attr[0] ** 2 * sum(node.attr))
+    # About the length of a vector routine such as exp, or of a binary search.
     return 20 if node.op == "search" or (node.op in OPS and OPS[node.op].c) else 1
 
 

@@ -22,7 +22,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, SupportsFloat
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -30,6 +30,7 @@ from numpy.typing import ArrayLike
 
 from bridge.graph.ops import OPS, Kind
 
+# Up to here a few products are much cheaper than pow, and lose only a few ulps.
 LARGEST_EXPANDED_POWER = 8
 
 
@@ -75,7 +76,7 @@ class Node:
 
 Operand = Node | float | bool
 
-_interned: WeakValueDictionary[tuple[Any, ...], Node] = WeakValueDictionary()
+_interned: WeakValueDictionary[tuple[object, ...], Node] = WeakValueDictionary()
 
 
 def intern(
@@ -96,7 +97,7 @@ def count() -> int:
     return len(_interned)
 
 
-def const(value: Any) -> Node:
+def const(value: SupportsFloat) -> Node:
     if isinstance(value, bool | np.bool_):
         return intern("const", attr=bool(value), kind="bool")
     return intern("const", attr=float(value))

@@ -5,11 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 Kind = Literal["real", "bool", "array"]
+# A node or a number, in the rules for derivatives. Nodes are defined on top of this table.
+Term: TypeAlias = Any
+Apply = Callable[..., Term]
 
 
 @dataclass(frozen=True)
@@ -24,14 +27,14 @@ class Op:
 
     numpy: Callable[..., Any]
     arity: int = 1
-    partials: Callable[..., tuple[Any, ...]] | None = None
+    partials: Callable[..., tuple[Term, ...]] | None = None
     c: str | None = None
     julia: str | None = None
     kind: Kind = "real"
 
 
 def _library(
-    name: str, numpy: Callable[..., Any], derivative: Callable[..., Any], julia: str | None = None
+    name: str, numpy: Callable[..., Any], derivative: Callable[..., Term], julia: str | None = None
 ) -> Op:
     return Op(numpy, 1, lambda f, y, x: (derivative(f, y, x),), name, julia or name)
 
@@ -52,7 +55,7 @@ def _elementwise(function: Callable[[float], float]) -> Callable[..., Any]:
     return lambda x: np.vectorize(one, otypes=[np.asarray(x).dtype])(x)[()]
 
 
-def _digamma(f: Any, x: Any) -> Any:
+def _digamma(f: Apply, x: Term) -> Term:
     """By reflection to z >= 1/2, recurrence to z + 10, and the asymptotic series there."""
     reflect = f("lt", x, 0.5)
     z = f("select", reflect, 1 - x, x)
@@ -64,16 +67,20 @@ def _digamma(f: Any, x: Any) -> Any:
     return f("select", reflect, value - math.pi / f("tan", math.pi * x), value)
 
 
-def _power_partials(f: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+def _power_partials(f: Apply, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
     by_base = f("select", f("eq", b, 0), 0, b * f("pow", a, b - 1))
     return by_base, f("select", f("eq", y, 0), 0, y * f("log", a))
 
 
-def _sign(f: Any, x: Any) -> Any:
+def _angle_partials(f: Apply, y: Term, a: Term, b: Term) -> tuple[Term, Term]:
+    return b / (a * a + b * b), -a / (a * a + b * b)
+
+
+def _sign(f: Apply, x: Term) -> Term:
     return f("copysign", 1, x)
 
 
-def _bell(f: Any, x: Any) -> Any:
+def _bell(f: Apply, x: Term) -> Term:
     return 2 / math.sqrt(math.pi) * f("exp", -x * x)
 
 
@@ -104,13 +111,7 @@ OPS: dict[str, Op] = {
         np.copysign, 2, lambda f, y, a, b: (_sign(f, a) * _sign(f, b), 0), "copysign", "copysign"
     ),
     "hypot": Op(np.hypot, 2, lambda f, y, a, b: (a / y, b / y), "hypot", "hypot"),
-    "atan2": Op(
-        np.arctan2,
-        2,
-        lambda f, y, a, b: (b / (a * a + b * b), -a / (a * a + b * b)),
-        "atan2",
-        "atan",
-    ),
+    "atan2": Op(np.arctan2, 2, _angle_partials, "atan2", "atan"),
     "abs": _library("fabs", np.abs, lambda f, y, x: _sign(f, x), "abs"),
     "sqrt": _library("sqrt", np.sqrt, lambda f, y, x: 0.5 / y),
     "cbrt": _library("cbrt", np.cbrt, lambda f, y, x: 1 / (3 * y * y)),

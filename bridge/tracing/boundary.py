@@ -18,14 +18,7 @@ from bridge.structure.discover import discover, numbers_field, parameter_leaf
 from bridge.structure.fields import Container, Field, Numbers
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.refusals import traced_shape
-from bridge.tracing.values.arrays import (
-    Masked,
-    as_array,
-    dtype_of,
-    is_traced,
-    objects,
-    type_for,
-)
+from bridge.tracing.values.arrays import Masked, as_array, dtype_of, is_traced, objects, type_for
 from bridge.tracing.values.choice import UNBOUND, Choice
 from bridge.tracing.values.scalars import Complex, Real, Scalar, lift, parts, select
 

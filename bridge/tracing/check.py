@@ -86,7 +86,7 @@ def _sensitivity(
 ) -> NDArray[np.float64]:
     """How far rounding could move each result, through cancellation or across a jump."""
     rng, spread = np.random.default_rng(0), np.zeros_like(got)
-    for _ in range(8):
+    for _ in range(8):  # Enough draws that one is likely to cross a jump close by.
         moved = {name: x * (1 + 1e-6 * rng.uniform(-1, 1, x.shape)) for name, x in points.items()}
         spread = np.fmax(spread, np.abs(evaluate(roots, moved) - got))
     # A transform's rounding errors are relative to its largest entry, even in one that is zero.

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from bridge.structure import Structure
 
 # For each point: how far the values move from the sample, and where in its span a time lies.
+# The fractions are uneven, so that none falls on a switch at a round time.
 _SPREADS = np.array([0.0, 0.05, 0.4, 1.5])[:, None]
 _FRACTIONS = np.array([0.0, 0.137, 0.519, 0.883])[:, None]
 POINTS = len(_SPREADS)

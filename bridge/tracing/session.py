@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bridge.graph import nodes
+from bridge.graph.adjoints import dependents
 from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.tracing.branches import Branch, BranchTree
@@ -110,11 +111,11 @@ class Session:
             return float(self.parameters[node.attr[1]])
         return float(evaluate([node], {"p": self.parameters})[0])
 
-    def parameter_slots(self, root: Node) -> frozenset[int] | None:
+    def parameter_slots(self, root: Node) -> set[int] | None:
         """The slots of `p` that a node depends on; None if it depends on any other input."""
         slots: set[int] = set()
         stack, seen = [root], {root}
-        while stack:
+        while stack:  # Depth first, since most nodes lead to the state within a few steps.
             node = stack.pop()
             if node.op in ("input", "span"):
                 name, start = node.attr
@@ -123,7 +124,7 @@ class Session:
                 slots.update(range(start, start + node.size))
             stack += [arg for arg in node.args if arg not in seen]
             seen.update(node.args)
-        return frozenset(slots)
+        return slots
 
     def decide(self, condition: Node) -> bool | None:
         """The condition's value on the current path; None if both sides must be traced."""
@@ -138,12 +139,8 @@ class Session:
 
     def forked_on_parameters(self) -> bool:
         """Whether freezing more of `p` could lead another way through the code."""
-        varying: set[Node] = set()
-        for node in nodes.ordered(self._forks):
-            is_input = node.op in ("input", "span")
-            if node.attr[0] != "p" if is_input else not varying.isdisjoint(node.args):
-                varying.add(node)
-        return not varying.issuperset(self._forks)
+        others = [x for x in nodes.inputs(self._forks) if x.attr[0] != "p"]
+        return not dependents(nodes.ordered(self._forks), others).issuperset(self._forks)
 
     def catching(self) -> bool:
         return any(frame.instruction.catches for frame in self.frames)

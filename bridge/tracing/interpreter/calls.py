@@ -19,6 +19,7 @@ from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, python_function
 from bridge.tracing.values.choice import UNBOUND
 
+# Each takes about ten frames of Python's own, whose limit is 1,000.
 MOST_NESTED_CALLS = 80
 
 

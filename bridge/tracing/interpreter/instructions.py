@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from types import CellType, FunctionType
 from typing import Any
 
@@ -21,7 +22,7 @@ NULL = object()
 _LAZY_IMPORT = getattr(types, "LazyImportType", None)
 
 
-def step(function: Callable[[Frame, Path, Any], Any]) -> Callable[[Frame, Path, Any], Any]:
+def step(function: Callable[..., Any]) -> Callable[..., Any]:
     STEPS[function.__name__.upper().rstrip("_")] = function
     return function
 
@@ -47,6 +48,11 @@ def _consumes(name: str, count: int, act: Callable[..., Any]) -> None:
         act(frame, arg, *_pop(path, count))
 
     STEPS[name] = run
+
+
+def _inspects(name: str, compute: Callable[[Any, Any], Any]) -> None:
+    """An instruction that leaves the top value, and pushes one made from it and the argument."""
+    STEPS[name] = lambda frame, path, arg: path.stack.append(compute(path.stack[-1], arg))
 
 
 def _grows(name: str, count: int, method: str) -> None:
@@ -92,6 +98,10 @@ _consumes("STORE_ATTR", 2, lambda f, name, value, x: operations.set_attribute(x,
 _consumes("DELETE_ATTR", 1, lambda f, name, x: operations.set_attribute(x, name, UNBOUND))
 _consumes("STORE_GLOBAL", 1, lambda f, name, x: Global(f.function.__globals__, name).assign(x))
 _consumes("DELETE_GLOBAL", 0, lambda f, name: Global(f.function.__globals__, name).assign(UNBOUND))
+STEPS["LOAD_CONST"] = lambda frame, path, value: path.stack.append(value)
+_inspects("GET_LEN", lambda x, _: calls.call(len, [x], {}))
+_inspects("MATCH_SEQUENCE", lambda x, _: isinstance(x, Sequence) and not isinstance(x, str | bytes))
+_inspects("IMPORT_FROM", getattr)
 _grows("LIST_EXTEND", 1, "extend")
 _grows("SET_ADD", 1, "add")
 _grows("SET_UPDATE", 1, "update")
@@ -130,11 +140,6 @@ def copy(frame: Frame, path: Path, depth: int) -> None:
 @step
 def swap(frame: Frame, path: Path, depth: int) -> None:
     path.stack[-1], path.stack[-depth] = path.stack[-depth], path.stack[-1]
-
-
-@step
-def load_const(frame: Frame, path: Path, value: Any) -> None:
-    path.stack.append(value)
 
 
 def _bound(frame: Frame, value: Any, index: int) -> Any:
@@ -233,17 +238,6 @@ def unpack_ex(frame: Frame, path: Path, counts: int) -> None:
 
 
 @step
-def get_len(frame: Frame, path: Path, _: None) -> None:
-    path.stack.append(calls.call(len, path.stack[-1:], {}))
-
-
-@step
-def match_sequence(frame: Frame, path: Path, _: None) -> None:
-    subject = path.stack[-1]
-    path.stack.append(isinstance(subject, Sequence) and not isinstance(subject, str | bytes))
-
-
-@step
 def match_class(frame: Frame, path: Path, count: int) -> None:
     subject, cls, names = _pop(path, 3)
     if not calls.call(isinstance, [subject, cls], {}):
@@ -260,20 +254,18 @@ def import_name(frame: Frame, path: Path, name: str) -> None:
     path.stack.append(builtins.__import__(name, frame.function.__globals__, None, names, level))
 
 
-@step
-def import_from(frame: Frame, path: Path, name: str) -> None:
-    path.stack.append(getattr(path.stack[-1], name))
-
-
 # Control flow
 
 
 @step
-def jump(frame: Frame, path: Path, _: Any) -> None:
+def jump(frame: Frame, path: Path, _: object) -> None:
     path.at = frame.instruction.target  # type: ignore[assignment]
 
 
-def _jump_if(frame: Frame, path: Path, value: Any, sense: bool, keep: bool) -> None:
+@step
+def branch(frame: Frame, path: Path, sense: bool, keep: bool = False) -> None:
+    value = path.stack.pop()
+
     def go(taker: Path) -> None:
         jump(frame, taker, None)
         if keep:
@@ -292,14 +284,7 @@ def _jump_if(frame: Frame, path: Path, value: Any, sense: bool, keep: bool) -> N
     return go(path) if stays else None
 
 
-@step
-def branch(frame: Frame, path: Path, sense: bool) -> None:
-    _jump_if(frame, path, path.stack.pop(), sense, keep=False)
-
-
-@step
-def branch_or_pop(frame: Frame, path: Path, sense: bool) -> None:
-    _jump_if(frame, path, path.stack.pop(), sense, keep=True)
+STEPS["BRANCH_OR_POP"] = partial(branch, keep=True)
 
 
 class Cursor:
@@ -342,13 +327,13 @@ def for_iter(frame: Frame, path: Path, layout: tuple[int, bool]) -> None:
 
 
 @step
-def return_value(frame: Frame, path: Path, _: Any) -> bool:
+def return_value(frame: Frame, path: Path, _: object) -> bool:
     frame.returned[frame.tree.current] = path.stack.pop()
     return True
 
 
 @step
-def yield_value(frame: Frame, path: Path, _: Any) -> None:
+def yield_value(frame: Frame, path: Path, _: object) -> None:
     _append(frame, frame.yielded, path.stack[-1])
     path.stack[-1] = None
 
@@ -424,28 +409,28 @@ def raise_varargs(frame: Frame, path: Path, count: int) -> None:
 
 
 @step
-def reraise(frame: Frame, path: Path, _: Any) -> None:
+def reraise(frame: Frame, path: Path, _: object) -> None:
     raise path.stack.pop()
 
 
 @step
-def push_exc_info(frame: Frame, path: Path, _: Any) -> None:
+def push_exc_info(frame: Frame, path: Path, _: object) -> None:
     path.stack.insert(-1, _Saved((path.locals[-1],)))
     path.locals[-1] = path.stack[-1]
 
 
 @step
-def pop_except(frame: Frame, path: Path, _: Any) -> None:
+def pop_except(frame: Frame, path: Path, _: object) -> None:
     store_fast(frame, path, -1)
 
 
 @step
-def check_exc_match(frame: Frame, path: Path, _: Any) -> None:
+def check_exc_match(frame: Frame, path: Path, _: object) -> None:
     path.stack[-1] = isinstance(path.stack[-2], path.stack[-1])
 
 
 @step
-def before_with(frame: Frame, path: Path, _: Any) -> None:
+def before_with(frame: Frame, path: Path, _: object) -> None:
     manager = path.stack.pop()
     path.stack += [manager.__exit__, calls.call(manager.__enter__, [], {})]
 

@@ -18,14 +18,7 @@ from bridge.tracing.interpreter.merging import merge
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.user_code import own_method
-from bridge.tracing.values.arrays import (
-    Array,
-    Masked,
-    as_array,
-    concrete,
-    is_traced,
-    objects,
-)
+from bridge.tracing.values.arrays import Array, Masked, as_array, concrete, is_traced, objects
 from bridge.tracing.values.choice import UNBOUND, Choice, options
 from bridge.tracing.values.scalars import NUMBERS, Real, Scalar, lift, truth
 

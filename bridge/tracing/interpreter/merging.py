@@ -37,8 +37,8 @@ def mergeable(a: Any, b: Any) -> bool:
 
 def merge(condition: Node, a: Any, b: Any) -> Any:
     """`a if condition else b`, for any two values."""
-    if a is b:
-        return a
+    if a is b or condition.op == "const":
+        return b if condition is nodes.FALSE else a
     if type(a) is Choice or type(b) is Choice or not mergeable(a, b):
         return _choice(condition, options(a), options(b))
     if isinstance(a, NUMBERS):

@@ -20,14 +20,7 @@ from bridge.tracing.interpreter.locations import Attribute, writable
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, own_method
-from bridge.tracing.values.arrays import (
-    Array,
-    Masked,
-    as_array,
-    dtype_of,
-    is_traced,
-    wrapped,
-)
+from bridge.tracing.values.arrays import Array, Masked, as_array, dtype_of, is_traced, wrapped
 from bridge.tracing.values.choice import UNBOUND, Choice, options
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import COMPARISONS, NUMBERS, OPERATORS, Real, Scalar, truth

@@ -53,16 +53,7 @@ def _asarray(value: Any, dtype: Any = None, order: Any = None, *, copy: Any = No
 
 
 replaces("numpy", "astype")(lambda x, dtype, copy=True: array(x, dtype, copy=copy)[()])
-for _name in [
-    "float64",
-    "float32",
-    "longdouble",
-    "complex128",
-    "complex64",
-    "int64",
-    "int32",
-    "bool",
-]:
+for _name in "float64 float32 longdouble complex128 complex64 int64 int32 bool".split():  # noqa: SIM905
     replaces("numpy", _name)(partial(each, partial(convert, to=type_for(_name))))
 
 
@@ -120,15 +111,11 @@ def _linspace(
 
 @replaces("numpy", "where")
 def _where(condition: Any, *values: Any) -> Any:
-    return each(where, condition, *values) if values else _nonzero(condition)
+    return each(where, condition, *values) if values else indexing.nonzero(condition)
 
 
-@replaces("numpy", "nonzero")
-def _nonzero(mask: Any) -> Any:
-    return indexing.nonzero(mask)
-
-
-replaces("numpy", "flatnonzero")(lambda mask: _nonzero(as_array(mask).ravel())[0])
+replaces("numpy", "nonzero")(indexing.nonzero)
+replaces("numpy", "flatnonzero")(lambda mask: indexing.nonzero(as_array(mask).ravel())[0])
 
 
 @replaces("numpy", "select")
@@ -157,9 +144,7 @@ def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     return a
 
 
-@replaces("numpy", "round around")
-def _round(a: Any, decimals: int = 0) -> Any:
-    return each(lambda x: round(x, decimals), a)
+replaces("numpy", "round around")(lambda a, decimals=0: each(lambda x: round(x, decimals), a))
 
 
 @replaces("numpy", "nan_to_num")
@@ -182,17 +167,16 @@ def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
 replaces("numpy", "allclose")(lambda *args, **keywords: np.all(_isclose(*args, **keywords)))
 replaces("numpy", "array_equal")(lambda a, b: np.shape(a) == np.shape(b) and np.all(np.equal(a, b)))
 replaces("numpy", "fix")(lambda x: each(UFUNCS["trunc"], x))
-replaces("numpy", "real")(
-    lambda x: each(lambda z: z.real, x) if _type_of_entries(x) is complex else x
-)
 replaces("numpy", "imag")(lambda x: each(lambda z: z.imag, x))
 replaces("numpy", "size")(
     lambda x, axis=None: x.size if type(x) is Masked else np.size(objects(x), axis)
 )
 
 
-def _type_of_entries(x: Any) -> type:
-    return type_of(x.values if type(x) is Masked else x)
+@replaces("numpy", "real")
+def _real(x: Any) -> Any:
+    is_complex = type_of(x.values if type(x) is Masked else x) is complex
+    return each(lambda z: z.real, x) if is_complex else x
 
 
 @replaces("numpy", "sinc")

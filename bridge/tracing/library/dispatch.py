@@ -13,7 +13,7 @@ import numpy as np
 from bridge.structure.discover import is_record
 from bridge.tracing.interpreter import calls
 from bridge.tracing.interpreter.heap import heap, owner_of
-from bridge.tracing.interpreter.locations import writable
+from bridge.tracing.interpreter.locations import Attribute, writable
 from bridge.tracing.library import (  # noqa: F401 (these register their functions)
     containers,
     creation,
@@ -55,7 +55,7 @@ def call_library(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
         return UFUNCS[function.__name__](number(args[0]))
     if isinstance(function, MethodDescriptorType | WrapperDescriptorType) and args:
         if function is object.__setattr__:
-            return python.set_plainly(*args)
+            return Attribute(*args[:2]).assign(args[2])
         function, args = function.__get__(args[0]), args[1:]
     names, owner = identify(function)
     if isinstance(owner, list | dict | set | deque) and owner is not function:

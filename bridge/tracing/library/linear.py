@@ -28,9 +28,11 @@ from bridge.tracing.values.arrays import (
 from bridge.tracing.values.scalars import Real
 
 # A product is written out if it has this few terms, or if this small a share of them is not zero.
+# That drops the zeros and shows the Jacobian's pattern, but each term adds to the compile time.
 MOST_UNROLLED_TERMS = 400
 DENSEST_UNROLLED = 0.1
 MOST_SPARSE_TERMS = 30_000
+# Expansion by minors needs no pivots, but n 2^n operations.
 LARGEST_DETERMINANT = 8
 
 

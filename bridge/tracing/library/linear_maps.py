@@ -14,7 +14,7 @@ from bridge.tracing.library.registry import FUNCTIONS, replaces
 from bridge.tracing.values.arrays import as_array, concrete, objects, type_of
 from bridge.tracing.values.sparse import Sparse, is_sparse
 
-# A linear function is found by calling it on each unit vector.
+# A linear function is found by calling it on each unit vector. Its matrix is then 128 MiB.
 LARGEST_PROBED = 4096
 
 

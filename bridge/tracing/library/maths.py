@@ -11,7 +11,7 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.tracing.interpreter import operations
-from bridge.tracing.library.registry import FUNCTIONS, replaces
+from bridge.tracing.library.registry import replaces
 from bridge.tracing.library.ufuncs import UFUNCS
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
@@ -19,7 +19,7 @@ from bridge.tracing.values.arrays import Masked, as_array
 from bridge.tracing.values.scalars import Complex, Real, Scalar, call, lift, parts, truth
 
 
-def scalar(x: Any) -> Any:
+def _scalar(x: Any) -> Any:
     if type(x) is Masked:
         raise traced_shape()
     lifted = lift(x.item() if isinstance(x, np.ndarray) and x.size == 1 else x)
@@ -29,16 +29,16 @@ def scalar(x: Any) -> Any:
 
 
 def _real(x: Any) -> Real:
-    if type(x := scalar(x)) is Complex:
+    if type(x := _scalar(x)) is Complex:
         raise TypeError("expected a real number, got a complex one")
     return Real(nodes.as_real(x.node), float, True)
 
 
 replaces("builtins", "float")(_real)
 replaces("builtins", "int")(lambda x: _real(x).whole("trunc"))
-replaces("builtins", "complex")(lambda re, im=0.0: Complex(*parts(scalar(re) + 1j * scalar(im))))
+replaces("builtins", "complex")(lambda re, im=0.0: Complex(*parts(_scalar(re) + 1j * _scalar(im))))
 replaces("builtins", "pow")(partial(operations.binary, "pow"))
-replaces("builtins", "round")(lambda x, ndigits=None: round(scalar(x), ndigits))
+replaces("builtins", "round")(lambda x, ndigits=None: round(_scalar(x), ndigits))
 replaces("builtins", "str repr")(lambda x: format(x, "") if isinstance(x, Scalar) else repr(x))
 
 
@@ -63,42 +63,14 @@ def _hypot(*sides: Any) -> Any:
     return reduce(np.hypot, sides[1:], abs(sides[0]))
 
 
-def is_close(a: Any, b: Any, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
+def _is_close(a: Any, b: Any, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
     return abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
 
 
-for _name in [
-    "sqrt",
-    "cbrt",
-    "exp",
-    "exp2",
-    "expm1",
-    "log1p",
-    "log2",
-    "log10",
-    "sin",
-    "cos",
-    "tan",
-    "sinh",
-    "cosh",
-    "tanh",
-]:
-    replaces("math", _name)(_math(UFUNCS[getattr(np, _name).__name__]))
-for _name in [
-    "asin",
-    "acos",
-    "atan",
-    "atan2",
-    "asinh",
-    "acosh",
-    "atanh",
-    "pow",
-    "fabs",
-    "fmod",
-    "copysign",
-]:
-    replaces("math", _name)(_math(UFUNCS[getattr(np, _name).__name__]))
-for _name in ["degrees", "radians", "isnan", "isinf", "isfinite", "fmax", "fmin"]:
+_AS_IN_NUMPY = """sqrt cbrt exp exp2 expm1 log1p log2 log10 sin cos tan sinh cosh tanh asin acos
+atan atan2 asinh acosh atanh pow fabs fmod copysign degrees radians isnan isinf isfinite
+fmax fmin"""
+for _name in _AS_IN_NUMPY.split():
     replaces("math", _name)(_math(UFUNCS[getattr(np, _name).__name__]))
 for _name in ["erf", "erfc", "gamma", "lgamma"]:
     replaces("math", _name)(_math(partial(call, _name)))
@@ -112,17 +84,11 @@ replaces("math", "ldexp")(_math(lambda x, n: x * 2.0**n))
 replaces("math", "modf")(lambda x: np.modf(_real(x)))
 replaces("math", "dist")(lambda a, b: _hypot(*(as_array(a) - as_array(b))))
 replaces("math", "sumprod")(lambda a, b: np.dot(as_array(a), as_array(b)))
-replaces("math", "isclose")(is_close)
+replaces("math", "isclose")(_is_close)
 for _name in ["exp", "sqrt", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh"]:
-    replaces("cmath", _name)(lambda z, n=_name: getattr(np, n)(Complex(*parts(scalar(z)))))
+    replaces("cmath", _name)(lambda z, n=_name: getattr(np, n)(Complex(*parts(_scalar(z)))))
 replaces("cmath", "phase")(np.angle)
 replaces("cmath", "polar")(lambda z: (abs(z), np.angle(z)))
 replaces("cmath", "rect")(lambda r, angle: r * np.exp(1j * angle))
-
-
-def _bisect(side: Any, entries: Any, x: Any) -> Any:
-    return np.searchsorted(as_array(entries), x, side)
-
-
-FUNCTIONS["bisect.bisect_left"] = partial(_bisect, "left")
-FUNCTIONS["bisect.bisect_right"] = partial(_bisect, "right")
+replaces("bisect", "bisect_left")(lambda a, x: np.searchsorted(as_array(a), x, "left"))
+replaces("bisect", "bisect_right")(lambda a, x: np.searchsorted(as_array(a), x, "right"))

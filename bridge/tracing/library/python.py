@@ -15,19 +15,14 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.tracing.interpreter import calls, items, operations
 from bridge.tracing.interpreter.heap import heap
-from bridge.tracing.interpreter.locations import Attribute
 from bridge.tracing.interpreter.merging import merge
-from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, replaces
+from bridge.tracing.library.reductions import sorting_network
+from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, public_name, replaces
 from bridge.tracing.session import session
-from bridge.tracing.user_code import is_interpreted
+from bridge.tracing.user_code import own_method
 from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_of, is_traced
 from bridge.tracing.values.choice import UNBOUND, Choice
-from bridge.tracing.values.scalars import (
-    COMPARISONS,
-    OPERATORS,
-    Real,
-    Scalar,
-)
+from bridge.tracing.values.scalars import COMPARISONS, OPERATORS, Real, Scalar
 
 _ABSENT: Any = object()
 
@@ -51,10 +46,6 @@ def _test(value: Any) -> nodes.Node:
 
 def _flag(node: nodes.Node) -> Any:
     return node.attr if node.op == "const" else Real(node, bool, True)
-
-
-def _iterator(iterator: Iterator[Any]) -> Iterator[Any]:
-    return session().tree.created(iterator)
 
 
 def _sequence(entries: list[Maybe]) -> Any:
@@ -92,28 +83,26 @@ always("operator", "setitem")(items.set_item)
 always("builtins", "setattr")(operations.set_attribute)
 always("builtins", "abs")(lambda x: operations.unary(abs, x))
 always("builtins", "bool")(lambda x=False: _flag(_test(x)))
-always("builtins", "iter")(lambda x: _iterator(operations.iterate(x)))
+always("builtins", "iter")(lambda x: calls.note_created(operations.iterate(x)))
 always("builtins", "list")(lambda x=(): _sequence(_entries(x)))
 always("builtins", "tuple")(lambda x=(): tuple(operations.iterate(x)))
-always("builtins", "zip")(lambda *xs, **k: _iterator(zip(*map(operations.iterate, xs), **k)))  # noqa: B905
-always("builtins", "enumerate")(
-    lambda x, start=0: _iterator(enumerate(operations.iterate(x), start))
+always("builtins", "zip")(
+    lambda *xs, strict=False: calls.note_created(zip(*map(operations.iterate, xs), strict=strict))
 )
-always("dataclasses", "replace")(lambda x, /, **changes: _replace(x, changes))
+always("builtins", "enumerate")(
+    lambda x, start=0: calls.note_created(enumerate(operations.iterate(x), start))
+)
 
 
-def _replace(record: Any, changes: dict[str, Any]) -> Any:
+@always("dataclasses", "replace")
+def _replace(record: Any, /, **changes: Any) -> Any:
     kept = {n: getattr(record, n) for n, field in record.__dataclass_fields__.items() if field.init}
     return calls.call(type(record), [], kept | changes)
 
 
-def set_plainly(target: Any, name: str, value: Any) -> None:
-    Attribute(target, name).assign(value)
-
-
 @always("builtins", "len")
 def _len(x: Any) -> Any:
-    if is_interpreted(method := getattr(type(x), "__len__", None)):
+    if method := own_method(x, "__len__"):
         return _call(method, x)
     x = heap().resolve(x)
     return x.count() if type(x) is Masked else len(x)
@@ -141,14 +130,14 @@ def _hasattr(x: Any, name: str) -> Any:
 @always("builtins", "map")
 def _map(function: Any, *iterables: Any) -> Iterator[Any]:
     rows = zip(*map(operations.iterate, iterables), strict=False)
-    return _iterator(iter([_call(function, *row) for row in rows]))
+    return calls.note_created(iter([_call(function, *row) for row in rows]))
 
 
 @always("builtins", "filter")
 def _filter(function: Any, iterable: Any) -> Any:
     values = list(operations.iterate(iterable))
     kept = _sequence([Maybe(_test(_call(function or bool, x)), x) for x in values])
-    return kept if type(kept) is Masked else _iterator(iter(kept))
+    return kept if type(kept) is Masked else calls.note_created(iter(kept))
 
 
 @always("functools", "reduce")
@@ -158,8 +147,7 @@ def _reduce(function: Any, iterable: Any, *initial: Any) -> Any:
 
 def _fold(name: str, iterable: Any, start: Any) -> Any:
     for condition, x in _entries(iterable):
-        result = operations.binary(name, start, x)
-        start = result if condition is nodes.TRUE else merge(condition, result, start)
+        start = merge(condition, operations.binary(name, start, x), start)
     return start
 
 
@@ -185,29 +173,20 @@ def _all(iterable: Any) -> Any:
     return _flag(nodes.apply("not", reduce(partial(nodes.apply, "or"), fails, nodes.FALSE)))
 
 
-def _pick(condition: nodes.Node, a: Any, b: Any) -> Any:
-    return (
-        a if condition is nodes.TRUE else b if condition is nodes.FALSE else merge(condition, a, b)
-    )
-
-
 def _best(
     entries: list[Maybe], key: Any, beats: Callable[[Any, Any], Any], default: Any, error: Exception
 ) -> Any:
     empty, best, best_key = nodes.TRUE, None, None
     for k, (present, x) in enumerate(entries):
         x_key = x if key is None else _call(key, x)
-        wins = nodes.TRUE
-        if k:
-            wins = nodes.apply(
-                "and", present, nodes.apply("or", empty, _test(beats(x_key, best_key)))
-            )
-        best, best_key = _pick(wins, x, best), _pick(wins, x_key, best_key)
+        better = nodes.apply("or", empty, _test(beats(x_key, best_key))) if k else nodes.TRUE
+        wins = nodes.apply("and", present, better) if k else better
+        best, best_key = merge(wins, x, best), merge(wins, x_key, best_key)
         empty = nodes.apply("and", empty, nodes.apply("not", present))
     if default is _ABSENT:
         session().raise_if(empty, error)
         return best
-    return _pick(empty, default, best)
+    return merge(empty, default, best)
 
 
 def _extreme(comparison: str, *args: Any, key: Any = None, default: Any = _ABSENT) -> Any:
@@ -236,19 +215,17 @@ def _sorted(iterable: Any, key: Any = None, reverse: bool = False) -> list[Any]:
     if not any(is_traced(row[0]) for row in rows):
         rows.sort(key=operator.itemgetter(0), reverse=reverse)
     else:
-        session().reserve(len(rows) ** 2)
-        for turn in range(len(rows)):
-            for k in range(turn % 2, len(rows) - 1, 2):
-                a, b = rows[k : k + 2]
-                swap = _test(operations.binary("gt" if reverse else "lt", b[0], a[0]))
-                rows[k : k + 2] = _pick(swap, b, a), _pick(swap, a, b)
+        for k in sorting_network(len(rows)):
+            a, b = rows[k : k + 2]
+            swap = _test(operations.binary("gt" if reverse else "lt", b[0], a[0]))
+            rows[k : k + 2] = merge(swap, b, a), merge(swap, a, b)
     return session().tree.created([x for _, x in rows])
 
 
-def exemplar(value: Any) -> Any:
+def _exemplar(value: Any) -> Any:
     """An untraced value of the same type and shape."""
     if type(value) is Masked:
-        return [] if value.is_list else exemplar(as_array(value.values))
+        return [] if value.is_list else _exemplar(as_array(value.values))
     if type(value) is Array:
         return np.zeros(value.shape, dtype_of(value))
     if isinstance(value, Scalar):
@@ -256,13 +233,9 @@ def exemplar(value: Any) -> Any:
     return value
 
 
-def _on_exemplars(function: Any) -> Callable[..., Any]:
-    return lambda *args: function(*map(exemplar, args))
-
-
 for _function in (isinstance, type, np.isscalar, np.iscomplexobj, np.isrealobj, np.result_type):
-    _key = f"{_function.__module__}.{_function.__name__}"
-    (ALWAYS if _function in (isinstance, type) else FUNCTIONS)[_key] = _on_exemplars(_function)
+    _table = ALWAYS if _function in (isinstance, type) else FUNCTIONS
+    _table[public_name(_function)] = lambda *args, f=_function: f(*map(_exemplar, args))
 
 
 @always("copy", "deepcopy")

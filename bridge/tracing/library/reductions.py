@@ -162,16 +162,20 @@ replaces("numpy", "cumsum")(lambda a, axis=None, dtype=None: _accumulate("add", 
 replaces("numpy", "cumprod")(lambda a, axis=None, dtype=None: _accumulate("multiply", a, axis))
 
 
+def sorting_network(count: int) -> list[int]:
+    """Each k at which to order entries k and k + 1: odd-even transposition, a stable sort."""
+    session().reserve(count**2)
+    return [k for turn in range(count) for k in range(turn % 2, count - 1, 2)]
+
+
 def _ordered(row: list[Any]) -> tuple[list[Any], list[Any]]:
-    """The values in order, and where each was. By odd-even transposition, which is stable."""
-    session().reserve(len(row) ** 2)
+    """The values in order, and where each was."""
     columns = list(row), [number(k) for k in range(len(row))]
-    for turn in range(len(row)):
-        for k in range(turn % 2, len(row) - 1, 2):
-            swap = columns[0][k + 1] < columns[0][k]
-            for column in columns:
-                a, b = column[k : k + 2]
-                column[k : k + 2] = scalars.where(swap, b, a), scalars.where(swap, a, b)
+    for k in sorting_network(len(row)):
+        swap = columns[0][k + 1] < columns[0][k]
+        for column in columns:
+            a, b = column[k : k + 2]
+            column[k : k + 2] = scalars.where(swap, b, a), scalars.where(swap, a, b)
     return columns
 
 

@@ -1,1 +1,7 @@
-"""The numbers and arrays that stand for the state, the parameters and the time during a trace."""
+"""The values that traced code computes with."""
+
+from typing import Any, TypeAlias
+
+# Which operations these two have is known only as the user's code runs, so they are not checked.
+Value: TypeAlias = Any  # any object of the user's, with or without traced numbers in it
+Numeric: TypeAlias = Any  # a number or an array in NumPy's sense, traced or not

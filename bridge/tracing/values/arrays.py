@@ -15,12 +15,7 @@ from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.values.scalars import Complex, Real, Scalar, Traced, lift, parts, truth
 
-_DTYPES = {
-    bool: np.dtype(bool),
-    int: np.dtype(int),
-    float: np.dtype(float),
-    complex: np.dtype(complex),
-}
+_DTYPES: dict[type, np.dtype] = {cls: np.dtype(cls) for cls in (bool, int, float, complex)}
 _TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 
 
@@ -148,27 +143,12 @@ def _as_method(name: str) -> Callable[..., Any]:
     return method
 
 
-for _name in ("sum", "prod", "mean", "max", "min", "any", "all"):
-    setattr(Masked, _name, _as_method(_name))
-for _name in (
-    *(
-        "sum",
-        "prod",
-        "mean",
-        "std",
-        "var",
-        "max",
-        "min",
-        "any",
-        "all",
-        "argmax",
-        "argmin",
-        "argsort",
-    ),
-    *("cumsum", "cumprod", "dot", "clip", "round", "astype", "searchsorted", "nonzero", "take"),
-    *("conj", "conjugate"),
-):
-    setattr(Array, _name, _as_method(_name))
+_REDUCTIONS = "sum prod mean max min any all"
+_OTHERS = """std var argmax argmin argsort cumsum cumprod dot clip round astype searchsorted
+nonzero take conj conjugate"""
+for _cls, _names in ((Masked, _REDUCTIONS), (Array, f"{_REDUCTIONS} {_OTHERS}")):
+    for _name in _names.split():
+        setattr(_cls, _name, _as_method(_name))
 
 
 def is_traced(value: Any) -> bool:
@@ -253,7 +233,7 @@ def type_of(value: Any) -> type:
     return next((cls for cls in (complex, float, int, bool) if cls in kinds), float)
 
 
-def dtype_of(value: Any) -> np.dtype[Any]:
+def dtype_of(value: Any) -> np.dtype:
     return _DTYPES[type_of(value)]
 
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partialmethod
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import numpy.typing as npt
 
 from bridge.graph import nodes
 from bridge.graph.nodes import ZERO, Node
@@ -122,15 +124,6 @@ class Real(Scalar):
             return Real(nodes.apply("rint", self.node / scale) * scale, self.type, self.plain)
         return Real(nodes.apply("rint", self.node * scale) / scale, self.type, self.plain)
 
-    def __floor__(self) -> Real:
-        return self.whole("floor")
-
-    def __ceil__(self) -> Real:
-        return self.whole("ceil")
-
-    def __trunc__(self) -> Real:
-        return self.whole("trunc")
-
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
@@ -139,6 +132,8 @@ class Real(Scalar):
 
     def whole(self, rounding: str) -> Real:
         return Real(nodes.apply(rounding, self.node), int, True)
+
+    __floor__, __ceil__, __trunc__ = map(partialmethod, [whole] * 3, ("floor", "ceil", "trunc"))
 
     def is_integer(self) -> Real:
         return self == self.whole("floor")
@@ -180,6 +175,8 @@ class Complex(Scalar):
         return Complex(self.re, _minus(ZERO, self.im))
 
 
+ArrayLike = npt.ArrayLike | Traced | Sequence[Traced]
+Number = Real | Complex  # what `lift` makes of any number
 NUMBERS = (Scalar, float, int, complex, np.number, np.bool_, numbers.Real)
 
 
@@ -297,7 +294,7 @@ def power(a: Any, b: Any) -> Any:
         kind = _wider(a, b) if natural else float
         return Real(nodes.apply("pow", a.node, b.node), kind, a.plain and b.plain)
     count = b.node.attr if type(b) is Real and b.node.op == "const" else 0.5
-    if count % 1 or not abs(count) <= 64:
+    if count % 1 or not abs(count) <= 64:  # Products are exact at 0, and cheaper up to about here.
         return where(a == 0, 0.0, np.exp(b * np.log(Complex(*parts(a)))))
     result = lift(1.0)
     for _ in range(int(abs(count))):
