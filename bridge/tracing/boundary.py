@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +17,7 @@ from bridge.structure.discover import discover, numbers_field, parameter_leaf
 from bridge.structure.fields import Container, Field, Numbers
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.refusals import traced_shape
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Masked, as_array, dtype_of, is_traced, objects, type_for
 from bridge.tracing.values.choice import UNBOUND, Choice
 from bridge.tracing.values.scalars import Complex, Real, Scalar, lift, parts, select
@@ -25,13 +25,13 @@ from bridge.tracing.values.scalars import Complex, Real, Scalar, lift, parts, se
 NAN = nodes.const(math.nan)
 
 
-def symbolic(structure: Structure, slots: Sequence[Node]) -> Any:
+def symbolic(structure: Structure, slots: Sequence[Node]) -> Value:
     """A value of this structure that holds the nodes."""
 
-    def make(leaf: Numbers) -> Any:
+    def make(leaf: Numbers) -> Value:
         own, kind = slots[leaf.start : leaf.start + leaf.size], type_for(leaf.dtype)
         if leaf.complex:
-            entries: list[Any] = list(map(Complex, own[::2], own[1::2]))
+            entries: list[Value] = list(map(Complex, own[::2], own[1::2]))
         else:
             entries = [Real(node, kind, not leaf.shape) for node in own]
         if not leaf.shape:
@@ -43,10 +43,10 @@ def symbolic(structure: Structure, slots: Sequence[Node]) -> Any:
     return structure.root.build(make)
 
 
-def plain(structure: Structure, row: NDArray[np.float64]) -> Any:
+def plain(structure: Structure, row: NDArray[np.float64]) -> Value:
     """A value of this structure with the types that `symbolic` stands for, and its own memory."""
 
-    def make(leaf: Numbers) -> Any:
+    def make(leaf: Numbers) -> Value:
         if leaf.dtype.kind == "f" and not leaf.shape:
             return row.item(leaf.start)
         part = leaf.view(row).copy()
@@ -57,10 +57,10 @@ def plain(structure: Structure, row: NDArray[np.float64]) -> Any:
     return structure.root.build(make)
 
 
-def structure_of(value: Any, name: str) -> Structure:
+def structure_of(value: object, name: str) -> Structure:
     """The structure of a traced result."""
 
-    def leaf(value: Any, path: str, start: int) -> Field | None:
+    def leaf(value: object, path: str, start: int) -> Field | None:
         if type(value) is Choice:
             known = [x for _, x in value.options if x is not None and x is not UNBOUND]
             return discover(known[0] if known else None, path, leaf, start)
@@ -83,7 +83,7 @@ def _check_shape(leaf: Numbers, shape: tuple[int, ...], label: str) -> None:
         )
 
 
-def result_nodes(field: Field, value: Any, label: str) -> list[Node]:
+def result_nodes(field: Field, value: object, label: str) -> list[Node]:
     """The slots of a traced result. Where a path gave no value they are NaN."""
     if type(value) is Choice:
         result = None
@@ -104,7 +104,7 @@ def result_nodes(field: Field, value: Any, label: str) -> list[Node]:
     return [node for child, part in pairs for node in result_nodes(child, part, label)]
 
 
-def _leaf_nodes(leaf: Numbers, value: Any, label: str) -> list[Node]:
+def _leaf_nodes(leaf: Numbers, value: object, label: str) -> list[Node]:
     entries = objects(value)
     numbers = [lift(_present(x)) for x in entries.flat]
     if any(x is None for x in numbers):
@@ -123,7 +123,7 @@ def _leaf_nodes(leaf: Numbers, value: Any, label: str) -> list[Node]:
     return [parts(x)[0] for x in numbers]
 
 
-def _present(entry: Any) -> Any:
+def _present(entry: object) -> Value:
     """The number in a list's entry that some path left as None."""
     if type(entry) is not Choice:
         return entry
@@ -131,11 +131,11 @@ def _present(entry: Any) -> Any:
     return Real(select(found[0][0], lift(found[0][1]).node, NAN)) if found else None
 
 
-def result_row(structure: Structure, value: Any, label: str) -> NDArray[np.float64]:
+def result_row(structure: Structure, value: object, label: str) -> NDArray[np.float64]:
     """The slots of a result of the Python function."""
     row = np.empty(structure.size)
 
-    def store(leaf: Numbers, part: Any) -> None:
+    def store(leaf: Numbers, part: object) -> None:
         array = numeric(part, label)
         _check_shape(leaf, array.shape, label)
         if array.dtype.kind == "c" and not leaf.complex:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +13,7 @@ from bridge.tracing import session
 from bridge.tracing.interpreter import calls, heap, indexing, instructions  # noqa: F401 (its steps)
 from bridge.tracing.library import dispatch, ufuncs
 from bridge.tracing.session import Hooks, Session
+from bridge.tracing.values import Value
 
 _HOOKS = Hooks(
     ufuncs.apply,
@@ -40,7 +40,7 @@ def new_session(
         heap.ACTIVE.reset(outer_heap)
 
 
-def run(function: Callable[..., Any], args: Sequence[Any]) -> Any:
+def run(function: Callable[..., Value], args: Sequence[Value]) -> Value:
     session.session().begin_call()
     try:
         result = calls.call(function, args, {})
@@ -50,7 +50,7 @@ def run(function: Callable[..., Any], args: Sequence[Any]) -> Any:
     return result
 
 
-def adopt(field: Field, value: Any) -> None:
+def adopt(field: Field, value: object) -> None:
     """Take an argument as this call's own, so that writes to it do not outlive the call."""
     session.session().tree.created(heap.owner_of(value) if field.size else None)
     if isinstance(field, Container):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +18,7 @@ from bridge.tracing.inputs import Input, whole_slots
 from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
+from bridge.tracing.values import Value
 from bridge.tracing.values.scalars import select
 
 # A function's own objects hold traced values for a moment, which another trace must not save.
@@ -40,13 +40,13 @@ class Traced:
 
 
 def trace(
-    function: Callable[..., Any],
+    function: Callable[..., Value],
     inputs: Sequence[Input],
     label: str,
     *,
     like: Structure | None = None,
     writes: int | None = None,
-    origin: Any = None,
+    origin: Callable[..., Value] | None = None,
     pure: bool = False,
 ) -> Traced:
     """Trace `function(*inputs)`, and compare the result with the function at a few points.
@@ -78,7 +78,7 @@ def trace(
 
 @dataclass
 class _Job:
-    function: Callable[..., Any]
+    function: Callable[..., Value]
     inputs: Sequence[Input]
     label: str
     like: Structure | None
@@ -90,7 +90,7 @@ class _Job:
     def trace(self) -> Traced:
         """Take both sides of each condition on p. Where that fails, freeze ever more of p."""
         p = next((given for given in self.inputs if given.name == "p"), None)
-        attempts: list[Any] = [()]
+        attempts: list[Value] = [()]
         if p is not None:
             attempts += [whole_slots(p.structure), range(p.structure.size)]
         for fixed in dict.fromkeys(map(frozenset, attempts)):
@@ -115,7 +115,7 @@ class _Job:
         refusal.place = session.raised_at.get(failure)
         raise refusal
 
-    def _arguments(self, earlier: list[Any] | None = None) -> list[Any]:
+    def _arguments(self, earlier: list[Value] | None = None) -> list[Value]:
         """For a call after an earlier one, they have other names, unless they persist."""
         args = []
         for k, given in enumerate(self.inputs):
@@ -126,7 +126,7 @@ class _Job:
                 args.append(boundary.symbolic(given.structure, slots))
         return args
 
-    def _run(self, args: list[Any]) -> tuple[list[Node], Structure]:
+    def _run(self, args: list[Value]) -> tuple[list[Node], Structure]:
         for given, value in zip(self.inputs, args, strict=True):
             if not given.persistent:
                 execution.adopt(given.structure.root, value)
@@ -149,7 +149,7 @@ class _Job:
         self.met_foreign, self.met_output = session.met_foreign, session.met_output
         return Traced(guarded, structure, session.frozen)
 
-    def _check_memoryless(self, session: Session, args: list[Any], slots: list[Node]) -> None:
+    def _check_memoryless(self, session: Session, args: list[Value], slots: list[Node]) -> None:
         """The function changed something that outlives the call: trace it again, after that.
 
         First with each such place holding either its old or its new value, which also shows up a
@@ -176,7 +176,7 @@ class _Job:
         if remembers:
             raise check.impure()
 
-    def _call(self, rows: Sequence[NDArray[np.float64]]) -> Any:
+    def _call(self, rows: Sequence[NDArray[np.float64]]) -> Value:
         args = [boundary.plain(x.structure, row) for x, row in zip(self.inputs, rows, strict=True)]
         result = self.function(*args)
         return result if self.writes is None else args[self.writes]

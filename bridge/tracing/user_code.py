@@ -33,7 +33,7 @@ def is_users(module: str | None, file: str) -> bool:
     return not (module or "").startswith(_OURS) and not package.startswith("namedtuple_")
 
 
-def own_method(value: Any, name: str) -> Any:
+def own_method(value: object, name: str) -> Any:
     """The special method that the user's class defines, if any."""
     method = getattr(type(value), name, None)
     return method if is_interpreted(method) else None

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import lru_cache, partial
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_VARARGS, CO_VARKEYWORDS
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
 
 import numpy as np
 
@@ -17,13 +16,14 @@ from bridge.tracing.interpreter.locations import Cell
 from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, python_function
+from bridge.tracing.values import Value
 from bridge.tracing.values.choice import UNBOUND
 
 # Each takes about ten frames of Python's own, whose limit is 1,000.
 MOST_NESTED_CALLS = 80
 
 
-def call(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def call(function: Value, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
     cls = type(function)
     if cls is FunctionType:
         if is_interpreted(function):
@@ -43,7 +43,7 @@ def call(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any
     return session().hooks.call_library(function, args, keywords)
 
 
-def _construct(cls: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def _construct(cls: Value, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
     if cls.__new__ is object.__new__:
         instance = session().tree.created(object.__new__(cls))
     else:
@@ -52,7 +52,9 @@ def _construct(cls: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> An
     return instance
 
 
-def _interpret(function: FunctionType, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def _interpret(
+    function: FunctionType, args: Sequence[Value], keywords: Mapping[str, Value]
+) -> Value:
     frames = session().frames
     if function.__code__.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
         raise Untraceable("an `async` function cannot be compiled", "Make it a plain function.")
@@ -84,7 +86,7 @@ def variable_names(code: CodeType) -> tuple[str, ...]:
     return (*code.co_varnames, *cells, *code.co_freevars)
 
 
-def _bind(function: FunctionType, args: Sequence[Any], keywords: dict[str, Any]) -> list[Any]:
+def _bind(function: FunctionType, args: Sequence[Value], keywords: dict[str, Value]) -> list[Value]:
     """The local variables on entry. By the code object, since a decorator's signature lies."""
     code = function.__code__
     count, names = code.co_argcount, variable_names(code)
@@ -110,8 +112,8 @@ def _bind(function: FunctionType, args: Sequence[Any], keywords: dict[str, Any])
 
 
 def with_scope(
-    caller: FunctionType, variables: list[Any], function: Any, args: list[Any]
-) -> tuple[Any, list[Any]]:
+    caller: FunctionType, variables: list[Value], function: Callable[..., Value], args: list[Value]
+) -> tuple[Value, list[Value]]:
     """A form of the built-ins that look at their caller's frame, which here would be ours."""
     if function is exec:
         raise Untraceable("exec cannot be compiled", "Define the function beforehand.")
@@ -130,14 +132,14 @@ def with_scope(
     return FunctionType(code, {k: x for space in spaces for k, x in space.items()}), []
 
 
-def note_created(value: Any) -> Any:
+def note_created(value: object) -> Value:
     """Mark a value that an operation has just made, so that writes to it need no record."""
     if isinstance(value, list | dict | set | deque | np.ndarray | Iterator):
         session().tree.created(owner_of(value))
     return value
 
 
-def require_own_iterator(value: Any) -> None:
+def require_own_iterator(value: object) -> None:
     """An iterator cannot be put back, so only the path that made it may advance it."""
     if isinstance(value, Iterator):
         branch = session().tree.current

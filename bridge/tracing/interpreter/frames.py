@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from inspect import CO_GENERATOR
 from types import FunctionType
-from typing import Any
 
 from bridge.graph.nodes import Node
 from bridge.tracing.branches import Branch
@@ -14,13 +13,14 @@ from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.merging import merge, mergeable
 from bridge.tracing.refusals import Place, Untraceable
 from bridge.tracing.session import Session
+from bridge.tracing.values import Value
 from bridge.tracing.values.choice import UNBOUND, Choice
 
 # A `while` loop is unrolled until no path goes round again, or this many have left it.
 MOST_TRACED_ROUNDS = 400
 
 # Filled by `instructions`. A step that returns True has ended its path.
-STEPS: dict[str, Callable[[Frame, Path, Any], bool | None]] = {}
+STEPS: dict[str, Callable[[Frame, Path, Value], bool | None]] = {}
 
 
 class Path:
@@ -29,7 +29,7 @@ class Path:
     __slots__ = ("at", "branch", "locals", "stack")
     branch: Branch
 
-    def __init__(self, at: int, stack: list[Any], locals: list[Any]) -> None:
+    def __init__(self, at: int, stack: list[Value], locals: list[Value]) -> None:
         self.at, self.stack, self.locals = at, stack, locals
 
     def copy(self) -> Path:
@@ -48,11 +48,11 @@ class Frame:
         self.listing = decode(function.__code__)
         self.instruction = self.listing[0]
         self.waiting: dict[float, list[Path]] = {}
-        self.returned: dict[Branch, Any] = {}
+        self.returned: dict[Branch, Value] = {}
         self.raised: list[tuple[Branch, BaseException]] = []
         self.loop_depths: dict[int, int] = {}
         # A generator runs to its end at once, so that what it yields can be merged like a list.
-        self.yielded: Any = None
+        self.yielded: Value = None
         if function.__code__.co_flags & CO_GENERATOR:
             self.yielded = self.tree.created([])
 
@@ -61,7 +61,7 @@ class Frame:
         code = self.function.__code__
         return code.co_filename, code.co_firstlineno + self.instruction.line
 
-    def run(self, locals: list[Any]) -> Any:
+    def run(self, locals: list[Value]) -> Value:
         """The merged result. Paths that raise are left in `session.escaped`, for the caller."""
         earlier, self.session.escaped = self.session.escaped, []
         self._advance(Path(0, [], [*locals, None]))
@@ -186,7 +186,7 @@ class Frame:
                 )
 
 
-def _unknown(frame: Frame, path: Path, arg: Any) -> None:
+def _unknown(frame: Frame, path: Path, arg: object) -> None:
     raise Untraceable(
         f"this kind of statement ({frame.instruction.name}) is not supported",
         "Write it with plain assignments, conditions and loops.",

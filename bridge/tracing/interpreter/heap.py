@@ -10,7 +10,6 @@ others then become stale, and using a stale object is refused.
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -19,6 +18,7 @@ from bridge.structure.arrays import is_foreign, to_numpy
 from bridge.tracing.branches import BranchTree, Location
 from bridge.tracing.refusals import Untraceable, traced_shape
 from bridge.tracing.session import session
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Array, Masked, Maybe, type_for
 from bridge.tracing.values.choice import UNBOUND, options
 from bridge.tracing.values.scalars import Complex, Real
@@ -26,7 +26,7 @@ from bridge.tracing.values.scalars import Complex, Real
 _INERT = frozenset({Real, Complex, float, int, bool, str, tuple, slice, type(None), np.float64})
 
 
-def owner_of(value: Any) -> Any:
+def owner_of(value: object) -> Value:
     """The array that owns a view's memory; any other value itself."""
     owner = value
     if isinstance(value, np.ndarray):
@@ -40,13 +40,13 @@ class Heap:
         self.tree = tree
         # All are keyed by id, and hold the object so that the id stays its own.
         self._shadows: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._views: dict[int, tuple[Any, Any]] = {}
-        self._stale: dict[int, Any] = {}
-        self._ragged: dict[int, Any] = {}
-        self._sources: dict[int, list[Any]] = {}
-        self._merges: dict[int, list[Any]] = {}
+        self._views: dict[int, tuple[Value, Value]] = {}
+        self._stale: dict[int, Value] = {}
+        self._ragged: dict[int, Value] = {}
+        self._sources: dict[int, list[Value]] = {}
+        self._merges: dict[int, list[Value]] = {}
 
-    def resolve(self, value: Any) -> Any:
+    def resolve(self, value: Value) -> Value:
         """What to operate on in place of `value`."""
         if type(value) in _INERT:
             return value
@@ -72,7 +72,7 @@ class Heap:
             return Masked.of([self.resolve_deep(entry) for entry in value])
         return value
 
-    def resolve_deep(self, value: Any) -> Any:
+    def resolve_deep(self, value: object) -> Value:
         """`resolve`, inside lists and tuples too. These are copied only if an entry changes."""
         value = self.resolve(value)
         if (type(value) in (list, tuple, Maybe) and not _INERT.issuperset(map(type, value))) or (
@@ -98,7 +98,7 @@ class Heap:
                 if other is not written:
                     self.mark_stale(other)
 
-    def link(self, merged: Any, a: Any, b: Any) -> Any:
+    def link(self, merged: object, a: object, b: object) -> Value:
         """Note that `merged` stands for `a` or `b`."""
         sources = [owner_of(self.resolve(x)) for x in (a, b)]
         self._sources[id(self.tree.created(owner_of(merged)))] = sources
@@ -106,13 +106,13 @@ class Heap:
             self._merges.setdefault(id(source), []).append(owner_of(merged))
         return merged
 
-    def mark_stale(self, value: Any) -> None:
+    def mark_stale(self, value: object) -> None:
         self._stale[id(value)] = value
 
-    def mark_ragged(self, value: Any) -> None:
+    def mark_ragged(self, value: object) -> None:
         self._ragged[id(value)] = value
 
-    def is_ragged(self, value: Any) -> bool:
+    def is_ragged(self, value: Value) -> bool:
         """Whether this list or dict has entries that are there only under a condition."""
         if id(value) not in self._ragged:
             return False
@@ -120,12 +120,12 @@ class Heap:
             return any(x is UNBOUND for entry in value.values() for _, x in options(entry))
         return Maybe in map(type, value)
 
-    def is_intact(self, value: Any) -> bool:
+    def is_intact(self, value: object) -> bool:
         owner = owner_of(value)
         shadow = self._shadows.get(id(owner), (owner, owner))[1]
         return not (id(owner) in self._stale or id(shadow) in self._stale or self.is_ragged(value))
 
-    def copies_of_shadowed(self) -> dict[int, Any]:
+    def copies_of_shadowed(self) -> dict[int, Value]:
         """A memo for `copy.deepcopy`, which would read the buffers and miss their shadows."""
         return {id(owner): self.resolve(owner).copy() for owner, _ in self._shadows.values()}
 
@@ -162,7 +162,7 @@ ACTIVE: ContextVar[Heap] = ContextVar("heap")
 heap = ACTIVE.get
 
 
-def _closure(start: list[Any], links: dict[int, list[Any]]) -> list[Any]:
+def _closure(start: list[Value], links: dict[int, list[Value]]) -> list[Value]:
     """Everything that `start` leads to. The links are used up, so no write follows one twice."""
     found = list(start)
     for value in found:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from bridge.graph.nodes import Node
 from bridge.tracing.interpreter.locations import before_write
 from bridge.tracing.refusals import Untraceable, traced_shape
 from bridge.tracing.session import session
+from bridge.tracing.values import Numeric, Value
 from bridge.tracing.values.arrays import (
     Array,
     Masked,
@@ -27,19 +27,19 @@ from bridge.tracing.values.arrays import (
     type_of,
     wrapped,
 )
-from bridge.tracing.values.scalars import Complex, Real, Scalar, truth, where
+from bridge.tracing.values.scalars import ArrayLike, Complex, Real, Scalar, truth, where
 
 # A write at a computed index becomes a choice at every entry that it could reach.
 MOST_CHOICES = 4096
 
 
-def nonzero(mask: Any) -> tuple[Masked, ...]:
+def nonzero(mask: ArrayLike) -> tuple[Masked, ...]:
     entries = objects(mask)
     conditions = tuple(map(truth, entries.flat))
     return tuple(Masked(conditions, axis.ravel()) for axis in np.indices(entries.shape))
 
 
-def checked_index(index: Real, length: int) -> Any:
+def checked_index(index: Real, length: int) -> Numeric:
     """An index counted from the front. Out of range, it raises as it would in Python."""
     if index.type is float:
         raise IndexError("only integers are valid indices; use int()")
@@ -51,15 +51,15 @@ def checked_index(index: Real, length: int) -> Any:
 class _Selection:
     """The flat positions that an index selects: `known + computed`, each under a condition."""
 
-    def __init__(self, shape: tuple[int, ...], index: Any) -> None:
+    def __init__(self, shape: tuple[int, ...], index: object) -> None:
         self.shape, self.parts = shape, _normalised(index, len(shape))
         self.axes = np.cumsum([part is not None for part in self.parts]) - 1
         self.origin = [_origin(part) for part in self.parts]
         self.known = np.asarray(np.arange(math.prod(shape)).reshape(shape)[tuple(self.origin)])
-        self.computed: Any = None
+        self.computed: Numeric = None
         self.reach = np.zeros(1, int)
         self.conditions: tuple[Node, ...] | None = None
-        self.rows: Any = None
+        self.rows: Numeric = None
         for k, part in enumerate(self.parts):
             if type(part) is Masked:
                 if self.conditions not in (None, part.conditions):
@@ -68,14 +68,14 @@ class _Selection:
             elif isinstance(part, Scalar | Array):
                 self._add_computed(k, part)
 
-    def _add_computed(self, k: int, part: Any) -> None:
+    def _add_computed(self, k: int, part: ArrayLike) -> None:
         length, stride = self.shape[self.axes[k]], math.prod(self.shape[self.axes[k] + 1 :])
         steps = objects(each(lambda x: checked_index(x, length) * stride, part))
         offsets = wrapped(steps.ravel()[self._source(k)])
         self.computed = offsets if self.computed is None else self.computed + offsets
         self.reach = np.add.outer(self.reach, stride * np.arange(length)).ravel()
 
-    def _source(self, k: int) -> Any:
+    def _source(self, k: int) -> Numeric:
         """For each selected entry, which entry of part `k` chose it. NumPy works out the layout."""
         shape, axis = list(self.shape), self.axes[k]
         labels = np.arange(np.size(self.origin[k]))
@@ -89,15 +89,15 @@ class _Selection:
             raise traced_shape()
 
 
-def _origin(part: Any) -> Any:
+def _origin(part: Value) -> Value:
     if type(part) is Masked:
         return concrete(part.values, "as an index")
     return np.zeros(np.shape(part), int) if isinstance(part, Scalar | Array) else part
 
 
-def _normalised(index: Any, ndim: int) -> list[Any]:
+def _normalised(index: object, ndim: int) -> list[Value]:
     """One part for each axis, and None for each new axis."""
-    parts: list[Any] = []
+    parts: list[Value] = []
     for part in index if type(index) is tuple else (index,):
         if isinstance(part, list | np.ndarray):
             part = as_array(part) if is_traced(part) else np.asarray(part)
@@ -110,7 +110,7 @@ def _normalised(index: Any, ndim: int) -> list[Any]:
     return [*parts[:at], *[slice(None)] * spare, *parts[at + 1 :]]
 
 
-def _settled(index: Any) -> tuple[Any, bool]:
+def _settled(index: object) -> tuple[Value, bool]:
     """The index with what is known as actual numbers, and whether that is all of it."""
     if not is_traced(index):
         return index, True
@@ -124,7 +124,7 @@ def _settled(index: Any) -> tuple[Any, bool]:
     return index, False
 
 
-def get_item(array: np.ndarray, index: Any) -> Any:
+def get_item(array: np.ndarray, index: object) -> Numeric:
     index, known = _settled(index)
     if known:
         return np.ndarray.__getitem__(array, index)
@@ -139,7 +139,7 @@ def get_item(array: np.ndarray, index: Any) -> Any:
     return Masked(selection.conditions, values)
 
 
-def gather(array: Any, positions: Any) -> Any:
+def gather(array: Numeric, positions: ArrayLike) -> Numeric:
     """Entries at flat positions, which are clamped to the array."""
     kind = type_of(array)
     if kind is complex:
@@ -149,7 +149,7 @@ def gather(array: Any, positions: Any) -> Any:
     return each(lambda k: Real(nodes.load(data, k.node), kind), positions)
 
 
-def set_item(array: Array, index: Any, value: Any) -> None:
+def set_item(array: Array, index: object, value: Numeric) -> None:
     index, known = _settled(index)
     if array.holds in (int, bool, complex):
         value = each(lambda x: convert(x, array.holds), value)
@@ -177,7 +177,7 @@ def set_item(array: Array, index: Any, value: Any) -> None:
     _scatter(entries, selection, value)
 
 
-def _scatter(entries: np.ndarray, selection: _Selection, value: Any) -> None:
+def _scatter(entries: np.ndarray, selection: _Selection, value: object) -> None:
     if type(value) is Masked:
         if value.conditions != selection.conditions:
             raise traced_shape()

@@ -6,51 +6,51 @@ import builtins
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from types import CellType, FunctionType
-from typing import Any
+from types import CellType, CodeType, FunctionType
 
 from bridge.graph import nodes
 from bridge.tracing.interpreter import calls, items, operations
 from bridge.tracing.interpreter.frames import STEPS, Frame, Path
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.locations import Cell, Global, before_write
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Maybe
 from bridge.tracing.values.choice import UNBOUND
 from bridge.tracing.values.scalars import Real
 
 NULL = object()
-_LAZY_IMPORT = getattr(types, "LazyImportType", None)
+_LAZY_IMPORT: Value = getattr(types, "LazyImportType", None)
 
 
-def step(function: Callable[..., Any]) -> Callable[..., Any]:
+def step(function: Callable[..., Value]) -> Callable[..., Value]:
     STEPS[function.__name__.upper().rstrip("_")] = function
     return function
 
 
-def _pop(path: Path, count: int) -> list[Any]:
+def _pop(path: Path, count: int) -> list[Value]:
     start = len(path.stack) - count
     values = path.stack[start:]
     del path.stack[start:]
     return values
 
 
-def _pushes(name: str, count: int | None, compute: Callable[..., Any]) -> None:
+def _pushes(name: str, count: int | None, compute: Callable[..., Value]) -> None:
     """An instruction that replaces `count` values (None: as many as its argument says) by one."""
 
-    def run(frame: Frame, path: Path, arg: Any) -> None:
+    def run(frame: Frame, path: Path, arg: Value) -> None:
         path.stack.append(compute(frame, arg, *_pop(path, arg if count is None else count)))
 
     STEPS[name] = run
 
 
-def _consumes(name: str, count: int, act: Callable[..., Any]) -> None:
-    def run(frame: Frame, path: Path, arg: Any) -> None:
+def _consumes(name: str, count: int, act: Callable[..., Value]) -> None:
+    def run(frame: Frame, path: Path, arg: object) -> None:
         act(frame, arg, *_pop(path, count))
 
     STEPS[name] = run
 
 
-def _inspects(name: str, compute: Callable[[Any, Any], Any]) -> None:
+def _inspects(name: str, compute: Callable[[Value, Value], Value]) -> None:
     """An instruction that leaves the top value, and pushes one made from it and the argument."""
     STEPS[name] = lambda frame, path, arg: path.stack.append(compute(path.stack[-1], arg))
 
@@ -65,13 +65,15 @@ def _grows(name: str, count: int, method: str) -> None:
     STEPS[name] = run
 
 
-def _boolean(condition: Any, invert: int = 0) -> Any:
+def _boolean(condition: Value, invert: int = 0) -> Value:
     if type(condition) is bool:
         return condition != bool(invert)
     return Real(nodes.apply("not", condition) if invert else condition, bool, True)
 
 
-def _format(frame: Frame, convert: Any, value: Any, specification: str) -> str:
+def _format(
+    frame: Frame, convert: Callable[[object], str] | None, value: object, specification: str
+) -> str:
     return format(convert(value) if convert else value, specification)
 
 
@@ -116,7 +118,7 @@ def binary(frame: Frame, path: Path, name: str) -> None:
     path.stack[-1] = operations.binary(name, path.stack[-1], right)
 
 
-def _append(frame: Frame, entries: list[Any], value: Any) -> None:
+def _append(frame: Frame, entries: list[Value], value: object) -> None:
     before_write(entries)
     entries.append(value)
 
@@ -142,7 +144,7 @@ def swap(frame: Frame, path: Path, depth: int) -> None:
     path.stack[-1], path.stack[-depth] = path.stack[-depth], path.stack[-1]
 
 
-def _bound(frame: Frame, value: Any, index: int) -> Any:
+def _bound(frame: Frame, value: object, index: int) -> Value:
     if value is UNBOUND:
         name = calls.variable_names(frame.function.__code__)[index]
         raise UnboundLocalError(f"the variable {name!r} has no value here")
@@ -199,7 +201,7 @@ def delete_deref(frame: Frame, path: Path, index: int) -> None:
 
 @step
 def load_global(frame: Frame, path: Path, name: str) -> None:
-    value = frame.function.__globals__.get(name, UNBOUND)
+    value: Value = frame.function.__globals__.get(name, UNBOUND)
     if value is UNBOUND:
         value = frame.function.__builtins__.get(name, UNBOUND)  # type: ignore[attr-defined]
     if value is UNBOUND:
@@ -292,15 +294,15 @@ class Cursor:
 
     __slots__ = ("_next", "_source")
 
-    def __init__(self, source: Iterator[Any]) -> None:
+    def __init__(self, source: Iterator[Value]) -> None:
         self._source = source
-        self._next: tuple[Any, Cursor] | None = None
+        self._next: tuple[Value, Cursor] | None = None
 
     @classmethod
-    def over(cls, value: Any) -> Cursor:
+    def over(cls, value: object) -> Cursor:
         return value if type(value) is Cursor else cls(operations.iterate(value, maybe=True))
 
-    def advance(self) -> tuple[Any, Cursor]:
+    def advance(self) -> tuple[Value, Cursor]:
         if self._next is None:
             self._next = next(self._source, NULL), Cursor(self._source)
         return self._next
@@ -356,7 +358,7 @@ def send(frame: Frame, path: Path, layout: tuple[int, bool]) -> None:
 # Calls
 
 
-def _function(code: Any, globals: dict[str, Any]) -> FunctionType:
+def _function(code: CodeType, globals: dict[str, Value]) -> FunctionType:
     return FunctionType(code, globals, closure=tuple(CellType() for _ in code.co_freevars))
 
 
@@ -370,7 +372,7 @@ def set_function_attribute(frame: Frame, path: Path, flag: int) -> None:
     path.stack.append(function)
 
 
-def _invoke(frame: Frame, path: Path, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
+def _invoke(frame: Frame, path: Path, args: Sequence[Value], keywords: Mapping[str, Value]) -> None:
     # Versions differ in the order of the callable and its NULL, but `self` always comes second.
     function, *first = (value for value in _pop(path, 2) if value is not NULL)
     args = [*first, *args]

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Hashable, Mapping
 
 import numpy as np
 
@@ -18,12 +17,13 @@ from bridge.tracing.interpreter.merging import merge
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.user_code import own_method
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Array, Masked, as_array, concrete, is_traced, objects
 from bridge.tracing.values.choice import UNBOUND, Choice, options
 from bridge.tracing.values.scalars import NUMBERS, Real, Scalar, lift, truth
 
 
-def get_item(container: Any, index: Any) -> Any:
+def get_item(container: object, index: object) -> Value:
     if type(index) is int and type(container) in (Array, np.ndarray, tuple):
         return heap().resolve(container)[index]
     if method := own_method(container, "__getitem__"):
@@ -56,7 +56,7 @@ def get_item(container: Any, index: Any) -> Any:
     return calls.note_created(result) if type(index) is slice and type(result) is list else result
 
 
-def _by_rank(masked: Masked, index: Any) -> Any:
+def _by_rank(masked: Masked, index: object) -> Value:
     """Such as `values[times <= t][-1]`."""
     if not isinstance(index, int):
         raise traced_shape()
@@ -71,9 +71,9 @@ def _by_rank(masked: Masked, index: Any) -> Any:
     return result
 
 
-def _from_pandas(indexer: Any, index: Any) -> Any:
+def _from_pandas(indexer: Value, index: Value) -> Value:
     """A computed row of a Series or DataFrame, by position or by label."""
-    table = getattr(indexer, "obj", indexer) if "Indexer" in type(indexer).__name__ else indexer
+    table = indexer.obj if "Indexer" in type(indexer).__name__ else indexer
     row, *columns = index if type(index) is tuple else (index,)
     if type(row) is not Real:
         return indexer[concrete(index, "to select from a table")]
@@ -93,7 +93,7 @@ def _from_pandas(indexer: Any, index: Any) -> Any:
     return sys.modules["pandas"].Series(objects(values), numeric.columns, dtype=object)
 
 
-def _by_position(entries: Any, index: Real) -> Any:
+def _by_position(entries: Value, index: Real) -> Value:
     if index.node.op == "const":
         return entries[index]
     index = index if index.type is not bool else Real(nodes.as_real(index.node), int)
@@ -106,7 +106,7 @@ def _by_position(entries: Any, index: Real) -> Any:
     return result
 
 
-def _by_key(mapping: Any, key: Any) -> Any:
+def _by_key(mapping: Mapping[Value, Value], key: Hashable) -> Value:
     if type(key) is Real:
         result = lookup(mapping, key, UNBOUND)
     elif isinstance(mapping, defaultdict) and mapping.default_factory:
@@ -122,7 +122,7 @@ def _by_key(mapping: Any, key: Any) -> Any:
     return result
 
 
-def lookup(mapping: Any, key: Any, default: Any = None) -> Any:
+def lookup(mapping: Mapping[Value, Value], key: Hashable, default: object = None) -> Value:
     """`mapping.get(key, default)`."""
     if type(key) is not Real:
         return or_else(mapping.get(key, UNBOUND), default)
@@ -133,7 +133,7 @@ def lookup(mapping: Any, key: Any, default: Any = None) -> Any:
     return result
 
 
-def or_else(value: Any, default: Any) -> Any:
+def or_else(value: object, default: object) -> Value:
     """`value`, with `default` wherever it is unbound."""
     (_, result), *others = [(c, default if x is UNBOUND else x) for c, x in options(value)]
     for test, x in others:
@@ -141,7 +141,7 @@ def or_else(value: Any, default: Any) -> Any:
     return result
 
 
-def set_item(container: Any, index: Any, value: Any) -> None:
+def set_item(container: Value, index: Value, value: Value) -> None:
     if method := own_method(container, "__setitem__"):
         calls.call(method, [container, index, value], {})
         return

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Hashable
 from contextlib import suppress
 from types import MemberDescriptorType
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from bridge.tracing.interpreter.heap import heap, owner_of
 from bridge.tracing.interpreter.merging import merge
 from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import session
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Maybe
 from bridge.tracing.values.choice import UNBOUND
 from bridge.tracing.values.scalars import select
@@ -25,45 +25,45 @@ from bridge.tracing.values.scalars import select
 class _Location:
     order = 2
 
-    def __init__(self, owner: Any, name: Any = None) -> None:
+    def __init__(self, owner: Value, name: Value = None) -> None:
         self.owner, self.name = owner, name
         self.key: Hashable = id(owner), name
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         raise NotImplementedError
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         raise NotImplementedError
 
-    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+    def merged(self, condition: Node, a: object, b: object) -> Value:
         return merge(condition, a, b)
 
-    def assign(self, value: Any) -> None:
+    def assign(self, value: object) -> None:
         heap().announce(self)
         self.write(value)
 
-    def merge(self, condition: Node, a: Any, b: Any) -> None:
+    def merge(self, condition: Node, a: object, b: object) -> None:
         self.assign(self.merged(condition, a, b))
 
 
 class Cell(_Location):
-    def read(self) -> Any:
+    def read(self) -> Value:
         try:
             return self.owner.cell_contents
         except ValueError:
             return UNBOUND
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         self.owner.cell_contents = value
         if value is UNBOUND:
             del self.owner.cell_contents
 
 
 class Global(_Location):
-    def read(self) -> Any:
+    def read(self) -> Value:
         return self.owner.get(self.name, UNBOUND)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         if value is UNBOUND:
             self.owner.pop(self.name, None)
         else:
@@ -71,20 +71,20 @@ class Global(_Location):
 
 
 class Attribute(_Location):
-    def read(self) -> Any:
+    def read(self) -> Value:
         if isinstance(getattr(type(self.owner), self.name, None), MemberDescriptorType):
             return getattr(self.owner, self.name, UNBOUND)
         return getattr(self.owner, "__dict__", {}).get(self.name, UNBOUND)
 
-    def write(self, value: Any) -> None:
-        base: Any = type if isinstance(self.owner, type) else object
+    def write(self, value: object) -> None:
+        base: Value = type if isinstance(self.owner, type) else object
         if value is UNBOUND:
             with suppress(AttributeError):
                 base.__delattr__(self.owner, self.name)
         else:
             base.__setattr__(self.owner, self.name, value)
 
-    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+    def merged(self, condition: Node, a: object, b: object) -> Value:
         default = getattr(type(self.owner), self.name, UNBOUND)
         default = UNBOUND if hasattr(default, "__get__") else default
         return merge(condition, *(default if x is UNBOUND else x for x in (a, b)))
@@ -95,20 +95,20 @@ class Entries(_Location):
 
     order = 0
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         return np.asarray(self.owner).copy()
 
-    def write(self, value: Any) -> None:
+    def write(self, value: object) -> None:
         np.asarray(self.owner)[...] = value
 
-    def merge(self, condition: Node, a: Any, b: Any) -> None:
+    def merge(self, condition: Node, a: Value, b: Value) -> None:
         if a.dtype == object:
             return super().merge(condition, a, b)
         shadow = writable(self.owner, traced=True)
         for at in map(tuple, np.argwhere((a != b) & (a == a))):
             shadow[at] = merge(condition, a[at], b[at])
 
-    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+    def merged(self, condition: Node, a: Value, b: Value) -> Value:
         # The bytes of an array of objects are their addresses, which compare at NumPy's speed.
         addresses = [np.frombuffer(x.tobytes(), np.intp) for x in (a, b)]
         result = a.copy()
@@ -122,13 +122,13 @@ class Items(_Location):
 
     order = 1
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         return list(self.owner)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         list.__setitem__(self.owner, slice(None), value)
 
-    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+    def merged(self, condition: Node, a: Value, b: Value) -> Value:
         if len(a) != len(b):
             heap().mark_ragged(self.owner)
         result = [x if x is y else _entry(condition, x, y) for x, y in zip(a, b, strict=False)]
@@ -136,7 +136,7 @@ class Items(_Location):
         return result + [_entry(condition, Maybe(nodes.FALSE, None), y) for y in b[len(a) :]]
 
 
-def _entry(condition: Node, a: Any, b: Any) -> Any:
+def _entry(condition: Node, a: object, b: object) -> Value:
     if type(a) is not Maybe and type(b) is not Maybe:
         return merge(condition, a, b)
     (in_a, x), (in_b, y) = (e if type(e) is Maybe else (nodes.TRUE, e) for e in (a, b))
@@ -149,16 +149,16 @@ class Keys(_Location):
 
     order = 1
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         return dict(self.owner)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         for key in [key for key in self.owner if key not in value]:
             del self.owner[key]
         for key, entry in value.items():
             self.owner[key] = entry
 
-    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+    def merged(self, condition: Node, a: Value, b: Value) -> Value:
         if a.keys() != b.keys():
             heap().mark_ragged(self.owner)
         return {key: merge(condition, a.get(key, UNBOUND), b.get(key, UNBOUND)) for key in a | b}
@@ -167,14 +167,14 @@ class Keys(_Location):
 class Collection(_Location):
     """A whole set or deque. These can be restored, but not merged."""
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         return list(self.owner)
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         self.owner.clear()
         (self.owner.update if isinstance(self.owner, set) else self.owner.extend)(value)
 
-    def merge(self, condition: Node, a: Any, b: Any) -> None:
+    def merge(self, condition: Node, a: object, b: object) -> None:
         self.assign(a)
         heap().mark_stale(self.owner)
 
@@ -184,18 +184,18 @@ class Labels(_Location):
 
     order = 1
 
-    def read(self) -> Any:
+    def read(self) -> Value:
         return self.owner.tolist()
 
-    def write(self, value: Any) -> None:
+    def write(self, value: Value) -> None:
         for k, entry in enumerate(value):
             self.owner.iat[k] = entry
 
-    def merged(self, condition: Node, a: Any, b: Any) -> Any:
+    def merged(self, condition: Node, a: Value, b: Value) -> Value:
         return [merge(condition, x, y) for x, y in zip(a, b, strict=True)]
 
 
-def writable(target: Any, traced: bool) -> Any:
+def writable(target: object, traced: bool) -> Value:
     """What to write to in place of `target`, with its present contents on record."""
     if not heap().is_ragged(target):
         target = heap().resolve(target)
@@ -213,7 +213,7 @@ def writable(target: Any, traced: bool) -> Any:
 _WHOLE = ((np.ndarray, Entries), (list, Items), (dict, Keys), ((set, deque), Collection))
 
 
-def before_write(target: Any) -> None:
+def before_write(target: object) -> None:
     for cls, location in _WHOLE:
         if isinstance(target, cls):
             return heap().announce(location(owner_of(target)))

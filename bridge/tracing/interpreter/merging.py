@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from types import MethodType
-from typing import Any
 
 import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.tracing.interpreter.heap import heap
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import each
 from bridge.tracing.values.choice import Choice, options
 from bridge.tracing.values.scalars import NUMBERS, Scalar, select, where
@@ -18,7 +18,7 @@ from bridge.tracing.values.scalars import NUMBERS, Scalar, select, where
 LARGEST_MERGED_TABLE = 256
 
 
-def mergeable(a: Any, b: Any) -> bool:
+def mergeable(a: Value, b: Value) -> bool:
     if a is b or (isinstance(a, NUMBERS) and isinstance(b, NUMBERS)):
         return True
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):
@@ -35,7 +35,7 @@ def mergeable(a: Any, b: Any) -> bool:
     return isinstance(a, str | range | MethodType) and a == b
 
 
-def merge(condition: Node, a: Any, b: Any) -> Any:
+def merge(condition: Node, a: Value, b: Value) -> Value:
     """`a if condition else b`, for any two values."""
     if a is b or condition.op == "const":
         return b if condition is nodes.FALSE else a
@@ -55,7 +55,9 @@ def merge(condition: Node, a: Any, b: Any) -> Any:
     return type(a)(*entries) if hasattr(a, "_fields") else tuple(entries)
 
 
-def _choice(condition: Node, left: list[tuple[Node, Any]], right: list[tuple[Node, Any]]) -> Any:
+def _choice(
+    condition: Node, left: list[tuple[Node, Value]], right: list[tuple[Node, Value]]
+) -> Value:
     found, unmatched = [], list(right)
     for in_left, a in left:
         k = next((k for k, (_, b) in enumerate(unmatched) if mergeable(a, b)), None)

@@ -6,7 +6,6 @@ import operator
 from collections.abc import Callable, Iterator
 from functools import cached_property, reduce
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from bridge.tracing.interpreter.locations import Attribute, writable
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, own_method
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Array, Masked, as_array, dtype_of, is_traced, wrapped
 from bridge.tracing.values.choice import UNBOUND, Choice, options
 from bridge.tracing.values.matrix import Matrix
@@ -32,7 +32,7 @@ _NATIVE = {name: getattr(operator, f"__{name}__") for name in (*OPERATORS, *COMP
 _TRANSFERS = {"numpy", "cpu", "cuda", "to", "get", "detach", "double", "float"}
 
 
-def condition(value: Any) -> bool | Node:
+def condition(value: object) -> bool | Node:
     if type(value) is bool:
         return value
     value = heap().resolve(value)
@@ -49,14 +49,14 @@ def condition(value: Any) -> bool | Node:
     return truth(value) if isinstance(value, Scalar) else bool(value)
 
 
-def identical(a: Any, b: Any) -> bool | Node:
+def identical(a: object, b: object) -> bool | Node:
     for x, flag in ((a, b), (b, a)):
         if type(x) is Real and type(flag) is bool and x.type is bool and x.plain:
             return truth(x == flag)
     return a is b
 
 
-def contains(container: Any, x: Any) -> bool | Node:
+def contains(container: object, x: object) -> bool | Node:
     if isinstance(container, dict) and not is_traced(x):
         entry = container.get(x, UNBOUND)
         return entry.bound() if type(entry) is Choice else x in container
@@ -68,14 +68,14 @@ def contains(container: Any, x: Any) -> bool | Node:
     return reduce(lambda a, b: nodes.apply("or", a, b), tests, nodes.FALSE)
 
 
-def unary(function: Callable[[Any], Any], value: Any) -> Any:
+def unary(function: Callable[[Value], Value], value: object) -> Value:
     method = own_method(value, f"__{function.__name__}__")
     if method:
         return calls.call(method, [value], {})
     return calls.note_created(function(heap().resolve(value)))
 
 
-def binary(name: str, a: Any, b: Any) -> Any:
+def binary(name: str, a: object, b: object) -> Value:
     if type(a) in _SIMPLE and type(b) in _SIMPLE:
         return _NATIVE[name](a, b)
     for method, pair in (
@@ -102,7 +102,7 @@ def binary(name: str, a: Any, b: Any) -> Any:
     return calls.note_created(result) if result is not a and result is not b else result
 
 
-def _operand(name: str, x: Any, other: Any) -> Any:
+def _operand(name: str, x: Value, other: Value) -> Value:
     if is_sparse(x):
         return Sparse.of(x)
     if type(x) is Masked and x.is_list and not isinstance(other, np.ndarray):
@@ -119,7 +119,7 @@ def _operand(name: str, x: Any, other: Any) -> Any:
     return x
 
 
-def in_place(name: str, a: Any, b: Any) -> Any:
+def in_place(name: str, a: object, b: object) -> Value:
     if type(a) in _SIMPLE:
         return binary(name, a, b)
     if method := own_method(a, f"__i{name}__"):
@@ -136,7 +136,7 @@ def in_place(name: str, a: Any, b: Any) -> Any:
     return binary(name, a, b)
 
 
-def iterate(value: Any, maybe: bool = False) -> Iterator[Any]:
+def iterate(value: object, maybe: bool = False) -> Iterator[Value]:
     """An iterator. With `maybe`, it can give entries that are there only under a condition."""
     value = heap().resolve(value)
     if type(value) is Masked and maybe:
@@ -150,7 +150,7 @@ def iterate(value: Any, maybe: bool = False) -> Iterator[Any]:
     return iter(value)
 
 
-def get_attribute(value: Any, name: str) -> Any:
+def get_attribute(value: Value, name: str) -> Value:
     cls = type(value)
     if cls is ModuleType or cls is list or cls is dict:
         return getattr(value, name)
@@ -176,22 +176,22 @@ def get_attribute(value: Any, name: str) -> Any:
 class _Update:
     """JAX's `array.at[index].set(value)`."""
 
-    def __init__(self, array: Any, index: Any = ...) -> None:
+    def __init__(self, array: object, index: object = ...) -> None:
         self.array, self.index = array, index
 
-    def __getitem__(self, index: Any) -> _Update:
+    def __getitem__(self, index: object) -> _Update:
         return _Update(self.array, index)
 
-    def set(self, value: Any) -> Any:
+    def set(self, value: object) -> Value:
         result = calls.note_created(as_array(self.array).copy())
         result[self.index] = value
         return result
 
-    def add(self, value: Any) -> Any:
+    def add(self, value: object) -> Value:
         return self.set(as_array(self.array)[self.index] + value)
 
 
-def set_attribute(target: Any, name: str, value: Any) -> None:
+def set_attribute(target: Value, name: str, value: object) -> None:
     member = getattr(type(target), name, None)
     if value is not UNBOUND and (method := own_method(target, "__setattr__")):
         calls.call(method, [target, name, value], {})

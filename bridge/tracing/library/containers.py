@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from bridge.tracing.interpreter import calls, items, operations
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.locations import writable
 from bridge.tracing.refusals import traced_shape
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Maybe
 
 _WRITING = {
@@ -19,7 +19,9 @@ _WRITING = {
 }
 
 
-def call_method(owner: Any, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def call_method(
+    owner: object, name: str, args: Sequence[Value], keywords: Mapping[str, Value]
+) -> Value:
     if name == "get" and isinstance(owner, dict):
         return items.lookup(owner, *args)
     # Only adding makes sense where some entries are there under a condition.

@@ -6,15 +6,15 @@ Those that only move entries about (concatenate, roll, tile, pad...) need no rep
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from bridge.tracing.interpreter import calls, indexing
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.library.registry import ALWAYS, UFUNCS, replaces
+from bridge.tracing.values import DType, Numeric, Value
 from bridge.tracing.values.arrays import (
     Masked,
     as_array,
@@ -27,13 +27,18 @@ from bridge.tracing.values.arrays import (
     type_of,
     wrapped,
 )
-from bridge.tracing.values.scalars import where
+from bridge.tracing.values.scalars import ArrayLike, where
 
 
 @replaces("numpy", "array")
 def array(
-    value: Any, dtype: Any = None, *, copy: Any = True, order: Any = None, ndmin: int = 0
-) -> Any:
+    value: object,
+    dtype: DType = None,
+    *,
+    copy: bool | None = True,
+    order: object = None,
+    ndmin: int = 0,
+) -> Numeric:
     to = type_for(dtype)
     if type(value) is Masked:
         return each(partial(convert, to=to), value)
@@ -48,7 +53,13 @@ def array(
 
 
 @replaces("numpy", "asarray asanyarray ascontiguousarray asfortranarray")
-def _asarray(value: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
+def _asarray(
+    value: object,
+    dtype: DType = None,
+    order: object = None,
+    *,
+    copy: Value = None,
+) -> Numeric:
     return array(value, dtype, copy=copy)
 
 
@@ -58,12 +69,17 @@ for _name in "float64 float32 longdouble complex128 complex64 int64 int32 bool".
 
 
 @replaces("numpy", "full")
-def _full(shape: Any, fill_value: Any, dtype: Any = None) -> Any:
+def _full(shape: Numeric, fill_value: ArrayLike, dtype: DType = None) -> Numeric:
     return array(np.broadcast_to(objects(fill_value), concrete(shape, "as a size")), dtype)
 
 
 @replaces("numpy", "full_like")
-def _full_like(a: Any, fill_value: Any, dtype: Any = None, shape: Any = None) -> Any:
+def _full_like(
+    a: ArrayLike,
+    fill_value: ArrayLike,
+    dtype: DType = None,
+    shape: Numeric = None,
+) -> Numeric:
     if type(a) is Masked:
         return each(lambda x, y: y, a, fill_value)
     return _full(objects(a).shape if shape is None else shape, fill_value, dtype or type_of(a))
@@ -73,10 +89,10 @@ replaces("numpy", "zeros_like")(lambda a, dtype=None, **k: _full_like(a, 0.0, dt
 replaces("numpy", "ones_like")(lambda a, dtype=None, **k: _full_like(a, 1.0, dtype, **k))
 
 
-def _uninitialised(make: Any) -> Callable[..., Any]:
+def _uninitialised(make: Callable[..., Value]) -> Callable[..., Numeric]:
     """NaN in place of garbage, so that an entry that is never set shows."""
 
-    def traced(*args: Any, **keywords: Any) -> Any:
+    def traced(*args: object, **keywords: object) -> Numeric:
         result = calls.call(make, args, keywords)
         if type_of(result) in (float, complex):
             result[...] = math.nan
@@ -90,15 +106,19 @@ ALWAYS["numpy.empty_like"] = _uninitialised(np.zeros_like)
 
 
 @replaces("numpy", "fromiter", ALWAYS)
-def _fromiter(iterable: Any, dtype: Any, count: int = -1) -> Any:
+def _fromiter(iterable: Iterable[Value], dtype: DType, count: int = -1) -> Numeric:
     values = calls.call(list, [iterable], {})
     return calls.call(np.array, [values if count < 0 else values[:count], dtype], {})
 
 
 @replaces("numpy", "linspace")
 def _linspace(
-    start: Any, stop: Any, num: Any = 50, endpoint: bool = True, retstep: Any = False
-) -> Any:
+    start: Numeric,
+    stop: Numeric,
+    num: Numeric = 50,
+    endpoint: bool = True,
+    retstep: Value = False,
+) -> Numeric:
     num = concrete(num, "as a size")
     if not is_traced((start, stop)):
         return np.linspace(start, stop, num, endpoint, retstep)
@@ -110,7 +130,7 @@ def _linspace(
 
 
 @replaces("numpy", "where")
-def _where(condition: Any, *values: Any) -> Any:
+def _where(condition: ArrayLike, *values: ArrayLike) -> Numeric:
     return each(where, condition, *values) if values else indexing.nonzero(condition)
 
 
@@ -119,14 +139,14 @@ replaces("numpy", "flatnonzero")(lambda mask: indexing.nonzero(as_array(mask).ra
 
 
 @replaces("numpy", "select")
-def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+def _select(condlist: Numeric, choicelist: Numeric, default: ArrayLike = 0) -> Numeric:
     for condition, choice in reversed(list(zip(condlist, choicelist, strict=True))):
         default = each(where, condition, choice, default)
     return default
 
 
 @replaces("numpy", "piecewise")
-def _piecewise(x: Any, condlist: Any, funclist: Any, *args: Any) -> Any:
+def _piecewise(x: Numeric, condlist: ArrayLike, funclist: Value, *args: Value) -> Numeric:
     x = as_array(x)
     values = [calls.call(f, [x, *args], {}) if callable(f) else f for f in funclist]
     conditions = list(condlist) if isinstance(condlist, list | tuple) else [condlist]
@@ -137,7 +157,14 @@ def _piecewise(x: Any, condlist: Any, funclist: Any, *args: Any) -> Any:
 
 
 @replaces("numpy", "clip")
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+def _clip(
+    a: ArrayLike,
+    a_min: Numeric = None,
+    a_max: Numeric = None,
+    *,
+    min: Numeric = None,
+    max: Numeric = None,
+) -> Numeric:
     for name, bounds in (("maximum", (a_min, min)), ("minimum", (a_max, max))):
         for bound in bounds:
             a = a if bound is None else each(UFUNCS[name], a, bound)
@@ -149,8 +176,12 @@ replaces("numpy", "round around")(lambda a, decimals=0: each(lambda x: round(x, 
 
 @replaces("numpy", "nan_to_num")
 def _nan_to_num(
-    x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
+    x: Numeric,
+    copy: bool = True,
+    nan: Numeric = 0.0,
+    posinf: Numeric = None,
+    neginf: Numeric = None,
+) -> Numeric:
     largest = float(np.finfo(np.float64).max)
     high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
     result = _select([np.isnan(x), np.equal(x, np.inf), np.equal(x, -np.inf)], [nan, high, low], x)
@@ -160,7 +191,7 @@ def _nan_to_num(
 
 
 @replaces("numpy", "isclose")
-def _isclose(a: Any, b: Any, rtol: float = 1e-5, atol: float = 1e-8) -> Any:
+def _isclose(a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8) -> Numeric:
     return each(lambda x, y: (abs(x - y) <= atol + rtol * abs(y)) | (x == y), a, b)
 
 
@@ -174,23 +205,23 @@ replaces("numpy", "size")(
 
 
 @replaces("numpy", "real")
-def _real(x: Any) -> Any:
+def _real(x: ArrayLike) -> Numeric:
     is_complex = type_of(x.values if type(x) is Masked else x) is complex
     return each(lambda z: z.real, x) if is_complex else x
 
 
 @replaces("numpy", "sinc")
-def _sinc(x: Any) -> Any:
+def _sinc(x: ArrayLike) -> Numeric:
     return each(lambda x: where(x == 0, 1.0, np.sin(np.pi * x) / (np.pi * x)), x)
 
 
 @replaces("numpy", "angle")
-def _angle(z: Any, deg: bool = False) -> Any:
+def _angle(z: ArrayLike, deg: bool = False) -> Numeric:
     return each(lambda z: np.arctan2(z.imag, z.real) * (180 / math.pi if deg else 1), z)
 
 
 @replaces("numpy", "take")
-def _take(a: Any, indices: Any, axis: int | None = None, mode: str = "raise") -> Any:
+def _take(a: Numeric, indices: Numeric, axis: int | None = None, mode: str = "raise") -> Numeric:
     a, axis = (as_array(a).ravel(), 0) if axis is None else (as_array(a), axis % np.ndim(a))
     if mode != "raise":
         length = a.shape[axis]
@@ -199,7 +230,7 @@ def _take(a: Any, indices: Any, axis: int | None = None, mode: str = "raise") ->
 
 
 @replaces("numpy", "copyto")
-def _copyto(dst: Any, src: Any, casting: Any = None, where: Any = True) -> None:
+def _copyto(dst: Numeric, src: Numeric, casting: str | None = None, where: Numeric = True) -> None:
     dst[...] = src if where is True else _where(where, src, dst)
 
 
@@ -207,7 +238,7 @@ replaces("numpy", "putmask")(lambda a, mask, values: _copyto(a, values, where=ma
 
 
 @replaces("numpy", "polyval")
-def _polyval(p: Any, x: Any) -> Any:
+def _polyval(p: Numeric, x: Numeric) -> Numeric:
     x, (result, *rest) = as_array(x)[()], list(p)
     for coefficient in rest:
         result = result * x + coefficient
@@ -215,12 +246,14 @@ def _polyval(p: Any, x: Any) -> Any:
 
 
 @replaces("numpy", "diff")
-def _diff(a: Any, n: int = 1, axis: int = -1, **ends: Any) -> Any:
+def _diff(a: ArrayLike, n: int = 1, axis: int = -1, **ends: ArrayLike) -> Numeric:
     return np.diff(objects(a), n, axis, **{key: objects(x) for key, x in ends.items()})
 
 
 @replaces("numpy", "pad")
-def _pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0.0) -> Any:
+def _pad(
+    array: ArrayLike, pad_width: Numeric, mode: str = "constant", constant_values: Numeric = 0.0
+) -> Numeric:
     entries = objects(array)
     labels = np.arange(entries.size).reshape(entries.shape)
     if mode in ("edge", "wrap", "reflect", "symmetric"):
@@ -232,27 +265,31 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: An
     return np.append(entries, fills)[np.pad(labels, pad_width, constant_values=ends)]
 
 
-def _broadcast_call(function: Any, args: Any, keywords: dict[str, Any]) -> Any:
+def _broadcast_call(
+    function: Callable[..., Value], args: Value, keywords: dict[str, Value]
+) -> Numeric:
     together = np.broadcast(*map(objects, args))
     results = [calls.call(function, row, keywords) for row in together]
     return as_array(results).reshape(together.shape)[()]
 
 
 @replaces("numpy.vectorize", "__call__")
-def _vectorize(self: Any, *args: Any, **keywords: Any) -> Any:
+def _vectorize(self: Value, *args: object, **keywords: object) -> Numeric:
     if self.excluded or self.signature:
         raise NotImplementedError
     return _broadcast_call(self.pyfunc, args, keywords)
 
 
 @replaces("numba.np.ufunc.dufunc.DUFunc", "__call__")
-def _numba_vectorize(self: Any, *args: Any) -> Any:
+def _numba_vectorize(self: Value, *args: object) -> Numeric:
     return _broadcast_call(self._dispatcher.py_func, args, {})
 
 
 @replaces("numpy", "apply_along_axis")
-def _apply_along_axis(function: Any, axis: int, a: Any, *args: Any, **keywords: Any) -> Any:
-    def one(row: Any) -> Any:
+def _apply_along_axis(
+    function: Callable[..., Value], axis: int, a: ArrayLike, *args: object, **keywords: object
+) -> Numeric:
+    def one(row: ArrayLike) -> Numeric:
         return objects(heap().resolve_deep(calls.call(function, [wrapped(row), *args], keywords)))
 
     return np.apply_along_axis(one, axis, objects(a))

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from types import MethodDescriptorType, WrapperDescriptorType
-from typing import Any
 
 import numpy as np
 
@@ -31,6 +30,7 @@ from bridge.tracing.library import (  # noqa: F401 (these register their functio
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, UFUNCS, identify, public_name
 from bridge.tracing.refusals import Untraceable, traced_shape, unsupported
 from bridge.tracing.session import session
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Masked, as_array, concrete, is_traced, number, wrapped
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import Real
@@ -48,7 +48,9 @@ _COPIES = ("builtins.list", "builtins.dict", "builtins.set", "collections.", "co
 _NO_ARRAY = np.empty(0)
 
 
-def call_library(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def call_library(
+    function: Callable[..., Value], args: Sequence[Value], keywords: Mapping[str, Value]
+) -> Value:
     # The commonest call by far, in loops over states.
     is_unary = type(function) is np.ufunc and len(args) == function.nin == 1 and not keywords
     if is_unary and type(args[0]) is Real and function.__name__ in UFUNCS:
@@ -89,7 +91,7 @@ def call_library(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]
     return _noted(result, names[0], [owner, *args, *keywords.values()])
 
 
-def _refuse_randomness(name: str, owner: Any) -> None:
+def _refuse_randomness(name: str, owner: object) -> None:
     drawn = type(owner).__name__ in _GENERATORS and id(owner) not in session().tree.current.born
     if drawn or name.startswith(_RANDOM) or name.endswith(".rvs"):
         raise Untraceable(
@@ -99,7 +101,11 @@ def _refuse_randomness(name: str, owner: Any) -> None:
 
 
 def _prepare_outputs(
-    function: Any, name: str, args: list[Any], keywords: dict[str, Any], traced: bool
+    function: Callable[..., Value],
+    name: str,
+    args: list[Value],
+    keywords: dict[str, Value],
+    traced: bool,
 ) -> None:
     """Swap the arrays that the call writes to for ones that can take what it writes."""
     if name in _WRITE_TO_FIRST:
@@ -113,7 +119,7 @@ def _prepare_outputs(
             keywords[key] = writable(target, traced)
 
 
-def _noted(result: Any, name: str, inputs: list[Any]) -> Any:
+def _noted(result: object, name: str, inputs: list[Value]) -> Value:
     """Mark the result as new, where it certainly is."""
     seeded = type(result).__name__ in _GENERATORS and any(isinstance(x, int) for x in inputs)
     if seeded or name == "types.SimpleNamespace" or (name == "copy.copy" and is_record(result)):
@@ -125,7 +131,9 @@ def _noted(result: Any, name: str, inputs: list[Any]) -> Any:
     return result
 
 
-def _natively(function: Any, name: str, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def _natively(
+    function: Callable[..., Value], name: str, args: Sequence[Value], keywords: Mapping[str, Value]
+) -> Value:
     try:
         return wrapped(function(*args, **keywords))
     except Untraceable as refusal:
@@ -136,8 +144,8 @@ def _natively(function: Any, name: str, args: Sequence[Any], keywords: Mapping[s
 
 
 def _with_traced(
-    function: Any, names: list[str], owner: Any, args: list[Any], keywords: dict[str, Any]
-) -> Any:
+    function: Value, names: list[str], owner: Value, args: list[Value], keywords: dict[str, Value]
+) -> Value:
     if isinstance(function, np.ufunc):
         return ufuncs.apply(function, "__call__", args, keywords)
     if isinstance(owner, np.ufunc):
@@ -152,10 +160,12 @@ def _with_traced(
     return _attempt(function, False, function, names[0], args, keywords)
 
 
-def apply_function(function: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def apply_function(
+    function: Callable[..., Value], args: Sequence[Value], keywords: Mapping[str, Value]
+) -> Value:
     """A NumPy function that was given a traced value by code that runs natively."""
 
-    def default(*args: Any, **keywords: Any) -> Any:
+    def default(*args: object, **keywords: object) -> Value:
         if Masked in map(type, args):
             raise NotImplementedError
         return _NO_ARRAY.__array_function__(function, (np.ndarray,), args, keywords)
@@ -165,13 +175,13 @@ def apply_function(function: Any, args: Sequence[Any], keywords: Mapping[str, An
 
 
 def _attempt(
-    traced_form: Callable[..., Any],
+    traced_form: Callable[..., Value],
     ours: bool,
-    function: Any,
+    function: Callable[..., Value],
     name: str,
-    args: Sequence[Any],
-    keywords: Mapping[str, Any],
-) -> Any:
+    args: Sequence[Value],
+    keywords: Mapping[str, Value],
+) -> Value:
     """The traced form; failing that, the function itself, if its arguments can be frozen.
 
     A form that is not `ours` is the library's own code, run on traced values in the hope that it

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from bridge.tracing.interpreter import calls
 from bridge.tracing.session import session
+from bridge.tracing.values import Value
 
 _RENAMED = {
     **{"tensor": "array", "as_tensor": "asarray", "from_numpy": "asarray", "asnumpy": "asarray"},
     **{"cat": "concatenate", "clamp": "clip", "mm": "matmul", "mv": "matmul"},
 }
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
-_WRITTEN_OUT: dict[str, Callable[..., Any]] = {
+_WRITTEN_OUT: dict[str, Callable[..., Value]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "relu": lambda x: np.maximum(x, 0.0),
 }
 
 
-def equivalent(name: str) -> Callable[..., Any] | None:
+def equivalent(name: str) -> Callable[..., Value] | None:
     """What to call in place of the function with this public name, if it is foreign."""
     if not name.startswith(("torch.", "jax.", "cupy.", "cupy_")) or "random" in name:
         return None
@@ -33,7 +33,7 @@ def equivalent(name: str) -> Callable[..., Any] | None:
     if function is None:
         return None
 
-    def call(*args: Any, **keywords: Any) -> Any:
+    def call(*args: object, **keywords: object) -> Value:
         session().met_foreign = True
         keywords = {_KEYWORDS.get(key, key): x for key, x in keywords.items() if key != "device"}
         if type(keywords.get("dtype")).__module__ == "torch":

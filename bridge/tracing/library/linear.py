@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache, reduce
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from bridge.graph import nodes
 from bridge.tracing.library.reductions import along, squared, total
 from bridge.tracing.library.registry import replaces
 from bridge.tracing.session import session
+from bridge.tracing.values import Axis, Numeric, Value
 from bridge.tracing.values.arrays import (
     array_node,
     as_array,
@@ -25,7 +25,7 @@ from bridge.tracing.values.arrays import (
     objects,
     type_of,
 )
-from bridge.tracing.values.scalars import Real
+from bridge.tracing.values.scalars import ArrayLike, Real
 
 # A product is written out if it has this few terms, or if this small a share of them is not zero.
 # That drops the zeros and shows the Jacobian's pattern, but each term adds to the compile time.
@@ -36,7 +36,7 @@ MOST_SPARSE_TERMS = 30_000
 LARGEST_DETERMINANT = 8
 
 
-def _operand(x: Any) -> Any:
+def _operand(x: ArrayLike) -> Numeric:
     """An Array if any entry is traced, and an array of plain numbers otherwise."""
     if not is_traced(x):
         return np.asarray(x)
@@ -51,7 +51,7 @@ def _pattern(matrix: np.ndarray) -> np.ndarray:
     return ~np.array(zero, bool).reshape(matrix.shape)
 
 
-def _product(a: Any, b: Any) -> Any:
+def _product(a: Numeric, b: Numeric) -> Numeric:
     """Of two matrices."""
     (m, k), n = a.shape, b.shape[1]
     if k != b.shape[0]:
@@ -79,7 +79,7 @@ def _product(a: Any, b: Any) -> Any:
     return from_node(nodes.matmul(array_node(a), array_node(b), m, k, n), (m, n))
 
 
-def _stacked(function: Callable[..., Any], *operands: Any) -> Any:
+def _stacked(function: Callable[..., Numeric], *operands: Numeric) -> Numeric:
     """`function` of matrices, over the leading axes of stacks of them."""
     leading = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
     if not leading:
@@ -91,7 +91,7 @@ def _stacked(function: Callable[..., Any], *operands: Any) -> Any:
 
 @replaces("numpy", "matmul")
 @replaces("numpy.linalg", "matmul")
-def matmul(a: Any, b: Any) -> Any:
+def matmul(a: ArrayLike, b: ArrayLike) -> Numeric:
     a, b = _operand(a), _operand(b)
     if not a.ndim or not b.ndim:
         raise ValueError("@ needs arrays; use * for a number")
@@ -100,7 +100,7 @@ def matmul(a: Any, b: Any) -> Any:
 
 
 @replaces("numpy", "tensordot")
-def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+def tensordot(a: ArrayLike, b: ArrayLike, axes: Numeric = 2) -> Numeric:
     a, b = _operand(a), _operand(b)
     axes = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
     of_a, of_b = (np.atleast_1d(x).astype(int).tolist() for x in axes)
@@ -112,7 +112,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
 
 
 @replaces("numpy", "dot")
-def dot(a: Any, b: Any) -> Any:
+def dot(a: ArrayLike, b: ArrayLike) -> Numeric:
     a, b = _operand(a), _operand(b)
     if not a.ndim or not b.ndim:
         return a * b
@@ -128,14 +128,14 @@ replaces("numpy.linalg", "multi_dot")(lambda arrays: reduce(dot, arrays))
 
 
 @replaces("numpy", "einsum")
-def _einsum(subscripts: str, *operands: Any, optimize: Any = False) -> Any:
+def _einsum(subscripts: str, *operands: ArrayLike, optimize: bool | str = False) -> Numeric:
     arrays = [objects(each(number, x)) for x in operands]
     return np.einsum(subscripts, *arrays)
 
 
 @replaces("numpy", "cross")
 @replaces("numpy.linalg", "cross")
-def _cross(a: Any, b: Any, axis: int = -1) -> Any:
+def _cross(a: ArrayLike, b: ArrayLike, axis: int = -1) -> Numeric:
     a, b = (list(np.moveaxis(as_array(x), axis, 0)) for x in (a, b))
     if len(a) == len(b) == 2:
         return a[0] * b[1] - a[1] * b[0]
@@ -146,7 +146,7 @@ def _cross(a: Any, b: Any, axis: int = -1) -> Any:
 
 @replaces("numpy.linalg", "norm")
 @replaces("scipy.linalg", "norm")
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(x: Numeric, ord: Value = None, axis: Axis = None, keepdims: bool = False) -> Numeric:
     x = as_array(x)
     is_matrix = x.ndim == 2 if axis is None else np.size(axis) == 2
     if ord in (None, "fro") or (ord == 2 and not is_matrix):
@@ -162,7 +162,7 @@ def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> 
     return total(abs(x) ** ord, axis, keepdims=keepdims) ** (1 / ord)
 
 
-def _solve_matrices(a: Any, b: Any) -> Any:
+def _solve_matrices(a: Numeric, b: Numeric) -> Numeric:
     n = len(a)
     if a.shape != (n, n) or len(b) != n:
         raise ValueError(f"cannot solve with a matrix of shape {a.shape} for shape {b.shape}")
@@ -180,7 +180,9 @@ def _solve_matrices(a: Any, b: Any) -> Any:
 
 @replaces("numpy.linalg", "solve")
 @replaces("scipy.linalg", "solve")
-def solve(a: Any, b: Any, *, assume_a: Any = None, check_finite: bool = True) -> Any:
+def solve(
+    a: ArrayLike, b: ArrayLike, *, assume_a: str | None = None, check_finite: bool = True
+) -> Numeric:
     a, b = _operand(a), _operand(b)
     if b.ndim == 1:
         return _stacked(_solve_matrices, a, b[:, None])[..., 0]
@@ -189,17 +191,17 @@ def solve(a: Any, b: Any, *, assume_a: Any = None, check_finite: bool = True) ->
 
 @replaces("numpy.linalg", "inv")
 @replaces("scipy.linalg", "inv")
-def _inverse(a: Any) -> Any:
+def _inverse(a: ArrayLike) -> Numeric:
     return solve(a, np.eye(as_array(a).shape[-1]))
 
 
-def _determinant(a: Any) -> Any:
+def _determinant(a: Numeric) -> Numeric:
     n = len(a)
     if n > LARGEST_DETERMINANT:
         raise NotImplementedError
 
     @cache
-    def minor(columns: tuple[int, ...]) -> Any:
+    def minor(columns: tuple[int, ...]) -> Numeric:
         row, result = a[n - len(columns)], 0.0
         for k, column in enumerate(columns):
             rest = columns[:k] + columns[k + 1 :]
@@ -215,14 +217,14 @@ for _module in ("numpy.linalg", "scipy.linalg"):
 
 
 @replaces("numpy.linalg", "matrix_power")
-def _matrix_power(a: Any, n: Any) -> Any:
+def _matrix_power(a: Numeric, n: Numeric) -> Numeric:
     n = concrete(n, "as a count")
     factor = _inverse(a) if n < 0 else a
     return reduce(matmul, [factor] * abs(n), as_array(np.eye(len(factor))))
 
 
 @replaces("numpy.linalg", "cholesky")
-def _cholesky(a: Any) -> Any:
+def _cholesky(a: ArrayLike) -> Numeric:
     a = as_array(a)
     lower = as_array(np.zeros(a.shape))
     for i in range(len(a)):
@@ -233,7 +235,7 @@ def _cholesky(a: Any) -> Any:
 
 
 @replaces("scipy.spatial.distance", "cdist")
-def _distances(a: Any, b: Any, metric: str = "euclidean") -> Any:
+def _distances(a: ArrayLike, b: ArrayLike, metric: str = "euclidean") -> Numeric:
     if metric not in ("euclidean", "sqeuclidean"):
         raise NotImplementedError
     squares = total((as_array(a)[:, None] - as_array(b)) ** 2, -1)
@@ -241,5 +243,5 @@ def _distances(a: Any, b: Any, metric: str = "euclidean") -> Any:
 
 
 @replaces("scipy.spatial.distance", "pdist")
-def _pairwise_distances(a: Any, metric: str = "euclidean") -> Any:
+def _pairwise_distances(a: Numeric, metric: str = "euclidean") -> Numeric:
     return _distances(a, a, metric)[np.triu_indices(len(a), 1)]

@@ -4,21 +4,23 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
 from bridge.tracing.library.linear import matmul, solve, tensordot
 from bridge.tracing.library.reductions import total
 from bridge.tracing.library.registry import FUNCTIONS, replaces
+from bridge.tracing.values import Numeric, Value
 from bridge.tracing.values.arrays import as_array, concrete, objects, type_of
+from bridge.tracing.values.scalars import ArrayLike
 from bridge.tracing.values.sparse import Sparse, is_sparse
 
 # A linear function is found by calling it on each unit vector. Its matrix is then 128 MiB.
 LARGEST_PROBED = 4096
 
 
-def affine(function: Callable[[np.ndarray], Any], x: Any) -> Any:
+def affine(function: Callable[[np.ndarray], Numeric], x: ArrayLike) -> Numeric:
     """`function(x)`, for a function of an array that is linear apart from a constant."""
     x = as_array(x)
     if x.size > LARGEST_PROBED:
@@ -37,7 +39,7 @@ def affine(function: Callable[[np.ndarray], Any], x: Any) -> Any:
 
 def _linear_in(module: str, names: str, position: int = 0) -> None:
     def register(name: str) -> None:
-        def traced(*args: Any, **keywords: Any) -> Any:
+        def traced(*args: Value, **keywords: Value) -> Numeric:
             function = getattr(importlib.import_module(module), name)
             use = f"as a setting of {module}.{name}"
             known = {key: concrete(x, use) for key, x in keywords.items() if key != "output"}
@@ -69,12 +71,14 @@ for _module in ("builtins", "scipy.sparse.linalg"):
 
 
 @replaces("scipy.sparse.linalg.linsolve", "spsolve")
-def _spsolve(a: Any, b: Any) -> Any:
+def _spsolve(a: Numeric, b: Numeric) -> Numeric:
     return solve(a.toarray() if is_sparse(a) or type(a) is Sparse else a, b)
 
 
 @replaces("numpy", "gradient")
-def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: Any = 1) -> Any:
+def _gradient(
+    f: ArrayLike, *spacings: ArrayLike, axis: int | None = None, edge_order: Literal[1, 2] = 1
+) -> Numeric:
     f = as_array(f)
     axes = range(f.ndim) if axis is None else np.atleast_1d(axis).tolist()
     spacings = spacings * len(axes) if len(spacings) == 1 else spacings or (1.0,) * len(axes)
@@ -88,7 +92,7 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: Any = 1) -> 
     return results[0] if len(results) == 1 else tuple(results)
 
 
-def _trapezoids(y: Any, x: Any, dx: Any, axis: int) -> Any:
+def _trapezoids(y: ArrayLike, x: Numeric, dx: Numeric, axis: int) -> Numeric:
     y = np.moveaxis(as_array(y), axis, -1)
     if x is not None:
         dx = np.diff(np.moveaxis(as_array(x), axis if np.ndim(x) > 1 else 0, -1))
@@ -97,12 +101,18 @@ def _trapezoids(y: Any, x: Any, dx: Any, axis: int) -> Any:
 
 @replaces("numpy", "trapezoid trapz")
 @replaces("scipy.integrate", "trapezoid")
-def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+def _trapezoid(y: Numeric, x: Numeric = None, dx: Numeric = 1.0, axis: int = -1) -> Numeric:
     return total(_trapezoids(y, x, dx, axis), -1)
 
 
 @replaces("scipy.integrate", "cumulative_trapezoid")
-def _cumulative(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: Any = None) -> Any:
+def _cumulative(
+    y: Numeric,
+    x: Numeric = None,
+    dx: Numeric = 1.0,
+    axis: int = -1,
+    initial: ArrayLike | None = None,
+) -> Numeric:
     areas = np.cumsum(_trapezoids(y, x, dx, axis), -1)
     if initial is not None:
         areas = np.concatenate([np.zeros((*areas.shape[:-1], 1)), areas], -1)
@@ -110,5 +120,5 @@ def _cumulative(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, initial: A
 
 
 @replaces("numpy", "convolve")
-def _convolve(a: Any, v: Any, mode: Any = "full") -> Any:
+def _convolve(a: Numeric, v: Numeric, mode: Value = "full") -> Numeric:
     return np.convolve(objects(as_array(a)), objects(as_array(v)), mode)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial, reduce
 from operator import and_, or_
-from typing import Any
 
 import numpy as np
 
@@ -15,11 +14,12 @@ from bridge.tracing.library.registry import replaces
 from bridge.tracing.library.ufuncs import UFUNCS
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
+from bridge.tracing.values import Numeric, Value
 from bridge.tracing.values.arrays import Masked, as_array
-from bridge.tracing.values.scalars import Complex, Real, Scalar, call, lift, parts, truth
+from bridge.tracing.values.scalars import ArrayLike, Complex, Real, Scalar, call, lift, parts, truth
 
 
-def _scalar(x: Any) -> Any:
+def _scalar(x: ArrayLike) -> Numeric:
     if type(x) is Masked:
         raise traced_shape()
     lifted = lift(x.item() if isinstance(x, np.ndarray) and x.size == 1 else x)
@@ -28,7 +28,7 @@ def _scalar(x: Any) -> Any:
     return lifted
 
 
-def _real(x: Any) -> Real:
+def _real(x: ArrayLike) -> Real:
     if type(x := _scalar(x)) is Complex:
         raise TypeError("expected a real number, got a complex one")
     return Real(nodes.as_real(x.node), float, True)
@@ -42,8 +42,8 @@ replaces("builtins", "round")(lambda x, ndigits=None: round(_scalar(x), ndigits)
 replaces("builtins", "str repr")(lambda x: format(x, "") if isinstance(x, Scalar) else repr(x))
 
 
-def _math(function: Callable[..., Any]) -> Callable[..., Any]:
-    def traced(*args: Any) -> Any:
+def _math(function: Callable[..., Numeric]) -> Callable[..., Numeric]:
+    def traced(*args: Value) -> Numeric:
         given = [Real(_real(x).node) for x in args]
         result = function(*given)
         if result.type is float and session().catching():
@@ -59,11 +59,11 @@ def _math(function: Callable[..., Any]) -> Callable[..., Any]:
     return traced
 
 
-def _hypot(*sides: Any) -> Any:
+def _hypot(*sides: Numeric) -> Numeric:
     return reduce(np.hypot, sides[1:], abs(sides[0]))
 
 
-def _is_close(a: Any, b: Any, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Any:
+def _is_close(a: Numeric, b: Numeric, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Numeric:
     return abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from bridge.tracing.library.registry import replaces
+from bridge.tracing.values import Numeric, Value
 from bridge.tracing.values.arrays import as_array, concrete, objects
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.sparse import Sparse
@@ -14,7 +13,7 @@ from bridge.tracing.values.sparse import Sparse
 replaces("numpy", "matrix asmatrix")(lambda entries, dtype=None: Matrix(entries))
 
 
-def _diagonals(diagonals: Any, offsets: Any, shape: Any, is_matrix: bool) -> Sparse:
+def _diagonals(diagonals: Numeric, offsets: Numeric, shape: Value, is_matrix: bool) -> Sparse:
     offsets, shape = concrete((offsets, shape), "as the shape of a sparse matrix")
     if not np.ndim(offsets):
         diagonals, offsets = [objects(diagonals).ravel()], [offsets]
@@ -27,7 +26,7 @@ def _diagonals(diagonals: Any, offsets: Any, shape: Any, is_matrix: bool) -> Spa
     return Sparse(entries, (rows, columns), is_matrix)
 
 
-def _from_entries(source: Any, shape: Any, is_matrix: bool) -> Sparse:
+def _from_entries(source: Numeric, shape: tuple[int, int], is_matrix: bool) -> Sparse:
     if type(source) is Sparse:
         return Sparse(source.entries, source.shape, is_matrix)
     if type(source) is not tuple:
@@ -36,7 +35,7 @@ def _from_entries(source: Any, shape: Any, is_matrix: bool) -> Sparse:
     if len(source) != 2:
         raise NotImplementedError
     (i, j), shape = concrete((source[1], shape), "as the pattern of a sparse matrix")
-    entries: dict[tuple[int, int], Any] = {}
+    entries: dict[tuple[int, int], Numeric] = {}
     for row, column, value in zip(i, j, source[0], strict=True):
         entries[row, column] = entries.get((row, column), 0.0) + value
     return Sparse(entries, shape or (max(i) + 1, max(j) + 1), is_matrix)
@@ -44,11 +43,13 @@ def _from_entries(source: Any, shape: Any, is_matrix: bool) -> Sparse:
 
 def _register(diagonal: str, suffix: str, is_matrix: bool) -> None:
     @replaces("scipy.sparse", diagonal)
-    def diags(diagonals: Any, offsets: Any = 0, shape: Any = None, format: Any = None) -> Sparse:
+    def diags(
+        diagonals: Numeric, offsets: Numeric = 0, shape: Value = None, format: str | None = None
+    ) -> Sparse:
         return _diagonals(diagonals, offsets, shape, is_matrix)
 
     @replaces("scipy.sparse", f"coo_{suffix} csr_{suffix} csc_{suffix}")
-    def build(source: Any, shape: Any = None) -> Sparse:
+    def build(source: Numeric, shape: Value = None) -> Sparse:
         return _from_entries(source, shape, is_matrix)
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 
@@ -20,35 +19,36 @@ from bridge.tracing.library.reductions import sorting_network
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, public_name, replaces
 from bridge.tracing.session import session
 from bridge.tracing.user_code import own_method
+from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_of, is_traced
 from bridge.tracing.values.choice import UNBOUND, Choice
 from bridge.tracing.values.scalars import COMPARISONS, OPERATORS, Real, Scalar
 
-_ABSENT: Any = object()
+_ABSENT: Value = object()
 
 
-def always(module: str, names: str) -> Callable[[Any], Any]:
+def always(module: str, names: str) -> Callable[[Value], Value]:
     return replaces(module, names, ALWAYS)
 
 
-def _call(function: Any, *args: Any) -> Any:
+def _call(function: Callable[..., Value], *args: object) -> Value:
     return calls.call(function, args, {})
 
 
-def _entries(iterable: Any) -> list[Maybe]:
+def _entries(iterable: Iterable[Value]) -> list[Maybe]:
     found = operations.iterate(iterable, maybe=True)
     return [x if type(x) is Maybe else Maybe(nodes.TRUE, x) for x in found]
 
 
-def _test(value: Any) -> nodes.Node:
+def _test(value: object) -> nodes.Node:
     return nodes.as_bool(operations.condition(value))
 
 
-def _flag(node: nodes.Node) -> Any:
+def _flag(node: nodes.Node) -> Value:
     return node.attr if node.op == "const" else Real(node, bool, True)
 
 
-def _sequence(entries: list[Maybe]) -> Any:
+def _sequence(entries: list[Maybe]) -> Value:
     """A list of the entries, or a Masked if some are there only under a condition."""
     entries = [x for x in entries if x.condition is not nodes.FALSE]
     if all(x.condition is nodes.TRUE for x in entries):
@@ -95,13 +95,13 @@ always("builtins", "enumerate")(
 
 
 @always("dataclasses", "replace")
-def _replace(record: Any, /, **changes: Any) -> Any:
+def _replace(record: Value, /, **changes: object) -> Value:
     kept = {n: getattr(record, n) for n, field in record.__dataclass_fields__.items() if field.init}
     return calls.call(type(record), [], kept | changes)
 
 
 @always("builtins", "len")
-def _len(x: Any) -> Any:
+def _len(x: object) -> Value:
     if method := own_method(x, "__len__"):
         return _call(method, x)
     x = heap().resolve(x)
@@ -109,7 +109,7 @@ def _len(x: Any) -> Any:
 
 
 @always("builtins", "getattr")
-def _getattr(x: Any, name: str, default: Any = UNBOUND) -> Any:
+def _getattr(x: object, name: str, default: object = UNBOUND) -> Value:
     try:
         return items.or_else(operations.get_attribute(x, name), default)
     except AttributeError:
@@ -119,7 +119,7 @@ def _getattr(x: Any, name: str, default: Any = UNBOUND) -> Any:
 
 
 @always("builtins", "hasattr")
-def _hasattr(x: Any, name: str) -> Any:
+def _hasattr(x: object, name: str) -> Value:
     try:
         value = operations.get_attribute(x, name)
     except AttributeError:
@@ -128,24 +128,24 @@ def _hasattr(x: Any, name: str) -> Any:
 
 
 @always("builtins", "map")
-def _map(function: Any, *iterables: Any) -> Iterator[Any]:
+def _map(function: Callable[..., Value], *iterables: Iterable[Value]) -> Iterator[Value]:
     rows = zip(*map(operations.iterate, iterables), strict=False)
     return calls.note_created(iter([_call(function, *row) for row in rows]))
 
 
 @always("builtins", "filter")
-def _filter(function: Any, iterable: Any) -> Any:
+def _filter(function: Value, iterable: Iterable[Value]) -> Value:
     values = list(operations.iterate(iterable))
     kept = _sequence([Maybe(_test(_call(function or bool, x)), x) for x in values])
     return kept if type(kept) is Masked else calls.note_created(iter(kept))
 
 
 @always("functools", "reduce")
-def _reduce(function: Any, iterable: Any, *initial: Any) -> Any:
+def _reduce(function: Callable[..., Value], iterable: Iterable[Value], *initial: object) -> Value:
     return reduce(partial(_call, function), list(operations.iterate(iterable)), *initial)
 
 
-def _fold(name: str, iterable: Any, start: Any) -> Any:
+def _fold(name: str, iterable: Iterable[Value], start: object) -> Value:
     for condition, x in _entries(iterable):
         start = merge(condition, operations.binary(name, start, x), start)
     return start
@@ -156,26 +156,30 @@ always("math", "prod")(lambda iterable, start=1: _fold("mul", iterable, start))
 
 
 @always("math", "fsum")
-def _fsum(iterable: Any) -> Any:
+def _fsum(iterable: Iterable[Value]) -> Value:
     values = _sequence(_entries(iterable))
     return _fold("add", values, 0.0) if is_traced(values) else math.fsum(values)
 
 
 @always("builtins", "any")
-def _any(iterable: Any) -> Any:
+def _any(iterable: Iterable[Value]) -> Value:
     tests = [nodes.apply("and", c, _test(x)) for c, x in _entries(iterable)]
     return _flag(reduce(partial(nodes.apply, "or"), tests, nodes.FALSE))
 
 
 @always("builtins", "all")
-def _all(iterable: Any) -> Any:
+def _all(iterable: Iterable[Value]) -> Value:
     fails = [nodes.apply("and", c, nodes.apply("not", _test(x))) for c, x in _entries(iterable)]
     return _flag(nodes.apply("not", reduce(partial(nodes.apply, "or"), fails, nodes.FALSE)))
 
 
 def _best(
-    entries: list[Maybe], key: Any, beats: Callable[[Any, Any], Any], default: Any, error: Exception
-) -> Any:
+    entries: list[Maybe],
+    key: Value,
+    beats: Callable[[Value, Value], Value],
+    default: object,
+    error: Exception,
+) -> Value:
     empty, best, best_key = nodes.TRUE, None, None
     for k, (present, x) in enumerate(entries):
         x_key = x if key is None else _call(key, x)
@@ -189,7 +193,12 @@ def _best(
     return merge(empty, default, best)
 
 
-def _extreme(comparison: str, *args: Any, key: Any = None, default: Any = _ABSENT) -> Any:
+def _extreme(
+    comparison: str,
+    *args: Value,
+    key: Callable[..., Value] | None = None,
+    default: object = _ABSENT,
+) -> Value:
     entries = _entries(args[0] if len(args) == 1 else args)
     beats = partial(operations.binary, comparison)
     return _best(entries, key, beats, default, ValueError("the sequence is empty"))
@@ -200,7 +209,7 @@ always("builtins", "min")(partial(_extreme, "lt"))
 
 
 @always("builtins", "next")
-def _next(iterator: Any, default: Any = _ABSENT) -> Any:
+def _next(iterator: Value, default: Value = _ABSENT) -> Value:
     if type(iterator) is not Masked:
         calls.require_own_iterator(iterator)
         return next(iterator) if default is _ABSENT else next(iterator, default)
@@ -210,7 +219,9 @@ def _next(iterator: Any, default: Any = _ABSENT) -> Any:
 
 
 @always("builtins", "sorted")
-def _sorted(iterable: Any, key: Any = None, reverse: bool = False) -> list[Any]:
+def _sorted(
+    iterable: Iterable[Value], key: Callable[..., Value] | None = None, reverse: bool = False
+) -> list[Value]:
     rows = [(x if key is None else _call(key, x), x) for x in operations.iterate(iterable)]
     if not any(is_traced(row[0]) for row in rows):
         rows.sort(key=operator.itemgetter(0), reverse=reverse)
@@ -222,7 +233,7 @@ def _sorted(iterable: Any, key: Any = None, reverse: bool = False) -> list[Any]:
     return session().tree.created([x for _, x in rows])
 
 
-def _exemplar(value: Any) -> Any:
+def _exemplar(value: object) -> Value:
     """An untraced value of the same type and shape."""
     if type(value) is Masked:
         return [] if value.is_list else _exemplar(as_array(value.values))
@@ -239,5 +250,5 @@ for _function in (isinstance, type, np.isscalar, np.iscomplexobj, np.isrealobj, 
 
 
 @always("copy", "deepcopy")
-def _deepcopy(value: Any) -> Any:
+def _deepcopy(value: object) -> Value:
     return calls.note_created(copy.deepcopy(heap().resolve(value), heap().copies_of_shadowed()))

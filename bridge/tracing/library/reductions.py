@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable
 from functools import partial, reduce
-from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -15,9 +14,11 @@ from bridge.graph import nodes
 from bridge.tracing.library.registry import UFUNCS, replaces
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
-from bridge.tracing.values import scalars
+from bridge.tracing.values import Axis, DType, Numeric, Value, scalars
 from bridge.tracing.values.arrays import Masked, as_array, each, number, objects, wrapped
-from bridge.tracing.values.scalars import Real
+from bridge.tracing.values.scalars import ArrayLike, Number, Real
+
+RowFunction = Callable[[list[Numeric]], Numeric]
 
 _NEUTRAL = {
     **{"add": 0, "multiply": 1, "logical_and": True, "logical_or": False, "hypot": 0.0},
@@ -25,7 +26,7 @@ _NEUTRAL = {
 }
 
 
-def along(function: Callable[[list[Any]], Any], a: Any, axis: Any, keepdims: bool = False) -> Any:
+def along(function: RowFunction, a: ArrayLike, axis: Axis, keepdims: bool = False) -> Numeric:
     """`function` of the lifted entries along the axes, for each place on the other axes."""
     entries = objects(a)
     axes = normalize_axis_tuple(range(entries.ndim) if axis is None else axis, entries.ndim)
@@ -36,7 +37,7 @@ def along(function: Callable[[list[Any]], Any], a: Any, axis: Any, keepdims: boo
     return np.expand_dims(result, axes) if keepdims else result[()]
 
 
-def _counted(x: Any) -> Any:
+def _counted(x: Number) -> Numeric:
     """Sums and products count bools, where + alone is `or`."""
     return Real(nodes.as_real(x.node), int) if type(x) is Real and x.type is bool else x
 
@@ -44,13 +45,13 @@ def _counted(x: Any) -> Any:
 @replaces("ufunc", "reduce")
 def _reduce(
     name: str,
-    a: Any,
-    axis: Any = 0,
-    dtype: Any = None,
+    a: Numeric,
+    axis: Axis = 0,
+    dtype: DType = None,
     keepdims: bool = False,
-    initial: Any = None,
-    where: Any = True,
-) -> Any:
+    initial: ArrayLike | None = None,
+    where: Numeric = True,
+) -> Numeric:
     if type(a) is Masked:
         if axis not in (0, None) and as_array(a.values).ndim > 1:
             return Masked(a.conditions, _reduce(name, a.values, axis, dtype, keepdims, initial))
@@ -63,7 +64,7 @@ def _reduce(
     if name.startswith("logical"):
         start.append(number(_NEUTRAL.get(name, False)))
 
-    def fold(row: list[Any]) -> Any:
+    def fold(row: list[Numeric]) -> Numeric:
         if not start and not row and math.isinf(_NEUTRAL.get(name, math.inf)):
             raise ValueError(f"cannot take the {name} of an empty array")
         row = list(map(_counted, row)) if name in ("add", "multiply") else row
@@ -72,7 +73,7 @@ def _reduce(
     return along(fold, a, axis, keepdims)
 
 
-def _reduction(name: str) -> Callable[..., Any]:
+def _reduction(name: str) -> Callable[..., Numeric]:
     return lambda a, axis=None, **keywords: _reduce(name, a, axis, **keywords)
 
 
@@ -92,13 +93,13 @@ replaces("numpy", "ptp")(
 
 
 @replaces("numpy", "mean")
-def _mean(a: Any, axis: Any = None, dtype: Any = None, keepdims: bool = False) -> Any:
+def _mean(a: ArrayLike, axis: Axis = None, dtype: DType = None, keepdims: bool = False) -> Numeric:
     ones = each(lambda x: number(1), a)
     return total(a, axis, keepdims=keepdims) / total(ones, axis, keepdims=keepdims)
 
 
 @replaces("numpy", "average")
-def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
+def _average(a: Numeric, axis: Value = None, weights: Numeric = None) -> Numeric:
     if weights is None:
         return _mean(a, axis)
     a, weights = as_array(a), as_array(weights)
@@ -108,15 +109,15 @@ def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
 
 
 @replaces("numpy", "var")
-def _variance(a: Any, axis: Any = None, ddof: int = 0, keepdims: bool = False) -> Any:
-    def variance(row: list[Any]) -> Any:
+def _variance(a: Numeric, axis: Axis = None, ddof: int = 0, keepdims: bool = False) -> Numeric:
+    def variance(row: list[Numeric]) -> Numeric:
         mean = sum(row) / len(row)
         return sum(squared(x - mean) for x in row) / (len(row) - ddof)
 
     return along(variance, a, axis, keepdims)
 
 
-def squared(x: Any) -> Any:
+def squared(x: Number) -> Numeric:
     """The square of the modulus, without its square root."""
     return x * x if type(x) is Real else x.real * x.real + x.imag * x.imag
 
@@ -124,11 +125,11 @@ def squared(x: Any) -> Any:
 replaces("numpy", "std")(lambda *args, **keywords: np.sqrt(_variance(*args, **keywords)))
 
 
-def _position(sign: int, a: Any, axis: Any = None) -> Any:
+def _position(sign: int, a: Numeric, axis: Axis = None) -> Numeric:
     if type(a) is Masked:
         raise traced_shape()
 
-    def first_best(row: list[Any]) -> Any:
+    def first_best(row: list[Numeric]) -> Numeric:
         best, at = row[0], number(0)
         for k, x in enumerate(row[1:], 1):
             wins = x > best if sign > 0 else x < best
@@ -142,7 +143,7 @@ replaces("numpy", "argmax")(partial(_position, 1))
 replaces("numpy", "argmin")(partial(_position, -1))
 
 
-def _rowwise(function: Callable[[list[Any]], Any], a: Any, axis: int | None) -> Any:
+def _rowwise(function: RowFunction, a: ArrayLike, axis: int | None) -> Numeric:
     entries = objects(a).ravel() if axis is None else objects(a)
     return wrapped(
         np.apply_along_axis(
@@ -152,7 +153,7 @@ def _rowwise(function: Callable[[list[Any]], Any], a: Any, axis: int | None) -> 
 
 
 @replaces("ufunc", "accumulate")
-def _accumulate(name: str, a: Any, axis: int | None = 0, dtype: Any = None) -> Any:
+def _accumulate(name: str, a: ArrayLike, axis: int | None = 0, dtype: DType = None) -> Numeric:
     return _rowwise(
         lambda row: list(itertools.accumulate(map(_counted, row), UFUNCS[name])), a, axis
     )
@@ -168,7 +169,7 @@ def sorting_network(count: int) -> list[int]:
     return [k for turn in range(count) for k in range(turn % 2, count - 1, 2)]
 
 
-def _ordered(row: list[Any]) -> tuple[list[Any], list[Any]]:
+def _ordered(row: list[Numeric]) -> tuple[list[Numeric], list[Numeric]]:
     """The values in order, and where each was."""
     columns = list(row), [number(k) for k in range(len(row))]
     for k in sorting_network(len(row)):
@@ -186,8 +187,8 @@ replaces("numpy", "argsort")(
 
 
 @replaces("numpy", "quantile")
-def _quantile(a: Any, q: Any, axis: Any = None) -> Any:
-    def between(row: list[Any]) -> Any:
+def _quantile(a: Numeric, q: Numeric, axis: Axis = None) -> Numeric:
+    def between(row: list[Numeric]) -> Numeric:
         return np.interp(q * (len(row) - 1), np.arange(len(row)), as_array(_ordered(row)[0]))
 
     if np.ndim(q):
@@ -202,7 +203,7 @@ replaces("numpy", "nanmean")(lambda a, axis=None: np.nansum(a, axis) / total(~np
 
 
 @replaces("numpy", "bincount")
-def _bincount(x: Any, weights: Any = None, minlength: int = 0) -> Any:
+def _bincount(x: Numeric, weights: Numeric = None, minlength: int = 0) -> Numeric:
     bins = [int(k) for k in x]
     totals = as_array(np.zeros(max(max(bins) + 1, minlength)))
     np.add.at(totals, bins, 1 if weights is None else weights)

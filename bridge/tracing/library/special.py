@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,9 @@ from bridge.graph import nodes
 from bridge.graph.ops import OPS
 from bridge.tracing.library.registry import UFUNCS, replaces
 from bridge.tracing.library.ufuncs import operation
+from bridge.tracing.values import Axis, Numeric, Value
 from bridge.tracing.values.arrays import as_array, each
-from bridge.tracing.values.scalars import Real, call, where
+from bridge.tracing.values.scalars import ArrayLike, Real, call, where
 
 _erf, _erfc, _gamma, _lgamma = map(operation, ("erf", "erfc", "gamma", "lgamma"))
 
@@ -22,23 +22,23 @@ def _digamma(x: Real) -> Real:
     return Real(OPS["lgamma"].partials(nodes.apply, None, nodes.as_real(x.node))[0])  # type: ignore[misc]
 
 
-def _log_beta(a: Any, b: Any) -> Any:
+def _log_beta(a: Real, b: Real) -> Real:
     return _lgamma(a) + _lgamma(b) - _lgamma(a + b)
 
 
-def _gamma_sign(x: Any) -> Any:
+def _gamma_sign(x: Real) -> Real:
     return where((x < 0) & (np.floor(x) % 2 == 1), -1.0, 1.0)
 
 
-def _softplus(x: Any) -> Any:
+def _softplus(x: Numeric) -> Numeric:
     return np.logaddexp(0.0, x)
 
 
-def _normal_cdf(x: Any) -> Any:
+def _normal_cdf(x: Real) -> Real:
     return _erfc(-x / math.sqrt(2)) / 2
 
 
-def _erfcx(x: Any) -> Any:
+def _erfcx(x: Numeric) -> Real:
     """Beyond 5, where the product would overflow in Float32, by Laplace's continued fraction."""
     tail = x
     for k in range(20, 0, -1):
@@ -46,7 +46,7 @@ def _erfcx(x: Any) -> Any:
     return where(x < 5, np.exp(x * x) * _erfc(x), 1 / (math.sqrt(math.pi) * tail))
 
 
-def _bessel_j(order: int, x: Any) -> Any:
+def _bessel_j(order: int, x: Numeric) -> Real:
     """Bessel's integral by the midpoint rule up to 25, and Hankel's expansion beyond that."""
     if not 0 <= order <= 4:
         raise NotImplementedError
@@ -62,7 +62,7 @@ def _bessel_j(order: int, x: Any) -> Any:
     return where(z < 25, near, far * np.sign(x) if order % 2 else far)
 
 
-def _bessel_i_scaled(order: int, x: Any) -> Any:
+def _bessel_i_scaled(order: int, x: Numeric) -> Real:
     """I(x) exp(-|x|), by its power series up to 18 and its asymptotic series beyond that."""
     if not 0 <= order <= 4:
         raise NotImplementedError
@@ -76,11 +76,11 @@ def _bessel_i_scaled(order: int, x: Any) -> Any:
     return where(z < 18, near, far * np.sign(x) if order % 2 else far)
 
 
-def _bessel_i(order: int, x: Any) -> Any:
+def _bessel_i(order: int, x: Real) -> Real:
     return _bessel_i_scaled(order, x) * np.exp(abs(x))
 
 
-def _incomplete_gamma(a: Any, x: Any) -> tuple[Any, Any]:
+def _incomplete_gamma(a: Numeric, x: Numeric) -> tuple[Real, Real]:
     """P(a, x) and Q(a, x): by the series of P below a + 1, and Q's continued fraction above."""
     series, fraction = 1.0, x + 161 - a
     for k in range(80, 0, -1):
@@ -100,10 +100,12 @@ def _whole(n: Real) -> int:
     return int(value)
 
 
-def _recurrence(first: Callable[[Any], Any], following: Callable[..., Any]) -> Callable[..., Any]:
+def _recurrence(
+    first: Callable[[Numeric], Numeric], following: Callable[..., Numeric]
+) -> Callable[..., Numeric]:
     """A family of polynomials, from P(1) and P(k + 1) = following(k, x, P(k), P(k - 1))."""
 
-    def polynomial(n: Real, x: Any) -> Any:
+    def polynomial(n: Real, x: Numeric) -> Numeric:
         pair = x**0, first(x)
         for k in range(1, _whole(n) + 1):
             pair = pair[1], following(k, x, pair[1], pair[0])
@@ -165,10 +167,10 @@ replaces("scipy.special", "factorial")(
 
 
 @replaces("scipy.special", "lambertw")
-def _lambert_w(z: Any) -> Any:
+def _lambert_w(z: ArrayLike) -> Numeric:
     """The principal branch for real z, by Halley's iteration. It is NaN below -1/e."""
 
-    def principal(x: Real) -> Any:
+    def principal(x: Real) -> Real:
         root = np.sqrt(2 * (math.e * x + 1))
         guess = np.log1p(x) * (1 - np.log1p(np.log1p(x)) / (2 + np.log1p(x)))
         w = where(x < -0.25, root * (1 - root / 3) - 1, guess)
@@ -181,14 +183,16 @@ def _lambert_w(z: Any) -> Any:
 
 
 @replaces("scipy.special", "logsumexp")
-def _log_sum_exp(a: Any, axis: Any = None, b: Any = 1.0, keepdims: bool = False) -> Any:
+def _log_sum_exp(
+    a: ArrayLike, axis: Axis = None, b: ArrayLike = 1.0, keepdims: bool = False
+) -> Numeric:
     a = as_array(a)
     terms = b * np.exp(a - np.max(a, axis, keepdims=True))
     return np.log(np.sum(terms, axis, keepdims=keepdims)) + np.max(a, axis, keepdims=keepdims)
 
 
 @replaces("scipy.special", "log_softmax")
-def _log_softmax(x: Any, axis: Any = None) -> Any:
+def _log_softmax(x: ArrayLike, axis: Axis = None) -> Numeric:
     return as_array(x) - _log_sum_exp(x, axis, keepdims=True)
 
 
@@ -196,13 +200,13 @@ replaces("scipy.special", "softmax")(lambda x, axis=None: np.exp(_log_softmax(x,
 
 
 @replaces("scipy.signal", "square")
-def _square_wave(t: Any, duty: Any = 0.5) -> Any:
+def _square_wave(t: ArrayLike, duty: ArrayLike = 0.5) -> Numeric:
     return each(lambda x, d: where(x % math.tau < d * math.tau, 1.0, -1.0), t, duty)
 
 
 @replaces("scipy.signal", "sawtooth")
-def _sawtooth(t: Any, width: Any = 1.0) -> Any:
-    def wave(x: Any, w: Any) -> Any:
+def _sawtooth(t: ArrayLike, width: ArrayLike = 1.0) -> Numeric:
+    def wave(x: Numeric, w: Numeric) -> Numeric:
         phase = x % math.tau / math.tau
         return where((phase < w) | (w == 1), 2 * phase / w - 1, (1 + w - 2 * phase) / (1 - w))
 
@@ -213,14 +217,14 @@ def _register_distribution(name: str, below: float, above: float) -> None:
     """By the standardised formula that each of SciPy's distributions defines."""
 
     @replaces("scipy.stats.rv_continuous", name)
-    def general(self: Any, x: Any, *args: Any, **keywords: Any) -> Any:
+    def general(self: Value, x: Numeric, *args: object, **keywords: object) -> Numeric:
         shapes = self.shapes.replace(",", " ").split() if self.shapes else []
         given = {"loc": 0.0, "scale": 1.0} | dict(
             zip([*shapes, "loc", "scale"], args, strict=False)
         )
         given |= keywords
 
-        def one(x: Any, loc: Any, scale: Any, *shape: Any) -> Any:
+        def one(x: Numeric, loc: Numeric, scale: Numeric, *shape: Value) -> Numeric:
             z, (low, high) = (x - loc) / scale, self._get_support(*shape)
             if self.name == "lognorm" and name == "pdf":
                 value = np.exp(-((np.log(z) / shape[0]) ** 2) / 2)
@@ -234,7 +238,7 @@ def _register_distribution(name: str, below: float, above: float) -> None:
         return each(one, x, *(given[key] for key in ("loc", "scale", *shapes)))
 
     @replaces("scipy.stats.rv_continuous_frozen", name)
-    def frozen(self: Any, x: Any) -> Any:
+    def frozen(self: Value, x: ArrayLike) -> Numeric:
         return general(self.dist, x, *self.args, **self.kwds)
 
 

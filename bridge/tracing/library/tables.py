@@ -6,7 +6,6 @@ import importlib
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from bridge.tracing.interpreter.indexing import gather
 from bridge.tracing.library.registry import replaces
 from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import session
+from bridge.tracing.values import Numeric, Value
 from bridge.tracing.values.arrays import (
     array_node,
     as_array,
@@ -25,14 +25,14 @@ from bridge.tracing.values.arrays import (
     number,
     objects,
 )
-from bridge.tracing.values.scalars import Real, truth, where
+from bridge.tracing.values.scalars import ArrayLike, Real, truth, where
 
 _UNSORTED = "the points of this table are not in increasing order"
 _OUT_OF_BOUNDS = "a value is outside the range of the interpolation"
 
 
 @replaces("numpy", "searchsorted")
-def search(a: Any, v: Any, side: str = "left") -> Any:
+def search(a: ArrayLike, v: ArrayLike, side: str = "left") -> Numeric:
     knots = array_node(a)
     if session().parameter_slots(knots) is not None:
         points = evaluate(nodes.items(knots), {"p": session().parameters}) if is_traced(a) else a
@@ -44,24 +44,24 @@ def search(a: Any, v: Any, side: str = "left") -> Any:
 
 
 @replaces("numpy", "digitize")
-def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
+def _digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Numeric:
     return search(bins, x, "left" if right else "right")
 
 
-def _rows(table: np.ndarray, piece: Any) -> Any:
+def _rows(table: np.ndarray, piece: Numeric) -> Numeric:
     """`table[piece]`, for pieces that are known to be in range."""
     columns = table.reshape(len(table), -1).T
     values = np.moveaxis(as_array([gather(column, piece) for column in columns]), 0, -1)
     return values.reshape(np.shape(piece) + table.shape[1:])[()]
 
 
-def _trailing(x: Any, count: int) -> Any:
+def _trailing(x: ArrayLike, count: int) -> Numeric:
     return as_array(x)[(..., *[None] * count)][()]
 
 
 def _polynomials(
-    x: Any, piece: Any, origins: np.ndarray, coefficients: Sequence[np.ndarray]
-) -> Any:
+    x: ArrayLike, piece: ArrayLike, origins: np.ndarray, coefficients: Sequence[np.ndarray]
+) -> Numeric:
     """Each piece's polynomial in x - origin, with its coefficients from the highest power down."""
     offset = _trailing(x - gather(origins, piece), coefficients[0].ndim - 1)
     result = _rows(coefficients[0], piece)
@@ -72,8 +72,13 @@ def _polynomials(
 
 @replaces("numpy", "interp")
 def _interp(
-    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
-) -> Any:
+    x: ArrayLike,
+    xp: ArrayLike,
+    fp: ArrayLike,
+    left: ArrayLike | None = None,
+    right: ArrayLike | None = None,
+    period: ArrayLike | None = None,
+) -> Numeric:
     x = as_array(x)[()]
     xp, fp = (as_array(a) if is_traced(a) else np.asarray(a) * 1.0 for a in (xp, fp))
     if xp.ndim != 1 or xp.shape != fp.shape:
@@ -96,7 +101,9 @@ def _interp(
     return result if right is None else each(where, x > xp[-1], right, result)
 
 
-def _spline(x: Any, breaks: np.ndarray, degree: int, derivative: Callable[..., Any]) -> Any:
+def _spline(
+    x: ArrayLike, breaks: np.ndarray, degree: int, derivative: Callable[..., Numeric]
+) -> Numeric:
     """A spline from its Taylor series on each piece. `derivative(points, n)` has points first."""
     breaks = np.unique(breaks)
     middles = (breaks[:-1] + breaks[1:]) / 2
@@ -106,17 +113,17 @@ def _spline(x: Any, breaks: np.ndarray, degree: int, derivative: Callable[..., A
     return _polynomials(x, piece, middles, terms)
 
 
-def _outside(x: Any, ends: Any, result: Any, below: Any, above: Any) -> Any:
+def _outside(x: Numeric, ends: Numeric, result: Numeric, below: Numeric, above: Numeric) -> Numeric:
     x = _trailing(x, np.ndim(result) - np.ndim(x))
     return each(where, x < ends[0], below, each(where, x > ends[-1], above, result))
 
 
-def _require_inside(x: Any, ends: Any) -> None:
+def _require_inside(x: Numeric, ends: Numeric) -> None:
     outside = np.any((x < ends[0]) | (x > ends[-1]))
     session().raise_if(truth(outside), ValueError(_OUT_OF_BOUNDS))
 
 
-def _placed(result: Any, x: Any, axis: int) -> Any:
+def _placed(result: Numeric, x: Numeric, axis: int) -> Numeric:
     """With the axes of x where the table had its axis of interpolation."""
     count = np.ndim(x)
     return (
@@ -125,8 +132,13 @@ def _placed(result: Any, x: Any, axis: int) -> Any:
 
 
 def _piecewise(
-    spline: Any, breaks: np.ndarray, degree: int, x: Any, nu: int = 0, extrapolate: Any = None
-) -> Any:
+    spline: Value,
+    breaks: np.ndarray,
+    degree: int,
+    x: ArrayLike,
+    nu: int = 0,
+    extrapolate: bool | str | None = None,
+) -> Numeric:
     x, low, high = as_array(x)[()], breaks.min(), breaks.max()
     extrapolate = spline.extrapolate if extrapolate is None else extrapolate
     if extrapolate == "periodic":
@@ -141,17 +153,17 @@ def _piecewise(
 
 @replaces("scipy.interpolate.PPoly", "__call__")
 @replaces("scipy.interpolate.BPoly", "__call__")
-def _piecewise_polynomial(self: Any, *args: Any, **keywords: Any) -> Any:
+def _piecewise_polynomial(self: Value, *args: Value, **keywords: Value) -> Numeric:
     return _piecewise(self, self.x, len(self.c) - 1, *args, **keywords)
 
 
 @replaces("scipy.interpolate.BSpline", "__call__")
-def _b_spline(self: Any, *args: Any, **keywords: Any) -> Any:
+def _b_spline(self: Value, *args: Value, **keywords: Value) -> Numeric:
     return _piecewise(self, self.t[self.k : len(self.t) - self.k], self.k, *args, **keywords)
 
 
 @replaces("scipy.interpolate", "splev")
-def _splev(x: Any, tck: Any, der: int = 0, ext: int = 0) -> Any:
+def _splev(x: Numeric, tck: Numeric, der: int = 0, ext: int = 0) -> Numeric:
     scipy = importlib.import_module("scipy.interpolate")
     spline = tck if isinstance(tck, scipy.BSpline) else scipy.BSpline(*concrete(tck, "as a spline"))
     x, ends = as_array(x)[()], (spline.t[spline.k], spline.t[-spline.k - 1])
@@ -162,13 +174,13 @@ def _splev(x: Any, tck: Any, der: int = 0, ext: int = 0) -> Any:
 
 
 @replaces("scipy.interpolate.UnivariateSpline", "__call__")
-def _univariate_spline(self: Any, x: Any, nu: int = 0, ext: Any = None) -> Any:
-    modes = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
+def _univariate_spline(self: Value, x: Numeric, nu: int = 0, ext: Value = None) -> Numeric:
+    modes: dict[Value, Value] = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
     return _splev(x, self._eval_args, nu, self.ext if ext is None else modes.get(ext, ext))
 
 
 @replaces("scipy.interpolate.interp1d", "__call__")
-def _interp1d(self: Any, x: Any) -> Any:
+def _interp1d(self: Value, x: ArrayLike) -> Numeric:
     x, knots, axis = as_array(x)[()], np.asarray(self.x, float), self.axis % self.y.ndim
     values = np.moveaxis(self.y, axis, 0)
     is_step = self._kind == "previous" or (self._kind == "spline" and self._spline.k == 0)
@@ -196,8 +208,13 @@ def _interp1d(self: Any, x: Any) -> Any:
 
 @replaces("scipy.interpolate", "interp1d")
 def _traced_interp1d(
-    x: Any, y: Any, kind: str = "linear", *, bounds_error: Any = None, fill_value: Any = math.nan
-) -> Any:
+    x: ArrayLike,
+    y: ArrayLike,
+    kind: str = "linear",
+    *,
+    bounds_error: bool | None = None,
+    fill_value: ArrayLike = math.nan,
+) -> Numeric:
     """One that is built inside the model, from parameters or from the state."""
     if kind != "linear" or objects(y).ndim != 1 or isinstance(fill_value, str):
         raise NotImplementedError
@@ -207,7 +224,7 @@ def _traced_interp1d(
         session().raise_if(truth(np.any(np.diff(as_array(x)) < 0)), ValueError(_UNSORTED))
     fills = fill_value if isinstance(fill_value, tuple) else (fill_value, fill_value)
 
-    def interpolate(at: Any) -> Any:
+    def interpolate(at: ArrayLike) -> Numeric:
         if bounds_error in (None, True):
             _require_inside(as_array(at)[()], as_array(x))
             return _interp(at, x, y)
@@ -217,7 +234,7 @@ def _traced_interp1d(
 
 
 @replaces("scipy.interpolate.RegularGridInterpolator", "__call__")
-def _regular_grid(self: Any, xi: Any) -> Any:
+def _regular_grid(self: Value, xi: ArrayLike) -> Numeric:
     if self.method != "linear" or self.values.ndim != len(self.grid):
         raise NotImplementedError
     points = np.stack(np.broadcast_arrays(*map(objects, xi)), -1) if type(xi) is tuple else xi
@@ -227,7 +244,7 @@ def _regular_grid(self: Any, xi: Any) -> Any:
         piece = search(np.r_[grid[1:-1], math.inf], x, "right")
         share = (x - gather(grid, piece)) / gather(np.diff(grid), piece)
         corners.append([(piece, 1 - share), (piece + 1, share)])
-    result: Any = 0.0
+    result: Numeric = 0.0
     for corner in itertools.product(*corners):
         position = 0
         for (piece, _), length in zip(corner, self.values.shape, strict=True):

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from bridge.graph import nodes
 from bridge.graph.ops import OPS
 from bridge.tracing.library.registry import FUNCTIONS, UFUNCS
 from bridge.tracing.refusals import Untraceable, unsupported
+from bridge.tracing.values import Numeric, Value
 from bridge.tracing.values.arrays import (
     Array,
     Masked,
@@ -26,7 +26,9 @@ from bridge.tracing.values.arrays import (
 from bridge.tracing.values.scalars import (
     COMPARISONS,
     OPERATORS,
+    ArrayLike,
     Complex,
+    Number,
     Real,
     call,
     parts,
@@ -37,7 +39,9 @@ from bridge.tracing.values.scalars import (
 _PAIRS = {"divmod": ("floor_divide", "remainder"), "modf": ("fraction", "trunc")}
 
 
-def apply(ufunc: Any, method: str, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
+def apply(
+    ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Mapping[str, Value]
+) -> Numeric:
     name, options = ufunc.__name__, dict(keywords)
     out = options.pop("out", None)
     out = out[0] if type(out) is tuple else out
@@ -70,12 +74,12 @@ def apply(ufunc: Any, method: str, inputs: Sequence[Any], keywords: Mapping[str,
     return store(result, out)
 
 
-def _on_partition(ufunc: Any, inputs: Sequence[Any], out: Any) -> Any:
+def _on_partition(ufunc: np.ufunc, inputs: Sequence[Numeric], out: ArrayLike) -> Numeric:
     partition = next(x for x in inputs if hasattr(x, "_joined"))
     return store(partition.__array_ufunc__(ufunc, "__call__", *inputs), out)
 
 
-def store(result: Any, out: Any) -> Any:
+def store(result: Numeric, out: Numeric) -> Numeric:
     if out is None or type(out) is Masked:
         return result
     if isinstance(out, np.ndarray) and out.dtype != object:
@@ -84,7 +88,9 @@ def store(result: Any, out: Any) -> Any:
     return out
 
 
-def _frozen(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def _frozen(
+    ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], options: Mapping[str, Value]
+) -> Numeric:
     try:
         known = concrete(list(inputs), ufunc.__name__)
     except Untraceable:
@@ -92,7 +98,9 @@ def _frozen(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str
     return getattr(ufunc, method)(*known, **options)
 
 
-def _at(function: Callable[..., Any], array: Any, index: Any, *values: Any) -> None:
+def _at(
+    function: Callable[..., Numeric], array: Numeric, index: object, *values: ArrayLike
+) -> None:
     axes = index if type(index) is tuple else (index,)
     if len(axes) != array.ndim or any(type(axis) in (slice, Masked) for axis in axes):
         raise unsupported("ufunc.at without an index array for each axis")
@@ -101,24 +109,24 @@ def _at(function: Callable[..., Any], array: Any, index: Any, *values: Any) -> N
         array[at] = each(function, array[at], *row[len(axes) :])
 
 
-def maximum(a: Any, b: Any) -> Any:
+def maximum(a: Real, b: Real) -> Real:
     """As NumPy's, it gives NaN if either is. For a constant, the test for that folds away."""
     a, b = (b, a) if a.node.op == "const" else (a, b)
     return where((a < b) | (b != b), b, a)
 
 
-def minimum(a: Any, b: Any) -> Any:
+def minimum(a: Real, b: Real) -> Real:
     a, b = (b, a) if a.node.op == "const" else (a, b)
     return where((b < a) | (b != b), b, a)
 
 
-def _sign(x: Any) -> Any:
+def _sign(x: Number) -> Number:
     if type(x) is Complex:
         return where(x == 0, 0.0, x / abs(x))
     return where(x > 0, 1.0, where(x < 0, -1.0, where(x == 0, 0.0, math.nan)))
 
 
-def _log_add_exp(a: Any, b: Any) -> Any:
+def _log_add_exp(a: Real, b: Real) -> Real:
     return where(a == b, a + math.log(2), maximum(a, b) + np.log1p(np.exp(-abs(a - b))))
 
 
@@ -126,18 +134,18 @@ def _logical(op: str) -> Callable[..., Real]:
     return lambda *args: Real(nodes.apply(op, *map(truth, args)), bool)
 
 
-def _complex_sqrt(x: Real, y: Real) -> Any:
+def _complex_sqrt(x: Real, y: Real) -> Number:
     large = np.sqrt((np.hypot(x, y) + abs(x)) / 2)
     small = where(large == 0, 0.0, abs(y) / (2 * large))
     return where(x < 0, small, large) + 1j * np.copysign(where(x < 0, large, small), y)
 
 
-def _complex_tanh(x: Real, y: Real) -> Any:
+def _complex_tanh(x: Real, y: Real) -> Number:
     a, b = np.tanh(x), np.tan(y)
     return (a + 1j * b) / (1 + 1j * (a * b))
 
 
-_COMPLEX: dict[str, Callable[[Real, Real], Any]] = {
+_COMPLEX: dict[str, Callable[[Real, Real], Numeric]] = {
     "exp": lambda x, y: np.exp(x) * (np.cos(y) + 1j * np.sin(y)),
     "log": lambda x, y: np.log(np.hypot(x, y)) + 1j * np.arctan2(y, x),
     "sqrt": _complex_sqrt,
@@ -150,10 +158,10 @@ _COMPLEX: dict[str, Callable[[Real, Real], Any]] = {
 }
 
 
-def operation(op: str) -> Callable[..., Any]:
+def operation(op: str) -> Callable[..., Numeric]:
     """An operation of the graph as a function of lifted numbers."""
 
-    def traced(*args: Any) -> Any:
+    def traced(*args: Value) -> Numeric:
         if Complex not in map(type, args):
             return call(op, *args)
         if op not in _COMPLEX:

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
+from numpy.typing import DTypeLike
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.structure.arrays import is_foreign, is_pandas, to_numpy
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
-from bridge.tracing.values.scalars import Complex, Real, Scalar, Traced, lift, parts, truth
+from bridge.tracing.values import Numeric, Value
+from bridge.tracing.values.scalars import (
+    ArrayLike,
+    Complex,
+    Number,
+    Real,
+    Scalar,
+    Traced,
+    lift,
+    parts,
+    truth,
+)
 
 _DTYPES: dict[type, np.dtype] = {cls: np.dtype(cls) for cls in (bool, int, float, complex)}
 _TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
@@ -24,18 +36,18 @@ class Array(Traced, np.ndarray):
 
     holds: type | None = None
 
-    def __array_finalize__(self, source: Any) -> None:
+    def __array_finalize__(self, source: object) -> None:
         self.holds = getattr(source, "holds", None)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Numeric:
         if type(index) is int:
             return _entry(np.ndarray.__getitem__(self, index))
         return _entry(session().hooks.get_item(self, index))
 
-    def __setitem__(self, index: Any, value: Any) -> None:
+    def __setitem__(self, index: object, value: object) -> None:
         session().hooks.set_item(self, index, value)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> Iterator[Numeric]:
         return (self[k] for k in range(len(self)))
 
     def __repr__(self) -> str:
@@ -44,22 +56,22 @@ class Array(Traced, np.ndarray):
     __str__ = __repr__
 
     @property
-    def real(self) -> Any:
+    def real(self) -> Numeric:
         return each(lambda x: x.real, self) if type_of(self) is complex else self
 
     @real.setter
-    def real(self, value: Any) -> None:
+    def real(self, value: object) -> None:
         self[...] = value + 1j * self.imag if type_of(self) is complex else value
 
     @property
-    def imag(self) -> Any:
+    def imag(self) -> Numeric:
         return each(lambda x: x.imag, self)
 
     @imag.setter
-    def imag(self, value: Any) -> None:
+    def imag(self, value: Numeric) -> None:
         self[...] = self.real + 1j * value
 
-    def view(self, kind: Any = None) -> Any:  # type: ignore[override]
+    def view(self, kind: Value = None) -> Numeric:  # type: ignore[override]
         """Between complex numbers and pairs of reals, it is a copy that cannot be written to."""
         if kind is None or (isinstance(kind, type) and issubclass(kind, np.ndarray)):
             return np.ndarray.view(self, kind or Array)
@@ -72,14 +84,14 @@ class Array(Traced, np.ndarray):
         result.flags.writeable = False
         return result
 
-    def fill(self, value: Any) -> None:
+    def fill(self, value: object) -> None:
         self[...] = value
 
-    def sort(self, axis: Any = -1) -> None:  # type: ignore[override]
+    def sort(self, axis: int = -1) -> None:  # type: ignore[override]
         self[...] = np.sort(self, axis)
 
 
-def _entry(value: Any) -> Any:
+def _entry(value: Numeric) -> Numeric:
     """What comes out of an array is one of NumPy's numbers, not Python's."""
     cls = type(value)
     if cls is Real:
@@ -91,7 +103,7 @@ class Maybe(NamedTuple):
     """An entry that is there only under a condition."""
 
     condition: Node
-    value: Any
+    value: Value
 
 
 class Masked(Traced, NDArrayOperatorsMixin):
@@ -101,11 +113,13 @@ class Masked(Traced, NDArrayOperatorsMixin):
     or assigned through the same mask.
     """
 
-    def __init__(self, conditions: tuple[Node, ...], values: Any, is_list: bool = False) -> None:
+    def __init__(
+        self, conditions: tuple[Node, ...], values: Numeric, is_list: bool = False
+    ) -> None:
         self.conditions, self.values, self.is_list = conditions, values, is_list
 
     @classmethod
-    def of(cls, entries: list[Any]) -> Masked:
+    def of(cls, entries: list[Value]) -> Masked:
         pairs = [x if type(x) is Maybe else Maybe(nodes.TRUE, x) for x in entries]
         return cls(tuple(x.condition for x in pairs), [x.value for x in pairs], is_list=True)
 
@@ -121,22 +135,22 @@ class Masked(Traced, NDArrayOperatorsMixin):
         return sum((Real(nodes.as_real(c), int, True) for c in self.conditions), lift(0))
 
     @property
-    def size(self) -> Any:
+    def size(self) -> Numeric:
         return self.count() * int(np.prod(as_array(self.values).shape[1:]))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
         raise traced_shape()
 
-    def _refuse(self, *args: Any, **keywords: Any) -> Any:
+    def _refuse(self, *args: object, **keywords: object) -> NoReturn:
         raise traced_shape()
 
     __len__ = __iter__ = __getitem__ = __setitem__ = __array__ = __bool__ = _refuse
 
 
-def _as_method(name: str) -> Callable[..., Any]:
-    def method(self: Any, *args: Any, **keywords: Any) -> Any:
+def _as_method(name: str) -> Callable[..., Numeric]:
+    def method(self: Value, *args: object, **keywords: object) -> Numeric:
         return getattr(np, name)(self, *args, **keywords)
 
     method.__name__ = name
@@ -151,7 +165,7 @@ for _cls, _names in ((Masked, _REDUCTIONS), (Array, f"{_REDUCTIONS} {_OTHERS}"))
         setattr(_cls, _name, _as_method(_name))
 
 
-def is_traced(value: Any) -> bool:
+def is_traced(value: Value) -> bool:
     """Whether this is a traced value, or a list, tuple or slice with one inside."""
     if isinstance(value, Traced):
         return True
@@ -164,7 +178,7 @@ def is_traced(value: Any) -> bool:
     return False
 
 
-def objects(value: Any) -> np.ndarray:
+def objects(value: object) -> np.ndarray:
     """Numbers in any nesting as a base ndarray of objects, which NumPy treats without our hooks."""
     if isinstance(value, np.ndarray):
         return np.asarray(value, dtype=object)
@@ -178,11 +192,11 @@ def objects(value: Any) -> np.ndarray:
     return np.asarray(to_numpy(value) if is_foreign(value) else value, dtype=object)
 
 
-def as_array(value: Any) -> Any:
+def as_array(value: object) -> Numeric:
     return value if type(value) is Array else objects(value).view(Array)
 
 
-def wrapped(value: Any) -> Any:
+def wrapped(value: Value) -> Value:
     """The result of a NumPy function, with each array of objects in it as an Array."""
     if type(value) is np.ndarray and value.dtype == object:
         return value.view(Array)
@@ -192,7 +206,7 @@ def wrapped(value: Any) -> Any:
     return value
 
 
-def number(x: Any) -> Any:
+def number(x: ArrayLike) -> Numeric:
     """`x` lifted, as one of NumPy's numbers."""
     lifted = lift(x)
     if lifted is None:
@@ -200,7 +214,7 @@ def number(x: Any) -> Any:
     return Real(lifted.node, lifted.type) if type(lifted) is Real and lifted.plain else lifted
 
 
-def each(function: Callable[..., Any], *operands: Any) -> Any:
+def each(function: Callable[..., Numeric], *operands: Numeric) -> Numeric:
     """`function` on the lifted entries of the operands, which broadcast."""
     if all(isinstance(x, Scalar | float | int) for x in operands):
         return function(*map(number, operands))
@@ -213,7 +227,9 @@ def each(function: Callable[..., Any], *operands: Any) -> Any:
     return np.fromiter(results, object, together.size).reshape(together.shape).view(Array)[()]
 
 
-def _each_masked(function: Callable[..., Any], operands: Any, first: Masked) -> Masked:
+def _each_masked(
+    function: Callable[..., Numeric], operands: Sequence[Numeric], first: Masked
+) -> Masked:
     depth = as_array(first.values).ndim
     for x in operands:
         if x.conditions != first.conditions if type(x) is Masked else objects(x).ndim >= depth:
@@ -222,7 +238,7 @@ def _each_masked(function: Callable[..., Any], operands: Any, first: Masked) -> 
     return Masked(first.conditions, each(function, *values))
 
 
-def type_of(value: Any) -> type:
+def type_of(value: Numeric) -> type:
     """bool, int, float or complex: what NumPy would store these numbers as."""
     if isinstance(value, np.ndarray) and value.dtype != object:
         return _TYPES.get(value.dtype.kind, object)
@@ -233,15 +249,15 @@ def type_of(value: Any) -> type:
     return next((cls for cls in (complex, float, int, bool) if cls in kinds), float)
 
 
-def dtype_of(value: Any) -> np.dtype:
+def dtype_of(value: object) -> np.dtype:
     return _DTYPES[type_of(value)]
 
 
-def type_for(dtype: Any) -> type | None:
+def type_for(dtype: DTypeLike | None) -> type | None:
     return None if dtype is None else _TYPES.get(np.dtype(dtype).kind)
 
 
-def convert(x: Any, to: type | None) -> Any:
+def convert(x: Number, to: type | None) -> Number:
     """A lifted number as it would be after assignment to an array of that type."""
     if to is complex:
         return Complex(*parts(x))
@@ -252,7 +268,7 @@ def convert(x: Any, to: type | None) -> Any:
     return Real(parts(x)[0]) if to is float else x
 
 
-def concrete(value: Any, use: str) -> Any:
+def concrete(value: object, use: str) -> Value:
     """`value` with actual numbers for traced ones: see `Session.constant`."""
     if isinstance(value, Real | Complex):
         return value.value(use)
@@ -272,12 +288,12 @@ def concrete(value: Any, use: str) -> Any:
 def is_constant(array: np.ndarray) -> bool:
     """Whether every entry is known, though it may be held as a traced value."""
     return array.dtype != object or all(
-        not isinstance(x, Scalar) or all(node.op == "const" for node in parts(x))
+        not isinstance(x, Number) or all(node.op == "const" for node in parts(x))
         for x in objects(array).flat
     )
 
 
-def array_node(array: Any) -> Node:
+def array_node(array: ArrayLike) -> Node:
     """A real array as one node of the graph."""
     if not is_traced(array):
         return nodes.table(to_numpy(array))

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
+from bridge.tracing.values import Value
 
-UNBOUND: Any = type("Unbound", (), {"__repr__": lambda self: "<unbound>"})()
+UNBOUND: Value = type("Unbound", (), {"__repr__": lambda self: "<unbound>"})()
 
 
 class Choice:
@@ -18,7 +17,7 @@ class Choice:
 
     __slots__ = ("options",)
 
-    def __init__(self, options: list[tuple[Node, Any]]) -> None:
+    def __init__(self, options: list[tuple[Node, Value]]) -> None:
         self.options = options
 
     def bound(self) -> Node:
@@ -27,5 +26,5 @@ class Choice:
         return nodes.apply("not", missing)
 
 
-def options(value: Any) -> list[tuple[Node, Any]]:
+def options(value: object) -> list[tuple[Node, Value]]:
     return value.options if type(value) is Choice else [(nodes.TRUE, value)]

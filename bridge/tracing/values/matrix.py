@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bridge.tracing.refusals import unsupported
+from bridge.tracing.values import Numeric
 from bridge.tracing.values.arrays import as_array, objects
-from bridge.tracing.values.scalars import Traced
+from bridge.tracing.values.scalars import ArrayLike, Binary, Traced
 
 
 class Matrix(Traced):
@@ -18,13 +18,13 @@ class Matrix(Traced):
 
     __array_ufunc__ = None  # type: ignore[assignment]
 
-    def __init__(self, entries: Any) -> None:
+    def __init__(self, entries: ArrayLike) -> None:
         self.A = as_array(np.atleast_2d(objects(entries)))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return objects(self.A)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Numeric:
         match name:
             case "shape" | "ndim" | "size" | "item" | "tolist":
                 return getattr(self.A, name)
@@ -40,7 +40,7 @@ class Matrix(Traced):
             raise AttributeError(name)
         raise unsupported(f"np.matrix's {name}")
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Numeric:
         part = self.A[index]
         is_column = type(index) is tuple and isinstance(index[1], int) and np.ndim(part) == 1
         return Matrix(part[:, None] if is_column else part) if np.ndim(part) else part
@@ -49,11 +49,11 @@ class Matrix(Traced):
         return Matrix(-self.A)
 
 
-def _times(a: Any, b: Any) -> Any:
+def _times(a: Numeric, b: Numeric) -> Numeric:
     return np.atleast_2d(a) @ np.atleast_2d(b) if a.ndim and b.ndim else a * b
 
 
-def _attach(name: str, function: Callable[[Any, Any], Any]) -> None:
+def _attach(name: str, function: Binary) -> None:
     setattr(Matrix, f"__{name}__", lambda a, b: Matrix(function(a.A, as_array(b))))
     setattr(Matrix, f"__r{name}__", lambda a, b: Matrix(function(as_array(b), a.A)))
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 from collections.abc import Callable, Sequence
 from functools import partialmethod
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Self, cast, final
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +13,7 @@ import numpy.typing as npt
 from bridge.graph import nodes
 from bridge.graph.nodes import ZERO, Node
 from bridge.tracing.session import session
+from bridge.tracing.values import Numeric, Value
 
 
 class Traced:
@@ -20,10 +21,14 @@ class Traced:
 
     __slots__ = ()
 
-    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **keywords: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **keywords: object
+    ) -> Numeric:
         return session().hooks.apply_ufunc(ufunc, method, inputs, keywords)
 
-    def __array_function__(self, function: Any, types: Any, args: Any, keywords: Any) -> Any:
+    def __array_function__(
+        self, function: object, types: object, args: object, keywords: object
+    ) -> Numeric:
         return session().hooks.apply_function(function, args, keywords)
 
 
@@ -35,7 +40,7 @@ class Scalar(Traced):
         __add__ = __sub__ = __mul__ = __rmul__ = __truediv__ = cast(Any, None)
         __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = cast(Any, None)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Numeric:
         if name.startswith("_"):
             raise AttributeError(name)
         # NumPy's loops over object arrays look for a method named after the ufunc.
@@ -51,15 +56,16 @@ class Scalar(Traced):
     def __format__(self, specification: str) -> str:
         return "<traced>"
 
-    def __pos__(self) -> Any:
+    def __pos__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: Any = None) -> Any:
+    def __deepcopy__(self, memo: object = None) -> Self:
         return self
 
     __copy__ = copy = item = __deepcopy__
 
 
+@final
 class Real(Scalar):
     """A node, with what Python would know of its value.
 
@@ -69,7 +75,7 @@ class Real(Scalar):
 
     __slots__ = ("node", "plain", "type")
 
-    def __init__(self, node: Node, type: Any = float, plain: bool = False) -> None:
+    def __init__(self, node: Node, type: Value = float, plain: bool = False) -> None:
         self.node, self.type, self.plain = node, type, plain
 
     @property
@@ -80,7 +86,7 @@ class Real(Scalar):
     def imag(self) -> Real:
         return Real(ZERO)
 
-    def value(self, use: str) -> Any:
+    def value(self, use: str) -> Numeric:
         """The number itself, where that is possible: see `Session.constant`."""
         value = session().constant(self.node, use)
         exact = self.type is float or (self.type is bool and value not in (0, 1))
@@ -124,10 +130,10 @@ class Real(Scalar):
             return Real(nodes.apply("rint", self.node / scale) * scale, self.type, self.plain)
         return Real(nodes.apply("rint", self.node * scale) / scale, self.type, self.plain)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: Numeric) -> tuple[Numeric, Numeric]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: Numeric) -> tuple[Numeric, Numeric]:
         return other // self, other % self
 
     def whole(self, rounding: str) -> Real:
@@ -142,6 +148,7 @@ class Real(Scalar):
         return self
 
 
+@final
 class Complex(Scalar):
     __slots__ = ("im", "re")
 
@@ -177,10 +184,11 @@ class Complex(Scalar):
 
 ArrayLike = npt.ArrayLike | Traced | Sequence[Traced]
 Number = Real | Complex  # what `lift` makes of any number
+Binary = Callable[[Numeric, Numeric], Numeric]
 NUMBERS = (Scalar, float, int, complex, np.number, np.bool_, numbers.Real)
 
 
-def lift(x: Any) -> Any:
+def lift(x: Numeric) -> Numeric:
     """Any number as a Real or a Complex; None for anything else."""
     cls = type(x)
     if cls is Real or cls is Complex:
@@ -197,23 +205,23 @@ def lift(x: Any) -> Any:
     return None
 
 
-def parts(x: Any) -> tuple[Node, Node]:
+def parts(x: Number) -> tuple[Node, Node]:
     """The real and imaginary parts of a lifted number."""
     return (x.re, x.im) if type(x) is Complex else (nodes.as_real(x.node), ZERO)
 
 
-def truth(x: Any) -> Node:
+def truth(x: object) -> Node:
     x = lift(x)
     return nodes.as_bool((x != 0).node if type(x) is Complex else x.node)
 
 
-def call(op: str, *args: Any) -> Any:
+def call(op: str, *args: object) -> Real:
     """A real operation of the graph on numbers."""
     node = nodes.apply(op, *(lift(x).node for x in args))
     return Real(node, bool if node.kind == "bool" else float)
 
 
-def where(condition: Any, a: Any, b: Any) -> Any:
+def where(condition: object, a: object, b: object) -> Numeric:
     """`a if condition else b`, for numbers."""
     test = condition if type(condition) is Node else truth(condition)
     a, b = lift(a), lift(b)
@@ -248,7 +256,7 @@ def _times(a: Node, b: Node) -> Node:
     return ZERO if a is ZERO or b is ZERO else a * b
 
 
-def add(a: Any, b: Any) -> Any:
+def add(a: Number, b: Number) -> Number:
     if type(a) is Complex or type(b) is Complex:
         return Complex(*map(_plus, parts(a), parts(b)))
     if a.type is bool and b.type is bool and not (a.plain and b.plain):
@@ -256,13 +264,13 @@ def add(a: Any, b: Any) -> Any:
     return Real(_plus(a.node, b.node), _wider(a, b), a.plain and b.plain)
 
 
-def subtract(a: Any, b: Any) -> Any:
+def subtract(a: Number, b: Number) -> Number:
     if type(a) is Complex or type(b) is Complex:
         return Complex(*map(_minus, parts(a), parts(b)))
     return Real(a.node - b.node, _wider(a, b), a.plain and b.plain)
 
 
-def multiply(a: Any, b: Any) -> Any:
+def multiply(a: Number, b: Number) -> Number:
     if type(a) is Complex or type(b) is Complex:
         (w, x), (y, z) = parts(a), parts(b)
         return Complex(_minus(_times(w, y), _times(x, z)), _plus(_times(w, z), _times(x, y)))
@@ -271,7 +279,7 @@ def multiply(a: Any, b: Any) -> Any:
     return Real(a.node * b.node, _wider(a, b), a.plain and b.plain)
 
 
-def divide(a: Any, b: Any) -> Any:
+def divide(a: Number, b: Number) -> Number:
     if type(b) is Complex:
         # Scaled by the modulus twice, since its square overflows far sooner.
         size = abs(b)
@@ -288,7 +296,7 @@ def _quotient(op: str, a: Real, b: Real) -> Real:
     return Real(nodes.apply(op, a.node, b.node), float if op == "div" else _wider(a, b), plain)
 
 
-def power(a: Any, b: Any) -> Any:
+def power(a: Number, b: Number) -> Number:
     if type(a) is Real and type(b) is Real:
         natural = b.node.op == "const" and b.node.attr >= 0
         kind = _wider(a, b) if natural else float
@@ -302,8 +310,8 @@ def power(a: Any, b: Any) -> Any:
     return result if count >= 0 else 1 / result
 
 
-def _comparison(op: str, swap: bool = False) -> Callable[[Any, Any], Real]:
-    def compare(a: Any, b: Any) -> Real:
+def _comparison(op: str, swap: bool = False) -> Binary:
+    def compare(a: Number, b: Number) -> Real:
         if type(a) is Real and type(b) is Real:
             pair = (b.node, a.node) if swap else (a.node, b.node)
             return Real(nodes.apply(op, *pair), bool, a.plain and b.plain)
@@ -315,8 +323,8 @@ def _comparison(op: str, swap: bool = False) -> Callable[[Any, Any], Real]:
     return compare
 
 
-def _bitwise(name: str, logical: Callable[[Node, Node], Node] | None) -> Callable[[Any, Any], Any]:
-    def combine(a: Real, b: Real) -> Any:
+def _bitwise(name: str, logical: Callable[[Node, Node], Node] | None) -> Binary:
+    def combine(a: Real, b: Real) -> Number:
         if logical and a.type is bool and b.type is bool:
             return Real(logical(truth(a), truth(b)), bool, a.plain and b.plain)
         if float in (a.type, b.type):
@@ -328,7 +336,7 @@ def _bitwise(name: str, logical: Callable[[Node, Node], Node] | None) -> Callabl
 
 
 # By the names of Python's special methods.
-OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+OPERATORS: dict[str, Binary] = {
     "add": add,
     "sub": subtract,
     "mul": multiply,
@@ -352,8 +360,8 @@ COMPARISONS = {
 }
 
 
-def _method(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
+def _method(function: Binary, reflected: bool) -> Binary:
+    def method(self: Value, other: object) -> Numeric:
         other = lift(other)
         if other is None:
             return NotImplemented

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
 
 import numpy as np
 
 from bridge.tracing.refusals import unsupported
 from bridge.tracing.session import session
+from bridge.tracing.values import Numeric
 from bridge.tracing.values.arrays import Array, as_array, objects
 from bridge.tracing.values.scalars import Traced, lift
 
 
-def is_sparse(value: Any) -> bool:
+def is_sparse(value: object) -> bool:
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value)
 
 
@@ -22,11 +22,13 @@ class Sparse(Traced):
 
     __array_ufunc__ = None  # type: ignore[assignment]
 
-    def __init__(self, entries: dict[tuple[int, int], Any], shape: Any, is_matrix: bool) -> None:
+    def __init__(
+        self, entries: dict[tuple[int, int], Numeric], shape: tuple[int, int], is_matrix: bool
+    ) -> None:
         self.entries, self.shape, self.is_matrix = entries, shape, is_matrix
 
     @classmethod
-    def of(cls, matrix: Any) -> Sparse:
+    def of(cls, matrix: Numeric) -> Sparse:
         if type(matrix) is Sparse:
             return matrix
         triples = matrix.tocoo(copy=True)
@@ -51,12 +53,12 @@ class Sparse(Traced):
             dense[at] = x
         return as_array(dense)
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Numeric:
         if name.startswith("_"):
             raise AttributeError(name)
         raise unsupported(f"a sparse matrix's {name}")
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: object) -> Numeric:
         dense = as_array(other.toarray() if type(other) is Sparse else other)
         if dense.shape[:1] != self.shape[1:]:
             raise ValueError(f"cannot multiply shapes {self.shape} and {dense.shape}")
@@ -68,29 +70,29 @@ class Sparse(Traced):
 
     dot = __matmul__
 
-    def __rmatmul__(self, other: Any) -> Any:
+    def __rmatmul__(self, other: object) -> Numeric:
         return (self.T @ as_array(other).T).T
 
-    def multiply(self, other: Any) -> Sparse:
+    def multiply(self, other: object) -> Sparse:
         factors = objects(other.toarray() if type(other) is Sparse else other)
         factors = np.broadcast_to(factors, self.shape)
         scaled = {at: x * factors[at] for at, x in self.entries.items()}
         return Sparse(scaled, self.shape, self.is_matrix)
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: object) -> Numeric:
         return self @ other if self.is_matrix and lift(other) is None else self.multiply(other)
 
-    def __rmul__(self, other: Any) -> Any:
+    def __rmul__(self, other: object) -> Numeric:
         product = self.is_matrix and lift(other) is None
         return self.__rmatmul__(other) if product else self.multiply(other)
 
-    def __truediv__(self, other: Any) -> Sparse:
+    def __truediv__(self, other: Numeric) -> Sparse:
         return self.multiply(1 / other)
 
     def __neg__(self) -> Sparse:
         return self.multiply(-1.0)
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: object) -> Numeric:
         if type(other) is not Sparse:
             return self.toarray() + other
         entries = dict(self.entries)
@@ -100,8 +102,8 @@ class Sparse(Traced):
 
     __radd__ = __add__
 
-    def __sub__(self, other: Any) -> Any:
+    def __sub__(self, other: Numeric) -> Numeric:
         return self + -other
 
-    def __rsub__(self, other: Any) -> Any:
+    def __rsub__(self, other: object) -> Numeric:
         return -self + other
