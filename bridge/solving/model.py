@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,8 +20,7 @@ from bridge.solving.mass import mass_outputs
 from bridge.solving.noise import noise_of, noise_outputs
 from bridge.structure import Structure, parameter_structure, state_structure
 from bridge.structure.arrays import Structured
-from bridge.structure.fields import Container, Field, Setting
-from bridge.tracing import Input, Watch, ode_outputs, trace
+from bridge.tracing import Input, ode_outputs, trace, watch_settings
 from bridge.tracing.signatures import fills
 
 _TIME = state_structure(0.0, "t")
@@ -33,23 +32,6 @@ class Jitted:
     def __init__(self, base: TracedProblem) -> None:
         self.base, self.settings_hold = base, watch_settings(base.parameters)
         self.solvers: dict[object, Any] = {}
-
-
-def watch_settings(parameters: Structure) -> Callable[[], bool] | None:
-    """Tells whether the objects in p that are compiled in, such as tables, are as they are now."""
-
-    def settings(field: Field) -> Iterator[object]:
-        if isinstance(field, Container):
-            for child in field.children.values():
-                yield from settings(child)
-        elif isinstance(field, Setting) and not isinstance(field.value, str | None):
-            yield field.value
-
-    if not (found := list(settings(parameters.root))):
-        return None
-    watch = Watch()
-    watch.include_settings(found)
-    return watch.settings_unchanged
 
 
 def inputs_of(base: TracedProblem) -> list[Input]:

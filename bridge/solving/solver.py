@@ -29,7 +29,7 @@ from bridge.solving.arguments import AnyProblem, Arguments, Method, base_problem
 from bridge.solving.chunks import Part, solve_into_memory
 from bridge.solving.equations import Equations, equations_of
 from bridge.solving.float32 import check_range
-from bridge.solving.model import traced, watch_settings, with_values
+from bridge.solving.model import traced, with_values
 from bridge.solving.outputs import reduced
 from bridge.solving.plan import Plan, make_plan
 from bridge.solving.store import write_store
@@ -38,7 +38,7 @@ from bridge.solving.variants import Variants
 from bridge.solving.workspace import NO_ARRAYS, Workspace, is_worthwhile
 from bridge.structure import parameter_structure, state_structure, tables
 from bridge.structure.arrays import Structured, is_foreign, to_numpy
-from bridge.tracing import watching
+from bridge.tracing import watch_settings, watching
 
 MOST_SHAPES = 8  # of small ensembles, whose workspaces a solver keeps
 

@@ -1,6 +1,6 @@
 """Python functions to graph nodes.
 
-`machine` interprets the user's bytecode, `values` are what it computes with, and `library` has
+`interpreter` runs the user's bytecode, `values` are what it computes with, and `library` has
 the traced forms of Python's, NumPy's and SciPy's functions.
 """
 
@@ -8,6 +8,15 @@ from bridge.tracing.inputs import Input
 from bridge.tracing.ode import ode_outputs
 from bridge.tracing.signatures import is_in_place
 from bridge.tracing.trace import Traced, trace
-from bridge.tracing.watch import Watch, watching
+from bridge.tracing.watch import Watch, watch_settings, watching
 
-__all__ = ["Input", "Traced", "Watch", "is_in_place", "ode_outputs", "trace", "watching"]
+__all__ = [
+    "Input",
+    "Traced",
+    "Watch",
+    "is_in_place",
+    "ode_outputs",
+    "trace",
+    "watch_settings",
+    "watching",
+]

@@ -73,13 +73,7 @@ _LIBRARY_FUNCTIONS = {"_ArrayFunctionDispatcher", "cython_function_or_method", "
 # These describe a type or a field, and hold no data.
 _TupleGetter = type(vars(namedtuple("_", "x"))["x"])
 _DESCRIPTIONS = (np.dtype, MemberDescriptorType, GetSetDescriptorType, _TupleGetter)
-_MAPPINGS = (
-    dict,
-    defaultdict,
-    OrderedDict,
-    MappingProxyType,
-    getattr(builtins, "frozendict", None),
-)
+_MAPPINGS = (dict, defaultdict, OrderedDict, MappingProxyType, getattr(builtins, "frozendict", 0))
 _PLAIN_BASES = (object, type, ABC, ABCMeta, Generic, EnumType)
 _SEALED = 0b11 << 7  # Py_TPFLAGS_IMMUTABLETYPE and Py_TPFLAGS_DISALLOW_INSTANTIATION
 _LAYOUT = attrgetter("shape", "dtype")
@@ -88,7 +82,8 @@ _LAYOUT = attrgetter("shape", "dtype")
 _PURE = re.compile(
     r"_?(builtins|c?math|operator|functools|itertools|bisect|heapq|collections|copy|dataclasses"
     r"|statistics|fractions|numbers|enum|abc|typing|types|contextlib|(py_)?warnings|numpy|scipy)\."
-    r"|bridge\.|namedtuple_|reprlib\.|_thread\.get_ident|pandas\..*\b(Series|DataFrame)$"
+    r"|bridge\.|argparse\.Namespace|namedtuple_|reprlib\.|_thread\.get_ident"
+    r"|pandas\..*\b(Series|DataFrame)$"
 )
 _IMPURE = re.compile(
     r"builtins\.(open|input|eval|exec|globals|__import__)$|types\.(Function|Lambda)Type"
@@ -108,9 +103,7 @@ _ANYTHING = {"__globals__", "__builtins__", "__closure__", "__subclasses__", "tb
 _PROTOCOLS = {"keys", *(name for name in dir(np.ndarray) if not name.startswith("_"))}
 _CONSTRUCTORS = {"__new__", "__init__"}
 # Special methods that run only where the code makes an object, writes to it or reflects on it.
-_ON_DEMAND = re.compile(
-    r"__(new|init|post_init|(set|del)attr|repr|str|format|replace|(get|set)state|annotate.*)__"
-)
+_ON_DEMAND = re.compile(r"__(new|(post_)?init|(set|del)attr|repr|str|format|replace|.etstate)__")
 
 
 class Unknowable(Exception):
@@ -209,6 +202,7 @@ class Reach:
         self._readings: dict[tuple[int, str], object] = {}
         self._namespaces: dict[int, _Namespace] = {}
         self._attributes: set[str] = set()
+        self._bases: list[object] = []  # of views, which matter only to code that asks for them
         self._reflective, self._bytes = data_only, 0
 
     def extend(self, values: Iterable[object], classes: Iterable[type] = ()) -> None:
@@ -227,6 +221,8 @@ class Reach:
             self._reflective |= not _ANY_ATTRIBUTE.isdisjoint(self._attributes)
             if "__class__" in self._attributes:
                 self._attributes |= _CONSTRUCTORS
+            while "base" in self._attributes and self._bases:
+                self._pending.append(self._bases.pop())
             for namespace in self._namespaces.values():
                 self._look_up(namespace)
             if not self._pending:
@@ -396,6 +392,7 @@ class Reach:
 
     def _array(self, array: np.ndarray, original: np.ndarray) -> None:
         self._spend(array.nbytes)
+        self._bases.append(original.base)
         if array.dtype.hasobject:
             if array.dtype != object:
                 raise Unknowable
@@ -439,6 +436,7 @@ class Reach:
         if not name.startswith("__"):
             return name in _PROTOCOLS or (self._reflective and name != "_abc_impl")
         is_method = isinstance(member, FunctionType | staticmethod | classmethod | property)
+        is_method &= not name.startswith("__annotate")
         return is_method and (self._reflective or not _ON_DEMAND.match(name))
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
+from bridge.structure import Structure
 from bridge.structure.fields import Container, Field, Setting
 from bridge.tracing.guards import Guards
 from bridge.tracing.reach import Reach, Unknowable
@@ -18,35 +19,24 @@ class Watch:
 
     `unchanged()` says whether all of that is as it was before they ran. It is False where that
     cannot be told, as for a function that reads a file.
-
-    `settings_unchanged()` looks only at the contents of the objects in their arguments, such as a
-    DataFrame in `p`, and passes over what it cannot look into.
     """
 
     def __init__(self) -> None:
-        self._everything, self._settings = Reach(Guards()), Reach(Guards(), data_only=True)
-        self.unchanged = self._everything.guards.hold
-        self.settings_unchanged = self._settings.guards.hold
-        self.include_settings = self._settings.extend
+        self._reach = Reach(Guards())
+        self.unchanged = self._reach.guards.hold
 
     def include(self, *values: object, classes: Iterable[type] = ()) -> None:
         """Watch these too, and whatever instances of the classes may use."""
-        if self._everything.guards.complete:
+        if self._reach.guards.complete:
             try:
-                self._everything.extend(values, classes)
+                self._reach.extend(values, classes)
             except Unknowable:
-                self._everything.guards.give_up()
+                self._reach.guards.give_up()
 
 
 @contextmanager
 def watching() -> Iterator[Watch]:
-    """Watch what is traced inside the block.
-
-    >>> with watching() as watch:
-    ...     traced = trace(f, inputs, "f")
-    >>> watch.unchanged()
-    True
-    """
+    """Watch what is traced inside the block."""
     watch = Watch()
     token = _WATCHES.set((*_WATCHES.get(), watch))
     try:
@@ -59,13 +49,27 @@ def notify(function: object, arguments: Iterable[Field]) -> None:
     """Call before tracing: the function may itself change what it has read."""
     if not _WATCHES.get():
         return
-    fields = list(arguments)
-    for field in fields:
-        if isinstance(field, Container):
-            fields += field.children.values()
+    fields = _within(arguments)
     settings = [field.value for field in fields if isinstance(field, Setting)]
     factories = [getattr(field, "default_factory", None) for field in fields]
     classes = [field.cls for field in fields if isinstance(field, Container)]
     for watch in _WATCHES.get():
-        watch.include(function, *settings, *filter(None, factories), classes=classes)
-        watch.include_settings(settings)
+        watch.include(function, *settings, *factories, classes=classes)
+
+
+def watch_settings(parameters: Structure) -> Callable[[], bool] | None:
+    """Tells whether the objects in p that are compiled in, such as tables, are as they are now.
+
+    It looks at their contents only, and passes over what it cannot look into.
+    """
+    reach = Reach(Guards(), data_only=True)
+    reach.extend(x.value for x in _within([parameters.root]) if isinstance(x, Setting))
+    return reach.guards.hold if len(reach.guards) else None
+
+
+def _within(roots: Iterable[Field]) -> list[Field]:
+    fields = list(roots)
+    for field in fields:
+        if isinstance(field, Container):
+            fields += field.children.values()
+    return fields

@@ -53,6 +53,7 @@ SEEN = {
     "deque": ("q = collections.deque([1.0, 2.0]); rate = lambda: q[0]", "q.rotate()"),
     "array": ("v = np.ones(3); rate = lambda: v[1]", "v[1] = 2"),
     "array's base": ("b = np.ones(4); v = b[::2]; rate = lambda: v.mean()", "b[2] = 3"),
+    "beyond a view": ("b = np.ones(2); v = b[:1]; rate = lambda: v.base[1]", "b[1] = 2"),
     "array's shape": ("v = np.ones((1, 2)); rate = lambda: len(v)", "v.resize(2, 1)"),
     "array of objects": ("v = np.array([{0: 1.0}]); rate = lambda: v[0][0]", "v[0][0] = 2.0"),
     "structured array": ("v = np.ones(1, [('k', float)]); rate = lambda: v['k'][0]", "v['k'] = 2"),

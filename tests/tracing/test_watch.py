@@ -5,7 +5,7 @@ import pytest
 from tracing.changes import IN_P, SEEN, UNSEEN, model
 from tracing.harness import Compiled
 
-from bridge.tracing import watching
+from bridge.tracing import watch_settings, watching
 
 CHANGES = SEEN | IN_P | UNSEEN
 
@@ -28,10 +28,11 @@ def test_a_change_is_noticed(name, tmp_path):
     watch, traced = watched(f, 0.0, p)
     assert traced([0.0]) == pytest.approx(1)
     assert watch.unchanged() or name in UNSEEN
-    assert watch.settings_unchanged()
+    settings_hold = watch_settings(traced.parameters) or (lambda: True)
+    assert settings_hold()
     change()
     assert not watch.unchanged()
-    assert watch.settings_unchanged() == (name not in IN_P)
+    assert settings_hold() == (name not in IN_P)
     assert Compiled(f, 0.0, p)([0.0]) == pytest.approx(2)
 
 
