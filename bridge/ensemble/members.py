@@ -73,12 +73,12 @@ def members_of(
     members = Members(u0, p, spread(given["tspan"], count), numbers, parameters, variants)
     if "tspan" in varied:
         _check_spans(members)
-    if base.model.frozen and not variants:
-        check_frozen(members, base.model, np.arange(len(distinct(p))))
+    if (base.model.frozen or base.model.table_points) and not variants:
+        check_parameters(members, base.model, np.arange(len(distinct(p))))
     return members
 
 
-def check_frozen(members: Members, model: Model, rows: Array) -> None:
+def check_parameters(members: Members, model: Model, rows: Array) -> None:
     p = members.p
     for slot, value in model.frozen.items():
         for row in rows[p[rows, slot] != p.dtype.type(value)][:1]:
@@ -88,6 +88,12 @@ def check_frozen(members: Members, model: Model, rows: Array) -> None:
                 "as in the base problem. Solve one ensemble, "
                 "or prepare one solver, for each value."
             )
+    if model.table_points and (found := model.out_of_order(p[rows])):
+        row, slot = rows[found[0]], found[1]
+        raise BridgeValueError(
+            f"{members.label(row)}{members.parameters.names[slot]} is {p[row, slot]:g}, which puts "
+            "the points of a table out of order. Sort them, together with their values."
+        )
 
 
 def _check_spans(members: Members) -> None:

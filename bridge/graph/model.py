@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bridge.graph import nodes
+from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.graph.ops import OPS
 
@@ -88,6 +89,26 @@ class Model:
     def holds_for(self, p: NDArray[Any]) -> bool:
         """Whether a row of p has the frozen values."""
         return all(p[slot] == value for slot, value in self.frozen.items())
+
+    @cached_property
+    def table_points(self) -> list[Node]:
+        """The arrays that it searches and that come from p alone. Each must be in order."""
+        order = nodes.ordered(chain.from_iterable(self.outputs.values()))
+        arrays = dict.fromkeys(node.args[0] for node in order if node.op == "search")
+        return [x for x in arrays if {y.attr[0] for y in nodes.inputs([x])} - {"data"} == {"p"}]
+
+    def out_of_order(self, p: NDArray[Any]) -> tuple[int, int] | None:
+        """A row of p, and a slot in it, at which the points of a table go down."""
+        for array in self.table_points:
+            if array.op == "span":
+                points = p[:, array.attr[1] :][:, : array.size]
+            else:
+                points = evaluate(nodes.items(array), {"p": p, "data": self.data})
+            if (falls := points[:, 1:] < points[:, :-1]).any():
+                row, at = np.argwhere(falls)[0].tolist()
+                pair = nodes.item(array, at + 1), nodes.item(array, at)
+                return row, next(x.attr[1] for x in nodes.inputs(pair, {"p"}))
+        return None
 
     @cached_property
     def key(self) -> str:

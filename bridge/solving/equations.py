@@ -13,7 +13,7 @@ from functools import partial
 
 import numpy as np
 
-from bridge.engines.interface import NO_EVENT, Array, TracedProblem, Whole
+from bridge.engines.interface import NO_EVENT, Array, TracedProblem, Whole, parameters_read
 from bridge.errors import BridgeError, BridgeTypeError, TraceError, warn
 from bridge.julia_values import is_julia
 from bridge.problems.algorithms import Algorithm, EnsembleGPUArray, EnsembleGPUKernel
@@ -22,13 +22,14 @@ from bridge.problems.foreign import JuliaAlgorithm
 from bridge.problems.implicit_and_delay import DAEProblem, DDEProblem
 from bridge.problems.keep import AtEvents, Keep, OverTime
 from bridge.problems.keywords import Times, read_times
-from bridge.problems.problems import Problem
+from bridge.problems.problems import ODEFunction, Problem
 from bridge.solving import dispatch
 from bridge.solving.arguments import Arguments
 from bridge.solving.events import with_callbacks
-from bridge.solving.model import jitted_or_traced, traced, untraced
+from bridge.solving.model import inputs_of, jitted_or_traced, traced, untraced
 from bridge.solving.summaries import with_kept
 from bridge.structure import Structure
+from bridge.tracing.scipy_order import check_unread_parameters
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,12 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
                 if isinstance(callback, PresetTimeCallback)
             }
             single = base.dtype == np.float32 and not prob.definition.traced
-            return Equations(base, stops | presets, callbacks, keep, checks_range=single).on(base)
+            found = Equations(base, stops | presets, callbacks, keep, checks_range=single).on(base)
+            model, times = found.base.model, (*found.stops.values(), keywords.get("saveat"))
+            if not (model.frozen or parameters_read(model) or any(map(callable, times))):
+                f = prob.f.f if isinstance(prob.f, ODEFunction) else prob.f
+                check_unread_parameters(f, inputs_of(base), model.outputs["rhs"])
+            return found
     except TraceError as error:
         in_kernels = isinstance(arguments.where, EnsembleGPUKernel | EnsembleGPUArray)
         if compiled or in_kernels or arguments.steady:

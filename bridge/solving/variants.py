@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from bridge.engines.interface import Array, Batch, distinct
-from bridge.ensemble.members import Members, check_frozen
+from bridge.ensemble.members import Members, check_parameters
 from bridge.ensemble.ragged import MOST_VARIANTS, padded_model
 from bridge.errors import BridgeError
 from bridge.graph.model import Model
@@ -43,7 +43,7 @@ class Variants:
             if key not in self._padded:
                 self._padded[key] = padded_model(equations.base.model, variant, members.parameters)
             model = self._padded[key]
-            check_frozen(members, model, variant.rows)
+            check_parameters(members, model, variant.rows)
             code = model.key, model.data.tobytes()
             chosen[variant.rows] = numbers.setdefault(code, (len(numbers), model))[0]
         if len(self._padded) > 2 * MOST_VARIANTS:

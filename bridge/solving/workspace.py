@@ -218,13 +218,16 @@ class Workspace:
             self.base_u0[0] = base.u0
         else:
             self.write_u0(0, u0)
-        self.reload_rows = u0 is not None or not self.direct or bool(base.model.frozen)
+        checks_p = base.model.frozen or base.model.table_points
+        self.reload_rows = u0 is not None or not self.direct or bool(checks_p)
         if base.dtype.itemsize == 4:
             with np.errstate(over="ignore"):
                 self._spread(arrays)
         elif not self.direct:
             self._spread(arrays)
         if base.model.frozen and not all(map(base.model.holds_for, (*self.base_p, *self.p))):
+            return False
+        if checks_p and base.model.out_of_order(self.p):
             return False
         if (key := self.u0.tobytes()) != self.u0_key:
             self.abstol[:], self.u0_key = tolerances.absolute(self.plan.abstol, self.u0), key

@@ -59,11 +59,11 @@ def check_order(f: Callable[..., object], inputs: Sequence[Input], rhs: Iterable
         warn(str(error))
 
 
-def check_parameters_matter(
-    f: Callable[..., object], inputs: Sequence[Input], rhs: Iterable[Node], p_is_read: bool
+def check_unread_parameters(
+    f: Callable[..., object], inputs: Sequence[Input], rhs: Iterable[Node]
 ) -> None:
-    """`p_is_read` is whether any part of the solve reads p, be it the noise or a callback."""
-    if p_is_read or (signature := Signature.of(f)).in_place or _is_cleared(signature):
+    """For a solve in which nothing reads p: neither f, nor the noise, nor a callback."""
+    if (signature := Signature.of(f)).in_place or _is_cleared(signature):
         return
     offered = inputs[1].structure.size or signature.required == 2
     if offered and "t" in _read(rhs) and _works(f, inputs, 1):

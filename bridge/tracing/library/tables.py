@@ -175,8 +175,8 @@ def _splev(x: Numeric, tck: Numeric, der: int = 0, ext: int = 0) -> Numeric:
 
 @replaces("scipy.interpolate.UnivariateSpline", "__call__")
 def _univariate_spline(self: Value, x: Numeric, nu: int = 0, ext: Value = None) -> Numeric:
-    modes: dict[Value, Value] = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
-    return _splev(x, self._eval_args, nu, self.ext if ext is None else modes.get(ext, ext))
+    modes = {None: self.ext, "extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
+    return _splev(x, self._eval_args, nu, modes[ext] if ext in modes else ext)  # noqa: SIM401
 
 
 @replaces("scipy.interpolate.interp1d", "__call__")

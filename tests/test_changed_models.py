@@ -1,0 +1,106 @@
+"""What a model reads may change between solves, and what it is given may be unfit for it."""
+
+import numpy as np
+import pytest
+from scipy.interpolate import interp1d
+from tracing.changes import IN_P, SEEN, UNSEEN, model
+
+from bridge import de
+
+CHANGES = SEEN | IN_P | UNSEEN
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_solve_is_never_stale(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("RATE", "")
+    f, p, change = model(*CHANGES[name], tmp_path / "rate")
+    prob = de.ODEProblem(f, 0.0, 1.0, p)
+    assert [de.solve(prob).final for _ in range(3)] == pytest.approx([1, 1, 1])
+    change()
+    assert [de.solve(prob).final for _ in range(2)] == pytest.approx([2, 2])
+
+
+@pytest.mark.parametrize("name", IN_P)
+def test_a_jitted_problem_sees_a_changed_object_in_p(name):
+    f, p, change = model(*IN_P[name], None)
+    prob = de.jit(de.ODEProblem(f, 0.0, 1.0, p))
+    assert [de.solve(prob).final for _ in range(2)] == pytest.approx([1, 1])
+    change()
+    assert de.solve(de.remake(prob, p=p)).final == pytest.approx(2)
+
+
+def test_what_the_noise_a_callback_or_a_loss_reads_takes_effect():
+    knobs = {"sigma": 0.0, "level": 0.5, "jump": 1.0, "target": 0.0}
+
+    def kick(integrator):
+        integrator.u += knobs["jump"]
+
+    def loss(u, p):
+        return (u[-1] - knobs["target"]) ** 2
+
+    ramp = de.ODEProblem(lambda u, p, t: p, 0.0, 1.0, 1.0)
+    noisy = de.SDEProblem(lambda u, p, t: 0, lambda u, p, t: knobs["sigma"], 0.0, 1.0)
+    callback = de.ContinuousCallback(lambda u, t, integrator: t - knobs["level"], kick)
+
+    def results():
+        moved = de.solve(noisy, seed=1).final != 0
+        return moved, de.solve(ramp, callback=callback).final, de.value_and_grad(loss, ramp)[0]
+
+    assert results() == results() == pytest.approx((False, 2, 1))
+    knobs.update(sigma=1.0, jump=3.0, target=4.0)
+    assert results() == pytest.approx((True, 4, 9))
+    knobs["level"] = 2.0
+    assert results()[1] == pytest.approx(1)
+
+
+LOOKUPS = {
+    "interp1d": lambda u, p, t: interp1d(p["x"], p["y"])(t),
+    "scaled": lambda u, p, t: np.interp(60 * t, 60 * np.array(p["x"]), p["y"]),
+}
+HAT = {"x": [0.0, 1.0, 2.0], "y": [0.0, 1.0, 0.0]}
+
+
+@pytest.mark.parametrize("f", LOOKUPS.values(), ids=LOOKUPS)
+def test_a_table_in_p_must_be_in_order_on_every_path(f):
+    prob, swapped = de.ODEProblem(f, 0.0, 2.0, HAT), {"x": [0.0, 2.0, 1.0], "y": [0.0, 0.0, 1.0]}
+    longer = {"x": [0.0, 1.5, 1.0, 2.0], "y": [0.0, 0.5, 1.0, 0.0]}
+    solver = de.prepare(prob)
+    for _ in range(2):
+        assert de.solve(prob).final == solver(p=HAT).final == pytest.approx(1)
+    for attempt in (
+        lambda: de.solve(de.remake(prob, p=swapped)),
+        lambda: solver(p=swapped),
+        lambda: de.solve(de.EnsembleProblem(prob, p=[HAT, longer])),
+        lambda: de.value_and_grad(lambda u, p: u[-1], de.remake(prob, p=swapped)),
+    ):
+        with pytest.raises(de.BridgeError, match=r"out of order|increasing order"):
+            attempt()
+    with pytest.raises(de.BridgeError, match=r"For sol\[1\], p\['x'\]\[2\] is 1, which"):
+        de.solve(de.EnsembleProblem(prob, p=[HAT, swapped]))
+
+
+@pytest.mark.parametrize(
+    ("f", "u0", "p"),
+    [
+        (lambda n, when, growth: growth * n * (1 - n), 0.1, 2.0),
+        (lambda v, w, tau: -v / tau, [1.0, 2.0], 2.0),
+        (lambda c, depth, uptake: -uptake * c, [1.0, 2.0], np.array([1.0, 3.0])),
+        (lambda c, depth, uptake=0.5: -uptake * c, 1.0, None),
+    ],
+)
+def test_odeints_order_shows_in_a_p_that_nothing_reads(f, u0, p):
+    with pytest.raises(de.BridgeError, match=r"(?s)odeint.*lambda u, p, t: f\(u, t, p\)"):
+        de.solve(de.ODEProblem(f, u0, (1, 2), p))
+
+
+def test_a_correct_model_need_not_read_p():
+    def ramp(level, dose, elapsed):
+        return 2 * elapsed + 0 * level
+
+    def give(integrator):
+        integrator.u += integrator.p
+
+    prob = de.ODEProblem(ramp, 0.0, 1.0, 3.0)
+    assert de.solve(prob, callback=de.PresetTimeCallback([0.5], give)).final == pytest.approx(4)
+    assert de.solve(de.ODEProblem(ramp, 0.0, 1.0)).final == pytest.approx(1)
+    assert de.solve(de.ODEProblem(lambda y, a, x: 2 * x, 0.0, 1.0, 3.0)).final == pytest.approx(1)
