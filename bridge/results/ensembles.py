@@ -35,7 +35,7 @@ class Trajectories(Sequence[Solution]):
     """An ensemble's trajectories, each made when it is asked for."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._rows = run, range(len(run.batch))
+        self._run, self._rows = run, range(len(run.result.counts))
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -23,6 +23,7 @@ from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.keywords import Keywords, Times, read_keywords, takes_keywords
 from bridge.problems.problems import Problem, remake
 from bridge.results.ensembles import EnsembleSolution
+from bridge.results.run import Run
 from bridge.results.solutions import Solution
 from bridge.results.summaries import AcrossSolution, OutputSolution, ReducedSolution
 from bridge.solving.arguments import AnyProblem, Arguments, Method, base_problem, read_arguments
@@ -35,12 +36,12 @@ from bridge.solving.plan import Plan, make_plan
 from bridge.solving.store import write_store
 from bridge.solving.study import Study
 from bridge.solving.variants import Variants
-from bridge.solving.workspace import NO_ARRAYS, Workspace, is_worthwhile
+from bridge.solving.workspace import NO_ARRAYS, Unbuilt, Workspace, is_worthwhile
 from bridge.structure import parameter_structure, state_structure, tables
 from bridge.structure.arrays import Structured, is_foreign, to_numpy
 from bridge.tracing import watch_settings, watching
 
-MOST_SHAPES = 8  # of small ensembles, whose workspaces a solver keeps
+MOST_WORKSPACES = 8  # for threads, and for sizes of ensemble; each may hold a few MiB
 
 
 @takes_keywords
@@ -106,8 +107,8 @@ def _remade(
 class Solver:
     """A problem that has been read, checked and traced, with its method and its keywords.
 
-    `de.prepare` makes one, which holds its `own` copy of the problem. The fronts that take a
-    problem at each call keep solvers that have none, and ask whether one `serves` the next.
+    `de.prepare` makes one, which holds its `own` copy of the problem. Call it to solve. Its other
+    methods are for the fronts that take a problem at each call, whose solvers hold none.
     """
 
     def __init__(
@@ -130,8 +131,8 @@ class Solver:
             self._guards.append(self._watch.unchanged)
         self._could_tell = bool(own) and self.unchanged()
         self._variants = Variants()
-        self._idle: list[Workspace] = []  # for the problem on its own
-        self._idle_by_shape: dict[Hashable, list[Workspace]] = {}
+        self._idle: list[Workspace | Unbuilt] = []  # for the problem on its own
+        self._idle_by_shape: dict[Hashable, list[Workspace | Unbuilt]] = {}
 
     def __call__(
         self,
@@ -165,9 +166,8 @@ class Solver:
         arrays = self._own.arrays if isinstance(self._own, EnsembleProblem) else {}
         arrays = {name: given.pop(name, rows) for name, rows in arrays.items()}
         prob = _remade(self._own, given, arrays)
-        if (sol := self.repeat(prob, saveat, seed)) is not None:
-            return sol
-        return self.solve(prob, saveat, seed)
+        sol = self.repeat(prob, saveat, seed)
+        return self.solve(prob, saveat, seed) if sol is None else sol
 
     def __reduce__(self) -> tuple[object, ...]:
         return _prepared, (self._own, self.arguments)
@@ -220,13 +220,11 @@ class Solver:
             seen = (prob.output_func or prob.reduction) and study.variation.apart
             study.warn(range(study.plan.base.parameters.size) if seen else ())
         elif isinstance(prob, Problem) and not sol.success:
-            if not (
-                sol.stats.naccept or self._own or prob.definition.traced or self.equations.whole
-            ):
+            live = not (self._own or prob.definition.traced or self.equations.whole)
+            if live and not sol.stats.naccept:
                 traced(prob)  # If f raises at these values, that is the cause to show.
-            warn(
-                f"The solve failed at t={sol.t_final:g} with {sol.retcode} ({sol.retcode.remedy})."
-            )
+            code = sol.retcode
+            warn(f"The solve failed at t={sol.t_final:g} with {code} ({code.remedy}).")
         return sol
 
     def study(
@@ -303,17 +301,23 @@ class Solver:
             values = reduced(prob, study, endings)[0]
             return OutputSolution(values, study.tally.by_code(), endings, plan.base.state)
         run = study.in_memory(on_device=sink == "on_device")
-        if isinstance(prob, Problem):
-            if is_worthwhile(study, run) and len(self._idle) < MOST_SHAPES:
-                Workspace(study, run, (), self.equations, keywords, self._idle)
-            return Solution(run)
-        arrays = prob.arrays
-        if not (prob.prob_func or prob.grid or "tspan" in arrays) and is_worthwhile(study, run):
-            if len(self._idle_by_shape) >= MOST_SHAPES:
+        if is_worthwhile(study, run):
+            self._leave_workspace(prob, study, run)
+        return (
+            Solution(run) if isinstance(prob, Problem) else EnsembleSolution(run, study.source.axes)
+        )
+
+    def _leave_workspace(self, prob: AnyProblem, study: Study, run: Run) -> None:
+        arrays, idle = NO_ARRAYS, self._idle
+        if isinstance(prob, EnsembleProblem):
+            if prob.prob_func or prob.grid or "tspan" in (arrays := prob.arrays):
+                return
+            if len(self._idle_by_shape) >= MOST_WORKSPACES:
                 self._idle_by_shape = {}
-            idle = self._idle_by_shape[_shape(arrays)] = []
-            Workspace(study, run, tuple(arrays), self.equations, keywords, idle)
-        return EnsembleSolution(run, study.source.axes)
+            idle = self._idle_by_shape.setdefault(_shape(arrays), [])
+        given = study, run, tuple(arrays), self.equations, self.arguments.keywords, idle
+        if len(idle) < MOST_WORKSPACES:
+            idle.append(Unbuilt(Workspace, *given))
 
 
 def _shape(arrays: Mapping[str, tables.Table]) -> Hashable:

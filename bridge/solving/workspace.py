@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import fields, replace
-from functools import cached_property
+from functools import cached_property, partial
 from time import perf_counter
 from types import MappingProxyType
 from typing import ClassVar
@@ -109,7 +109,7 @@ def is_worthwhile(study: Study, run: Run) -> bool:
     request = plan.request
     if not isinstance(study.runner, BuiltinRunner) or run.device != "cpu" or run.variants:
         return False
-    if study.workers.slots or study.batch_size or study.equations.untraced_effects:
+    if study.workers.slots or study.equations.untraced_effects:
         return False
     size = count * 8 * (request.model.parameters + 3 * request.model.states) + result.saved.nbytes
     return (
@@ -135,7 +135,7 @@ class Workspace:
         varied: tuple[str, ...],
         equations: Equations,
         keywords: Keywords,
-        idle: list[Workspace],
+        idle: list[Workspace | Unbuilt],
     ) -> None:
         assert isinstance(study.runner, BuiltinRunner)
         self.plan, self.equations, self.keywords, self.idle = study.plan, equations, keywords, idle
@@ -175,7 +175,6 @@ class Workspace:
         self.u0_key: object = None
         self.times_key: object = None
         self.table, self.seed = self.room, 0
-        idle.append(self)
 
     def solve(
         self,
@@ -277,6 +276,13 @@ class Workspace:
             room.stops[:, :stops], room.labels[:, :stops] = table.stops, table.labels
         self.table, self.times_key = table, (span, listed)
         return True
+
+
+class Unbuilt(partial[Workspace]):
+    """A workspace that is built when it is first needed, since many solves are never repeated."""
+
+    def solve(self, *values: Structured) -> Solution | EnsembleSolution | None:
+        return self().solve(*values)
 
 
 def _room_for_times(like: Batch, spare: bool) -> Timetable:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -27,6 +27,7 @@ CHUNK = 2**24  # reals of the rows' gradients by p, before they are summed
 # Setting up a small backward pass takes longer than running it, so training keeps its last few.
 MOST_KEPT, MOST_KEPT_REALS = 8, 2**18
 SUCCESS = int(ReturnCode.Success)
+Flags = tuple[bool, ...]  # which of the tensors in p need their gradient
 
 
 class SolveError(BridgeError, RuntimeError):
@@ -36,26 +37,24 @@ class SolveError(BridgeError, RuntimeError):
 class _Backward:
     """The backward pass for some rows at some times, bound to arrays that can be filled again."""
 
-    def __init__(
-        self, program: Program, study: Study, slots: Callable[[], list[int]], key: Hashable
-    ):
+    def __init__(self, program: Program, study: Study, sizes: Sequence[int], wanted: Flags) -> None:
         request, count = study.plan.request, study.source.count
         batch = study.pack(range(count))[2][:]
         self.u0, self.p = batch.u0.copy(), batch.p[:1].copy()
         batch = replace(batch, u0=self.u0, p=spread(self.p, count))
         self.weights = np.empty((count, batch.grid.shape[1], request.model.states), request.dtype)
-        if (key := (key, request.options.adaptive)) not in program.derived:
+        if (key := (wanted, request.options.adaptive)) not in program.derived:
             read = set(slots_read(request.model.outputs["rhs"], "p"))
-            wanted = [slot for slot in slots() if slot in read]
-            smooth = not reverse.decline(request, wanted)
-            program.derived[key] = wanted, reverse.prepared(request, wanted) if smooth else None
-        wanted, adjoint = program.derived[key]
+            slots = [slot for slot in slots_wanted(sizes, wanted) if slot in read]
+            smooth = not reverse.decline(request, slots)
+            program.derived[key] = slots, reverse.prepared(request, slots) if smooth else None
+        slots, adjoint = program.derived[key]
         self.pull: Callable[[], Pulled]
         if adjoint:
             target = adjoint.target(request, count)
             self.pull = adjoint.bound(request, target, batch, batch.grid, self.weights)
         else:
-            forward = Forward(request, wanted, {}, count, "builtin")  # which follows the jumps in f
+            forward = Forward(request, slots, {}, count, "builtin")  # which follows the jumps in f
             self.pull = partial(forward.pull, batch, lambda *_: self.weights)
 
 
@@ -71,6 +70,7 @@ class Passes:
     p: Array
     times: Array
     single: bool
+    keys: dict[tuple[Settings, DType], object] = field(default_factory=dict)  # of the solvers
 
     def _precisions(self, settings: Settings) -> list[DType]:
         # Far from 0, Float32 cannot place the short steps that a kink needs.
@@ -81,7 +81,9 @@ class Passes:
         span = self.times.item(0), self.times.item(-1)
         prob = remake(self.program.problem, u0=u0[0].astype(real), p=self.p, tspan=span)
         keywords = settings.keywords(self.times, real)
-        return Call("odeint", EnsembleProblem(prob, u0=u0), settings.method, None, keywords)
+        call = Call("odeint", EnsembleProblem(prob, u0=u0), settings.method, None, keywords)
+        self.keys[settings, real] = call.key
+        return call
 
     def forward(self, settings: Settings) -> Array:
         """(time, row, state)"""
@@ -92,42 +94,34 @@ class Passes:
         raise _failure("The solve", sol.retcodes)
 
     def backward(
-        self, settings: Settings, weights: Array, sizes: Sequence[int], wanted: Sequence[bool]
+        self, settings: Settings, weights: Array, sizes: Sequence[int], wanted: Flags
     ) -> tuple[Array, Array]:
         """The gradient by each row of y0, and by p, which joins tensors of these sizes."""
         count, size = len(self.u0), max(1, CHUNK // (1 + len(self.p)))
 
         def pull(real: DType, which: slice) -> Pulled:
             u0 = self.u0[which]
-            call = self._call(settings, real, u0)
-            key = self.program, call.key, len(u0), self.times.tobytes(), wanted
+            solver_key = self.keys.get((settings, real)) or self._call(settings, real, u0).key
+            key = self.program, solver_key, len(u0), self.times.tobytes(), wanted
             # It is not among the kept ones while it is in use, or after an interruption.
-            backward = _kept.pop(key, None) or _Backward(
-                self.program,
-                call.solver().study(call.prob, self.times),
-                partial(slots_wanted, sizes, wanted),
-                wanted,
-            )
+            if not (backward := _kept.pop(key, None)):
+                call = self._call(settings, real, u0)
+                study = call.solver().study(call.prob, self.times)
+                backward = _Backward(self.program, study, sizes, wanted)
             backward.u0[:], backward.p[:], backward.weights[:] = u0, self.p, weights[which]
             found = backward.pull()
             by_p = np.add.reduce(found.p, dtype=np.float64)
             found = Pulled(found.u0.copy(), by_p, found.codes.copy())
             small = backward.weights.size + len(u0) * len(self.p) <= MOST_KEPT_REALS
-            if call.key and small and len(u0) < builtin.FEWEST_FOR_A_GPU:
+            if solver_key and small and len(u0) < builtin.FEWEST_FOR_A_GPU:
                 remember(_kept, key, backward, MOST_KEPT)
             return found
 
         for real in self._precisions(settings):
-            by_u0, by_p, codes = (
-                np.empty(self.u0.shape),
-                np.zeros(len(self.p)),
-                np.empty(count, int),
-            )
-            for which, found in chunks(count, size, partial(partial, pull, real)):
-                by_u0[which], codes[which] = found.u0, found.codes
-                by_p += found.p
+            parts = [found for _, found in chunks(count, size, partial(partial, pull, real))]
+            codes = np.concatenate([part.codes for part in parts])
             if not np.count_nonzero(codes != SUCCESS):
-                return by_u0, by_p
+                return np.concatenate([x.u0 for x in parts]), reduce(np.add, [x.p for x in parts])
         raise _failure("The gradient's solve", codes)
 
 

@@ -35,7 +35,7 @@ ADAPTIVE_OPTIONS: dict[str, tuple[Callable[[str, Any], Any], str]] = {
 SINGLE_RELTOL, SINGLE_ABSTOL, SINGLE_MAXITERS = 1e-7, 1e-9, 2000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Settings:
     method: Algorithm
     reltol: float
