@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, suggest
 from bridge.structure import Structure
-from bridge.structure.arrays import is_pandas, read
+from bridge.structure.arrays import Structured, is_pandas, read
 
 # What SciPy's solvers call the same things.
 _ELSEWHERE = {
@@ -30,8 +29,8 @@ def accepted_keywords(where: str, given: Iterable[str], accepted: Collection[str
             raise BridgeTypeError(f"{where} does not take the keyword {name!r}.{hint}")
 
 
-def as_float(value: Any, expected: str, shown: Any) -> float:
-    if type(value) in (float, int):
+def as_float(value: object, expected: str, shown: object) -> float:
+    if type(value) is float or type(value) is int:
         return float(value)
     if isinstance(value, np.float32):
         return float(str(value))  # the 0.01 that was typed, not 0.009999999776
@@ -41,19 +40,21 @@ def as_float(value: Any, expected: str, shown: Any) -> float:
     return float(array)
 
 
-def reals(value: Any, expected: str, shown: Any = None) -> NDArray[np.float64]:
+def reals(value: object, expected: str, shown: object = None) -> NDArray[np.float64]:
     array = read(value, "", expected)
     if array.dtype.kind not in "fiu":
         raise BridgeTypeError(f"{expected}; got {describe(value if shown is None else shown)}.")
     return array.astype(np.float64)
 
 
-def times(name: str, value: Any) -> NDArray[np.float64]:
+def times(name: str, value: object) -> NDArray[np.float64]:
+    # The two usual forms come first, since a solver reads saveat at each call.
     if type(value) is list and {float}.issuperset(map(type, value)) and math.isfinite(sum(value)):
         return np.array(value)
-    plain = type(value) is np.ndarray and value.ndim == 1 and value.dtype.char == "d"
-    if plain and np.count_nonzero(np.isfinite(value)) == len(value):
-        return value.copy()
+    if type(value) is np.ndarray and value.ndim == 1 and value.dtype.char == "d":
+        own = value.copy()
+        if np.count_nonzero(np.isfinite(own)) == len(own):
+            return own
     expected = f"{name} must be a list of finite times"
     listed = np.atleast_1d(reals(sorted(value) if isinstance(value, set) else value, expected))
     if listed.ndim != 1:
@@ -63,7 +64,7 @@ def times(name: str, value: Any) -> NDArray[np.float64]:
     return listed
 
 
-def mass_matrix(given: Any, state: Structure) -> NDArray[np.floating]:
+def mass_matrix(given: Structured, state: Structure) -> NDArray[np.floating]:
     """With a row and a column for each slot of the state."""
     count = state.size // (2 if any(leaf.complex for leaf in state.leaves) else 1)
     expected = f"mass_matrix must be a finite, real {count} by {count} matrix"
@@ -82,7 +83,7 @@ def mass_matrix(given: Any, state: Structure) -> NDArray[np.floating]:
     return np.kron(mass, np.eye(state.size // count))
 
 
-def positive(name: str, value: Any, *, zero: bool = False, infinite: bool = False) -> float:
+def positive(name: str, value: object, *, zero: bool = False, infinite: bool = False) -> float:
     if type(value) is float and 0 < value < math.inf:
         return value
     expected = f"{name} must be a {'number, 0 or more' if zero else 'positive number'}"
@@ -92,21 +93,21 @@ def positive(name: str, value: Any, *, zero: bool = False, infinite: bool = Fals
     return number
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
+def whole(name: str, value: object, least: int = 1) -> int:
     """1e6 is a fine way to write a million."""
     expected = f"{name} must be a whole number, {least} or more"
     number = as_float(value, expected, value)
     if not (number >= least and number.is_integer()):
         raise BridgeValueError(f"{expected}; got {describe(value)}.")
-    return int(value)
+    return int(value if isinstance(value, int | np.integer) else number)
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise BridgeTypeError(f"{name} must be True or False; got {describe(value)}.")
     return bool(value)
 
 
-def same(a: Any, b: Any) -> bool:
+def same(a: Structured, b: Structured) -> bool:
     """Whether two settings are equal, be they functions, numbers or arrays."""
     return a is b or bool(np.array_equal(a, b))

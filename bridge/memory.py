@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-SHARE = 0.75  # of the memory that is free
+SHARE = 0.75  # of the memory that is free, which leaves room to work with the result
 # By the controller's name in /proc/self/cgroup, which version 2 leaves empty: the file of a group's
 # limit, and the entry of memory.stat for what it holds and cannot drop.
 _GROUPS = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}

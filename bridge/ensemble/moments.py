@@ -11,6 +11,7 @@ import numpy as np
 from bridge.engines.builtin.moments import COUNT, HIGH, LOW, MEAN, SQUARES
 from bridge.engines.interface import Array
 
+# Blocks are merged in Python, so they are large; and a chunk holds at least one, so not too large.
 LARGEST_BLOCK, BLOCK_REALS = 4096, 2**22
 
 

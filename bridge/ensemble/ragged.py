@@ -11,7 +11,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
-from typing import Any
 
 import numpy as np
 
@@ -22,11 +21,11 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.results.run import Variant
 from bridge.structure import Structure, parameter_structure
-from bridge.structure.arrays import is_pandas
+from bridge.structure.arrays import Structured, is_pandas
 from bridge.structure.fields import Container, Field, Items, Numbers
-from bridge.structure.tables import matched_columns
+from bridge.structure.tables import Table, matched_columns
 
-MOST_VARIANTS = 5000
+MOST_VARIANTS = 5000  # each is traced, in about ten milliseconds
 Lengths = tuple[int, ...]
 
 
@@ -39,7 +38,7 @@ def _is_list(field: Field) -> bool:
     return plain and all(isinstance(x, Numbers) and x.size == 1 and not x.shape for x in children)
 
 
-def _lists(field: Field, value: Any = None) -> Iterator[tuple[Field, Any]]:
+def _lists(field: Field, value: Structured = None) -> Iterator[tuple[Field, Structured]]:
     """The lists of numbers inside a field, each with its part of `value` if one is given."""
     if isinstance(field, Container):
         parts = [None] * len(field.children) if value is None else field.parts(value)
@@ -73,7 +72,7 @@ class Shapes:
                 _known_structures.cache_clear()
             wanted = dict(zip(self.fields, lengths, strict=True))
 
-            def rebuilt(field: Field, value: Any) -> Any:
+            def rebuilt(field: Field, value: Structured) -> Structured:
                 if field in wanted:
                     entries = np.resize(value if field.size else [0.0], wanted[field])
                     return field.join(entries.tolist()) if isinstance(field, Items) else entries
@@ -86,13 +85,13 @@ class Shapes:
             self._structures[lengths] = structure, structure.flatten(value)
         return self._structures[lengths]
 
-    def add(self, member: int, value: Any) -> None:
+    def add(self, member: int, value: Structured) -> None:
         """Raises as `flatten` does where more is amiss than a length."""
         parts = (part for _, part in _lists(self.base.root, value))
         lengths = tuple(map(_length, parts, self.usual))
         self._keep(lengths, [member], self.resized(lengths)[0].flatten(value)[None])
 
-    def add_table(self, table: Any, count: int) -> bool:
+    def add_table(self, table: Table, count: int) -> bool:
         """From the array form. False if no length in it differs from the base problem's."""
         if self.fields and isinstance(table, list | tuple):
             for member, value in enumerate(table):
@@ -104,7 +103,7 @@ class Shapes:
             )
         return bool(self._gathered.keys() - {self.usual})
 
-    def _add_columns(self, given: Mapping[Field, Any], count: int) -> None:
+    def _add_columns(self, given: Mapping[Field, Table], count: int) -> None:
         own = [
             list(map(_length, given[field], [size] * count)) if field in given else [size] * count
             for field, size in zip(self.fields, self.usual, strict=True)
@@ -150,7 +149,7 @@ class Shapes:
         return rows, padded, tuple(variants)
 
 
-def _length(part: Any, otherwise: int) -> int:
+def _length(part: Structured, otherwise: int) -> int:
     sized = (
         hasattr(part, "__len__")
         and getattr(part, "shape", None) != ()

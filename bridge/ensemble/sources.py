@@ -17,9 +17,10 @@ from bridge.problems.ensembles import EnsembleContext, EnsembleProblem, takes_co
 from bridge.problems.grids import Axis, Grid, columns
 from bridge.problems.problems import SAME, Lender, Problem, time_span
 from bridge.structure import parameter_structure, tables
+from bridge.structure.arrays import Structured
 from bridge.structure.fields import Numbers
 
-MOST_TRAJECTORIES = 10**13
+MOST_TRAJECTORIES = 10**13  # below 2**48, where a member's number meets that of its rerun
 
 
 class CountingError(BridgeValueError, IndexError):
@@ -297,7 +298,7 @@ def _lender(base: TracedProblem, prob: Problem) -> Lender:
     if not any(map(truncates, base.parameters.leaves)):
         return Lender(base.state, base.parameters, u0, p)
     # An array that happens to hold integers must not truncate what prob_func assigns to it.
-    given: dict[Numbers, Any] = {}
+    given: dict[Numbers, Structured] = {}
     base.parameters.root.match(p, given.__setitem__)
     p = base.parameters.root.build(
         lambda leaf: given[leaf] * 1.0 if truncates(leaf) else given[leaf]

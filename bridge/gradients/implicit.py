@@ -16,7 +16,7 @@ from bridge.graph import adjoints, derivatives, nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
 
-WORST_CONDITION = 1e11
+WORST_CONDITION = 1e11  # beyond it, Float64 leaves the gradient fewer than five digits
 MOST_CHANGE = 0.01  # in log det J, over the Newton step from where the solve stopped
 
 

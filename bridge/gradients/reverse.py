@@ -25,7 +25,7 @@ from bridge.graph.model import Model
 
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
 CPU_TAPE, GPU_TAPE = 2**15, 2**10
-FEWEST_TAPED, MOST_TAPED = 4, 256
+FEWEST_TAPED, MOST_TAPED = 4, 256  # steps in a block: fewer would be solved again too often
 
 
 def decline(request: Request, parameters: Sequence[int]) -> str | None:

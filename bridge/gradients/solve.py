@@ -46,7 +46,7 @@ from bridge.structure.arrays import Structured
 from bridge.tracing import trace
 
 MOST_INPUTS_FORWARD = 12  # by default; forward mode's cost grows with their number
-CHUNK_BYTES = 2**27
+CHUNK_BYTES = 2**27  # of the rows and sensitivities that are held at once
 Mode = Literal["forward", "reverse"]
 
 

@@ -28,7 +28,8 @@ from bridge.errors import BridgeValueError
 from bridge.solving.plan import SAVE_LESS, Plan
 
 T = TypeVar("T")
-CPU_CHUNK, GPU_CHUNK = 2**26, 2**30  # bytes
+# In bytes. A chunk repays its launch many times over, and a GPU needs far more to be busy.
+CPU_CHUNK, GPU_CHUNK = 2**26, 2**30
 FEWEST = 1024  # trajectories in a chunk, where they fit, so that all cores have work
 TYPICAL_STEPS = 256  # a guess at a trajectory's rows, where it saves every step
 CHUNKS_EACH = 4  # for each worker, so that a slow one holds up little

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -17,12 +17,14 @@ from bridge.problems.callbacks import (
     Callback,
     ContinuousCallback,
     DiscreteCallback,
+    Function,
     Integrator,
     PresetTimeCallback,
     no_effect,
 )
 from bridge.solving.model import inputs_of
 from bridge.structure import parameter_structure
+from bridge.structure.arrays import Structured
 from bridge.tracing import Input, Traced, trace
 
 NAN = nodes.const(np.nan)
@@ -53,7 +55,7 @@ def with_callbacks(
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=True)
             if callback.affect_b is not None:
                 outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
-            if callback.affect_neg_b not in (None, callback.affect_b):
+            if callback.affect_neg_b is not None and callback.affect_neg_b != callback.affect_b:
                 outputs[f"effect{k}_down"] = tracer.effect(callback.affect_neg_b)
         elif isinstance(callback, DiscreteCallback):
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
@@ -81,13 +83,13 @@ class _Tracer:
         self.frozen: dict[int, float] = {}
         self.changed: set[int] = set()
 
-    def trace(self, call: Callable[..., Any], label: str, *more: Input, **options: Any) -> Traced:
+    def trace(self, call: Function, label: str, *more: Input, **options: Any) -> Traced:
         traced = trace(call, [*inputs_of(self.base), *more], label, **options)
         self.frozen.update(traced.frozen)
         return traced
 
-    def condition(self, condition: Callable[..., Any], *, continuous: bool) -> Sequence[Node]:
-        def call(u: Any, p: Any, t: Any) -> Any:
+    def condition(self, condition: Function, *, continuous: bool) -> Sequence[Node]:
+        def call(u: Structured, p: Structured, t: float) -> object:
             return condition(u, t, Integrator(u, p, t))
 
         traced = self.trace(call, "condition", origin=condition)
@@ -111,8 +113,8 @@ class _Tracer:
             )
         return traced.nodes
 
-    def effect(self, affect: Any, *, preset: bool = False) -> Sequence[Node]:
-        def call(u: Any, p: Any, t: Any, *entry: Any) -> Any:
+    def effect(self, affect: Function, *, preset: bool = False) -> Sequence[Node]:
+        def call(u: Structured, p: Structured, t: float, *entry: int) -> SimpleNamespace:
             integrator = Integrator(u, p, t)
             if entry:
                 integrator.event_index = entry[0]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -14,10 +13,10 @@ from bridge.graph import derivatives, nodes
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
 
-MOST_TERMS_UNROLLED = 8  # per row, on average
+MOST_TERMS_UNROLLED = 8  # per row, on average. A fuller matrix is one node, to bound compile time.
 
 
-def mass_outputs(given: Any, rhs: Sequence[Node], state: Structure) -> dict[str, list[Node]]:
+def mass_outputs(given: object, rhs: Sequence[Node], state: Structure) -> dict[str, list[Node]]:
     """The outputs for M du/dt = rhs. Where M has an inverse, that is an ordinary ODE."""
     mass = checks.mass_matrix(given, state)
     # Rows are equations, whose scale is arbitrary: 1e-20 in a row is no sign of a constraint.

@@ -82,7 +82,7 @@ def traced(prob: Problem) -> TracedProblem:
     if mass is not None:
         outputs = {**outputs, **mass_outputs(mass, outputs["rhs"], base.state)}
     model = base.model.extended(outputs, frozen)
-    if base.noise:
+    if base.noise and definition.g:
         stop = outputs.get("next_stop", ())
         model = model.extended(*noise_outputs(definition.g, base.noise, inputs_of(base), stop))
     base = replace(base, model=model)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,10 @@ from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.graph.switches import hold_switches
+from bridge.problems.callbacks import Function
 from bridge.problems.problems import Definition, WienerProcess
 from bridge.structure import Structure, state_structure
+from bridge.structure.arrays import Structured
 from bridge.tracing import Input, is_in_place, trace
 
 
@@ -46,7 +47,7 @@ def noise_of(definition: Definition, state: Structure) -> Noise:
 
 
 def noise_outputs(
-    g: Any, noise: Noise, inputs: Sequence[Input], next_stop: Sequence[Node]
+    g: Function, noise: Noise, inputs: Sequence[Input], next_stop: Sequence[Node]
 ) -> tuple[dict[str, Sequence[Node]], dict[int, float]]:
     """`next_stop` is that of f, if it has one."""
     state = inputs[0].structure
@@ -54,7 +55,7 @@ def noise_outputs(
         state = state_structure(np.zeros((state.size, noise.processes)), "noise_rate_prototype")
     if is_in_place(g):
         # Entries that g leaves alone are zero, as in SciML.
-        def filled(u: Any, p: Any, t: Any) -> Any:
+        def filled(u: Structured, p: Structured, t: float) -> Structured:
             du = state.unflatten(np.zeros(state.size))
             g(du, u, p, t)
             return du

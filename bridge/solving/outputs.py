@@ -15,7 +15,7 @@ from bridge.problems.ensembles import EnsembleProblem, OutputIndex
 from bridge.results.solutions import Solution
 from bridge.solving.study import Study
 
-MOST_REPEATS = 10_000
+MOST_REPEATS = 10_000  # ample for rejection sampling, and it ends a rerun that can never succeed
 
 
 def reduced(ensemble: EnsembleProblem, study: Study, endings: Result | None) -> tuple[Any, bool]:
@@ -38,9 +38,9 @@ def reduced(ensemble: EnsembleProblem, study: Study, endings: Result | None) -> 
 
 def _outputs(
     ensemble: EnsembleProblem, study: Study, numbers: range, endings: Result | None
-) -> list[Any]:
+) -> list[object]:
     function = ensemble.output_func
-    values: list[Any] = [None] * len(numbers)
+    values: list[object] = [None] * len(numbers)
     waiting: Sequence[int] = numbers
     # Reruns wait for the rest of their batch, so the order of calls does not depend on the chunks.
     for repeat in range(1, MOST_REPEATS + 1):
@@ -48,7 +48,7 @@ def _outputs(
         for chunk, run in study.stream(waiting, repeat):
             done = np.ones(len(chunk), bool)
             for row, number in enumerate(chunk):
-                value: Any = Solution(run, row)
+                value: object = Solution(run, row)
                 if function is not None:
                     i = OutputIndex(number + 1)
                     i.repeat = repeat
@@ -70,16 +70,16 @@ def _outputs(
     )
 
 
-def _detached(value: Any) -> Any:
+def _detached(value: object) -> object:
     """A view, such as sol.u[-1], would keep its whole chunk in memory."""
     if isinstance(value, np.ndarray):
         return value if value.base is None else value.copy()
-    if type(value) in (tuple, list):
+    if type(value) is tuple or type(value) is list:
         return type(value)(map(_detached, value))
     return {k: _detached(x) for k, x in value.items()} if type(value) is dict else value
 
 
-def _pair(given: Any, name: str, form: str) -> tuple[Any, bool]:
+def _pair(given: object, name: str, form: str) -> tuple[object, bool]:
     if not (
         isinstance(given, tuple | list)
         and len(given) == 2

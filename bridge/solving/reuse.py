@@ -40,6 +40,7 @@ from bridge.problems.problems import (
 from bridge.solving.arguments import AnyProblem, Method, base_problem, read_arguments
 from bridge.solving.solver import Solver
 from bridge.structure import parameter_structure
+from bridge.structure.arrays import Structured
 from bridge.structure.fields import Container, Field, Numbers
 
 # Each holds on to its functions and to all that they read. A jitted problem has its own, which go
@@ -177,7 +178,7 @@ class _Same:
         return id(self.value)
 
 
-def _frozen(value: Any) -> object:
+def _frozen(value: Structured) -> object:
     cls = type(value)
     if cls is FunctionType:
         return _function(value)
@@ -216,12 +217,12 @@ def _function(function: FunctionType) -> object:
     return id(function.__code__), id(function.__globals__), *marks
 
 
-def _state_layout(u0: Any) -> object:
+def _state_layout(u0: Structured) -> object:
     """A state's whole numbers count as floats."""
     return len(u0) if type(u0) is list and _PLAIN.issuperset(map(type, u0)) else _layout(u0)
 
 
-def _layout(value: Any) -> object:
+def _layout(value: Structured) -> object:
     """Equal for values that are traced alike: with the same containers, shapes and dtypes."""
     cls = type(value)
     if cls is np.ndarray:

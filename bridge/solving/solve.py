@@ -2,15 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import Any, Unpack, overload
 
 from bridge.julia_values import is_julia, through_julia
 from bridge.problems.algorithms import EnsembleAlgorithm
 from bridge.problems.keywords import Keywords, takes_keywords
+from bridge.problems.problems import Problem
+from bridge.results.solutions import Solution
 from bridge.solving.arguments import AnyProblem, Method
 from bridge.solving.reuse import Call
 
 
+@overload
+def solve(prob: Problem, alg: Method = None, **keywords: Unpack[Keywords]) -> Solution: ...
+@overload
+def solve(
+    prob: AnyProblem,
+    alg: Method = None,
+    ensemblealg: EnsembleAlgorithm | None = None,
+    **keywords: Unpack[Keywords],
+) -> Any: ...
 @takes_keywords
 def solve(
     prob: AnyProblem,

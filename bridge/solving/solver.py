@@ -95,7 +95,7 @@ def _copied(table: tables.Table) -> tables.Table:
 
 
 def _remade(
-    prob: AnyProblem, values: Mapping[str, Any], arrays: Mapping[str, tables.Table]
+    prob: AnyProblem, values: Mapping[str, Structured], arrays: Mapping[str, tables.Table]
 ) -> AnyProblem:
     base = remake(base_problem(prob), **values)
     if not isinstance(prob, EnsembleProblem):

@@ -8,23 +8,26 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from bridge import memory
-from bridge.engines.interface import CODE
+from bridge.engines.interface import CODE, DType
 from bridge.ensemble.tally import Tally
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, require
 from bridge.results import labelled
 from bridge.solving.study import SharedTimes, Study
 
-CHUNK_BYTES = 2**24
+if TYPE_CHECKING:
+    import xarray
+
+CHUNK_BYTES = 2**24  # few enough files for a large store, and little to read for one value
 
 
-def write_store(study: Study, given: str | os.PathLike[str], overwrite: bool) -> Any:
+def write_store(study: Study, given: str | os.PathLike[str], overwrite: bool) -> xarray.Dataset:
     """The store is built beside its place, and moved there only when it is whole."""
-    xarray = require("xarray", "data")
+    open_zarr = require("xarray", "data").open_zarr
     require("zarr", "data")
     path = _checked(given, overwrite)
     staging = Path(tempfile.mkdtemp(dir=path.parent, prefix=f".{path.name}.unfinished-"))
@@ -41,7 +44,7 @@ def write_store(study: Study, given: str | os.PathLike[str], overwrite: bool) ->
         path.rename(staging / "old")
     (staging / "new").rename(path)
     shutil.rmtree(staging)
-    return xarray.open_zarr(path, chunks=None, consolidated=False)
+    return open_zarr(path, chunks=None, consolidated=False)
 
 
 def _checked(given: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -63,9 +66,11 @@ def _write(study: Study, path: Path) -> None:
     count, shared = study.source.count, SharedTimes("A store")
     leading = labelled.leading(study.source.axes, count)
     sizes = tuple(leading.values())
-    arrays: dict[str, Any] = {}
+    arrays: dict[str, zarr.Array] = {}
 
-    def create(name: str, dims: tuple[str, ...], shape: tuple[int, ...], dtype: Any) -> Any:
+    def create(
+        name: str, dims: tuple[str, ...], shape: tuple[int, ...], dtype: DType
+    ) -> zarr.Array:
         chunks = _chunks(shape, np.dtype(dtype).itemsize)
         return zarr.create_array(
             str(path / name), shape=shape, dtype=dtype, chunks=chunks, dimension_names=dims
@@ -110,7 +115,7 @@ def _chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
 
 def _boxes(
     sizes: tuple[int, ...], start: int, stop: int
-) -> Iterator[tuple[Any, slice, tuple[int, ...]]]:
+) -> Iterator[tuple[tuple[int | slice, ...], slice, tuple[int, ...]]]:
     """A flat range of an array as boxes: each one's index, its part of the range, and its shape."""
     at = start
     while at < stop:
@@ -120,6 +125,6 @@ def _boxes(
             if not at % inner and inner <= stop - at:
                 break
         count = min((stop - at) // inner, sizes[axis] - index[axis])
-        box = (*index[:axis], slice(index[axis], index[axis] + count))
+        box: tuple[int | slice, ...] = (*index[:axis], slice(index[axis], index[axis] + count))
         yield box, slice(at - start, at - start + count * inner), (count, *sizes[axis + 1 :])
         at += count * inner

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -18,18 +18,20 @@ from bridge.torch.passes import Passes
 from bridge.torch.program import Program, as_array, flat, program_of
 from bridge.torch.settings import Settings
 
+State = TypeVar("State", torch.Tensor, tuple[torch.Tensor, ...])
+
 
 def odeint(
     func: Callable[..., Any],
-    y0: Any,
+    y0: State,
     t: torch.Tensor,
     *,
     rtol: float = 1e-7,
     atol: float = 1e-9,
     method: str | None = None,
-    options: dict[str, Any] | None = None,
+    options: Mapping[str, object] | None = None,
     event_fn: None = None,
-) -> Any:
+) -> State:
     """Solve dy/dt = func(t, y), as torchdiffeq's function of this name does.
 
     Parameters
@@ -45,6 +47,14 @@ def odeint(
     -------
     (time, *y0.shape), with the dtype and the device of `y0`. `backward()` reaches `y0`, `t` and
     every tensor that `func` reads.
+
+    Examples
+    --------
+    >>> rate = torch.tensor(1.0, requires_grad=True)
+    >>> y = odeint(lambda t, y: -rate * y, torch.ones(1), torch.tensor([0.0, 1.0]))
+    >>> y[-1].backward()
+    >>> print(f"{y[-1].item():.3f} {rate.grad:.3f}")
+    0.368 -0.368
     """
     settings = Settings.of(method, rtol, atol, options)
     return _solve(func, y0, t, event_fn, settings, settings, None)
@@ -52,21 +62,28 @@ def odeint(
 
 def odeint_adjoint(
     func: Callable[..., Any],
-    y0: Any,
+    y0: State,
     t: torch.Tensor,
     *,
     rtol: float = 1e-7,
     atol: float = 1e-9,
     method: str | None = None,
-    options: dict[str, Any] | None = None,
+    options: Mapping[str, object] | None = None,
     event_fn: None = None,
     adjoint_rtol: float | None = None,
     adjoint_atol: float | None = None,
     adjoint_method: str | None = None,
-    adjoint_options: dict[str, Any] | None = None,
+    adjoint_options: Mapping[str, object] | None = None,
     adjoint_params: Iterable[torch.Tensor] | None = None,
-) -> Any:
-    """`odeint`, with settings of its own for the backward pass. Both have bounded memory."""
+) -> State:
+    """`odeint`, with settings of its own for the backward pass. Both have bounded memory.
+
+    Examples
+    --------
+    >>> y = odeint_adjoint(lambda t, y: -y, torch.ones(3), torch.arange(2.0), adjoint_rtol=1e-4)
+    >>> y.shape
+    torch.Size([2, 3])
+    """
     if adjoint_options is None:
         adjoint_options = options if adjoint_method in (None, method) else {}
     backward = Settings.of(
@@ -90,13 +107,13 @@ class _Call:
 
 def _solve(
     func: Callable[..., Any],
-    y0: Any,
-    t: Any,
-    event_fn: Any,
+    y0: State,
+    t: torch.Tensor,
+    event_fn: object,
     forward: Settings,
     backward: Settings,
     chosen: set[int] | None,
-) -> Any:
+) -> State:
     if event_fn is not None:
         raise BridgeTypeError("event_fn is not supported. For events, use de.value_and_grad.")
     if not callable(func):
@@ -119,7 +136,7 @@ def _solve(
     return _Solve.apply(_Call(program, times, forward, backward), y0, t, *inputs)
 
 
-def _times(t: Any) -> Array:
+def _times(t: torch.Tensor) -> Array:
     if not isinstance(t, torch.Tensor) or t.ndim != 1 or not t.is_floating_point() or not len(t):
         raise BridgeTypeError(f"t must be a vector of floating-point times; got {describe(t)}.")
     times = as_array(t).astype(np.float64)
@@ -161,13 +178,15 @@ class _Parts:
         return call
 
 
-def _like(array: Array, tensor: Any) -> torch.Tensor:
+def _like(array: Array, tensor: torch.Tensor) -> torch.Tensor:
     return torch.from_numpy(np.asarray(array, order="C")).to(tensor.device, tensor.dtype)
 
 
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, y0: torch.Tensor, t: torch.Tensor, *inputs: Any) -> Any:
+    def forward(
+        ctx: Any, call: _Call, y0: torch.Tensor, t: torch.Tensor, *inputs: torch.Tensor
+    ) -> torch.Tensor:
         u0, single = flat([y0]).reshape(call.program.rows, -1), max(y0.itemsize, t.itemsize) <= 4
         ctx.passes = Passes(call.program, u0, flat(inputs), call.times, single)
         saved = ctx.passes.forward(call.forward)
@@ -178,7 +197,7 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, given: torch.Tensor) -> Any:
+    def backward(ctx: Any, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         passes, (y0, t, *inputs), wanted = ctx.passes, ctx.like, ctx.needs_input_grad
         weights = as_array(given).reshape(len(t), len(passes.u0), -1).swapaxes(0, 1)
         sizes = [x.numel() for x in inputs]

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial, reduce
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import torch
+from torch._ops import OpOverload
 
+from bridge.engines.interface import Array
 from bridge.graph import nodes
-from bridge.graph.nodes import ONE, ZERO, Node, apply
+from bridge.graph.nodes import ONE, ZERO, Node, Operand, apply
 
 ITEM = torch.ops.aten._local_scalar_dense.default
-MOST_UNROLLED_TERMS = 32
+MOST_UNROLLED_TERMS = 32  # of a matrix. A larger product is one node, which keeps the graph small.
+Axes = int | Sequence[int] | None
+Normalised = tuple[Array, Array, Array]  # with its mean and its variance
 
 # These only move entries about, so torch itself can run them, on the nodes' numbers.
 MOVING = {
@@ -31,23 +35,23 @@ SHAPED = {"zeros_like", "ones_like", "full_like", "empty_like"}
 SHAPED |= {"new_zeros", "new_ones", "new_full", "new_empty"}
 
 
-def name_of(operation: Any) -> str:
+def name_of(operation: OpOverload) -> str:
     """The same for the form that works in place."""
     name = operation.overloadpacket.__name__
     return name.strip("_") if name.endswith("__") else name.removesuffix("_")
 
 
 @cache
-def is_known(operation: Any) -> bool:
+def is_known(operation: OpOverload) -> bool:
     name = name_of(operation)
     return operation is ITEM or any(name in x for x in (MOVING, SHAPED, EACH, WHOLE))
 
 
-def objects(entries: Any, shape: Sequence[int] = (-1,)) -> Any:
+def objects(entries: Iterable[Node], shape: Sequence[int] = (-1,)) -> Array:
     return np.fromiter(entries, object).reshape(shape)
 
 
-def each(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+def each(function: Callable[..., Operand], *args: Any, **keywords: object) -> Array:
     """`function` of the entries of the arrays among the arguments, broadcast together."""
     places = [k for k, x in enumerate(args) if isinstance(x, np.ndarray)]
     arrays, own = np.broadcast_arrays(*(args[k] for k in places)), list(args)
@@ -60,19 +64,19 @@ def each(function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     return objects(map(one, zip(*(x.flat for x in arrays), strict=True)), arrays[0].shape)
 
 
-def _where(condition: Any, a: Any, b: Any) -> Node:
+def _where(condition: Operand, a: Operand, b: Operand) -> Node:
     return apply("select", condition, a, b)
 
 
-def _larger(a: Any, b: Any) -> Node:
+def _larger(a: Operand, b: Operand) -> Node:
     return _where(apply("lt", a, b), b, a)
 
 
-def _smaller(a: Any, b: Any) -> Node:
+def _smaller(a: Operand, b: Operand) -> Node:
     return _where(apply("lt", b, a), b, a)
 
 
-def _clamp(x: Node, min: Any = None, max: Any = None) -> Node:
+def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
     x = x if min is None else _larger(x, min)
     return x if max is None else _smaller(x, max)
 
@@ -97,11 +101,11 @@ def _gelu(x: Node, approximate: str = "none") -> Node:
     return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
 
 
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Node:
+def _divide(a: Node, b: Operand, rounding_mode: str | None = None) -> Node:
     return apply(rounding_mode, a / b) if rounding_mode else a / b
 
 
-def _converted(x: Node, dtype: Any = None, **layout: Any) -> Node:
+def _converted(x: Node, dtype: torch.dtype | None = None, **layout: object) -> Node:
     if dtype == torch.bool:
         return nodes.as_bool(x)
     whole = dtype is not None and not dtype.is_floating_point and x.kind != "bool"
@@ -109,7 +113,7 @@ def _converted(x: Node, dtype: Any = None, **layout: Any) -> Node:
 
 
 def _logical(op: str) -> Callable[..., Node]:
-    def call(*args: Any) -> Node:
+    def call(*args: Operand) -> Node:
         if any(nodes.as_node(x).kind != "bool" for x in args):
             raise NotImplementedError
         return apply(op, *args)
@@ -121,7 +125,7 @@ _SAME = (
     "neg abs sqrt exp expm1 log log1p log2 log10 sin cos tan asin acos atan sinh cosh tanh asinh "
     "acosh atanh erf erfc lgamma floor ceil trunc mul pow atan2 hypot fmod copysign lt le eq ne"
 )
-EACH: dict[str, Callable[..., Any]] = {
+EACH: dict[str, Callable[..., Operand]] = {
     **{name: partial(apply, name) for name in _SAME.split()},
     **{f"logical_{op}": partial(apply, op) for op in ("and", "or", "not")},
     **{f"bitwise_{op}": _logical(op) for op in ("and", "or", "not")},
@@ -167,8 +171,10 @@ EACH: dict[str, Callable[..., Any]] = {
 }
 
 
-def _fold(function: Callable[..., Node]) -> Callable[..., Any]:
-    def folded(x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _fold(function: Callable[..., Node]) -> Callable[..., Array]:
+    def folded(
+        x: Array, dim: Axes = None, keepdim: bool = False, dtype: torch.dtype | None = None
+    ) -> Array:
         chosen = [dim] if isinstance(dim, int) else dim or range(x.ndim)
         axes = sorted(axis % x.ndim for axis in chosen) if x.ndim else []
         moved = np.moveaxis(x, axes, range(-len(axes), 0))
@@ -182,34 +188,42 @@ def _fold(function: Callable[..., Node]) -> Callable[..., Any]:
 _sum = _fold(lambda a, b: a + b)
 
 
-def _mean(x: Any, *args: Any, **keywords: Any) -> Any:
-    total = _sum(x, *args, **keywords)
+def _mean(x: Array, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Array:
+    total = _sum(x, dim, keepdim)
     return each(_divide, total, x.size // total.size)
 
 
-def _variance(x: Any, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Any:
+def _variance(
+    x: Array, dim: Axes = None, correction: float | None = None, keepdim: bool = False
+) -> Array:
     squares = each(lambda a, mean: (a - mean) * (a - mean), x, _mean(x, dim, True))
     total = _sum(squares, dim, keepdim)
     return each(_divide, total, x.size // total.size - (1 if correction is None else correction))
 
 
-def _norm(x: Any, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+def _norm(
+    x: Array,
+    ord: float = 2,
+    dim: Axes = None,
+    keepdim: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Array:
     if not 0 < ord < math.inf:
         raise NotImplementedError
     powers = each(lambda a: apply("pow", a if ord == 2 else apply("abs", a), ord), x)
     return each(partial(apply, "pow"), _sum(powers, dim, keepdim), 1 / ord)
 
 
-def _softmax(x: Any, dim: int, half_to_float: bool = False) -> Any:
+def _softmax(x: Array, dim: int, half_to_float: bool = False) -> Array:
     powers = each(lambda a, top: apply("exp", a - top), x, _fold(_larger)(x, dim, True))
     return each(_divide, powers, _sum(powers, dim, True))
 
 
-def _cumulative_sum(x: Any, dim: int, dtype: Any = None) -> Any:
+def _cumulative_sum(x: Array, dim: int, dtype: torch.dtype | None = None) -> Array:
     return np.apply_along_axis(lambda row: objects(accumulate(row)), dim, x)
 
 
-def _product(a: Any, b: Any) -> Any:
+def _product(a: Array, b: Array) -> Array:
     """Row by row, so that independent rows of a batch stay apart in the graph."""
     k, n = b.shape
     if k * n <= MOST_UNROLLED_TERMS:
@@ -225,38 +239,48 @@ def _product(a: Any, b: Any) -> Any:
     return objects((x for row in rows for x in nodes.items(row)), (len(a), n))
 
 
-def _shifted(bias: Any, product: Any, beta: float = 1, alpha: float = 1) -> Any:
+def _shifted(bias: Array, product: Array, beta: float = 1, alpha: float = 1) -> Array:
     return each(lambda x, y: alpha * y + beta * x if beta else alpha * y, bias, product)
 
 
-def _normalised(x: Any, mean: Any, variance: Any, eps: float, weight: Any, bias: Any) -> Any:
-    def one(x: Node, mean: Node, variance: Node, weight: Any, bias: Any) -> Node:
+def _normalised(
+    x: Array, mean: Array, variance: Array, eps: float, *scales: Array | None
+) -> Normalised:
+    def one(x: Node, mean: Node, variance: Node, weight: Node | None, bias: Node | None) -> Node:
         scaled = (x - mean) * ((weight or ONE) / apply("sqrt", variance + eps))
         return scaled + bias if bias else scaled
 
-    return each(one, x, mean, variance, weight, bias), mean, variance
+    return each(one, x, mean, variance, *scales), mean, variance
 
 
 def _batch_norm(
-    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, _: Any, eps: float
-) -> Any:
-    def by_channel(values: Any) -> Any:
-        return None if values is None else values.reshape(-1, *[1] * (x.ndim - 2))
-
+    x: Array,
+    weight: Array,
+    bias: Array,
+    mean: Array,
+    variance: Array,
+    training: bool,
+    _: float,
+    eps: float,
+) -> Normalised:
     if training:
         axes = [0, *range(2, x.ndim)]
         mean, variance = _mean(x, axes), _variance(x, axes, 0)
-    return _normalised(
-        x, by_channel(mean), by_channel(variance), eps, *map(by_channel, (weight, bias))
-    )
+    shape = -1, *[1] * (x.ndim - 2)
+    scales = (None if values is None else values.reshape(shape) for values in (weight, bias))
+    return _normalised(x, mean.reshape(shape), variance.reshape(shape), eps, *scales)
 
 
-def _layer_norm(x: Any, shape: Sequence[int], weight: Any, bias: Any, eps: float) -> Any:
+def _layer_norm(
+    x: Array, shape: Sequence[int], weight: Array, bias: Array, eps: float
+) -> Normalised:
     axes = range(-len(shape), 0)
     return _normalised(x, _mean(x, axes, True), _variance(x, axes, 0, True), eps, weight, bias)
 
 
-def _convolution(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, *more: Any) -> Any:
+def _convolution(
+    x: Array, weight: Array, bias: Array, stride: Array, padding: Array, *more: Any
+) -> Array:
     dilation, transposed, _, groups = more
     if transposed or groups != 1:
         raise NotImplementedError
@@ -274,11 +298,11 @@ def _convolution(x: Any, weight: Any, bias: Any, stride: Any, padding: Any, *mor
     return np.moveaxis(result.reshape(*windows.shape[: 1 + count], -1), -1, 1)
 
 
-def _overall(function: Callable[..., Node]) -> Callable[..., Any]:
+def _overall(function: Callable[..., Node]) -> Callable[..., Array]:
     return lambda x: _fold(function)(x)
 
 
-WHOLE: dict[str, Callable[..., Any]] = {
+WHOLE: dict[str, Callable[..., Array | Normalised]] = {
     "sum": _sum,
     "mean": _mean,
     "prod": _fold(lambda a, b: a * b),

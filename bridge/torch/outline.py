@@ -7,14 +7,13 @@ tensor and reads the very tensors that the outline saw, an equal outline means a
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from bridge.torch.operations import ITEM
-from bridge.torch.record import Recording
+from bridge.torch.record import Field, Recording
 
 _PLAIN = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size}
 
@@ -22,17 +21,17 @@ _PLAIN = {int, float, bool, str, type(None), type(...), torch.dtype, torch.devic
 class Outline(TorchFunctionMode):
     """`key` is None for a function that cannot be outlined. `inputs` are its outside tensors."""
 
-    def __init__(self, func: Callable[..., Any], t: torch.Tensor, y: torch.Tensor) -> None:
+    def __init__(self, func: Field, t: torch.Tensor, y: torch.Tensor) -> None:
         super().__init__()
         self.tensors = [t.clone(), y.clone()]  # held, so that no id is used twice
         self.numbers = {id(x): k for k, x in enumerate(self.tensors)}
         self.inputs: list[torch.Tensor] = []
-        self.calls: list[Any] = [y.shape, y.dtype]
+        self.calls: list[object] = [y.shape, y.dtype]
         try:
             with self:
                 result = func(*self.tensors)
             self.add(result)
-            self.key: tuple[Any, ...] | None = tuple(self.calls)
+            self.key: tuple[object, ...] | None = tuple(self.calls)
         except Exception:  # A recording runs it again, and reports whatever is wrong.
             self.key = None
 
@@ -64,7 +63,9 @@ class Outline(TorchFunctionMode):
         else:
             raise NotImplementedError  # it could change unseen
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         self.calls.append(func)
         self.add(args)
         if kwargs:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from bridge.engines.interface import Array
 from bridge.errors import TraceError
+from bridge.gradients.reverse import Reverse
 from bridge.graph import adjoints, jumps, nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
@@ -23,10 +24,11 @@ from bridge.problems.problems import ODEProblem, Problem
 from bridge.solving.model import Jitted, untraced
 from bridge.torch.operations import EACH, name_of
 from bridge.torch.outline import Outline
-from bridge.torch.record import Recording, record
+from bridge.torch.record import Field, Recording, record
 from bridge.torch.replay import replay
 
-MOST_CACHED = 64
+T = TypeVar("T")
+MOST_CACHED = 64  # programs, for a process that trains several models or sizes of batch
 # A larger batch is traced on a few of its rows, and the result is then checked on all.
 MOST_ROWS_TRACED, ROWS_SAMPLED = 64, 7
 
@@ -39,7 +41,7 @@ class Program:
     rows: int
     rhs: list[Node]  # before switches are held and constants lifted
     checked: set[tuple[bool, ...]] = field(default_factory=set)  # by which inputs need gradients
-    derived: dict[Any, Any] = field(default_factory=dict)  # what backward passes have made of it
+    derived: dict[Hashable, tuple[list[int], Reverse | None]] = field(default_factory=dict)
 
     @cached_property
     def problem(self) -> Problem:
@@ -50,8 +52,8 @@ class Program:
         return prob.redefined(traced=Jitted(replace(untraced(prob), model=model)))
 
 
-_programs: dict[Any, Program] = {}
-_outlined: dict[Any, tuple[Program, list[int]]] = {}
+_programs: dict[Hashable, Program] = {}
+_outlined: dict[Hashable, tuple[Program, list[int]]] = {}
 
 
 def flat(tensors: Sequence[torch.Tensor]) -> Array:
@@ -64,7 +66,7 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def program_of(
-    func: Callable[..., Any], span: tuple[float, float], y0: torch.Tensor
+    func: Field, span: tuple[float, float], y0: torch.Tensor
 ) -> tuple[Program, list[torch.Tensor]]:
     """The function as it is now, and the tensors that it reads."""
     differentiated = torch.is_grad_enabled()
@@ -87,14 +89,14 @@ def program_of(
     return program, inputs
 
 
-def remember(cache: dict[Any, Any], key: Any, value: Any, most: int = MOST_CACHED) -> None:
+def remember(cache: dict[Hashable, T], key: Hashable, value: T, most: int = MOST_CACHED) -> None:
     cache[key] = value
     for old in list(cache)[:-most]:
         cache.pop(old, None)  # as another thread may have done
 
 
 def _built(
-    func: Callable[..., Any], recording: Recording, span: tuple[float, float], y: torch.Tensor
+    func: Field, recording: Recording, span: tuple[float, float], y: torch.Tensor
 ) -> Program:
     t, rows = torch.scalar_tensor(span[0], dtype=y.dtype), len(y) if y.ndim else 1
     size = sum(x.numel() for x in recording.inputs)
@@ -121,7 +123,7 @@ def _built(
 
 
 def _sampled_row(
-    func: Callable[..., Any], whole: Recording, t: torch.Tensor, y: torch.Tensor
+    func: Field, whole: Recording, t: torch.Tensor, y: torch.Tensor
 ) -> list[Node] | None:
     try:
         part = record(func, t, y)
@@ -130,7 +132,7 @@ def _sampled_row(
     return _one_row(replay(part, y.shape), len(y)) if _skeleton(part) == _skeleton(whole) else None
 
 
-def _skeleton(recording: Recording) -> list[Any]:
+def _skeleton(recording: Recording) -> list[object]:
     """All of it but the shapes that its operations are given. A factor like 1 / len(y) stays."""
     steps = [step for path in recording.paths for step in path.steps]
     return [x if isinstance(x[0], str) or name_of(x[0]) in EACH else x[0] for x in steps]
@@ -169,7 +171,9 @@ def _close(got: Array, expected: Array, dtype: torch.dtype) -> bool:
 class _NoEscape(TorchFunctionMode):
     """Values that leave torch this way do so unseen by a recording."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
         name = getattr(func, "__name__", "")
         if name in ("numpy", "tolist", "__array__") and args[0].is_floating_point():
             raise TraceError(
@@ -180,9 +184,9 @@ class _NoEscape(TorchFunctionMode):
 
 
 def _agrees(
-    func: Callable[..., Any], rhs: list[Node], rows: int, span: tuple[float, float], y: torch.Tensor
+    func: Field, rhs: list[Node], rows: int, span: tuple[float, float], y: torch.Tensor
 ) -> bool:
-    def guarded(t: torch.Tensor, y: torch.Tensor) -> Any:
+    def guarded(t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         with _NoEscape():
             return func(t, y)
 
@@ -193,7 +197,7 @@ def _agrees(
 
 
 def _check_gradient(
-    func: Callable[..., Any], program: Program, span: tuple[float, float], y0: torch.Tensor
+    func: Field, program: Program, span: tuple[float, float], y0: torch.Tensor
 ) -> None:
     """Against autograd, which heeds detach(), no_grad() and custom backward functions."""
     t, y = _elsewhere(span, y0)

@@ -11,12 +11,14 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bridge.errors import BridgeTypeError, BridgeValueError, TraceError, describe
 from bridge.torch.operations import ITEM, is_known
 
-MOST_PATHS = 16
+Field = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # func(t, y)
+MOST_PATHS = 16  # each costs a call of func at every solve, and a kernel computes them all
 CPU = torch.device("cpu")
 
 
@@ -45,7 +47,7 @@ class Recording:
     value: torch.Tensor  # of the call itself
 
 
-def record(func: Callable[..., Any], t: torch.Tensor, y: torch.Tensor) -> Recording:
+def record(func: Field, t: torch.Tensor, y: torch.Tensor) -> Recording:
     """Calls `func` once for each outcome of its conditions on tensors. Gradients must be off."""
     paths, inputs, value = [], [], None  # type: ignore[var-annotated]
     pending: list[list[bool]] = [[]]
@@ -73,7 +75,7 @@ def record(func: Callable[..., Any], t: torch.Tensor, y: torch.Tensor) -> Record
     return Recording(tuple(paths), inputs, value)
 
 
-def _check_result(result: Any, y: torch.Tensor) -> None:
+def _check_result(result: object, y: torch.Tensor) -> None:
     if not isinstance(result, torch.Tensor):
         raise BridgeTypeError(f"func must return a tensor, like y0; got {describe(result)}.")
     if result.shape != y.shape and result.numel() not in (1, y.numel()):
@@ -126,13 +128,13 @@ class _Recorder(TorchDispatchMode):
             self.steps.append(("whole", _frozen(tensor.tolist()), tensor.dtype, 1))
         return self.note(tensor)
 
-    def encoded(self, value: Any) -> Any:
+    def encoded(self, value: object) -> object:
         if isinstance(value, torch.Tensor):
             return self.ref(value)
         return tuple(map(self.encoded, value)) if isinstance(value, list | tuple) else value
 
     def __torch_dispatch__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self, func: OpOverload, types: object, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if not is_known(func):
@@ -172,11 +174,11 @@ class _Recorder(TorchDispatchMode):
 _COUNT = torch.ops.aten.add_.Tensor
 
 
-def _frozen(values: Any) -> Any:
+def _frozen(values: object) -> object:
     return tuple(map(_frozen, values)) if isinstance(values, list) else values
 
 
-def _on_cpu(value: Any) -> Any:
+def _on_cpu(value: object) -> object:
     if isinstance(value, list | tuple):
         return [_on_cpu(x) for x in value]
     return value.cpu() if isinstance(value, torch.Tensor) else value

@@ -13,13 +13,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
+from torch._ops import OpOverload
 
+from bridge.engines.interface import Array
 from bridge.errors import TraceError
 from bridge.graph import nodes
 from bridge.graph.adjoints import slots_read
 from bridge.graph.nodes import Node, apply
 from bridge.torch.operations import EACH, ITEM, MOVING, SHAPED, WHOLE, each, name_of, objects
 from bridge.torch.record import Path, Recording, Ref
+
+Tensors = torch.Tensor | Sequence[torch.Tensor]
 
 
 def replay(recording: Recording, shape: Sequence[int]) -> list[Node]:
@@ -53,7 +57,7 @@ class _Machine:
             self.nodes.append(node)
         return self.numbers[node]
 
-    def traced(self, entries: Any) -> torch.Tensor:
+    def traced(self, entries: Array) -> torch.Tensor:
         numbers = [self.number(node) for node in entries.flat]
         return torch.tensor(numbers, dtype=torch.float64).reshape(entries.shape)
 
@@ -82,14 +86,14 @@ class _Machine:
             else:
                 named = {name: self.decoded(value) for name, value in keywords}
                 result = self.call(operation, self.decoded(arguments), named)
-                self.tensors += result if isinstance(result, list | tuple) else [result]
+                self.tensors += [result] if isinstance(result, torch.Tensor) else result
         size = math.prod(self.shape)
         if path.result is None:
             return [nodes.const(math.nan)] * size
         flat = self.entries(self.decoded(path.result)).ravel()
         return [nodes.as_real(node) for node in np.broadcast_to(flat, size)]
 
-    def read(self, node: Node, value: Any) -> None:
+    def read(self, node: Node, value: object) -> None:
         """Python took the value out of a tensor."""
         if isinstance(value, bool):
             self.condition = apply("and", self.condition, node if value else apply("not", node))
@@ -99,7 +103,7 @@ class _Machine:
                 "Keep it a tensor, as in torch.sin(t)"
             )
 
-    def call(self, operation: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+    def call(self, operation: OpOverload, args: list[Any], keywords: dict[str, Any]) -> Tensors:
         name = name_of(operation)
         if torch.Tag.nondeterministic_seeded in operation.tags:
             _refuse(f"it draws random numbers ({operation}). For dropout, call .eval() first")
@@ -137,7 +141,9 @@ class _Machine:
             return result
         return self.traced(_constants(result.fill_(math.nan) if blank else result))
 
-    def move(self, operation: Any, name: str, args: list[Any], keywords: dict[str, Any]) -> Any:
+    def move(
+        self, operation: OpOverload, name: str, args: list[Any], keywords: dict[str, Any]
+    ) -> Tensors:
         if name in ("index", "index_put", "index_select", "gather"):
             if _holds_traced(args[1:2] if name in ("index", "index_put") else args[2:3]):
                 _refuse("it indexes with a computed mask or index. Use torch.where")
@@ -154,11 +160,11 @@ class _Machine:
         return operation(*args, **keywords)
 
 
-def _constants(tensor: torch.Tensor) -> Any:
+def _constants(tensor: torch.Tensor) -> Array:
     return objects(map(nodes.const, tensor.reshape(-1).tolist()), tensor.shape)
 
 
-def _holds_traced(value: Any) -> bool:
+def _holds_traced(value: object) -> bool:
     if isinstance(value, list):
         return any(map(_holds_traced, value))
     return isinstance(value, torch.Tensor) and value.is_floating_point()

@@ -24,7 +24,7 @@ METHODS: dict[str, Algorithm] = {
 }
 # Each option, with its check and our name for it.
 FIXED_OPTIONS = {"step_size": (checks.positive, "dt")}
-ADAPTIVE_OPTIONS: dict[str, tuple[Callable[[str, Any], Any], str]] = {
+ADAPTIVE_OPTIONS: dict[str, tuple[Callable[[str, object], float | Array], str]] = {
     "first_step": (checks.positive, "dt"),
     "max_step": (partial(checks.positive, infinite=True), "dtmax"),
     "max_num_steps": (checks.whole, "maxiters"),
@@ -44,7 +44,7 @@ class Settings:
 
     @classmethod
     def of(
-        cls, method: str | None, rtol: float, atol: float, options: Mapping[str, Any] | None
+        cls, method: str | None, rtol: float, atol: float, options: Mapping[str, object] | None
     ) -> Settings:
         name = "dopri5" if method is None else method
         if not isinstance(name, str) or name not in METHODS:

@@ -10,7 +10,7 @@ from bridge.codes import ReturnCode
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import BOOL, I32, Local, Var, constant, loop, maximum, when
 
-MOST_ITERATIONS = 100
+MOST_ITERATIONS = 100  # of Newton's method, which needs far fewer wherever it converges
 
 
 class Constraints:

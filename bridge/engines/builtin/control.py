@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.fast_log import FastLogs, fast_power
 from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.language import (
     I32,
@@ -26,10 +27,11 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Trial
-from bridge.engines.builtin.rough import RoughLogs, rough_power
 from bridge.engines.interface import FEWEST_FORCED_STEPS, PLAIN_ABSTOL
 from bridge.graph import nodes
 
+# A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
+# size that it was made at, so the next size stays within these factors of that.
 SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
 
 
@@ -162,14 +164,14 @@ class Tolerant(Control):
             size, rate = self.mean_square(lane.u * weight), self.mean_square(slope * weight)
             room = minimum(abs(lane.stop - lane.t), self.dtmax)
             guess = select(
-                (size > 1e-10) & (rate > 1e-10), 0.01 * rough_power(size / rate, 0.5), 1e-6
+                (size > 1e-10) & (rate > 1e-10), 0.01 * fast_power(size / rate, 0.5), 1e-6
             )
             h = minimum(maximum(guess, 1e-12 * minimum(room, 1)), 0.5 * room)
             signed = h * lane.direction
             probe = lane.f(elementwise(muladd, slope, signed, lane.u), lane.t + signed)
             lane.evaluations.increase()
             bend = self.mean_square((probe - slope) * weight * (1 / h))
-            fitted = rough_power(maximum(bend, rate) * 1e4, -0.5 / self.method.error_order)
+            fitted = fast_power(maximum(bend, rate) * 1e4, -0.5 / self.method.error_order)
             self.dt.set(minimum(fitted, 200 * maximum(h, 1e-6 * guess)))
 
 
@@ -181,7 +183,7 @@ class Adaptive(Tolerant):
         if nodes.variable("t") in nodes.ordered(self.lane.model.outputs["rhs"]):
             self.fewest_steps = FEWEST_FORCED_STEPS
         self.jumps = JumpWatch(method)
-        self.logs = RoughLogs(self.lane.real)
+        self.logs = FastLogs(self.lane.real)
         self.previous = Var("previous", self.lane.real, 1)  # log of the last accepted squared error
 
     def load(self) -> None:

@@ -28,7 +28,7 @@ from bridge.engines.interface import Event
 from bridge.graph import derivatives
 
 MOST_HALVINGS = 2**16  # in one step; a condition that needs more is all noise or all jumps
-MOST_ITERATIONS = 200
+MOST_ITERATIONS = 200  # a backstop: halving at every other try reaches rounding within 150
 CLOSEST = 16  # ulps of time between two firings, below which they are piling up
 
 

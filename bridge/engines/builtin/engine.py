@@ -6,7 +6,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -142,7 +141,12 @@ class BuiltinRunner:
         times, rows = np.empty(most, spec.real), np.empty((most, width), spec.real)
         starts = np.array([0, most])
         start = starts[:1]
-        steps = {"room": INT32_MAX, "starts": starts, "times": times, "rows": rows}
+        steps: dict[str, Array | float] = {
+            "room": INT32_MAX,
+            "starts": starts,
+            "times": times,
+            "rows": rows,
+        }
         arguments = self._arguments(spec, batch, out) | steps | {"seed": seed}
         launch = self.target.bound(self._program(spec), len(batch), arguments)
         codes = out.counts[:, CODE].data
@@ -230,11 +234,11 @@ class BuiltinRunner:
                 return Ragged(times, rows, starts[:-1]).compact(out.counts[:, LENGTH])
             lengths = out.counts[:, LENGTH].copy()
 
-    def _launch(self, spec: Spec, batch: Batch, out: Result, **saving: Any) -> int:
+    def _launch(self, spec: Spec, batch: Batch, out: Result, **saving: Array | int) -> int:
         arguments = self._arguments(spec, batch, out) | saving
         return self.target.launch(self._program(spec), len(batch), arguments)
 
-    def _arguments(self, spec: Spec, batch: Batch, out: Result) -> dict[str, Any]:
+    def _arguments(self, spec: Spec, batch: Batch, out: Result) -> dict[str, Array | float]:
         options, keep = self.request.options, self.request.keep
         tolerance = options.reltol.min() if keep and options.adaptive else 1e-7
         return stepping_arguments(spec.model.data, options, batch) | {
@@ -254,7 +258,7 @@ class BuiltinRunner:
         }
 
 
-def stepping_arguments(data: Array, options: Options, batch: Batch) -> dict[str, Any]:
+def stepping_arguments(data: Array, options: Options, batch: Batch) -> dict[str, Array | float]:
     """For a kernel's Queue, Lane, Stops and Control."""
     limits = np.finfo(batch.u0.dtype)
     with np.errstate(over="ignore"):

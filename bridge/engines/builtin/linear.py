@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from bridge.engines.builtin.language import (
     I32,
     Local,
@@ -17,6 +15,7 @@ from bridge.engines.builtin.language import (
     muladd,
     select,
 )
+from bridge.engines.builtin.language.memory import Index
 
 SUMS_AT_ONCE = 4  # independent sums hide the latency of each multiply-add
 
@@ -25,7 +24,7 @@ def product(real: Type, a: Vector, b: Vector, m: int, k: int, n: int) -> Local:
     """The m by k matrix `a` times the k by n matrix `b`."""
     out = Local("product", real, m * n)
 
-    def entries(places: list[tuple[Any, Any]]) -> None:
+    def entries(places: list[tuple[Index, Index]]) -> None:
         sums = [Var("sum", real, 0) for _ in places]
         for step in each(k, unroll=4):
             for total, (i, j) in zip(sums, places, strict=True):

@@ -33,6 +33,7 @@ MOST_PER_FUNCTION = 400
 
 # Each of these is a long chain of instructions, so several are computed side by side.
 ELEMENTARY = ("exp", "expm1", "log", "pow", "sin", "cos", "tanh")
+# Calls that run side by side hide each other's latency. These bound what is live meanwhile.
 MOST_TOGETHER, MOST_PUT_OFF = 4, 64
 
 LEAVES = ("const", "input", "span")

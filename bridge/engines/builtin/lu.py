@@ -5,7 +5,6 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import numpy as np
 
@@ -24,8 +23,9 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
+from bridge.engines.builtin.language.memory import Index
 
-LARGEST_UNROLLED_LU = 4
+LARGEST_UNROLLED_LU = 4  # states: unrolled code grows as their cube
 LARGEST_MULTIPLIER = 4  # of a row, in an elimination without pivoting
 
 
@@ -162,7 +162,7 @@ class LU:
         with repeat(0, n) as k:
             self.exchange(x, k, columns)
 
-        def reduced(i: Value, column: Any, start: Any, stop: Any) -> Value:
+        def reduced(i: Value, column: Index, start: Index, stop: Index) -> Value:
             total = Var("sum", x.type, x[i * columns + column])
             with repeat(start, stop) as j:
                 total.set(muladd(-a[i * n + j], x[j * columns + column], total))

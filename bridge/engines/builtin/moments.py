@@ -42,7 +42,12 @@ def block_moments(target: Target, saved: Array, counts: Array, block: int) -> Ar
     program = Program(
         ("moments", saved.dtype), partial(_write, saved.dtype), F64, False, 12 * block, scalar=True
     )
-    arguments = {"saved": saved, "counts": counts, "moments": moments, "room": 0}
+    arguments: dict[str, Array | float] = {
+        "saved": saved,
+        "counts": counts,
+        "moments": moments,
+        "room": 0,
+    }
     sizes = {"trajectories": trajectories, "times": times, "width": width, "block": block}
     target.launch(program, len(moments), arguments | sizes)
     return moments.reshape(blocks, times, width, 5)

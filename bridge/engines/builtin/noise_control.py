@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from bridge.engines.builtin.control import Fixed, Tolerant
+from bridge.engines.builtin.fast_log import fast_power
 from bridge.engines.builtin.language import (
     I32,
     Local,
@@ -26,9 +27,8 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Trial
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.randomness import Normals
-from bridge.engines.builtin.rough import rough_power
 
-DEEPEST = 29
+DEEPEST = 29  # halvings, so that the number of an interval fits 32 bits
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -165,7 +165,7 @@ class BrownianTree(Tolerant):
         accepted = error <= 1
         with when(~accepted & ~self.divisible(), rare=True):
             self.give_up(error)
-        factor = rough_power(minimum(error, 1e4), -0.5 / self.method.error_order)
+        factor = fast_power(minimum(error, 1e4), -0.5 / self.method.error_order)
         self.dt.set(width * select(accepted, minimum(maximum(0.7 * factor, 1), 4), 0.7 * factor))
         self.slack.set(select(accepted, 0, self.slack))
         with when(accepted):

@@ -17,7 +17,7 @@ from bridge.engines.builtin.language import (
 CANCEL, CLAIMED, ROWS = range(3)
 # The values of its CANCEL entry.
 INTERRUPTED, OUT_OF_PATIENCE, OUT_OF_ROOM = 1, 2, 3
-ROWS_PER_COUNT = 256
+ROWS_PER_COUNT = 256  # so that threads seldom touch the counter that they share
 
 
 class Queue:

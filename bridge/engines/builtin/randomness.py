@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
@@ -27,6 +26,7 @@ from bridge.engines.builtin.language import (
     polynomial,
     together,
 )
+from bridge.engines.builtin.language.memory import Index
 
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -64,7 +64,7 @@ class Normals:
             self._block(out, block, [first.get(), second.get(), self.low.get(), self.high.get()])
         return out
 
-    def _block(self, out: Local, block: Any, counter: list[Value]) -> None:
+    def _block(self, out: Local, block: Index, counter: list[Value]) -> None:
         key = self.seed & LOW, (self.seed >> 32) + constant(block, I32).to(I64)
         words = philox(counter, key)
         # Box and Muller, in Float32 for both precisions: one seed is one path, out to 6.6 sigma.

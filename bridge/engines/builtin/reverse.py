@@ -19,7 +19,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive, Fixed
@@ -50,6 +49,7 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
+from bridge.engines.builtin.language.memory import Index
 from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.base import sums_to
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
@@ -371,7 +371,7 @@ class _Reverse:
         self.codes[lane.index] = code
 
 
-def _part(store: Local, start: Any, size: int) -> Vector:
+def _part(store: Local, start: Index, size: int) -> Vector:
     return Vector(size, lambda index: store[start + index])
 
 

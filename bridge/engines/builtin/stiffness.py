@@ -10,7 +10,7 @@ from bridge.engines.builtin.methods.base import Step
 STIFF = 99  # a code that never leaves the engine
 # Tsit5 is stable up to |h lambda| = 3.5, and accurate only well below that.
 NEAR_THE_LIMIT = 2.0
-EVIDENCE = 60
+EVIDENCE = 60  # about twenty such steps in a row, so that a brief transient does not count
 
 
 class StiffnessWatch(Hook):

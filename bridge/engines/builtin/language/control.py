@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -70,7 +71,9 @@ def repeat(start: Operand, stop: Operand) -> Iterator[Value]:
         yield statement.counter
 
 
-def each(start: Any, stop: Any = None, *, unroll: int = LONGEST_UNROLLED) -> Iterator[Any]:
+def each(
+    start: Scalar | int, stop: Scalar | int | None = None, *, unroll: int = LONGEST_UNROLLED
+) -> Iterator[Any]:
     """`range`, as Python integers if it is short and as the counter of one loop if it is not."""
     if stop is None:
         start, stop = 0, start
@@ -125,7 +128,10 @@ def subroutine(name: str, body: Callable[..., Scalar | None]) -> Callable[..., A
 
 
 def define(
-    name: str, body: Callable[..., Scalar | None], like: tuple[Any, ...], names: Any = None
+    name: str,
+    body: Callable[..., Scalar | None],
+    like: tuple[Any, ...],
+    names: Counter[str] | None = None,
 ) -> Function:
     """The function that `body` writes, for arguments of the same kinds as `like`."""
     function = Function(name)

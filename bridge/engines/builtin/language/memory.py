@@ -24,7 +24,9 @@ Index = Scalar | int
 SIDE_BY_SIDE = 4
 
 
-def _lifted(op: Callable[[Any, Any], Any]) -> tuple[Callable[[Vector, Any], Vector], ...]:
+def _lifted(
+    op: Callable[[Value, Value], Value],
+) -> tuple[Callable[[Vector, Vector | Operand], Vector], ...]:
     return (lambda a, b: elementwise(op, a, b)), (lambda a, b: elementwise(op, b, a))
 
 
@@ -62,7 +64,9 @@ class Vector:
 
 
 class _Mapped(Vector):
-    def __init__(self, function: Callable[..., Value], operands: Sequence[Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Value], operands: Sequence[Vector | Operand]
+    ) -> None:
         self.size = next(operand.size for operand in operands if isinstance(operand, Vector))
         self.function, self.operands = function, operands
 
@@ -81,7 +85,7 @@ def elementwise(function: Callable[..., Value], *operands: Vector | Operand) -> 
     return _Mapped(function, [x.get() if isinstance(x, Scalar) else x for x in operands])
 
 
-def _computed(vector: Vector, size: int) -> Iterator[tuple[Any, Value]]:
+def _computed(vector: Vector, size: int) -> Iterator[tuple[Index, Value]]:
     """The first `size` entries, with their indices."""
     if size > LONGEST_UNROLLED:
         yield from ((index, vector[index]) for index in each(size))

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 from bridge.engines.builtin.language import Function, Type
+from bridge.engines.interface import Array
 
+Arguments = Mapping[str, Array | float]  # by the names of a kernel's parameters
 Launch = Callable[[], int]
 
 
@@ -27,19 +29,19 @@ class Target(Protocol):
     @property
     def device(self) -> str: ...
 
-    def empty(self, shape: tuple[int, ...], dtype: Type) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: Type) -> Array:
         """An array on the device, with a row per trajectory, which `launch` uses in place."""
 
     def source(self, program: Program, count: int) -> str:
         """The code that `launch` compiles."""
 
-    def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
+    def launch(self, program: Program, count: int, arguments: Arguments) -> int:
         """Run `count` trajectories, with NumPy arrays and numbers by the kernel's names for them.
 
         The target supplies the arguments of `queue.Queue` but `room`. Returns the CANCEL entry.
         """
 
-    def bound(self, program: Program, count: int, arguments: Mapping[str, Any]) -> Launch:
+    def bound(self, program: Program, count: int, arguments: Arguments) -> Launch:
         """`launch`, to be called many times as the contents of the arrays change.
 
         Their rows must be contiguous. After a call that raised, threads may still write to them.

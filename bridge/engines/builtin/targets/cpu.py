@@ -5,11 +5,12 @@ from __future__ import annotations
 import importlib
 import os
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,9 @@ import numpy as np
 from bridge import progress
 from bridge.engines.builtin import queue
 from bridge.engines.builtin.language import F32, F64, I32, I64, Buffer, Type
-from bridge.engines.builtin.targets.base import Launch, Program
+from bridge.engines.builtin.targets.base import Arguments, Launch, Program
 from bridge.engines.builtin.targets.llvm_source import ALIGNMENT, Module
+from bridge.engines.interface import Array
 
 # Python takes Ctrl-C only between its own instructions, so a kernel runs on other threads while
 # the caller waits. That costs more than a small solve, which gets this many instructions (a
@@ -32,16 +34,16 @@ class CPUTarget:
     threads: int | None = None
     device = "cpu"
 
-    def empty(self, shape: tuple[int, ...], dtype: Type) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: Type) -> Array:
         return np.empty(shape, dtype)
 
     def source(self, program: Program, count: int) -> str:
         return Module(program.write(), program.real, _width(program, count)).text
 
-    def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
+    def launch(self, program: Program, count: int, arguments: Arguments) -> int:
         return self.bound(program, count, arguments)()
 
-    def bound(self, program: Program, count: int, arguments: Mapping[str, Any]) -> Launch:
+    def bound(self, program: Program, count: int, arguments: Arguments) -> Launch:
         kernel, patience = _compiled(program, _width(program, count)), PATIENCE // program.cost
         vectors = -(-count // kernel.width)
 
@@ -64,7 +66,7 @@ def cores() -> int:
     return int(joblib.cpu_count())
 
 
-def _compiler() -> Any:
+def _compiler() -> ModuleType:
     return importlib.import_module("bridge.engines.builtin.targets.llvm_compile")  # not for a GPU
 
 
@@ -117,7 +119,7 @@ class _Kernel:
         call.memory = work, arrays  # a thread may outlast a caller that is interrupted
         return call
 
-    def here(self, given: Mapping[str, Any], count: int, patience: int, longer: Launch) -> Launch:
+    def here(self, given: Arguments, count: int, patience: int, longer: Launch) -> Launch:
         shared = np.zeros(3, np.int32)
         sharing = {"count": count, "workers": 1, "grain": count, "patience": patience}
         arguments = {**given, **sharing, "shared": shared}
@@ -133,7 +135,7 @@ class _Kernel:
 
         return launch
 
-    def on_threads(self, given: Mapping[str, Any], count: int, workers: int, grain: int) -> int:
+    def on_threads(self, given: Arguments, count: int, workers: int, grain: int) -> int:
         shared = np.zeros(3, np.int32)
         sharing = {"count": count, "workers": workers, "grain": grain, "patience": -1}
         arguments = {**given, **sharing, "shared": shared}
@@ -150,7 +152,7 @@ class _Kernel:
         return shared.item(queue.CANCEL)
 
 
-def _checked(buffer: Buffer, array: Any) -> Any:
+def _checked(buffer: Buffer, array: Array) -> Array:
     assert array.dtype == buffer.type and array.ndim == buffer.dimensions, buffer.name
     if array.size and array.shape[-1] > 1 and array.strides[-1] != array.itemsize:
         assert not buffer.output, buffer.name

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import importlib
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -15,14 +15,15 @@ from bridge import progress
 from bridge.engines.builtin import queue
 from bridge.engines.builtin.language import Buffer, Type
 from bridge.engines.builtin.targets import cuda_source
-from bridge.engines.builtin.targets.base import Launch, Program
+from bridge.engines.builtin.targets.base import Arguments, Launch, Program
+from bridge.engines.interface import Array
 
 # A thread has 512 KiB of local memory, and the driver sets that aside for every resident thread.
 MOST_LIVE_BYTES = 128 * 2**10
 BUSY_WAIT = 0.02  # seconds, before waiting gives up the core
 
 
-def cupy() -> Any:
+def cupy() -> ModuleType:
     return importlib.import_module("cupy")
 
 
@@ -49,17 +50,17 @@ class CUDATarget:
     def device(self) -> str:
         return f"cuda:{cupy().cuda.Device().id}"
 
-    def empty(self, shape: tuple[int, ...], dtype: Type) -> Any:
+    def empty(self, shape: tuple[int, ...], dtype: Type) -> Array:
         """The trajectory runs fastest, so that a warp's writes coalesce."""
         return cupy().moveaxis(cupy().empty((*shape[1:], shape[0]), dtype), -1, 0)
 
     def source(self, program: Program, count: int) -> str:
         return cuda_source.render(program.write())
 
-    def bound(self, program: Program, count: int, arguments: Mapping[str, Any]) -> Launch:
+    def bound(self, program: Program, count: int, arguments: Arguments) -> Launch:
         return partial(self.launch, program, count, arguments)
 
-    def launch(self, program: Program, count: int, arguments: Mapping[str, Any]) -> int:
+    def launch(self, program: Program, count: int, arguments: Arguments) -> int:
         cp = cupy()
         kernel, parameters = _compiled(program, cp.RawKernel)
         blocks = min(-(-count // cuda_source.BLOCK), _resident_blocks(kernel))
@@ -74,7 +75,7 @@ class CUDATarget:
         # RawKernel checks nothing, so each value gets its exact C type here.
         values, outputs = [], {}
         for parameter in parameters:
-            value = arguments[parameter.name]
+            value: Any = arguments[parameter.name]  # a number, or an array of NumPy or CuPy
             if not isinstance(parameter, Buffer):
                 values.append(parameter.type.type(value))
                 continue
@@ -108,7 +109,7 @@ def _resident_blocks(kernel: Any) -> int:
     return int(max(each, 1) * cuda.Device().attributes["MultiProcessorCount"])
 
 
-def _shared_row(array: Any) -> bool:
+def _shared_row(array: Array) -> bool:
     return bool(array.ndim > 1 and array.strides[0] == 0)
 
 

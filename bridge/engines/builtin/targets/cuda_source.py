@@ -9,7 +9,7 @@ from typing import Any
 from bridge.engines.builtin.language import BOOL, F32, F64, I32, I64, Buffer, Local, Value, ir
 from bridge.graph.ops import OPS
 
-BLOCK = 128
+BLOCK = 128  # threads: four warps, which fit a multiprocessor's registers whatever each takes
 # The language fuses only where it says so, which makes arithmetic agree with the CPU to the bit.
 OPTIONS = ("--fmad=false",)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from threading import Lock
@@ -29,7 +30,7 @@ class Machine:
         features = self.features.split(",")
         return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
 
-    def target(self) -> Any:
+    def target(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         return llvm.Target.from_triple(self.triple).create_target_machine(
@@ -41,7 +42,7 @@ class Machine:
             jit=True,
         )
 
-    def optimised(self, text: str) -> tuple[Any, Any]:
+    def optimised(self, text: str) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
         """The module and its target. The text is vector code already, and needs few passes."""
         target = self.target()
         module = llvm.parse_assembly(text, context=llvm.create_context())
@@ -78,16 +79,13 @@ def host() -> Machine:
 
 
 @cache
-def _jit() -> Any:
+def _jit() -> llvm.LLJIT:
     # JITLink keeps code beside its constants. The older linker may put them out of 32-bit reach.
     return llvm.create_lljit_compiler(host().target(), use_jit_link=True)
 
 
-def load(text: str, name: str) -> Any:
-    """The entry point `name`, as a function of bytes, a `c_void_p` and an int.
-
-    It releases the GIL.
-    """
+def load(text: str, name: str) -> Callable[[bytes, ctypes.c_void_p, int], None]:
+    """The entry point `name`, as a function that releases the GIL."""
     machine = host()
     identity = f"{llvmlite.__version__} {llvm.llvm_version_info} {machine}\n{text}"
     code = disk_cache.cached(identity, lambda: machine.compile(text))

@@ -18,9 +18,9 @@ from bridge.engines.builtin.language.control import define
 from bridge.engines.builtin.targets.vector_math import routine
 from bridge.graph.ops import OPS
 
-ALIGNMENT = 64
+ALIGNMENT = 64  # a cache line, and the widest vector
 LARGEST_ON_STACK = 64  # entries
-MOST_INLINED_CALLS = 24
+MOST_INLINED_CALLS = 24  # of elementary functions; each copy adds to the compile time
 WIDEST_ROUTINE = 128  # bytes
 
 _SCALARS = {F32: "float", F64: "double", I32: "i32", I64: "i64", BOOL: "i1"}

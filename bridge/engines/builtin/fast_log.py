@@ -22,7 +22,7 @@ from bridge.engines.builtin.language import (
 )
 
 
-class RoughLogs:
+class FastLogs:
     """A log is held as a real from 1 to 2, whose fraction is the top of the number's bits."""
 
     def __init__(self, real: Type) -> None:
@@ -54,7 +54,7 @@ class RoughLogs:
         return (total.bits_as(self.integer) << self.shift).bits_as(self.real)
 
 
-def rough_power(x: Scalar, exponent: float) -> Value:
+def fast_power(x: Scalar, exponent: float) -> Value:
     """For an exponent of at most 1/2 in size."""
-    logs = RoughLogs(x.type)
+    logs = FastLogs(x.type)
     return logs.product(1, [(logs.log(x), exponent)])
