@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,7 +13,7 @@ from bridge.tracing import session
 from bridge.tracing.interpreter import calls, heap, indexing, instructions  # noqa: F401 (its steps)
 from bridge.tracing.library import dispatch, ufuncs
 from bridge.tracing.session import Hooks, Session
-from bridge.tracing.values import Value
+from bridge.tracing.values import Function, Value
 
 _HOOKS = Hooks(
     ufuncs.apply,
@@ -40,7 +40,7 @@ def new_session(
         heap.ACTIVE.reset(outer_heap)
 
 
-def run(function: Callable[..., Value], args: Sequence[Value]) -> Value:
+def run(function: Function, args: Sequence[Value]) -> Value:
     session.session().begin_call()
     try:
         result = calls.call(function, args, {})

@@ -5,16 +5,15 @@ from __future__ import annotations
 import inspect
 import linecache
 import traceback
-from collections.abc import Callable
 from functools import partial
 
 from bridge.errors import BridgeValueError, TraceError
 from bridge.tracing.refusals import Place
 from bridge.tracing.user_code import PACKAGE, is_users, python_function
-from bridge.tracing.values import Value
+from bridge.tracing.values import Function
 
 
-def definition(function: Callable[..., Value]) -> Place | None:
+def definition(function: Function) -> Place | None:
     """Where a callable's code begins."""
     while isinstance(function, partial):
         function = function.func

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +18,7 @@ from bridge.tracing.inputs import Input, whole_slots
 from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
-from bridge.tracing.values import Value
+from bridge.tracing.values import Function, Value
 from bridge.tracing.values.scalars import select
 
 # A function's own objects hold traced values for a moment, which another trace must not save.
@@ -40,13 +40,13 @@ class Traced:
 
 
 def trace(
-    function: Callable[..., Value],
+    function: Function,
     inputs: Sequence[Input],
     label: str,
     *,
     like: Structure | None = None,
     writes: int | None = None,
-    origin: Callable[..., Value] | None = None,
+    origin: Function | None = None,
     pure: bool = False,
 ) -> Traced:
     """Trace `function(*inputs)`, and compare the result with the function at a few points.
@@ -78,7 +78,7 @@ def trace(
 
 @dataclass
 class _Job:
-    function: Callable[..., Value]
+    function: Function
     inputs: Sequence[Input]
     label: str
     like: Structure | None

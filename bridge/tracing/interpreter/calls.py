@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_VARARGS, CO_VARKEYWORDS
 from types import CellType, CodeType, FunctionType, MethodType
@@ -16,14 +16,14 @@ from bridge.tracing.interpreter.locations import Cell
 from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, python_function
-from bridge.tracing.values import Value
+from bridge.tracing.values import Function, Keywords, Value
 from bridge.tracing.values.choice import UNBOUND
 
 # Each takes about ten frames of Python's own, whose limit is 1,000.
 MOST_NESTED_CALLS = 80
 
 
-def call(function: Value, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+def call(function: Value, args: Sequence[Value], keywords: Keywords) -> Value:
     cls = type(function)
     if cls is FunctionType:
         if is_interpreted(function):
@@ -43,7 +43,7 @@ def call(function: Value, args: Sequence[Value], keywords: Mapping[str, Value]) 
     return session().hooks.call_library(function, args, keywords)
 
 
-def _construct(cls: Value, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+def _construct(cls: Value, args: Sequence[Value], keywords: Keywords) -> Value:
     if cls.__new__ is object.__new__:
         instance = session().tree.created(object.__new__(cls))
     else:
@@ -52,9 +52,7 @@ def _construct(cls: Value, args: Sequence[Value], keywords: Mapping[str, Value])
     return instance
 
 
-def _interpret(
-    function: FunctionType, args: Sequence[Value], keywords: Mapping[str, Value]
-) -> Value:
+def _interpret(function: FunctionType, args: Sequence[Value], keywords: Keywords) -> Value:
     frames = session().frames
     if function.__code__.co_flags & (CO_COROUTINE | CO_ASYNC_GENERATOR):
         raise Untraceable("an `async` function cannot be compiled", "Make it a plain function.")
@@ -112,7 +110,7 @@ def _bind(function: FunctionType, args: Sequence[Value], keywords: dict[str, Val
 
 
 def with_scope(
-    caller: FunctionType, variables: list[Value], function: Callable[..., Value], args: list[Value]
+    caller: FunctionType, variables: list[Value], function: Function, args: list[Value]
 ) -> tuple[Value, list[Value]]:
     """A form of the built-ins that look at their caller's frame, which here would be ours."""
     if function is exec:

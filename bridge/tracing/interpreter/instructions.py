@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import builtins
 import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import CellType, CodeType, FunctionType
 
@@ -13,7 +13,7 @@ from bridge.tracing.interpreter import calls, items, operations
 from bridge.tracing.interpreter.frames import STEPS, Frame, Path
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.locations import Cell, Global, before_write
-from bridge.tracing.values import Value
+from bridge.tracing.values import Function, Keywords, Value
 from bridge.tracing.values.arrays import Maybe
 from bridge.tracing.values.choice import UNBOUND
 from bridge.tracing.values.scalars import Real
@@ -22,7 +22,7 @@ NULL = object()
 _LAZY_IMPORT: Value = getattr(types, "LazyImportType", None)
 
 
-def step(function: Callable[..., Value]) -> Callable[..., Value]:
+def step(function: Function) -> Function:
     STEPS[function.__name__.upper().rstrip("_")] = function
     return function
 
@@ -34,7 +34,7 @@ def _pop(path: Path, count: int) -> list[Value]:
     return values
 
 
-def _pushes(name: str, count: int | None, compute: Callable[..., Value]) -> None:
+def _pushes(name: str, count: int | None, compute: Function) -> None:
     """An instruction that replaces `count` values (None: as many as its argument says) by one."""
 
     def run(frame: Frame, path: Path, arg: Value) -> None:
@@ -43,7 +43,7 @@ def _pushes(name: str, count: int | None, compute: Callable[..., Value]) -> None
     STEPS[name] = run
 
 
-def _consumes(name: str, count: int, act: Callable[..., Value]) -> None:
+def _consumes(name: str, count: int, act: Function) -> None:
     def run(frame: Frame, path: Path, arg: object) -> None:
         act(frame, arg, *_pop(path, count))
 
@@ -372,7 +372,7 @@ def set_function_attribute(frame: Frame, path: Path, flag: int) -> None:
     path.stack.append(function)
 
 
-def _invoke(frame: Frame, path: Path, args: Sequence[Value], keywords: Mapping[str, Value]) -> None:
+def _invoke(frame: Frame, path: Path, args: Sequence[Value], keywords: Keywords) -> None:
     # Versions differ in the order of the callable and its NULL, but `self` always comes second.
     function, *first = (value for value in _pop(path, 2) if value is not NULL)
     args = [*first, *args]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from bridge.tracing.interpreter import calls, items, operations
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.locations import writable
 from bridge.tracing.refusals import traced_shape
-from bridge.tracing.values import Value
+from bridge.tracing.values import Keywords, Value
 from bridge.tracing.values.arrays import Maybe
 
 _WRITING = {
@@ -19,9 +19,7 @@ _WRITING = {
 }
 
 
-def call_method(
-    owner: object, name: str, args: Sequence[Value], keywords: Mapping[str, Value]
-) -> Value:
+def call_method(owner: object, name: str, args: Sequence[Value], keywords: Keywords) -> Value:
     if name == "get" and isinstance(owner, dict):
         return items.lookup(owner, *args)
     # Only adding makes sense where some entries are there under a condition.

@@ -6,7 +6,7 @@ Those that only move entries about (concatenate, roll, tile, pad...) need no rep
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from bridge.tracing.interpreter import calls, indexing
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.library.registry import ALWAYS, UFUNCS, replaces
-from bridge.tracing.values import DType, Numeric, Value
+from bridge.tracing.values import DType, Function, Numeric, Value
 from bridge.tracing.values.arrays import (
     Masked,
     as_array,
@@ -54,11 +54,7 @@ def array(
 
 @replaces("numpy", "asarray asanyarray ascontiguousarray asfortranarray")
 def _asarray(
-    value: object,
-    dtype: DType = None,
-    order: object = None,
-    *,
-    copy: Value = None,
+    value: object, dtype: DType = None, order: object = None, *, copy: Value = None
 ) -> Numeric:
     return array(value, dtype, copy=copy)
 
@@ -75,10 +71,7 @@ def _full(shape: Numeric, fill_value: ArrayLike, dtype: DType = None) -> Numeric
 
 @replaces("numpy", "full_like")
 def _full_like(
-    a: ArrayLike,
-    fill_value: ArrayLike,
-    dtype: DType = None,
-    shape: Numeric = None,
+    a: ArrayLike, fill_value: ArrayLike, dtype: DType = None, shape: Numeric = None
 ) -> Numeric:
     if type(a) is Masked:
         return each(lambda x, y: y, a, fill_value)
@@ -89,7 +82,7 @@ replaces("numpy", "zeros_like")(lambda a, dtype=None, **k: _full_like(a, 0.0, dt
 replaces("numpy", "ones_like")(lambda a, dtype=None, **k: _full_like(a, 1.0, dtype, **k))
 
 
-def _uninitialised(make: Callable[..., Value]) -> Callable[..., Numeric]:
+def _uninitialised(make: Function) -> Function:
     """NaN in place of garbage, so that an entry that is never set shows."""
 
     def traced(*args: object, **keywords: object) -> Numeric:
@@ -113,11 +106,7 @@ def _fromiter(iterable: Iterable[Value], dtype: DType, count: int = -1) -> Numer
 
 @replaces("numpy", "linspace")
 def _linspace(
-    start: Numeric,
-    stop: Numeric,
-    num: Numeric = 50,
-    endpoint: bool = True,
-    retstep: Value = False,
+    start: Numeric, stop: Numeric, num: Numeric = 50, endpoint: bool = True, retstep: Value = False
 ) -> Numeric:
     num = concrete(num, "as a size")
     if not is_traced((start, stop)):
@@ -265,9 +254,7 @@ def _pad(
     return np.append(entries, fills)[np.pad(labels, pad_width, constant_values=ends)]
 
 
-def _broadcast_call(
-    function: Callable[..., Value], args: Value, keywords: dict[str, Value]
-) -> Numeric:
+def _broadcast_call(function: Function, args: Value, keywords: dict[str, Value]) -> Numeric:
     together = np.broadcast(*map(objects, args))
     results = [calls.call(function, row, keywords) for row in together]
     return as_array(results).reshape(together.shape)[()]
@@ -287,7 +274,7 @@ def _numba_vectorize(self: Value, *args: object) -> Numeric:
 
 @replaces("numpy", "apply_along_axis")
 def _apply_along_axis(
-    function: Callable[..., Value], axis: int, a: ArrayLike, *args: object, **keywords: object
+    function: Function, axis: int, a: ArrayLike, *args: object, **keywords: object
 ) -> Numeric:
     def one(row: ArrayLike) -> Numeric:
         return objects(heap().resolve_deep(calls.call(function, [wrapped(row), *args], keywords)))

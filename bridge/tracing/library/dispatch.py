@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from types import MethodDescriptorType, WrapperDescriptorType
 
@@ -30,7 +30,7 @@ from bridge.tracing.library import (  # noqa: F401 (these register their functio
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, UFUNCS, identify, public_name
 from bridge.tracing.refusals import Untraceable, traced_shape, unsupported
 from bridge.tracing.session import session
-from bridge.tracing.values import Value
+from bridge.tracing.values import Function, Keywords, Value
 from bridge.tracing.values.arrays import Masked, as_array, concrete, is_traced, number, wrapped
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import Real
@@ -48,9 +48,7 @@ _COPIES = ("builtins.list", "builtins.dict", "builtins.set", "collections.", "co
 _NO_ARRAY = np.empty(0)
 
 
-def call_library(
-    function: Callable[..., Value], args: Sequence[Value], keywords: Mapping[str, Value]
-) -> Value:
+def call_library(function: Function, args: Sequence[Value], keywords: Keywords) -> Value:
     # The commonest call by far, in loops over states.
     is_unary = type(function) is np.ufunc and len(args) == function.nin == 1 and not keywords
     if is_unary and type(args[0]) is Real and function.__name__ in UFUNCS:
@@ -101,11 +99,7 @@ def _refuse_randomness(name: str, owner: object) -> None:
 
 
 def _prepare_outputs(
-    function: Callable[..., Value],
-    name: str,
-    args: list[Value],
-    keywords: dict[str, Value],
-    traced: bool,
+    function: Function, name: str, args: list[Value], keywords: dict[str, Value], traced: bool
 ) -> None:
     """Swap the arrays that the call writes to for ones that can take what it writes."""
     if name in _WRITE_TO_FIRST:
@@ -131,9 +125,7 @@ def _noted(result: object, name: str, inputs: list[Value]) -> Value:
     return result
 
 
-def _natively(
-    function: Callable[..., Value], name: str, args: Sequence[Value], keywords: Mapping[str, Value]
-) -> Value:
+def _natively(function: Function, name: str, args: Sequence[Value], keywords: Keywords) -> Value:
     try:
         return wrapped(function(*args, **keywords))
     except Untraceable as refusal:
@@ -160,9 +152,7 @@ def _with_traced(
     return _attempt(function, False, function, names[0], args, keywords)
 
 
-def apply_function(
-    function: Callable[..., Value], args: Sequence[Value], keywords: Mapping[str, Value]
-) -> Value:
+def apply_function(function: Function, args: Sequence[Value], keywords: Keywords) -> Value:
     """A NumPy function that was given a traced value by code that runs natively."""
 
     def default(*args: object, **keywords: object) -> Value:
@@ -175,12 +165,12 @@ def apply_function(
 
 
 def _attempt(
-    traced_form: Callable[..., Value],
+    traced_form: Function,
     ours: bool,
-    function: Callable[..., Value],
+    function: Function,
     name: str,
     args: Sequence[Value],
-    keywords: Mapping[str, Value],
+    keywords: Keywords,
 ) -> Value:
     """The traced form; failing that, the function itself, if its arguments can be frozen.
 

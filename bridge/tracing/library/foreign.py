@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 
 from bridge.tracing.interpreter import calls
 from bridge.tracing.session import session
-from bridge.tracing.values import Value
+from bridge.tracing.values import Function, Value
 
 _RENAMED = {
     **{"tensor": "array", "as_tensor": "asarray", "from_numpy": "asarray", "asnumpy": "asarray"},
     **{"cat": "concatenate", "clamp": "clip", "mm": "matmul", "mv": "matmul"},
 }
 _KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
-_WRITTEN_OUT: dict[str, Callable[..., Value]] = {
+_WRITTEN_OUT: dict[str, Function] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "relu": lambda x: np.maximum(x, 0.0),
 }
 
 
-def equivalent(name: str) -> Callable[..., Value] | None:
+def equivalent(name: str) -> Function | None:
     """What to call in place of the function with this public name, if it is foreign."""
     if not name.startswith(("torch.", "jax.", "cupy.", "cupy_")) or "random" in name:
         return None

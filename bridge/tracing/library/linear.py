@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import cache, reduce
 
 import numpy as np
@@ -12,7 +11,7 @@ from bridge.graph import nodes
 from bridge.tracing.library.reductions import along, squared, total
 from bridge.tracing.library.registry import replaces
 from bridge.tracing.session import session
-from bridge.tracing.values import Axis, Numeric, Value
+from bridge.tracing.values import Axis, Function, Numeric, Value
 from bridge.tracing.values.arrays import (
     array_node,
     as_array,
@@ -79,7 +78,7 @@ def _product(a: Numeric, b: Numeric) -> Numeric:
     return from_node(nodes.matmul(array_node(a), array_node(b), m, k, n), (m, n))
 
 
-def _stacked(function: Callable[..., Numeric], *operands: Numeric) -> Numeric:
+def _stacked(function: Function, *operands: Numeric) -> Numeric:
     """`function` of matrices, over the leading axes of stacks of them."""
     leading = np.broadcast_shapes(*(x.shape[:-2] for x in operands))
     if not leading:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import partial, reduce
 from operator import and_, or_
 
@@ -14,7 +13,7 @@ from bridge.tracing.library.registry import replaces
 from bridge.tracing.library.ufuncs import UFUNCS
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
-from bridge.tracing.values import Numeric, Value
+from bridge.tracing.values import Function, Numeric, Value
 from bridge.tracing.values.arrays import Masked, as_array
 from bridge.tracing.values.scalars import ArrayLike, Complex, Real, Scalar, call, lift, parts, truth
 
@@ -42,7 +41,7 @@ replaces("builtins", "round")(lambda x, ndigits=None: round(_scalar(x), ndigits)
 replaces("builtins", "str repr")(lambda x: format(x, "") if isinstance(x, Scalar) else repr(x))
 
 
-def _math(function: Callable[..., Numeric]) -> Callable[..., Numeric]:
+def _math(function: Function) -> Function:
     def traced(*args: Value) -> Numeric:
         given = [Real(_real(x).node) for x in args]
         result = function(*given)

@@ -19,7 +19,7 @@ from bridge.tracing.library.reductions import sorting_network
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, public_name, replaces
 from bridge.tracing.session import session
 from bridge.tracing.user_code import own_method
-from bridge.tracing.values import Value
+from bridge.tracing.values import Function, Value
 from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_of, is_traced
 from bridge.tracing.values.choice import UNBOUND, Choice
 from bridge.tracing.values.scalars import COMPARISONS, OPERATORS, Real, Scalar
@@ -31,7 +31,7 @@ def always(module: str, names: str) -> Callable[[Value], Value]:
     return replaces(module, names, ALWAYS)
 
 
-def _call(function: Callable[..., Value], *args: object) -> Value:
+def _call(function: Function, *args: object) -> Value:
     return calls.call(function, args, {})
 
 
@@ -128,7 +128,7 @@ def _hasattr(x: object, name: str) -> Value:
 
 
 @always("builtins", "map")
-def _map(function: Callable[..., Value], *iterables: Iterable[Value]) -> Iterator[Value]:
+def _map(function: Function, *iterables: Iterable[Value]) -> Iterator[Value]:
     rows = zip(*map(operations.iterate, iterables), strict=False)
     return calls.note_created(iter([_call(function, *row) for row in rows]))
 
@@ -141,7 +141,7 @@ def _filter(function: Value, iterable: Iterable[Value]) -> Value:
 
 
 @always("functools", "reduce")
-def _reduce(function: Callable[..., Value], iterable: Iterable[Value], *initial: object) -> Value:
+def _reduce(function: Function, iterable: Iterable[Value], *initial: object) -> Value:
     return reduce(partial(_call, function), list(operations.iterate(iterable)), *initial)
 
 
@@ -194,10 +194,7 @@ def _best(
 
 
 def _extreme(
-    comparison: str,
-    *args: Value,
-    key: Callable[..., Value] | None = None,
-    default: object = _ABSENT,
+    comparison: str, *args: Value, key: Function | None = None, default: object = _ABSENT
 ) -> Value:
     entries = _entries(args[0] if len(args) == 1 else args)
     beats = partial(operations.binary, comparison)
@@ -220,7 +217,7 @@ def _next(iterator: Value, default: Value = _ABSENT) -> Value:
 
 @always("builtins", "sorted")
 def _sorted(
-    iterable: Iterable[Value], key: Callable[..., Value] | None = None, reverse: bool = False
+    iterable: Iterable[Value], key: Function | None = None, reverse: bool = False
 ) -> list[Value]:
     rows = [(x if key is None else _call(key, x), x) for x in operations.iterate(iterable)]
     if not any(is_traced(row[0]) for row in rows):

@@ -14,7 +14,7 @@ from bridge.graph import nodes
 from bridge.tracing.library.registry import UFUNCS, replaces
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
-from bridge.tracing.values import Axis, DType, Numeric, Value, scalars
+from bridge.tracing.values import Axis, DType, Function, Numeric, Value, scalars
 from bridge.tracing.values.arrays import Masked, as_array, each, number, objects, wrapped
 from bridge.tracing.values.scalars import ArrayLike, Number, Real
 
@@ -73,7 +73,7 @@ def _reduce(
     return along(fold, a, axis, keepdims)
 
 
-def _reduction(name: str) -> Callable[..., Numeric]:
+def _reduction(name: str) -> Function:
     return lambda a, axis=None, **keywords: _reduce(name, a, axis, **keywords)
 
 

@@ -7,16 +7,16 @@ from functools import lru_cache
 from types import BuiltinFunctionType, MethodType, MethodWrapperType, ModuleType
 from typing import Any, TypeVar
 
-from bridge.tracing.values import Value
+from bridge.tracing.values import Function, Value
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Used when an argument is traced. Arguments come resolved; a method's first is its object.
-FUNCTIONS: dict[str, Callable[..., Value]] = {}
+FUNCTIONS: dict[str, Function] = {}
 # Used at every call, with the arguments as they are.
-ALWAYS: dict[str, Callable[..., Value]] = {}
+ALWAYS: dict[str, Function] = {}
 # By the ufunc's name: a function of lifted numbers.
-UFUNCS: dict[str, Callable[..., Value]] = {}
+UFUNCS: dict[str, Function] = {}
 
 
 def replaces(module: str, names: str, table: dict[str, Value] = FUNCTIONS) -> Callable[[F], F]:
@@ -33,13 +33,13 @@ def _public(module: str, name: str) -> str:
     return ".".join([package, *(part for part in rest if not part.startswith("_")), name])
 
 
-def public_name(function: Callable[..., Value]) -> str:
+def public_name(function: Function) -> str:
     """Such as `scipy.linalg.solve`: where it is defined, less the private modules."""
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", None)
     return _public(module if isinstance(module, str) else "", str(name)).lstrip(".")
 
 
-def identify(function: Callable[..., Value]) -> tuple[list[str], Value]:
+def identify(function: Function) -> tuple[list[str], Value]:
     """The names that a callable could be registered under, and its object if it is a method."""
     owner = getattr(function, "__self__", None)
     bound = isinstance(function, MethodType | BuiltinFunctionType | MethodWrapperType)

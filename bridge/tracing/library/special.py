@@ -11,7 +11,7 @@ from bridge.graph import nodes
 from bridge.graph.ops import OPS
 from bridge.tracing.library.registry import UFUNCS, replaces
 from bridge.tracing.library.ufuncs import operation
-from bridge.tracing.values import Axis, Numeric, Value
+from bridge.tracing.values import Axis, Function, Numeric, Value
 from bridge.tracing.values.arrays import as_array, each
 from bridge.tracing.values.scalars import ArrayLike, Real, call, where
 
@@ -100,9 +100,7 @@ def _whole(n: Real) -> int:
     return int(value)
 
 
-def _recurrence(
-    first: Callable[[Numeric], Numeric], following: Callable[..., Numeric]
-) -> Callable[..., Numeric]:
+def _recurrence(first: Callable[[Numeric], Numeric], following: Function) -> Function:
     """A family of polynomials, from P(1) and P(k + 1) = following(k, x, P(k), P(k - 1))."""
 
     def polynomial(n: Real, x: Numeric) -> Numeric:

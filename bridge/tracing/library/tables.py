@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from bridge.tracing.interpreter.indexing import gather
 from bridge.tracing.library.registry import replaces
 from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import session
-from bridge.tracing.values import Numeric, Value
+from bridge.tracing.values import Function, Numeric, Value
 from bridge.tracing.values.arrays import (
     array_node,
     as_array,
@@ -101,9 +101,7 @@ def _interp(
     return result if right is None else each(where, x > xp[-1], right, result)
 
 
-def _spline(
-    x: ArrayLike, breaks: np.ndarray, degree: int, derivative: Callable[..., Numeric]
-) -> Numeric:
+def _spline(x: ArrayLike, breaks: np.ndarray, degree: int, derivative: Function) -> Numeric:
     """A spline from its Taylor series on each piece. `derivative(points, n)` has points first."""
     breaks = np.unique(breaks)
     middles = (breaks[:-1] + breaks[1:]) / 2

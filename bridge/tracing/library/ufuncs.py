@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -12,7 +12,7 @@ from bridge.graph import nodes
 from bridge.graph.ops import OPS
 from bridge.tracing.library.registry import FUNCTIONS, UFUNCS
 from bridge.tracing.refusals import Untraceable, unsupported
-from bridge.tracing.values import Numeric, Value
+from bridge.tracing.values import Function, Keywords, Numeric, Value
 from bridge.tracing.values.arrays import (
     Array,
     Masked,
@@ -39,9 +39,7 @@ from bridge.tracing.values.scalars import (
 _PAIRS = {"divmod": ("floor_divide", "remainder"), "modf": ("fraction", "trunc")}
 
 
-def apply(
-    ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Mapping[str, Value]
-) -> Numeric:
+def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Keywords) -> Numeric:
     name, options = ufunc.__name__, dict(keywords)
     out = options.pop("out", None)
     out = out[0] if type(out) is tuple else out
@@ -88,9 +86,7 @@ def store(result: Numeric, out: Numeric) -> Numeric:
     return out
 
 
-def _frozen(
-    ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], options: Mapping[str, Value]
-) -> Numeric:
+def _frozen(ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], options: Keywords) -> Numeric:
     try:
         known = concrete(list(inputs), ufunc.__name__)
     except Untraceable:
@@ -98,9 +94,7 @@ def _frozen(
     return getattr(ufunc, method)(*known, **options)
 
 
-def _at(
-    function: Callable[..., Numeric], array: Numeric, index: object, *values: ArrayLike
-) -> None:
+def _at(function: Function, array: Numeric, index: object, *values: ArrayLike) -> None:
     axes = index if type(index) is tuple else (index,)
     if len(axes) != array.ndim or any(type(axis) in (slice, Masked) for axis in axes):
         raise unsupported("ufunc.at without an index array for each axis")
@@ -158,7 +152,7 @@ _COMPLEX: dict[str, Callable[[Real, Real], Numeric]] = {
 }
 
 
-def operation(op: str) -> Callable[..., Numeric]:
+def operation(op: str) -> Function:
     """An operation of the graph as a function of lifted numbers."""
 
     def traced(*args: Value) -> Numeric:

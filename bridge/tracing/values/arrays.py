@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -14,7 +14,7 @@ from bridge.graph.nodes import Node
 from bridge.structure.arrays import is_foreign, is_pandas, to_numpy
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
-from bridge.tracing.values import Numeric, Value
+from bridge.tracing.values import Function, Numeric, Value
 from bridge.tracing.values.scalars import (
     ArrayLike,
     Complex,
@@ -149,7 +149,7 @@ class Masked(Traced, NDArrayOperatorsMixin):
     __len__ = __iter__ = __getitem__ = __setitem__ = __array__ = __bool__ = _refuse
 
 
-def _as_method(name: str) -> Callable[..., Numeric]:
+def _as_method(name: str) -> Function:
     def method(self: Value, *args: object, **keywords: object) -> Numeric:
         return getattr(np, name)(self, *args, **keywords)
 
@@ -214,7 +214,7 @@ def number(x: ArrayLike) -> Numeric:
     return Real(lifted.node, lifted.type) if type(lifted) is Real and lifted.plain else lifted
 
 
-def each(function: Callable[..., Numeric], *operands: Numeric) -> Numeric:
+def each(function: Function, *operands: Numeric) -> Numeric:
     """`function` on the lifted entries of the operands, which broadcast."""
     if all(isinstance(x, Scalar | float | int) for x in operands):
         return function(*map(number, operands))
@@ -227,9 +227,7 @@ def each(function: Callable[..., Numeric], *operands: Numeric) -> Numeric:
     return np.fromiter(results, object, together.size).reshape(together.shape).view(Array)[()]
 
 
-def _each_masked(
-    function: Callable[..., Numeric], operands: Sequence[Numeric], first: Masked
-) -> Masked:
+def _each_masked(function: Function, operands: Sequence[Numeric], first: Masked) -> Masked:
     depth = as_array(first.values).ndim
     for x in operands:
         if x.conditions != first.conditions if type(x) is Masked else objects(x).ndim >= depth:
