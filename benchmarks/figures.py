@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from workloads import LORENZ, WORKLOADS, lorenz
 from bridge import cuda, de
 from bridge.engines.builtin.methods.vern7 import Vern7
 from bridge.ensemble.sources import source_of
+from bridge.solving import reuse
 from bridge.solving.model import jitted_or_traced
 
 os.environ["BRIDGE_ENGINE"] = "builtin"
@@ -180,6 +182,75 @@ def single() -> None:
             lambda: de.solve(prob, **ours).u,
         )
         show(f"SciPy against one solve, {name} tolerance", ratio(*times))
+
+
+def predators(u: Any, p: Any, t: Any) -> Any:
+    return [u[0] * (p[0] - u[1]), u[1] * (u[0] - p[1])]
+
+
+def repeats() -> None:
+    """Each call has a new value of what it names, and reads the saved states."""
+    from scipy.integrate import odeint
+
+    plain = de.ODEProblem(predators, [1.0, 1.0], (0, 3), [1.5, 3.0])
+    prob = de.jit(plain)
+    sde = de.jit(de.SDEProblem(predators, lambda u, p, t: 0.01 * u, prob.u0, prob.tspan, prob.p))
+    new = cycle(np.linspace(0, 0.1, 1000).tolist()).__next__
+    times = cycle(np.linspace(0, 3 - new(), 11) for _ in range(1000)).__next__
+
+    def harvest(integrator: Any) -> None:
+        integrator.u[0] *= 0.9
+
+    def with_new_p(prob: Any, **keywords: Any) -> Any:
+        return lambda: de.solve(de.remake(prob, p=[1.5 + new(), 3.0]), **keywords).u
+
+    calls = {
+        "a new tspan": lambda: de.solve(de.remake(prob, tspan=(0, 3 + new()))).u,
+        "a new saveat": lambda: de.solve(prob, saveat=times()).u,
+        "a preset callback": with_new_p(prob, callback=de.PresetTimeCallback([1, 2], harvest)),
+        "a continuous callback": with_new_p(
+            prob, callback=de.ContinuousCallback(lambda u, t, integrator: u[0] - 5, harvest)
+        ),
+        "an SDE in 100 Euler steps": with_new_p(sde, alg=de.EM(), dt=0.03),
+        "an adaptive SDE": with_new_p(sde),
+    }
+    base, *others = paired(with_new_p(prob), *calls.values(), rounds=20, budget=0.02)
+    for name, time in zip(calls, others, strict=True):
+        show(f"a repeat with {name}, against a new p", ratio(time, base))
+    grid, tolerance = np.linspace(0, 3, 11), 1.49012e-8  # odeint's default
+    pair = paired(
+        with_new_p(plain, saveat=grid, reltol=tolerance, abstol=tolerance),
+        lambda: odeint(lambda u, t, p: predators(u, p, t), plain.u0, grid, ([1.5 + new(), 3.0],)),
+        rounds=20,
+        budget=0.02,
+    )
+    show("a repeat without jit against odeint", ratio(*pair))
+
+
+def schedules() -> None:
+    """Patients with 1 to 14 doses and as many samples, which is 196 combinations of lengths."""
+    random = np.random.default_rng(0)
+
+    def give(integrator: Any) -> None:
+        integrator.u += integrator.p["doses"][integrator.event_index]
+
+    patients = [
+        {"times": np.arange(n) * 3.0, "doses": np.ones(n), "samples": np.linspace(0, 48, m)}
+        for n, m in random.integers(1, 15, (2000, 2))
+    ]
+    prob = de.ODEProblem(lambda u, p, t: -0.1 * u, 0.0, (0, 48), patients[0])
+
+    def solve() -> None:
+        doses = de.PresetTimeCallback(lambda p: p["times"], give)
+        de.solve(
+            de.EnsembleProblem(prob, p=patients), callback=doses, saveat=lambda p: p["samples"]
+        )
+
+    def afresh() -> None:
+        reuse.forget()
+        solve()
+
+    show("ragged schedules, traced against kept", ratio(*paired(afresh, solve)))
 
 
 def packing() -> None:
@@ -339,6 +410,8 @@ FIGURES = (
     cores,
     shuffled,
     single,
+    repeats,
+    schedules,
     packing,
     looping,
     first_solves,

@@ -39,6 +39,7 @@ from bridge.problems.problems import (
 )
 from bridge.solving.arguments import AnyProblem, Method, base_problem, read_arguments
 from bridge.solving.solver import Solver
+from bridge.solving.workspace import NO_ARRAYS
 from bridge.structure import parameter_structure
 from bridge.structure.arrays import Structured
 from bridge.structure.fields import Container, Field, Numbers
@@ -126,10 +127,15 @@ class Call:
         except (_Unknown, BridgeError, TypeError, ValueError):  # The solve will say what is wrong.
             self.key = None
 
-    def solve(self, *, quiet: bool = False) -> Any:
-        if self.kept and (sol := self.kept.repeat(self.prob, self.saveat, self.seed)) is not None:
-            return sol
-        return self.solver().solve(self.prob, self.saveat, self.seed, quiet=quiet)
+    def solve(self) -> Any:
+        if solver := self.kept:
+            prob, arrays = self.prob, NO_ARRAYS
+            if isinstance(prob, EnsembleProblem):
+                arrays, prob = prob.arrays, prob.prob
+            sol = solver.repeat(prob._u0, prob.p, prob.tspan, self.saveat, self.seed, arrays)
+            if sol is not None:
+                return sol
+        return self.solver().solve(self.prob, self.saveat, self.seed)
 
     def solver(self, *, ends_only: bool = False, compiled: bool = False) -> Solver:
         """The one that was kept, if the problem's values fit it; otherwise a new one."""

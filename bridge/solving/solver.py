@@ -131,8 +131,9 @@ class Solver:
             self._guards.append(self._watch.unchanged)
         self._could_tell = bool(own) and self.unchanged()
         self._variants = Variants()
-        self._idle: list[Workspace | Unbuilt] = []  # for the problem on its own
-        self._idle_by_shape: dict[Hashable, list[Workspace | Unbuilt]] = {}
+        # Workspaces, by the names and lengths of an ensemble's arrays.
+        self._idle: dict[Hashable, list[Workspace | Unbuilt]] = {}
+        self._arrays = own.arrays if isinstance(own, EnsembleProblem) else NO_ARRAYS
 
     def __call__(
         self,
@@ -153,21 +154,16 @@ class Solver:
                 "An object inside p, such as a table, has changed since it was compiled into the "
                 "model. Prepare the solver again."
             )
-        if idle := self._idle:
-            try:
-                workspace = idle.pop()
-            except IndexError:  # Another thread came first.
-                pass
-            else:
-                if (sol := workspace.solve(u0, p, tspan, saveat, seed)) is not None:
-                    return sol
-        assert self._own is not None
+        if not self._arrays and (sol := self.repeat(u0, p, tspan, saveat, seed)) is not None:
+            return sol
         given = {k: x for k, x in {"u0": u0, "p": p, "tspan": tspan}.items() if x is not None}
-        arrays = self._own.arrays if isinstance(self._own, EnsembleProblem) else {}
-        arrays = {name: given.pop(name, rows) for name, rows in arrays.items()}
-        prob = _remade(self._own, given, arrays)
-        sol = self.repeat(prob, saveat, seed)
-        return self.solve(prob, saveat, seed) if sol is None else sol
+        arrays = tables.aligned({k: given.pop(k, rows) for k, rows in self._arrays.items()})
+        if arrays:
+            sol = self.repeat(given.get("u0"), given.get("p"), tspan, saveat, seed, arrays)
+            if sol is not None:
+                return sol
+        assert self._own is not None
+        return self.solve(_remade(self._own, given, arrays), saveat, seed)
 
     def __reduce__(self) -> tuple[object, ...]:
         return _prepared, (self._own, self.arguments)
@@ -187,18 +183,20 @@ class Solver:
         return False
 
     def repeat(
-        self, prob: AnyProblem, saveat: object = None, seed: int | None = None
+        self,
+        u0: Structured,
+        p: Structured,
+        tspan: object,
+        saveat: object,
+        seed: int | None,
+        arrays: Mapping[str, tables.Table] = NO_ARRAYS,
     ) -> Solution | EnsembleSolution | None:
-        """`solve` in the workspace that a solve like it has left, if there is one."""
-        arrays, idle = NO_ARRAYS, self._idle
-        if isinstance(prob, EnsembleProblem):
-            arrays, prob = prob.arrays, prob.prob
-            idle = self._idle_by_shape.get(_shape(arrays), idle)
+        """A solve in the workspace that one like it has left, or None."""
         try:
-            workspace = idle.pop()
-        except IndexError:
+            workspace = self._idle[_shape(arrays) if arrays else ()].pop()
+        except LookupError:
             return None
-        return workspace.solve(prob._u0, prob.p, prob.tspan, saveat, seed, arrays)
+        return workspace.solve(u0, p, tspan, saveat, seed, arrays)
 
     def solve(
         self,
@@ -308,15 +306,15 @@ class Solver:
         )
 
     def _leave_workspace(self, prob: AnyProblem, study: Study, run: Run) -> None:
-        arrays, idle = NO_ARRAYS, self._idle
+        arrays = NO_ARRAYS
         if isinstance(prob, EnsembleProblem):
-            if prob.prob_func or prob.grid or "tspan" in (arrays := prob.arrays):
+            arrays = prob.arrays
+            if prob.prob_func or prob.grid or "tspan" in arrays:
                 return
-            if len(self._idle_by_shape) >= MOST_WORKSPACES:
-                self._idle_by_shape = {}
-            idle = self._idle_by_shape.setdefault(_shape(arrays), [])
-        given = study, run, tuple(arrays), self.equations, self.arguments.keywords, idle
-        if len(idle) < MOST_WORKSPACES:
+        if len(self._idle) >= MOST_WORKSPACES:
+            self._idle = {}
+        if len(idle := self._idle.setdefault(_shape(arrays), [])) < MOST_WORKSPACES:
+            given = study, run, tuple(arrays), self.equations, self.arguments.keywords, idle
             idle.append(Unbuilt(Workspace, *given))
 
 

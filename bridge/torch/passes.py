@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +18,9 @@ from bridge.gradients.forward import Forward, Pulled
 from bridge.graph.adjoints import slots_read
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.problems import remake
+from bridge.solving.arguments import read_arguments
 from bridge.solving.chunks import chunks
-from bridge.solving.reuse import Call
+from bridge.solving.solver import Solver
 from bridge.solving.study import Study
 from bridge.torch.program import Program, remember, slots_wanted
 from bridge.torch.settings import Settings
@@ -70,27 +72,42 @@ class Passes:
     p: Array
     times: Array
     single: bool
-    keys: dict[tuple[Settings, DType], object] = field(default_factory=dict)  # of the solvers
+
+    @property
+    def span(self) -> tuple[float, float]:
+        return self.times.item(0), self.times.item(-1)
 
     def _precisions(self, settings: Settings) -> list[DType]:
         # Far from 0, Float32 cannot place the short steps that a kink needs.
-        start, end = self.times.item(0), self.times.item(-1)
+        start, end = self.span
         return settings.precisions(self.single and abs(start) <= abs(end - start))
 
-    def _call(self, settings: Settings, real: DType, u0: Array) -> Call:
-        span = self.times.item(0), self.times.item(-1)
-        prob = remake(self.program.problem, u0=u0[0].astype(real), p=self.p, tspan=span)
+    def _ensemble(self, real: DType, u0: Array) -> EnsembleProblem:
+        prob = remake(self.program.problem, u0=u0[0].astype(real), p=self.p, tspan=self.span)
+        return EnsembleProblem(prob, u0=u0)
+
+    def _solver(self, settings: Settings, real: DType) -> Solver:
         keywords = settings.keywords(self.times, real)
-        call = Call("odeint", EnsembleProblem(prob, u0=u0), settings.method, None, keywords)
-        self.keys[settings, real] = call.key
-        return call
+        values = [x.tobytes() if isinstance(x, np.ndarray) else x for x in keywords.values()]
+        key = settings.method, real, *keywords, *values
+        if not (solver := self.program.solvers.get(key)):
+            ensemble = self._ensemble(real, self.u0)
+            arguments = read_arguments("odeint", ensemble, settings.method, None, keywords)
+            remember(
+                self.program.solvers, key, solver := Solver(ensemble.prob, arguments), MOST_KEPT
+            )
+        return solver
 
     def forward(self, settings: Settings) -> Array:
         """(time, row, state)"""
         for real in self._precisions(settings):
-            sol = self._call(settings, real, self.u0).solve(quiet=True)
-            if not np.count_nonzero(sol.retcodes != SUCCESS):
-                return sol.array.swapaxes(0, 1).copy()
+            solver = self._solver(settings, real)
+            sol: Any = solver.repeat(None, self.p, self.span, self.times, None, {"u0": self.u0})
+            if sol is None:
+                sol = solver.solve(self._ensemble(real, self.u0), self.times, quiet=True)
+                if not sol.success.all():
+                    continue
+            return sol.array.swapaxes(0, 1).copy()
         raise _failure("The solve", sol.retcodes)
 
     def backward(
@@ -101,19 +118,18 @@ class Passes:
 
         def pull(real: DType, which: slice) -> Pulled:
             u0 = self.u0[which]
-            solver_key = self.keys.get((settings, real)) or self._call(settings, real, u0).key
-            key = self.program, solver_key, len(u0), self.times.tobytes(), wanted
+            solver = self._solver(settings, real)
+            key = solver, len(u0), self.times.tobytes(), wanted
             # It is not among the kept ones while it is in use, or after an interruption.
             if not (backward := _kept.pop(key, None)):
-                call = self._call(settings, real, u0)
-                study = call.solver().study(call.prob, self.times)
+                study = solver.study(self._ensemble(real, u0), self.times)
                 backward = _Backward(self.program, study, sizes, wanted)
             backward.u0[:], backward.p[:], backward.weights[:] = u0, self.p, weights[which]
             found = backward.pull()
             by_p = np.add.reduce(found.p, dtype=np.float64)
             found = Pulled(found.u0.copy(), by_p, found.codes.copy())
             small = backward.weights.size + len(u0) * len(self.p) <= MOST_KEPT_REALS
-            if solver_key and small and len(u0) < builtin.FEWEST_FOR_A_GPU:
+            if small and len(u0) < builtin.FEWEST_FOR_A_GPU:
                 remember(_kept, key, backward, MOST_KEPT)
             return found
 

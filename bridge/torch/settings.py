@@ -35,7 +35,7 @@ ADAPTIVE_OPTIONS: dict[str, tuple[Callable[[str, object], float | Array], str]] 
 SINGLE_RELTOL, SINGLE_ABSTOL, SINGLE_MAXITERS = 1e-7, 1e-9, 2000
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Settings:
     method: Algorithm
     reltol: float
@@ -75,7 +75,7 @@ class Settings:
         return [F32, F64] if single and enough else [F64]
 
     def keywords(self, times: Array, real: DType) -> dict[str, Any]:
-        given = {"reltol": self.reltol, "abstol": self.abstol, "saveat": times, **self.options}
+        given = {"reltol": self.reltol, "abstol": self.abstol, **self.options}
         if isinstance(self.method, RK4):
             given["adaptive"] = False
             if "dt" not in given:  # A step from each time to the next.
