@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 from measure import best_time, error_of, paired, reference
-from solvers import NO_ROWS, compiled, make_bridge, make_diffrax, make_yardstick
+from solvers import NO_ROWS, compiled, make_bridge, make_diffrax, make_heyoka, make_yardstick
 from workloads import LORENZ, WORKLOADS, lorenz
 
 from bridge import cuda, de
@@ -43,7 +43,7 @@ def one_core() -> Iterator[None]:
 
 
 def show(name: str, text: str) -> None:
-    print(f"{name:<44} {text}", flush=True)
+    print(f"{name:<58} {text}", flush=True)
 
 
 def ratio(a: float, b: float) -> str:
@@ -225,6 +225,25 @@ def repeats() -> None:
         budget=0.02,
     )
     show("a repeat without jit against odeint", ratio(*pair))
+
+
+def prepared() -> None:
+    """Beside heyoka.py, at the error of the workload of one Lorenz trajectory."""
+    workload = WORKLOADS["lorenz-1"]
+    rows = workload.rows(1)
+    exact, theirs, p = reference(workload, rows), make_heyoka(workload, rows, 1), rows[0]
+    tolerance = loosest(make_bridge(workload, rows, "Vern7"), exact, workload.error)
+    prob = de.remake(PROBLEM, p=p)
+    solver = de.prepare(prob, de.Vern7(), reltol=tolerance, abstol=tolerance, save_everystep=False)
+    time, *ours = paired(
+        partial(theirs, loosest(theirs, exact, workload.error)),
+        lambda: solver().final,
+        lambda: solver(p=p).final,
+        rounds=20,
+        budget=0.02,
+    )
+    for name, own in zip(("solver()", "solver(p=p)"), ours, strict=True):
+        show(f"heyoka.py against {name}", ratio(time, own))
 
 
 def schedules() -> None:
@@ -411,6 +430,7 @@ FIGURES = (
     shuffled,
     single,
     repeats,
+    prepared,
     schedules,
     packing,
     looping,

@@ -41,11 +41,9 @@ def make_bridge(workload: Workload, rows: Any, method: str, gpu: bool = False) -
     )
     alg, options = getattr(de, method)(), {"engine": "builtin"}
     if len(rows) == 1:
-        # Like heyoka.py's integrator, it is made once for each tolerance, and given p each time.
-        solver = cache(
-            lambda x: de.prepare(prob, alg, reltol=x, abstol=x, engine="builtin", **NO_ROWS)
-        )
-        return lambda tolerance, p=rows[0]: solver(tolerance)(p=p).final[None, None]
+        return lambda tolerance: de.solve(
+            prob, alg, reltol=tolerance, abstol=tolerance, save_everystep=False, engine="builtin"
+        ).final[None, None]
     ensemble = de.EnsembleProblem(prob, p=rows)
     where = cuda.EnsembleGPUKernel(cuda.CUDABackend() if gpu else cuda.CPU())
     # Like the peers, it keeps no copy of the two ends beside the final state.

@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, cast
@@ -16,6 +16,7 @@ from bridge.errors import BridgeTypeError, describe
 from bridge.problems.callbacks import Callback, CallbackSet, flattened
 from bridge.problems.keep import Keep
 from bridge.structure import ArrayPartition
+from bridge.structure.arrays import is_foreign, to_numpy
 
 F = TypeVar("F", bound=Callable[..., object])
 Numbers: TypeAlias = Sequence[float] | np.ndarray
@@ -36,7 +37,8 @@ class Keyword:
 
 def _copied(name: str, value: object) -> object:
     """For what can be checked only beside the problem, or beside the file system."""
-    return copy.deepcopy(value)
+    value = to_numpy(value) if is_foreign(value) else value
+    return copy.deepcopy(value) if isinstance(value, Sized) else value
 
 
 def _step(name: str, value: object) -> float:

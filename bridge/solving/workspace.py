@@ -18,7 +18,7 @@ from typing import ClassVar
 import numpy as np
 
 from bridge import checks
-from bridge.engines.builtin.engine import BuiltinRunner
+from bridge.engines.builtin.engine import BOUND_REALS, BuiltinRunner
 from bridge.engines.interface import EVALUATIONS, LENGTH, Array, Batch, DType, Ragged, Result
 from bridge.ensemble.members import Members
 from bridge.ensemble.variation import nan_proof_slots
@@ -114,7 +114,8 @@ def is_worthwhile(study: Study, run: Run) -> bool:
     size = count * 8 * (request.model.parameters + 3 * request.model.states) + result.saved.nbytes
     return (
         size <= MOST_BYTES
-        and (count == 1 or not (plan.times_vary or request.options.saving.ragged))
+        and (count == 1 or not (plan.times_vary or result.ragged))
+        and not (result.ragged and result.ragged.rows.size > BOUND_REALS)
         and request.model.cost * result.counts[:, EVALUATIONS].sum(dtype=float) <= MOST_OPERATIONS
         and bool(result.success.all())
     )

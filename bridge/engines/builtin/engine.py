@@ -37,6 +37,7 @@ from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
 FEWEST_FOR_A_GPU = 8192
 # Ragged saving first tries with this many reals in all. If they don't do, it has counted the rows.
 FIRST_TRY = 2**18
+BOUND_REALS = 2**15  # the room for ragged rows that a bound launch holds on to
 STIFF_DEFAULT = "Rodas5P"
 MOST_STIFF_STATES = 2000  # the matrix is stored whole
 # Two vectors at a time hide the latency of each, until an unrolled step outgrows the processor's
@@ -134,10 +135,10 @@ class BuiltinRunner:
         """`run` on these very arrays, to be called many times, by one thread at a time.
 
         `seed` holds one in place of the request's. A call says whether all trajectories succeeded.
-        Ragged saving takes a batch of one, and fails if that has very many rows.
+        Ragged saving takes a batch of one, and fails if its rows exceed BOUND_REALS.
         """
         spec, width, counts = self._spec(batch), self.request.width, out.counts.data
-        most = FIRST_TRY // (8 * width) if self.request.options.saving.ragged else 0
+        most = BOUND_REALS // width if self.request.options.saving.ragged else 0
         times, rows = np.empty(most, spec.real), np.empty((most, width), spec.real)
         starts = np.array([0, most])
         start = starts[:1]
