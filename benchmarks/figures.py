@@ -170,7 +170,7 @@ def single() -> None:
 
     prob, p = de.jit(PROBLEM), PROBLEM.p
     for name, ours, theirs in (
-        ("default", {}, {}),
+        ("1e-3", {"reltol": 1e-3}, {}),
         (
             "1e-8",
             {"reltol": 1e-8, "abstol": 1e-8},
@@ -192,7 +192,7 @@ def repeats() -> None:
     """Each call has a new value of what it names, and reads the saved states."""
     from scipy.integrate import odeint
 
-    plain = de.ODEProblem(predators, [1.0, 1.0], (0, 3), [1.5, 3.0])
+    plain = de.ODEProblem(predators, [1.0, 1.0], (0, 3), [1.5, 3.0], reltol=1e-3)
     prob = de.jit(plain)
     sde = de.jit(de.SDEProblem(predators, lambda u, p, t: 0.01 * u, prob.u0, prob.tspan, prob.p))
     new = cycle(np.linspace(0, 0.1, 1000).tolist()).__next__

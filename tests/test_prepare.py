@@ -222,7 +222,7 @@ def test_a_solver_serves_many_threads_and_pickles():
 def test_help_shows_every_keyword(function):
     parameters = inspect.signature(function).parameters
     assert all(name in parameters and f"\n{name}\n" in function.__doc__ for name in KEYWORDS)
-    assert parameters["reltol"].default == 1e-3 and parameters["dt"].annotation is float
+    assert parameters["dtmin"].default == 0 and parameters["dt"].annotation is float
 
 
 TIME = st.integers(-8, 8).map(lambda x: x / 4) | st.floats(-2, 2) | st.just(1 + 2e-16)

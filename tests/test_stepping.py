@@ -190,3 +190,12 @@ def test_a_state_too_large_to_unroll(size):
     sol = de.solve(ensemble, de.Tsit5(), saveat=0.1, **TIGHT)
     assert_allclose(sol.array[2], scipy_solution(ring, u0, (0, 0.5), [9], sol.t), atol=1e-6)
     assert_array_equal(sol[2](sol.t[0]), u0)
+
+
+def test_the_default_tolerance_keeps_an_orbit_for_a_hundred_turns():
+    def kepler(u, p, t):
+        cube = np.hypot(u[0], u[1]) ** 3
+        return [u[2], u[3], -u[0] / cube, -u[1] / cube]
+
+    x, y, vx, vy = de.solve(de.ODEProblem(kepler, [0.6, 0, 0, (7 / 3) ** 0.5], 200 * np.pi)).final
+    assert_allclose((vx**2 + vy**2) / 2 - 1 / np.hypot(x, y), -0.5, rtol=2e-3)

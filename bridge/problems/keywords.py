@@ -75,7 +75,8 @@ class Keywords(TypedDict, total=False):
     """What `solve`, `prepare` and `value_and_grad` take. None stands for the default."""
 
     reltol: Annotated[
-        Tolerance, Keyword("The relative tolerance, or one for each component.", _copied, 1e-3)
+        Tolerance,
+        Keyword("The relative tolerance: 1e-6, or 1e-4 in Float32, or 1e-3 for an SDE.", _copied),
     ]
     abstol: Annotated[
         Tolerance,

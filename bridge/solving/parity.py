@@ -146,8 +146,8 @@ def _difference(
         gap, scaled = _moments(a, b)
         agrees = scaled <= MOST_STANDARD_ERRORS
         return Difference(other.engine, other.device, gap, scaled, None, codes, agrees)
-    state = untraced(prob).state
-    reltol = tolerances.per_slot("reltol", given.get("reltol") or tolerances.RELTOL, state)
+    base = untraced(prob)
+    state, reltol = base.state, tolerances.relative(given.get("reltol"), base)
     size = np.nan_to_num(abs(a)).max(axis=1, keepdims=True)
     abstol = PLAIN_ABSTOL * np.minimum(size, 1)
     if given.get("abstol") is not None:
@@ -169,5 +169,5 @@ def _moments(a: Array, b: Array) -> tuple[float, float]:
         gaps.append(abs(pair[0].mean(axis=0) - pair[1].mean(axis=0)))
         error = np.ma.sqrt(sum(x.var(axis=0) / x.count(axis=0) for x in pair))
         # What has no noise still differs by the error of the method.
-        scores.append(gaps[-1] / (error + tolerances.RELTOL * abs(pair[0]).mean(axis=0)))
+        scores.append(gaps[-1] / (error + tolerances.SDE_RELTOL * abs(pair[0]).mean(axis=0)))
     return float(gaps[0].filled(0).max()), float(max(x.filled(0).max() for x in scores))

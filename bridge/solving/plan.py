@@ -30,7 +30,7 @@ from bridge.problems.algorithms import EM, Algorithm, StiffAlgorithm, Stochastic
 from bridge.problems.keep import AtEvents
 from bridge.problems.keywords import MOST_STEPS, Keywords, Times
 from bridge.problems.layout import Layout
-from bridge.solving import steady, times, tolerances
+from bridge.solving import times, tolerances
 from bridge.solving.arguments import RECTANGULAR, Arguments
 from bridge.solving.equations import Equations
 from bridge.solving.events import event_of
@@ -183,8 +183,7 @@ def make_plan(equations: Equations, arguments: Arguments) -> Plan:
             f"{arguments.sink} needs as many rows for each trajectory: use saveat, and not "
             "save_everystep or save_positions."
         )
-    given = keywords.get("reltol", steady.RELTOL[base.dtype.char])
-    reltol, abstol = tolerances.per_slot("reltol", given, base.state), None
+    reltol, abstol = tolerances.relative(keywords.get("reltol"), base), None
     if "abstol" in keywords:
         abstol = tolerances.per_slot("abstol", keywords["abstol"], base.state)
         if not (abstol + reltol).all():

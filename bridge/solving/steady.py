@@ -36,10 +36,7 @@ from bridge.problems.algorithms import Algorithm, DynamicSS
 from bridge.problems.problems import Problem, SteadyStateProblem
 from bridge.solving import dispatch
 
-# The default reltol depends on the precision, and is of the distance to the steady state.
 DEFAULTS = keywords.DEFAULTS | {"maxiters": 100_000}
-del DEFAULTS["reltol"]
-RELTOL = {"d": 1e-6, "f": 1e-4}
 LONGEST = 1e30  # a time that Float32 still holds
 # Looser steps than this would damp an oscillation into a false steady state.
 LOOSEST_STEPS = 1e-6

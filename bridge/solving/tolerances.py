@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-from typing import cast
-
 import numpy as np
 
-from bridge.engines.interface import PLAIN_ABSTOL, Array, distinct, spread
+from bridge.engines.interface import PLAIN_ABSTOL, Array, TracedProblem, distinct, spread
 from bridge.errors import BridgeValueError, describe
-from bridge.problems.keywords import DEFAULTS, Tolerance
+from bridge.problems.keywords import Tolerance
 from bridge.structure import Structure
 
-RELTOL = cast(float, DEFAULTS["reltol"])
+# By the bytes of a real. At SciML's 1e-3, a hundred orbits of Kepler lose their energy sixfold.
+RELTOL = {8: 1e-6, 4: 1e-4}
+SDE_RELTOL = 1e-3  # sampling errors are larger, and each digit costs several times the steps
 STEADY_SHARE = 1e-2  # of the usual abstol, for the distance to a steady state
 SMALL = 1e-3  # a component that starts below this has its abstol scaled down with it
 UNKNOWN_SIZE = 1e-9  # of a state that starts at zero altogether
@@ -25,6 +25,11 @@ def per_slot(name: str, value: Tolerance, state: Structure) -> Array:
     if not (np.isfinite(given) & (given >= 0)).all():
         raise BridgeValueError(f"{name} must be finite, and 0 or more; got {describe(value)}.")
     return given
+
+
+def relative(given: Tolerance | None, base: TracedProblem) -> Array:
+    default = SDE_RELTOL if base.noise else RELTOL[base.dtype.itemsize]
+    return per_slot("reltol", default if given is None else given, base.state)
 
 
 def absolute(given: Array | None, u0: Array, steady: bool = False) -> Array:
