@@ -186,6 +186,12 @@ def test_an_ensemble_takes_rows_where_it_was_given_rows(device):
         assert_allclose(sol.array[:, 0], 2 * np.exp(-2 * original[:3] - 2), rtol=1e-7)
 
 
+def test_members_may_save_beyond_the_base_problems_span():
+    ensemble = de.EnsembleProblem(decay_problem(), tspan=[[0, 2], [1, 3]])
+    solver = de.prepare(ensemble, saveat=[2.0], **TIGHT)
+    assert_allclose(solver().array.ravel(), np.exp([-2, -1]), rtol=1e-7)
+
+
 def test_grids_summaries_and_steady_states():
     ensemble = de.EnsembleProblem(decay_problem(), de.grid(p={0: [1, 2]}))
     solver = de.prepare(ensemble, keep=de.AcrossTrajectories(), **TIGHT)

@@ -236,3 +236,26 @@ def test_ragged_schedules_are_traced_once(traces):
     assert totals([1, 3, 3, 2]) == [2, 6, 6, 4] and not traces
     size[0] = 0.5
     assert totals([1, 3]) == [1, 3]
+
+
+@pytest.mark.parametrize("what", ["dose", "times", "saveat"])
+def test_a_kept_solver_notices_a_prob_func_that_changes_this_calls_keywords(what):
+    def solve(changed):
+        dose, lists = 1.0, {"times": [0.5], "saveat": [1.0], "other": [0.0]}
+
+        def give(integrator):
+            integrator.u += dose
+
+        def prob_func(prob, i, repeat):
+            nonlocal dose
+            dose = 2.0 * i if changed == "dose" else dose
+            lists.get(changed, lists["other"])[0] = 0.1 * i
+            return de.remake(prob, p=[i])
+
+        ensemble = de.EnsembleProblem(decay_problem(), prob_func)
+        callback = de.PresetTimeCallback(lists["times"], give)
+        de.solve(ensemble, trajectories=2, callback=callback, saveat=lists["saveat"])
+
+    solve("other")
+    with pytest.raises(de.BridgeError, match="prob_func changed"):
+        solve(what)

@@ -1,3 +1,4 @@
+import doctest
 import subprocess
 import sys
 from itertools import pairwise
@@ -275,3 +276,10 @@ def test_tensors_on_several_devices():
 def test_the_package_does_not_import_torch():
     code = "import sys; from bridge import de; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("function", [odeint, odeint_adjoint])
+def test_the_example_in_the_docstring_runs(function):
+    names = {"torch": torch, function.__name__: function}
+    example = doctest.DocTestParser().get_doctest(function.__doc__, names, "", "", 0)
+    assert doctest.DocTestRunner().run(example) == (0, len(example.examples)) != (0, 0)

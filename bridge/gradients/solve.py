@@ -101,7 +101,12 @@ def value_and_grad(
     for name in filter(unwanted.get, unwanted):
         raise BridgeTypeError(f"value_and_grad does not take {name}.")
     with progress.watched():
-        study = solver.study(call.prob, call.saveat, call.seed, partial(_fingerprint, loss))
+        study = solver.study(
+            call.prob,
+            call.saveat,
+            call.seed,
+            lambda x: (call.fingerprint(x), _fingerprint(loss, x)),
+        )
         plan, ensemble = study.plan, not arguments.alone
         _check_differentiable(plan)
         members, _, inputs = study.pack(range(study.source.count))

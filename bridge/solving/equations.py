@@ -55,10 +55,8 @@ class Equations:
     def fingerprint(self, prob: Problem, saveat: float | Times | None) -> Hashable:
         """Of the functions as things now stand, to tell if prob_func changes what they read."""
         base = self.base
-        presets = [x.tstops for x in self.callbacks if isinstance(x, PresetTimeCallback)]
         p = base.parameters.unflatten(base.p)
-        sources = saveat, self.stops.get(NO_EVENT), *presets
-        marks = [_sample(partial(x, p) if callable(x) else partial(np.array, x)) for x in sources]
+        marks = [_sample(partial(x, p)) for x in (saveat, *self.stops.values()) if callable(x)]
         if base.model.outputs:
             model = self.on(traced(prob)).base.model
             return *marks, model.key, model.data.tobytes()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
 from types import FunctionType, MethodType
@@ -38,6 +39,7 @@ from bridge.problems.problems import (
     WienerProcess,
 )
 from bridge.solving.arguments import AnyProblem, Method, base_problem, read_arguments
+from bridge.solving.plan import Plan
 from bridge.solving.solver import Solver
 from bridge.solving.workspace import NO_ARRAYS
 from bridge.structure import parameter_structure
@@ -135,7 +137,13 @@ class Call:
             sol = solver.repeat(prob._u0, prob.p, prob.tspan, self.saveat, self.seed, arrays)
             if sol is not None:
                 return sol
-        return self.solver().solve(self.prob, self.saveat, self.seed)
+        return self.solver().solve(self.prob, self.saveat, self.seed, self.fingerprint)
+
+    def fingerprint(self, plan: Plan) -> object:
+        """Of this call's own keywords. A kept solver holds those of an earlier call."""
+        with suppress(_Unknown, ValueError):
+            return _frozen({**base_problem(self.prob).kwargs, **self.given[-1]})
+        return None
 
     def solver(self, *, ends_only: bool = False, compiled: bool = False) -> Solver:
         """The one that was kept, if the problem's values fit it; otherwise a new one."""
@@ -160,15 +168,11 @@ def _model(prob: Problem) -> object:
     definition, f, mass = prob.definition, prob.f, getattr(prob.f, "mass_matrix", None)
     if isinstance(f, ODEFunction):
         f = f.f
-    mass = (
-        _frozen(mass) if isinstance(mass, np.ndarray | list | float | int | None) else _Same(mass)
-    )
-    noise = definition.g and (
-        definition.g,
-        definition.noise,
-        np.shape(definition.noise_rate_prototype),
-    )
-    return _frozen(f), mass, noise and _frozen(noise), definition.single, _layout(prob.p)
+    by_value = isinstance(mass, np.ndarray | list | float | int | None)
+    mass, noise = (_frozen if by_value else _Same)(mass), None
+    if definition.g:
+        noise = _frozen((definition.g, definition.noise, np.shape(definition.noise_rate_prototype)))
+    return _frozen(f), mass, noise, definition.single, _layout(prob.p)
 
 
 @dataclass(frozen=True, eq=False)

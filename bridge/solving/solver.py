@@ -41,6 +41,7 @@ from bridge.structure import parameter_structure, state_structure, tables
 from bridge.structure.arrays import Structured, is_foreign, to_numpy
 from bridge.tracing import watch_settings, watching
 
+Fingerprint = Callable[[Plan], object]  # of what else a prob_func must not change
 MOST_WORKSPACES = 8  # for threads, and for sizes of ensemble; each may hold a few MiB
 
 
@@ -203,12 +204,13 @@ class Solver:
         prob: AnyProblem,
         saveat: object = None,
         seed: int | None = None,
+        watched: Fingerprint = lambda plan: None,
         *,
         quiet: bool = False,
     ) -> Any:
         """The problem's values and members, with the functions as they were traced."""
         with progress.watched() as clock:
-            study = self.study(prob, saveat, seed)
+            study = self.study(prob, saveat, seed, watched)
             sol = self._sunk(prob, study)
             if self.arguments.sink != "store":
                 sol.engine, sol.device = study.runner.engine, ", ".join(sorted(study.devices))
@@ -230,9 +232,8 @@ class Solver:
         prob: AnyProblem,
         saveat: object = None,
         seed: int | None = None,
-        also_traced: Callable[[Plan], Hashable] = lambda plan: None,
+        watched: Fingerprint = lambda plan: None,
     ) -> Study:
-        """`also_traced` is a fingerprint of more functions that prob_func must not change."""
         single, given = base_problem(prob), read_keywords("", {"saveat": saveat, "seed": seed})
         arguments = self.arguments.with_keywords(given)
         base, shapes = self.equations.base, None
@@ -255,7 +256,7 @@ class Solver:
                 prob,
                 base,
                 keywords.get("trajectories"),
-                lambda: (equations.fingerprint(single, plan.saveat), also_traced(plan)),
+                lambda: (equations.fingerprint(single, plan.saveat), watched(plan)),
             )
             if arguments.sink in ("memory", "output_func"):
                 plan.check_room(source.count, 1)
@@ -279,7 +280,12 @@ class Solver:
         """Check the times, and get the built-in engine's kernel by solving over no time."""
         study = self.study(prob)
         plan, numbers = study.plan, range(min(study.source.count, 2))
-        batch = plan.batch(members_of(plan.base, ()))[np.zeros(len(numbers), int)]
+        try:
+            batch = plan.batch(members_of(plan.base, ()))[np.zeros(len(numbers), int)]
+        except BridgeError:
+            if isinstance(prob, EnsembleProblem) and (prob.prob_func or prob.arrays):
+                return  # Its members may have times that the base problem does not.
+            raise
         if study.runner.engine == "builtin" and not study.workers.slots:
             never = {name: getattr(batch, name) * np.nan for name in ("grid", "stops")}
             batch = replace(batch, tspan=batch.tspan[:, :1].repeat(2, axis=1), **never)

@@ -48,10 +48,8 @@ class Study:
     ) -> None:
         self.equations, self.plan, self.source, self.assign = equations, plan, source, assign
         self.workers = workers_for(arguments.distributed)
-        self.batch_size, engine = (
-            arguments.keywords.get("batch_size"),
-            arguments.keywords.get("engine"),
-        )
+        self.batch_size = arguments.keywords.get("batch_size")
+        engine = arguments.keywords.get("engine")
         request = replace(plan.request, threads=plan.request.threads or self.workers.threads)
         if request.keep and engine == "julia":
             raise BridgeValueError(
