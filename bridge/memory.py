@@ -1,15 +1,17 @@
-"""How much a solve may allocate."""
+"""How much a solve may allocate, and how much a cache may hold."""
 
 from __future__ import annotations
 
 import re
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
+from typing import TypeVar
 
+T = TypeVar("T")
 SHARE = 0.75  # of the memory that is free, which leaves room to work with the result
 # By the controller's name in /proc/self/cgroup, which version 2 leaves empty: the file of a group's
 # limit, and the entry of memory.stat for what it holds and cannot drop.
@@ -59,3 +61,12 @@ def size(count: float) -> str:
             return f"{count:.4g} {unit}"
         count /= 1024
     return f"{count:,.1f} TiB"
+
+
+def remember(cache: dict[Hashable, T], key: Hashable, value: T, most: int) -> T:
+    """Add to a cache that holds only the `most` values that were added last."""
+    cache.pop(key, None)
+    cache[key] = value
+    for old in list(cache)[:-most]:
+        cache.pop(old, None)  # as another thread may have done
+    return value

@@ -33,9 +33,7 @@ Lengths = tuple[int, ...]
 def _is_list(field: Field) -> bool:
     if isinstance(field, Numbers):
         return len(field.shape) == 1 and not field.complex
-    plain = isinstance(field, Items) and not hasattr(field.cls, "_fields")
-    children = field.children.values() if isinstance(field, Items) else ()
-    return plain and all(isinstance(x, Numbers) and x.size == 1 and not x.shape for x in children)
+    return isinstance(field, Items) and field.flat and not hasattr(field.cls, "_fields")
 
 
 def _lists(field: Field, value: Structured = None) -> Iterator[tuple[Field, Structured]]:

@@ -28,14 +28,15 @@ class CountingError(BridgeValueError, IndexError):
 
 
 class Source:
-    """`count` members, made when they are asked for."""
+    """`count` members, made when they are asked for. These are all like the base problem."""
 
-    base: TracedProblem
-    count: int
     axes: Sequence[Axis] = ()
 
+    def __init__(self, base: TracedProblem, count: int) -> None:
+        self.base, self.count = base, count
+
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
-        raise NotImplementedError
+        return members_of(self.base, numbers)
 
 
 def source_of(
@@ -53,7 +54,7 @@ def source_of(
         raise BridgeTypeError("solve needs trajectories=, the number of members of the ensemble.")
     if ensemble.prob_func:
         return _Calls(ensemble, base, trajectories, fingerprint)
-    return _Copies(base, trajectories)
+    return Source(base, trajectories)
 
 
 def _too_many_copies(count: int, size: int, dtype: np.dtype[np.floating]) -> BridgeError | None:
@@ -75,14 +76,6 @@ class Alone(Source):
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         return members_of(self.base, (), self.shapes)
-
-
-class _Copies(Source):
-    def __init__(self, base: TracedProblem, count: int) -> None:
-        self.base, self.count = base, count
-
-    def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
-        return members_of(self.base, numbers)
 
 
 class GridSource(Source):

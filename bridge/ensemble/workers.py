@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from queue import SimpleQueue
+from dataclasses import dataclass
+from functools import partial
+from operator import call
 from typing import Any, TypeVar
 
 from bridge.engines.builtin.targets import cuda
@@ -15,25 +17,19 @@ T = TypeVar("T")
 AHEAD = 3  # chunks in flight for each slot
 
 
+@dataclass(frozen=True)
 class Workers:
-    """The caller's own thread. `slots` is how many chunks run at once, or 0 for here."""
+    """`submit` starts a task in one of `slots`. Without it, tasks run on the caller's thread."""
 
-    slots = 0
+    submit: Callable[[Callable[[], Any]], Future[Any]] | None = None
+    slots: int = 0
     threads: int | None = None  # what each chunk may use
 
     def map(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
         """The results in order. Only a few tasks exist at any time."""
-        return (task() for task in tasks)
-
-
-HERE = Workers()
-
-
-class _Pool(Workers):
-    def submit(self, task: Callable[[], T]) -> Future[T]:
-        raise NotImplementedError
-
-    def map(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
+        if self.submit is None:
+            yield from map(call, tasks)
+            return
         flying: deque[Future[T]] = deque()
         try:
             for task in tasks:
@@ -49,34 +45,17 @@ class _Pool(Workers):
                 future.cancel()
 
 
-class _Dask(_Pool):
-    """A chunk takes one of a worker's threads, and that worker's current GPU if it has one."""
-
-    threads = 1
-
-    def __init__(self, client: Any) -> None:
-        self.client = client
-        self.slots = max(sum(client.nthreads().values()), 1)
-
-    def submit(self, task: Callable[[], T]) -> Future[T]:
-        return self.client.submit(task, pure=False)
-
-
-class _LocalGPUs(_Pool):
-    def __init__(self) -> None:
-        self.slots = cuda.cupy().cuda.runtime.getDeviceCount()
-        devices: SimpleQueue[int] = SimpleQueue()
-        for device in range(self.slots):
-            devices.put(device)
-        self.pool = ThreadPoolExecutor(
-            self.slots, initializer=lambda: cuda.cupy().cuda.Device(devices.get()).use()
-        )
-
-    def submit(self, task: Callable[[], T]) -> Future[T]:
-        return self.pool.submit(task)
+HERE = Workers()
 
 
 def workers_for(where: EnsembleDistributed | None) -> Workers:
-    if where and where.client is not None:
-        return _Dask(where.client)
-    return _LocalGPUs() if where and not cuda.missing() else HERE
+    if where and (client := where.client) is not None:
+        # A chunk takes one of a worker's threads, and that worker's current GPU if it has one.
+        slots = max(sum(client.nthreads().values()), 1)
+        return Workers(partial(client.submit, pure=False), slots, threads=1)
+    if not where or cuda.missing():
+        return HERE
+    driver = cuda.cupy().cuda
+    devices = list(range(slots := driver.runtime.getDeviceCount()))
+    pool = ThreadPoolExecutor(slots, initializer=lambda: driver.Device(devices.pop(0)).use())
+    return Workers(pool.submit, slots)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -22,10 +22,13 @@ from bridge.gradients.effects import Switches
 from bridge.gradients.forward import Pulled
 from bridge.graph import adjoints, derivatives, nodes
 from bridge.graph.model import Model
+from bridge.memory import remember
 
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
 CPU_TAPE, GPU_TAPE = 2**15, 2**10
 FEWEST_TAPED, MOST_TAPED = 4, 256  # steps in a block: fewer would be solved again too often
+MOST_KEPT = 4  # an optimiser brings the same model again and again
+_recent: dict[Hashable, Reverse] = {}
 
 
 def decline(request: Request, parameters: Sequence[int]) -> str | None:
@@ -49,20 +52,8 @@ def limited(request: Request, steps: int) -> Request:
 
 
 def prepared(request: Request, parameters: Sequence[int]) -> Reverse:
-    return _prepared(
-        _Shape(request.model.key, request.model), tuple(parameters), request.options.adaptive
-    )
-
-
-@dataclass(frozen=True)
-class _Shape:
-    key: str
-    model: Model = field(compare=False)
-
-
-@lru_cache(maxsize=4)  # an optimiser brings the same model again and again
-def _prepared(shape: _Shape, parameters: tuple[int, ...], adaptive: bool) -> Reverse:
-    return Reverse(shape.model, parameters, adaptive)
+    key = request.model.key, tuple(parameters), request.options.adaptive
+    return _recent.get(key) or remember(_recent, key, Reverse(request.model, *key[1:]), MOST_KEPT)
 
 
 def _method(request: Request) -> str:

@@ -113,7 +113,7 @@ class Model:
     @cached_property
     def key(self) -> str:
         """Equal for models that compile to the same code, in any process."""
-        shape = (self.states, self.parameters, *self._listing())
+        shape = (self.states, self.parameters, *self.listing())
         return hashlib.sha256(repr(shape).encode()).hexdigest()
 
     @cached_property
@@ -121,7 +121,8 @@ class Model:
         """Of evaluating every output once: roughly, in arithmetic instructions."""
         return sum(map(cost_of, nodes.ordered(chain.from_iterable(self.outputs.values()))))
 
-    def _listing(self) -> tuple[list[tuple[Any, ...]], dict[str, list[int]]]:
+    def listing(self) -> tuple[list[tuple[Any, ...]], dict[str, list[int]]]:
+        """A row for each node, and each output's rows. It is part of the stored format."""
         order = nodes.ordered(chain.from_iterable(self.outputs.values()))
         at = {node: index for index, node in enumerate(order)}
         rows = [(n.op, [at[arg] for arg in n.args], n.attr, n.kind, n.size) for n in order]
@@ -129,7 +130,7 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As a flat listing: pickle's recursion would overflow on a deep graph.
-        return _restore, (self.states, self.parameters, *self._listing(), self.data, self.frozen)
+        return from_listing, (self.states, self.parameters, *self.listing(), self.data, self.frozen)
 
 
 def cost_of(node: Node) -> int:
@@ -141,7 +142,7 @@ def cost_of(node: Node) -> int:
     return 20 if node.op == "search" or (node.op in OPS and OPS[node.op].c) else 1
 
 
-def _restore(
+def from_listing(
     states: int,
     parameters: int,
     rows: list[tuple[Any, ...]],

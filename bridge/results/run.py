@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from types import SimpleNamespace
 from typing import Protocol
 
 import numpy as np
@@ -115,10 +114,6 @@ class Run:
         page = lru_cache(1)(lambda number: batch[number * size : (number + 1) * size].p)
         return lambda index: page(index // size)[index % size]
 
-    @cached_property
-    def _grid_times(self) -> SimpleNamespace:
-        return SimpleNamespace(tspan=self.batch.tspan, grid=self.batch.grid)
-
     def variant(self, index: int) -> Variant:
         return self.variants[self._variant_numbers[index]]
 
@@ -149,11 +144,10 @@ class Run:
         if ragged := result.ragged:
             start = ragged.starts.item(index)
             return ragged.times[start : start + length]
-        batch = self.batch if type(self.batch) is Batch else self._grid_times
         if saving.grid:
-            times = batch.grid[index]
+            times = self.batch.grid[index]
         elif length == 2 and not (request.keep or request.events or request.whole):
-            times = batch.tspan[index]
+            times = self.batch.tspan[index]
         else:
             times = self.times(slice(index, index + 1))[0]
         return (times if length == len(times) else times[: self.rows(index).shape[0]]).copy()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import tee
 from typing import TypeVar
 
@@ -77,11 +77,11 @@ class GridBatch:
         numbers = self.numbers[which] if isinstance(which, slice) else (which + start).tolist()
         return self.plan.batch(self.source.take(numbers))
 
-    @property
+    @cached_property
     def tspan(self) -> Array:
         return spread(self.first.tspan, len(self))
 
-    @property
+    @cached_property
     def grid(self) -> Array:
         return spread(self.first.grid, len(self))
 

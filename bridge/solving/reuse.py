@@ -7,7 +7,7 @@ call. It is used only while all that its functions read is as it was.
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -18,6 +18,7 @@ import numpy as np
 
 from bridge.errors import BridgeError
 from bridge.julia_values import is_julia
+from bridge.memory import remember
 from bridge.problems.algorithms import (
     Algorithm,
     DynamicSS,
@@ -49,7 +50,7 @@ from bridge.structure.fields import Container, Field, Numbers
 # Each holds on to its functions and to all that they read. A jitted problem has its own, which go
 # when it does.
 MOST_KEPT = 16
-_recent: dict[object, Solver] = {}
+_recent: dict[Hashable, Solver] = {}
 
 AT_EACH_CALL = ("saveat", "seed")
 _PLAIN = frozenset({float, int, bool, str, type(None), np.float64, np.int64, range})
@@ -85,7 +86,7 @@ class Call:
         keywords: Mapping[str, Any],
     ) -> None:
         self.prob, self.given = prob, (caller, prob, alg, where, keywords)
-        self.key: object = None
+        self.key: Hashable = None
         self.kept: Solver | None = None
         self.saveat = self.seed = form = None
         model: object
@@ -152,10 +153,7 @@ class Call:
         arguments = read_arguments(*self.given, ends_only=ends_only)
         solver = Solver(base_problem(self.prob), arguments, compiled=compiled)
         if self.key and not solver.equations.whole:
-            self.solvers.pop(self.key, None)
-            self.solvers[self.key] = solver
-            for old in list(self.solvers)[:-MOST_KEPT]:
-                self.solvers.pop(old, None)  # as another thread may have done
+            remember(self.solvers, self.key, solver, MOST_KEPT)
         return solver
 
 

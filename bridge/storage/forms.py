@@ -11,7 +11,6 @@ from collections import namedtuple
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import chain
 from types import SimpleNamespace
 from typing import Any, TypeAlias
 
@@ -23,7 +22,7 @@ from bridge.engines.interface import Batch, Request, Result, distinct, spread
 from bridge.errors import BridgeValueError
 from bridge.gradients import Gradient
 from bridge.graph import nodes
-from bridge.graph.model import Model
+from bridge.graph.model import Model, from_listing
 from bridge.problems import algorithms, callbacks, foreign, implicit_and_delay, keep, problems
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.grids import Axis, Grid
@@ -161,23 +160,12 @@ _public("ArrayPartition", ArrayPartition, "x", partial(_with_attributes, ArrayPa
 
 
 def _model_fields(model: Model) -> Fields:
-    order = nodes.ordered(chain.from_iterable(model.outputs.values()))
-    at = {node: index for index, node in enumerate(order)}
-    return {
-        **{name: getattr(model, name) for name in ("states", "parameters", "data", "frozen")},
-        "rows": tuple((x.op, [at[y] for y in x.args], x.attr, x.kind, x.size) for x in order),
-        "outputs": {name: [at[node] for node in roots] for name, roots in model.outputs.items()},
-    }
+    rows, outputs = model.listing()
+    plain = {name: getattr(model, name) for name in ("states", "parameters", "data", "frozen")}
+    return {**plain, "rows": tuple(rows), "outputs": outputs}
 
 
-def _model(rows: Any, outputs: dict[str, list[int]], **rest: Any) -> Model:
-    made: list[nodes.Node] = []
-    for op, args, *more in rows:
-        made.append(nodes.intern(op, tuple(made[index] for index in args), *more))
-    return Model(outputs={k: tuple(made[at] for at in x) for k, x in outputs.items()}, **rest)
-
-
-_internal("Model", Model, _model_fields, _model)
+_internal("Model", Model, _model_fields, from_listing)
 _internal("Table", nodes.Table, "values")
 _internal("Noise", interface.Noise, "kind processes")
 _internal("TracedProblem", interface.TracedProblem, "model state parameters dtype u0 p tspan noise")

@@ -16,13 +16,14 @@ from bridge.errors import BridgeError
 from bridge.gradients import reverse
 from bridge.gradients.forward import Forward, Pulled
 from bridge.graph.adjoints import slots_read
+from bridge.memory import remember
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.problems import remake
 from bridge.solving.arguments import read_arguments
 from bridge.solving.chunks import chunks
 from bridge.solving.solver import Solver
 from bridge.solving.study import Study
-from bridge.torch.program import Program, remember, slots_wanted
+from bridge.torch.program import Program, slots_wanted
 from bridge.torch.settings import Settings
 
 CHUNK = 2**24  # reals of the rows' gradients by p, before they are summed
@@ -93,8 +94,8 @@ class Passes:
         if not (solver := self.program.solvers.get(key)):
             ensemble = self._ensemble(real, self.u0)
             arguments = read_arguments("odeint", ensemble, settings.method, None, keywords)
-            remember(
-                self.program.solvers, key, solver := Solver(ensemble.prob, arguments), MOST_KEPT
+            solver = remember(
+                self.program.solvers, key, Solver(ensemble.prob, arguments), MOST_KEPT
             )
         return solver
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.graph.switches import hold_switches
+from bridge.memory import remember
 from bridge.problems.problems import ODEProblem, Problem
 from bridge.solving.model import Jitted, untraced
 from bridge.solving.solver import Solver
@@ -28,7 +29,6 @@ from bridge.torch.outline import Outline
 from bridge.torch.record import Field, Recording, record
 from bridge.torch.replay import replay
 
-T = TypeVar("T")
 MOST_CACHED = 64  # programs, for a process that trains several models or sizes of batch
 # A larger batch is traced on a few of its rows, and the result is then checked on all.
 MOST_ROWS_TRACED, ROWS_SAMPLED = 64, 7
@@ -81,20 +81,14 @@ def program_of(
             recording = record(func, t, y)
             key, inputs = (y.shape, y.dtype, recording.paths), recording.inputs
             program = _programs.get(key) or _built(func, recording, span, y)
-            remember(_programs, key, program)
+            remember(_programs, key, program, MOST_CACHED)
             if outline.key and (order := outline.order(recording)) is not None:
-                remember(_outlined, outline.key, (program, order))
+                remember(_outlined, outline.key, (program, order), MOST_CACHED)
     wanted = (y0.requires_grad, *(x.requires_grad for x in inputs))
     if differentiated and any(wanted) and wanted not in program.checked:
         _check_gradient(func, program, span, y0)
         program.checked.add(wanted)
     return program, inputs
-
-
-def remember(cache: dict[Hashable, T], key: Hashable, value: T, most: int = MOST_CACHED) -> None:
-    cache[key] = value
-    for old in list(cache)[:-most]:
-        cache.pop(old, None)  # as another thread may have done
 
 
 def _built(
