@@ -36,7 +36,8 @@ class ReturnCode(IntEnum):
 _REMEDIES = {
     ReturnCode.MaxIters: "out of steps: raise maxiters, or use a stiff method",
     ReturnCode.DtLessThanMin: (
-        "steps or gaps between events shrank to nothing: the solution may blow up, or need Float64"
+        "steps shrank to nothing, or events piled up: the solution may blow up or need Float64, "
+        "and endless bounces need an effect that ends them"
     ),
     ReturnCode.Unstable: "the state or its derivative became NaN or infinite",
     ReturnCode.ConvergenceFailure: "the state never came to rest",

@@ -26,9 +26,6 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 
 PLAIN_ABSTOL = 1e-6  # the default, before it is lowered for a small state
-# While nothing happens, steps grow tenfold, and would soon leap over a forcing yet to come. So
-# where f reads t, a span has at least this many.
-FEWEST_FORCED_STEPS = 50
 # For the error control of a sensitivity, an input near 0 counts as this large.
 SMALLEST_SCALE = 1e-3
 

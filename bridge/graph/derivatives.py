@@ -53,6 +53,16 @@ def in_time(roots: Sequence[Node], states: int) -> list[Node]:
     return along(roots, {**rates, nodes.variable("t"): nodes.ONE})
 
 
+def sways(roots: Sequence[Node], states: int) -> list[Node]:
+    """How far each root moves as the state is rounded, in units of the rounding.
+
+    That is far more than its own size where it is a small difference, like a drift in energy.
+    """
+    u = nodes.variables("u", states)
+    rows = jacobian(roots, u)
+    return [sum((apply("abs", x * u[j]) for j, x in row.items()), ZERO) for row in rows]
+
+
 def _add(total: Tangent, direction: int, term: Node) -> None:
     total[direction] = total[direction] + term if direction in total else term
 

@@ -59,6 +59,12 @@ def _structural(node: Node, args: list[Any], inputs: Mapping[str, NDArray[np.flo
             batch = np.broadcast_shapes(args[0].shape[:-1], at.shape)
             array = np.broadcast_to(args[0], (*batch, node.args[0].size))
             return np.take_along_axis(array, np.broadcast_to(at, batch)[..., None], -1)[..., 0]
+        case "extreme", which:
+            places = np.arange(node.args[0].size)
+            first, last = (np.clip(np.nan_to_num(x), 0, places[-1])[..., None] for x in args[1:])
+            inside = (places >= np.floor(first)) & (places <= last)
+            sign = 1 if which == "most" else -1
+            return sign * np.where(inside, sign * args[0], -np.inf).max(axis=-1)
         case "search", side:
             before = np.less_equal if side == "right" else np.less
             return before(args[0], np.asarray(args[1])[..., None]).sum(axis=-1, dtype=np.float64)

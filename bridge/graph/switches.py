@@ -92,6 +92,11 @@ def _held(roots: Sequence[Node], order: list[Node], finder: _Finder) -> list[Nod
     return [result.get(root, root) for root in roots]
 
 
+def is_nudged_time(node: Node) -> bool:
+    """Whether this is the time that singular operations read, which is `t` but for a few ulps."""
+    return node.op == "select" and node.args[2] is HOLD and node.args[1].args[:1] == (T,)
+
+
 def _is_singular(node: Node, finder: _Finder) -> bool:
     culprit = node.args[-1 if node.op == "div" else 0]
     return node.op in _SINGULAR and culprit in finder.timed and culprit not in finder.unsteady

@@ -27,8 +27,8 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Trial
-from bridge.engines.interface import FEWEST_FORCED_STEPS, PLAIN_ABSTOL
-from bridge.graph import nodes
+from bridge.engines.builtin.narrow import NarrowWatch
+from bridge.engines.interface import PLAIN_ABSTOL
 
 # A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
 # size that it was made at, so the next size stays within these factors of that.
@@ -180,9 +180,8 @@ class Adaptive(Tolerant):
 
     def __init__(self, method: Method) -> None:
         super().__init__(method)
-        if nodes.variable("t") in nodes.ordered(self.lane.model.outputs["rhs"]):
-            self.fewest_steps = FEWEST_FORCED_STEPS
         self.jumps = JumpWatch(method)
+        self.narrow = NarrowWatch(method, self.jumps)
         self.logs = FastLogs(self.lane.real)
         self.previous = Var("previous", self.lane.real, 1)  # log of the last accepted squared error
 
@@ -191,10 +190,12 @@ class Adaptive(Tolerant):
         self.previous.set(self.logs.of(2.0**-8))
         if self.jumps:
             self.jumps.load()
+        if self.narrow:
+            self.narrow.load()
 
     def propose(self) -> Value:
         lane = self.lane
-        longest = self.longest if self.fewest_steps else self.dtmax
+        longest = minimum(self.narrow.reach, self.dtmax) if self.narrow else self.dtmax
         self.least = self.shortest()
         self.size = maximum(minimum(self.dt, longest), self.least)
         left = abs(lane.stop - lane.t)
@@ -212,8 +213,11 @@ class Adaptive(Tolerant):
             with when(self.jumps.crossed() & (abs(h) > 16 * self.least)):
                 worse.set(maximum(self.error(trial, self.jumps.error(h)), error))
             error = worse.get()
-            self.jumps.note(error <= 1)
         accepted = error <= 1
+        if self.narrow:
+            accepted &= self.narrow.passes(trial, h, t_new, self.least, self.error)
+        if self.jumps:
+            self.jumps.note(accepted, error)
         order, logs = 2 * self.method.error_order, self.logs
         now = logs.log(error)
         terms = (self.previous, 0.2 / order), (now, -0.85 / order)

@@ -24,16 +24,46 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Interpolant
-from bridge.engines.interface import Event
-from bridge.graph import derivatives
+from bridge.engines.builtin.narrow import Knot, Lookout
+from bridge.engines.interface import Event, changed_parameters
+from bridge.graph import adjoints, derivatives, jumps, nodes
+from bridge.graph.model import Model
 
-MOST_HALVINGS = 2**16  # in one step; a condition that needs more is all noise or all jumps
+MOST_HALVINGS = 2**16  # in one step, however small maxiters is
 MOST_ITERATIONS = 200  # a backstop: halving at every other try reaches rounding within 150
 CLOSEST = 16  # ulps of time between two firings, below which they are piling up
+ROUNDINGS = 16  # a condition within so many of zero, just after a firing, has no sign
+FAINT_FIRINGS = 3  # in a row, each from within rounding, show a pile-up that rounding keeps going
 
 
 def sign(x: Scalar) -> Value:
     return (x > 0).to(x.type) - (x < 0).to(x.type)
+
+
+def may_halve(lane: Lane, halvings: Scalar) -> Value:
+    """A function that is all noise or all jumps must not keep a step going for ever."""
+    return halvings < minimum(maximum(lane.maxiters, MOST_HALVINGS), 256 * MOST_HALVINGS)
+
+
+def feeds_back(model: Model, number: int) -> bool:
+    """Whether a callback's effects can change the course of its own condition.
+
+    One that only counts or records cannot make its events pile up.
+    """
+    outputs, reached = model.outputs, set[int]()
+    roots = pending = list(outputs[f"condition{number}"])
+    while pending:
+        slots = set(adjoints.slots_read(pending, "u")) - reached
+        reached |= slots
+        pending = [outputs["rhs"][slot] for slot in slots]
+        roots = roots + pending
+    read = set(adjoints.slots_read(roots, "p"))
+    return any(
+        not read.isdisjoint(changed_parameters(model, name))
+        or any(outputs[name][k] is not nodes.variable("u", k) for k in reached)
+        for name in (f"effect{number}", f"effect{number}_down")
+        if name in outputs
+    )
 
 
 class Point:
@@ -63,14 +93,24 @@ class Crossings:
         condition = lane.model.outputs[f"condition{number}"]
         rate = derivatives.in_time(condition, lane.size)
         self.condition = lane.function(f"condition{number}", [*condition, *rate])
+        self.sway = lane.function(f"sway{number}", derivatives.sways(condition, lane.size))
+        self.slots = adjoints.slots_read(condition, "u")
+        moving = [nodes.variable("t"), *nodes.variables("u", lane.size)]
+        self.may_jump = bool(jumps.switches(jumps.spelled_out(condition), moving))
+        self.feeds_back = feeds_back(lane.model, number)
+        self.lookout = Lookout(lane, f"condition{number}", condition, bounded=True)
         self.time, self.side = Var("crossing", real, 0), Var("side", real, 0)
         self.last, self.stride = Var("last_crossing", real, 0), Var("stride", real, 0)
         # Just after a firing the condition is zero to within `band`, and its sign means nothing.
         self.band, self.next_band = Var("band", real, 0), Var("next_band", real, 0)
+        self.noise, self.jumped = Var("noise", real, 0), Var("jumped", BOOL, False)
+        self.faint, self.unsettled = Var("faint", I32, 0), Var("unsettled", BOOL, False)
 
     def load(self) -> None:
         self.last.set(math.nan)
         self.band.set(0)
+        self.faint.set(0)
+        self.jumped.set(False)
         self.stride.set(math.inf)
 
     def at(self, t: Scalar, u: Vector, du: Vector) -> Point:
@@ -84,10 +124,17 @@ class Crossings:
         """March along the step in strides over which the condition is close to a parabola."""
         lane, side = self.lane, self.side
         a = self.at(lane.t, lane.u, slope)
+        noise = ROUNDINGS * self.eps * self.sway(lane.u, lane.t)[0]
+        self.noise.set(select(noise.finite(), noise, 0))
+        fired = self.last.eq(lane.t)
+        if self.may_jump:
+            with when(fired & self.jumped):
+                a.set(self.on(curve, self.past_rounding(slope, end)))
         unclear = abs(a.value) <= self.band
         self.band.set(select(unclear, self.band, 0))
+        self.unsettled.set(self.band > 0)
         heading = sign(a.rate * lane.direction)
-        heading = select(heading.eq(0) & (self.band > 0), side, heading)
+        heading = select((heading.eq(0) | ~fired) & (self.band > 0), side, heading)
         side.set(select(unclear, heading, sign(a.value)))
         self.time.set(math.nan)
         self.stride.set(minimum(self.stride, 0.5 * abs(curve.h)))
@@ -98,11 +145,13 @@ class Crossings:
             t = a.t + lane.direction * stride
             b = self.on(curve, select(lane.before(t + lane.direction * finest, end), t, end))
             defect = b.value - a.value - 0.5 * (b.t - a.t) * (a.rate + b.rate)
-            allowed = 0.05 * (abs(a.value) + abs(b.value))
+            allowed = 0.05 * (abs(a.value) + abs(b.value)) + self.noise
             rough = abs(defect) > allowed
+            if self.lookout:
+                rough |= self.may_hide(curve, a, b, allowed)
             rough &= stride > finest
             halvings.set(halvings + rough.to(I32))
-            lane.code.set(select(halvings < MOST_HALVINGS, lane.code, ReturnCode.MaxIters))
+            lane.code.set(select(may_halve(lane, halvings), lane.code, ReturnCode.MaxIters))
             # A stride of a whole period can look smooth too, so strides grow warily near a bend.
             length = abs(b.t - a.t)
             straight = maximum(8 * abs(defect), 0.2 * length * abs(b.rate - a.rate)) <= allowed
@@ -112,17 +161,36 @@ class Crossings:
                 self.examine(curve, a, b)
                 a.set(b)
 
+    def past_rounding(self, slope: Vector, end: Value) -> Value:
+        """A time just after the lane's, by which all that the condition reads has moved."""
+        lane = self.lane
+        wait = Var("wait", lane.real, abs(lane.t))
+        for k in self.slots:
+            lag = abs(lane.u[k] / slope[k])
+            wait.set(select(lag.finite(), maximum(lag, wait), wait))
+        length = abs(end - lane.t)
+        wait.set(ROUNDINGS * self.eps * maximum(wait, 1e-6 * length))
+        return lane.t + lane.direction * minimum(wait, 0.5 * length)
+
+    def may_hide(self, curve: Interpolant, a: Point, b: Point, allowed: Value) -> Value:
+        """Whether the condition could reach zero between a and b, by way of something unseen."""
+        found = Var("may_hide", BOOL, False)
+        with self.lookout.between(Knot.on(curve, a.t), Knot.on(curve, b.t)) as hidden:
+            clear = (hidden.low[0] > 0) | (hidden.high[0] < 0)
+            found.set(~clear & (hidden.amount[0] > allowed) & allowed.finite())
+        return found.get()
+
     def examine(self, curve: Interpolant, a: Point, b: Point) -> None:
         side, onwards = self.side, self.side * self.lane.direction
         level = minimum(side * a.value, 0)
-        crossed = Var(
-            "crossed", BOOL, (side * b.value < level) | (b.value.eq(0) & (side * a.value > 0))
-        )
+        lands = b.value.eq(0) & (side * a.value > self.band)
+        crossed = Var("crossed", BOOL, (side * b.value < minimum(level, -self.band)) | lands)
         with when(~crossed & (onwards * a.rate < 0) & (onwards * b.rate > 0)):
-            self.look_into_dip(curve, a, b, level, crossed)
+            self.look_into_dip(curve, a, b, minimum(level, -self.band), crossed)
         wanted = select(side < 0, constant(self.event.up, BOOL), self.event.down)
         with when(crossed & wanted):
             self.refine(curve, a, b, level)
+        self.band.set(select(side * b.value > self.band, 0, self.band))
         beyond = select(b.value.eq(0), sign(b.rate * self.lane.direction), sign(b.value))
         side.set(select((crossed & ~wanted) | side.eq(0), beyond, side))
 
@@ -171,27 +239,37 @@ class Crossings:
             latest.set(self.on(curve, select(trusted, t, 0.5 * low.t + 0.5 * high.t)))
             _narrow(side * latest.value >= level, low, high, latest)
         self.time.set(low.t)
-        self.next_band.set(4 * (abs(low.value) + abs(high.value)) + float(np.finfo(lane.real).tiny))
+        band = 4 * (abs(low.value) + abs(high.value))
+        if self.may_jump:
+            smooth = abs(high.t - low.t) * (abs(low.rate) + abs(high.rate)) + self.noise
+            self.jumped.set(abs(high.value - low.value) > ROUNDINGS * smooth)
+            band = select(self.jumped, 0, band)
+        self.next_band.set(maximum(band, self.noise) + float(np.finfo(lane.real).tiny))
 
     def keep_if_first(self, first: Value) -> None:
         """Crossings within rounding of the first fire with it; later ones are found again."""
         self.time.set(select(abs(self.time - first) <= 4 * self.eps * abs(first), first, math.nan))
 
-    def arrive(self, knows_slope: bool) -> Value:
-        """Before firing: fail if firings are piling up. Returns the time since the last."""
+    def arrive(self, knows_slope: bool) -> tuple[Value, Value]:
+        """At a crossing: whether to fire, and the time since the last. A pile-up fails the lane."""
         lane = self.lane
-        gap = abs(lane.t - self.last)
-        piling = Var("piling", BOOL, gap <= CLOSEST * self.eps * abs(lane.t))
+        gap, rate = abs(lane.t - self.last), Var("approach", lane.real, math.inf)
+        soon = gap * lane.maxiters.to(lane.real) < abs(lane.end - lane.t)
         if knows_slope:
-            # Bounces smaller than the interpolant's own error cross on it while the state is still
-            # moving away. To fire then would send the state through.
-            with when(self.band > 0):
+            # Motion smaller than the interpolant's own error crosses on it while the state is still
+            # moving away. To fire a bounce then would send the state through.
+            with when(self.unsettled | soon):
                 here = self.at(lane.t, lane.u, lane.f(lane.u, lane.t))
-                piling.set(piling | (self.side * lane.direction * here.rate > 0))
-        lane.code.set(select(piling, ReturnCode.DtLessThanMin, lane.code))
+                rate.set(-self.side * lane.direction * here.rate)
+        if self.feeds_back:
+            # A hop is an eighth as high as its speed times its length.
+            faint = soon & (rate * gap <= 8 * ROUNDINGS * self.noise) & ~self.jumped
+            self.faint.set(select(faint, self.faint + 1, 0))
+            piling = (gap <= CLOSEST * self.eps * abs(lane.t)) | (self.faint >= FAINT_FIRINGS)
+            lane.code.set(select(piling, ReturnCode.DtLessThanMin, lane.code))
         self.band.set(self.next_band)
         self.last.set(lane.t)
-        return gap
+        return ~(self.unsettled & (rate < 0) & ~self.jumped) & lane.code.eq(0), gap
 
 
 def _narrow(is_low: Value, low: Point, high: Point, new: Point) -> None:

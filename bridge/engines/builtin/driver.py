@@ -24,7 +24,6 @@ from bridge.engines.builtin.language import (
     Type,
     Value,
     Var,
-    argument,
     constant,
     each_lane,
     kernel,
@@ -91,7 +90,6 @@ class _Driver:
         self.final = Buffer("final", real, 2, output=True)
         self.t_final = Buffer("t_final", real, 1, output=True)
         self.counts = Buffer("counts", I32, 2, output=True)
-        self.maxiters = argument("maxiters", I32)
         self.lane = lane = Lane(spec.model, real)
         self.control = _control(spec, lane)
         self.method = self.control.method
@@ -152,14 +150,14 @@ class _Driver:
 
     def may_step(self) -> Value:
         lane = self.lane
-        free = lane.t.ne(lane.stop) & lane.code.eq(0) & (self.attempts < self.maxiters)
+        free = lane.t.ne(lane.stop) & lane.code.eq(0) & (self.attempts < lane.maxiters)
         return free & ~self.events.due if self.events.events else free
 
     def service(self) -> None:
         lane, busy = self.lane, self.busy
         with when(busy & ~self.stepping):
             self.events.fire()
-            spent = select(self.attempts < self.maxiters, constant(0, I32), ReturnCode.MaxIters)
+            spent = select(self.attempts < lane.maxiters, constant(0, I32), ReturnCode.MaxIters)
             ending = select(lane.t.eq(lane.end), ReturnCode.Success, spent)
             lane.code.set(select(lane.code.eq(0), ending, lane.code))
             with when(lane.code.ne(0)):

@@ -106,9 +106,13 @@ class Events:
         none = constant(math.nan, lane.real)
         for number, crossings in self.crossings.items():
             event = self.events[number]
+            fires = Var("fires", BOOL, False)
             with when(crossings.time.eq(lane.t) & lane.code.eq(0)):
-                self.control.limit(4 * crossings.arrive(self.method.knows_slope))
-            with when(crossings.time.eq(lane.t) & lane.code.eq(0)):
+                real, gap = crossings.arrive(self.method.knows_slope)
+                fires.set(real)
+                if crossings.feeds_back:
+                    self.control.limit(4 * gap)
+            with when(fires):
                 if event.up and event.down and f"effect{number}_down" in self.effects:
                     with when(crossings.side < 0):
                         self.apply(number, none)

@@ -34,12 +34,14 @@ class JumpWatch:
         if self.switches:
             self.sides = lane.function("sides", list(map(nodes.as_real, self.switches)))
             self.lately, self.flips = Var("lately", I32, 0), Var("flips", I32, 0)
+            self.chatter = Var("chatter", lane.real, 0)  # the squared error of late, while sliding
 
     def __bool__(self) -> bool:
         return bool(self.switches)
 
     def load(self) -> None:
         self.lately.set(0)
+        self.chatter.set(0)
 
     def crossed(self) -> Value:
         """Whether any stage of the last attempt lay across a switch, so that `error` applies."""
@@ -53,6 +55,8 @@ class JumpWatch:
                     lambda old, a, b: old | a.ne(b).to(I32), flipped, start, self.sides(u, t)
                 )
             )
+        end = self.sides(*self.method.stages[-1][:2])
+        self.returned = abs(end - start).reduce(operator.add, constant(0, lane.real)).eq(0)
         self.flips.set(flipped.reduce(operator.add, constant(0, I32)))
         return (self.flips > 0) & (self.lately < SLIDING)
 
@@ -63,7 +67,11 @@ class JumpWatch:
         # The weights of the stages beyond a jump can add up to about 2.
         return largest([unseen, *(slope - first for *_, slope in self.method.stages)]) * (2 * h)
 
-    def note(self, accepted: Value) -> None:
+    def note(self, accepted: Value, error: Value) -> None:
         change = select(self.flips > 0, constant(CROSSING, I32), -1)
         counted = minimum(maximum(self.lately + change, 0), 2 * SLIDING)
         self.lately.set(select(accepted, counted, self.lately))
+        # A state that climbs a staircase crosses all the time too, but never comes back.
+        seen = select(self.returned & (self.flips > 0), minimum(error, 1), 0)
+        recent = maximum(seen, 0.75 * self.chatter)
+        self.chatter.set(select(self.lately < SLIDING, 0, recent))

@@ -13,6 +13,7 @@ from bridge.engines.builtin.language import (
     Value,
     Var,
     Vector,
+    argument,
     constant,
     select,
 )
@@ -30,6 +31,7 @@ class Lane:
         self.model, self.real, self.size = model, real, model.states
         self.data = Buffer("data", real, 1)
         self._given = [Buffer(name, real, 2) for name in ("u0", "ps", "tspan")]
+        self.maxiters = argument("maxiters", I32)
         self.index = Var("index", I32, 0)
         self.code = Var("code", I32, 0)
         self.evaluations = Var("evaluations", I32, 0)  # of f, beyond each attempt's own

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from bridge.engines.builtin.language import (
     I32,
     Local,
@@ -55,4 +57,16 @@ def search(table: Vector, x: Value, side: str) -> Value:
             low.set(select(before, low + half + 1, low))
             size.set(select(before, size - half - 1, half))
         found.set(low)
+    return found.get()
+
+
+def fold(table: Vector, first: Value, last: Value, op: Callable[[Value, Value], Value]) -> Value:
+    """`op` over the entries from `first` to `last`, both included."""
+    found = Var("found", table[0].type)
+    with each_lane():
+        at, total = Var("at", I32, first), Var("total", found.type, table[first])
+        with loop(lambda: at < last):
+            at.set(at + 1)
+            total.set(op(total.get(), table[at]))
+        found.set(total)
     return found.get()

@@ -25,7 +25,7 @@ from bridge.engines.builtin.language import (
     together,
 )
 from bridge.graph.model import cost_of
-from bridge.graph.nodes import ZERO, Node, ordered
+from bridge.graph.nodes import ZERO, Node, items, ordered
 
 # Compilers take more than linear time over one long function.
 MOST_INLINED = 120
@@ -166,22 +166,26 @@ class _Scope:
                 if isinstance(source, Scalar):
                     return Vector(1, lambda index: source.get())
                 return Vector(node.size, lambda index: source[index + start])
-            case "pack", _:
+            case "pack" | "table", _:
+                # The model's own tables are data by now. One that is left came of a transformation.
+                entries = items(node)
+                args = args or [self[entry] for entry in entries]
                 packed = Local("packed", real, node.size)
                 # A store for each zero of a large Jacobian would take minutes to compile.
-                sparse = node.args.count(ZERO) > MOST_INLINED
+                sparse = entries.count(ZERO) > MOST_INLINED
                 if sparse:
                     packed.set(0)
                 for index, arg in enumerate(args):
-                    if not (sparse and node.args[index] is ZERO):
+                    if not (sparse and entries[index] is ZERO):
                         packed[index] = arg
                 return packed
             case "item", index:
                 return args[0][index]
             case "load", _:
-                last = args[0].size - 1
-                # The second clamp is for a length that Float32 rounds up.
-                return args[0][minimum(minimum(maximum(args[1], 0), last).to(I32), last)]
+                return args[0][_place(*args)]
+            case "extreme", which:
+                first, last = (_place(args[0], x) for x in args[1:])
+                return linear.fold(args[0], first, last, minimum if which == "least" else maximum)
             case "search", side:
                 return linear.search(args[0], args[1], side).to(real)
             case "matmul", (m, k, n):
@@ -193,6 +197,12 @@ class _Scope:
             case "mod" | "floordiv", _:
                 return _divmod(*args)[node.op == "mod"]
         return operation(node.op, *args)
+
+
+def _place(array: Vector, index: Value) -> Value:
+    last = array.size - 1
+    # The second clamp is for a length that Float32 rounds up.
+    return minimum(minimum(maximum(index, 0), last).to(I32), last)
 
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:

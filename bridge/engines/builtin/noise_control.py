@@ -26,6 +26,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Trial
 from bridge.engines.builtin.methods.stochastic import Stochastic
+from bridge.engines.builtin.narrow import Lookout
 from bridge.engines.builtin.randomness import Normals
 
 DEEPEST = 29  # halvings, so that the number of an interval fits 32 bits
@@ -91,6 +92,8 @@ class BrownianTree(Tolerant):
         self.origin, self.segment = Var("origin", real, 0), Var("segment", I32, 0)
         # The step is interval number `place` of those that `level` halvings make.
         self.level, self.place = Var("level", I32, 0), Var("place", I32, 0)
+        outputs = self.lane.model.outputs
+        self.lookouts = [Lookout(self.lane, x, outputs[x]) for x in ("rhs", "noise")]
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
 
     def load(self) -> None:
@@ -162,6 +165,10 @@ class BrownianTree(Tolerant):
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         error, width = self.error(trial), self.method.variance.get()
+        for lookout, span in zip(self.lookouts, (width, operation("sqrt", width)), strict=True):
+            if lookout:
+                missed = lookout.missed(t_new) * span
+                error = select(self.divisible(), maximum(self.error(trial, missed), error), error)
         accepted = error <= 1
         with when(~accepted & ~self.divisible(), rare=True):
             self.give_up(error)

@@ -7,10 +7,11 @@ import math
 import numpy as np
 
 from bridge.codes import ReturnCode
-from bridge.engines.builtin.crossings import MOST_HALVINGS
+from bridge.engines.builtin.crossings import may_halve
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
+    BOOL,
     F64,
     I32,
     Buffer,
@@ -32,8 +33,12 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Interpolant, Step
+from bridge.engines.builtin.narrow import Hidden, Knot, Lookout
 from bridge.engines.interface import Event
-from bridge.graph import derivatives, nodes
+from bridge.graph import derivatives
+from bridge.graph.switches import hold_switches
+
+DOUBTFUL_STRIDES = 100  # so many may add up before they cost the integral its tolerance
 
 
 class OverTimeHook(Hook):
@@ -44,17 +49,18 @@ class OverTimeHook(Hook):
 
     def __init__(self, lane: Lane) -> None:
         self.lane, real = lane, lane.real
-        values = lane.model.outputs["kept"]
+        self.exact = lane.function("kept_now", lane.model.outputs["kept"], hoist=False)
+        # Strides end at its switches on time, as steps do at those of f.
+        values, switch = hold_switches(lane.model.outputs["kept"])
+        self.switch = switch and lane.function("kept_switch", [switch], hoist=False)
+        self.hold = Var("kept_hold", real, 0)
         self.size, self.eps = len(values), float(np.finfo(real).eps)
-        # How much each value moves as the state is rounded, which is far more than its own size
-        # where it is a small difference, like a drift in energy.
-        u = nodes.variables("u", lane.size)
-        rows = derivatives.jacobian(values, u)
-        sways = [
-            sum((nodes.apply("abs", x * u[j]) for j, x in row.items()), nodes.ZERO) for row in rows
-        ]
+        sways = derivatives.sways(values, lane.size)
         rates = derivatives.in_time(values, lane.size)
         self.g = lane.function("kept", [*values, *rates, *sways], hoist=False)
+        self.lookout = Lookout(
+            lane, "kept", values, bounded=True, hold=self.hold if switch else None
+        )
         self.kept = Buffer("kept", real, 3, output=True)
         self.opens, self.closes = argument("window_opens", real), argument("window_closes", real)
         self.tolerance = argument("kept_tolerance", real)
@@ -78,7 +84,7 @@ class OverTimeHook(Hook):
     def sample(self) -> None:
         lane = self.lane
         with when((lane.t >= self.opens) & (lane.t <= self.closes)):
-            values = self.g(lane.u, lane.t, du=lane.u)
+            values = self.exact(lane.u, lane.t)
             for k in each(self.size):
                 self.consider(k, values[k], lane.t)
 
@@ -91,39 +97,74 @@ class OverTimeHook(Hook):
             best[k], time[k] = select(wins, value, best[k]), select(wins, t, time[k])
 
     def on(self, curve: Interpolant, t: Scalar) -> Local:
-        return self.g(curve(t), t, du=Local.of("du", self.lane.real, curve.slope(t)))
+        du = Local.of("du", self.lane.real, curve.slope(t))
+        return self.g(curve(t), t, du=du, hold=self.hold)
 
     def accepted(self, step: Step) -> None:
-        lane, real = self.lane, self.lane.real
+        lane = self.lane
         first, last = (minimum(maximum(t, self.opens), self.closes) for t in (lane.t, step.t))
         with when(first.ne(last)):
-            curve = step.interpolant()
-            t, a = Var("from", real, first), Local.of("a", real, self.on(curve, first))
-            finest = maximum(
-                4 * self.eps * maximum(abs(first), abs(last)), 0.1 * self.tolerance * abs(step.h)
-            )
-            halvings = Var("halvings", I32, 0)
-            with loop(lambda: t.ne(last) & (halvings < MOST_HALVINGS)):
-                stride = maximum(minimum(self.stride, 0.5 * abs(step.h)), finest)
-                onward = t + lane.direction * stride
-                end = select(lane.before(onward + lane.direction * finest, last), onward, last)
-                length = end - t
-                middle, b = self.on(curve, t + 0.5 * length), self.on(curve, end)
-                misfit = self.misfit(a, middle, b, length)
-                smooth = misfit <= 1
-                halve = ~smooth & (stride > finest)
-                halvings.set(halvings + halve.to(I32))
-                grown = select(misfit < 0.05, 2 * stride, stride)
-                self.stride.set(select(halve, 0.5 * abs(length), grown))
-                with when(~halve):
-                    self.take(t.get(), length, a, middle, b, smooth)
-                    t.set(end)
-                    a.set(b)
+            curve, halvings = step.interpolant(), Var("halvings", I32, 0)
+            t = Var("from", lane.real, first)
+            if self.switch:
+                with loop(lambda: t.ne(last) & may_halve(lane, halvings)):
+                    switch = self.switch(lane.u, t)[0]
+                    until = select(lane.before(switch, last), switch, last)
+                    self.hold.set(0.5 * t + 0.5 * until)
+                    halvings.set(halvings + 1)
+                    self.march(curve, t, until, halvings)
+            else:
+                self.march(curve, t, last, halvings)
             lane.code.set(select(t.eq(last), lane.code, ReturnCode.MaxIters))
 
-    def misfit(self, a: Local, middle: Local, b: Local, length: Value) -> Value:
-        """How far the cubic through a and b misses the middle, in tolerances."""
+    def march(self, curve: Interpolant, t: Var, last: Value, halvings: Var) -> None:
+        lane, real = self.lane, self.lane.real
+        a = Local.of("a", real, self.on(curve, t))
+        finest = 4 * self.eps * maximum(abs(t), abs(last))
+        fine = maximum(finest, 0.1 * self.tolerance * abs(curve.h))
+        with loop(lambda: t.ne(last) & may_halve(lane, halvings)):
+            stride = maximum(minimum(self.stride, 0.5 * abs(curve.h)), finest)
+            onward = t + lane.direction * stride
+            end = select(lane.before(onward + lane.direction * finest, last), onward, last)
+            length = end - t
+            middle, b = self.on(curve, t + 0.5 * length), self.on(curve, end)
+            misfit, doubt = self.misfit(a, middle, b, length)
+            smooth = misfit <= 1
+            rough = Var("rough", BOOL, doubt.amount.reduce(maximum, constant(0, real)) > 0)
+            with when(rough & (stride <= fine)):
+                rough.set(self.any_matters(a, b, length, doubt))
+            if self.lookout:
+                with self.lookout.between(Knot.on(curve, t), Knot.on(curve, end)) as hidden:
+                    rough.set(rough | self.any_matters(a, b, length, hidden))
+            halve = rough & (stride > finest)
+            halvings.set(halvings + halve.to(I32))
+            grown = select((misfit < 0.05) | ~smooth, 2 * stride, stride)
+            self.stride.set(select(halve, 0.5 * abs(length), grown))
+            with when(~halve):
+                self.take(t.get(), length, a, middle, b, smooth)
+                t.set(end)
+                a.set(b)
+
+    def matters(self, k: int, a: Local, b: Local, length: Value, doubt: Hidden) -> Value:
+        """Whether what is in doubt on a stride could change the integral or an extreme."""
+        low = minimum(minimum(a[k], b[k]), self.low[k])
+        high = maximum(maximum(a[k], b[k]), self.high[k])
+        beyond = minimum(maximum(low - doubt.low[k], doubt.high[k] - high), doubt.amount[k])
+        so_far = abs(self.integral[k]).to(length.type) * (1 / DOUBTFUL_STRIDES)
+        area = self.tolerance * (so_far + abs(length) * minimum(abs(a[k]), abs(b[k])))
+        extreme = beyond > self.tolerance * maximum(high, -low)
+        return (extreme | (doubt.amount[k] * abs(length) > area)) & (a[k] + b[k]).finite()
+
+    def any_matters(self, a: Local, b: Local, length: Value, doubt: Hidden) -> Value:
+        found = Var("matters", BOOL, False)
+        for k in each(self.size):
+            found.set(found | self.matters(k, a, b, length, doubt))
+        return found.get()
+
+    def misfit(self, a: Local, middle: Local, b: Local, length: Value) -> tuple[Value, Hidden]:
+        """How far the cubic through a and b misses the middle: in tolerances, and as a doubt."""
         worst, n = Var("misfit", length.type, 0), self.size
+        amount, low, high = (Local("doubt", length.type, n) for _ in range(3))
         for k in each(n):
             cubic = 0.5 * (a[k] + b[k]) + 0.125 * length * (a[k + n] - b[k + n])
             slope = 1.5 * (b[k] - a[k]) - 0.25 * length * (a[k + n] + b[k + n])
@@ -134,7 +175,12 @@ class OverTimeHook(Hook):
             # An infinite slope, as of sqrt at 0, is a misfit. A value that is not finite is none.
             ratio = select(miss.eq(0), 0, minimum(miss / allowed, 2))
             worst.set(select(size.finite(), maximum(ratio, worst), worst))
-        return worst.get()
+            # Far out in a tail, slopes overflow where values do not.
+            miss = select(miss.finite(), miss, abs(middle[k] - 0.5 * (a[k] + b[k])))
+            amount[k] = select(miss > allowed, miss, 0)
+            reach = 0.5 * abs(length * middle[k + n])
+            low[k], high[k] = middle[k] - reach, middle[k] + reach
+        return worst.get(), Hidden(amount, low, high)
 
     def take(
         self, t: Value, length: Value, a: Local, middle: Local, b: Local, smooth: Value

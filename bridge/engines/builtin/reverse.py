@@ -22,6 +22,7 @@ from itertools import islice
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive, Fixed
+from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
@@ -53,6 +54,7 @@ from bridge.engines.builtin.language.memory import Index
 from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.base import sums_to
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
+from bridge.engines.builtin.narrow import NarrowWatch
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.stops import Stops
 from bridge.engines.interface import SMALLEST_SCALE
@@ -103,7 +105,6 @@ class _Forward:
 
     def __init__(self, spec: ReverseSpec, lane: Lane) -> None:
         self.spec, self.lane, real = spec, lane, spec.real
-        self.maxiters = argument("maxiters", I32)
         method = METHODS[spec.method](lane)
         assert isinstance(method, ExplicitRungeKutta)
         self.method, self.control = method, (Adaptive if spec.adaptive else Fixed)(method)
@@ -114,7 +115,9 @@ class _Forward:
         self.taped = Var("taped", I32, 0, uniform=True)
         self.attempts = Var("attempts", I32, 0)
         # All that the next step depends on, so that a block repeats to the bit.
-        own = [x for x in vars(self.control).values() if isinstance(x, Var)]
+        watches = [x for x in vars(self.control).values() if isinstance(x, JumpWatch | NarrowWatch)]
+        held = (x for part in (self.control, *watches) for x in vars(part).values())
+        own = [x for x in held if isinstance(x, Var)]
         own += [self.stops.cursor] if spec.scheduled else []
         self.kept = [lane.t, lane.stop, lane.hold, lane.code, self.attempts, *own]
         self.scalars = [Local("kept", x.type, CHECKPOINTS) for x in self.kept]
@@ -195,7 +198,7 @@ class _Forward:
             trial.commit()
             lane.u.set(trial.u)
             lane.t.set(t_new)
-        spent = select(self.attempts < self.maxiters, lane.code, ReturnCode.MaxIters)
+        spent = select(self.attempts < lane.maxiters, lane.code, ReturnCode.MaxIters)
         lane.code.set(select(lane.t.eq(lane.end), ReturnCode.Success, spent))
 
 

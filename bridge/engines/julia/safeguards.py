@@ -1,6 +1,6 @@
 """Settings that keep SciML's steppers from being silently wrong where f is not smooth or is late.
 
-The built-in engine has its own ways, in `control` and `jumps`.
+The built-in engine has its own ways, in `narrow` and `jumps`.
 """
 
 from __future__ import annotations
@@ -9,11 +9,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from bridge.engines.interface import FEWEST_FORCED_STEPS, Request
+from bridge.engines.interface import Request
 from bridge.graph import jumps, nodes
 
 # How much too small an embedded error estimate can be, on a step across a jump in f.
 UNDERESTIMATE = 1000
+# While nothing happens, steps grow tenfold, and would soon leap over a forcing yet to come. So
+# where f reads t, a span has at least this many.
+FEWEST_FORCED_STEPS = 50
 
 
 def guarded(request: Request) -> Request:

@@ -1,0 +1,364 @@
+"""How much of a function can hide between the points at which a step samples it.
+
+Whatever is narrow comes from one operation whose argument sweeps too far within the step: an exp
+through many e-folds, a tanh through its rise, a comparison through its threshold. Call that
+operation unresolved. All that it may do within its enclosure counts as hidden, and that amount is
+carried on to the roots. Sums of resolved terms hide nothing, however they cancel.
+
+Every such operation on time is watched. One on the state alone is watched only where it can be
+part of a bump or a window, so that most autonomous models pay nothing.
+
+A step is given by the inputs `t`, `u` and `du` at its start, and `t_end`, `u_end` and `du_end`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import reduce
+
+from bridge.graph import derivatives, jumps, nodes
+from bridge.graph.adjoints import dependents
+from bridge.graph.enclosures import (
+    ROUNDINGS,
+    Enclosure,
+    Line,
+    Range,
+    entries,
+    entrywise,
+    greater,
+    inverse,
+    lesser,
+    times,
+    total,
+)
+from bridge.graph.nodes import FALSE, LARGEST_EXPANDED_POWER, ONE, ZERO, Node, apply
+from bridge.graph.switches import T, is_nudged_time
+
+# How far an argument may sweep in a resolved step. With twice these, Tsit5's stages still saw each
+# of 14,000 random pulses, but its estimate was at times 400 times too small; with these, 10 times.
+E_FOLDS = 2
+_SWEEPS = {
+    **dict.fromkeys(("exp", "expm1", "sinh", "cosh"), E_FOLDS),
+    **dict.fromkeys(("tanh", "erf", "erfc"), 1),
+    **dict.fromkeys(("sin", "cos", "tan"), math.pi),
+}
+_WAVES = ("sin", "cos", "tan")
+_ALGEBRAIC = ("div", "sqrt", "cbrt", "log", "log2", "log10", "hypot", "atan2")
+_EDGES = ("exp", "expm1", "tanh", "erf", "erfc", "atan", "abs", "pow", "lt", "le")
+_THIRD = (nodes.variable("t_end") - T) * (1 / 3)  # of the step
+# Products and quotients, one inside another. Formulas stay well below the first number, which
+# Newton's method reaches in a few rounds. A pulse that feeds an iteration stays within the second.
+DEEPEST, SHALLOW = 20, 2
+
+# A folded node can turn back while its inputs go straight on, as a square does. A lifted one has
+# something added after the fold, which gives the peak of its reciprocal a width.
+PLAIN, FOLDED, LIFTED = range(3)
+
+
+class Features:
+    """`alarm` is cheap, and where it is false nothing is hidden. It is FALSE if nothing can be.
+
+    `stretch` lets a method of high order, with its many stages, take more of a wave in one step.
+    """
+
+    def __init__(self, roots: Sequence[Node], states: int, stretch: float = 1) -> None:
+        u, self.stretch = nodes.variables("u", states), stretch
+        self.roots = _prepared(roots, [T, *u])
+        self.order = nodes.ordered(self.roots)
+        self.shapes = _Shapes(self.order, u)
+        self.ends = {x: _at_end(x) for x in (T, *u)}
+        self.states = set(u)
+        self.unresolved: dict[Node, Node] = {}
+        self.alarm = FALSE
+        if watched := [x for x in self.order if self.shapes.is_watched(x)]:
+            self.bounds = Enclosure({x: _path(x, end) for x, end in self.ends.items()})
+            self._watch(watched)
+
+    def __bool__(self) -> bool:
+        return self.alarm is not FALSE
+
+    def _watch(self, watched: list[Node]) -> None:
+        shapes, alarms = self.shapes, []
+        paces: dict[Node, Node] = {}  # the greatest, by core: one test then serves many operations
+        jumping = set(jumps.switches(self.roots, self.ends))
+        for node in watched:
+            if node.op in _SWEEPS:
+                sweep = _SWEEPS[node.op] * (self.stretch if node.op in _WAVES else 1)
+                core, scale = shapes.affine(node.args[0])
+                pace = apply("abs", scale) * (1 / sweep)
+                paces[core] = greater(paces.get(core, pace), pace)
+                self.unresolved[node] = apply("lt", 1, self.bounds[core].width * pace)
+            elif node.kind == "bool" and shapes.is_lone(node):
+                if node in jumping or self._is_contact(node):
+                    self.unresolved[node] = self._dips_across(node)
+                    alarms.append(self.unresolved[node])
+            elif node.op == "div" and not shapes.is_placed(node):
+                # As in a Hill function: it can peak only where a state changes sign.
+                read = self.states.intersection(nodes.inputs([node]))
+                ordered = sorted(read, key=lambda x: x.attr)
+                alarms.append(_any(apply("lt", x * self.ends[x], 0) for x in ordered))
+                self.unresolved[node] = apply("and", alarms[-1], self._is_unresolved(node))
+            else:
+                self.unresolved[node] = self._is_unresolved(node)
+                alarms.append(self.unresolved[node])
+        alarms += [apply("lt", 1, self.bounds[core].width * x) for core, x in paces.items()]
+        self.alarm = _any(alarms)
+
+    def _is_contact(self, kink: Node) -> bool:
+        """Whether it is on a state or on the gap between two, and so may be a wall in free flight.
+
+        Other lone kinks are limiters and clamps at 0, whose check would cost half a step.
+        """
+        if ZERO in kink.args and not self.states.isdisjoint(kink.args):
+            return False
+        cores = [self.shapes.affine(x)[0] for x in kink.args if x in self.shapes.moving]
+        parts = (y for x in cores for y in (x.args if x.op == "sub" else [x]))
+        return all(self.shapes.affine(x)[0] in self.states for x in parts)
+
+    def _dips_across(self, node: Node) -> Node:
+        """Whether a lone comparison may flip and flip back. A single flip shows in the samples."""
+        gap = node.args[0] - node.args[1]
+        start = [gap, *derivatives.in_time([gap], len(self.states))]
+        slopes = [nodes.variable("du", x.attr[1]) for x in self.states]
+        end = jumps.replaced(start, self.ends | {x: _at_end(x) for x in slopes})
+        side = apply("copysign", 1, start[0])
+        out, back = start[0] + _THIRD * start[1], end[0] - _THIRD * end[1]
+        return apply("lt", greater(lesser(side * out, side * back), -side * end[0]), 0)
+
+    def _undecided(self, node: Node) -> Node:
+        surely, maybe = self.bounds[node]
+        return apply("and", maybe, apply("not", surely))
+
+    def _is_unresolved(self, node: Node) -> Node:
+        if node.kind == "bool":
+            return self._undecided(node)
+        if node.op in ROUNDINGS:
+            return apply("ne", *self.bounds[node])
+        x = self.bounds[node.args[-1 if node.op == "div" else 0]]
+        match node.op:
+            case "abs":
+                return apply("and", apply("lt", x.low, 0), apply("lt", 0, x.high))
+            case "atan":
+                return apply("lt", 1 + E_FOLDS * x.least, x.width)
+            case "hypot" | "atan2":
+                y = self.bounds[node.args[1]]
+                return apply("lt", E_FOLDS * (x.least + y.least), x.width + y.width)
+            case "mul":
+                base, power = self.shapes.powers[node]
+                x = self.bounds[base]
+                return apply("lt", E_FOLDS * x.least, x.width * power)
+            case "pow":
+                n = self.bounds[node.args[1]]
+                sharp = apply("lt", LARGEST_EXPANDED_POWER, n.most)
+                if self.shapes.of[node.args[0]] == LIFTED:
+                    sharp = apply("or", sharp, apply("lt", n.low, 0))
+                found = apply("and", sharp, apply("lt", E_FOLDS * x.least, x.width * n.most))
+                folds = times(n.width, apply("abs", apply("log", x.most)))
+                return apply("or", found, apply("lt", E_FOLDS, folds))
+        return apply("lt", E_FOLDS * x.least, x.width)
+
+    def hidden(self) -> list[Node]:
+        """For each root, the most by which it may differ from what its samples suggest."""
+        found: dict[Node, Node] = {}  # for a bool, whether it may flip unseen
+        for node in self.order:
+            if node in self.unresolved or any(x in found for x in node.args):
+                passed = self._passed_on(node, [found.get(x) for x in node.args])
+                if (own := self.unresolved.get(node)) and node.kind == "bool":
+                    passed = apply("or", own, passed)
+                elif own and node.op in ROUNDINGS:
+                    # However many stairs it climbs, it keeps within one of a smooth ramp.
+                    passed = total(nodes.as_real(own), passed if node.op != "search" else ZERO)
+                elif own:
+                    passed = apply("select", own, self.bounds[node].width, passed)
+                found[node] = passed
+        return [nodes.as_real(found.get(root, ZERO)) for root in self.roots]
+
+    def _passed_on(self, node: Node, given: list[Node | None]) -> Node:
+        bounds, parts = self.bounds, [x or ZERO for x in given]
+        if not any(given):
+            return FALSE if node.kind == "bool" else ZERO
+        if node.kind == "bool":
+            return apply("and", self._undecided(node), _any(map(nodes.as_bool, parts)))
+        match node.op:
+            case "add" | "sub" | "neg":
+                return total(*parts)
+            case "mul":
+                pairs = zip(given, reversed(node.args), strict=True)
+                return total(*(times(x, bounds[other].most) for x, other in pairs if x))
+            case "select":
+                (surely, maybe), (flips, a, b) = bounds[node.args[0]], parts
+                both = apply("select", flips, bounds[node].width, total(a, b))
+                rest = b if surely is maybe else apply("select", maybe, both, b)
+                return apply("select", surely, a, rest)
+            case "pack":
+                return nodes.pack(parts)
+            case "item":
+                return nodes.item(parts[0], node.attr)
+            case "load" if given[0] and not given[1]:
+                return nodes.extreme(given[0], *bounds[node.args[1]], "most")
+            case "load" if not given[0]:
+                # What only rises, or only falls, shows at the ends.
+                first, last = (
+                    nodes.load(bounds[node.args[0]].low, x) for x in bounds[node.args[1]]
+                )
+                return greater(ZERO, bounds[node].width - apply("abs", last - first))
+            case "load" | "search":
+                return bounds[node].width
+            case "matmul" | "solve":
+                return self._through_matrices(node, *given)
+        # It is resolved, so its slope is within a few times that of its chord.
+        pairs = zip(given, node.args, strict=True)
+        share = total(*(times(x, 2 * E_FOLDS / bounds[arg].width) for x, arg in pairs if x))
+        endless = _any(apply("not", apply("lt", x, math.inf)) for x in given if x)
+        return times(apply("select", endless, 1, lesser(ONE, share)), bounds[node].width)
+
+    def _through_matrices(self, node: Node, left: Node | None, right: Node | None) -> Node:
+        def most(array: Node) -> Node:
+            return nodes.pack(x.most for x in entries(self.bounds[array]))
+
+        (a, b), solving = node.args, node.op == "solve"
+        shape = (node.attr[0], *node.attr) if solving else node.attr
+        terms = [nodes.matmul(left, most(node if solving else b), *shape)] if left else []
+        if right:
+            terms.append(right if solving else nodes.matmul(most(a), right, *shape))
+        both = terms[0] if len(terms) == 1 else entrywise("add", *terms)
+        if not solving:
+            return both
+        middle = nodes.pack(x.middle for x in entries(self.bounds[a]))
+        return nodes.matmul(entrywise("abs", inverse(middle, shape[0])), both, *shape)
+
+
+def _at_end(given: Node) -> Node:
+    return nodes.variable(f"{given.attr[0]}_end", given.attr[1])
+
+
+def _downstream(order: list[Node], sources: list[Node]) -> set[Node]:
+    found = set(sources)
+    for node in order:
+        if not found.isdisjoint(node.args):
+            found.add(node)
+    return found
+
+
+def _any(conditions: Iterable[Node]) -> Node:
+    return reduce(lambda a, b: apply("or", a, b), conditions, FALSE)
+
+
+def _prepared(roots: Sequence[Node], inputs: list[Node]) -> list[Node]:
+    """Spelled out, with quotients as products, so that only 1 / x is left to watch."""
+    order = nodes.ordered(roots)
+    roots = jumps.spelled_out(nodes.substitute(roots, {x: T for x in order if is_nudged_time(x)}))
+    order = nodes.ordered(roots)
+    moving = dependents(order, inputs)
+    new: dict[Node, Node] = {}
+    for node in order:
+        args = [new[x] for x in node.args]
+        quotient = node.op == "div" and node in moving
+        new[node] = args[0] * (1 / args[1]) if quotient else nodes.rebuild(node, args)
+    return [new[root] for root in roots]
+
+
+def _path(start: Node, end: Node) -> tuple[Range, Line]:
+    """Time is straight. A state is a cubic, which lies within its Bezier points."""
+    middle, half = 0.5 * (start + end), 0.5 * (end - start)
+    if start is T:
+        return Range(lesser(start, end), greater(end, start)), Line(middle, half, ZERO)
+    out, back = (_THIRD * nodes.variable(name, start.attr[1]) for name in ("du", "du_end"))
+    points = start, end, start + out, end - back
+    bends = (apply("abs", x - half * (2 / 3)) for x in (out, back))
+    bounds = Range(reduce(lesser, points), reduce(greater, points))
+    return bounds, Line(middle, half, 0.75 * greater(*bends))
+
+
+class _Shapes:
+    """What the graph alone tells of how each moving node can vary."""
+
+    def __init__(self, order: list[Node], states: list[Node]) -> None:
+        self.moving, self.timed = dependents(order, [T, *states]), dependents(order, [T])
+        self.of: dict[Node, int] = dict.fromkeys(order, PLAIN)
+        self.cores: dict[Node, tuple[Node, Node]] = {}
+        self.powers: dict[Node, tuple[Node, int]] = {}
+        self.monomials = set(states)
+        self.placed: set[Node] = set()
+        self.loose = self._too_loose(order, states)
+        # Two edges on one core can make a window between them.
+        self.edges: dict[Node, set[object]] = {}
+        for node in order:
+            if node in self.moving and node.args:
+                self._visit(node, [x for x in node.args if x in self.moving])
+        # A corner that is part of a window needs as much care as the rest of it.
+        self.joined: set[Node] = set()
+        windows = [x for x in order if x.args and self.is_watched(x) and not self.is_lone(x)]
+        self.joined = _downstream(order, windows).union(nodes.ordered(windows))
+
+    def _too_loose(self, order: list[Node], states: list[Node]) -> set[Node]:
+        """Where bounds would be far too wide: in an iteration, and after a layer of a network."""
+        depth: dict[Node, int] = {}
+        for node in order:
+            bends = node.op in ("mul", "div") and self.moving.issuperset(
+                node.args[node.op == "div" :]
+            )
+            depth[node] = bends + max((depth[x] for x in node.args), default=0)
+        deep, stateful = [x for x in order if depth[x] > DEEPEST], dependents(order, states)
+        layers = [x for x in order if x.op in ("matmul", "solve") and x in stateful]
+        within = (x for x in nodes.ordered(deep) if depth[x] > SHALLOW)
+        return _downstream(order, [*deep, *layers]).union(within)
+
+    def affine(self, node: Node) -> tuple[Node, Node]:
+        """Its core and a scale: it is the core times that, plus a constant."""
+        return self.cores.get(node, (node, ONE))
+
+    def _visit(self, node: Node, moving: list[Node]) -> None:
+        op, a, b = node.op, moving[0], moving[-1]
+        if len(moving) == 1 and op in ("add", "sub", "neg", "mul"):
+            core, scale = self.affine(a)
+            factor = node.args[node.args[0] is a] if op == "mul" else ONE
+            self.cores[node] = core, scale * factor
+        if op in _EDGES:
+            key = frozenset(node.args) if node.kind == "bool" else node
+            for x in moving:
+                self.edges.setdefault(self.affine(x)[0], set()).add(key)
+        if op in ("mul", "neg", "pow") and self.monomials.issuperset(moving):
+            self.monomials.add(node)
+        folds = op in (*_WAVES, *ROUNDINGS, "abs", "cosh", "hypot", "pow", "load")
+        if op == "mul" and len(moving) == 2:
+            (base, m), (other, n) = (self.powers.get(x, (x, 1)) for x in moving)
+            if base is other:
+                self.powers[node] = base, m + n
+            folds = self.affine(a)[0] is self.affine(b)[0]
+        folds |= op == "select" and len(moving) == 3
+        shapes = [self.of[x] for x in node.args]
+        self.of[node] = max(*shapes, FOLDED if folds else PLAIN)
+        if op in ("add", "sub", "hypot") and self.of[node]:
+            lifts = len(moving) == 1 if op == "hypot" else PLAIN in shapes
+            self.of[node] = LIFTED if lifts or node in self.timed else self.of[node]
+        if (folds and node not in self.monomials) or not self.placed.isdisjoint(moving):
+            self.placed.add(node)
+
+    def is_placed(self, node: Node) -> bool:
+        """Whether it may fold anywhere but where a state is 0."""
+        return node in self.placed or node in self.timed
+
+    def is_lone(self, node: Node) -> bool:
+        """Whether it is a single edge on the state, which can make no window."""
+        if node in self.timed or node in self.joined or any(self.of[x] for x in node.args):
+            return False
+        return all(len(self.edges.get(self.affine(x)[0], ())) < 2 for x in node.args)
+
+    def is_watched(self, node: Node) -> bool:
+        op, timed = node.op, node in self.timed
+        if node not in self.moving or node in self.loose:
+            return False
+        if op in ("lt", "le", "cosh", *ROUNDINGS):
+            return True
+        if op == "div":
+            return self.of[node.args[1]] == LIFTED
+        if op in _ALGEBRAIC:
+            return timed and (len(node.args) > 1 or self.of[node] > PLAIN)
+        if op == "mul":
+            base, power = self.powers.get(node, (node, 1))
+            return power > LARGEST_EXPANDED_POWER and (timed or self.of[base] > PLAIN)
+        if op in _WAVES:
+            return timed
+        return (op in _SWEEPS or op in _EDGES) and not self.is_lone(node)

@@ -1,0 +1,262 @@
+"""Narrow features of random place and width, on shifted and rescaled clocks, against closed forms.
+
+BRIDGE_TEST_DRAWS=2000 makes a long run, with every shape under every method.
+"""
+
+import math
+import os
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.special import erf, expit, gammaln, i0e
+
+from bridge import de
+from bridge.graph import jumps, nodes
+from bridge.graph.enclosures import Enclosure, Line, Range
+from bridge.graph.evaluate import evaluate
+from bridge.graph.features import Features
+from bridge.graph.ops import OPS
+
+LONG = "BRIDGE_TEST_DRAWS" in os.environ
+DRAWS = int(os.environ.get("BRIDGE_TEST_DRAWS", "24"))
+ROOT_PI = math.sqrt(math.pi)
+
+
+def squared_again(x):
+    y = np.maximum(1 - x * x / 64, 0)
+    for _ in range(6):
+        y = y * y
+    return y
+
+
+# Each is an even bump in x, with its area. It is below a thousandth of its peak beyond |x| = 50.
+SHAPES = {
+    "gaussian": (lambda x: np.exp(-(x**2)), ROOT_PI),
+    "two tanh": (lambda x: np.tanh(5 * (x + 1)) - np.tanh(5 * (x - 1)), 4),
+    "two logistic": (lambda x: expit(x + 1) * expit(1 - x), 2 / (1 - math.exp(-2))),
+    "two erf": (lambda x: erf(x + 1) - erf(x - 1), 4),
+    "sech": (lambda x: 1 / np.cosh(x) ** 2, 2),
+    "rational": (lambda x: 1 / (1 + x**2) ** 3, 3 * math.pi / 8),
+    "cusp": (lambda x: np.exp(-abs(x)), 2),
+    "box": (lambda x: 1.0 * (x * x < 1), 2),
+    "window": (lambda x: 1.0 if -1 < x < 1 else 0.0, 2),
+    "product": (lambda x: np.heaviside((x + 1) * (1 - x), 0), 2),
+    "rounded": (lambda x: 1.0 * (np.rint(x) == 0), 1),
+    "cap": (lambda x: max(0, 1 - x * x), 4 / 3),
+    "ramps": (lambda x: np.clip(x + 1, 0, 1) - np.clip(x, 0, 1), 1),
+    "table": (lambda x: np.interp(x, [-9, -5, -1, 0, 1, 5, 9], [0, 0, 0, 1, 0, 0, 0]), 1),
+    "flat top": (lambda x: np.exp(-(x**10)), 2 * math.gamma(1.1)),
+    "squares": (squared_again, 8 * ROOT_PI * math.gamma(65) / math.gamma(65.5)),
+    "hypot": (lambda x: np.hypot(x, 1) ** -5, 4 / 3),
+    "dome": (lambda x: np.sqrt(1 - x * x) if x * x < 1 else 0.0, math.pi / 2),
+}
+METHODS = [None, de.Vern7(), de.Rodas5P(), de.DP5(), de.Vern9(), de.Rodas4(), de.Rosenbrock23()]
+
+
+def cases(every=1, start=0):
+    """The quick run takes some of the shapes, each with one method."""
+    pairs = [(name, METHODS[k % len(METHODS)]) for k, name in enumerate(SHAPES)][start::every]
+    pairs = [(name, x) for name in SHAPES for x in METHODS] if LONG else pairs
+    return pytest.mark.parametrize(("name", "method"), pairs, ids=str)
+
+
+def draw(seed, narrowest=1e-7):
+    """Spans in both directions, and for each a centre and a width."""
+    rng = np.random.default_rng(seed)
+    length = 10 ** rng.uniform(-6, 6, DRAWS) * rng.choice([-1, 1], DRAWS)
+    start = length * rng.choice([0, 0, -0.5, 3], DRAWS)
+    centre = start + length * rng.uniform(0.1, 0.9, DRAWS)
+    width = abs(length) * 10 ** rng.uniform(math.log10(narrowest), -3, DRAWS)
+    return np.column_stack([start, start + length]), np.column_stack([centre, width])
+
+
+def solve(f, u0, spans, p, method=None, jit=de.jit, **keywords):
+    prob = jit(de.ODEProblem(f, u0[0], spans[0], p[0]))
+    sol = de.solve(de.EnsembleProblem(prob, u0=u0, p=p, tspan=spans), method, **keywords)
+    assert sol.success.all()
+    return sol
+
+
+def clocks(spans, level=1.0):
+    return np.column_stack([spans[:, 0], np.full(len(spans), level)])
+
+
+def gained(sol, spans, level=1.0):
+    return (sol.final[:, 1] - level) * np.sign(spans[:, 1] - spans[:, 0])
+
+
+def check_pulse(name, method, clock, level, **draws):
+    (shape, area), (spans, p) = SHAPES[name], draw(len(name), **draws)
+
+    def f(u, p, t):
+        return [1, shape((clock(u, t) - p[0]) / p[1]) / (p[1] * area)]
+
+    for reltol, allowed in ((1e-3, 2e-2), (1e-6, 3e-4)):
+        sol = solve(f, clocks(spans, level), spans, p, method, reltol=reltol)
+        assert_allclose(gained(sol, spans, level), 1, rtol=allowed)
+
+
+@cases(2)
+def test_a_pulse_in_time(name, method):
+    # Each whole number is a stop, where the rounding is of time.
+    check_pulse(name, method, lambda u, t: t, 0.0, narrowest=1e-4 if name == "rounded" else 1e-7)
+
+
+@cases(2, 1)
+def test_a_window_in_the_state(name, method):
+    check_pulse(name, method, lambda u, t: u[0], 1.0)
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_on_every_device_and_in_both_precisions(device, jit):
+    spans, p = draw(1, 1e-4)
+
+    def f(u, p, t):
+        table = SHAPES["table"][0]((u[0] - p[0]) / p[1])
+        return [1, (np.exp(-(((t - p[0]) / p[1] + 30) ** 2)) / ROOT_PI + table) / p[1]]
+
+    assert_allclose(gained(solve(f, clocks(spans), spans, p, jit=jit), spans), 2, rtol=2e-2)
+
+
+@cases(6, 1)
+@pytest.mark.parametrize("in_time", [True, False])
+def test_a_narrow_condition(name, method, in_time):
+    (shape, _), (spans, p) = SHAPES[name], draw(2)
+
+    def condition(u, t, integrator):
+        centre, width = integrator.p
+        return shape(((t if in_time else u[0]) - centre) / width) - 0.4 * shape(0.0)
+
+    def count(integrator):
+        integrator.u[1] += 1
+
+    callback = de.ContinuousCallback(condition, count)
+    sol = solve(lambda u, p, t: [1, 0], clocks(spans, 0), spans, p, method, callback=callback)
+    assert (sol.final[:, 1] == 2).all()
+
+
+@cases(6, 2)
+@pytest.mark.parametrize("in_time", [True, False])
+def test_a_narrow_function_over_time(name, method, in_time):
+    (shape, area), (spans, p) = SHAPES[name], draw(3)
+    keep = de.OverTime(lambda u, p, t: shape(((t if in_time else u[0]) - p[0]) / p[1]))
+    sol = solve(lambda u, p, t: [1, 0], clocks(spans), spans, p, method, keep=keep, reltol=1e-3)
+    assert_allclose(abs(sol.integral), area * p[:, 1], rtol=3e-3)
+    assert_allclose(sol.max, shape(0.0), rtol=3e-3)
+
+
+def test_a_train_of_pulses():
+    def f(u, p, t):
+        return [1, np.sin(np.pi * t / 10) ** p[0] + np.exp(p[0] * (np.cos(t * np.pi / 5) - 1))]
+
+    n, spans = np.array([10.0, 100, 1e4, 1e6]), np.tile([0.0, 200], (4, 1))
+    sol = solve(f, clocks(spans), spans, n[:, None], reltol=1e-5)
+    mean = np.exp(gammaln(n / 2 + 0.5) - gammaln(n / 2 + 1)) / ROOT_PI + i0e(n)
+    assert_allclose(gained(sol, spans), 200 * mean, rtol=2e-3)
+
+
+def test_a_state_that_only_just_enters_a_region():
+    # A throw peaks at 1, and spends 2 sqrt(depth) above 1 - depth.
+    depth, spans = np.logspace(-8, -2, 20), np.tile([0.0, 2.9], (20, 1))
+    u0 = np.tile([0.0, 1, 2], (20, 1))
+
+    def f(u, p, t):
+        return [u[2], (u[0] > 1 - p) / np.sqrt(p), -2]
+
+    assert_allclose(gained(solve(f, u0, spans, depth, reltol=1e-3), spans), 2, rtol=1e-2)
+
+
+def test_a_pulse_that_passes_through_matrices():
+    rng = np.random.default_rng(4)
+    mass, mix = np.eye(12) + 0.1 * rng.random((12, 12)), rng.random((12, 12))
+    centres = rng.uniform(1, 99, 12)
+
+    def f(u, p, t):
+        pulses = np.exp(-(((t - centres) / 1e-3) ** 2)) / (1e-3 * ROOT_PI)
+        return np.linalg.solve(mass * p, mix @ pulses)
+
+    sol = de.solve(de.ODEProblem(f, np.ones(12), 100, 1.0), de.Tsit5(), reltol=1e-6)
+    assert_allclose(sol.final, 1 + np.linalg.solve(mass, mix.sum(1)), atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_the_gradient_through_a_pulse(mode):
+    def f(u, p, t):
+        return p[0] * np.exp(-(((t - 61.3) / 1e-3) ** 2)) / (1e-3 * ROOT_PI) - p[1] * u
+
+    prob, left = de.ODEProblem(f, 1.0, 100, [2.0, 0.01]), np.exp(-0.387)
+    found = de.value_and_grad(lambda u, p: u[-1], prob, mode=mode, saveat=[100], reltol=1e-7)
+    assert_allclose(found[1].p, [left, -2 * 38.7 * left - 100 / np.e], rtol=1e-4)
+
+
+def test_pulses_in_the_drift_and_the_noise_of_an_sde():
+    def pulse(t, centre):
+        return np.exp(-(((t - centre) / 1e-3) ** 2)) / (1e-3 * ROOT_PI)
+
+    prob = de.SDEProblem(
+        lambda u, p, t: pulse(t, 31.7), lambda u, p, t: 0.1 * pulse(t, 77.7) ** 0.5, 1.0, 100
+    )
+    sol = de.solve(de.EnsembleProblem(prob), trajectories=2000, seed=0, save_everystep=False)
+    assert_allclose([sol.final.mean(), sol.final.std()], [2, 0.1], rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda u, p, t: [0, np.sin(t / 99) ** 2 + np.cos(t / 99) ** 2 - 1 + 1e-3, 0],
+        lambda u, p, t: [30, 30, 1.0 * (u[0] - u[1] < 0.99) + 1.0 * (u[0] - u[1] > 1.01)],
+        lambda u, p, t: [30, 0, np.exp(-((u[0] - 30 * t) ** 2))],
+    ],
+)
+def test_what_cancels_costs_few_steps(f):
+    sol = de.solve(de.ODEProblem(f, [2.0, 1, 1], 1000), de.Tsit5(), reltol=1e-6)
+    assert sol.success and sol.stats.naccept + sol.stats.nreject < 40
+
+
+def test_plain_models_are_not_watched():
+    (x, y), (k,) = nodes.variables("u", 2), nodes.variables("p", 1)
+    plain = [x * y - k, x / (k + x), nodes.apply("sin", x - y), nodes.apply("exp", -k / y)]
+    assert not Features([*plain, x / nodes.apply("pow", x * x + y * y, 1.5)], 2)
+
+
+@pytest.mark.parametrize(
+    "op", [name for name in OPS if name not in ("and", "or", "not", "eq", "ne")]
+)
+def test_an_enclosure_holds_every_value(op):
+    rng = np.random.default_rng(0)
+    x = nodes.variables("x", 3)
+    ranges = zip(nodes.variables("low", 3), nodes.variables("high", 3), strict=True)
+    bounds = [Range(*ends) for ends in ranges]
+    given = {v: (b, Line(b.middle, nodes.ZERO, b.width)) for v, b in zip(x, bounds, strict=True)}
+    args = [nodes.apply("lt", x[2], 0), *x[:2]] if op == "select" else x[: OPS[op].arity]
+    (root,) = jumps.spelled_out([nodes.as_real(nodes.apply(op, *args))])
+    low = rng.normal(size=(300, 1, 3)) * 3
+    low[..., 1] = abs(low[..., 1]) if op in ("floordiv", "mod", "fmod") else low[..., 1]
+    high = low + 10 ** rng.uniform(-2, 1, low.shape)
+    values = evaluate([root], {"x": rng.uniform(low, high, (300, 50, 3))})[..., 0]
+    found = evaluate(list(Enclosure(given)[root]), {"low": low, "high": high})
+    slack = 1e-12 * abs(values)
+    outside = (values < found[..., 0] - slack) | (values > found[..., 1] + slack)
+    assert np.isfinite(values).any() and not outside.any()
+
+
+def test_a_fine_table_of_the_state_costs_few_steps():
+    x = np.linspace(-3, 3, 100_001)
+    y = np.sin(x)
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -np.interp(u[0], x, y)], [2.0, 0], 20)
+    sol, smooth = (
+        de.solve(x, de.Tsit5(), reltol=1e-6)
+        for x in (prob, de.ODEProblem(lambda u, p, t: [u[1], -np.sin(u[0])], [2.0, 0], 20))
+    )
+    assert_allclose(sol.final, smooth.final, atol=1e-4)
+    assert sol.stats.naccept < 5 * smooth.stats.naccept
+
+
+def test_useless_bounds_do_not_stall_a_solve():
+    # The denominator is 1e-9, and its bounds hold zero unless the step is as short as that.
+    def f(u, p, t):
+        return 1e-9 / (np.sin(t) ** 2 + np.cos(t) ** 2 - 1 + 1e-9)
+
+    sol = de.solve(de.ODEProblem(f, 1.0, 10), de.Tsit5(), reltol=1e-4)
+    assert_allclose(sol.final, 11, rtol=1e-5)
