@@ -12,7 +12,8 @@ switch that was stopped at counts as passed, however its own argument happens to
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from bridge.graph import nodes
@@ -60,6 +61,22 @@ def hold_switches(roots: Sequence[Node]) -> tuple[list[Node], Node | None]:
         sooner = apply("and", _is_beyond(time), apply("lt", ahead, nearest))
         nearest = apply("select", sooner, ahead, nearest)
     return _held(roots, order, finder), DIRECTION * nearest
+
+
+def instants(condition: Node) -> Node | None:
+    """The next time at which `t == c` or `isclose(t, c)` within a condition may hold."""
+    crossings = []
+    for node in nodes.ordered([condition]):
+        if node.op in ("eq", "ne", "abs") and len(set(node.args)) == len(node.args):
+            crossings.append(apply("lt", *(*node.args, ZERO)[:2]))
+    return hold_switches(crossings)[1]
+
+
+def sooner(stops: Iterable[Node]) -> Node:
+    """The first of several next stops."""
+    return reduce(
+        lambda a, b: apply("select", apply("lt", b * DIRECTION, a * DIRECTION), b, a), stops
+    )
 
 
 def _held(roots: Sequence[Node], order: list[Node], finder: _Finder) -> list[Node]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Protocol
 
@@ -23,7 +23,7 @@ from bridge.engines.interface import (
 )
 from bridge.graph.model import Model
 from bridge.problems.layout import Layout
-from bridge.structure import Structure
+from bridge.structure import Structure, to_numpy
 from bridge.structure.arrays import Structured
 
 TERMINATED = int(ReturnCode.Terminated)  # the codes above it are failures
@@ -83,6 +83,11 @@ class Run:
     device: str
     kept: Structure | None = None  # of what OverTime's g gives
     variants: tuple[Variant, ...] = ()
+    may_end_early: bool = field(init=False)  # between two of its save times
+
+    def __post_init__(self) -> None:
+        request = self.job.request
+        self.may_end_early = request.options.saving.grid and bool(request.events or request.whole)
 
     @property
     def saving(self) -> Saving:
@@ -151,6 +156,17 @@ class Run:
         else:
             times = self.times(slice(index, index + 1))[0]
         return (times if length == len(times) else times[: self.rows(index).shape[0]]).copy()
+
+    def ends_between_saves(self, index: int) -> bool:
+        """Whether a callback ended it after its last save, so that the event is one more row."""
+        result = self.result
+        if result.counts.item(index, CODE) != TERMINATED:
+            return False
+        return not (self.t(index)[-1:] == result.t_final[index]).any()
+
+    def last_row(self, index: int) -> Array:
+        final, columns = to_numpy(self.final(index)), self.saving.columns
+        return final if columns is None else final[list(columns)]
 
     def lengths(self, which: slice) -> Array:
         """A failed trajectory keeps all its save times, with NaN for those it did not reach."""

@@ -87,17 +87,24 @@ class Solution(Solved):
     @property
     def t(self) -> Array:
         if self._t is None:
-            self._t = self._run.t(self._row)
+            run, row = self._run, self._row
+            self._t = run.t(row)
+            if run.may_end_early and run.ends_between_saves(row):
+                self._t = np.append(self._t, self.t_final)
         return self._t
 
     @property
     def _rows(self) -> Array:
-        return self._run.rows(self._row)
+        run, row = self._run, self._row
+        rows = run.rows(row)
+        if run.may_end_early and run.ends_between_saves(row):
+            return np.vstack([to_numpy(rows), run.last_row(row)])
+        return rows
 
     @property
     def u(self) -> Structured:
         run = self._run
-        rows = run.rows(self._row)
+        rows = self._rows if run.may_end_early else run.rows(self._row)
         if rows.shape[0] == 1 and run.saving.steady:
             rows = rows[0]
         return rows if run.layout.plain else run.layout.unflatten(rows)
@@ -161,7 +168,7 @@ class Solution(Solved):
     def __getitem__(self, index: int | slice | tuple[Any, ...]) -> Structured:
         """`sol[k]` is the state at `sol.t[k]`; `sol[j, k]` indexes `de.stack(sol.u)`."""
         run = self._run
-        rows = run.rows(self._row)
+        rows = self._rows if run.may_end_early else run.rows(self._row)
         if rows.shape[0] == 1 and run.saving.steady:
             return self.u[index]
         if isinstance(index, tuple):

@@ -10,7 +10,7 @@ import numpy as np
 
 from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
-from bridge.graph import jumps, nodes
+from bridge.graph import jumps, nodes, switches
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.problems.callbacks import (
@@ -60,6 +60,9 @@ def with_callbacks(
         elif isinstance(callback, DiscreteCallback):
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
             outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
+            if instant := switches.instants(outputs[f"condition{k}"][0]):
+                others = outputs.get("next_stop") or base.model.outputs.get("next_stop", ())
+                outputs["next_stop"] = [switches.sooner([*others, instant])]
         elif isinstance(callback, PresetTimeCallback):
             try:
                 outputs[f"effect{k}"] = tracer.effect(callback.affect_b, preset=True)

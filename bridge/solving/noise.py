@@ -8,9 +8,8 @@ import numpy as np
 
 from bridge.engines.interface import Noise
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
-from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.graph.switches import hold_switches
+from bridge.graph.switches import hold_switches, sooner
 from bridge.problems.callbacks import Function
 from bridge.problems.problems import Definition, WienerProcess
 from bridge.structure import Structure, state_structure
@@ -64,7 +63,5 @@ def noise_outputs(
     held, own = hold_switches(traced.nodes)
     outputs: dict[str, Sequence[Node]] = {"noise": held}
     if own is not None:
-        other, direction = next_stop[0] if next_stop else own, nodes.variable("direction")
-        sooner = nodes.apply("lt", own * direction, other * direction)
-        outputs["next_stop"] = [nodes.apply("select", sooner, own, other)]
+        outputs["next_stop"] = [sooner([*next_stop, own])]
     return outputs, traced.frozen

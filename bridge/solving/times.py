@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from bridge import checks
-from bridge.engines.interface import NO_EVENT, Array, DType, spread
+from bridge.engines.interface import NO_EVENT, SAME_TIME, Array, DType, spread
 from bridge.ensemble.members import Members, is_shared
 from bridge.errors import BridgeError, BridgeValueError
 from bridge.problems.keywords import Times
@@ -64,7 +64,7 @@ class Span:
     def rounding(self) -> Each:
         """How far apart two times can be that were meant to be the same."""
         end = self.maths.minimum(abs(self.end), 1e308) * (self.length < math.inf)
-        return 4 * _EPSILON[self.dtype.itemsize] * self.maths.maximum(abs(self.start), end)
+        return SAME_TIME * _EPSILON[self.dtype.itemsize] * self.maths.maximum(abs(self.start), end)
 
     def where(self, wrong: Each) -> list[tuple[int, tuple[float, float]]]:
         """The first row of which something is true, with its ends; or nothing."""

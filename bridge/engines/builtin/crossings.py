@@ -265,7 +265,8 @@ class Crossings:
             # A hop is an eighth as high as its speed times its length.
             faint = soon & (rate * gap <= 8 * ROUNDINGS * self.noise) & ~self.jumped
             self.faint.set(select(faint, self.faint + 1, 0))
-            piling = (gap <= CLOSEST * self.eps * abs(lane.t)) | (self.faint >= FAINT_FIRINGS)
+            at_once = (gap <= CLOSEST * self.eps * abs(lane.t)) & ~(rate < 0)
+            piling = at_once | (self.faint >= FAINT_FIRINGS)
             lane.code.set(select(piling, ReturnCode.DtLessThanMin, lane.code))
         self.band.set(self.next_band)
         self.last.set(lane.t)

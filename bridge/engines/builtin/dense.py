@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bridge.engines.interface import Array
+from bridge.engines.interface import SAME_TIME, Array
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,11 @@ class Pieces:
 
     def __call__(self, times: Array) -> Array:
         direction = self.rows[0, 0]
-        after = np.searchsorted(direction * self.starts, direction * times, side="left")
+        size = np.maximum(abs(times), abs(self.starts[0]))
+        early = direction * times - SAME_TIME * np.finfo(self.starts.dtype).eps * size
+        after = np.searchsorted(direction * self.starts, early, side="left")
         piece = np.maximum(after - 1, 0)
-        theta = ((times - self.starts[piece]) / self.rows[piece, 0])[:, None]
+        theta = np.minimum((times - self.starts[piece]) / self.rows[piece, 0], 1)[:, None]
         terms = self.rows[:, 1:].reshape(len(self.rows), -1, self.states)
         value = terms[piece, -1]
         for power in reversed(range(terms.shape[1] - 1)):

@@ -110,8 +110,10 @@ class Events:
             with when(crossings.time.eq(lane.t) & lane.code.eq(0)):
                 real, gap = crossings.arrive(self.method.knows_slope)
                 fires.set(real)
-                if crossings.feeds_back:
-                    self.control.limit(4 * gap)
+                # A shorter step has a truer interpolant.
+                self.control.limit(
+                    select(~real | constant(crossings.feeds_back, BOOL), 4 * gap, math.nan)
+                )
             with when(fires):
                 if event.up and event.down and f"effect{number}_down" in self.effects:
                     with when(crossings.side < 0):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
@@ -20,6 +22,7 @@ from bridge.engines.builtin.language import (
     each,
     each_lane,
     loop,
+    maximum,
     minimum,
     polynomial,
     repeat,
@@ -28,7 +31,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Interpolant, Step
 from bridge.engines.builtin.queue import Queue
-from bridge.engines.interface import Event, Kept, Saving
+from bridge.engines.interface import SAME_TIME, Event, Kept, Saving
 
 # A wider row is interpolated for all lanes at once.
 WIDEST_BY_LANE = 6
@@ -95,7 +98,8 @@ class RaggedRows(Rows):
 
 class Saver(Hook):
     def __init__(self, lane: Lane, saving: Saving, queue: Queue, has_events: bool) -> None:
-        self.lane, self.saving = lane, saving
+        self.lane, self.saving, self.has_events = lane, saving, has_events
+        self.begun = Var("begun", lane.real, 0)  # the size of the first time
         width = lane.size if saving.columns is None else len(saving.columns)
         self.rows = RaggedRows(lane, width, queue) if saving.ragged else Rows(lane, width)
         self.last = Var("last_saved", lane.real, 0)
@@ -164,6 +168,7 @@ class Saver(Hook):
         lane = self.lane
         self.rows.count.set(0)
         self.last.set(math.nan)
+        self.begun.set(abs(lane.t))
         if self.arrived:
             self.arrived.set(lane.u)
         if self.saving.grid:
@@ -179,14 +184,22 @@ class Saver(Hook):
         if self.arrived:
             self.arrived.set(step.u)
         if self.saving.grid:
-            with when(lane.reached(step.t, self.next)):
+            # 12 * 0.1 lies just after 1.2, but is meant to be saved before a dose there.
+            reach = step.t
+            if self.has_events:
+                rounding = (
+                    SAME_TIME * float(np.finfo(lane.real).eps) * maximum(abs(step.t), self.begun)
+                )
+                reach = step.t + lane.direction * rounding
+            with when(lane.reached(reach, self.next)):
                 interpolant = step.interpolant()
                 if self.rows.width <= WIDEST_BY_LANE and not self.saving.ragged:
                     self.put_inside(step, interpolant)
                 else:
                     with loop(lambda: lane.before(self.next, step.t)):
                         self.put_next(interpolant(self.next))
-                with loop(lambda: self.next.eq(step.t)):
+                with loop(lambda: lane.reached(reach, self.next)):
+                    self.next.set(step.t)
                     self.put_next(step.u)
         if self.saving.steps:
             with when(step.t.ne(lane.end)):
