@@ -8,7 +8,8 @@ carried on to the roots. Sums of resolved terms hide nothing, however they cance
 Every such operation on time is watched. One on the state alone is watched only where it can be
 part of a bump or a window, so that most autonomous models pay nothing.
 
-A step is given by the inputs `t`, `u` and `du` at its start, and `t_end`, `u_end` and `du_end`.
+A step is given by the inputs `t`, `u` and `du` at its start, by `t_end`, `u_end` and `du_end`,
+and by its signed `length`, which may be finer than those times.
 """
 
 from __future__ import annotations
@@ -46,7 +47,7 @@ _SWEEPS = {
 _WAVES = ("sin", "cos", "tan")
 _ALGEBRAIC = ("div", "sqrt", "cbrt", "log", "log2", "log10", "hypot", "atan2")
 _EDGES = ("exp", "expm1", "tanh", "erf", "erfc", "atan", "abs", "pow", "lt", "le")
-_THIRD = (nodes.variable("t_end") - T) * (1 / 3)  # of the step
+_THIRD = nodes.variable("length") * (1 / 3)
 # Products and quotients, one inside another. Formulas stay well below the first number, which
 # Newton's method reaches in a few rounds. A pulse that feeds an iteration stays within the second.
 DEEPEST, SHALLOW = 20, 2
@@ -104,6 +105,17 @@ class Features:
                 alarms.append(self.unresolved[node])
         alarms += [apply("lt", 1, self.bounds[core].width * x) for core, x in paces.items()]
         self.alarm = _any(alarms)
+
+    def peaks_in_time(self) -> Node:
+        """Whether a smooth peak in time is unresolved, as against a rise to another level."""
+        shapes, found = self.shapes, self.unresolved.items()
+        smooth = ((x, y) for x, y in found if x.kind == "real" and x.op not in (*ROUNDINGS, "abs"))
+        peaks = (
+            apply("and", y, apply("lt", 0, self.bounds[x].width))
+            for x, y in smooth
+            if x in shapes.timed and shapes.of[x]
+        )
+        return _any(peaks)
 
     def _is_contact(self, kink: Node) -> bool:
         """Whether it is on a state or on the gap between two, and so may be a wall in free flight.

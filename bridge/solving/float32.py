@@ -1,6 +1,9 @@
-"""Refusing a model whose numbers Float32 cannot hold, like the square of Planck's constant."""
+"""Refusing a model that Float32 cannot hold: Planck's constant squared, or a second in a year."""
 
 from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -10,6 +13,9 @@ from bridge.graph.evaluate import evaluate
 
 _LIMITS = np.finfo(np.float32)
 EXTREME = 1e9  # with nothing beyond this or its inverse, a model is not worth checking
+# Pulses are sampled: so many switches in a row, from each of so many times.
+SWITCHES, STARTS = 8, 256
+WIDTH_ERROR = 2e-3  # of a pulse's length; rounding errs as much in its area
 
 
 def check_range(base: TracedProblem) -> None:
@@ -35,6 +41,60 @@ def check_range(base: TracedProblem) -> None:
             f"This model has numbers beyond Float32's range, 1e-38 to 3e38: "
             f"entry {slot} of f comes out as {limited[point, slot]:g}, not {exact[point, slot]:g}. "
             "Solve in Float64, or change units."
+        )
+
+
+def check_pulses(base: TracedProblem, tspan: tuple[float, float]) -> None:
+    """A pulse between two switches on time must keep its length when they are rounded."""
+    model = base.model
+    if {"next_stop", "rhs"} <= model.outputs.keys():
+        _follow_switches(_Forcing(model.key, tspan, base.p.tobytes(), model.data.tobytes(), base))
+
+
+@dataclass(frozen=True)
+class _Forcing:
+    """What the times of a model's switches depend on."""
+
+    key: str
+    tspan: tuple[float, float]
+    p: bytes
+    data: bytes
+    base: TracedProblem = field(compare=False)
+
+
+@lru_cache(maxsize=16)  # it takes far longer than a small solve
+def _follow_switches(forcing: _Forcing) -> None:
+    """From points all over the span, in Float64."""
+    base, (start, end) = forcing.base, forcing.tspan
+    if not 0 < end - start < np.inf:
+        return
+    model = base.model
+    given = {"u": np.where(base.u0 == 0, 1, base.u0), "p": base.p, "data": model.data}
+    given["direction"] = np.ones(1)
+    stops = [np.linspace(start, end, STARTS, endpoint=False)[:, None]]
+    for _ in range(SWITCHES):
+        inputs = {**given, "t": stops[-1]}
+        stop = evaluate(model.outputs["next_stop"], inputs)
+        stops.append(np.where(stop < end, stop, end))
+    times = np.hstack(stops)
+    with np.errstate(all="ignore"):
+        widths, rounded = np.diff(times), np.diff(times.astype(np.float32).astype(float))
+        distinct = abs(widths) > 1e-13 * abs(times[:, 1:])
+        spoilt = (distinct & (abs(rounded - widths) > WIDTH_ERROR * abs(widths)))[:, 1:-1]
+        if not spoilt.any():
+            return
+        middles = (times[:, :-1] + 0.5 * widths)[..., None]
+        # All three pieces are read at the middle one's time, so that only the switches differ.
+        before, during, after = (
+            evaluate(model.outputs["rhs"], {**given, "t": middles[:, 1:-1], "hold": hold})
+            for hold in (middles[:, :-2], middles[:, 1:-1], middles[:, 2:])
+        )
+        rise, fall = during - before, during - after
+        stands_out = (rise * fall > 0) & (np.minimum(abs(rise), abs(fall)) > 1e-3 * abs(during))
+    for row, piece in np.argwhere(spoilt & stands_out.any(axis=-1))[:1]:
+        raise BridgeValueError(
+            f"Float32 cannot resolve the pulse of length {abs(widths[row, piece + 1]):g} at "
+            f"t={times[row, piece + 1]:g}. Solve in Float64, or in shorter spans that start at 0."
         )
 
 

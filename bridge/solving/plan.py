@@ -30,7 +30,7 @@ from bridge.problems.algorithms import EM, Algorithm, StiffAlgorithm, Stochastic
 from bridge.problems.keep import AtEvents
 from bridge.problems.keywords import MOST_STEPS, Keywords, Times
 from bridge.problems.layout import Layout
-from bridge.solving import times, tolerances
+from bridge.solving import float32, times, tolerances
 from bridge.solving.arguments import RECTANGULAR, Arguments
 from bridge.solving.equations import Equations
 from bridge.solving.events import event_of
@@ -114,6 +114,7 @@ class Plan:
                     f"{members.label(row)}Float32 cannot resolve tspan {ends}. "
                     "Count time from the start of the span, or solve in Float64."
                 )
+            float32.check_pulses(self.base, span.hull(base).bounds())
         if span.maths.max(span.length) > self._longest_span:
             for row, ends in span.where(span.length > self._longest_span):
                 raise BridgeValueError(members.label(row) + self._too_long(*ends))

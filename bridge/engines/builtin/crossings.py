@@ -126,7 +126,7 @@ class Crossings:
         a = self.at(lane.t, lane.u, slope)
         noise = ROUNDINGS * self.eps * self.sway(lane.u, lane.t)[0]
         self.noise.set(select(noise.finite(), noise, 0))
-        fired = self.last.eq(lane.t)
+        fired = self.last.eq(lane.plain(lane.t))
         if self.may_jump:
             with when(fired & self.jumped):
                 a.set(self.on(curve, self.past_rounding(slope, end)))

@@ -38,6 +38,7 @@ from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise
 from bridge.engines.builtin.over_time import OverTimeHook
+from bridge.engines.builtin.precision import Carry, Clock
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
 from bridge.engines.builtin.stiffness import StiffnessWatch
@@ -93,6 +94,7 @@ class _Driver:
         self.lane = lane = Lane(spec.model, real)
         self.control = _control(spec, lane)
         self.method = self.control.method
+        self.clock, self.carry = Clock(self.control), Carry(self.method)
         self.stops = Stops(lane, spec.scheduled)
         self.saver: Saver | DenseSaver
         if not spec.saving:
@@ -139,6 +141,7 @@ class _Driver:
         with when(accepted, skip=False):
             self.accepted.increase()
             step = Step(lane, h, t_new, trial)
+            self.carry.restore(step, self.attempts)
             self.events.shorten(step)
             for hook in self.hooks:
                 hook.accepted(step)
@@ -156,6 +159,7 @@ class _Driver:
     def service(self) -> None:
         lane, busy = self.lane, self.busy
         with when(busy & ~self.stepping):
+            self.clock.settle()
             self.events.fire()
             spent = select(self.attempts < lane.maxiters, constant(0, I32), ReturnCode.MaxIters)
             ending = select(lane.t.eq(lane.end), ReturnCode.Success, spent)
@@ -180,6 +184,7 @@ class _Driver:
             with when(self.attempts.eq(0) & lane.t.ne(lane.stop)):
                 self.control.begin()
             self.control.restart()
+            self.clock.refine()
             self.stepping.set(self.may_step())
 
     def load(self) -> None:
@@ -192,6 +197,7 @@ class _Driver:
         self.stops.load()
         self.control.load()
         self.events.load()
+        self.carry.load()
 
     def finish(self) -> None:
         lane = self.lane

@@ -107,7 +107,7 @@ class Events:
         for number, crossings in self.crossings.items():
             event = self.events[number]
             fires = Var("fires", BOOL, False)
-            with when(crossings.time.eq(lane.t) & lane.code.eq(0)):
+            with when(crossings.time.eq(crossings.time) & lane.code.eq(0)):
                 real, gap = crossings.arrive(self.method.knows_slope)
                 fires.set(real)
                 # A shorter step has a truer interpolant.

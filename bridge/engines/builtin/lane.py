@@ -40,6 +40,7 @@ class Lane:
         self.p.set(1)
         self.t, self.end = Var("t", real, 0), Var("end", real, 0)
         self.stop, self.hold = Var("stop", real, 0), Var("hold", real, 0)
+        self.origin = Var("origin", real, 0)  # of `t` and `stop`; see `precision.Clock`
         self.direction = Var("direction", real, 1)
         self._steady: list[tuple[GraphFunction, Local]] = []
         self.f = self.function("f", model.outputs["rhs"])
@@ -51,6 +52,7 @@ class Lane:
         if parameters:
             self.p.set(p.read(parameters, self.index), 0, parameters)
         span = tspan.read(2, self.index)
+        self.origin.set(0)
         self.t.set(span[0])
         self.end.set(span[1])
         self.direction.set(select(self.end < self.t, constant(-1, self.real), 1))
@@ -89,6 +91,13 @@ class Lane:
             setup(fresh, self.sources())
             kept.set(fresh)
 
+    def plain(self, t: Scalar) -> Value:
+        """A time of the lane's own, as the user counts it."""
+        return self.origin + t
+
+    def own(self, t: Scalar) -> Value:
+        return t - self.origin
+
     def before(self, a: Scalar, b: Scalar) -> Value:
         """Whether time `a` comes strictly before time `b`. False if either is NaN."""
         return a * self.direction < b * self.direction
@@ -108,7 +117,8 @@ class LaneFunction:
         out = out or Local(self.graph.name + "_out", real, self.size)
         if self.graph.size < self.size:
             out.set(0)
-        self.graph(out, {**self.lane.sources(), "steady": self.steady, "u": state, "t": t, **more})
+        given = {"steady": self.steady, "u": state, "t": self.lane.plain(t), **more}
+        self.graph(out, {**self.lane.sources(), **given})
         return out
 
 

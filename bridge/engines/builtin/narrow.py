@@ -8,6 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
+from bridge.codes import ReturnCode
 from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.lane import Lane, LaneFunction
 from bridge.engines.builtin.language import (
@@ -55,6 +58,7 @@ class Hidden(NamedTuple):
     amount: Vector
     low: Vector
     high: Vector
+    peaks_in_time: Value
 
 
 class Lookout:
@@ -83,7 +87,8 @@ class Lookout:
             self.alarm = function(f"{name}_alarm", [nodes.as_real(features.alarm)])
             ranges = [features.bounds[root] for root in features.roots if bounded]
             bounds = [x for side in zip(*ranges, strict=True) for x in side]
-            self.hidden = function(f"{name}_hidden", [*features.hidden(), *bounds])
+            peaks = nodes.as_real(features.peaks_in_time())
+            self.hidden = function(f"{name}_hidden", [*features.hidden(), *bounds, peaks])
 
     def __bool__(self) -> bool:
         return self.alarm is not None
@@ -97,12 +102,15 @@ class Lookout:
         def call(function: LaneFunction) -> Local:
             # What a call out of line reads must lie in memory, so it gets copies.
             more = {name: Local.of(name, self.lane.real, x) for name, x in given.items()}
-            return function(more.pop("u"), a.t, None, t_end=b.t, hold=self.hold, **more)
+            times = {"t_end": self.lane.plain(b.t), "length": b.t - a.t, "hold": self.hold}
+            return function(more.pop("u"), a.t, None, **times, **more)
 
         with when(call(self.alarm)[0].ne(0), rare=True):
             found = call(self.hidden)
             amount = elementwise(lambda x: select(x.eq(x), x, math.inf), found.part(0, n))
-            yield Hidden(amount, found.part(n, n), found.part(2 * n, n))
+            yield Hidden(
+                amount, found.part(n, n), found.part(2 * n, n), found[found.size - 1].ne(0)
+            )
 
     def missed(self, t_new: Scalar) -> Local:
         """From the lane's time on, for each state, summed over its share of the roots."""
@@ -127,6 +135,7 @@ class NarrowWatch:
         self.lookout = Lookout(lane, "f", lane.model.outputs["rhs"], order=method.order)
         if self:
             self.reach, self.growth = Var("reach", lane.real, 1), Var("growth", lane.real, 1)
+            self.too_sharp = Var("too_sharp", BOOL, False)
             self.in_vain, self.cap = Var("in_vain", I32, 0), Var("cap", lane.real, 1)
 
     def __bool__(self) -> bool:
@@ -136,6 +145,7 @@ class NarrowWatch:
         self.reach.set(math.inf)
         self.growth.set(1)
         self.in_vain.set(0)
+        self.too_sharp.set(False)
         self.cap.set(abs(self.method.lane.end - self.method.lane.t) / FEWEST_STEPS)
 
     def passes(
@@ -156,7 +166,13 @@ class NarrowWatch:
         with self.lookout.between(start, end) as hidden:
             allowed = 1 + self.jumps.chatter * SLIDING_SLACK**2 if self.jumps else 1
             heeded = abs(h) > select(self.in_vain < FUTILE, 2 * least, self.cap)
-            blind.set(heeded & ~(error(trial, hidden.amount * h) <= allowed))
+            matters = ~(error(trial, hidden.amount * h) <= allowed)
+            blind.set(heeded & matters)
+            # A peak between two ticks of the clock can be neither followed nor left out.
+            tick = float(np.finfo(lane.real).eps) * abs(lane.plain(lane.t))
+            sharp = matters & (abs(h) <= 4 * tick) & hidden.peaks_in_time
+            self.too_sharp.set(self.too_sharp | sharp)
+            lane.code.set(select(sharp, ReturnCode.DtLessThanMin, lane.code))
             self.in_vain.set(minimum(self.in_vain + blind.to(I32), FUTILE))
         with when((self.in_vain > SUSPECT) & (self.in_vain < FUTILE) & ~blind, rare=True):
             found = error(trial, (slopes[1] - slopes[0]) * h) > 1

@@ -94,7 +94,10 @@ class OverTimeHook(Hook):
             (self.high, self.t_high, value.__gt__),
         ):
             wins = better(best[k])
-            best[k], time[k] = select(wins, value, best[k]), select(wins, t, time[k])
+            best[k], time[k] = (
+                select(wins, value, best[k]),
+                select(wins, self.lane.plain(t), time[k]),
+            )
 
     def on(self, curve: Interpolant, t: Scalar) -> Local:
         du = Local.of("du", self.lane.real, curve.slope(t))
@@ -102,15 +105,16 @@ class OverTimeHook(Hook):
 
     def accepted(self, step: Step) -> None:
         lane = self.lane
-        first, last = (minimum(maximum(t, self.opens), self.closes) for t in (lane.t, step.t))
+        opens, closes = lane.own(self.opens), lane.own(self.closes)
+        first, last = (minimum(maximum(t, opens), closes) for t in (lane.t, step.t))
         with when(first.ne(last)):
             curve, halvings = step.interpolant(), Var("halvings", I32, 0)
             t = Var("from", lane.real, first)
             if self.switch:
                 with loop(lambda: t.ne(last) & may_halve(lane, halvings)):
-                    switch = self.switch(lane.u, t)[0]
+                    switch = lane.own(self.switch(lane.u, t)[0])
                     until = select(lane.before(switch, last), switch, last)
-                    self.hold.set(0.5 * t + 0.5 * until)
+                    self.hold.set(lane.plain(0.5 * t + 0.5 * until))
                     halvings.set(halvings + 1)
                     self.march(curve, t, until, halvings)
             else:
@@ -170,7 +174,7 @@ class OverTimeHook(Hook):
             slope = 1.5 * (b[k] - a[k]) - 0.25 * length * (a[k + n] + b[k + n])
             miss = abs(middle[k] - cubic) + 0.1 * abs(length * middle[k + n] - slope)
             size = maximum(maximum(abs(a[k]), abs(b[k])), abs(middle[k]))
-            sway = maximum(middle[k + 2 * n] + abs(self.lane.t * middle[k + n]), 0)
+            sway = maximum(middle[k + 2 * n] + abs(self.lane.plain(self.lane.t) * middle[k + n]), 0)
             allowed = 2 * self.tolerance * size + 64 * self.eps * (size + sway)
             # An infinite slope, as of sqrt at 0, is a misfit. A value that is not finite is none.
             ratio = select(miss.eq(0), 0, minimum(miss / allowed, 2))
@@ -180,7 +184,7 @@ class OverTimeHook(Hook):
             amount[k] = select(miss > allowed, miss, 0)
             reach = 0.5 * abs(length * middle[k + n])
             low[k], high[k] = middle[k] - reach, middle[k] + reach
-        return worst.get(), Hidden(amount, low, high)
+        return worst.get(), Hidden(amount, low, high, constant(False, BOOL))
 
     def take(
         self, t: Value, length: Value, a: Local, middle: Local, b: Local, smooth: Value

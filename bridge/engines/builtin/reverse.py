@@ -55,13 +55,14 @@ from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.base import sums_to
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
 from bridge.engines.builtin.narrow import NarrowWatch
+from bridge.engines.builtin.precision import Clock
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.stops import Stops
 from bridge.engines.interface import SMALLEST_SCALE
 from bridge.graph.model import Model
 
 CHECKPOINTS = 32  # one for each bit of a block's number; the last is the start
-HEAD = 3  # a taped step begins with its start, its end and `hold`; then come its stages' states
+HEAD = 4  # a taped step has its start, its end, `hold` and `origin`, and then its stages' states
 # The probe's part from p starts at 0, and its part from u0 must not drown that.
 START_SHARE = 1 / 16
 
@@ -108,7 +109,7 @@ class _Forward:
         method = METHODS[spec.method](lane)
         assert isinstance(method, ExplicitRungeKutta)
         self.method, self.control = method, (Adaptive if spec.adaptive else Fixed)(method)
-        self.stops = Stops(lane, spec.scheduled)
+        self.stops, self.clock = Stops(lane, spec.scheduled), Clock(self.control)
         self.rows = stage_rows(spec.method, spec.dense)
         self.stride = HEAD + len(self.rows) * spec.states
         self.tape = Local("tape", real, spec.block * self.stride, loose=True)
@@ -119,6 +120,7 @@ class _Forward:
         held = (x for part in (self.control, *watches) for x in vars(part).values())
         own = [x for x in held if isinstance(x, Var)]
         own += [self.stops.cursor] if spec.scheduled else []
+        own += [lane.origin, self.clock.stuck, self.clock.reason]
         self.kept = [lane.t, lane.stop, lane.hold, lane.code, self.attempts, *own]
         self.scalars = [Local("kept", x.type, CHECKPOINTS) for x in self.kept]
         self.vectors = Local("checkpoints", real, CHECKPOINTS * 2 * lane.size)
@@ -157,18 +159,23 @@ class _Forward:
         lane = self.lane
         self.taped.set(0)
         with loop(lambda: any_lane(self.running()) & (self.taped < self.spec.block) & going):
-            with when(self.running() & lane.t.eq(lane.stop)):
+            with when(self.running() & (lane.t.eq(lane.stop) | self.clock.stuck)):
                 self.stops.pass_plain()
                 self.stops.choose()
                 self.method.restart()
                 with when(self.attempts.eq(0)):
                     self.control.begin()
                 self.control.restart()
+                self.clock.refine()
             at = self.taped * self.stride
             self.tape[at], self.tape[at + 2] = lane.t, lane.hold
-            with when(self.running(), skip=False):
+            self.tape[at + 3], running = lane.origin, self.running()
+            with when(running, skip=False):
                 self.step(at)
             self.tape[at + 1] = lane.t
+            with when(running & (lane.t.eq(lane.stop) | ~self.running())):
+                self.clock.settle()
+                lane.code.set(select(lane.t.eq(lane.end), ReturnCode.Success, lane.code))
             self.taped.set(self.taped + 1)
             going.set(queue.may_go_on(constant(1, I32)))
 
@@ -198,8 +205,7 @@ class _Forward:
             trial.commit()
             lane.u.set(trial.u)
             lane.t.set(t_new)
-        spent = select(self.attempts < lane.maxiters, lane.code, ReturnCode.MaxIters)
-        lane.code.set(select(lane.t.eq(lane.end), ReturnCode.Success, spent))
+        lane.code.set(select(self.attempts < lane.maxiters, lane.code, ReturnCode.MaxIters))
 
 
 class _Reverse:
@@ -300,6 +306,7 @@ class _Reverse:
         lane, method, tape = self.lane, self.forward.method, self.forward.tape
         n, rows, tableau = self.spec.states, self.forward.rows, method.tableau
         lane.t.set(tape[at])
+        lane.origin.set(tape[at + 3])
         t_new = tape[at + 1]
         h = t_new - lane.t
         if "next_stop" in lane.model.outputs:
@@ -333,7 +340,7 @@ class _Reverse:
                 self.total.set(self.total + gained)
 
             if self.spec.dense:
-                with when(lane.before(lane.t, self.next)):
+                with when(lane.before(lane.t, lane.own(self.next))):
                     self.weigh_saves(h, weights)
                     # Only the interpolant uses the stage at the end of the step, and any beyond it.
                     pull(reversed(range(len(tableau.a), len(rows))))
@@ -351,8 +358,8 @@ class _Reverse:
     def weigh_saves(self, h: Value, weights: list[Local]) -> None:
         """Add what the saves within this step ask of its start and of its stages."""
         lane, dense = self.lane, self.forward.method.tableau.dense
-        with loop(lambda: lane.before(lane.t, self.next)):
-            theta = (self.next - lane.t) / h
+        with loop(lambda: lane.before(lane.t, lane.own(self.next))):
+            theta = (lane.own(self.next) - lane.t) / h
             given = self.take_save()
             for stage, weight in enumerate(weights):
                 powers = [0, float(stage == 0), *(row[stage] for row in dense)]

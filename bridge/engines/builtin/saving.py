@@ -144,16 +144,17 @@ class Saver(Hook):
         shared = [
             lane.index.get(),
             lane.t.get(),
+            lane.origin.get(),
             lane.direction.get(),
-            step.t * lane.direction,
+            lane.plain(step.t) * lane.direction,
             step.h,
         ]
         with each_lane():
             terms = [[_held(term) for term in row] for row in terms]
-            index, start, direction, end, h = map(_held, shared)
+            index, start, origin, direction, end, h = map(_held, shared)
             at, t = Var("at", I32, self.cursor), Var("due", lane.real, self.next)
             with loop(lambda: t * direction < end):
-                theta = (t - start) / h
+                theta = (t - origin - start) / h
                 for place, row in enumerate(terms):
                     self.rows.saved[index, at, place] = polynomial(theta, row)
                 at.set(at + 1)
@@ -180,30 +181,28 @@ class Saver(Hook):
             (self.put_once if self.saving.ragged else self.put)(lane.t, lane.u)
 
     def accepted(self, step: Step) -> None:
-        lane = self.lane
+        lane, t = self.lane, self.lane.plain(step.t)
         if self.arrived:
             self.arrived.set(step.u)
         if self.saving.grid:
             # 12 * 0.1 lies just after 1.2, but is meant to be saved before a dose there.
-            reach = step.t
+            reach = t
             if self.has_events:
-                rounding = (
-                    SAME_TIME * float(np.finfo(lane.real).eps) * maximum(abs(step.t), self.begun)
-                )
-                reach = step.t + lane.direction * rounding
+                rounding = SAME_TIME * float(np.finfo(lane.real).eps) * maximum(abs(t), self.begun)
+                reach = t + lane.direction * rounding
             with when(lane.reached(reach, self.next)):
                 interpolant = step.interpolant()
                 if self.rows.width <= WIDEST_BY_LANE and not self.saving.ragged:
                     self.put_inside(step, interpolant)
                 else:
-                    with loop(lambda: lane.before(self.next, step.t)):
-                        self.put_next(interpolant(self.next))
+                    with loop(lambda: lane.before(self.next, t)):
+                        self.put_next(interpolant(lane.own(self.next)))
                 with loop(lambda: lane.reached(reach, self.next)):
-                    self.next.set(step.t)
+                    self.next.set(t)
                     self.put_next(step.u)
         if self.saving.steps:
-            with when(step.t.ne(lane.end)):
-                self.put_once(step.t, step.u)
+            with when(t.ne(lane.end)):
+                self.put_once(t, step.u)
 
     def before_effect(self, number: int, event: Event) -> None:
         if event.save_before:
@@ -285,4 +284,4 @@ class DenseSaver(Hook):
         row[0] = h
         for power, term in enumerate([lane.u, *terms]):
             row.set(term, 1 + power * lane.size, lane.size)
-        self.rows.put(lane.t, row)
+        self.rows.put(lane.plain(lane.t), row)

@@ -1,0 +1,114 @@
+"""What rounding would lose: steps too short for the clock, and small changes of the state."""
+
+from __future__ import annotations
+
+import operator
+
+import numpy as np
+
+from bridge.codes import ReturnCode
+from bridge.engines.builtin.control import Adaptive, Control, finite
+from bridge.engines.builtin.language import (
+    BOOL,
+    F32,
+    I32,
+    Local,
+    Scalar,
+    Value,
+    Var,
+    combine,
+    constant,
+    elementwise,
+    minimum,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Method, Step
+
+# So many steps lose at most 6e-5 of a Float32 state. A change above the second number's share of
+# the state loses at most 5e-4 of itself.
+HARMLESS_STEPS, SMALL_CHANGE = 1024, 2.0**-13
+LOOK_EVERY = 128  # steps, while no change is small; to look at each would cost a fifth more
+
+
+class Clock:
+    """Where the shortest step fails, time is counted afresh from there, in far finer steps.
+
+    `lane.t` and `lane.stop` then count from `lane.origin`, until the lane next leaves stepping.
+    That is within half of the origin's size, so that differences from it are exact.
+    """
+
+    def __init__(self, control: Control) -> None:
+        self.lane, self.control, self.eps = control.lane, control, control.eps
+        self.stuck, self.reason = Var("stuck", BOOL, False), Var("reason", I32, 0)
+
+    def settle(self) -> None:
+        """Back to plain time, and forgive a failure that a finer clock may mend."""
+        lane, control = self.lane, self.control
+        if not isinstance(control, Adaptive):
+            return
+        failed = lane.code.eq(ReturnCode.DtLessThanMin) | lane.code.eq(ReturnCode.Unstable)
+        # At a true singularity, plain time stands still from one try to the next.
+        self.stuck.set(failed & (abs(lane.t) > 2 * self.eps * abs(lane.origin)))
+        with when(failed, rare=True):
+            if control.narrow:
+                self.stuck.set(self.stuck & ~control.narrow.too_sharp)
+            self.stuck.set(self.stuck & finite(lane.u))
+            self.reason.set(select(lane.origin.eq(0), lane.code, self.reason))
+            lane.code.set(select(self.stuck, 0, self.reason))
+        with when(lane.origin.ne(0), rare=True):
+            t, stop = lane.plain(lane.t), lane.plain(lane.stop)
+            early = t.eq(stop) & lane.t.ne(lane.stop)
+            lane.t.set(select(early, stop - lane.direction * self.eps * abs(stop), t))
+            lane.stop.set(stop)
+            lane.origin.set(0)
+
+    def refine(self) -> None:
+        """After the next stop has been chosen."""
+        lane = self.lane
+        with when(self.stuck, rare=True):
+            lane.origin.set(lane.t)
+            room = minimum(abs(lane.stop - lane.t), 0.5 * abs(lane.t))
+            lane.stop.set(lane.direction * room)
+            lane.t.set(0)
+            self.stuck.set(False)
+
+
+class Carry:
+    """Compensated summation of the state (Kahan, 1965), in long Float32 solves."""
+
+    def __init__(self, method: Method) -> None:
+        self.lane = lane = method.lane
+        self.method = method
+        self.needed = lane.real == F32 and "noise" not in lane.model.outputs
+        self.next_look = Var("next_look", I32, 0)
+        self.lost = Local("lost", lane.real, lane.size if self.needed else 0)
+
+    def load(self) -> None:
+        self.lost.set(0)
+        self.next_look.set(HARMLESS_STEPS)
+
+    def restore(self, step: Step, attempts: Scalar) -> None:
+        """Add to the end of the step what rounding has kept from it so far."""
+        if not self.needed:
+            return
+        lane, eps = self.lane, float(np.finfo(self.lane.real).eps)
+
+        def is_small(old: Value, new: Value, slope: Value) -> Value:
+            return (abs(new - old) < SMALL_CHANGE * abs(old)) & slope.ne(0)
+
+        with when(attempts > self.next_look, rare=True):
+            small = elementwise(is_small, lane.u, step.u, self.method.slope)
+            some = small.reduce(operator.or_, constant(False, BOOL))
+            self.next_look.set(select(some, 0, attempts + LOOK_EVERY))
+            with when(some):
+                terms = step.trial.interpolant()
+                change = combine([1] * len(terms), terms)
+                # What is left over from a far larger state, as before an effect, is dropped.
+                left = elementwise(
+                    lambda x, u: select(abs(x) <= eps * abs(u), x, 0), self.lost, lane.u
+                )
+                owed = Local.of("owed", lane.real, change + left)
+                new = Local.of("y", lane.real, elementwise(select, small, lane.u + owed, step.u))
+                self.lost.set(elementwise(select, small, owed - (new - lane.u), left))
+                step.u.set(new)
