@@ -17,6 +17,7 @@ class ReturnCode(IntEnum):
     InitialFailure = 6
     ConvergenceFailure = 7
     Failure = 8
+    FloatingPointLimit = 9
 
     def __str__(self) -> str:
         return self.name
@@ -40,6 +41,9 @@ _REMEDIES = {
         "and endless bounces need an effect that ends them"
     ),
     ReturnCode.Unstable: "the state or its derivative became NaN or infinite",
+    ReturnCode.FloatingPointLimit: (
+        "a component grew back after it had underflowed: solve for its logarithm instead"
+    ),
     ReturnCode.ConvergenceFailure: "the state never came to rest",
     ReturnCode.InitialFailure: "no state near u0 meets the algebraic equations",
 }

@@ -105,6 +105,20 @@ def test_ornstein_uhlenbeck_in_place_with_many_processes():
     assert_mean((final - np.exp(-1)) ** 2, sigma**2 / 2 * (1 - np.exp(-2)))
 
 
+@pytest.mark.parametrize(("start", "size"), [(1e4, 1e-2), (0, 1e-7)])
+def test_small_noise_about_a_large_mean(device, start, size):
+    prob = de.SDEProblem(lambda u, p, t: 4 * (1e4 - u), lambda u, p, t: p, start, 60, size)
+    assert_mean((paths(prob, count=2000).final - 1e4) ** 2, size**2 / 8)
+
+
+def test_small_noise_in_a_weakly_damped_oscillator():
+    def f(u, p, t):
+        return [u[1] - 50, 50 - u[0] - 0.02 * (u[1] - 50)]
+
+    prob = de.SDEProblem(f, lambda u, p, t: [0, 1e-5], [50.0, 50], 400)
+    assert_mean((paths(prob, count=1500).final - 50) ** 2, 1e-10 / 0.04)
+
+
 def test_non_diagonal_noise(device):
     mixing = np.array([[1, 0, 0.5], [0.6, 0.8, 0]])
 

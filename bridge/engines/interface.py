@@ -31,6 +31,11 @@ SAME_TIME = 4  # ulps by which two times may differ that were meant to be equal
 SMALLEST_SCALE = 1e-3
 
 
+def least_abstol(dtype: DType) -> float:
+    """Errors are divided by it, so it is well clear of underflow."""
+    return 1.2e-35 if dtype.itemsize == 4 else 2.3e-305
+
+
 @dataclass(frozen=True)
 class Saving:
     """Which rows a trajectory saves, in order of time and each once."""
@@ -131,6 +136,7 @@ class Options:
     saving: Saving
     seed: int  # 63 bits; with `Batch.numbers`, it fixes each path of an SDE
     span: float = 0.0  # the length of the base problem's
+    default_abstol: bool = False  # whether an engine may lower it for a component that stays small
 
 
 @dataclass(frozen=True)
@@ -285,6 +291,8 @@ class Result:
     saved: Array  # (trajectory, time, width); with no times where saving is ragged
     kept: Array  # (trajectory, *Kept.shape)
     ragged: Ragged | None = None
+    # As in a Batch, if the engine has lowered any. It is NaN where this precision could not serve.
+    abstol: Array | None = None
 
     @classmethod
     def empty(

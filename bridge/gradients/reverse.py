@@ -91,9 +91,11 @@ class Reverse:
         times: Array,
         weights: Array,
         steps: Array | None = None,
+        lowered: bool = False,
     ) -> Callable[[], Pulled]:
         """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`.
-        `steps` is how many each trajectory took in the plain solve, if that is known.
+        `steps` is how many each trajectory took in the plain solve, if that is known, and `lowered`
+        whether that solve has lowered abstol.
 
         Each call reads the u0, p and weights of that moment, and overwrites the last one's result.
         """
@@ -115,7 +117,9 @@ class Reverse:
             "gradient": gradient,
             "codes": codes,
         }
-        launch = target.bound(self._program(request, target, batch, times), count, arguments)
+        launch = target.bound(
+            self._program(request, target, batch, times, lowered), count, arguments
+        )
 
         def pull() -> Pulled:
             launch()
@@ -151,12 +155,14 @@ class Reverse:
             )
         return builtin.prepare(request, 0).target
 
-    def _program(self, request: Request, target: Target, batch: Batch, times: Array) -> Program:
+    def _program(
+        self, request: Request, target: Target, batch: Batch, times: Array, lowered: bool
+    ) -> Program:
         method, model, scheduled = _method(request), self.model, batch.stops.shape[1] > 0
         tape = GPU_TAPE if isinstance(target, cuda.CUDATarget) else CPU_TAPE
         start, end = batch.tspan[:, :1], batch.tspan[:, 1:]
         dense = times.shape[1] > 2 or not ((times == start) | (times == end)).all()
-        key = method, request.dtype, scheduled, dense, self._block(method, tape)
+        key = method, request.dtype, scheduled, dense, lowered, self._block(method, tape)
         if key not in self.programs:
             spec = ReverseSpec(
                 model=model,
@@ -168,6 +174,7 @@ class Reverse:
                 adaptive=request.options.adaptive,
                 scheduled=scheduled,
                 dense=dense,
+                lowered=lowered,
                 block=self._block(method, tape),
             )
             # Only the step at hand counts towards the choice of vector width, and not the tape.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Literal, Unpack
 
@@ -318,7 +319,9 @@ class _Job:
         saved = saving.times(batch.tspan, batch.grid)
         target = self.reverse.target(request, self.count)
         weights, steps = self._whole_rows(weights), result.counts[:, ACCEPTED]
-        found = self.reverse.bound(request, target, batch, saved, weights, steps)()
+        lowered = result.abstol is not None
+        settled = batch if result.abstol is None else replace(batch, abstol=result.abstol)
+        found = self.reverse.bound(request, target, settled, saved, weights, steps, lowered)()
         found.p[:] += direct
         again = np.flatnonzero(result.success & (found.codes != ReturnCode.Success))
         found.codes[~result.success] = codes[~result.success]

@@ -186,6 +186,11 @@ def _power(x: Node, exponent: float) -> Node | None:
     return half * half * x if exponent % 2 else half * half
 
 
+def larger(a: Node, b: Node) -> Node:
+    """Or `a`, if either is NaN."""
+    return apply("select", apply("lt", a, b), b, a)
+
+
 def table(values: ArrayLike) -> Node:
     data = Table(values)
     return intern("table", attr=data, kind="array", size=data.values.size)

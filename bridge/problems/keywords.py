@@ -80,7 +80,7 @@ class Keywords(TypedDict, total=False):
     ]
     abstol: Annotated[
         Tolerance,
-        Keyword("The absolute tolerance: 1e-6, or less for a state that starts small.", _copied),
+        Keyword("The absolute tolerance: 1e-6, or less for a component that is small.", _copied),
     ]
     adaptive: Annotated[bool, Keyword("False takes fixed steps of `dt`.", checks.flag)]
     dt: Annotated[float, Keyword("The size of the first step, or of each fixed one.", _step)]

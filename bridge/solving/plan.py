@@ -273,7 +273,8 @@ def _stepping(
     maxiters = keywords.get("maxiters", ADAPTIVE_MAXITERS if adaptive else MOST_STEPS)
     seed = noise_key(keywords.get("seed")) if base.noise else 0
     span = abs(base.tspan[1] - base.tspan[0])
-    return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving, seed, span)
+    default_abstol = "abstol" not in keywords
+    return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving, seed, span, default_abstol)
 
 
 def noise_key(seed: int | None) -> int:

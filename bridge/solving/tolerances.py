@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import numpy as np
 
-from bridge.engines.interface import PLAIN_ABSTOL, Array, TracedProblem, distinct, spread
+from bridge.engines.interface import (
+    PLAIN_ABSTOL,
+    Array,
+    TracedProblem,
+    distinct,
+    least_abstol,
+    spread,
+)
 from bridge.errors import BridgeValueError, describe
 from bridge.problems.keywords import Tolerance
 from bridge.structure import Structure
@@ -16,7 +23,6 @@ STEADY_SHARE = 1e-2  # of the usual abstol, for the distance to a steady state
 SMALL = 1e-3  # a component that starts below this has its abstol scaled down with it
 UNKNOWN_SIZE = 1e-9  # of a state that starts at zero altogether
 ROUNDING = 1e-15  # of the largest component, as in sin(pi); says nothing of the others' size
-_LEAST = {4: float(np.finfo(np.float32).tiny) * 1e3, 8: float(np.finfo(float).tiny) * 1e3}
 
 
 def per_slot(name: str, value: Tolerance, state: Structure) -> Array:
@@ -36,7 +42,7 @@ def absolute(given: Array | None, u0: Array, steady: bool = False) -> Array:
     """A row for each row of `u0`. It is never 0, since errors are divided by it."""
     rows = _default(distinct(u0)) if given is None else given[None]
     rows = STEADY_SHARE * rows if steady and given is None else rows
-    return spread(np.maximum(rows, _LEAST[u0.itemsize]).astype(u0.dtype), len(u0))
+    return spread(np.maximum(rows, least_abstol(u0.dtype)).astype(u0.dtype), len(u0))
 
 
 def _default(u0: Array) -> Array:

@@ -278,7 +278,11 @@ _internal(
     "model dtype algorithm options events noise keep alone whole",
     partial(Request, ensemble=None, threads=None),
 )
-_internal("Options", interface.Options, "adaptive dt dtmin dtmax maxiters reltol saving seed span")
+_internal(
+    "Options",
+    interface.Options,
+    "adaptive dt dtmin dtmax maxiters reltol saving seed span default_abstol",
+)
 _internal("Saving", interface.Saving, "start end grid steps effects steady columns")
 _internal("Event", interface.Event, "kind save_before save_after up down")
 _internal("Kept", interface.Kept, "kind size event window")

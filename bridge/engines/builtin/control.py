@@ -28,6 +28,8 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Method, Trial
 from bridge.engines.builtin.narrow import NarrowWatch
+from bridge.engines.builtin.residue import Residue
+from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
 
 # A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
@@ -105,6 +107,7 @@ class Tolerant(Control):
     """What adaptive controls share: the tolerances, and the limits on a step."""
 
     fewest_steps = 0  # in the span
+    residue: Residue | None = None
 
     def __init__(self, method: Method) -> None:
         super().__init__(method)
@@ -113,10 +116,20 @@ class Tolerant(Control):
         self.reltol, self.abstols = Buffer("reltol", real, 1), Buffer("abstol", real, 2)
         self.abstol = Local("own_abstol", real, self.lane.size)
         self.abstol.set(1)
+        self.weight = Local("weight", real, self.lane.size, loose=True)  # in the last trial
         self.dt, self.slack = Var("size", real, 1), Var("slack", real, 0)
         self.longest = Var("longest", real, 1)
 
+    def expect_residue(self) -> Residue:
+        """abstol has been lowered, perhaps to less than f can meet."""
+        reltol = Vector(self.lane.size, self.reltol.__getitem__)
+        self.method.units = abs(self.lane.u) * reltol + self.abstol
+        self.residue = Residue(self.method, self.reltol)
+        return self.residue
+
     def load(self) -> None:
+        if self.residue:
+            self.residue.load()
         self.abstol.set(self.abstols.read(self.lane.size, self.lane.index))
         self.slack.set(0)
         lane = self.lane
@@ -134,13 +147,23 @@ class Tolerant(Control):
         total = vector.reduce(lambda total, x: muladd(x, x, total), constant(zero, self.lane.real))
         return total * (1 / vector.size)
 
-    def error(self, trial: Trial, estimate: Vector | None = None) -> Value:
+    def error(self, trial: Trial, estimate: Vector) -> Value:
         """The square of the error in tolerances; NaN if the trial is not finite."""
-        assert trial.error is not None
         size = elementwise(maximum, abs(self.lane.u), abs(trial.u))
-        # Divisions are slow, so they come before the estimate and not after it.
-        weight, zero = Local.of("weight", self.lane.real, 1 / self.scale(size)), poison(trial.u)
-        return self.mean_square((estimate or trial.error()) * weight, zero)
+        # Divisions are slow, so they do not wait for the estimate.
+        self.weight.set(1 / self.scale(size))
+        return self.mean_square(estimate * self.weight, poison(trial.u))
+
+    def own_error(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        """By the method's estimate, which stays in `estimate`."""
+        assert trial.error is not None
+        self.estimate = Local.of("estimate", self.lane.real, trial.error())
+        hold_zeros(self.method, trial, t_new, self.estimate)
+        error = self.error(trial, self.estimate)
+        if not self.residue:
+            return error
+        self.residue.allow(trial, h, t_new, self.estimate, self.weight)
+        return self.mean_square(self.estimate * self.weight, poison(trial.u))
 
     def shortest(self) -> Value:
         return maximum(2 * self.eps * abs(self.lane.t), self.dtmin)
@@ -182,6 +205,7 @@ class Adaptive(Tolerant):
         super().__init__(method)
         self.jumps = JumpWatch(method)
         self.narrow = NarrowWatch(method, self.jumps)
+        method.clamped = clamped(method)
         self.logs = FastLogs(self.lane.real)
         self.previous = Var("previous", self.lane.real, 1)  # log of the last accepted squared error
 
@@ -206,13 +230,16 @@ class Adaptive(Tolerant):
         return select(self.cut, lane.stop, muladd(lane.direction, size, lane.t))
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
-        error = self.error(trial)
         if self.jumps:
             # Where the clock is too coarse to do better, the usual estimate has to serve.
-            worse = Var("worse", h.type, error)
+            of_jump, shift = Var("of_jump", h.type, 0), self.jumps.mendable(trial)
             with when(self.jumps.crossed() & (abs(h) > 16 * self.least)):
-                worse.set(maximum(self.error(trial, self.jumps.error(h)), error))
-            error = worse.get()
+                of_jump.set(self.error(trial, self.jumps.error(h)))
+                with when(of_jump <= 1):
+                    self.jumps.get_across(trial, h, t_new, shift)
+        error = self.own_error(trial, h, t_new)
+        if self.jumps:
+            error = maximum(of_jump, error)
         accepted = error <= 1
         if self.narrow:
             accepted &= self.narrow.passes(trial, h, t_new, self.least, self.error)

@@ -16,6 +16,8 @@ class Pieces:
     starts: Array
     rows: Array
     states: int
+    # As `zeros.deepest_dips` has them: a part that is fixed, and a share of the step's larger end.
+    dips: tuple[Array, Array]
 
     def __call__(self, times: Array) -> Array:
         direction = self.rows[0, 0]
@@ -28,4 +30,7 @@ class Pieces:
         value = terms[piece, -1]
         for power in reversed(range(terms.shape[1] - 1)):
             value = value * theta + terms[piece, power]
+        ends = terms[piece, 0], terms[np.minimum(piece + 1, len(terms) - 1), 0]
+        dip = (self.dips[0] + self.dips[1] * np.maximum(*ends)) * (np.minimum(*ends) >= 0)
+        value[(value < 0) & (value > -dip)] = 0
         return value

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.constraints import Constraints
-from bridge.engines.builtin.control import Adaptive, Control, Fixed, finite
+from bridge.engines.builtin.control import Adaptive, Control, Fixed, Tolerant, finite
 from bridge.engines.builtin.events import Events
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
@@ -36,13 +36,16 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.methods.stochastic import Stochastic
+from bridge.engines.builtin.methods.switching import Switching
 from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise
 from bridge.engines.builtin.over_time import OverTimeHook
 from bridge.engines.builtin.precision import Carry, Clock
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
-from bridge.engines.builtin.stiffness import StiffnessWatch
+from bridge.engines.builtin.small import SmallWatch
+from bridge.engines.builtin.stiffness import StiffnessWatch, Switch
 from bridge.engines.builtin.stops import Stops
+from bridge.engines.builtin.zeros import deepest_dips
 from bridge.engines.interface import Event, Kept, Noise, Saving
 from bridge.graph.model import Model
 
@@ -68,6 +71,8 @@ class Spec:
     noise: Noise | None
     watch_stiffness: bool
     keep: Kept | None = None
+    default_abstol: bool = False
+    lowered: bool = False  # whether `small` has lowered abstol
 
 
 def write_kernel(spec: Spec) -> Function:
@@ -106,8 +111,16 @@ class _Driver:
         self.hooks: list[Hook] = [self.saver]
         if spec.keep and spec.keep.kind == "over time":
             self.hooks.append(OverTimeHook(lane))
-        if spec.watch_stiffness:
-            self.hooks.append(StiffnessWatch(lane))
+        if isinstance(self.control, Tolerant):
+            if spec.lowered:
+                self.control.expect_residue()
+            if isinstance(self.saver, Saver) and self.saver.saving.grid:
+                self.saver.dips = deepest_dips(lane, self.control.weight)
+            if spec.watch_stiffness:
+                self.hooks.append(StiffnessWatch(self.control))
+            if isinstance(self.method, Switching):
+                self.hooks.append(Switch(self.control, self.method))
+            self.hooks.append(SmallWatch(self.control, spec.default_abstol))
         self.constraints = Constraints(lane)
         self.events = Events(self.control, spec.events, self.stops, self.constraints, self.hooks)
         self.attempts, self.accepted = Var("attempts", I32, 0), Var("accepted", I32, 0)

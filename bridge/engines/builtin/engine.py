@@ -6,24 +6,29 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
 from bridge import memory
 from bridge.codes import ReturnCode
-from bridge.engines.builtin import queue
+from bridge.engines.builtin import queue, zeros
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
-from bridge.engines.builtin.methods import METHODS
+from bridge.engines.builtin.methods import METHODS, NAMED
 from bridge.engines.builtin.methods.stochastic import Stochastic
+from bridge.engines.builtin.small import AGAIN
+from bridge.engines.builtin.stiffness import STIFF
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
 from bridge.engines.builtin.targets.cpu import CPUTarget
 from bridge.engines.interface import (
     CODE,
+    EVALUATIONS,
     LENGTH,
     Array,
     Batch,
+    DType,
     Options,
     OutOfRoom,
     Ragged,
@@ -44,12 +49,13 @@ MOST_STIFF_STATES = 2000  # the matrix is stored whole
 # cache of instructions. A stiff step is mostly loops. Both limits are in reals, as `_live` counts.
 MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
 INT32_MAX = 2**31 - 1
+Arrays = TypeVar("Arrays", Batch, Result, Ragged)
 
 
 def decline(request: Request) -> str | None:
     algorithm, backend = request.algorithm, request.ensemble and request.ensemble.backend
-    if algorithm and algorithm.method not in METHODS:
-        return f"it has no method {algorithm.name}; it has {', '.join(METHODS)}"
+    if algorithm and algorithm.method not in NAMED:
+        return f"it has no method {algorithm.name}; it has {', '.join(NAMED)}"
     method = METHODS[_method(request)]
     general = request.noise and request.noise.kind == "general"
     if general and issubclass(method, Stochastic) and not method.any_noise:
@@ -108,6 +114,16 @@ def _live(request: Request, method: str) -> int:
     return n * (2 * stages + 4) + request.model.parameters + matrix + stack + kept
 
 
+def _as_reals(arrays: Arrays, real: DType) -> Arrays:
+    reals = {k: x for k, x in vars(arrays).items() if hasattr(x, "dtype") and x.dtype.kind == "f"}
+    with np.errstate(all="ignore"):
+        return replace(arrays, **{k: x.astype(real) for k, x in reals.items()})
+
+
+def _on_host(array: Array) -> Array:
+    return array if isinstance(array, np.ndarray) else array.get()
+
+
 @dataclass(frozen=True)
 class BuiltinRunner:
     request: Request
@@ -129,7 +145,11 @@ class BuiltinRunner:
         out = Result.empty(self.request, 1, 0)
         self._solve(replace(self._spec(batch), saving=None, keep=None), batch, out, memory.budget())
         assert out.ragged is not None
-        return Pieces(out.ragged.times, out.ragged.rows, self.request.model.states)
+        model, options = self.request.model, self.request.options
+        abstol = batch.abstol if out.abstol is None else out.abstol
+        depths = zeros.dip_depths(model) * options.adaptive
+        dips = depths * abstol[0], depths * options.reltol
+        return Pieces(out.ragged.times, out.ragged.rows, model.states, dips)
 
     def bound(self, batch: Batch, out: Result, seed: Array) -> Callable[[], bool]:
         """`run` on these very arrays, to be called many times, by one thread at a time.
@@ -164,7 +184,7 @@ class BuiltinRunner:
             if codes == successes or max(codes) <= worst:
                 return True
             with suppress(OutOfRoom):
-                self._redo_stiff(spec, batch, out, memory.budget())
+                self._redo(spec, batch, out, memory.budget())
             return max(codes) <= worst
 
         return run
@@ -177,20 +197,49 @@ class BuiltinRunner:
             out.ragged = self._ragged(spec, batch, out, self.request.width, budget)
         else:
             self._launch(spec, batch, out)
-        self._redo_stiff(spec, batch, out, budget)
+        self._redo(spec, batch, out, budget)
 
-    def _redo_stiff(self, spec: Spec, batch: Batch, out: Result, budget: int) -> None:
-        """Starting again keeps the stiff kernel out of the hot loop, and unbuilt until needed."""
-        if not spec.watch_stiffness:
+    def _redo(self, spec: Spec, batch: Batch, out: Result, budget: int) -> None:
+        """Solve again the trajectories that need a lower abstol, Float64 or a stiff method.
+
+        Starting again keeps the code for those out of the hot loop, and unbuilt until needed.
+        """
+        if not spec.adaptive or out.counts[:, CODE].max(initial=0) <= ReturnCode.Terminated:
             return
-        codes = out.counts[:, CODE]
-        again = np.flatnonzero(codes > ReturnCode.Terminated)
-        again = again[codes[again] != ReturnCode.Unstable]
-        if again.size:
-            stiff = replace(spec, method=STIFF_DEFAULT, watch_stiffness=False)
-            redone = out.like(again.size)
-            self._solve(stiff, batch[again], redone, budget)
-            out.put(again, redone)
+        codes = out.counts[:, CODE].copy()
+        if (which := np.flatnonzero(codes == AGAIN)).size:
+            lower = replace(batch[which], abstol=_on_host(out.final[which]))
+            self._again(replace(spec, lowered=True), lower, out, which, batch, budget)
+        lost = codes == ReturnCode.FloatingPointLimit
+        if spec.real == np.float32 and (which := np.flatnonzero(lost)).size:
+            self._in_float64(spec, batch, out, which, budget)
+        failed = (codes == STIFF) | (codes == ReturnCode.DtLessThanMin)
+        if spec.watch_stiffness and (which := np.flatnonzero(failed)).size:
+            stiff = replace(spec, method="Switching", watch_stiffness=False)
+            self._again(stiff, batch[which], out, which, batch, budget)
+
+    def _in_float64(self, spec: Spec, whole: Batch, out: Result, which: Array, budget: int) -> None:
+        real, options = np.dtype(float), self.request.options
+        options = replace(options, reltol=options.reltol.astype(real))
+        wide = replace(self, request=replace(self.request, dtype=real, options=options))
+        part, redone = _as_reals(whole[which], real), _as_reals(out.like(which.size), real)
+        wide._solve(replace(spec, real=real), part, redone, budget)
+        redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
+        redone.ragged = redone.ragged and _as_reals(redone.ragged, spec.real)
+        out.put(which, _as_reals(redone, spec.real))
+        out.abstol = whole.abstol.copy() if out.abstol is None else out.abstol
+        out.abstol[which] = np.nan
+
+    def _again(
+        self, spec: Spec, part: Batch, out: Result, which: Array, whole: Batch, budget: int
+    ) -> None:
+        redone = out.like(which.size)
+        self._solve(spec, part, redone, budget)
+        redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
+        out.put(which, redone)
+        if spec.lowered or redone.abstol is not None:
+            out.abstol = whole.abstol.copy() if out.abstol is None else out.abstol
+            out.abstol[which] = part.abstol if redone.abstol is None else redone.abstol
 
     def _spec(self, batch: Batch) -> Spec:
         request, method = self.request, _method(self.request)
@@ -209,6 +258,7 @@ class BuiltinRunner:
             events=request.events,
             noise=request.noise,
             keep=request.keep,
+            default_abstol=options.default_abstol,
             watch_stiffness=watch and model.states <= MOST_STIFF_STATES,
         )
 

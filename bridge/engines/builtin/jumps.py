@@ -18,8 +18,9 @@ from bridge.engines.builtin.language import (
     maximum,
     minimum,
     select,
+    when,
 )
-from bridge.engines.builtin.methods.base import Method, largest
+from bridge.engines.builtin.methods.base import Method, Trial, largest
 from bridge.graph import jumps, nodes
 
 # A state that slides along a switch crosses it all the time, and is pushed back to it whatever the
@@ -66,6 +67,29 @@ class JumpWatch:
         unseen = first * (self.flips > 1).to(h.type)
         # The weights of the stages beyond a jump can add up to about 2.
         return largest([unseen, *(slope - first for *_, slope in self.method.stages)]) * (2 * h)
+
+    def mendable(self, trial: Trial) -> Local:
+        """A shift of the trial's end that its interpolant follows, so that events still see it."""
+        shift, curve = Local("shift", self.method.lane.real, trial.u.size), trial.interpolant
+        shift.set(0)
+        trial.interpolant = lambda: [x if k else x + shift for k, x in enumerate(curve())]
+        return shift
+
+    def get_across(self, trial: Trial, h: Value, t_new: Value, shift: Local) -> None:
+        """Mend a trial whose `error` is within the tolerance.
+
+        A stage beyond the jump that has a negative weight can throw the end back, step after step.
+        Euler's step is as accurate here, and arrives.
+        """
+        method, lane = self.method, self.method.lane
+        if not method.knows_slope:
+            return
+        moved = self.sides(trial.u, t_new) - self.sides(lane.u, lane.t)
+        with when(~moved.any()):
+            shift.set(lane.u + method.slope * h - trial.u)
+            trial.u.set(lane.u + method.slope * h)
+            trial.slope.set(lane.f(trial.u, t_new))
+            lane.evaluations.increase()
 
     def note(self, accepted: Value, error: Value) -> None:
         change = select(self.flips > 0, constant(CROSSING, I32), -1)

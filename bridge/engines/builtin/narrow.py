@@ -157,7 +157,7 @@ class NarrowWatch:
         error: Callable[[Trial, Vector], Value],
     ) -> Value:
         method, lane, blind = self.method, self.method.lane, Var("blind", BOOL, False)
-        slopes: Sequence[Vector] = method.slope, method.stages[-1][2]
+        slopes: Sequence[Vector] = method.slope, trial.slope
         if method.implicit:
             # In a stiff component, f is mostly noise.
             curve = Interpolant(lane, h, [Local.of("c", lane.real, c) for c in trial.interpolant()])

@@ -28,8 +28,15 @@ from bridge.engines.builtin.methods.base import Trial
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.narrow import Lookout
 from bridge.engines.builtin.randomness import Normals
+from bridge.graph import feedback
+from bridge.graph.nodes import ZERO
 
 DEEPEST = 29  # halvings, so that the number of an interval fits 32 bits
+# Fluctuations may be far below the tolerance, so steps also resolve the drift's own rates. With
+# h lambda at this limit, the variance of an Ornstein-Uhlenbeck process is 1.6% too small.
+MOST_DECAY = 0.3
+# A step adds (h omega)**4 / 4 to an oscillation's variance. Over its life, that may come to this.
+MOST_GAIN = 0.02
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -94,6 +101,8 @@ class BrownianTree(Tolerant):
         self.level, self.place = Var("level", I32, 0), Var("place", I32, 0)
         outputs = self.lane.model.outputs
         self.lookouts = [Lookout(self.lane, x, outputs[x]) for x in ("rhs", "noise")]
+        paces = feedback.paces(outputs["rhs"], outputs["noise"])
+        self.paces = self.lane.function("paces", paces) if set(paces) != {ZERO} else None
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
 
     def load(self) -> None:
@@ -157,14 +166,27 @@ class BrownianTree(Tolerant):
 
     def propose(self) -> Value:
         lane, width = self.lane, self.method.variance
-        with loop(lambda: (width > minimum(self.dt, self.longest)) & self.divisible()):
+        longest = minimum(self.dt, self.longest)
+        if self.paces:
+            slowest = 1 / (self.longest * self.fewest_steps)
+            paces = self.paces(lane.u, lane.t, slowest=slowest)
+            rate, swing = (select(x.finite(), x, 0) for x in (paces[0], paces[1]))
+
+        def too_long() -> Value:
+            if not self.paces:
+                return width > longest
+            square = width * width
+            coarse = (square * rate > MOST_DECAY**2) | (square * width * swing > 4 * MOST_GAIN)
+            return coarse | (width > longest)
+
+        with loop(lambda: too_long() & self.divisible()):
             self.split()
         t = muladd((self.place + 1).to(lane.real), lane.direction * width, self.origin)
         last = (self.place + 1).eq(constant(1, I32) << self.level)
         return select(last | lane.reached(t, lane.stop), lane.stop, t)
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
-        error, width = self.error(trial), self.method.variance.get()
+        error, width = self.own_error(trial, h, t_new), self.method.variance.get()
         for lookout, span in zip(self.lookouts, (width, operation("sqrt", width)), strict=True):
             if lookout:
                 missed = lookout.missed(t_new) * span

@@ -86,6 +86,7 @@ class ReverseSpec:
     scheduled: bool
     dense: bool  # whether it saves between the two ends, and so needs the interpolant
     block: int  # steps on the tape, a power of 2
+    lowered: bool  # whether the plain solve has lowered abstol
 
 
 def stage_rows(method: str, dense: bool = True) -> list[Sequence[float]]:
@@ -109,6 +110,10 @@ class _Forward:
         method = METHODS[spec.method](lane)
         assert isinstance(method, ExplicitRungeKutta)
         self.method, self.control = method, (Adaptive if spec.adaptive else Fixed)(method)
+        self.kept_vectors = [lane.u, method.slope]
+        if spec.lowered and isinstance(self.control, Adaptive):
+            residue = self.control.expect_residue()
+            self.kept_vectors += [residue.own, residue.noise]
         self.stops, self.clock = Stops(lane, spec.scheduled), Clock(self.control)
         self.rows = stage_rows(spec.method, spec.dense)
         self.stride = HEAD + len(self.rows) * spec.states
@@ -123,7 +128,7 @@ class _Forward:
         own += [lane.origin, self.clock.stuck, self.clock.reason]
         self.kept = [lane.t, lane.stop, lane.hold, lane.code, self.attempts, *own]
         self.scalars = [Local("kept", x.type, CHECKPOINTS) for x in self.kept]
-        self.vectors = Local("checkpoints", real, CHECKPOINTS * 2 * lane.size)
+        self.vectors = Local("checkpoints", real, CHECKPOINTS * len(self.kept_vectors) * lane.size)
         self.blocks = Local("blocks", I32, CHECKPOINTS, uniform=True)
 
     def running(self) -> Value:
@@ -136,8 +141,8 @@ class _Forward:
         self.blocks[slot] = block
         for store, variable in zip(self.scalars, self.kept, strict=True):
             store[slot] = variable
-        for offset, vector in enumerate((self.lane.u, self.method.slope)):
-            _put(self.vectors, (slot * 2 + offset) * size, vector, size)
+        for offset, vector in enumerate(self.kept_vectors):
+            _put(self.vectors, (slot * len(self.kept_vectors) + offset) * size, vector, size)
 
     def resume(self, block: Scalar) -> Value:
         """From the last checkpoint that is not beyond this block. Returns that one's block."""
@@ -147,8 +152,8 @@ class _Forward:
             slot.set(select(better, other, slot))
         for store, variable in zip(self.scalars, self.kept, strict=True):
             variable.set(store[slot])
-        for offset, vector in enumerate((self.lane.u, self.method.slope)):
-            vector.set(_part(self.vectors, (slot * 2 + offset) * size, size))
+        for offset, vector in enumerate(self.kept_vectors):
+            vector.set(_part(self.vectors, (slot * len(self.kept_vectors) + offset) * size, size))
         if self.spec.scheduled:
             with when(self.running()):
                 self.stops.seek()

@@ -21,6 +21,7 @@ from bridge.engines.builtin.language import (
     argument,
     each,
     each_lane,
+    elementwise,
     loop,
     maximum,
     minimum,
@@ -40,6 +41,10 @@ WIDEST_BY_LANE = 6
 def _held(value: Value) -> Value:
     """Inside each_lane: this lane's share of a value, read once."""
     return Var("held", value.type, value).get()
+
+
+def _lifted(x: Value, floor: Value) -> Value:
+    return select(x > floor, maximum(x, 0), x)
 
 
 class Rows:
@@ -97,6 +102,8 @@ class RaggedRows(Rows):
 
 
 class Saver(Hook):
+    dips: Vector | None = None  # see `zeros.deepest_dips`
+
     def __init__(self, lane: Lane, saving: Saving, queue: Queue, has_events: bool) -> None:
         self.lane, self.saving, self.has_events = lane, saving, has_events
         self.begun = Var("begun", lane.real, 0)  # the size of the first time
@@ -137,10 +144,21 @@ class Saver(Hook):
         self.cursor.set(self.cursor + 1)
         self.seek()
 
+    def floor(self, step: Step) -> Vector | None:
+        """A value between this and 0 is saved as 0."""
+        return self.dips and elementwise(
+            lambda old, new, dip: select(minimum(old, new) >= 0, -dip, 0),
+            self.lane.u,
+            step.u,
+            self.dips,
+        )
+
     def put_inside(self, step: Step, interpolant: Interpolant) -> None:
         """The saves within a step, lane by lane, so that each writes one stream and none waits."""
         lane, columns = self.lane, self.saving.columns or range(self.lane.size)
         terms = [[term[column] for term in (lane.u, *interpolant.terms)] for column in columns]
+        floor = self.floor(step)
+        floors = [floor[column] for column in columns] if floor else []
         shared = [
             lane.index.get(),
             lane.t.get(),
@@ -151,12 +169,14 @@ class Saver(Hook):
         ]
         with each_lane():
             terms = [[_held(term) for term in row] for row in terms]
+            floors = list(map(_held, floors))
             index, start, origin, direction, end, h = map(_held, shared)
             at, t = Var("at", I32, self.cursor), Var("due", lane.real, self.next)
             with loop(lambda: t * direction < end):
                 theta = (t - origin - start) / h
                 for place, row in enumerate(terms):
-                    self.rows.saved[index, at, place] = polynomial(theta, row)
+                    x = polynomial(theta, row)
+                    self.rows.saved[index, at, place] = _lifted(x, floors[place]) if floor else x
                 at.set(at + 1)
                 t.set(math.nan)
                 with when(at < self.times):
@@ -196,7 +216,8 @@ class Saver(Hook):
                     self.put_inside(step, interpolant)
                 else:
                     with loop(lambda: lane.before(self.next, t)):
-                        self.put_next(interpolant(lane.own(self.next)))
+                        u, floor = interpolant(lane.own(self.next)), self.floor(step)
+                        self.put_next(elementwise(_lifted, u, floor) if floor else u)
                 with loop(lambda: lane.reached(reach, self.next)):
                     self.next.set(t)
                     self.put_next(step.u)

@@ -1,33 +1,85 @@
-"""Noticing that an explicit method's steps are held back by stability and not by accuracy."""
+"""Noticing whether an explicit method's steps are held back by stability, or by accuracy."""
 
 from __future__ import annotations
 
+from bridge.engines.builtin.control import Tolerant
 from bridge.engines.builtin.hooks import Hook
-from bridge.engines.builtin.lane import Lane
-from bridge.engines.builtin.language import I32, Var, maximum, select
+from bridge.engines.builtin.language import (
+    I32,
+    Value,
+    Var,
+    constant,
+    maximum,
+    minimum,
+    select,
+    when,
+)
 from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.methods.switching import Switching
 
 STIFF = 99  # a code that never leaves the engine
-# Tsit5 is stable up to |h lambda| = 3.5, and accurate only well below that.
-NEAR_THE_LIMIT = 2.0
-EVIDENCE = 60  # about twenty such steps in a row, so that a brief transient does not count
+# A stiff step adds 3 and any other takes 1 off. So this is twenty in a row, or more among others,
+# and a brief transient does not count.
+EVIDENCE = 60
+# A stiff solve takes about 100 steps, and each costs 2 explicit ones and a fifth for each state.
+STIFF_SOLVE, FOR_EACH_STATE = 200, 20
+# Steps in a row that are not stiff, before an explicit one is tried. A false alarm wastes twenty.
+# Lanes that differ run both methods, which weighs more for few states: those wait longer.
+PATIENCE, SHARED_BY_STATES = 60, 1000
 
 
 class StiffnessWatch(Hook):
-    """Abandons a trajectory that a stiff method would solve sooner, even from the start."""
+    """Abandons an explicit solve that `Switching` would finish sooner, even from the start."""
 
-    def __init__(self, lane: Lane) -> None:
-        self.lane, self.evidence = lane, Var("evidence", I32, 0)
+    def __init__(self, control: Tolerant) -> None:
+        self.control, self.lane = control, control.lane
+        self.evidence, self.steps = Var("evidence", I32, 0), Var("steps_taken", I32, 0)
 
     def start(self) -> None:
         self.evidence.set(0)
+        self.steps.set(0)
 
     def accepted(self, step: Step) -> None:
-        lane, stiffness = self.lane, step.trial.stiffness
-        assert stiffness is not None
-        evidence = select(stiffness() > NEAR_THE_LIMIT, self.evidence + 3, self.evidence - 1)
-        self.evidence.set(maximum(evidence, 0))
-        # A stiff step costs more in proportion to the size of the state.
-        far = abs(lane.end - step.t) > abs(step.h) * (1000 + 20 * lane.size)
-        abandon = (evidence > EVIDENCE) & far & lane.code.eq(0)
-        lane.code.set(select(abandon, STIFF, lane.code))
+        lane = self.lane
+        self.steps.increase()
+        again = (self.steps >> 1) + (STIFF_SOLVE + FOR_EACH_STATE * lane.size)
+        # Half of the attempts may be rejected.
+        worthwhile = minimum(again, (lane.maxiters >> 1) - self.steps).to(lane.real)
+        with when(abs(lane.end - lane.plain(step.t)) > abs(step.h) * worthwhile):
+            change = select(step.trial.stiff(self.control.weight), constant(3, I32), -1)
+            self.evidence.set(maximum(self.evidence + change, 0))
+            lane.code.set(select((self.evidence > EVIDENCE) & lane.code.eq(0), STIFF, lane.code))
+
+
+class Switch(Hook):
+    """Chooses the method of the next step. It grows slower to leave the stiff one in vain."""
+
+    def __init__(self, control: Tolerant, method: Switching) -> None:
+        self.control, self.method = control, method
+        self.evidence, self.steps = Var("evidence", I32, 0), Var("steps_taken", I32, 0)
+        self.patience = Var("patience", I32, 0)
+
+    def start(self) -> None:
+        self.method.stiff.set(True)
+        self.method.tries.set(0)
+        self.evidence.set(0)
+        self.steps.set(0)
+        self.patience.set(PATIENCE + SHARED_BY_STATES // self.control.lane.size)
+
+    def accepted(self, step: Step) -> None:
+        self.steps.increase()
+        # Most stiff solves are over before this.
+        with when(~self.method.stiff | (self.steps > self.patience)):
+            self.weigh(step.trial.stiff(self.control.weight))
+
+    def weigh(self, found: Value) -> None:
+        stiff = self.method.stiff.get()
+        calm = select(found, 0, self.evidence + 1)
+        strained = maximum(self.evidence + select(found, constant(3, I32), -1), 0)
+        self.evidence.set(select(stiff, calm, strained))
+        with when(self.evidence > select(stiff, self.patience, EVIDENCE), rare=True):
+            in_vain = ~stiff & (self.steps < 2 * PATIENCE)
+            self.patience.set(select(in_vain, minimum(self.patience, 2**29) * 2, self.patience))
+            self.method.stiff.set(~stiff)
+            self.evidence.set(0)
+            self.steps.set(0)

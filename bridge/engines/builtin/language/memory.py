@@ -56,6 +56,11 @@ class Vector:
     def part(self, start: int, size: int) -> Vector:
         return Vector(size, lambda index: self[index + start])
 
+    def any(self) -> Value:
+        """Whether some entry is true, or is a number other than 0."""
+        truths = elementwise(lambda x: x if x.type == BOOL else x.ne(0), self)
+        return truths.reduce(operator.or_, constant(False, BOOL))
+
     def reduce(self, fold: Callable[[Value, Value], Value], initial: Value) -> Value:
         total = Var("total", initial.type, initial)
         for _, value in _computed(self, self.size):

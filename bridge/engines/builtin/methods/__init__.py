@@ -9,11 +9,13 @@ from bridge.engines.builtin.methods.rodas5p import Rodas5P
 from bridge.engines.builtin.methods.rosenbrock23 import Rosenbrock23
 from bridge.engines.builtin.methods.siea import SIEA
 from bridge.engines.builtin.methods.sriw1 import SRIW1
+from bridge.engines.builtin.methods.switching import Switching
 from bridge.engines.builtin.methods.tsit5 import Tsit5
 from bridge.engines.builtin.methods.vern7 import Vern7
 from bridge.engines.builtin.methods.vern9 import Vern9
 
-METHODS: dict[str, type[Method]] = {
+NAMED: dict[str, type[Method]] = {
     method.__name__: method
     for method in (Tsit5, DP5, RK4, Vern7, Vern9, Rosenbrock23, Rodas4, Rodas5P, EM, SIEA, SRIW1)
 }
+METHODS: dict[str, type[Method]] = NAMED | {"Switching": Switching}

@@ -3,26 +3,36 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
+    BOOL,
     Local,
     Scalar,
     Value,
     Vector,
+    constant,
     elementwise,
+    maximum,
     muladd,
     polynomial,
     select,
 )
 
 Row = Sequence[float]
+# Tsit5 is stable up to |h lambda| = 3.5, and accurate only well below that.
+STIFF_STEP = 2.0
 
 
 def sums_to(row: Row, total: float) -> bool:
     return abs(math.fsum(row) - total) <= 1e-14 * math.fsum(map(abs, row))
+
+
+def norm(vector: Vector, weight: Vector) -> Value:
+    return (abs(vector) * weight).reduce(operator.add, constant(0, weight[0].type))
 
 
 def largest(estimates: Sequence[Vector]) -> Vector:
@@ -38,13 +48,17 @@ class Trial:
     """One attempt at a step. Each function writes its code where it is called."""
 
     u: Local
+    slope: Local  # f there
     error: Callable[[], Vector] | None
     # c1, c2, ... in u(t + theta h) = u(t) + c1 theta + c2 theta**2 + ...
     interpolant: Callable[[], Sequence[Vector]]
     # Keeps what the next step reuses.
     commit: Callable[[], None]
-    # An estimate of |h lambda| for the fastest mode.
-    stiffness: Callable[[], Value] | None = None
+    # Whether |h lambda| is beyond STIFF_STEP for the modes in the error, whose components have
+    # these weights. It comes after `error`.
+    stiff: Callable[[Vector], Value] = lambda weight: constant(False, BOOL)
+    # The rate at which the step responds to a change in f, which stiffness damps.
+    damped: Callable[[Vector], Vector] = lambda change: change
 
 
 class Method:
@@ -55,20 +69,32 @@ class Method:
     evaluations: int  # of f, in each attempt
     degree: int  # of the interpolant
     implicit = False
+    # The tolerances, if they are so unlike that linear systems must be solved in their units.
+    units: Vector | None = None
+    clamped: Sequence[int] = ()  # see `zeros.clamped`
 
     def __init__(self, lane: Lane) -> None:
         self.lane = lane
         self.slope = Local("slope", lane.real, lane.size)
         self.slope.set(0)
-        self.stages: list[tuple[Local, Scalar, Local]] = []  # u, t and f, for each call of `stage`
+        # u, t and f, for each call of `stage`
+        self.stages: list[tuple[Vector, Scalar, Vector]] = []
         # Whether `slope`, which is f at the start of a step, is also du/dt there.
         self.knows_slope = not {"mass", "noise"} & lane.model.outputs.keys()
+
+    def f(self, u: Vector, t: Scalar) -> Local:
+        if not self.clamped:
+            return self.lane.f(u, t)
+        state = Local.of("y", self.lane.real, u)
+        for k in self.clamped:
+            state[k] = select(self.lane.u[k] >= 0, maximum(0, state[k]), state[k])
+        return self.lane.f(state, t)
 
     def stage(self, u: Vector, t: Scalar) -> Local:
         """f at a point that an attempt depends on."""
         state = u if isinstance(u, Local) else Local.of("y", self.lane.real, u)
-        self.stages.append((state, t, self.lane.f(state, t)))
-        return self.stages[-1][2]
+        self.stages.append((state, t, slope := self.f(state, t)))
+        return slope
 
     def time(self, node: float, h: Value, t_new: Value) -> Value:
         """Of a stage. t + h may round to beyond t_new, where f need not be defined."""

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from bridge.engines.builtin.language import Local, Value, Vector, combine, constant
-from bridge.engines.builtin.methods.base import Method, Row, Trial, largest, sums_to
+from bridge.engines.builtin.language import Local, Value, Vector, combine
+from bridge.engines.builtin.methods.base import (
+    STIFF_STEP,
+    Method,
+    Row,
+    Trial,
+    largest,
+    norm,
+    sums_to,
+)
+
+CHATTER = 2 * STIFF_STEP  # this estimate of |h lambda| is rougher, as a slope may be near 0
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ class ExplicitRungeKutta(Method):
         def further(rows: Sequence[Row]) -> list[Local]:
             if rows:
                 lane.evaluations.increase(len(rows))
-            return with_stages(k, rows, lane.f)
+            return with_stages(k, rows, self.f)
 
         def error() -> Vector:
             stages = further(tableau.checks)
@@ -83,12 +92,18 @@ class ExplicitRungeKutta(Method):
             changes = [stage - stages[0] for stage in stages[1:]]
             return [stages[0] * h, *(combine(row[1:], changes) * h for row in tableau.dense)]
 
-        def stiffness() -> Value:
-            """From the last two stages, if both are at the end (Hairer and Wanner, IV.2)."""
-            pairs = (k[-1], k[-2]), (states[-1], states[-2])
-            rise, run = (abs(a - b).reduce(operator.add, constant(0, h.type)) for a, b in pairs)
-            return abs(h) * rise / run
+        def stiff(weight: Vector) -> Value:
+            """From the last two stages, if both are at the end (Hairer and Wanner, IV.2).
+
+            Those can agree where the stages chatter across a steep part of f. Then the first two
+            differ by far more than the slope could change.
+            """
+            rise, run = norm(k[-1] - k[-2], weight), norm(states[-1] - states[-2], weight)
+            turn, pace = norm(k[1] - k[0], weight), norm(k[0], weight)
+            return (abs(h) * rise > STIFF_STEP * run) | (turn > CHATTER * tableau.a[0][0] * pace)
 
         k = with_stages([self.slope], tableau.a, self.stage)
         states = [state for state, *_ in self.stages]
-        return Trial(states[-1], error, interpolant, lambda: self.slope.set(k[-1]), stiffness)
+        end = states[-1]
+        assert isinstance(end, Local)
+        return Trial(end, k[-1], error, interpolant, lambda: self.slope.set(k[-1]), stiff)

@@ -24,7 +24,7 @@ from bridge.engines.builtin.language import (
     muladd,
     select,
 )
-from bridge.engines.builtin.methods.base import Method, Row, Trial
+from bridge.engines.builtin.methods.base import STIFF_STEP, Method, Row, Trial, norm
 from bridge.graph import derivatives, nodes
 
 Solve = Callable[[Vector], Local]
@@ -65,7 +65,7 @@ class Rosenbrock(Method):
 
     def factor(self, h: Value, gamma: float) -> Solve:
         lane, n = self.lane, self.lane.size
-        w = self.jacobian(lane.u, lane.t)
+        self.gamma, w = gamma, self.jacobian(lane.u, lane.t)
         w.set(_finite(w) * -h)
         if self.mass_entries:
             entries = self.mass_entries(lane.u, lane.t)
@@ -74,8 +74,20 @@ class Rosenbrock(Method):
         else:
             for i in each(n):
                 w[i * (n + 1)] += 1 / gamma
-        solve = lu.solver(w, n)
-        return lambda side: solve(Local.of("k", lane.real, side))
+        if not self.units:
+            solve = lu.solver(w, n)
+            return lambda side: solve(Local.of("k", lane.real, side))
+        # Otherwise pivoting would drown a tiny component in the rounding errors of a large one.
+        least = float(np.finfo(lane.real).tiny) ** 0.5 * 10
+        unit = Local.of("unit", lane.real, elementwise(maximum, self.units, least))
+        inverse = Local.of("per_unit", lane.real, 1 / unit)
+        for i in each(n, unroll=4):
+            for j in each(n, unroll=4):
+                w[i * n + j] *= unit[j] * inverse[i]
+        scaled = lu.solver(w, n)
+        return lambda side: Local.of(
+            "k", lane.real, scaled(Local.of("k", lane.real, side * inverse)) * unit
+        )
 
     def trial(
         self, solve: Solve, h: Value, u: Local, slope: Local, error: Vector, k: Sequence[Vector]
@@ -84,22 +96,29 @@ class Rosenbrock(Method):
         lane, powers = self.lane, np.arange(1, self.degree + 1)
         place = self.probe**powers @ self.curve
         pace = powers * self.probe ** (powers - 1) @ self.curve
+        defect, between = (Local(x, lane.real, lane.size, loose=True) for x in ("defect", "k"))
 
         def checked_error() -> Vector:
             # A stiff component snaps to its slow manifold at the end of any step, however long, so
             # the embedded estimate says nothing of the values between. W turns the interpolant's
             # defect into an estimate of those.
             state = combine([h], [combine(place, k)], lane.u)
-            defect = lane.f(state, muladd(self.probe, h, lane.t)) - self.times_mass(
-                combine(pace, k)
-            )
+            there = self.f(state, muladd(self.probe, h, lane.t))
+            defect.set(there - self.times_mass(combine(pace, k)))
             lane.evaluations.increase()
             # The next step needs a finite slope. Any NaN in `error` is in that or in the state.
-            between = solve(elementwise(muladd, slope, 0, defect))
+            between.set(solve(elementwise(muladd, slope, 0, defect)))
             return elementwise(maximum, abs(error), abs(between)) * h
 
+        def stiff(weight: Vector) -> Value:
+            """By W, h J times `between` is the difference here."""
+            pull = norm(between * (1 / self.gamma) - defect, weight)
+            return pull > STIFF_STEP * norm(between, weight)
+
         terms = [combine(row, k) * h for row in self.curve]
-        return Trial(u, checked_error, lambda: terms, lambda: self.slope.set(slope))
+        return Trial(
+            u, slope, checked_error, lambda: terms, lambda: self.slope.set(slope), stiff, solve
+        )
 
 
 def _finite(vector: Vector) -> Vector:

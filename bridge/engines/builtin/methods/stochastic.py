@@ -43,4 +43,4 @@ class Stochastic(Method):
     def trial(self, change: Vector, error: Callable[[], Vector] | None = None) -> Trial:
         lane = self.lane
         u = Local.of("y", lane.real, lane.u + change)
-        return Trial(u, error, lambda: [u - lane.u], lambda: None)
+        return Trial(u, self.slope, error, lambda: [u - lane.u], lambda: None)

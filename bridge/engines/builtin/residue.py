@@ -1,0 +1,92 @@
+"""Widening the tolerance of a component by what f cannot know, as in a difference of equals.
+
+Shorter steps would not lessen such noise, so an abstol that was lowered for it could not be met.
+It shows in how f responds to a slight shake of the state.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bridge.engines.builtin.language import (
+    I32,
+    Buffer,
+    Local,
+    Value,
+    Var,
+    each,
+    elementwise,
+    loop,
+    maximum,
+    minimum,
+    muladd,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Method, Trial
+
+MOST_SHAKES = 4  # in a step; by chance, one may show nothing
+MOST_SHAKEN = 1e-5  # of each component, or its reltol if that is less
+# An error estimate magnifies noise, and a Rosenbrock method's far more. These leave room to spare.
+MARGIN, STIFF_MARGIN = 16, 256
+# Any component responds a little. It is residue if that, kept up from the start, would be this much
+# of its size. For another, that takes some 100,000 steps.
+TELLING = 0.05
+FADING = 0.9  # from one step to the next, so that the tolerance is steady
+
+
+class Residue:
+    def __init__(self, method: Method, reltol: Buffer) -> None:
+        self.lane, self.reltol, lane = method.lane, reltol, method.lane
+        self.margin = STIFF_MARGIN if method.implicit else MARGIN
+        # Noise that arises in a component's own equation, and that together with what others pass
+        # on to it. Only the former is passed on, or it would feed on itself.
+        self.own, self.noise = (Local(name, lane.real, lane.size) for name in ("own", "noise"))
+        self.start = Var("start", lane.real)
+        self.load()
+
+    def load(self) -> None:
+        self.start.set(self.lane.t)
+        self.own.set(0)
+        self.noise.set(0)
+
+    def allow(self, trial: Trial, h: Value, t_new: Value, error: Local, weight: Local) -> None:
+        """Lessen the weights of the errors."""
+        lane, real, eps = self.lane, self.lane.real, float(np.finfo(self.lane.real).eps)
+        scale, shaken = Local.of("scale", real, 1 / weight), Local("y", real, lane.size)
+        own, noise = (Local.of("found", real, x * FADING) for x in (self.own, self.noise))
+        count, phase = Var("shakes", I32, 0), Var("phase", real, 0.95)
+        excess = elementwise(lambda x: x > 1, abs(error) * weight)
+
+        # A stochastic method leaves no slope.
+        ending = lane.f(trial.u, t_new) if "noise" in lane.model.outputs else trial.slope
+
+        def as_noise(response: Value, old: Value, new: Value) -> Value:
+            telling = response * abs(lane.plain(t_new) - self.start) > TELLING * maximum(old, new)
+            return select(telling & response.finite(), response * (abs(h) * self.margin), 0)
+
+        def wanted() -> Value:
+            more = (count < MOST_SHAKES) & excess.any()
+            return count.eq(0) | (count.eq(1) & own.any()) | more
+
+        with loop(wanted):
+            passing = (count & 1).to(real)
+            for k in each(lane.size):
+                phase.set(1 - 1.99 * phase * phase)  # chaotic, and within (-1, 1)
+                share = maximum(minimum(self.reltol[k], MOST_SHAKEN) * 0.5, 16 * eps)
+                size = muladd(share, abs(lane.u[k]), passing * minimum(abs(error[k]), own[k]))
+                shaken[k] = muladd(phase, size, trial.u[k])
+            t = muladd(abs(phase) * -(eps**0.5), h, t_new)
+            response = abs(trial.damped(lane.f(shaken, t) - ending))
+            found = Local.of(
+                "found", real, elementwise(as_noise, response, abs(lane.u), abs(trial.u))
+            )
+            own.set(elementwise(maximum, found * (1 - passing), own))
+            noise.set(elementwise(maximum, found, noise))
+            weight.set(1 / (scale + noise))
+            count.increase()
+            lane.evaluations.increase()
+        # A trial that has gone astray says nothing of the next.
+        with when(~excess.any()):
+            self.own.set(own)
+            self.noise.set(noise)

@@ -1,0 +1,181 @@
+"""Noticing that abstol was too large for a component, so that the solve is repeated with less.
+
+How small an error must be is known only afterwards: the component may stay tiny, or sink below
+abstol and grow back. To assume so in advance would slow every start from zero and every decay.
+"""
+
+from __future__ import annotations
+
+import operator
+
+from bridge.codes import ReturnCode
+from bridge.engines.builtin.control import Tolerant
+from bridge.engines.builtin.hooks import Hook
+from bridge.engines.builtin.language import (
+    BOOL,
+    Local,
+    Value,
+    Var,
+    Vector,
+    constant,
+    each,
+    elementwise,
+    maximum,
+    minimum,
+    muladd,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Step
+from bridge.engines.interface import least_abstol
+from bridge.graph import feedback, nodes
+
+AGAIN = 98  # a code that never leaves the engine; the final state is then the abstol to use
+# Of a component's peak: the error of a step that calls for a repeat, and the abstol of that repeat.
+# The first keeps 31 published reaction networks within 2e-3. The second is the default for size 1.
+WORST_SHARE, AIMED_SHARE = 1e-4, 1e-6
+# With errors above this share, the peak is itself an error, and the true one may be far lower.
+DROWNED, DROWNED_SHARE = 3e-2, 1e-11
+# Growth that starts within this many abstols of zero has fewer than three digits. An abstol that
+# the user gave is doubted only within the range over which an explicit method jitters.
+FEW_DIGITS, JITTER = 1e3, 30
+E_FOLDS = 2  # of growth, below which an error stays about the size that it was allowed
+# How far abstol falls for a component that grew from below it: after sinking there, to a depth
+# that is not known, or after starting at 0. Once it is lower than that, it is squared.
+AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
+
+
+class SmallWatch(Hook):
+    """An abstol that the user gave stands, unless a component sinks below it and grows back."""
+
+    def __init__(self, control: Tolerant, default_abstol: bool) -> None:
+        self.control, self.default, lane = control, default_abstol, control.lane
+        self.lane, real, n = lane, lane.real, lane.size
+        self.least = least_abstol(real)
+        self.some_low, self.grew = Var("some_low", BOOL, False), Var("grew", BOOL, False)
+        # The error of a step, as a share of a component, beyond which it is no longer followed.
+        reltol = Vector(n, control.reltol.__getitem__)
+        self.share = Local("share", real, n, uniform=True)
+        self.share.set(elementwise(lambda x: maximum(x, minimum(100 * x, WORST_SHARE)), reltol))
+        if default_abstol:
+            self.peak, self.worst = Local("peak", real, n), Local("worst", real, n)
+        self.watched: list[int] = []
+        if control.method.knows_slope:
+            self.watched, grows = feedback.amplification(lane.model.outputs["rhs"])
+        mask = Local("watched", real, n, uniform=True)
+        mask.set(0)
+        for k in self.watched:
+            mask[k] = 1
+        self.mask = elementwise(lambda x: x > 0, mask)
+        if self.watched:
+            self.grows = lane.function("grows", [nodes.as_real(grows)], hoist=False)
+            # How long each has been lost. It is negative if it has never been above `level`.
+            self.age, self.level = Local("age", real, n), Local("level", real, n)
+            self.level.set(0)
+            self.one_sided = Local("one_sided", real, n)  # the part of that with its present sign
+
+    def start(self) -> None:
+        if self.default:
+            self.peak.set(abs(self.lane.u))
+            self.worst.set(0)
+        if self.watched:
+            ours = self.default or self.control.residue
+            level = self.control.abstol * (FEW_DIGITS if ours else JITTER)
+            self.level.set(elementwise(select, self.mask, level, 0))
+            self.age.set(0)
+            self.one_sided.set(0)
+            self.some_low.set(False)
+            self.grew.set(False)
+
+    def accepted(self, step: Step) -> None:
+        error = abs(self.control.estimate)
+        size = elementwise(maximum, abs(self.lane.u), abs(step.u))
+        # Near underflow, the estimate is lost before the component is.
+        bound = elementwise(muladd, self.share, size, -self.least)
+        lost = elementwise(operator.gt, error, bound)
+        if not self.default:
+            if self.watched:
+                with when(
+                    elementwise(operator.lt, size, self.level).any() | self.some_low, rare=True
+                ):
+                    self.watch_growth(step, size, lost)
+            return
+        self.peak.set(elementwise(maximum, size, self.peak))
+        # What cannot grow back need only be right beside its peak.
+        bound = elementwise(select, self.mask, bound, self.share * self.peak)
+        with when(elementwise(operator.gt, error, bound).any() | self.some_low, rare=True):
+            if self.control.residue:
+                error -= self.control.residue.noise
+            # A component that is absent has no errors but those of rounding.
+            present = self.peak + abs(step.trial.slope)
+            error = elementwise(lambda x, size: select(size > 0, x, 0), error, present)
+            self.worst.set(elementwise(maximum, error, self.worst))
+            if self.watched:
+                self.watch_growth(step, size, lost)
+
+    def watch_growth(self, step: Step, size: Vector, lost: Vector) -> None:
+        lane, h = self.lane, abs(step.h)
+
+        low = elementwise(lambda size, level: (size < level) & (size > 0), size, self.level)
+        # Once one is lost, the others that are low count with it, as they may hold it back.
+        begun = elementwise(operator.and_, low, lost).any() | (self.age.reduce(maximum, 0 * h) > 0)
+
+        def older(age: Value, size: Value, level: Value, was: Value) -> Value:
+            fresh = was < level if self.default else was.eq(0)
+            from_zero = (age < 0) | (age.eq(0) & fresh)
+            begins = (begun | self.some_low if self.default else begun | fresh) & (size > 0)
+            return select((size < level) & (age.ne(0) | begins), age + select(from_zero, -h, h), 0)
+
+        was = self.peak if self.default else lane.u
+        self.age.set(elementwise(older, self.age, size, self.level, was))
+        self.some_low.set(self.age.any())
+        counted = abs(self.age) if self.default else elementwise(maximum, self.age, 0)
+        kept = elementwise(
+            lambda x, old, new: select((old < 0) ^ (new < 0), 0, x), self.one_sided, lane.u, step.u
+        )
+        self.one_sided.set(elementwise(minimum, kept + h, counted))
+        with when(counted.any()):
+            short, long = (
+                Local.of("time", lane.real, x * (1 / E_FOLDS)) for x in (self.one_sided, counted)
+            )
+            size = Local.of("size", lane.real, size)
+            grew = self.grows(step.u, step.t, size=size, short=short, long=long)[0] > 0
+            with when(grew & lane.code.eq(0)):
+                self.grew.set(True)
+                lane.code.set(AGAIN)
+
+    def finish(self) -> None:
+        """It comes after the hooks that read the last state."""
+        lane, abstol = self.lane, self.control.abstol
+        if not (self.default or self.watched):
+            return
+        wanted = Local.of("wanted", lane.real, abstol)
+        if self.default:
+            # A peak says little before the end, but a failure may be due to these very errors.
+            with when((lane.code <= ReturnCode.Unstable) & lane.code.ne(ReturnCode.MaxIters)):
+                for k in each(lane.size):
+                    wanted[k] = self.for_peak(k)
+        if self.watched:
+            with when(self.grew):
+                wanted.set(elementwise(self.for_growth, abstol, self.age))
+                lane.code.set(ReturnCode.FloatingPointLimit)
+        wanted.set(elementwise(maximum, wanted, self.least))
+        lowered = elementwise(operator.lt, wanted * 2, abstol)
+        with when(lowered.any()):
+            lane.u.set(wanted)
+            lane.code.set(AGAIN)
+
+    def for_peak(self, k: Value | int) -> Value:
+        worst, abstol = self.worst[k], self.control.abstol[k]
+        peak = select(self.peak[k] > 0, self.peak[k], worst)
+        share = maximum(self.control.reltol[k], WORST_SHARE)
+        spoilt = (worst > share * peak) & (abstol > share * peak)
+        aim = select(worst > DROWNED * peak, constant(DROWNED_SHARE, peak.type), AIMED_SHARE)
+        return select(spoilt, aim * peak, abstol)
+
+    def for_growth(self, abstol: Value, age: Value) -> Value:
+        factor = select(age > 0, constant(AFTER_SINKING, age.type), FROM_ZERO)
+        counts = age.ne(0) if self.default else age > 0
+        return select(
+            counts, abstol * minimum(factor, select(abstol < FROM_ZERO**2, abstol, 1)), abstol
+        )

@@ -1,0 +1,102 @@
+"""Holding a component at zero where its equation does not let it fall below, or leave at all.
+
+L. F. Shampine, S. Thompson, J. A. Kierzenka and G. D. Byrne, "Non-negative solutions of ODEs"
+(2005), does the former for the components that a user names.
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import numpy as np
+
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import (
+    BOOL,
+    Local,
+    Value,
+    Var,
+    Vector,
+    constant,
+    elementwise,
+    loop,
+    maximum,
+    minimum,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Method, Trial
+from bridge.engines.interface import Array
+from bridge.graph import feedback
+from bridge.graph.model import Model
+
+# Pivoting leaks rounding errors into a component that is 0: this many, of the largest component.
+MOST_LEAKED = 1e3
+DEEPEST_DIP = 8  # of an interpolant between two values that are not negative, in tolerances
+
+
+def clamped(method: Method) -> list[int]:
+    """The components that a stage takes for 0 if they dip below it, as f would be NaN there."""
+    return feedback.under_roots(method.lane.model.outputs["rhs"]) if method.knows_slope else []
+
+
+def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> None:
+    """Put the components that have strayed back on zero, and count the distance as an error."""
+    lane, zero = method.lane, constant(0, method.lane.real)
+    leaks = method.implicit and lane.size > 1
+    if not (method.knows_slope and (leaks or feedback.kept_positive(lane.model.outputs["rhs"]))):
+        return
+
+    def strayed(old: Value, new: Value) -> Value:
+        fell = (old >= 0) & (new < 0)
+        return fell | (old.eq(0) & (new > 0) & (new < leak)) if leaks else fell
+
+    def rests(shift: Value, rate: Value) -> Value:
+        return select(select(shift < 0, rate, -rate) * lane.direction >= 0, shift, 0)
+
+    suspect = elementwise(strayed, lane.u, trial.u)
+    low = trial.u.reduce(minimum, zero) < 0
+    if leaks:
+        low |= abs(lane.u).reduce(minimum, constant(1, lane.real)).eq(0)
+    with when(low, rare=True):
+        if leaks:
+            leak = abs(trial.u).reduce(maximum, zero) * (MOST_LEAKED * np.finfo(lane.real).eps)
+        held = Local.of("held", lane.real, elementwise(select, suspect, trial.u, 0))
+        doubt = Var("doubt", BOOL, held.any())
+        # One that is free to move may take others with it.
+        with loop(doubt.get):
+            slope = lane.f(trial.u - held, t_new)
+            lane.evaluations.increase()
+            still = Local.of("still", lane.real, elementwise(rests, held, slope))
+            freed = (held - still).any()
+            held.set(still)
+            doubt.set(freed & held.any())
+            with when(~freed):
+                estimate.set(elementwise(maximum, abs(held), abs(estimate)))
+                trial.u.set(trial.u - held)
+                trial.slope.set(slope)
+        if method.clamped:
+            # Where one is truly below zero, the equation itself must say whether it can be.
+            with when(reduce(minimum, (trial.u[k] for k in method.clamped)) < 0):
+                slope = lane.f(trial.u, t_new)
+                lane.evaluations.increase()
+                estimate.set(abs(estimate) + abs(slope - trial.slope) * abs(t_new - lane.t))
+                trial.slope.set(slope)
+
+
+def dip_depths(model: Model) -> Array:
+    """For each component, how many tolerances below zero an interpolated value is taken for 0."""
+    depths = np.zeros(model.states)
+    if not {"mass", "noise"} & model.outputs.keys():
+        depths[feedback.kept_positive(model.outputs["rhs"])] = DEEPEST_DIP
+    return depths
+
+
+def deepest_dips(lane: Lane, weight: Vector) -> Vector | None:
+    """The same in the state's units, from the weights of a step's errors."""
+    if not (depths := dip_depths(lane.model)).any():
+        return None
+    held = Local("dip", lane.real, lane.size, uniform=True)
+    for k, depth in enumerate(depths):
+        held[k] = depth
+    return held / weight

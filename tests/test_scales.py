@@ -1,0 +1,242 @@
+"""Components of any size, stiffness that comes and goes, and the work that those may cost."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.integrate import solve_ivp
+from scipy.linalg import expm
+
+from bridge import de
+
+LOOSE = {"reltol": 1e-3}
+BOTH_TOLERANCES = pytest.mark.parametrize(
+    ("keywords", "bound"), [({}, 1e-3), (LOOSE, 3e-2)], ids=["default", "loose"]
+)
+SPECIES, REACTIONS = 6, 9
+
+
+def network(seed, members):
+    """Mass action over twelve decades, in which each species has a unit of its own."""
+    random = np.random.default_rng(seed)
+    reactions = []
+    for _ in range(REACTIONS):
+        taken, made = random.choice(SPECIES, (2, random.integers(1, 3)), replace=False)
+        reactions.append((taken.tolist(), made.tolist()))
+
+    def f(u, p, t):
+        rates = [0.0] * SPECIES
+        for k, (taken, made) in enumerate(reactions):
+            flux = p[k]
+            for i in taken:
+                flux = flux * u[i] / p[REACTIONS + i]
+            for i, sign in [(i, -1) for i in taken] + [(i, 1) for i in made]:
+                rates[i] = rates[i] + sign * flux * p[REACTIONS + i]
+        return rates
+
+    units = 10 ** random.uniform(-9, 3, (members, SPECIES))
+    amounts = 10 ** random.uniform(-6, 0, units.shape) * (random.random(units.shape) < 0.6)
+    return f, amounts * units, np.c_[10 ** random.uniform(-5, 4, (members, REACTIONS)), units]
+
+
+def network_errors(seed, members, solves):
+    """For each solve and member, the worst error over the species, each relative to its peak."""
+    (f, u0, p), times = network(seed, members), np.linspace(0, 20, 11)
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, u0[0], 20, p[0]), u0=u0, p=p)
+    found = np.array([de.solve(ensemble, saveat=times, **x).array for x in solves])
+    errors = []
+    for k, (start, row) in enumerate(zip(u0, p, strict=True)):
+        units = row[REACTIONS:]
+        plain = np.r_[row[:REACTIONS], np.ones(SPECIES)].tolist()
+        exact = solve_ivp(
+            lambda t, u, p: f(u.tolist(), p, t),
+            (0, 20),
+            start / units,
+            "LSODA",
+            dense_output=True,
+            args=(plain,),
+            rtol=1e-9,
+            atol=1e-32,
+        )
+        peak = abs(exact.y).max(axis=1)
+        peak[peak < 1e-26] = 1e-9  # a species that is absent, and may be saved as rounding residue
+        errors.append((abs(found[:, k] / units - exact.sol(times).T) / peak).max(axis=(1, 2)))
+    return np.transpose(errors), found
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_generated_networks(seed):
+    (default, loose), found = network_errors(seed, 8, [{}, LOOSE])
+    assert default.max() < 2e-3 and loose.max() < 3e-2
+    assert found.min() >= 0
+
+
+@pytest.mark.parametrize("method", [None, de.Vern7(), de.Rodas5P()], ids=str)
+def test_a_trace_product_in_any_units(device, method):
+    prob = de.ODEProblem(lambda u, p, t: [-0.01 * u[0], p * u[0] - 3 * u[1]], [1.0, 0], 50, 1.0)
+    share = np.logspace(-25, 0, 26)
+    sol = de.solve(de.EnsembleProblem(prob, p=share), method, saveat=2.5)
+    exact = (np.exp(-0.01 * sol.t) - np.exp(-3 * sol.t)) / 2.99
+    assert abs(sol.array[..., 1] / share[:, None] - exact).max() < 1e-4
+    assert_allclose(sol[3](7.0)[1], share[3] * np.exp(-0.07) / 2.99, rtol=1e-3)
+
+
+def dip(u, depth, t):
+    """u falls by `depth` e-folds, and is back where it started at t = 2."""
+    return [2 * depth * u[1] * u[0], 1]
+
+
+@BOTH_TOLERANCES
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+@pytest.mark.parametrize("abstol", [None, 1e-8])
+def test_a_component_that_sinks_and_grows_back(device, method, abstol, keywords, bound):
+    prob = de.ODEProblem(dip, [1.0, -1], 2, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=[30, 70, 200]), method, abstol=abstol, **keywords)
+    assert_allclose(sol.final[:, 0], 1, rtol=5 * bound)
+
+
+def test_growing_back_from_underflow_fails():
+    with pytest.warns(de.SolveWarning, match="logarithm"):
+        sol = de.solve(de.ODEProblem(dip, [1.0, -1], 2, 900.0))
+    assert sol.retcode == de.ReturnCode.FloatingPointLimit
+
+
+@pytest.mark.parametrize("saveat", [None, 0.5])
+def test_a_dip_beyond_the_range_of_float32(device, saveat):
+    prob = de.jit32(de.ODEProblem(dip, [1.0, -1], 2, 1.0))
+    sol = de.solve(de.EnsembleProblem(prob, p=[1, 120]), saveat=saveat, save_everystep=not saveat)
+    assert sol[1].u.dtype == np.float32
+    assert_allclose([*sol.final[:, 0], sol[1].u[-1, 0], sol[1](2.0)[0]], 1, rtol=0.01)
+
+
+@BOTH_TOLERANCES
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_a_pair_that_grows_back_by_feeding_each_other(method, keywords, bound):
+    def rates(contact):
+        return np.array([[-2, contact], [2, -1]])
+
+    prob = de.ODEProblem(lambda u, p, t: rates(0.1 if t < 80 else 4.0) @ u, [0, 1.0], 125)
+    exact = expm(45 * rates(4)) @ expm(80 * rates(0.1)) @ [0, 1]
+    assert_allclose(de.solve(prob, method, **keywords).final, exact, rtol=3 * bound)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_an_oscillation_that_dies_down_and_grows_back(method):
+    def f(u, p, t):
+        return [u[2] * u[0] - 5 * u[1], 5 * u[0] + u[2] * u[1], 1]
+
+    sol = de.solve(de.ODEProblem(f, [1.0, 0, -10], 20), method)
+    assert_allclose(sol.final[:2], [np.cos(100), np.sin(100)], atol=1e-3)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_stable_systems_with_unstable_parts_are_left_to_decay(method):
+    matrices = np.random.default_rng(0).normal(size=(200, 4, 4))
+    matrices -= (np.linalg.eigvals(matrices).real.max(axis=1) + 0.3)[:, None, None] * np.eye(4)
+    prob = de.ODEProblem(lambda u, p, t: p @ u, np.ones(4), 3000, matrices[0])
+    sol = de.solve(de.EnsembleProblem(prob, p=matrices), method)
+    steps = sol.stats.naccept + sol.stats.nreject
+    assert abs(sol.final).max() < 1e-4 and (sol.stats.nf < 40 * steps).all()
+    assert steps.max() < 10 * np.median(steps)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_the_gradient_through_a_dip(mode):
+    prob = de.ODEProblem(dip, [1.0, -1], 2.1, 70.0)
+    value, grad = de.value_and_grad(lambda u, p: u[-1, 0], prob, mode=mode)
+    exact = np.exp(70 * 0.21)
+    assert_allclose([value, grad.p, grad.u0[0]], [exact, 0.21 * exact, exact], rtol=1e-3)
+
+
+def test_the_gradient_through_a_dip_beyond_the_range_of_float32():
+    prob = de.jit32(de.ODEProblem(dip, [1.0, -1], 2.01, 120.0))
+    value, grad = de.value_and_grad(lambda u, p: u[-1, 0], prob)
+    assert_allclose([value, grad.u0[0]], np.exp(120 * 0.0201), rtol=0.01)
+    with pytest.warns(de.SolveWarning):
+        _, grad = de.value_and_grad(lambda u, p: u[-1, 0], prob, de.Tsit5(), mode="reverse")
+    assert np.isnan(grad.p)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+@pytest.mark.parametrize(
+    ("rest", "start", "factor"),
+    [
+        (lambda u: [-5 * u[2], -u[2] * u[3] - u[3]], 1, 1.01),
+        (lambda u: [(u[0] + 0.1) * 3 - 0.3 - 3 * u[0], u[2] - u[3]], 0, 5),
+        (lambda u: [u[0] ** 2 + u[1] ** 2 - 1, u[2]], 0, 5),
+    ],
+    ids=["decay", "rounding", "truncation"],
+)
+def test_what_is_truly_zero_costs_little(method, rest, start, factor):
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -u[0], *rest(u)], [0.0, 1, start, start], 40)
+    default, plain = (de.solve(prob, method, abstol=x) for x in (None, 1e-6))
+    assert default.success and default.stats.nf < factor * plain.stats.nf
+
+
+@pytest.mark.parametrize("method", [None, de.Vern7(), de.Rodas5P(), de.Rodas4()], ids=str)
+def test_a_saturated_sink_does_not_drain_below_zero(method):
+    prob = de.ODEProblem(lambda u, p, t: -u / (p + u), 1.0, 3, 1e-3)
+    sol = de.solve(de.EnsembleProblem(prob, p=np.logspace(-9, -2, 30)), method, saveat=0.1, **LOOSE)
+    assert sol.array.min() >= 0 and sol.final.max() < 1e-5
+    assert sol[20](np.linspace(0, 3, 5000)).min() >= 0
+
+
+@pytest.mark.parametrize("method", [de.Tsit5(), de.Rodas5P(), de.Rodas4()], ids=str)
+@pytest.mark.parametrize("level", [0, 4])
+def test_a_rate_that_is_cut_off_at_a_level(method, level):
+    prob = de.ODEProblem(lambda u, p, t: -p[0] if u > p[1] else 0, 10.0, 2, [20.0, level])
+    rows = [[rate, level] for rate in np.linspace(10, 200, 100)]
+    sol = de.solve(de.EnsembleProblem(prob, p=rows), method, maxiters=1000)
+    assert_allclose(sol.final, level, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", [None, de.Vern7(), de.Rodas5P()], ids=str)
+def test_a_real_power_of_a_state_that_runs_out(method):
+    prob = de.ODEProblem(lambda u, p, t: p[1] - u ** p[0], 1.0, 6, [0.5, 0.0])
+    sol = de.solve(de.EnsembleProblem(prob, p=[[0.5, 0], [0.7, 0]]), method, saveat=0.25)
+    for row, left in zip(sol.array, (0.5, 0.3), strict=True):
+        assert_allclose(row, np.maximum(1 - left * sol.t, 0) ** (1 / left), atol=3e-5)
+    with pytest.warns(de.SolveWarning):
+        assert not de.solve(de.remake(prob, p=[0.5, -1.0]), method).success
+
+
+def test_a_state_that_may_go_negative_does():
+    prob = de.ODEProblem(lambda u, p, t: [u[1], u[2], p], [0.0, 0, 0], 2, -1e-9)
+    assert_allclose(de.solve(prob).final, [-8e-9 / 6, -2e-9, -2e-9], rtol=1e-9)
+
+
+def tracking(u, p, t):
+    """Its solution is sin t and cos t, and it is stiff for p[1] < t < p[2]."""
+    pull = p[0] if p[1] < t < p[2] else 0
+    return [u[1] - pull * (u[0] - np.sin(t)), -u[0] - pull * (u[1] - np.cos(t))]
+
+
+@pytest.mark.parametrize("window", [(0, 5), (100, 105)])
+def test_the_default_method_switches_both_ways(device, window):
+    prob = de.ODEProblem(tracking, [0, 1.0], 2000, [1e6, *window])
+    default, stiff = (de.solve(prob, x, saveat=1.5) for x in (None, de.Rodas5P()))
+    assert_allclose(default.u[:, 0], np.sin(default.t), atol=1e-3)
+    # An explicit step takes 6 evaluations, and a stiff one 9.
+    assert default.stats.naccept < 1.5 * stiff.stats.naccept
+    assert default.stats.nf < 7.5 * default.stats.naccept
+
+
+@pytest.mark.parametrize("keywords", [{}, LOOSE], ids=["default", "loose"])
+@pytest.mark.parametrize(
+    ("f", "u0"),
+    [
+        (lambda u, p, t: [-u[0], 1e-7 * u[0] - 1e5 * u[1]], [1e6, 1e-12]),
+        (lambda u, p, t: [u[1], -u[0] - 0.3 * np.arctan(u[1] * 1e7)], [2.0, 0]),
+    ],
+    ids=["in a tiny component", "in a steep friction law"],
+)
+def test_hidden_stiffness_is_noticed(f, u0, keywords):
+    prob = de.ODEProblem(f, u0, 20)
+    default, stiff = (de.solve(prob, x, **keywords) for x in (None, de.Rodas5P()))
+    assert default.success and default.stats.nf < 4 * stiff.stats.nf
+
+
+def test_running_out_of_steps_is_no_sign_of_stiffness():
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -u[0]], [0, 1.0], 1e4, maxiters=500)
+    with pytest.warns(de.SolveWarning, match="MaxIters"):
+        default, named = (de.solve(prob, x) for x in (None, de.Tsit5()))
+    assert default.t_final == named.t_final
