@@ -126,3 +126,42 @@ def test_bad_input():
         de.solve(de.ODEProblem(logistic, 0.1, 1.0, [1.0, 3.0]), de.DynamicSS())
     with pytest.raises(de.BridgeError, match="got abstol"):
         de.DynamicSS(de.Tsit5(), abstol=1e-3)
+
+
+@pytest.mark.parametrize("slow", [1e-4, 1e-7])
+def test_a_slow_exchange_between_two_fast_ones_is_waited_for(slow):
+    def f(u, p, t):
+        a, b, c = 1e5 * (u[0] - 2 * u[1]), slow * (u[1] - u[2]), 1e5 * (u[2] - u[3])
+        return [-a, a - b, b - c, c]
+
+    np.testing.assert_allclose(settle(f, [5.0, 0, 0, 0]).u, [2, 1, 1, 1], rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_trickle_that_takes_off_is_waited_for(method):
+    sol = settle(lambda u, p, t: [1 - u[0], 1e-14 + u[1] * (u[0] - u[1])], [1.0, 0], method=method)
+    np.testing.assert_allclose(sol.u, [1, 1], rtol=2e-6)
+
+
+def test_an_unstable_root_counts_only_if_nothing_leads_away():
+    def f(u, p, t):
+        return [1 - u[0], u[1] * (u[0] - u[1])]
+
+    np.testing.assert_allclose(settle(f, [3.0, 0]).u, [1, 0], rtol=2e-6)
+    assert settle(lambda u, p, t: (u - 1) * (2 - u), 1 + 1e-9, method=de.Tsit5()).u == (
+        pytest.approx(2, rel=2e-6)
+    )
+
+
+def test_an_unstable_focus_is_no_steady_state():
+    def brusselator(u, p, t):
+        return [1 + u[0] ** 2 * u[1] - 4 * u[0], 3 * u[0] - u[0] ** 2 * u[1]]
+
+    with pytest.warns(de.SolveWarning):
+        assert not settle(brusselator, [1 + 1e-9, 3], maxiters=3000).success
+
+
+@pytest.mark.parametrize("start", [0.0, 1.0])
+def test_a_tiny_steady_value_has_its_own_digits(start):
+    sol = settle(lambda u, p, t: [1 - u[0], 1e-13 * u[0] - 0.01 * u[1]], [2.0, start])
+    np.testing.assert_allclose(sol.u, [1, 1e-11], rtol=2e-3)

@@ -1,7 +1,9 @@
 """Steady states: a solve that a callback ends, on either engine.
 
-A small du/dt proves nothing, since the system may be slow or its units small. The test here is that
-a Newton step towards f = 0 is within the tolerances, which no change of units affects.
+A small du/dt proves nothing, since the system may be slow or its units small. The callback asks
+that a Newton step towards f = 0 be within the tolerances, which no change of units affects. That is
+blind to instability and to the slowest modes, so `roots` checks where it stops, and a trajectory
+that has stopped too soon is solved again for longer.
 """
 
 from __future__ import annotations
@@ -16,6 +18,7 @@ import numpy as np
 from bridge.codes import ReturnCode
 from bridge.engines.interface import (
     CODE,
+    EVALUATIONS,
     LENGTH,
     Array,
     Batch,
@@ -24,6 +27,7 @@ from bridge.engines.interface import (
     Result,
     Runner,
     distinct,
+    least_abstol,
     spread,
 )
 from bridge.errors import BridgeTypeError, BridgeValueError
@@ -34,13 +38,14 @@ from bridge.graph.switches import DIRECTION, HOLD, T
 from bridge.problems import keywords
 from bridge.problems.algorithms import Algorithm, DynamicSS
 from bridge.problems.problems import Problem, SteadyStateProblem
-from bridge.solving import dispatch
+from bridge.solving import dispatch, roots
 
 DEFAULTS = keywords.DEFAULTS | {"maxiters": 100_000}
 LONGEST = 1e30  # a time that Float32 still holds
 # Looser steps than this would damp an oscillation into a false steady state.
 LOOSEST_STEPS = 1e-6
 MOST_STATES = 2000  # the Jacobian is stored whole
+CHECKED_REALS = 2**20  # of Jacobians, that are checked at one time
 
 
 def method_of(prob: Problem, alg: Algorithm | DynamicSS | None) -> Algorithm | None:
@@ -64,14 +69,17 @@ def choose(request: Request, trajectories: int, engine: str | None) -> Runner:
 
 
 def settling(request: Request) -> Request:
-    """A solve in time, which a callback ends at rest. Its p ends with each component's abstol."""
+    """A solve in time, which a callback ends at rest.
+
+    Its p ends with each component's abstol, and then the earliest time at which it may end.
+    """
     model, options, dtype = request.model, request.options, request.dtype
     if model.states > MOST_STATES:
         raise BridgeValueError(
             f"A SteadyStateProblem may have {MOST_STATES:,} states; got {model.states:,}."
         )
     eps = float(np.finfo(dtype).eps)
-    reltol = np.maximum(options.reltol, 200 * eps)
+    reltol = _reachable(request)
     steps = np.clip(reltol / _tighter(model), 10 * eps, max(LOOSEST_STEPS, 10 * eps)).astype(dtype)
     saving = replace(options.saving, steady=False, end=False)
     return replace(
@@ -82,6 +90,10 @@ def settling(request: Request) -> Request:
     )
 
 
+def _reachable(request: Request) -> Array:
+    return np.asarray(np.maximum(request.options.reltol, 200 * np.finfo(request.dtype).eps))
+
+
 def _tighter(model: Model) -> float:
     """An explicit method ends up jittering by its own tolerance, which must pass the test."""
     return 20 * math.sqrt(model.states)
@@ -90,12 +102,14 @@ def _tighter(model: Model) -> float:
 @lru_cache(maxsize=4)  # a solver brings the same model again and again
 def _with_test(model: Model, reltol: tuple[float, ...], eps: float, number: int) -> Model:
     n = model.states
-    u, p = nodes.variables("u", n), nodes.variables("p", model.parameters + n)
-    allowed = [a + r * apply("abs", x) for a, r, x in zip(p[-n:], reltol, u, strict=True)]
+    u, p = nodes.variables("u", n), nodes.variables("p", model.parameters + n + 1)
+    *abstol, earliest = added = p[model.parameters :]
+    allowed = [a + r * apply("abs", x) for a, r, x in zip(abstol, reltol, u, strict=True)]
+    ends = apply("and", _is_steady(model, allowed, eps), apply("le", earliest, T))
     outputs = {
-        f"condition{number}": [nodes.as_real(_is_steady(model, allowed, eps))],
+        f"condition{number}": [nodes.as_real(ends)],
         # Other effects keep the added slots of p as they are.
-        **{k: [*x[:-1], *p[-n:], x[-1]] for k, x in model.outputs.items() if "effect" in k},
+        **{k: [*x[:-1], *added, x[-1]] for k, x in model.outputs.items() if "effect" in k},
         f"effect{number}": [*u, *p, nodes.ONE],
     }
     return replace(model, parameters=len(p)).extended(outputs, {})
@@ -151,14 +165,13 @@ def _shifts(rows: list[dict[int, Node]], allowed: list[Node], eps: float) -> lis
             for k in list(groups[j]):
                 groups[k] = groups[i]
     largest = {
-        id(group): reduce(_larger, (own[k] for k in sorted(group)))
+        id(group): reduce(nodes.larger, (own[k] for k in sorted(group)))
         for group in {id(x): x for x in groups}.values()
     }
     return [largest[id(group)] for group in groups]
 
 
-def _larger(a: Node, b: Node) -> Node:
-    return apply("select", apply("lt", a, b), b, a)
+_linearised = lru_cache(maxsize=4)(roots.Linearised)
 
 
 @dataclass(frozen=True)
@@ -178,18 +191,7 @@ class Settling:
         return self.inner.device
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
-        count, abstol = len(batch), distinct(batch.abstol)
-        rows = max(len(abstol), len(distinct(batch.p)))
-        p = np.concatenate([spread(distinct(batch.p), rows), spread(abstol, rows)], axis=1)
-        tspan = np.minimum(distinct(batch.tspan), LONGEST)
-        batch = replace(
-            batch,
-            p=spread(p, count),
-            abstol=spread(abstol / _tighter(self.request.model), count),
-            tspan=spread(tspan, count),
-        )
-        result = Result.empty(self.settling, count, 0)
-        self.inner.run(batch, result, budget)
+        result = self._settled(batch, np.zeros((1, 1), batch.p.dtype), 2, budget)
         codes, columns = result.counts[:, CODE], self.request.options.saving.columns
         found = codes == ReturnCode.Terminated
         codes[codes == ReturnCode.Success] = ReturnCode.ConvergenceFailure
@@ -198,6 +200,40 @@ class Settling:
         out.final[:], out.t_final[:], out.counts[:] = result.final, result.t_final, result.counts
         state = result.final if columns is None else result.final[:, list(columns)]
         out.saved[:, 0] = np.where(found[:, None], state, np.nan)
+
+    def _settled(self, batch: Batch, earliest: Array, patience: float, budget: int) -> Result:
+        """One that stops too soon must next go on for `patience` times as long."""
+        count, abstol = len(batch), distinct(batch.abstol)
+        parts = distinct(batch.p), abstol, earliest
+        rows = max(map(len, parts))
+        inner = replace(
+            batch,
+            p=spread(np.concatenate([spread(x, rows) for x in parts], axis=1), count),
+            abstol=spread(abstol / _tighter(self.request.model), count),
+            tspan=spread(np.minimum(distinct(batch.tspan), LONGEST), count),
+        )
+        result = Result.empty(self.settling, count, 0)
+        self.inner.run(inner, result, budget)
+        stopped = np.flatnonzero(result.counts[:, CODE] == ReturnCode.Terminated)
+        f, size = _linearised(self.request.model), max(CHECKED_REALS // abstol.shape[1] ** 2, 1)
+        for start in range(0, len(stopped), size):
+            which = stopped[start : start + size]
+            part, u, t = batch[which], result.final[which], result.t_final[which]
+            with np.errstate(all="ignore"):
+                early, own = roots.doubts(
+                    f, part.u0, u, part.p, t, part.abstol, _reachable(self.request)
+                )
+                later = (t * np.where(early, patience, 1)).astype(t.dtype)[:, None]
+            if self.request.options.default_abstol:
+                own = np.maximum(own, least_abstol(t.dtype))
+                lower = own < part.abstol / 2
+                part = replace(part, abstol=np.where(lower, own, part.abstol).astype(t.dtype))
+                early |= lower.any(axis=1)
+            if (again := np.flatnonzero(early)).size:
+                redone = self._settled(part[again], later[again], 2 * patience, budget)
+                redone.counts[:, EVALUATIONS] += result.counts[which[again], EVALUATIONS]
+                result.put(which[again], redone)
+        return result
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         raise BridgeTypeError("A steady state has no path in time: read sol.u.")

@@ -1,0 +1,116 @@
+"""Whether the flow ends where a solve has come to rest. It needs eigenvalues, so NumPy does it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from bridge.engines.interface import Array
+from bridge.graph import derivatives, nodes
+from bridge.graph.evaluate import evaluate
+from bridge.graph.model import Model
+
+EPS = float(np.finfo(float).eps)
+FILTERS = 3  # each costs a solve, and lets `_distance` see rates that are nearer to rounding
+# A root at 0 of multiplicity up to 3 leaves at most 2/3 of a component after a Newton step.
+VANISHING = 0.7
+# A component is a difference of equals if it is below this share of the terms that balance in it.
+RESIDUE = 1e-9
+OWN_SHARE = 1e-4  # of a component below the default abstol, the distance that it may be off
+
+
+class Linearised:
+    """f and its Jacobian, in Float64, for many states at once."""
+
+    def __init__(self, model: Model) -> None:
+        self.model, self.rhs, n = model, model.outputs["rhs"], model.states
+        rows = derivatives.jacobian(self.rhs, nodes.variables("u", n))
+        self.entries = {i * n + j: x for i, row in enumerate(rows) for j, x in row.items()}
+
+    def at(self, roots: Sequence[nodes.Node], u: Array, p: Array, t: Array, **more: Array) -> Array:
+        time = {"t": t[:, None], "hold": t[:, None], "direction": np.ones(1)}
+        return evaluate(roots, {"u": u, "p": p, "data": self.model.data, **time, **more})
+
+    def jacobian(self, u: Array, p: Array, t: Array) -> Array:
+        count, n = u.shape
+        flat = np.zeros((count, n * n))
+        flat[:, list(self.entries)] = self.at(list(self.entries.values()), u, p, t)
+        return flat.reshape(count, n, n)
+
+    @cached_property
+    def blocks(self) -> list[Array]:
+        """The sets of components that all depend on each other, which share out the eigenvalues."""
+        n = self.model.states
+        reach = np.eye(n, dtype=np.float32)
+        reach.flat[list(self.entries)] = 1
+        for _ in range(n.bit_length()):
+            reach = np.minimum(reach @ reach, 1)
+        first = (reach * reach.T).argmax(axis=1)
+        return [np.flatnonzero(first == k) for k in np.unique(first)]
+
+
+def doubts(
+    f: Linearised, u0: Array, u: Array, p: Array, t: Array, abstol: Array, reltol: Array
+) -> tuple[Array, Array]:
+    """Which states are not at a stable root, and the abstol that each component's size asks for."""
+    u, n = u.astype(float), u.shape[1]
+    allowed, ratio = abstol + reltol * abs(u), 4 * float(reltol.min()) ** (-1 / (FILTERS + 1))
+
+    def linearised(u: Array) -> tuple[Array, Array, Array]:
+        matrix = np.nan_to_num(f.jacobian(u, p, t), posinf=0, neginf=0)
+        fastest = np.sqrt(abs(matrix * matrix.mT).max(axis=(1, 2)))[:, None]
+        # The slowest rate that rounding in the matrix does not hide.
+        return matrix, _times(abs(matrix), abs(u)), ratio * EPS * fastest + 1e-36
+
+    rate = f.at(f.rhs, u, p, t)
+    # What has never moved is not about to, however unstable it is: a species that is absent.
+    awake = (rate != 0) | (u != u0)
+    matrix, terms, shift = linearised(u)
+    if (small := (u != 0) & (abs(u) <= allowed)).any():
+        # A remnant would join a family of roots into one, which may be far away.
+        step = _distance(matrix, shift, rate)
+        cleared = np.where(small & (abs(u + step) < VANISHING * abs(u)), 0, u)
+        u = np.where(np.isfinite(f.at(f.rhs, cleared, p, t)).all(1, keepdims=True), cleared, u)
+        rate, (matrix, terms, shift) = f.at(f.rhs, u, p, t), linearised(u)
+    step = _distance(matrix, shift, rate)
+    far = ~(abs(step) <= allowed) | (abs(rate) > 2 * _times(abs(matrix), allowed) + shift * allowed)
+    root = abs(u + step)
+    real = root * abs(matrix[:, range(n), range(n)]) > RESIDUE * terms
+    own = np.where(real & (abs(step) > 10 * OWN_SHARE * root), OWN_SHARE * root, np.inf)
+    grows = _unstable(matrix * (awake[:, :, None] & awake[:, None]), f.blocks)
+    return far.any(axis=1) | (grows & ("mass" not in f.model.outputs)), own
+
+
+def _times(matrix: Array, vector: Array) -> Array:
+    return np.asarray(np.einsum("kij,kj->ki", matrix, vector))
+
+
+def _distance(matrix: Array, shift: Array, rate: Array) -> Array:
+    """The Newton step, without its part along conserved totals, where the matrix is singular.
+
+    Rounding in f puts a large part there. A filter multiplies the part in a mode of decay rate r by
+    r / (r + shift), and so keeps all that is faster than rounding.
+    """
+    eye = np.eye(rate.shape[1])
+    shifted = shift[:, :, None] * eye - matrix
+    singular = np.linalg.slogdet(shifted).sign == 0
+    shifted[singular], rate = eye, np.where(singular[:, None], np.nan, rate)
+    for _ in range(FILTERS + 1):
+        step = np.linalg.solve(shifted, rate[..., None])[..., 0]
+        rate = -_times(matrix, step)
+    return step
+
+
+def _unstable(matrix: Array, blocks: Sequence[Array]) -> Array:
+    found = np.zeros(len(matrix), bool)
+    for block in blocks:
+        part = matrix[:, block[:, None], block]
+        own, sums = np.diagonal(part, 0, 1, 2), abs(part).sum(axis=1)
+        # Gershgorin's discs by columns clear most kinetics, and are quicker than eigenvalues.
+        unclear = np.flatnonzero((sums + own - abs(own) > 8 * EPS * sums).any(axis=1))
+        values = np.linalg.eigvals(part[unclear])
+        rounding = 100 * len(block) * EPS * abs(values).max(axis=1)
+        found[unclear] |= values.real.max(axis=1) > rounding
+    return found
