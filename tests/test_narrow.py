@@ -260,3 +260,35 @@ def test_useless_bounds_do_not_stall_a_solve():
 
     sol = de.solve(de.ODEProblem(f, 1.0, 10), de.Tsit5(), reltol=1e-4)
     assert_allclose(sol.final, 11, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        lambda x, y: (x > 50) * (y < 100.02),
+        lambda x, y: expit(2e4 * (x - 50)) * (1 - np.tanh(1e4 * (y - 100.02))) / 2,
+        lambda x, y: (np.tanh(1e4 * (x + y - 50)) - np.tanh(1e4 * (x - 50.03 + y))) / 2,
+        lambda x, y: np.hypot(x - 30, y - 60) < 0.005 * math.sqrt(5),
+    ],
+)
+def test_a_window_between_two_states(window):
+    prob = de.ODEProblem(lambda u, p, t: [1, 2, 100.0 * window(u[0], u[1])], [0.0, 0, 1], 100)
+    assert_allclose(de.solve(prob, reltol=1e-3).final[2], 2, rtol=1e-2)
+
+
+def test_the_tips_of_a_product_of_waves():
+    prob = de.ODEProblem(lambda u, p, t: max(0, np.sin(t) * np.cos(t) - 0.4999), 0.0, 100 * np.pi)
+    assert_allclose(de.solve(prob).final, 100 * 4 / 3 * 1e-6, rtol=1e-3)
+
+
+def test_a_table_in_p_costs_no_more_than_one_that_is_captured():
+    table = {"x": np.array([0, 1, 3.0]), "y": np.array([0, 1, 0.2])}
+    captured, given = (
+        de.solve(de.ODEProblem(f, 1.0, 15, table), de.Tsit5())
+        for f in (
+            lambda u, p, t: np.interp(u, table["x"], table["y"]) - 0.5 * u + np.sin(t),
+            lambda u, p, t: np.interp(u, p["x"], p["y"]) - 0.5 * u + np.sin(t),
+        )
+    )
+    assert_allclose(given.final, captured.final, rtol=1e-5)
+    assert given.stats.nf < 1.5 * captured.stats.nf

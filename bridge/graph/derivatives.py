@@ -54,13 +54,28 @@ def in_time(roots: Sequence[Node], states: int) -> list[Node]:
 
 
 def sways(roots: Sequence[Node], states: int) -> list[Node]:
-    """How far each root moves as the state is rounded, in units of the rounding.
+    """How far each root moves by rounding, of the state and on the way, in units of that rounding.
 
     That is far more than its own size where it is a small difference, like a drift in energy.
     """
     u = nodes.variables("u", states)
-    rows = jacobian(roots, u)
-    return [sum((apply("abs", x * u[j]) for j, x in row.items()), ZERO) for row in rows]
+    own: dict[Node, Node] = {}  # a running error bound, from the last function on
+    for node in nodes.ordered(roots):
+        if node.kind == "real" and node.args:
+            own[node] = apply("abs", node)
+            if node.op == "select":
+                own[node] = apply(
+                    "select", node.args[0], *(own.get(x, ZERO) for x in node.args[1:])
+                )
+            elif node.op in ("add", "sub", "neg", "mul", "div"):
+                partials = OPS[node.op].partials(apply, node, *node.args)  # type: ignore[misc]
+                for partial, arg in zip(partials, node.args, strict=True):
+                    if arg in own:
+                        own[node] += apply("abs", partial) * own[arg]
+    return [
+        sum((apply("abs", x * u[j]) for j, x in row.items()), own.get(root, ZERO))
+        for root, row in zip(roots, jacobian(roots, u), strict=True)
+    ]
 
 
 def _add(total: Tangent, direction: int, term: Node) -> None:

@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 from bridge.graph import nodes
 from bridge.graph.nodes import ONE, TRUE, ZERO, Node, Operand, apply
+from bridge.graph.ops import OPS
 
 _ALL, _POSITIVE, _UNIT = (-math.inf, math.inf), (0, math.inf), (-1, 1)
 # Monotone functions, with their domains.
@@ -140,9 +141,9 @@ class Enclosure:
         bounds = _scalar(node, args)
         lines = [self._line(x) for x in node.args if x.kind == "real"]
         sloped = sum(line.slope is not ZERO for line in lines)
-        if sloped and (line := self._combined(node, lines)):
+        if sloped and (line := self._combined(node, lines, bounds)):
             self._lines[node] = line
-            if sloped > 1 and node.op in ("add", "sub"):
+            if sloped > 1 and node.op in ("add", "sub", "mul") and len(set(node.args)) > 1:
                 reach = total(apply("abs", line.slope), line.rest)
                 low, high = line.middle - reach, line.middle + reach
                 return Range(greater(bounds.low, low), lesser(bounds.high, high))
@@ -152,7 +153,7 @@ class Enclosure:
         bounds = self[node]
         return self._lines.get(node) or Line(bounds.middle, ZERO, _mul(bounds.width, 0.5))
 
-    def _combined(self, node: Node, lines: list[Line]) -> Line | None:
+    def _combined(self, node: Node, lines: list[Line], own: Range) -> Line | None:
         a, b = lines[0], lines[-1]
         match node.op:
             case "neg":
@@ -166,6 +167,16 @@ class Enclosure:
                 rests = (_mul(x.rest, apply("abs", y.middle)) for x, y in ((a, b), (b, a)))
                 slope = total(_mul(a.slope, b.middle), _mul(b.slope, a.middle))
                 return Line(a.middle * b.middle, slope, total(*rests, _mul(size_a, size_b)))
+            case "sin" | "cos" | "exp":
+                # Taylor's theorem, with a bound on the second derivative.
+                value, reach = apply(node.op, a.middle), total(apply("abs", a.slope), a.rest)
+                (slope,) = OPS[node.op].partials(apply, value, a.middle)  # type: ignore[misc]
+                bend = apply("exp", a.middle + reach) if node.op == "exp" else ONE
+                rest = total(_mul(a.rest, apply("abs", slope)), 0.5 * bend * reach * reach)
+                # Over a wide range, the plain interval is the tighter.
+                near, plain = apply("lt", reach, 1), Line(own.middle, ZERO, 0.5 * own.width)
+                pairs = zip(Line(value, slope * a.slope, rest), plain, strict=True)
+                return Line(*(apply("select", near, *pair) for pair in pairs))
             case "select" if not self._moves(node.args[0]):
                 return Line(*(apply("select", node.args[0], *x) for x in zip(a, b, strict=True)))
         return None

@@ -15,7 +15,7 @@ and by its signed `length`, which may be finer than those times.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
 
 from bridge.graph import derivatives, jumps, nodes
@@ -45,12 +45,15 @@ _SWEEPS = {
     **dict.fromkeys(("sin", "cos", "tan"), math.pi),
 }
 _WAVES = ("sin", "cos", "tan")
-_ALGEBRAIC = ("div", "sqrt", "cbrt", "log", "log2", "log10", "hypot", "atan2")
+_BLUNT = ("abs", "sqrt", "cbrt", "log", "log2", "log10", "hypot", "atan2")
 _EDGES = ("exp", "expm1", "tanh", "erf", "erfc", "atan", "abs", "pow", "lt", "le")
 _THIRD = nodes.variable("length") * (1 / 3)
 # Products and quotients, one inside another. Formulas stay well below the first number, which
 # Newton's method reaches in a few rounds. A pulse that feeds an iteration stays within the second.
 DEEPEST, SHALLOW = 20, 2
+MOST_TERMS = (
+    8  # of a sum that is recognised in another order; longer ones would take quadratic time
+)
 
 # A folded node can turn back while its inputs go straight on, as a square does. A lifted one has
 # something added after the fold, which gives the peak of its reciprocal a width.
@@ -67,7 +70,8 @@ class Features:
         u, self.stretch = nodes.variables("u", states), stretch
         self.roots = _prepared(roots, [T, *u])
         self.order = nodes.ordered(self.roots)
-        self.shapes = _Shapes(self.order, u)
+        self.jumping = set(jumps.switches(self.roots, [T, *u]))
+        self.shapes = _Shapes(self.order, u, self.jumping)
         self.ends = {x: _at_end(x) for x in (T, *u)}
         self.states = set(u)
         self.unresolved: dict[Node, Node] = {}
@@ -82,7 +86,6 @@ class Features:
     def _watch(self, watched: list[Node]) -> None:
         shapes, alarms = self.shapes, []
         paces: dict[Node, Node] = {}  # the greatest, by core: one test then serves many operations
-        jumping = set(jumps.switches(self.roots, self.ends))
         for node in watched:
             if node.op in _SWEEPS:
                 sweep = _SWEEPS[node.op] * (self.stretch if node.op in _WAVES else 1)
@@ -91,7 +94,7 @@ class Features:
                 paces[core] = greater(paces.get(core, pace), pace)
                 self.unresolved[node] = apply("lt", 1, self.bounds[core].width * pace)
             elif node.kind == "bool" and shapes.is_lone(node):
-                if node in jumping or self._is_contact(node):
+                if node in self.jumping or self._is_contact(node):
                     self.unresolved[node] = self._dips_across(node)
                     alarms.append(self.unresolved[node])
             elif node.op == "div" and not shapes.is_placed(node):
@@ -108,14 +111,13 @@ class Features:
 
     def peaks_in_time(self) -> Node:
         """Whether a smooth peak in time is unresolved, as against a rise to another level."""
-        shapes, found = self.shapes, self.unresolved.items()
-        smooth = ((x, y) for x, y in found if x.kind == "real" and x.op not in (*ROUNDINGS, "abs"))
-        peaks = (
-            apply("and", y, apply("lt", 0, self.bounds[x].width))
-            for x, y in smooth
-            if x in shapes.timed and shapes.of[x]
-        )
-        return _any(peaks)
+        peaks, edges = [], []
+        for node, unresolved in self.unresolved.items():
+            if node.kind == "bool" or node.op in ROUNDINGS:
+                edges.append(unresolved)
+            elif node.op not in _BLUNT and node in self.shapes.timed and self.shapes.of[node]:
+                peaks.append(apply("and", unresolved, apply("lt", 0, self.bounds[node].width)))
+        return apply("and", _any(peaks), apply("not", _any(edges)))
 
     def _is_contact(self, kink: Node) -> bool:
         """Whether it is on a state or on the gap between two, and so may be a wall in free flight.
@@ -286,22 +288,25 @@ def _path(start: Node, end: Node) -> tuple[Range, Line]:
 class _Shapes:
     """What the graph alone tells of how each moving node can vary."""
 
-    def __init__(self, order: list[Node], states: list[Node]) -> None:
+    def __init__(self, order: list[Node], states: list[Node], jumping: Collection[Node]) -> None:
         self.moving, self.timed = dependents(order, [T, *states]), dependents(order, [T])
+        self.stepwise = self.moving - jumps.sloped(order, [T, *states])
         self.of: dict[Node, int] = dict.fromkeys(order, PLAIN)
         self.cores: dict[Node, tuple[Node, Node]] = {}
         self.powers: dict[Node, tuple[Node, int]] = {}
         self.monomials = set(states)
         self.placed: set[Node] = set()
         self.loose = self._too_loose(order, states)
-        # Two edges on one core can make a window between them.
-        self.edges: dict[Node, set[object]] = {}
+        # Two edges on the same terms can make a window between them.
+        self.terms: dict[Node, frozenset[Node]] = {}
+        self.edges: dict[frozenset[Node], set[object]] = {}
         for node in order:
             if node in self.moving and node.args:
                 self._visit(node, [x for x in node.args if x in self.moving])
         # A corner that is part of a window needs as much care as the rest of it.
         self.joined: set[Node] = set()
         windows = [x for x in order if x.args and self.is_watched(x) and not self.is_lone(x)]
+        windows += [x for x in self._crossed_edges(order, jumping) if x not in self.loose]
         self.joined = _downstream(order, windows).union(nodes.ordered(windows))
 
     def _too_loose(self, order: list[Node], states: list[Node]) -> set[Node]:
@@ -321,16 +326,37 @@ class _Shapes:
         """Its core and a scale: it is the core times that, plus a constant."""
         return self.cores.get(node, (node, ONE))
 
+    def _terms(self, node: Node) -> frozenset[Node]:
+        core = self.affine(node)[0]
+        return self.terms.get(core, frozenset([core]))
+
+    def _crossed_edges(self, order: list[Node], jumping: Collection[Node]) -> list[Node]:
+        """Edges on different states that can make a window too: jumps, and factors of a product."""
+        levels = [x for x in jumping if x.kind == "bool"]
+        grown = _downstream(order, [x for x in order if x.op == "exp" and x in self.moving])
+        rises = [
+            x
+            for x in order
+            if x.op in ("tanh", "erf", "erfc", "atan", "lt", "le") or (x.op == "div" and x in grown)
+            if x in self.moving and x not in self.timed and ZERO not in x.args
+        ]
+        gated = _downstream(order, rises)
+        products = [x for x in order if x.op == "mul" and len(gated.intersection(x.args)) == 2]
+        several = len({frozenset(x.args) for x in levels}) > 1
+        return [*(levels if several else []), *products]
+
     def _visit(self, node: Node, moving: list[Node]) -> None:
         op, a, b = node.op, moving[0], moving[-1]
         if len(moving) == 1 and op in ("add", "sub", "neg", "mul"):
             core, scale = self.affine(a)
             factor = node.args[node.args[0] is a] if op == "mul" else ONE
             self.cores[node] = core, scale * factor
+        if op in ("add", "sub") and len(moving) == 2 and len(self._terms(a)) < MOST_TERMS:
+            self.terms[node] = self._terms(a) | self._terms(b)
         if op in _EDGES:
             key = frozenset(node.args) if node.kind == "bool" else node
             for x in moving:
-                self.edges.setdefault(self.affine(x)[0], set()).add(key)
+                self.edges.setdefault(self._terms(x), set()).add(key)
         if op in ("mul", "neg", "pow") and self.monomials.issuperset(moving):
             self.monomials.add(node)
         folds = op in (*_WAVES, *ROUNDINGS, "abs", "cosh", "hypot", "pow", "load")
@@ -356,17 +382,19 @@ class _Shapes:
         """Whether it is a single edge on the state, which can make no window."""
         if node in self.timed or node in self.joined or any(self.of[x] for x in node.args):
             return False
-        return all(len(self.edges.get(self.affine(x)[0], ())) < 2 for x in node.args)
+        return all(len(self.edges.get(self._terms(x), ())) < 2 for x in node.args)
 
     def is_watched(self, node: Node) -> bool:
         op, timed = node.op, node in self.timed
         if node not in self.moving or node in self.loose:
             return False
+        if node.kind == "bool" and self.stepwise.issuperset(node.args):
+            return False  # a table's test of its own points
         if op in ("lt", "le", "cosh", *ROUNDINGS):
             return True
         if op == "div":
-            return self.of[node.args[1]] == LIFTED
-        if op in _ALGEBRAIC:
+            return self.of[node.args[1]] == LIFTED and node not in self.stepwise
+        if op in _BLUNT and op != "abs":
             return timed and (len(node.args) > 1 or self.of[node] > PLAIN)
         if op == "mul":
             base, power = self.powers.get(node, (node, 1))
