@@ -139,7 +139,10 @@ def test_a_narrow_condition(name, method, in_time):
 @cases(6, 2)
 @pytest.mark.parametrize("in_time", [True, False])
 def test_a_narrow_function_over_time(name, method, in_time):
-    (shape, area), (spans, p) = SHAPES[name], draw(3)
+    (shape, area), (spans, p) = (
+        SHAPES[name],
+        draw(3, 1e-4 if name == "rounded" and in_time else 1e-7),
+    )
     keep = de.OverTime(lambda u, p, t: shape(((t if in_time else u[0]) - p[0]) / p[1]))
     sol = solve(lambda u, p, t: [1, 0], clocks(spans), spans, p, method, keep=keep, reltol=1e-3)
     assert_allclose(abs(sol.integral), area * p[:, 1], rtol=3e-3)

@@ -44,6 +44,10 @@ class Range(NamedTuple):
     @property
     def most(self) -> Node:
         """The greatest absolute value."""
+        if self.low.kind == "array" and self.low is self.high:
+            return nodes.sizes(self.low)
+        if self.low.kind == "array":
+            return nodes.pack(x.most for x in entries(self))
         return apply("abs", self.low) if self.low is self.high else greater(self.high, -self.low)
 
     @property
@@ -212,10 +216,9 @@ class Enclosure:
             a, a_rest, shape = inverse(a, shape[0]), None, (shape[0], *shape)
         middle, terms = nodes.matmul(a, b, *shape), []
         if b_rest:
-            terms.append(nodes.matmul(entrywise("abs", a), b_rest, *shape))
+            terms.append(nodes.matmul(nodes.sizes(a), b_rest, *shape))
         if a_rest:
-            most = nodes.pack(x.most for x in entries(args[1]))
-            terms.append(nodes.matmul(a_rest, most, *shape))
+            terms.append(nodes.matmul(a_rest, args[1].most, *shape))
         if not terms:
             return Range(middle, middle)
         rest = terms[0] if len(terms) == 1 else entrywise("add", *terms)

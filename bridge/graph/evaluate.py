@@ -65,6 +65,8 @@ def _structural(node: Node, args: list[Any], inputs: Mapping[str, NDArray[np.flo
             inside = (places >= np.floor(first)) & (places <= last)
             sign = 1 if which == "most" else -1
             return sign * np.where(inside, sign * args[0], -np.inf).max(axis=-1)
+        case "sizes", _:
+            return abs(args[0])
         case "search", side:
             before = np.less_equal if side == "right" else np.less
             return before(args[0], np.asarray(args[1])[..., None]).sum(axis=-1, dtype=np.float64)

@@ -229,7 +229,7 @@ class Features:
 
     def _through_matrices(self, node: Node, left: Node | None, right: Node | None) -> Node:
         def most(array: Node) -> Node:
-            return nodes.pack(x.most for x in entries(self.bounds[array]))
+            return self.bounds[array].most
 
         (a, b), solving = node.args, node.op == "solve"
         shape = (node.attr[0], *node.attr) if solving else node.attr
@@ -240,7 +240,7 @@ class Features:
         if not solving:
             return both
         middle = nodes.pack(x.middle for x in entries(self.bounds[a]))
-        return nodes.matmul(entrywise("abs", inverse(middle, shape[0])), both, *shape)
+        return nodes.matmul(nodes.sizes(inverse(middle, shape[0])), both, *shape)
 
 
 def _at_end(given: Node) -> Node:

@@ -14,6 +14,7 @@ of `ops.OPS` there are these:
     load     array, real                   one entry; the index is truncated and clamped, NaN is 0
     search   array, real   "left"/"right"  np.searchsorted, as a real; 0 for NaN
     extreme  array, 2 reals "least"/"most" of the entries that `load` gives between two indices
+    sizes    array                         the absolute values
     matmul   a, b          (m, k, n)       the m by n product; all three are row-major
     solve    a, b          (n, r)          x in a x = b, by LU with partial pivoting
 """
@@ -243,6 +244,11 @@ def search(array: Node, x: Operand, side: str = "right") -> Node:
 def extreme(array: Node, first: Node, last: Node, which: str) -> Node:
     """Only enclosures make this, within the built-in engine."""
     return load(array, first) if first is last else intern("extreme", (array, first, last), which)
+
+
+def sizes(array: Node) -> Node:
+    """As for `extreme`. A node for each entry of a large matrix would take long to compile."""
+    return intern("sizes", (array,), None, "array", array.size)
 
 
 def matmul(a: Node, b: Node, m: int, k: int, n: int) -> Node:

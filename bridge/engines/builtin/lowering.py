@@ -186,6 +186,8 @@ class _Scope:
             case "extreme", which:
                 first, last = (_place(args[0], x) for x in args[1:])
                 return linear.fold(args[0], first, last, minimum if which == "least" else maximum)
+            case "sizes", _:
+                return abs(args[0])
             case "search", side:
                 return linear.search(args[0], args[1], side).to(real)
             case "matmul", (m, k, n):

@@ -172,7 +172,10 @@ class OverTimeHook(Hook):
         for k in each(n):
             cubic = 0.5 * (a[k] + b[k]) + 0.125 * length * (a[k + n] - b[k + n])
             slope = 1.5 * (b[k] - a[k]) - 0.25 * length * (a[k + n] + b[k + n])
-            miss = abs(middle[k] - cubic) + 0.1 * abs(length * middle[k + n] - slope)
+            # A corner does little to the integral, but may be the extreme if the slope turns there.
+            turns = (a[k + n] < 0) ^ (b[k + n] < 0)
+            weight = select(turns, constant(0.5, length.type), 0.1)
+            miss = abs(middle[k] - cubic) + weight * abs(length * middle[k + n] - slope)
             size = maximum(maximum(abs(a[k]), abs(b[k])), abs(middle[k]))
             sway = maximum(middle[k + 2 * n] + abs(self.lane.plain(self.lane.t) * middle[k + n]), 0)
             allowed = 2 * self.tolerance * size + 64 * self.eps * (size + sway)
