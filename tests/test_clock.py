@@ -78,6 +78,14 @@ def test_float32_keeps_changes_below_its_rounding(device, method, options):
     assert_allclose([1 - sol.final[0], sol.final[1] - 1e3], [-np.expm1(-2e-3), 1], rtol=0.02)
 
 
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_float32_gradient_keeps_them_too(mode):
+    prob = de.jit32(de.ODEProblem(lambda u, p, t: -p * u, 1.0, 100, 2e-5))
+    options = {"adaptive": False, "dt": 1e-3, "saveat": [100], "mode": mode}
+    value, grad = de.value_and_grad(lambda u, p: u.sum(), prob, de.Tsit5(), **options)
+    assert_allclose([1 - value, 1 - grad.u0, 1 + grad.p / 100], -np.expm1(-2e-3), rtol=0.03)
+
+
 @pytest.mark.parametrize(
     ("f", "end"),
     [

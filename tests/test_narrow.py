@@ -119,6 +119,13 @@ def test_on_every_device_and_in_both_precisions(device, jit):
     assert_allclose(gained(solve(f, clocks(spans), spans, p, jit=jit), spans), 2, rtol=2e-2)
 
 
+def test_conditions_summaries_and_noise_on_every_device(device):
+    test_a_narrow_condition("box", de.Tsit5(), True)
+    test_a_narrow_function_over_time("window", de.Tsit5(), True)
+    test_a_pulse_that_passes_through_matrices()
+    test_pulses_in_the_drift_and_the_noise_of_an_sde()
+
+
 @cases(6, 1)
 @pytest.mark.parametrize("in_time", [True, False])
 def test_a_narrow_condition(name, method, in_time):

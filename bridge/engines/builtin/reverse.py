@@ -26,6 +26,7 @@ from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
+    F32,
     I32,
     Buffer,
     Function,
@@ -52,10 +53,10 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.language.memory import Index
 from bridge.engines.builtin.methods import METHODS
-from bridge.engines.builtin.methods.base import sums_to
+from bridge.engines.builtin.methods.base import Step, sums_to
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
 from bridge.engines.builtin.narrow import NarrowWatch
-from bridge.engines.builtin.precision import Clock
+from bridge.engines.builtin.precision import HARMLESS_STEPS, Carry, Clock
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.stops import Stops
 from bridge.engines.interface import SMALLEST_SCALE
@@ -110,7 +111,8 @@ class _Forward:
         method = METHODS[spec.method](lane)
         assert isinstance(method, ExplicitRungeKutta)
         self.method, self.control = method, (Adaptive if spec.adaptive else Fixed)(method)
-        self.kept_vectors = [lane.u, method.slope]
+        self.carry = Carry(method)
+        self.kept_vectors = [lane.u, method.slope, *[self.carry.lost] * self.carry.needed]
         if spec.lowered and isinstance(self.control, Adaptive):
             residue = self.control.expect_residue()
             self.kept_vectors += [residue.own, residue.noise]
@@ -125,7 +127,7 @@ class _Forward:
         held = (x for part in (self.control, *watches) for x in vars(part).values())
         own = [x for x in held if isinstance(x, Var)]
         own += [self.stops.cursor] if spec.scheduled else []
-        own += [lane.origin, self.clock.stuck, self.clock.reason]
+        own += [lane.origin, self.clock.stuck, self.clock.reason, self.carry.next_look]
         self.kept = [lane.t, lane.stop, lane.hold, lane.code, self.attempts, *own]
         self.scalars = [Local("kept", x.type, CHECKPOINTS) for x in self.kept]
         self.vectors = Local("checkpoints", real, CHECKPOINTS * len(self.kept_vectors) * lane.size)
@@ -207,6 +209,7 @@ class _Forward:
         accepted = self.control.judge(trial, h, t_new)
         self.attempts.increase()
         with when(accepted, skip=False):
+            self.carry.restore(Step(lane, h, t_new, trial), self.attempts)
             trial.commit()
             lane.u.set(trial.u)
             lane.t.set(t_new)
@@ -229,7 +232,9 @@ class _Reverse:
         self.adjoint = Local("adjoint", real, n)
         self.total = Local("total", real, self.pullback.size)  # by u0, and then by p
         self.cursor, self.next = Var("cursor", I32, 0), Var("next_save", real, 0)
-        self.busy = Var("busy", BOOL, False)
+        self.busy, self.many_steps = Var("busy", BOOL, False), Var("many_steps", BOOL, False)
+        sums = (self.adjoint, self.total) if real == F32 else ()
+        self.lost = {x: Local("lost", real, x.size) for x in sums}
 
     def write(self) -> None:
         lane, going = self.lane, Var("going", BOOL, True, uniform=True)
@@ -253,11 +258,14 @@ class _Reverse:
         lane.code.set(select(lane.end.eq(lane.t), constant(ReturnCode.Success, I32), 0))
         self.forward.attempts.set(0)
         self.forward.stops.load()
+        self.forward.carry.load()
         self.forward.control.load()
         if isinstance(self.forward.control, Adaptive):
             self.aim_probe(self.forward.control)
         self.adjoint.set(0)
         self.total.set(0)
+        for lost in self.lost.values():
+            lost.set(0)
         self.cursor.set(self.saves)
         self.seek()
         with loop(lambda: self.next.eq(lane.end)):
@@ -289,6 +297,7 @@ class _Reverse:
             with when(~any_lane(forward.running()) & (block < wanted)):
                 wanted.set(block)
                 code.set(self.lane.code)
+                self.many_steps.set(forward.attempts > HARMLESS_STEPS)
             block.set(block + 1)
             with when((block > wanted) & going):
                 with repeat(0, forward.taped) as back:
@@ -342,7 +351,7 @@ class _Reverse:
                     self.pullback(state, t, gained, weight=weight, sum=gained)
                     pulled[stage] = Local.of("pulled", lane.real, gained.part(0, n))
                     moved.set(moved + pulled[stage])
-                self.total.set(self.total + gained)
+                self.add(self.total, gained)
 
             if self.spec.dense:
                 with when(lane.before(lane.t, lane.own(self.next))):
@@ -358,7 +367,15 @@ class _Reverse:
                 for stage in reversed(range(len(tableau.a)))
                 if any(row[stage] for row in [*tableau.a[stage:], *later])  # not just the error's
             )
-            self.adjoint.set(self.adjoint + moved)
+            self.add(self.adjoint, moved)
+
+    def add(self, total: Local, change: Local) -> None:
+        """With compensation in a long Float32 solve, as `Carry` has for the state."""
+        if lost := self.lost.get(total):
+            with when(self.many_steps):
+                change.set(change + lost)
+                lost.set(change - ((total + change) - total))
+        total.set(total + change)
 
     def weigh_saves(self, h: Value, weights: list[Local]) -> None:
         """Add what the saves within this step ask of its start and of its stages."""
