@@ -70,11 +70,11 @@ def doubts(
     matrix, terms, shift = linearised(u)
     if (small := (u != 0) & (abs(u) <= allowed)).any():
         # A remnant would join a family of roots into one, which may be far away.
-        step = _distance(matrix, shift, rate)
+        step = _distance(matrix, shift, rate, np.minimum(allowed, OWN_SHARE * abs(u)))
         cleared = np.where(small & (abs(u + step) < VANISHING * abs(u)), 0, u)
         u = np.where(np.isfinite(f.at(f.rhs, cleared, p, t)).all(1, keepdims=True), cleared, u)
         rate, (matrix, terms, shift) = f.at(f.rhs, u, p, t), linearised(u)
-    step = _distance(matrix, shift, rate)
+    step = _distance(matrix, shift, rate, np.minimum(allowed, OWN_SHARE * abs(u)))
     far = ~(abs(step) <= allowed) | (abs(rate) > 2 * _times(abs(matrix), allowed) + shift * allowed)
     root = abs(u + step)
     real = root * abs(matrix[:, range(n), range(n)]) > RESIDUE * terms
@@ -87,19 +87,25 @@ def _times(matrix: Array, vector: Array) -> Array:
     return np.asarray(np.einsum("kij,kj->ki", matrix, vector))
 
 
-def _distance(matrix: Array, shift: Array, rate: Array) -> Array:
+def _distance(matrix: Array, shift: Array, rate: Array, short: Array) -> Array:
     """The Newton step, without its part along conserved totals, where the matrix is singular.
 
     Rounding in f puts a large part there. A filter multiplies the part in a mode of decay rate r by
-    r / (r + shift), and so keeps all that is faster than rounding.
+    r / (r + shift), and so keeps all that is faster than rounding. A `short` step needs none.
     """
     eye = np.eye(rate.shape[1])
-    shifted = shift[:, :, None] * eye - matrix
-    singular = np.linalg.slogdet(shifted).sign == 0
-    shifted[singular], rate = eye, np.where(singular[:, None], np.nan, rate)
+    shifted, step = shift[:, :, None] * eye - matrix, np.empty_like(rate)
+    rows = np.arange(len(rate))
     for _ in range(FILTERS + 1):
-        step = np.linalg.solve(shifted, rate[..., None])[..., 0]
-        rate = -_times(matrix, step)
+        try:
+            step[rows] = np.linalg.solve(shifted, rate[..., None])[..., 0]
+        except np.linalg.LinAlgError:
+            singular = np.linalg.slogdet(shifted).sign == 0
+            shifted[singular], rate = eye, np.where(singular[:, None], np.nan, rate)
+            step[rows] = np.linalg.solve(shifted, rate[..., None])[..., 0]
+        long = (abs(step[rows]) > short[rows]).any(axis=1)
+        rows, shifted = rows[long], shifted[long]
+        rate = -_times(matrix[rows], step[rows])
     return step
 
 
@@ -109,8 +115,19 @@ def _unstable(matrix: Array, blocks: Sequence[Array]) -> Array:
         part = matrix[:, block[:, None], block]
         own, sums = np.diagonal(part, 0, 1, 2), abs(part).sum(axis=1)
         # Gershgorin's discs by columns clear most kinetics, and are quicker than eigenvalues.
-        unclear = np.flatnonzero((sums + own - abs(own) > 8 * EPS * sums).any(axis=1))
+        doubt = (sums + own - abs(own) > 8 * EPS * sums).any(axis=1)
+        unclear = np.flatnonzero(doubt & ~_hurwitz(part) if len(block) in (2, 3) else doubt)
         values = np.linalg.eigvals(part[unclear])
         rounding = 100 * len(block) * EPS * abs(values).max(axis=1)
         found[unclear] |= values.real.max(axis=1) > rounding
     return found
+
+
+def _hurwitz(a: Array) -> Array:
+    """Whether matrices of two or three rows are stable, by Routh and Hurwitz's conditions."""
+    trace = np.einsum("kii->k", a)
+    minors = (trace**2 - np.einsum("kij,kji->k", a, a)) / 2
+    if a.shape[1] == 2:
+        return np.asarray((trace < 0) & (minors > 0))
+    det = np.einsum("ki,ki->k", a[:, 0], np.cross(a[:, 1], a[:, 2]))
+    return np.asarray((trace < 0) & (det < 0) & (trace * minors < det))

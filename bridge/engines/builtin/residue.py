@@ -32,6 +32,7 @@ MARGIN, STIFF_MARGIN = 16, 256
 # Any component responds a little. It is residue if that, kept up from the start, would be this much
 # of its size. For another, that takes some 100,000 steps.
 TELLING = 0.05
+SMOOTH = 1e-3  # an error below this share of a component's change is no noise, and needs no shake
 FADING = 0.9  # from one step to the next, so that the tolerance is steady
 
 
@@ -65,9 +66,13 @@ class Residue:
             telling = response * abs(lane.plain(t_new) - self.start) > TELLING * maximum(old, new)
             return select(telling & response.finite(), response * (abs(h) * self.margin), 0)
 
+        change = abs(trial.u - lane.u) * SMOOTH
+        rough = elementwise(lambda x, y: x > y, abs(error), change).any()
+        weight.set(1 / (scale + noise))
+
         def wanted() -> Value:
             more = (count < MOST_SHAKES) & excess.any()
-            return count.eq(0) | (count.eq(1) & own.any()) | more
+            return rough & (count.eq(0) | (count.eq(1) & own.any()) | more)
 
         with loop(wanted):
             passing = (count & 1).to(real)
