@@ -7,6 +7,7 @@
 
 #define __global__
 #define __device__ static
+#define __shared__ static
 #define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
 

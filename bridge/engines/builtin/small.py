@@ -54,11 +54,13 @@ class SmallWatch(Hook):
         self.least = least_abstol(real)
         self.some_low, self.grew = Var("some_low", BOOL, False), Var("grew", BOOL, False)
         # The error of a step, as a share of a component, beyond which it is no longer followed.
-        reltol = Vector(n, control.reltol.__getitem__)
-        self.share = Local("share", real, n, uniform=True)
-        self.share.set(elementwise(lambda x: maximum(x, minimum(100 * x, WORST_SHARE)), reltol))
+        reltol = Vector(n, control.reltol.__getitem__).reduce(minimum, constant(1, real))
+        self.share = maximum(reltol, minimum(100 * reltol, WORST_SHARE))
         if default_abstol:
-            self.peak, self.worst = Local("peak", real, n), Local("worst", real, n)
+            self.peak, self.worst = (
+                Local("peak", real, n, cold=True),
+                Local("worst", real, n, cold=True),
+            )
         self.watched: list[int] = []
         if control.method.knows_slope:
             self.watched, grows = feedback.amplification(lane.model.outputs["rhs"])
@@ -70,18 +72,16 @@ class SmallWatch(Hook):
         if self.watched:
             self.grows = lane.function("grows", [nodes.as_real(grows)], hoist=False)
             # How long each has been lost. It is negative if it has never been above `level`.
-            self.age, self.level = Local("age", real, n), Local("level", real, n)
-            self.level.set(0)
-            self.one_sided = Local("one_sided", real, n)  # the part of that with its present sign
+            self.age = Local("age", real, n, cold=True)
+            level = control.abstol * (FEW_DIGITS if default_abstol or control.residue else JITTER)
+            self.level = elementwise(select, self.mask, level, 0)
+            self.one_sided = Local("one_sided", real, n, cold=True)  # and with its present sign
 
     def start(self) -> None:
         if self.default:
             self.peak.set(abs(self.lane.u))
             self.worst.set(0)
         if self.watched:
-            ours = self.default or self.control.residue
-            level = self.control.abstol * (FEW_DIGITS if ours else JITTER)
-            self.level.set(elementwise(select, self.mask, level, 0))
             self.age.set(0)
             self.one_sided.set(0)
             self.some_low.set(False)
@@ -102,7 +102,7 @@ class SmallWatch(Hook):
             return
         self.peak.set(elementwise(maximum, size, self.peak))
         # What cannot grow back need only be right beside its peak.
-        bound = elementwise(select, self.mask, bound, self.share * self.peak)
+        bound = elementwise(select, self.mask, bound, self.peak * self.share)
         with when(elementwise(operator.gt, error, bound).any() | self.some_low, rare=True):
             if self.control.residue:
                 error -= self.control.residue.noise

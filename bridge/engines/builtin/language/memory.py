@@ -132,16 +132,24 @@ def _load(memory: Local | Buffer, index: tuple[Value, ...]) -> Value:
 class Local(Vector):
     """An array that each lane has to itself, or with `uniform` one that a thread's lanes share.
 
-    A store to a `loose` one may also write the lanes that are switched off.
+    A store to a `loose` one may also write the lanes that are switched off. A `cold` one is little
+    used, and should not take up registers.
     """
 
     def __init__(
-        self, name: str, type: Type, size: int, *, uniform: bool = False, loose: bool = False
+        self,
+        name: str,
+        type: Type,
+        size: int,
+        *,
+        uniform: bool = False,
+        loose: bool = False,
+        cold: bool = False,
     ) -> None:
         here = builder()
         self.name, self.type, self.size, self.loose = here.name(name), type, size, loose
         self.uniform = uniform or here.lanes is not None
-        self.depth = here.depth
+        self.depth, self.cold = here.depth, cold
         here.function.locals.append(self)
 
     @classmethod

@@ -11,6 +11,7 @@ from bridge.graph.ops import OPS
 
 BLOCK = 128  # threads: four warps, which fit a multiprocessor's registers whatever each takes
 # The language fuses only where it says so, which makes arithmetic agree with the CPU to the bit.
+MOST_SHARED = 4  # entries of a cold Local in shared memory; more would leave room for fewer blocks
 OPTIONS = ("--fmad=false",)
 
 _TYPES = {F32: "float", F64: "double", I32: "int", I64: "long long", BOOL: "bool"}
@@ -53,13 +54,24 @@ def render(kernel: ir.Function) -> str:
     return "\n\n".join(renderer.functions.values()) + "\n"
 
 
+def _declaration(local: Local) -> list[str]:
+    type, name = _TYPES[local.type], local.name
+    if not (local.cold and local.size <= MOST_SHARED):
+        return [f"{type} {name}[{max(local.size, 1)}];"]
+    # Rows of odd length fall in different banks.
+    return [
+        f"__shared__ {type} {name}_rows[{BLOCK}][{local.size | 1}];",
+        f"{type}* const {name} = {name}_rows[threadIdx.x];",
+    ]
+
+
 class _Renderer:
     def __init__(self) -> None:
         self.functions: dict[ir.Function, str] = {}
 
     def define(self, function: ir.Function, prefix: str) -> None:
         parameters = ",\n    ".join(map(_parameter, function.parameters))
-        body = [f"{_TYPES[x.type]} {x.name}[{max(x.size, 1)}];" for x in function.locals]
+        body = [line for local in function.locals for line in _declaration(local)]
         body += self.block(function.body)
         if function.result is not None:
             body.append(f"return {_value(function.result)};")
