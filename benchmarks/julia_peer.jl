@@ -2,7 +2,9 @@
 
 module Peer
 
-using DiffEqGPU, SciMLBase, StaticArrays
+# The project names only BridgeEngine, so the packages are reached through it.
+using BridgeEngine: DiffEqGPU, MVector, SciMLBase, SVector
+using .SciMLBase: ODEProblem
 using Base.CoreLogging: NullLogger, with_logger
 
 lorenz(u, p, t) = SVector(p[1] * (u[2] - u[1]), u[1] * (p[2] - u[3]) - u[2], u[1] * u[2] - p[3] * u[3])

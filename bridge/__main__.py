@@ -20,6 +20,14 @@ def _parser() -> argparse.ArgumentParser:
     install.add_argument("--project", type=Path, help="a Julia project to add the packages to")
     for vendor, package in VENDORS.items():
         install.add_argument(f"--{vendor}", action="store_true", help=f"add {package}.jl")
+    install.add_argument(
+        "--add",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="PACKAGE",
+        help="add Julia packages, whose names then work through de",
+    )
     commands.add_parser("doctor", help="say which engines and devices work")
     check = commands.add_parser("check", help="try one engine on one device")
     check.add_argument("engine", choices=["builtin", "julia"])
@@ -37,7 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             from bridge.engines.julia.install import install
 
-            install(given.julia, given.project, [x for x in VENDORS if getattr(given, x)])
+            vendors = [x for x in VENDORS if getattr(given, x)]
+            install(given.julia, given.project, vendors, given.add)
     except BridgeError as error:
         print(error, file=sys.stderr)
         return 1

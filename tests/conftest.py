@@ -1,8 +1,12 @@
+import itertools
 import math
 import os
 import shutil
+import sys
 
 import pytest
+
+_numbers = itertools.count()
 
 
 def _skip_if_a_package_is_missing(report, error):
@@ -33,10 +37,18 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _builtin_engine(request, monkeypatch):
-    """So that results do not depend on whether the Julia environment happens to be installed."""
-    if not request.node.get_closest_marker("julia"):
-        monkeypatch.setenv("BRIDGE_ENGINE", "builtin")
+def home(request, tmp_path_factory, monkeypatch):
+    """Where the Julia environment would be. Tests that are not marked `julia` find none there."""
+    if request.node.get_closest_marker("julia"):
+        return None
+    for name in ("PYTHON_JULIACALL_EXE", "PYTHON_JULIACALL_PROJECT", "BRIDGE_ENGINE"):
+        monkeypatch.delenv(name, raising=False)
+    folder = tmp_path_factory.getbasetemp() / f"julia-{next(_numbers)}"
+    monkeypatch.setenv("BRIDGE_JULIA_HOME", str(folder))
+    # Another test may have started Julia in this process.
+    monkeypatch.setattr("bridge.engines.julia.runtime._package", None)
+    monkeypatch.delitem(sys.modules, "juliacall", raising=False)
+    return folder
 
 
 @pytest.fixture(autouse=True)

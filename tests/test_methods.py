@@ -213,7 +213,7 @@ def test_the_default_is_tsit5_on_a_problem_that_is_not_stiff():
 @pytest.mark.parametrize("name", STIFF)
 def test_saves_between_long_stiff_steps_are_accurate(name):
     prob = de.ODEProblem(lambda u, p, t: -1e8 * (u - np.sin(t)) + np.cos(t), 0.0, 30)
-    sol = de.solve(prob, getattr(de, name)(), saveat=0.05)
+    sol = de.solve(prob, getattr(de, name)(), saveat=0.05, reltol=1e-3)
     assert_allclose(sol.u, np.sin(sol.t), atol=4e-3)
 
 

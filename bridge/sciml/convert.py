@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from bridge.engines.interface import PLAIN_ABSTOL
-from bridge.engines.julia import backends, runtime
+from bridge.engines.julia import backends, methods, runtime
 from bridge.engines.julia.native import Native
 from bridge.errors import BridgeTypeError, TraceError
 from bridge.julia_values import Wrapper
-from bridge.problems import algorithms, foreign
+from bridge.problems import algorithms
 from bridge.problems.callbacks import Callback, CallbackSet, flattened
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.problems import Problem
@@ -43,7 +43,7 @@ class Converter:
             case Problem():
                 return self.problem(value)
             case algorithms.Algorithm():
-                return self.algorithm(value)
+                return methods.in_julia(value)
             case algorithms.Backend():
                 return backends.in_julia(value)
             case algorithms.EnsembleSerial() | algorithms.EnsembleThreads():
@@ -79,11 +79,6 @@ class Converter:
         array = to_numpy(value)
         return self.engine.dense(array) if array.dtype.kind in "biufc" else value
 
-    def algorithm(self, alg: algorithms.Algorithm) -> Any:
-        if isinstance(alg, foreign.JuliaAlgorithm):
-            return alg.value
-        return runtime.call(self.engine.named, alg.method)
-
     def problem(self, prob: Problem) -> Any:
         try:
             base = jitted_or_traced(prob)
@@ -96,6 +91,7 @@ class Converter:
             given["tstops"] = [*given.get("tstops", ()), *switches]
         if (abstol := tolerances.absolute(None, base.u0[None]).min()) < PLAIN_ABSTOL:
             given.setdefault("abstol", float(abstol))
+        given.setdefault("reltol", float(tolerances.relative(None, base).min()))
         keywords = {name: self.keyword(x) for name, x in given.items()}
         return native.problem(base.u0, base.p, base.tspan, **keywords)
 

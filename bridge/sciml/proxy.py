@@ -7,7 +7,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from bridge.engines.julia import backends, runtime
+from bridge.engines.julia import backends, environment, runtime
 from bridge.errors import BridgeError, BridgeTypeError, describe, suggest
 from bridge.julia_values import Wrapper
 
@@ -50,6 +50,15 @@ def _home() -> Any:
     return runtime.package().namespace("SciML")
 
 
+@cache
+def _home_with_added() -> Any:
+    """Added packages can take long to load, so that waits until a name may be theirs."""
+    engine, found = runtime.package(), environment.find()
+    for name in found.added() if found else ():
+        runtime.call(engine.use_b, _home(), runtime.call(engine.load, name))
+    return _home()
+
+
 def _wrapped(value: Any) -> Any:
     engine = runtime.package()
     return JuliaFunction(value, engine.name_of(value)) if engine.is_callable(value) else value
@@ -60,7 +69,7 @@ def seval(source: str) -> Any:
     if not isinstance(source, str):
         raise BridgeTypeError(f"seval takes Julia source as a string; got {describe(source)}.")
     engine = runtime.package()
-    return _wrapped(runtime.call(engine.evaluate, _home(), source))
+    return _wrapped(runtime.call(engine.run_source, _home_with_added(), source))
 
 
 def resolve(module: str, name: str) -> Any:
@@ -74,7 +83,7 @@ def resolve(module: str, name: str) -> Any:
             f"{lacks}.{suggest(name, ours)} Other names come from Julia, but {reason}."
         )
     engine, spelled = runtime.package(), re.sub(r"_b$", "!", name)
-    if engine.defines(_home(), spelled):
+    if engine.defines(_home(), spelled) or engine.defines(_home_with_added(), spelled):
         return _wrapped(engine.value_in(_home(), spelled))
     absent = module in backends.VENDORS and backends.not_installed(module)
     if module in backends.VENDORS and not absent:
@@ -92,5 +101,5 @@ def names(module: str) -> list[str]:
         return sorted(own)
     engine = runtime.package()
     vendor = module in backends.VENDORS and not backends.not_installed(module)
-    theirs = engine.exported(*([backends.package_of(module)] if vendor else []))
+    theirs = engine.exported(_home_with_added(), *([backends.package_of(module)] if vendor else []))
     return sorted({*own, *(re.sub(r"!$", "_b", name) for name in theirs)})

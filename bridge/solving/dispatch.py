@@ -8,8 +8,7 @@ from typing import Any
 from bridge.engines.builtin import engine as builtin
 from bridge.engines.interface import Engine, Request, Runner
 from bridge.errors import BridgeValueError, describe
-from bridge.graph import jumps
-from bridge.problems.algorithms import StiffAlgorithm
+from bridge.problems.algorithms import CPU
 from bridge.problems.foreign import JuliaAlgorithm
 
 _TITLES = {"builtin": "built-in", "julia": "Julia"}
@@ -25,15 +24,9 @@ def asked_for(engine: Any) -> str | None:
 
 
 def choose(request: Request, trajectories: int, engine: Any) -> Runner:
-    # An ensemble that names no back end asks for speed.
-    fastest = not request.alone and not (request.ensemble and request.ensemble.backend)
     name, refusals = asked_for(engine), {}
-    if name:
-        order = [name]
-    else:
-        order = (
-            ["builtin", "julia"] if fastest or _safer_built_in(request) else ["julia", "builtin"]
-        )
+    # Whether Julia is installed must not change a solve that names nothing of Julia's.
+    order = [name] if name else ["julia", "builtin"] if _vendor(request) else ["builtin", "julia"]
     for candidate in order:
         reason = _only_in_julia(request) if candidate == "builtin" else None
         if not (reason := reason or _engine(candidate).decline(request)):
@@ -50,10 +43,12 @@ def _engine(name: str) -> Engine:
     return engine
 
 
-def _safer_built_in(request: Request) -> bool:
-    """SciML's Rodas methods see no error, at any tolerance, in a jump just before a step's end."""
-    may_be_stiff = isinstance(request.algorithm, StiffAlgorithm | None) and not request.noise
-    return may_be_stiff and not request.whole and bool(jumps.unforeseen(request.model))
+def _vendor(request: Request) -> bool:
+    if not request.ensemble or isinstance(request.ensemble.backend, CPU | None):
+        return False
+    from bridge.engines.julia import backends
+
+    return backends.is_asked_for(request)
 
 
 def _only_in_julia(request: Request) -> str | None:

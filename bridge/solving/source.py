@@ -51,8 +51,8 @@ def kernel_source(
         raise BridgeValueError(f"There is no kernel for {plan.request.whole.reason}.")
     request = steady.settling(plan.request) if arguments.steady else plan.request
     if target == "julia":
-        from bridge.engines.julia.engine import JuliaRunner
+        from bridge.engines.julia.engine import source
 
-        return JuliaRunner(request, static=False, device="cpu").source()
+        return source(request)
     runner = BuiltinRunner(request, CPUTarget() if target == "cpu" else CUDATarget())
     return runner.source(plan.batch(members_of(plan.base, range(1024 if many else 1))))

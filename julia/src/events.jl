@@ -1,110 +1,163 @@
-# Stops, callbacks and constraints: all that happens between two runs of plain steps.
+# A member's callbacks and switches on time, as SciML's callbacks. SciML finds the roots.
 
-# The rows of `job.events`, and the kinds.
+# The rows of `Member.events`, and the kinds.
 const KIND, SAVE_BEFORE, SAVE_AFTER, UP, DOWN = 1:5
 const CONTINUOUS, DISCRETE, PRESET = 0:2
-const NO_EVENT = -1
 
-@inline kind(job, k) = @inbounds job.events[KIND, k]
-@inline flag(job, row, k) = @inbounds job.events[row, k] != 0
+of_kind(m::Member, kind) = (k for k in axes(m.events, 2) if m.events[KIND, k] == kind)
+has_kind(m::Member, kind) = any(==(kind), view(m.events, KIND, :))
 
-watches(::Nothing, T) = nothing
-@inline watches(::Static{N}, ::Type{T}) where {N, T} = SVector(ntuple(_ -> Watch{T}(), Val(N ÷ 2)))
-watches(conditions::Dynamic, ::Type{T}) where {T} = fill(Watch{T}(), conditions.length ÷ 2)
-
-"The next time to step onto, and the field up to there, with its switches on time held."
-@inline function choose_stop(job, f::Field, i, cursor, u, t, t_end)
-    stop = t_end
-    if f.system.next_stop !== nothing
-        switch = @inbounds f.system.next_stop(u, inputs(f, t))[1]
-        stop = before(f, switch, stop) ? switch : stop
-        f = holding(f, t / 2 + stop / 2)
-    end
-    scheduled = listed(job.stops, cursor, i)
-    return before(f, scheduled, stop) ? scheduled : stop, f
+function callbacks(m::Member)
+    # An SDE's path is known only at the steps.
+    save_positions, interp_points = (false, false), has_kind(m, CONTINUOUS) && !haskey(m.outputs, :noise) ? 33 : 0
+    return SciMLBase.CallbackSet(
+        SciMLBase.VectorContinuousCallback(
+            conditions!, cross!, max(size(m.events, 2), 1);
+            save_positions, repeat_nudge = 0, interp_points,
+        ),
+        SciMLBase.DiscreteCallback(is_due, integrator -> arrive!(integrator, true); initialize = begin!, save_positions),
+    )
 end
 
-@inline is_due(job, i, cursor, t, event) =
-    listed(job.stops, cursor, i) == t && entry(job.labels, 2cursor - 1, i) == event
-
-"Newton's method on the algebraic equations of a singular mass matrix."
-@inline function meet_constraints(f::Field, u, t::T, code) where {T}
-    (f.system.constraint_step === nothing || code != RUNNING) && return u, code
-    candidate, previous = u, T(Inf)
-    for _ in 1:100
-        step = f.system.constraint_step(candidate, inputs(f, t))
-        candidate -= step
-        move, size = sum(abs, step), maximum(abs, candidate)
-        # It has settled when rounding keeps a small move from getting any smaller.
-        stalled = previous <= move <= sqrt(eps(T)) * size
-        isfinite(move) && (stalled || move <= eps(T)^2 * size) && return candidate, code
-        previous = move
-    end
-    return u, INITIAL_FAILURE
+"The values of the conditions, and their rates as the state moves along `du`."
+function conditions(m::Member, u, t, du = drift(u, m, t))
+    both = evaluate(m, :conditions, u, t, du)
+    return both[1:(end ÷ 2)], both[(end ÷ 2 + 1):end]
 end
 
-@inline holds(f::Field, k, u, t) = point(f, k, t, u, u).value != 0
-
-"Where the step along `curve` ends, at its first crossing if it has one, and whether any event is due."
-@inline function shorten(job, f::Field, watches, curve, u0)
-    t, due = curve.t1, false
-    for k in 1:length(watches)
-        kind(job, k) == CONTINUOUS || continue
-        w = find_crossing(@inbounds(watches[k]), f, k, flag(job, UP, k), flag(job, DOWN, k), curve, u0)
-        watches = replaced(watches, w, k)
-        t = before(f, w.time, t) ? w.time : t
+# At its own root a condition's sign is only rounding. So `Member.firings` has, for each, the time of
+# its last firing, how long after that its sign is taken as known, and that sign. SciML would skip a
+# hundredth of the next step instead, and so let a ball with short bounces fall through the floor.
+function conditions!(out, u, t, integrator)
+    m = integrator.p
+    out .= 1
+    has_kind(m, CONTINUOUS) || return
+    values = evaluate(m, :conditions, u, t, u)
+    for k in of_kind(m, CONTINUOUS)
+        last, quiet, side = m.firings[k]
+        out[k] = abs(t - last) < quiet ? side : values[k]
     end
-    u = t == curve.t1 ? curve.u1 : t == curve.t0 ? u0 : curve(t)
-    for k in 1:length(watches)
-        w = @inbounds watches[k]
-        # Crossings within rounding of the first fire with it; later ones are found again.
-        together = abs(w.time - t) <= 4 * eps(typeof(t)) * abs(t)
-        watches = replaced(watches, at_time(w, together ? t : oftype(t, NaN)), k)
-        due = due || together || (kind(job, k) == DISCRETE && holds(f, k, u, t))
-    end
-    return watches, t, u, due
 end
 
-"The effect of callback `k`."
-function apply(job, saver, f::Field, k, downward, index, u, t::T) where {T}
-    flag(job, SAVE_BEFORE, k) && (saver = put_once(job, saver, t, u))
-    new = f.system.effect(u, inputs(f, t, (T(2 * (k - 1) + downward), T(index))))
-    changed = part(new, 0, u)
-    code = !finite(changed) ? UNSTABLE : @inbounds(new[end]) != 0 ? TERMINATED : RUNNING
-    f = with_parameters(f, part(new, length(u), f.p))
-    u, code = meet_constraints(f, code == UNSTABLE ? u : changed, t, code)
-    flag(job, SAVE_AFTER, k) && (saver = put(job, saver, t, u))
-    return saver, f, u, code
-end
+"A time that is short beside `interval`, but long enough for a condition to clear its rounding."
+moment(t, interval) = 1e-10 * abs(interval) + 16 * eps(t)
+moment(m::Member, t) = moment(t, min(abs(m.tspan[2] - m.tspan[1]), 1))
 
-"Fire the crossings at `t`. The last result is advice on the length of the next step."
-@inline function fire_crossings(job, saver, f::Field, watches, u, t::T, code) where {T}
-    longest = T(Inf)
-    for k in 1:length(watches)
-        w = @inbounds watches[k]
-        (w.time == t && code == RUNNING) || continue
-        if piling_up(w, f, k, u, t)
-            code = DT_LESS_THAN_MIN
-            break
-        end
-        gap = 4 * abs(t - w.last)
-        longest = gap < longest ? gap : longest
-        watches = replaced(watches, Watch(T(NaN), w.side, t, w.stride, w.next_band, w.next_band), k)
-        saver, f, u, code = apply(job, saver, f, k, w.side > 0, 0, u, t)
+function begin!(callback, u, t, integrator)
+    m = integrator.p
+    arrive!(integrator, false)
+    SciMLBase.derivative_discontinuity!(integrator, true)
+    m.implicit = is_implicit(integrator)
+    has_kind(m, CONTINUOUS) || return
+    values, rates = conditions(m, integrator.u, t)
+    for k in of_kind(m, CONTINUOUS)
+        values[k] == 0 && (m.firings[k] = (t, moment(m, t), haskey(m.outputs, :noise) ? 0 : sign(integrator.tdir * rates[k])))
     end
-    return saver, f, watches, u, code, longest
 end
 
-"Fire the discrete and the preset callbacks at `t`, in their given order."
-@inline function fire_others(job, saver, f::Field, i, cursor, stepped, u, t, code)
-    for k in 1:size(job.events, 2)
-        if kind(job, k) == DISCRETE && stepped && code == RUNNING && holds(f, k, u, t)
-            saver, f, u, code = apply(job, saver, f, k, false, 0, u, t)
-        end
-        while code == RUNNING && is_due(job, i, cursor, t, k - 1)
-            saver, f, u, code = apply(job, saver, f, k, false, entry(job.labels, 2cursor, i), u, t)
-            cursor += 1
+"`directions` has 1 for each condition that crosses upwards here, and -1 for downwards."
+function cross!(integrator, directions)
+    m, t = integrator.p, integrator.t
+    crossed, (values, rates) = findall(!=(0), directions), conditions(m, integrator.u, t)
+    for k in crossed
+        last, quiet, _ = m.firings[k]
+        abs(t - last) <= 2 * quiet && return fail!(integrator, ReturnCode.DtLessThanMin)   # they pile up
+        m.events[directions[k] > 0 ? UP : DOWN, k] == 0 || apply!(integrator, k, directions[k] < 0, 0)
+    end
+    new_values, new_rates = conditions(m, integrator.u, t)
+    for k in crossed
+        gap = abs(t - (isnan(m.firings[k][1]) ? m.t0 : m.firings[k][1]))
+        moved = abs(new_values[k] - values[k]) > moment(t, gap) * abs(rates[k])
+        onwards = sign(new_rates[k]) == sign(rates[k]) ? directions[k] : -directions[k]
+        m.firings[k] = (t, moment(t, gap), moved ? sign(new_values[k]) : haskey(m.outputs, :noise) ? 0 : onwards)
+        # Where the method is exact, steps would grow tenfold at each bounce.
+        if integrator.opts.adaptive && !haskey(m.outputs, :noise) && 0 < 4 * gap < abs(SciMLBase.get_proposed_dt(integrator))
+            SciMLBase.set_proposed_dt!(integrator, integrator.tdir * 4 * gap)
         end
     end
-    return saver, f, cursor, u, code
+    return mark_switch!(integrator)
+end
+
+due_stops(m::Member, t) = searchsorted(m.stops, t; rev = direction_of(m.tspan) < 0)
+holds(m::Member, k, u, t) = evaluate(m, :conditions, u, t, u)[k] != 0
+
+function is_due(u, t, integrator)
+    m = integrator.p
+    advanced, m.t0, m.implicit = t != m.t0, t, is_implicit(integrator)
+    m.u0 .= u
+    advanced && is_running(integrator) || return false
+    return t == m.switch || any(j -> m.labels[1, j] >= 0, due_stops(m, t)) || any(k -> holds(m, k, u, t), of_kind(m, DISCRETE))
+end
+
+"Fire the discrete and the preset callbacks in their given order, and pass a switch on time."
+function arrive!(integrator, stepped::Bool)
+    m, t = integrator.p, integrator.t
+    for k in axes(m.events, 2)
+        stepped && m.events[KIND, k] == DISCRETE && holds(m, k, integrator.u, t) && apply!(integrator, k, false, 0)
+        for j in due_stops(m, t)
+            m.labels[1, j] == k - 1 && apply!(integrator, k, false, m.labels[2, j])
+        end
+    end
+    t == m.switch && move!(integrator, integrator.u)
+    return mark_switch!(integrator)
+end
+
+function mark_switch!(integrator)
+    m = integrator.p
+    is_running(integrator) && !isnan(m.switch) && SciMLBase.add_tstop!(integrator, m.switch)
+    return nothing
+end
+
+"The effect of callback `k`, with the rows that it saves."
+function apply!(integrator, k, downward::Bool, index)
+    is_running(integrator) || return
+    m, t, n = integrator.p, integrator.t, length(integrator.u)
+    new = evaluate(m, :effect, integrator.u, t, (Float64(2 * (k - 1) + downward), Float64(index)))
+    all(isfinite, view(new, 1:n)) || return fail!(integrator, ReturnCode.Unstable)
+    # The end is saved as it was before any effect there.
+    before = m.events[SAVE_BEFORE, k] != 0 || (m.events[SAVE_AFTER, k] == 0 && (new[end] != 0 || t == m.tspan[2]))
+    before && last(integrator.sol.t) != t && SciMLBase.savevalues!(integrator, true)
+    m.p = new[(n + 1):(end - 1)]
+    move!(integrator, new[1:n])
+    m.events[SAVE_AFTER, k] != 0 && SciMLBase.savevalues!(integrator, true)
+    new[end] != 0 && is_running(integrator) && SciMLBase.terminate!(integrator)
+    return nothing
+end
+
+function move!(integrator, u)
+    m = integrator.p
+    u = settled(m, u, integrator.t)
+    all(isfinite, u) || return fail!(integrator, ReturnCode.InitialFailure)
+    integrator.u .= m.u0 .= u
+    return nothing
+end
+
+# `report!` takes `uprev` for the last good state.
+fail!(integrator, code) = (integrator.uprev .= integrator.u; SciMLBase.terminate!(integrator, code); nothing)
+
+"""
+Whether the trial step to `u` at `t` must be shorter, for reasons that its error estimate cannot see.
+SciML compares a condition's signs at a few points, so a step may not hold a bend that could hide a
+crossing. A Rosenbrock method sees no error in a jump of f just before the step's end.
+"""
+function is_too_long(u, m::Member, t)
+    h, jumpy = t - m.t0, m.implicit && haskey(m.outputs, :switches)
+    (jumpy || has_kind(m, CONTINUOUS)) && abs(h) > 100 * moment(m, t) || return false
+    before, after = drift(m.u0, m, m.t0), drift(u, m, t)
+    if jumpy && evaluate(m, :switches, m.u0, m.t0) != evaluate(m, :switches, u, t)
+        error_norm(h .* (after .- before) ./ (m.abstol .+ m.reltol .* abs.(u)), t) > 1 && return true
+    end
+    has_kind(m, CONTINUOUS) || return false
+    if m.implicit
+        # Where f only magnifies the error in a stiff component, the chord is the better slope.
+        chord = (u - m.u0) / h
+        astray = @. abs((before + after) / 2 - chord) > (abs(before) + abs(after)) / 10
+        before, after = ifelse.(astray, chord, before), ifelse.(astray, chord, after)
+    end
+    (g0, r0), (g1, r1) = conditions(m, m.u0, m.t0, before), conditions(m, u, t, after)
+    return any(of_kind(m, CONTINUOUS)) do k
+        a, b, size = h * r0[k], h * r1[k], abs(g0[k]) + abs(g1[k])
+        dips = g0[k] * g1[k] > 0 && g0[k] * a < 0 < g1[k] * b && abs(g0[k] / a) + abs(g1[k] / b) < 1
+        return dips || abs(g1[k] - g0[k] - (a + b) / 2) > size / 20 || abs(b - a) > 4 * size
+    end
 end

@@ -1,82 +1,119 @@
-# What Python hands over for one chunk. Arrays have a column per trajectory, or one for all.
+# One chunk, in NumPy's own memory. Arrays have a column for each trajectory, or one for all.
 
-# The numbers of `bridge.codes.ReturnCode`.
-const RUNNING, SUCCESS, TERMINATED, MAX_ITERS, DT_LESS_THAN_MIN = Int32.(0:4)
-const UNSTABLE, INITIAL_FAILURE, CONVERGENCE_FAILURE, FAILURE = Int32.(5:8)
+# In the order of `bridge.codes.ReturnCode`, which counts from 0.
+const CODES = (:Default, :Success, :Terminated, :MaxIters, :DtLessThanMin, :Unstable, :InitialFailure, :ConvergenceFailure, :Failure)
 
-function code_of(retcode::ReturnCode.T)
-    retcode == ReturnCode.Terminated && return TERMINATED
-    SciMLBase.successful_retcode(retcode) && return SUCCESS
-    retcode == ReturnCode.MaxIters && return MAX_ITERS
-    retcode == ReturnCode.DtLessThanMin && return DT_LESS_THAN_MIN
-    retcode in (ReturnCode.Unstable, ReturnCode.DtNaN) && return UNSTABLE
-    retcode == ReturnCode.InitialFailure && return INITIAL_FAILURE
-    return retcode == ReturnCode.ConvergenceFailure ? CONVERGENCE_FAILURE : FAILURE
+function number_of(code::ReturnCode.T)
+    other = SciMLBase.successful_retcode(code) ? :Success : code == ReturnCode.DtNaN ? :Unstable : :Failure
+    return something(findfirst(==(Symbol(code)), CODES), findfirst(==(other), CODES)) - 1
 end
 
-const PLAIN_ABSTOL = 1e-6
-
-"One trajectory. With `SVector`s it is isbits, whatever Python objects it came from."
-struct Problem{U, P, T}
-    u0::U
-    p::P
-    tspan::Tuple{T, T}
-    abstol::U
-    number::Int64   # which random numbers it draws
+Base.@kwdef struct Options
+    adaptive::Bool = true
+    save_start::Bool = false
+    save_end::Bool = false
+    save_grid::Bool = true
+    save_steps::Bool = false
+    ragged::Bool = false
+    maxiters::Int = 1000
+    seed::Int = 0
+    room::Int = 0   # for ragged rows
+    dt::Float64 = 0
+    dtmin::Float64 = 0
+    dtmax::Float64 = Inf
 end
 
-struct Options{T}
-    adaptive::Bool
-    save_start::Bool
-    save_end::Bool
-    save_steps::Bool
-    maxiters::Int
-    capacity::Int   # rows for each trajectory, or -1 where `starts` says
-    seed::Int
-    dt::T
-    dtmin::T
-    dtmax::T
+"`bridge.engines.interface` describes the arrays. `pieces` gets the times and rows of ragged saving."
+struct Job{T}
+    u0::Matrix{T}
+    p::Matrix{T}
+    tspan::Matrix{T}
+    abstol::Matrix{T}
+    numbers::Matrix{Int64}
+    data::Matrix{T}
+    reltol::Matrix{T}
+    grid::Matrix{T}
+    stops::Matrix{T}
+    labels::Matrix{Int32}
+    events::Matrix{Int32}
+    columns::Matrix{Int32}
+    final::Matrix{T}
+    t_final::Matrix{T}
+    counts::Matrix{Int32}
+    saved::Matrix{T}
+    options::Options
+    pieces::Vector{NTuple{2, Vector{T}}}
+    room::Threads.Atomic{Int}
+    set_aside::Threads.Atomic{Int}   # how many members DiffEqGPU could not be trusted with
+    cancel::Threads.Atomic{Bool}
 end
 
-"The arrays of a job, in the order in which Python lists them, with their element types."
-array_types(T) = (
-    u0 = T, p = T, tspan = T, abstol = T, numbers = Int64,
-    data = T, reltol = T, grid = T, stops = T, labels = Int32, events = Int32, columns = Int32,
-    starts = Int64, final = T, t_final = T, counts = Int32, rows = T, times = T,
-)
+function Job(arrays::Vector, options::Options)
+    T = eltype(first(arrays))
+    pieces = fill((T[], T[]), options.ragged ? size(last(arrays), 2) : 0)
+    return Job{T}(arrays..., options, pieces, Threads.Atomic{Int}.((options.room, 0))..., Threads.Atomic{Bool}(false))
+end
 
-const WRITTEN = (:final, :t_final, :counts, :rows, :times)
+"Over memory that the caller keeps alive. `places` has each array's address, rows and columns."
+function wrap(single::Bool, places, integers, reals)
+    types = fieldtypes(Job{single ? Float32 : Float64})
+    arrays = Any[
+        unsafe_wrap(Array, Ptr{eltype(type)}(address), (rows, columns))
+            for (type, (address, rows, columns)) in zip(types, Iterators.partition(collect(Int, places), 3))
+    ]
+    return Job(arrays, Options(collect(Int, integers)..., collect(Float64, reals)...))
+end
 
-"""
-    make_job(T, places, integers, reals)
+column(array, i) = view(array, :, min(i, size(array, 2)))
+listed(times, i) = filter(!isnan, column(times, i))
+span_of(job, i) = (column(job.tspan, i)[1], column(job.tspan, i)[2])
+direction_of(tspan) = tspan[2] < tspan[1] ? -1 : 1
 
-A job over memory that the caller keeps alive. `places` has the address, the number of rows and
-the number of columns of each array; the other two are the fields of `Options`.
-"""
-function make_job(::Type{T}, places::Vector{Int}, integers::Vector{Int}, reals::Vector{Float64}) where {T}
-    types = array_types(T)
-    arrays = map(values(types), ntuple(identity, length(types))) do element, k
-        unsafe_wrap(Array, Ptr{element}(places[3k - 2]), (places[3k - 1], places[3k]))
+"Trajectory `i`'s save times. One that only rounding puts after a stop is saved there, before its effect."
+function save_times(job::Job{T}, i) where {T}
+    stops, rev = listed(job.stops, i), direction_of(span_of(job, i)) < 0
+    return map(listed(job.grid, i)) do t
+        k = searchsortedlast(stops, t; rev)
+        k > 0 && abs(t - stops[k]) <= 4 * eps(T) * abs(t) ? stops[k] : t
     end
-    options = Options{T}(integers..., reals...)
-    return (; NamedTuple{keys(types)}(arrays)..., options, cancel = Threads.Atomic{Bool}(false))
 end
 
-@inline entry(array, k, i) = @inbounds array[k, min(i, size(array, 2))]
-
-"Entry `k` of trajectory `i`'s list of times, or NaN past its end."
-@inline listed(times, k, i) = k <= size(times, 1) ? entry(times, k, i) : eltype(times)(NaN)
-
-column(array, i, ::Val{N}) where {N} = SVector{N, eltype(array)}(ntuple(k -> entry(array, k, i), Val(N)))
-column(array, i, ::Nothing) = array[:, min(i, end)]
-
-"Trajectory `i`. The sizes are `Val`s for `SVector`s, or `nothing`."
-function problem(job, i, states, parameters)
-    tspan = (entry(job.tspan, 1, i), entry(job.tspan, 2, i))
-    u0, abstol = column(job.u0, i, states), column(job.abstol, i, states)
-    return Problem(u0, column(job.p, i, parameters), tspan, abstol, entry(job.numbers, 1, i))
+"Which of the rows at `times`, of which the first is the start and the last the end, are saved."
+function places(job, i, times, success::Bool)
+    options, grid, rev = job.options, save_times(job, i), direction_of(span_of(job, i)) < 0
+    first_at(t) = searchsortedfirst(times, t; rev)
+    if options.ragged
+        asked(k) = times[k] in grid || length(searchsorted(times, times[k]; rev)) > 1
+        from = options.save_start || asked(1) ? 1 : 2
+        whole = (success ? options.save_end : options.save_steps) || asked(length(times))
+        return collect(from:(whole || length(times) == 1 ? length(times) : length(times) - 1))
+    end
+    options.save_grid && return filter!(<=(length(times)), map(first_at, grid))
+    return unique!([fill(1, options.save_start); fill(first_at(last(times)), options.save_end && success)])
 end
 
-# Without the safepoint, a loop that never allocates would hold up every other thread's collector.
-@inline cancelled(flag::Threads.Atomic{Bool}) = (GC.safepoint(); flag[])
-@inline cancelled(::Nothing) = false
+"Write trajectory `i`'s outcome. `state(k)` is its flat state at `times[k]`."
+@inline function store!(job::Job{T}, i, times, state::F, kept, t, u, counts) where {T, F}
+    columns, width = job.columns, isempty(job.columns) ? length(u) : length(job.columns)
+    rows = column(job.saved, i)
+    if job.options.ragged
+        job.pieces[i] = (times[kept], Vector{T}(undef, width * length(kept)))
+        rows = column(reshape(job.pieces[i][2], :, 1), 1)
+        Threads.atomic_sub!(job.room, length(kept)) < length(kept) && (job.cancel[] = true)
+    end
+    checkbounds(rows, 1:(width * length(kept)))
+    for (row, k) in enumerate(kept)
+        x, offset = state(k), (row - 1) * width
+        @inbounds for slot in 1:width
+            rows[offset + slot] = x[isempty(columns) ? slot : columns[slot] + 1]
+        end
+    end
+    rows[(width * length(kept) + 1):end] .= NaN
+    column(job.final, i) .= u
+    job.t_final[i] = t
+    column(job.counts, i) .= min.((counts..., length(kept)), typemax(Int32))
+    return nothing
+end
+
+"The times and the rows of ragged saving, trajectory after trajectory."
+gathered(job::Job) = reduce(vcat, map(first, job.pieces)), reduce(vcat, map(last, job.pieces))

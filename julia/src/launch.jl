@@ -1,31 +1,13 @@
-# Running a job: on Julia's threads, or as a kernel on a KernelAbstractions back end.
+# Running a job on Julia's threads, in the background, so that Python's thread can notice Ctrl-C.
 
-"`Val`s of the numbers of states and of parameters, where the system is static."
-sizes(job, ::System{<:Static}) = Val(size(job.u0, 1)), Val(size(job.p, 1))
-sizes(job, ::System) = nothing, nothing
-
-"The batch as a vector of problems of one concrete type."
-problems(job, states, parameters) = [problem(job, i, states, parameters) for i in 1:length(job.t_final)]
-
-function work!(job, system, method, next, share, states, parameters)
-    count = length(job.t_final)
-    while !cancelled(job.cancel) && (start = Threads.atomic_add!(next, share)) < count
-        for i in (start + 1):min(start + share, count)
-            solve!(job, system, method, problem(job, i, states, parameters), i)
-        end
-    end
-end
-
-function run!(job, system, method, threads::Int)
-    @nospecialize system method
-    count = length(job.t_final)
-    workers = min(threads, Threads.nthreads(:default), count)
-    # Small shares keep every thread busy where trajectories differ in cost.
-    next, share = Threads.Atomic{Int}(0), clamp(count ÷ (16 * workers), 1, 256)
-    arguments = Any[job, system, method, next, share, sizes(job, system)...]
-    @sync for _ in 1:workers
+"Call `work(k)` for each `k` in `1:count`, on at most `threads` threads, until the job is cancelled."
+function share_out(@nospecialize(work), job::Job, count::Int, threads::Int)
+    next = Threads.Atomic{Int}(1)
+    @sync for _ in 1:min(threads, Threads.nthreads(:default), count)
         Threads.@spawn :default try
-            work!(arguments...)
+            while !job.cancel[] && (k = Threads.atomic_add!(next, 1)) <= count
+                work(k)
+            end
         catch
             job.cancel[] = true
             rethrow()
@@ -33,54 +15,43 @@ function run!(job, system, method, threads::Int)
     end
 end
 
-@kernel function solve_kernel(job, system, method, @Const(batch), offset)
-    i = @index(Global, Linear)
-    solve!(job, system, method, @inbounds(batch[offset + i]), offset + i)
+"""
+Solve a job with `alg`, member by member. If `together` is `(Kernel or Stacked, method, back end)`,
+DiffEqGPU gets them first.
+"""
+function run!(job::Job, outputs, alg, noise::String, processes::Int, together, threads::Int)
+    @nospecialize alg together
+    left = collect(axes(job.final, 2))
+    if together !== nothing
+        way = together[1](job, outputs, together[2], together[3])
+        parts = collect(Iterators.partition(axes(job.final, 2), part_size(job, way)::Int))
+        found = fill(Int[], length(parts))
+        share_out(k -> found[k] = solve_part!(job, way, parts[k]), job, length(parts), way.backend isa CPU ? threads : 1)
+        left = reduce(vcat, found)
+        job.set_aside[] = length(left)
+    end
+    members, method = left, Ref{Any}(alg)
+    return share_out(k -> solve_member!(job, members[k], outputs, method[], noise, processes), job, length(members), threads)
 end
 
-# A running kernel cannot be cancelled, so a large job is several launches.
-const LAUNCH = 2^18
-
-function run!(job, system, method, backend::KernelAbstractions.Backend)
-    batch = adapt(backend, problems(job, sizes(job, system)...))
-    arrays = Base.structdiff(job, NamedTuple{(:u0, :p, :tspan, :abstol, :numbers, :options, :cancel)})
-    there = map(keys(arrays), values(arrays)) do name, array
-        name in WRITTEN ? KernelAbstractions.allocate(backend, eltype(array), size(array)) : adapt(backend, array)
-    end
-    placed = (; NamedTuple{keys(arrays)}(there)..., job.options, cancel = nothing)
-    for offset in 0:LAUNCH:(length(batch) - 1)
-        cancelled(job.cancel) && return
-        ndrange = min(LAUNCH, length(batch) - offset)
-        solve_kernel(backend, 64)(placed, system, method, batch, offset; ndrange)
-        copyto!(job.t_final, placed.t_final)   # waits for the kernel, on every back end
-    end
-    foreach(name -> copyto!(job[name], placed[name]), WRITTEN)
-end
-
-"A job in the background, so that Python's thread stays free to notice Ctrl-C."
 struct Running
     task::Task
-    cancel::Threads.Atomic{Bool}
     wake::Base.Event
     done::Threads.Atomic{Bool}
 end
 
-"""
-`place` is a back end, or a number of threads. Nothing runs until `launch`, so that an interrupt
-never finds Python without the means to cancel.
-"""
-function prepare(system, method, place, single::Bool, places, integers, reals)
+"Nothing runs until `launch`, so that an interrupt never finds Python without the means to cancel."
+function prepare(arguments...)
     @nospecialize
-    job = make_job(single ? Float32 : Float64, collect(Int, places), collect(Int, integers), collect(Float64, reals))
-    wake, done, arguments = Base.Event(true), Threads.Atomic{Bool}(false), Any[job, system, method, place]
+    wake, done, listed = Base.Event(true), Threads.Atomic{Bool}(false), Any[arguments...]
     task = @task try
-        wait(Threads.@spawn :default Base.invokelatest(run!, arguments...))
+        wait(Threads.@spawn :default Base.invokelatest(run!, listed...))
     finally
         done[] = true
         notify(wake)
     end
     task.sticky = false
-    return Running(task, job.cancel, wake, done)
+    return Running(task, wake, done)
 end
 
 launch(running::Running) = (schedule(running.task); nothing)
@@ -96,8 +67,10 @@ function poll(running::Running, seconds)
     return running.done[]
 end
 
-cancel(running::Running) = (running.cancel[] = true; nothing)
+cancel(job::Job) = (job.cancel[] = true; nothing)
 is_over(running::Running) = running.done[]
+is_full(job::Job) = job.room[] < 0
+set_aside(job::Job) = job.set_aside[]
 
 "The error itself, from inside the tasks that passed it on."
 cause(error) = error

@@ -4,9 +4,16 @@ const PACKAGES = (
     SciMLBase, DiffEqBase, OrdinaryDiffEq, OrdinaryDiffEqCore, OrdinaryDiffEqDefault,
     OrdinaryDiffEqTsit5, OrdinaryDiffEqVerner, OrdinaryDiffEqLowOrderRK, OrdinaryDiffEqRosenbrock,
     OrdinaryDiffEqSDIRK, OrdinaryDiffEqBDF, OrdinaryDiffEqNonlinearSolve, StochasticDiffEq,
-    DelayDiffEq, SteadyStateDiffEq, DiffEqCallbacks, DiffEqNoiseProcess, DiffEqGPU,
+    DelayDiffEq, DiffEqCallbacks, DiffEqNoiseProcess, DiffEqGPU,
     RecursiveArrayTools, LinearSolve, ADTypes,
 )
+
+"Make the names that `package` exports visible in `home`, unless they mean something there already."
+function use!(home::Module, package::Module)
+    for name in filter(name -> isdefined(package, name) && !isdefined(home, name), names(package))
+        Core.eval(home, :(const $name = $(QuoteNode(getfield(package, name)))))
+    end
+end
 
 "A module that uses all of `PACKAGES`, for `seval` and for looking names up."
 function namespace(name::String)
@@ -19,32 +26,16 @@ function namespace(name::String)
     return home
 end
 
-function exported(extra...)
-    found = (name for package in (PACKAGES..., Base, extra...) for name in names(package))
+function exported(home::Module, extra...)
+    found = [names(home; all = true); (name for package in (PACKAGES..., Base, extra...) for name in names(package))...]
     return unique!([String(name) for name in found if Base.isidentifier(name)])
 end
 
-"A vendor's package, by the name that `python -m bridge install` gave the project."
-vendor(name::String) = Base.require(Main, Symbol(name))
-
-function lookup(name::Symbol)
-    for package in PACKAGES
-        isdefined(package, name) && Base.isexported(package, name) && return getfield(package, name)
-    end
-    return nothing
-end
+"A package that `python -m bridge install` gave the project."
+load(name::String) = Base.require(Main, Symbol(name))
 
 "A method of SciML's, by name."
-named(name::String) = lookup(Symbol(name))()
-
-function default_algorithm(noise::String, singular::Bool)
-    noise == "general" && return StochasticDiffEq.LambaEM()
-    noise == "none" || return StochasticDiffEq.SOSRI()
-    stiff = OrdinaryDiffEqRosenbrock.Rodas5P()
-    return singular ? stiff : OrdinaryDiffEqTsit5.AutoTsit5(stiff)
-end
-
-sciml_method(alg, noise::String, processes::Int) = SciMLMethod(alg, Symbol(noise), processes)
+named(name::String) = getfield(PACKAGES[findfirst(x -> Base.isexported(x, Symbol(name)), PACKAGES)], Symbol(name))()
 
 "What Python needs to know of a method: (name, kind, adaptive, stiff). The kind is empty for other values."
 function traits(alg)
@@ -57,10 +48,9 @@ function traits(alg)
 end
 
 is_backend(value) = value isa KernelAbstractions.Backend
-is_cpu(value) = value isa KernelAbstractions.CPU
 
 is_callable(value) = value isa Union{Function, Type}
 name_of(value) = value isa Union{Function, DataType, UnionAll} ? String(nameof(value)) : string(value)
 defines(home::Module, name::String) = isdefined(home, Symbol(name))
 value_in(home::Module, name::String) = getfield(home, Symbol(name))
-evaluate(home::Module, source::String) = include_string(home, source, "seval")
+run_source(home::Module, source::String) = include_string(home, source, "seval")

@@ -1,16 +1,14 @@
-# Ordinary SciML problems, for any Julia function to take, and for the solves that the driver
-# cannot do: DAEs, DDEs, and functions or callbacks that were not traced.
+# SciML problems with the user's own structures, for any Julia function to take, and for what is
+# solved whole: DAEs, DDEs, and functions or callbacks that were not traced.
 
 "A traced function of flat rows, `(u, p, t, extra) -> row`."
 struct Compiled{T}
-    output::Dynamic
+    output::Output
     data::Vector{T}
     direction::T
 end
 
-function compiled(functions, name::String, data, direction)
-    return Compiled(Dynamic(functions[Symbol(name)]...), Array(data), eltype(data)(direction))
-end
+compiled(outputs, name::String, data, direction) = Compiled(outputs[Symbol(name)], Array(data), eltype(data)(direction))
 
 function (g::Compiled{T})(u, p, t, extra) where {T}
     R = promote_type(eltype(u), typeof(t), eltype(p), eltype(extra), T)
@@ -87,13 +85,17 @@ function ode_problem(f, mass_matrix, u0, tspan, p; keywords...)
     )
 end
 
+"`f` as a function that returns its result, which is shaped like `like`."
+returning(f, like) = SciMLBase.isinplace(f, 4) ? (u, p, t) -> (out = zero(like); f(out, u, p, t); out) : f
+
+# It is never in place: DiffEqNoiseProcess then overwrites the increments of a step that is rejected
+# twice, which inflates the variance.
 function sde_problem(f, g, kind::String, processes::Int, u0, tspan, p; keywords...)
     T = real(eltype(u0))
     noise = kind == "scalar" ? DiffEqNoiseProcess.WienerProcess(tspan[1], zero(T), zero(T)) : nothing
     noise_rate_prototype = kind == "general" ? zeros(T, length(u0), processes) : nothing
-    return SciMLBase.SDEProblem(
-        explicit(f, u0), explicit(g, u0), u0, tspan, parameters(p); noise, noise_rate_prototype, keywords...,
-    )
+    drift, diffusion = returning(explicit(f, u0), u0), returning(explicit(g, u0), something(noise_rate_prototype, u0))
+    return SciMLBase.SDEProblem{false}(drift, diffusion, u0, tspan, parameters(p); noise, noise_rate_prototype, keywords...)
 end
 
 function dae_problem(f, du0, differential_vars, u0, tspan, p; keywords...)
@@ -143,43 +145,10 @@ function preset_callback(times, effect, save_positions)
     return DiffEqCallbacks.PresetTimeCallback(sort!(unique(times)), affect!; save_positions)
 end
 
-"The method for a problem, given the one that was named or `nothing`."
-suited(prob, alg) = alg
-suited(prob::SciMLBase.DAEProblem, ::Nothing) = OrdinaryDiffEqBDF.DFBDF()
-suited(prob::SciMLBase.ODEProblem, ::Nothing) = default_algorithm("none", prob.f.mass_matrix !== I)
-suited(prob::SciMLBase.SDEProblem, ::Nothing) =
-    default_algorithm(prob.noise_rate_prototype === nothing ? "diagonal" : "general", false)
-suited(prob::SciMLBase.DDEProblem, ::Nothing) = suited(prob, OrdinaryDiffEqTsit5.Tsit5())
-suited(prob::SciMLBase.DDEProblem, alg::OrdinaryDiffEqCore.OrdinaryDiffEqAlgorithm) = DelayDiffEq.MethodOfSteps(alg)
-
-"Calls `heartbeat` now and then, which lets Python raise KeyboardInterrupt."
-mutable struct Pulse
-    const heartbeat::Any
-    count::Int
+"Solve `prob` as trajectory `i` of `job`, on this thread."
+function solve_whole(job::Job, i::Int, prob, alg; keywords...)
+    singular = prob isa SciMLBase.ODEProblem && prob.f.mass_matrix !== I
+    return integrate!(job, i, prob, alg; (singular ? (; initializealg = DiffEqBase.BrownFullBasicInit()) : (;))..., keywords...)
 end
 
-function (pulse::Pulse)(dt, u, p, t)
-    (pulse.count += 1) % 256 == 0 && pulse.heartbeat()
-    return !all(isfinite, u)
-end
-
-seed_of(seed, number) = path_key(seed, number) >> 1 | 1
-
-"The solution, then its times, rows, last state, last time and counts."
-function solve_whole(prob, alg, heartbeat, onto; saveat, tstops, keywords...)
-    method = suited(prob, alg)
-    extra = prob isa SciMLBase.ODEProblem && prob.f.mass_matrix !== I ? (; initializealg = DiffEqBase.BrownFullBasicInit()) : (;)
-    # An implicit method's steps can be far longer than its interpolant is good for.
-    stops = traits(method)[4] ? [tstops; onto] : tstops
-    integrator = SciMLBase.init(
-        prob, method; saveat, tstops = stops, save_start = true, save_end = true, verbose = SILENT,
-        unstable_check = Pulse(heartbeat, 0), drift_weight(method, keywords[:reltol])..., extra..., keywords...,
-    )
-    SciMLBase.solve!(integrator)
-    sol = integrator.sol
-    counts = (code_of(sol.retcode), sol.stats.naccept, sol.stats.nreject, sol.stats.nf)
-    return sol, sol.t, rows_of(sol.u, prob), flat(integrator.u), integrator.t, counts
-end
-
-rows_of(states, prob) = isempty(states) ? zeros(length(flat(prob.u0)), 0) : stack(flat, states)
-interpolate(sol, times) = rows_of([sol(t) for t in times], sol.prob)
+interpolate(sol, times) = stack(t -> flat(sol(t)), times)

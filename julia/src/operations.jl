@@ -71,6 +71,7 @@ struct Span{A}
 end
 
 Base.length(span::Span) = span.length
+Base.eltype(span::Span) = eltype(span.parent)
 @inline Base.getindex(span::Span, k::Int) = @inbounds span.parent[span.offset + k]
 
 "The entry at an index that counts from 0, and is truncated and clamped."

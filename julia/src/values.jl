@@ -3,15 +3,16 @@
 
 "A Python dict. SciML would take an `AbstractDict` for a map of symbolic parameters."
 struct Keyed
-    entries::OrderedDict{Any, Any}
+    keys::Vector{Any}
+    entries::Dict{Any, Any}
 end
 
 Base.getindex(d::Keyed, key) = d.entries[key]
 Base.setindex!(d::Keyed, value, key) = (d.entries[key] = value)
 Base.haskey(d::Keyed, key) = haskey(d.entries, key)
 Base.get(d::Keyed, key, default) = get(d.entries, key, default)
-Base.keys(d::Keyed) = keys(d.entries)
-Base.values(d::Keyed) = values(d.entries)
+Base.keys(d::Keyed) = d.keys
+Base.values(d::Keyed) = Any[d[key] for key in d.keys]
 
 const Parts = Union{Tuple, NamedTuple, Keyed, Vector{Any}}
 
@@ -48,7 +49,7 @@ shaped(::Vector{<:Real}, row::Vector) = row
 # How Python builds such values.
 dense(array) = Array(array)
 partition(parts) = RecursiveArrayTools.ArrayPartition(parts...)
-dictionary(keys, parts) = Keyed(OrderedDict{Any, Any}(zip(keys, parts)))
+dictionary(keys, parts) = Keyed(collect(Any, keys), Dict{Any, Any}(zip(keys, parts)))
 record(names, parts) = NamedTuple{map(Symbol, names)}(parts)
 list(parts) = Any[parts...]
 narrowed(parts) = isempty(parts) ? Float64[] : map(identity, list(parts))

@@ -1,48 +1,36 @@
-# Compiling the driver for an NVIDIA GPU, which needs no GPU. It needs GPUCompiler and
-# NVPTX_LLVM_Backend_jll in the project.
+# Compiling DiffEqGPU's kernels as CUDA.jl would for a GPU, with none. It needs `install --cuda`.
 
 module PTX
 
-using BridgeEngine, GPUCompiler, NVPTX_LLVM_Backend_jll
+using BridgeEngine, CUDA
+using BridgeEngine: DiffEqGPU, KernelAbstractions
+using CUDA: GPUCompiler
 
-const B = BridgeEngine
+on_device(x::Array{T, N}) where {T, N} = CuDeviceArray{T, N, CUDA.AS.Global}
+on_device(x) = typeof(x)
 
-"What a vendor's package would supply."
-module Runtime
-signal_exception() = nothing
-malloc(size) = C_NULL
-report_oom(size) = nothing
-report_exception(exception) = nothing
-report_exception_name(exception) = nothing
-report_exception_frame(index, name, file, line) = nothing
+function compile(kernel, arguments...)
+    ndrange, _, space, _ = KernelAbstractions.launch_config(kernel, 64, 64)
+    types = Tuple{typeof(KernelAbstractions.mkcontext(kernel, ndrange, space)), map(on_device, arguments)...}
+    versions = (cap = v"8.0", ptx = v"7.0")
+    config = GPUCompiler.CompilerConfig(GPUCompiler.PTXCompilerTarget(; versions...), CUDA.CUDACompilerParams(; versions...))
+    job = GPUCompiler.CompilerJob(GPUCompiler.methodinstance(typeof(kernel.f), types), config)
+    return GPUCompiler.JuliaContext(_ -> first(GPUCompiler.compile(:asm, job)))
 end
 
-struct Parameters <: AbstractCompilerParams end
-GPUCompiler.runtime_module(::CompilerJob{<:Any, Parameters}) = Runtime
-
-struct DeviceMatrix{T} <: AbstractMatrix{T}
-    pointer::Ptr{T}
-    size::Tuple{Int, Int}
+"`EnsembleGPUKernel`'s kernel for a job. `change` may replace each problem."
+function of_kernel(job, outputs, alg, change = identity)
+    way = BridgeEngine.Kernel(job, outputs, alg, CUDABackend())
+    probs, x = BridgeEngine.arguments(job, way, axes(job.final, 2))
+    us, ts = fill(way.base.u0, 1, 1), fill(x.dt, 1, 1)
+    kernel = DiffEqGPU.ode_asolve_kernel(CUDABackend())
+    return compile(kernel, map(change, probs), alg, us, ts, x.dt, x.callback, nothing, x.abstol, x.reltol, x.saveat, Val(false))
 end
 
-Base.size(a::DeviceMatrix) = a.size
-Base.IndexStyle(::Type{<:DeviceMatrix}) = IndexLinear()
-Base.getindex(a::DeviceMatrix, k::Int) = unsafe_load(a.pointer, k)
-Base.setindex!(a::DeviceMatrix, x, k::Int) = unsafe_store!(a.pointer, x, k)
-
-on_device(a::Matrix{T}) where {T} = DeviceMatrix(Ptr{T}(0), size(a))
-on_device(::Threads.Atomic) = nothing
-on_device(x) = x
-
-entry(job, system, method, problem, i) = B.solve!(job, system, method, problem, i)
-
-"The PTX of one trajectory's whole solve."
-function compile(system, method, problem)
-    job = map(on_device, B.example_job(eltype(problem.tspan), [1], [0]))
-    types = Tuple{typeof(job), typeof(system), typeof(method), typeof(problem), Int}
-    config = CompilerConfig(PTXCompilerTarget(cap = v"8.0", ptx = v"7.8"), Parameters(); kernel = true)
-    work = CompilerJob(methodinstance(typeof(entry), types), config)
-    return JuliaContext(_ -> first(GPUCompiler.compile(:asm, work)))
+"`EnsembleGPUArray`'s kernel for the right-hand side."
+function of_array(job, outputs, alg)
+    way = BridgeEngine.Stacked(job, outputs, alg, CUDABackend())
+    return compile(DiffEqGPU.gpu_kernel_oop(CUDABackend()), way.rhs, job.u0, job.u0, job.p, job.tspan[1])
 end
 
 end

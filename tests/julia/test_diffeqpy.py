@@ -83,6 +83,18 @@ def test_the_covariance_of_non_diagonal_noise(options):
     assert_allclose(np.cov(sol.final.T), mixing @ mixing.T, atol=0.08)
 
 
+@pytest.mark.parametrize("form", ["Python", "Julia"])
+def test_rejected_steps_leave_the_variance_alone(form):
+    # From 0 the first steps are rejected several times over.
+    f, g = lambda u, p, t: [1.0], lambda u, p, t: [0.3]
+    if form == "Julia":
+        f, g = de.seval("(du, u, p, t) -> du .= 1"), de.seval("(du, u, p, t) -> du .= 0.3")
+    ensemble = de.EnsembleProblem(de.SDEProblem(f, g, [0.0], 2))
+    sol = de.solve(ensemble, trajectories=2000, seed=0, save_everystep=False)
+    assert sol.stats.nreject.mean() > 2
+    assert_allclose([sol.final.mean(), sol.final.var()], [2, 0.18], atol=0.025)
+
+
 def residual(du, u, p, t):
     slopes = robertson(u, RATES, t)
     return [slopes[0] - du[0], slopes[1] - du[1], u[0] + u[1] + u[2] - 1]

@@ -1,7 +1,6 @@
 """Life with no environment or a broken one, and the installer. No test here starts Julia."""
 
 import http.server
-import json
 import os
 import socket
 import subprocess
@@ -12,39 +11,14 @@ from importlib.metadata import version
 
 import numpy as np
 import pytest
+from environments import record, write_project
 from filelock import FileLock
+from juliapkg.compat import Version
 from reference import decay_problem
 
 from bridge import amdgpu, cuda, de, metal, ode, oneapi
 from bridge.__main__ import main
-from bridge.engines.julia import environment, install, runtime, startup
-
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    for name in ("PYTHON_JULIACALL_EXE", "PYTHON_JULIACALL_PROJECT", "BRIDGE_ENGINE"):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("BRIDGE_JULIA_HOME", str(tmp_path / "home"))
-    monkeypatch.setenv("JULIA_PKG_OFFLINE", "true")
-    # Another test may have started Julia in this process.
-    monkeypatch.setattr(runtime, "_package", None)
-    monkeypatch.delitem(sys.modules, "juliacall", raising=False)
-    return tmp_path / "home"
-
-
-def write_project(project, path=environment.PACKAGE, **versions):
-    project.mkdir(parents=True, exist_ok=True)
-    (project / "Project.toml").write_text('[deps]\nBridgeEngine = "x"\n')
-    entries = [f"[[deps.BridgeEngine]]\npath = {json.dumps(str(path))}"]
-    entries += [
-        f'[[deps.{k}]]\nversion = "{x}"' for k, x in (environment.pins() | versions).items()
-    ]
-    (project / "Manifest.toml").write_text("\n".join(entries))
-
-
-def record(home):
-    found = {"julia": sys.executable, "project": str(home / "project")}
-    (home / environment.RECORD).write_text(json.dumps(found))
+from bridge.engines.julia import environment, install, startup
 
 
 def test_importing_and_probing_start_nothing():
@@ -163,13 +137,16 @@ class TestInstall:
         def run(command, env):
             commands.append(command)
             outcome = commands.outcomes["check" in command]
+            if "check" not in command:
+                project = environment.Path(command[1].removeprefix("--project="))
+                write_project(project, packages=command[command.index("--add") + 1 :])
             if outcome is KeyboardInterrupt:
                 raise outcome
-            if "check" not in command and not outcome:
-                write_project(environment.Path(command[1].removeprefix("--project=")))
             return subprocess.CompletedProcess(command, outcome)
 
         monkeypatch.setattr(install.subprocess, "run", run)
+        monkeypatch.setattr(install, "julia_version", lambda julia: Version.parse("1.10.4"))
+        monkeypatch.setenv("JULIA_PKG_OFFLINE", "true")
         return commands
 
     def install(self, *more):
@@ -177,11 +154,9 @@ class TestInstall:
 
     def test_it_ends_with_a_solve_and_remembers_its_project(self, tmp_path, commands):
         assert self.install("--project", str(tmp_path / "mine"), "--cuda", "--metal") == 0
-        assert commands[0][-2:] == ["CUDA", "Metal"] and commands[1][-3:] == [
-            "check",
-            "julia",
-            "cpu",
-        ]
+        assert commands[0][4] == str(environment.locks()["1.10"])
+        assert commands[0][-3:] == ["CUDA", "Metal", "--add"]
+        assert commands[1][-3:] == ["check", "julia", "cpu"]
         assert environment.missing() is None
         assert main(["install"]) == 0
         assert environment.find() == environment.Environment(sys.executable, tmp_path / "mine")
@@ -193,6 +168,43 @@ class TestInstall:
         assert "half installed" in environment.missing()
         commands.outcomes = (0, 0)
         assert self.install() == 0 and environment.missing() is None
+
+    @pytest.mark.parametrize("outcomes", [(1, 0), (0, 1), (KeyboardInterrupt, 0)])
+    def test_a_failure_leaves_the_environment_as_it_was(self, home, commands, outcomes):
+        assert self.install() == 0
+        before = {path: path.read_bytes() for path in (home / "project").iterdir()}
+        commands.outcomes = outcomes
+        assert self.install("--add", "Sundials") != 0
+        assert {path: path.read_bytes() for path in (home / "project").iterdir()} == before
+        assert environment.missing() is None
+
+    def test_packages_as_people_type_them(self, commands, capsys):
+        assert self.install("--add", "Catalyst.jl,", "Sundials", "--add", "A,B") == 0
+        assert commands[0][-5:] == ["--add", "Catalyst", "Sundials", "A", "B"]
+        assert self.install("--add", "Sundials@4") == 1
+        assert "got 'Sundials@4'" in capsys.readouterr().err
+
+    @pytest.mark.parametrize(
+        ("version", "openssl", "message"),
+        [("1.11.5", (3, 5), "is Julia 1.11"), ("1.12.5", (3, 0), "1.12 needs OpenSSL 3.5")],
+    )
+    def test_a_julia_that_will_not_do(
+        self, commands, monkeypatch, capsys, version, openssl, message
+    ):
+        monkeypatch.setattr(install, "julia_version", lambda julia: Version.parse(version))
+        monkeypatch.setattr(install.ssl, "OPENSSL_VERSION_INFO", openssl)
+        assert self.install() == 1 and not commands
+        assert message in capsys.readouterr().err
+
+    @pytest.mark.parametrize(("openssl", "found"), [((3, 0), [10]), ((3, 5), [10, 12])])
+    def test_it_picks_only_a_julia_that_has_pins(self, commands, monkeypatch, openssl, found):
+        def find_julia(versions, *_, **__):
+            assert [x for x in range(20) if Version.parse(f"1.{x}.3") in versions] == found
+            return sys.executable, None
+
+        monkeypatch.setattr(install, "find_julia", find_julia)
+        monkeypatch.setattr(install.ssl, "OPENSSL_VERSION_INFO", openssl)
+        assert main(["install"]) == 0
 
     def test_a_second_install_waits(self, home, commands, monkeypatch):
         home.mkdir()

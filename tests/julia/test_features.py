@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from reference import decay_problem, scipy_solution
+from reference import TIGHT, decay_problem, robertson, scipy_solution
 
 from bridge import de
+from bridge.engines.julia import environment
 
 pytestmark = pytest.mark.julia
 
@@ -60,8 +61,12 @@ def test_the_examples_in_the_manual():
     assert_allclose(de.solve(found["dae"]).final, np.exp([-1, -2]), rtol=1e-2)
 
 
-def test_a_stiff_solve_across_a_jump_prefers_the_built_in_engine(monkeypatch):
-    monkeypatch.delenv("BRIDGE_ENGINE", raising=False)
-    prob = de.ODEProblem(lambda u, p, t: 1.3 if u < 1.7 else 0.4 * u, 1.0, 2.9)
-    assert de.solve(prob, de.Rodas5P()).engine == "builtin"
-    assert de.solve(prob, de.Tsit5()).engine == "julia"
+def test_added_packages_have_their_names_in_de():
+    if "Sundials" not in environment.find().added():
+        pytest.skip("Sundials was not added")
+    sol = de.solve(
+        de.ODEProblem(robertson, [1, 0, 0], 100, (0.04, 3e7, 1e4)), de.CVODE_BDF(), **TIGHT
+    )
+    exact = scipy_solution(robertson, [1, 0, 0], (0, 100), (0.04, 3e7, 1e4), 100, "LSODA")
+    assert_allclose(sol.final, exact, rtol=1e-5)
+    assert "CVODE_Adams" in dir(de) and de.seval("IDA") is not None

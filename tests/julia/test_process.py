@@ -23,11 +23,11 @@ import os, signal, subprocess, sys, threading
 import numpy as np
 from bridge import cuda, de
 
-def solve(end=1.0, **options):
+def solve(end=1.0, engine="julia", **options):
     prob = de.ODEProblem(lambda u, p, t: [p * u[1], -p * u[0]], [1.0, 0.0], end, 1.0)
     ensemble = de.EnsembleProblem(prob, p=[1.0, 2.0, 3.0])
     where = cuda.EnsembleGPUKernel(cuda.CPU())
-    sol = de.solve(ensemble, cuda.GPUTsit5(), where, reltol=1e-8, **options)
+    sol = de.solve(ensemble, cuda.GPUTsit5(), where, reltol=1e-8, engine=engine, **options)
     assert abs(sol.final[:, 0] - np.cos([1, 2, 3])).max() < 1e-5
     return sol.engine
 
@@ -66,6 +66,8 @@ def test_install_then_a_life_of_signals_threads_and_forks(tmp_path):
     assert packages(found.project) == before
     first = [x for x in ("ssl", "hashlib", "numba", "torch") if importlib.util.find_spec(x)]
     script = f"""import {", ".join(first)}{PRELUDE}
+# A shell ignores SIGINT for a command in the background.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 from juliacall import Main
 assert os.path.dirname(Main.Base.active_project()) == {str(found.project)!r}
 assert solve() == "julia" and Main.Threads.nthreads() == 2
@@ -83,7 +85,7 @@ if not (forked := os.fork()):
     try:
         solve(engine="julia")
     except de.BridgeError as error:
-        os._exit("forked" not in str(error) or solve() != "builtin")
+        os._exit("forked" not in str(error) or solve(engine=None) != "builtin")
     os._exit(1)
 assert os.waitpid(forked, 0)[1] == 0 and solve() == "julia"
 """
@@ -129,8 +131,8 @@ def test_a_solution_pickles():
 
 def test_the_julia_packages_own_tests():
     found = environment.find()
-    if not {"JLArrays", "StaticArrays", "DiffEqGPU"} <= found.dependencies():
-        pytest.skip("the project lacks the test dependencies")
+    if "JLArrays" not in found.dependencies():
+        pytest.skip("the project has no JLArrays")
     run(
         found.julia, f"--project={found.project}", str(environment.PACKAGE / "test" / "runtests.jl")
     )

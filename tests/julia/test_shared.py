@@ -5,6 +5,7 @@ import test_ensembles
 import test_events
 import test_methods
 import test_noise
+import test_rest
 import test_saving
 import test_schedules
 import test_stepping
@@ -17,7 +18,8 @@ SHARED = {
         f_is_never_evaluated_beyond_the_end reverse_time an_empty_span_gives_the_initial_state
         dtmax_and_the_first_dt tstops_are_stepped_onto dtmin tolerances_per_component
         a_non_finite_stage_only_rejects_the_step precision a_smooth_pulse_after_a_long_calm
-        a_jump_at_a_threshold_in_the_state a_state_that_slides_along_a_jump""",
+        a_jump_at_a_threshold_in_the_state a_jump_in_the_state_with_a_stiff_method
+        a_state_that_slides_along_a_jump""",
     test_saving: """
         saved_times every_step_together_with_saveat saving_does_not_change_the_steps
         interpolation_is_as_good_as_the_solve_whatever_was_saved save_idxs_count_from_one
@@ -31,10 +33,14 @@ SHARED = {
         impact_times_of_a_bouncing_ball a_ball_that_bounces_infinitely_often_ends_with_a_code
         a_ball_that_starts_on_the_floor two_crossings_within_one_step
         each_direction_has_its_own_effect crossings_at_the_same_time_both_fire terminate
+        first_passage_of_an_sde
         an_effect_changes_p_under_a_condition a_discrete_callback_at_tstops
         preset_times_fire_each_once_even_when_equal_or_at_the_ends save_positions
         callbacks_at_one_time_fire_in_the_given_order
         an_effect_on_a_dae_is_followed_by_its_constraint an_effect_that_gives_nan_fails""",
+    test_rest: """
+        a_discrete_condition_on_time_needs_no_stops a_save_at_a_dose_is_before_it
+        the_last_row_is_the_terminating_event""",
     test_methods: """
         the_default_solves_the_oregonator the_default_solves_a_sweep_from_mild_to_stiff
         saves_between_long_stiff_steps_are_accurate an_infinite_derivative_at_the_start

@@ -28,6 +28,12 @@ def device_of(request: Request) -> Backend | None:
     return None if isinstance(backend, CPU) or julias_cpu else backend
 
 
+def is_asked_for(request: Request) -> bool:
+    """Whether the request names the back end of a vendor whose package was installed."""
+    vendor = _VENDOR_OF.get(type(device_of(request)).__name__)
+    return vendor is not None and not not_installed(vendor)
+
+
 def not_installed(vendor: str) -> str | None:
     found = environment.find()
     if found and VENDORS[vendor] in found.dependencies():
@@ -38,7 +44,7 @@ def not_installed(vendor: str) -> str | None:
 def package_of(vendor: str) -> Any:
     if reason := not_installed(vendor):
         raise BridgeError(f"{reason}.")
-    return runtime.call(runtime.package().vendor, VENDORS[vendor])
+    return runtime.call(runtime.package().load, VENDORS[vendor])
 
 
 def not_working(vendor: str) -> str | None:

@@ -1,31 +1,28 @@
-"""The Julia engine behind the common interface: which stepper runs a request, and where."""
+"""The Julia engine behind the common interface."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from bridge import memory, progress
 from bridge.engines.interface import LENGTH, Array, Batch, Request, Result, Runner, Saving
-from bridge.engines.julia import backends, runtime
+from bridge.engines.julia import backends, diffeqgpu, methods, runtime
 from bridge.engines.julia.jobs import Job
 from bridge.engines.julia.outputs import outputs_of
 from bridge.engines.julia.safeguards import guarded
 from bridge.engines.julia.source import render
-from bridge.problems.algorithms import EnsembleSerial, StiffAlgorithm
-from bridge.problems.foreign import JuliaAlgorithm
+from bridge.engines.julia.whole import WholeRunner
+from bridge.errors import warn
+from bridge.problems.algorithms import CPU, EnsembleSerial, StiffAlgorithm
 
-KERNEL_METHODS = ("Tsit5", "Vern7", "Vern9", "Rosenbrock23", "Rodas4", "Rodas5P")
-FIXED_NOISE_METHODS = ("EM", "SIEA")
-# Compile time on SVectors grows steeply with their length.
-MOST_STATES, MOST_STIFF_STATES, MOST_PARAMETERS, MOST_COST = 32, 14, 128, 5000
 ALL_THREADS = 2**20
 
-_systems: dict[tuple[Any, ...], Any] = {}
+_outputs: dict[tuple[str, int, bool, bool], Any] = {}
 
 
 def decline(request: Request) -> str | None:
@@ -35,113 +32,79 @@ def decline(request: Request) -> str | None:
     if request.keep:
         return "keep=OverTime and keep=AtEvents run only on the built-in engine"
     algorithm, backend = request.algorithm, backends.device_of(request)
-    if request.whole:
-        if backend or _kernel_only(request):
-            return f"a kernel cannot run {request.whole.reason}"
-        return runtime.start()
     general = request.noise and request.noise.kind == "general"
     if general and algorithm and algorithm.method in ("SIEA", "SRIW1"):
         return f"{algorithm} cannot take non-diagonal noise; use EM(), with dt=, or name no method"
-    if (backend or _kernel_only(request)) and (reason := _no_kernel(request)):
-        return reason
+    if backend and not diffeqgpu.way_of(request):
+        return f"DiffEqGPU {diffeqgpu.obstacle(request)}. Use cuda.CPU() to run without it"
     return (backend and backends.decline(backend, request.dtype)) or runtime.start()
 
 
 def prepare(request: Request, trajectories: int) -> Runner:
     if request.whole:
-        from bridge.engines.julia.whole import WholeRunner
-
         return WholeRunner(request)
-    # A kernel is compiled for its model, which one solve does not repay.
-    many = not request.alone or _kernel_only(request)
     device = backends.device_name(backends.device_of(request))
-    return JuliaRunner(guarded(request), many and not _no_kernel(request), device)
+    return JuliaRunner(guarded(request), diffeqgpu.way_of(request), device)
 
 
-def _kernel_only(request: Request) -> bool:
-    return isinstance(request.algorithm, JuliaAlgorithm) and request.algorithm.kind == "kernel"
+def source(request: Request, *, static: bool = False) -> str:
+    """The generated functions. `static` ones are for DiffEqGPU too."""
+    outputs = outputs_of(request.model, request.events, implicit=_implicit(request), static=static)
+    return render(outputs, split=not static)
 
 
-def _no_kernel(request: Request) -> str | None:
-    algorithm, model = request.algorithm, request.model
-    if algorithm is None:
-        return "its kernels need a method, like GPUTsit5()"
-    ours = not isinstance(algorithm, JuliaAlgorithm)
-    known = ours and algorithm.method in KERNEL_METHODS + FIXED_NOISE_METHODS
-    if not (known or _kernel_only(request)):
-        return f"DiffEqGPU has no kernel for {algorithm}"
-    if "Kvaerno" in algorithm.name and "mass" in model.outputs:
-        return f"{algorithm} takes no singular mass matrix; use GPURodas5P()"
-    most = MOST_STIFF_STATES if isinstance(algorithm, StiffAlgorithm) else MOST_STATES
-    if model.states > most or model.parameters > MOST_PARAMETERS or model.cost > MOST_COST:
-        return (
-            f"its kernel for {algorithm} takes {most} states, {MOST_PARAMETERS} parameters and "
-            f"{MOST_COST:,} operations, not {model.states:,}, {model.parameters:,} and "
-            f"{model.cost:,}"
-        )
-    return None
-
-
-@cache
-def define(source: str) -> Any:
-    """Generated functions, which are evaluated once however often they are asked for."""
-    return runtime.call(runtime.package().define, source)
+def _implicit(request: Request) -> bool:
+    return isinstance(request.algorithm, StiffAlgorithm | None) and not request.noise
 
 
 @dataclass(frozen=True)
 class JuliaRunner:
     request: Request
-    static: bool  # on SVectors, and not in place
+    way: diffeqgpu.Way | None
     device: str
     engine = "julia"
 
-    @property
-    def implicit(self) -> bool:
-        algorithm = self.request.algorithm
-        return isinstance(algorithm, StiffAlgorithm | None) and not self.request.noise
-
-    def source(self) -> str:
-        model, events = self.request.model, self.request.events
-        outputs = outputs_of(model, events, implicit=self.implicit, static=self.static)
-        return render(outputs, split=not self.static)
-
-    def job(self) -> Job:
-        request = self.request
-        key = request.model.key, len(request.events), self.implicit, self.static
-        if key not in _systems:
-            with progress.compiling():
-                _systems[key] = runtime.package().system(define(self.source()), self.static)
-        backend = backends.device_of(request)
-        threads = 1 if isinstance(request.ensemble, EnsembleSerial) else request.threads
-        place = backends.in_julia(backend) if backend else threads or ALL_THREADS
-        return Job(request, _systems[key], self._method(), place)
-
-    def _method(self) -> Any:
-        engine, algorithm, noise = runtime.package(), self.request.algorithm, self.request.noise
-        kind = (noise.kind, noise.processes) if noise else ("none", 0)
-        if algorithm is None and kind[0] == "general":
-            return engine.foresight(kind[1])
-        if algorithm is None:
-            alg = engine.default_algorithm(kind[0], "mass" in self.request.model.outputs)
-        elif isinstance(algorithm, JuliaAlgorithm):
-            alg = algorithm.value
-        elif algorithm.method in FIXED_NOISE_METHODS:
-            return engine.FixedNoise(algorithm.method, *kind)
-        else:
-            alg = engine.named(f"{'GPU' * self.static}{algorithm.method}")
-        return alg if self.static else engine.sciml_method(alg, *kind)
-
     def run(self, batch: Batch, out: Result, budget: int) -> None:
-        self.job().run(batch, out, budget)
+        request, engine = self.request, runtime.package()
+        noise = (request.noise.kind, request.noise.processes) if request.noise else ("none", 0)
+        threads = 1 if isinstance(request.ensemble, EnsembleSerial) else request.threads
+        job, method = Job(request, batch, out, budget), methods.in_julia(request.algorithm)
+        job.run(self._outputs(), method, *noise, self._together(method), threads or ALL_THREADS)
+        job.collect()
+        # A few members are no surprise: each one that fails gets its code in this way.
+        if self.device != "cpu" and (count := engine.set_aside(job.value)) > len(batch) / 2:
+            warn(
+                f"{count:,} of {len(batch):,} trajectories were solved on the CPU, and not on "
+                f"{self.device}. DiffEqGPU is not trusted with tstops, save times that differ, a "
+                "span that is tiny or runs backwards, or a trajectory that fails."
+            )
+
+    def _outputs(self) -> Any:
+        request, static = self.request, self.way is not None
+        key = request.model.key, len(request.events), _implicit(request), static
+        if key not in _outputs:
+            with progress.compiling():
+                _outputs[key] = runtime.define(source(request, static=static))
+        return _outputs[key]
+
+    def _together(self, method: Any) -> tuple[Any, Any, Any] | None:
+        """How DiffEqGPU is to solve the members, for `run!` in launch.jl."""
+        if self.way is None or self.request.algorithm is None:
+            return None
+        engine = runtime.package()
+        if self.way == "Kernel":
+            method = engine.named(f"GPU{self.request.algorithm.method}")
+        backend = backends.in_julia(backends.device_of(self.request) or CPU())
+        return getattr(engine, self.way), method, backend
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         options = replace(self.request.options, saving=Saving(grid=True))
         events = (replace(e, save_before=False, save_after=False) for e in self.request.events)
-        again = replace(self, request=replace(self.request, options=options, events=tuple(events)))
-        return partial(again._states_at, batch)
+        request = replace(self.request, options=options, events=tuple(events))
+        return partial(JuliaRunner(request, None, "cpu")._states_at, batch)
 
     def _states_at(self, batch: Batch, times: Array) -> Array:
-        """By solving again. The steps are the same, unless the method steps onto what it saves."""
+        """By solving again, with OrdinaryDiffEq or its kin."""
         start, end = batch.tspan[0]
         order = np.argsort(-times if end < start else times, kind="stable")
         out = Result.empty(self.request, 1, len(times))

@@ -30,6 +30,11 @@ class Environment:
         """The packages that the project can load by name."""
         return set(_read(self.project / "Project.toml").get("deps", ()))
 
+    def added(self) -> list[str]:
+        """The packages that `install --add` gave it."""
+        ours = _read(self.project / "Project.toml").get("preferences", {}).get(NAME, {})
+        return [name for name in ours.get("added", ()) if name in self.dependencies()]
+
     def fault(self) -> str | None:
         """What keeps it from being used, as a clause."""
         if not shutil.which(self.julia):
@@ -86,10 +91,21 @@ def project_fault(project: Path) -> str | None:
     return None
 
 
+def locks() -> dict[str, Path]:
+    """The Manifest that is installed on each series of Julia, like "1.10"."""
+    paths = sorted((PACKAGE / "lock").glob("Manifest-v*.toml"))
+    return {path.stem.removeprefix("Manifest-v"): path for path in paths}
+
+
 @cache
 def pins() -> dict[str, str]:
-    compat = _read(PACKAGE / "Project.toml")["compat"]
-    return {name: bound[1:] for name, bound in compat.items() if bound.startswith("=")}
+    """The versions of the packages that BridgeEngine names, where all the locks agree."""
+    direct, found = _read(PACKAGE / "Project.toml")["deps"], {}
+    for name in direct:
+        entries = [_read(path)["deps"][name][0] for path in locks().values()]
+        if len({x.get("git-tree-sha1") for x in entries}) == 1 and "git-tree-sha1" in entries[0]:
+            found[name] = entries[0]["version"]
+    return found
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import shutil
 import ssl
 import subprocess
 import sys
 import urllib.error
 import urllib.request
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from juliapkg.compat import Compat
+from juliapkg.find_julia import find_julia, julia_version
 
 from bridge.engines.julia import environment
 from bridge.engines.julia.backends import VENDORS
@@ -22,10 +26,15 @@ from bridge.errors import BridgeError
 
 PACKAGE_SERVER = "https://pkg.julialang.org"
 PATIENCE = 5  # seconds, for the package server to answer
+# juliacall loads PythonCall by name, and the README of diffeqpy does so with SparseArrays.
+REQUIRED = (environment.NAME, "PythonCall", "SparseArrays")
 
 
-def install(julia: str | None, project: Path | None, vendors: Sequence[str]) -> None:
+def install(
+    julia: str | None, project: Path | None, vendors: Sequence[str], added: Sequence[str]
+) -> None:
     """Each step can be repeated, and the environment counts as installed only after the last."""
+    packages, added = [*REQUIRED, *(VENDORS[vendor] for vendor in vendors)], _names(added)
     home = environment.home()
     home.mkdir(parents=True, exist_ok=True)
     lock = FileLock(home / "install.lock")
@@ -35,55 +44,103 @@ def install(julia: str | None, project: Path | None, vendors: Sequence[str]) -> 
         _say("Waiting for another install to finish")
         lock.acquire()
     try:
-        _install(home, julia, project, vendors)
+        _install(home, julia, project, packages, added)
     finally:
         lock.release()
 
 
-def _install(home: Path, julia: str | None, project: Path | None, vendors: Sequence[str]) -> None:
+def _names(given: Sequence[str]) -> list[str]:
+    """Packages are often written with .jl, and lists with commas."""
+    names = [x.removesuffix(".jl") for x in re.findall(r"[^,\s]+", " ".join(given))]
+    for name in names:
+        if not name.isidentifier():
+            raise BridgeError(f"--add takes names of Julia packages, like Sundials; got {name!r}.")
+    return names
+
+
+def _install(
+    home: Path, julia: str | None, project: Path | None, packages: list[str], added: list[str]
+) -> None:
     before = environment.find()
-    if julia and not shutil.which(julia):
-        raise BridgeError(f"--julia must name a Julia executable; got {julia}.")
+    if julia and (fault := _julia_fault(julia)):
+        raise BridgeError(f"--julia must name Julia {' or '.join(_usable())}, but {fault}.")
     project = (project or (before.project if before else home / "project")).absolute()
-    packages = [VENDORS[vendor] for vendor in vendors]
     has = Environment("", project).dependencies()
-    if environment.project_fault(project) or not has.issuperset(packages):
+    if environment.project_fault(project) or not has.issuperset([*packages, *added]):
         _need_network()
     _say("Looking for Julia")
-    known = shutil.which(julia or (before.julia if before else ""))
-    target = Environment(os.path.abspath(known or _find_or_fetch(home)), project)
+    julia = julia or (
+        before.julia if before and not _julia_fault(before.julia) else _find_or_fetch(home)
+    )
+    target = Environment(os.path.abspath(shutil.which(julia) or julia), project)
     project.mkdir(parents=True, exist_ok=True)
 
-    _say(f"Installing and precompiling the packages in {project}, with {target.julia}")
-    script = str(environment.PACKAGE / "install.jl")
-    command = [target.julia, f"--project={project}", "--startup-file=no", script, *packages]
-    # Otherwise PythonCall would download a Python of its own as it precompiles.
-    python = {"JULIA_PYTHONCALL_EXE": sys.executable, "JULIA_CONDAPKG_BACKEND": "Null"}
-    if subprocess.run(command, env={**os.environ, **python}).returncode:
-        raise BridgeError("Julia could not install the packages; its message is above.")
+    with _restored_on_failure(project):
+        _say(f"Installing and precompiling the packages in {project}, with {target.julia}")
+        script, pins = environment.PACKAGE / "install.jl", environment.locks()[_series(julia)]
+        command = [target.julia, f"--project={project}", "--startup-file=no", str(script)]
+        command += [str(pins), *packages, "--add", *added]
+        # Otherwise PythonCall would download a Python of its own as it precompiles.
+        python = {"JULIA_PYTHONCALL_EXE": sys.executable, "JULIA_CONDAPKG_BACKEND": "Null"}
+        _run(command, python, "Julia could not install the packages")
 
-    _say("Solving an ensemble")
-    chosen = {"PYTHON_JULIACALL_EXE": target.julia, "PYTHON_JULIACALL_PROJECT": str(project)}
-    trial = [sys.executable, "-m", "bridge", "check", "julia", "cpu"]
-    if subprocess.run(trial, env={**os.environ, **chosen}).returncode:
-        raise BridgeError("The packages are installed, but a solve failed; its message is above.")
+        _say("Solving an ensemble")
+        chosen = {"PYTHON_JULIACALL_EXE": target.julia, "PYTHON_JULIACALL_PROJECT": str(project)}
+        _run([sys.executable, "-m", "bridge", "check", "julia", "cpu"], chosen, "A solve failed")
     draft = home / f"{environment.RECORD}.new"
     draft.write_text(json.dumps({"julia": target.julia, "project": str(project)}))
     draft.replace(home / environment.RECORD)
     _say("The Julia engine is ready")
 
 
-def _find_or_fetch(home: Path) -> str:
-    from juliapkg.compat import Compat
-    from juliapkg.find_julia import find_julia
+def _run(command: list[str], variables: dict[str, str], failure: str) -> None:
+    if subprocess.run(command, env={**os.environ, **variables}).returncode:
+        raise BridgeError(f"{failure}; the cause is above. The environment is as it was.")
 
-    # Julia 1.12 needs OpenSSL 3.5, and in one process it gets the one that Python has loaded.
-    versions = "^1.10" if ssl.OPENSSL_VERSION_INFO >= (3, 5) else "1.10 - 1.11"
+
+@contextmanager
+def _restored_on_failure(project: Path) -> Iterator[None]:
+    def files() -> list[Path]:
+        return [*project.glob("*Project.toml"), *project.glob("*Manifest*.toml")]
+
+    contents = {path: path.read_bytes() for path in files()}
     try:
-        return str(find_julia(Compat.parse(versions), str(home / "julia"), install=True)[0])
+        yield
+    except BaseException:
+        for path in files() - contents.keys():
+            path.unlink()
+        for path, text in contents.items():
+            path.write_bytes(text)
+        raise
+
+
+def _usable() -> list[str]:
+    """The series of Julia that have pins and that this Python can load, like "1.10"."""
+    # From 1.12 Julia needs OpenSSL 3.5, and in one process it gets the one that Python has loaded.
+    return [x for x in environment.locks() if x == "1.10" or ssl.OPENSSL_VERSION_INFO >= (3, 5)]
+
+
+def _series(julia: str) -> str:
+    version = julia_version(julia)
+    return f"{version.major}.{version.minor}" if version else ""
+
+
+def _julia_fault(julia: str) -> str | None:
+    series = _series(julia)
+    if series in _usable():
+        return None
+    if series in environment.locks():
+        return f"Julia {series} needs OpenSSL 3.5, and this Python has {ssl.OPENSSL_VERSION}"
+    return f"{julia} is Julia {series}" if series else f"{julia} is no Julia executable"
+
+
+def _find_or_fetch(home: Path) -> str:
+    versions = Compat.parse(", ".join(f"~{series}" for series in _usable()))
+    try:
+        return str(find_julia(versions, str(home / "julia"), install=True)[0])
     except Exception as error:
         raise BridgeError(
-            f"Julia {versions} was not found and could not be fetched ({error}); "
+            f"Julia {' or '.join(_usable())} was not found and could not be fetched ({error}); "
             "install it and name it with --julia."
         ) from error
 

@@ -1,4 +1,4 @@
-"""Julia's methods and ensemble algorithms as ours."""
+"""Julia's methods and ensemble algorithms as ours, and ours as Julia's."""
 
 from __future__ import annotations
 
@@ -33,3 +33,10 @@ def algorithm_of(value: Any) -> algorithms.Algorithm:
     return (foreign.StochasticJuliaAlgorithm if kind == "sde" else made)(
         value, name, kind, adaptive
     )
+
+
+def in_julia(algorithm: algorithms.Algorithm | None) -> Any:
+    """The method of OrdinaryDiffEq or its kin, also for a name of DiffEqGPU's."""
+    if isinstance(algorithm, foreign.JuliaAlgorithm) and algorithm.kind != "kernel":
+        return algorithm.value
+    return algorithm and runtime.call(runtime.package().named, algorithm.method)

@@ -10,7 +10,6 @@ import numpy as np
 from bridge import checks
 from bridge.engines.interface import Array, TracedProblem
 from bridge.engines.julia import called_back, runtime
-from bridge.engines.julia.engine import define
 from bridge.engines.julia.source import Output, render
 from bridge.graph.evaluate import evaluate
 from bridge.julia_values import is_julia, unwrapped
@@ -34,7 +33,7 @@ class Native:
         if given.mass_matrix is not None and ("mass" in outputs or "rhs" not in outputs):
             self.mass_matrix = self.array(checks.mass_matrix(given.mass_matrix, base.state))
         traced = {x: Output.of(outputs[x]) for x in ("rhs", "noise", "residual") if x in outputs}
-        self.traced = define(render(traced)) if traced else None
+        self.traced = runtime.define(render(traced)) if traced else None
 
     def array(self, values: Any) -> Any:
         return self.engine.dense(np.asarray(values, self.base.dtype))

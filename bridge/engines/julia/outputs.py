@@ -1,4 +1,4 @@
-"""The functions that the Julia driver calls, from a Model. `System` in model.jl lists them."""
+"""The functions that julia/src calls, from a Model."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from bridge.engines.interface import Event
 from bridge.engines.julia.source import Output
-from bridge.graph import derivatives, nodes
+from bridge.graph import derivatives, jumps, nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 
@@ -28,6 +28,10 @@ def outputs_of(
             found["jacobian"] = _jacobian(rhs, u)
     if "mass" in model.outputs:
         found["mass"] = _jacobian(model.outputs["mass"], u)
+    if switches := jumps.unforeseen(model):
+        found["switches"] = Output.of(
+            [nodes.apply("select", x, 1, 0) if x.kind == "bool" else x for x in switches]
+        )
     if events:
         found["conditions"] = _conditions(model, len(events), u)
         found["effect"] = _effect(model, len(events))

@@ -7,6 +7,7 @@ import textwrap
 import threading
 import warnings
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ def _remedy() -> str:
         return "Run `python -m bridge doctor`"
     return (
         f"This Python has {ssl.OPENSSL_VERSION}, and Julia 1.12 or later needs 3.5: use "
-        "Julia 1.11, or a Python and a Julia from one conda environment"
+        "Julia 1.10, or a Python and a Julia from one conda environment"
     )
 
 
@@ -84,6 +85,12 @@ def call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> A
         short = JuliaError(f"Julia raised {_shortened(engine.summary_of(error.exception))}")
         short.trace = str(error)
     raise short
+
+
+@cache
+def define(source: str) -> Any:
+    """Generated functions, which are evaluated once however often they are asked for."""
+    return call(package().define, source)
 
 
 def _shortened(message: str) -> str:

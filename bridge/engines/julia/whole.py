@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from bridge import progress
-from bridge.codes import ReturnCode
-from bridge.engines.interface import Array, Batch, OutOfRoom, Ragged, Request, Result, Saving
-from bridge.engines.julia import runtime
+from bridge import memory, progress
+from bridge.engines.interface import Array, Batch, Request, Result, Saving
+from bridge.engines.julia import methods, runtime
+from bridge.engines.julia.jobs import Job
 from bridge.engines.julia.native import Native
 from bridge.errors import BridgeValueError
-from bridge.problems.foreign import JuliaAlgorithm
 
 
 @dataclass(frozen=True)
@@ -24,36 +23,25 @@ class WholeRunner:
     device = "cpu"
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
-        saving, whole = self.request.options.saving, self.request.whole
+        whole = self.request.whole
         if batch.p.shape[1] != whole.base.parameters.size:
             raise BridgeValueError(
                 f"With {whole.reason}, each p must have the base problem's shape."
             )
-        native, pieces = Native(whole.prob, whole.base), []
+        job, native = Job(self.request, batch, out, budget), Native(whole.prob, whole.base)
         for k in range(len(batch)):
-            one = batch[k : k + 1]
-            _, times, rows, final, out.t_final[k], counts = self._solve(native, one, saving)
-            times, rows = np.array(times, out.final.dtype), np.array(rows, out.final.dtype).T
-            sound = np.isfinite(rows).all(axis=1)
-            out.final[k] = final
-            if not np.isfinite(out.final[k]).all() and sound.any():
-                out.final[k], out.t_final[k] = rows[sound][-1], times[sound][-1]
-            places = _wanted(times, sound, one, saving, ReturnCode(counts[0]).successful)
-            rows = rows[places][:, saving.columns or slice(None)]
-            out.counts[k] = *np.minimum(counts, 2**31 - 1), len(rows)
-            if saving.ragged:
-                pieces.append(Ragged(times[places], rows, np.zeros(1, np.int64)))
-                if (budget := budget - pieces[-1].nbytes) < 0:
-                    raise OutOfRoom
-            else:
-                out.saved[k, : len(rows)], out.saved[k, len(rows) :] = rows, np.nan
+            self._solve(job, native, batch, k)
+            job.check_room()
             progress.within_chunk(k)
-        out.ragged = Ragged.joined(pieces) if pieces else None
+        job.collect()
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         whole, engine = self.request.whole, runtime.package()
-        every_step = replace(self.request.options.saving, steps=True)
-        sol = self._solve(Native(whole.prob, whole.base), batch, every_step, dense=True)[0]
+        options = replace(self.request.options, saving=Saving(steps=True))
+        request = replace(self.request, options=options)
+        job = Job(request, batch, Result.empty(request, 1, 0), memory.budget())
+        native = Native(whole.prob, whole.base)
+        sol = WholeRunner(request)._solve(job, native, batch, 0, dense=True, saveat=())
 
         def states(times: Array) -> Array:
             runtime.package()
@@ -61,49 +49,19 @@ class WholeRunner:
 
         return states
 
-    def _solve(self, native: Native, one: Batch, saving: Saving, dense: bool = False) -> Any:
-        request, options, engine = self.request, self.request.options, native.engine
-        (p,), (tspan,), (grid,), (stops,) = one.p, one.tspan, one.grid, one.stops
-        grid, direction = np.unique(grid[grid == grid]), -1 if tspan[1] < tspan[0] else 1
-        keywords = {
-            "adaptive": options.adaptive,
-            "abstol": self._tolerance(native, one.abstol[0]),
-            "reltol": options.reltol.min(),
-            "maxiters": options.maxiters,
-            "save_everystep": saving.steps,
-            "saveat": native.array([] if dense else grid[::direction]),
-            "tstops": native.array([*stops[stops == stops], *native.switches(p, tspan)]),
-            "callback": native.callbacks(request.whole.callbacks, p, saving.steps),
-        }
-        limits = {"dt": direction * options.dt, "dtmin": options.dtmin, "dtmax": options.dtmax}
-        keywords |= {
-            name: request.dtype.type(x) for name, x in limits.items() if 0 < abs(x) < np.inf
-        }
-        if request.noise:
-            keywords["seed"] = engine.seed_of(options.seed, int(one.numbers[0]))
-        prob = native.problem(one.u0[0], p, tspan)
-        alg = request.algorithm
-        method = alg.value if isinstance(alg, JuliaAlgorithm) else alg and engine.named(alg.method)
-        onto = native.array(grid if options.adaptive else [])
-        return runtime.call(engine.solve_whole, prob, method, lambda: None, onto, **keywords)
-
-    def _tolerance(self, native: Native, row: Array) -> Any:
+    def _solve(self, job: Job, native: Native, batch: Batch, k: int, **keywords: Any) -> Any:
+        request, p, tspan, abstol = self.request, batch.p[k], batch.tspan[k], batch.abstol[k]
         state = native.base.state
         by_entry = state.shape and not any(leaf.complex for leaf in state.leaves)
-        return native.state(row) if by_entry and (row != row[0]).any() else row.min()
-
-
-def _wanted(times: Array, sound: Array, one: Batch, saving: Saving, success: bool) -> Array:
-    """Which of SciML's rows, which always include both ends, we save."""
-    grid = one.grid[0][one.grid[0] == one.grid[0]]
-    if saving.ragged:
-        keep = sound.copy()
-        keep[0] = saving.start or times[0] in grid
-        if len(times) > 1 and times[-1] != times[-2] and times[-1] not in grid:
-            keep[-1] &= saving.end and success
-        return np.flatnonzero(keep)
-    if not saving.grid:
-        return np.array([0] * saving.start + [-1] * (saving.end and success), int)
-    direction = -1 if one.tspan[0, 1] < one.tspan[0, 0] else 1
-    places = np.searchsorted(direction * times[sound], direction * grid)
-    return np.flatnonzero(sound)[places[places < sound.sum()]]
+        return runtime.call(
+            native.engine.solve_whole,
+            job.value,
+            k + 1,
+            native.problem(batch.u0[k], p, tspan),
+            methods.in_julia(request.algorithm),
+            abstol=native.state(abstol) if by_entry and np.ptp(abstol) else abstol.min(),
+            callback=native.callbacks(request.whole.callbacks, p, request.options.saving.steps),
+            stops=native.array(native.switches(p, tspan)),
+            heartbeat=lambda: None,
+            **keywords,
+        )

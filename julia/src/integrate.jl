@@ -1,0 +1,135 @@
+# One SciML problem, solved by SciML into its place in a job.
+
+const SILENT = DiffEqBase.DEVerbosity(DiffEqBase.SciMLLogging.None())
+
+"The method for a problem, given the one that was named or `nothing`."
+suited(prob, alg) = alg
+suited(prob::SciMLBase.DAEProblem, ::Nothing) = OrdinaryDiffEqBDF.DFBDF()
+function suited(prob::SciMLBase.ODEProblem, ::Nothing)
+    stiff = OrdinaryDiffEqRosenbrock.Rodas5P()
+    return prob.f.mass_matrix === I ? OrdinaryDiffEqTsit5.AutoTsit5(stiff) : stiff
+end
+suited(prob::SciMLBase.SDEProblem, ::Nothing) =
+    prob.noise_rate_prototype === nothing ? StochasticDiffEq.SOSRI() : StochasticDiffEq.LambaEM()
+suited(prob::SciMLBase.DDEProblem, ::Nothing) = suited(prob, OrdinaryDiffEqTsit5.Tsit5())
+suited(prob::SciMLBase.DDEProblem, alg::OrdinaryDiffEqCore.OrdinaryDiffEqAlgorithm) = DelayDiffEq.MethodOfSteps(alg)
+
+# These methods take the drift's whole increment for its error, which is at most about its square.
+# Unweighted, a step could change the state by no more than reltol.
+drift_weight(::Union{StochasticDiffEq.SOSRI, StochasticDiffEq.SRIW1}, reltol) = (; delta = sqrt(max(reltol, eps(reltol))))
+drift_weight(alg, reltol) = (;)
+
+# SciML has their second stage at γ and not 2γ, which leaves them of first order where f reads t.
+const Kvaerno = Union{OrdinaryDiffEqSDIRK.Kvaerno3, OrdinaryDiffEqSDIRK.Kvaerno4, OrdinaryDiffEqSDIRK.Kvaerno5}
+mend!(::Kvaerno, integrator) = integrator.cache.tab.c[2] = 2 * integrator.cache.tab.Ai[2, 2]
+mend!(alg, integrator) = nothing
+
+# SciML gives up on a NaN error estimate. A huge one only rejects the step.
+error_norm(x::Number, t) = abs(Op.plain(x))
+function error_norm(v::AbstractArray, t)
+    norm = sqrt(sum(x -> abs2(Op.plain(x)), v) / length(v))
+    return isfinite(norm) ? norm : sqrt(floatmax(norm))
+end
+
+"Whether steps are implicit just now. These can be far longer than their interpolant is good for."
+is_implicit(integrator) = is_implicit(integrator.alg, integrator)
+is_implicit(alg, integrator) = !(integrator.sol.prob isa SciMLBase.SDEProblem)
+is_implicit(alg::OrdinaryDiffEqCore.OrdinaryDiffEqAlgorithm, integrator) = OrdinaryDiffEqCore.isimplicit(alg)
+is_implicit(::OrdinaryDiffEqCore.CompositeAlgorithm, integrator) = integrator.cache.current > 1
+
+"Looks at each step. `failure` is the code and the last good point, once it has ended the solve."
+mutable struct Watchdog
+    const cancel::Threads.Atomic{Bool}
+    const heartbeat::Any   # lets Python raise KeyboardInterrupt, where this runs on its thread
+    const largest::Float64
+    const room::Int
+    const ahead::Vector{Float64}   # the save times that have no stop yet, the next one last
+    steps::Int
+    failure::Any
+end
+
+is_running(integrator) = integrator.sol.retcode in (ReturnCode.Default, ReturnCode.Success)
+
+function (dog::Watchdog)(u, t, integrator)
+    GC.safepoint()
+    (dog.steps += 1) % 256 == 0 && dog.heartbeat()
+    if dog.cancel[] || length(integrator.sol.t) > dog.room || !all(x -> abs(x) <= dog.largest, u)
+        dog.failure = (ReturnCode.Unstable, integrator.tprev, copy(integrator.uprev))
+        return true
+    end
+    look_ahead!(dog, integrator)
+    return false
+end
+
+function look_ahead!(dog::Watchdog, integrator)
+    while !isempty(dog.ahead) && integrator.tdir * (last(dog.ahead) - integrator.t) <= 0
+        pop!(dog.ahead)
+    end
+    if !isempty(dog.ahead) && is_running(integrator) && is_implicit(integrator)
+        next = oftype(integrator.t, last(dog.ahead))
+        SciMLBase.first_tstop(integrator) > integrator.tdir * next && SciMLBase.add_tstop!(integrator, next)
+    end
+end
+
+function start_watching!(callback, u, t, integrator)
+    look_ahead!(callback.condition, integrator)
+    SciMLBase.derivative_discontinuity!(integrator, false)
+end
+
+"The keywords that the job's options come to, for a problem whose time has the type `T`."
+function step_keywords(job::Job{R}, tspan::NTuple{2, T}) where {R, T}
+    (; adaptive, maxiters, dt, dtmin, dtmax) = job.options
+    span = abs(tspan[2] - tspan[1])
+    # Rounding of dt or of the span is no reason for one more fixed step.
+    dt, whole = R(dt), span / round(span / dt)
+    dt = !adaptive && 0 < (whole - dt) * span <= 4 * eps(R) * dt * maximum(abs, tspan) ? whole : dt
+    bounds = adaptive ? (; dtmin = T(dtmin), dtmax = T(direction_of(tspan) * min(dtmax, span))) : (;)
+    return (; adaptive, maxiters, bounds..., (dt == 0 ? (;) : (; dt = T(direction_of(tspan) * min(dt, span))))...)
+end
+
+"Solve `prob` as trajectory `i` of `job`, and give SciML's solution."
+function integrate!(job::Job{R}, i, prob, alg; callback, abstol, heartbeat = Returns(nothing), stops = (), keywords...) where {R}
+    options, method, T = job.options, suited(prob, alg), eltype(prob.tspan)
+    grid, reltol = T.(save_times(job, i)), minimum(job.reltol)
+    room = options.ragged ? options.room : typemax(Int)
+    dog = Watchdog(job.cancel, heartbeat, floatmax(R), room, options.adaptive ? reverse(grid) : [], 0, nothing)
+    watching = SciMLBase.DiscreteCallback(dog, SciMLBase.terminate!; initialize = start_watching!, save_positions = (false, false))
+    # Any odd multiplier gives each number a seed of its own. SciML takes 0 to mean no seed.
+    seed = max(options.seed % UInt64 + (column(job.numbers, i)[1] % UInt64) * 0x9e3779b97f4a7c15, 1)
+    noisy = prob isa SciMLBase.SDEProblem ? (; seed, drift_weight(method, T(reltol))...) : (;)
+    integrator = SciMLBase.init(
+        prob, method; callback = SciMLBase.CallbackSet(watching, callback), abstol, reltol = T(reltol),
+        saveat = unique(grid), tstops = T[listed(job.stops, i); stops...], save_everystep = options.save_steps,
+        save_start = true, save_end = true, dense = false, verbose = SILENT,
+        step_keywords(job, prob.tspan)..., noisy..., keywords...,
+    )
+    mend!(method, integrator)
+    is_running(integrator) && SciMLBase.solve!(integrator)
+    length(integrator.sol.t) > room && (job.room[] = -1; job.cancel[] = true)
+    report!(job, i, integrator, dog.failure)
+    return integrator.sol
+end
+
+function report!(job::Job{R}, i, integrator, failure) where {R}
+    sol = integrator.sol
+    # A failed attempt is still in `u`.
+    fine = SciMLBase.successful_retcode(sol) && all(isfinite, integrator.u)
+    code = fine || !SciMLBase.successful_retcode(sol) ? sol.retcode : ReturnCode.Unstable
+    code, t, u = something(failure, (code, integrator.t, fine ? integrator.u : integrator.uprev))
+    if code == ReturnCode.DtLessThanMin && sol.prob isa SciMLBase.ODEProblem && !has_slope(sol.prob, u, integrator.p, t)
+        code = ReturnCode.Unstable
+    end
+    success = SciMLBase.successful_retcode(code)
+    # Where it failed, the last row is its last good point.
+    good = success ? length(sol.t) : count(s -> integrator.tdir * (s - t) < 0, sol.t)
+    times = R[sol.t[1:good]; fill(t, !success)]
+    counts = (number_of(code), sol.stats.naccept, sol.stats.nreject, sol.stats.nf)
+    return store!(job, i, times, k -> flat(k <= good ? sol.u[k] : u), places(job, i, times, success), t, flat(u), counts)
+end
+
+function has_slope(prob, u, p, t)
+    SciMLBase.isinplace(prob) || return all(isfinite, prob.f(u, p, t))
+    du = zero(u)
+    prob.f(du, u, p, t)
+    return all(isfinite, du)
+end
