@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from test_scales import network
 
 from bridge import de
 
@@ -159,6 +160,16 @@ def test_an_unstable_focus_is_no_steady_state():
 
     with pytest.warns(de.SolveWarning):
         assert not settle(brusselator, [1 + 1e-9, 3], maxiters=3000).success
+
+
+@pytest.mark.parametrize("seed", [1, 5])
+def test_generated_networks_end_where_a_long_solve_does(seed):
+    f, u0, p = network(seed, 32)
+    u0, p = u0[:16], p[:16]
+    steady = de.EnsembleProblem(de.SteadyStateProblem(f, u0[0], p[0]), u0=u0, p=p)
+    long = de.EnsembleProblem(de.ODEProblem(f, u0[0], 1e14, p[0]), u0=u0, p=p)
+    found, late = de.solve(steady, de.DynamicSS()).final, de.solve(long, de.Rodas5P()).final
+    np.testing.assert_allclose(found, late, rtol=1e-2, atol=1e-7)
 
 
 @pytest.mark.parametrize("start", [0.0, 1.0])

@@ -18,6 +18,7 @@ FILTERS = 3  # each costs a solve, and lets `_distance` see rates that are neare
 VANISHING = 0.7
 # A component is a difference of equals if it is below this share of the terms that balance in it.
 RESIDUE = 1e-9
+DEEPEST = 1e-15  # of abstol: a root below that is taken for the remnant of a decay
 OWN_SHARE = 1e-4  # of a component below the default abstol, the distance that it may be off
 
 
@@ -78,6 +79,7 @@ def doubts(
     far = ~(abs(step) <= allowed) | (abs(rate) > 2 * _times(abs(matrix), allowed) + shift * allowed)
     root = abs(u + step)
     real = root * abs(matrix[:, range(n), range(n)]) > RESIDUE * terms
+    real &= root > DEEPEST * abstol
     own = np.where(real & (abs(step) > 10 * OWN_SHARE * root), OWN_SHARE * root, np.inf)
     grows = _unstable(matrix * (awake[:, :, None] & awake[:, None]), f.blocks)
     return far.any(axis=1) | (grows & ("mass" not in f.model.outputs)), own

@@ -45,6 +45,8 @@ LONGEST = 1e30  # a time that Float32 still holds
 # Looser steps than this would damp an oscillation into a false steady state.
 LOOSEST_STEPS = 1e-6
 MOST_STATES = 2000  # the Jacobian is stored whole
+# Tries lengthen the time 1e36-fold in all. What keeps asking for a lower abstol tends to 0.
+MOST_TRIES, MOST_LOWERINGS = 16, 2
 CHECKED_REALS = 2**20  # of Jacobians, that are checked at one time
 
 
@@ -191,7 +193,7 @@ class Settling:
         return self.inner.device
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
-        result = self._settled(batch, np.zeros((1, 1), batch.p.dtype), 2, budget)
+        result = self._settled(batch, np.zeros((1, 1), batch.p.dtype), 1, budget)
         codes, columns = result.counts[:, CODE], self.request.options.saving.columns
         found = codes == ReturnCode.Terminated
         codes[codes == ReturnCode.Success] = ReturnCode.ConvergenceFailure
@@ -201,8 +203,8 @@ class Settling:
         state = result.final if columns is None else result.final[:, list(columns)]
         out.saved[:, 0] = np.where(found[:, None], state, np.nan)
 
-    def _settled(self, batch: Batch, earliest: Array, patience: float, budget: int) -> Result:
-        """One that stops too soon must next go on for `patience` times as long."""
+    def _settled(self, batch: Batch, earliest: Array, tries: int, budget: int) -> Result:
+        """One that stops too soon must next go on for 2**tries times as long."""
         count, abstol = len(batch), distinct(batch.abstol)
         parts = distinct(batch.p), abstol, earliest
         rows = max(map(len, parts))
@@ -223,16 +225,22 @@ class Settling:
                 early, own = roots.doubts(
                     f, part.u0, u, part.p, t, part.abstol, _reachable(self.request)
                 )
-                later = (t * np.where(early, patience, 1)).astype(t.dtype)[:, None]
-            if self.request.options.default_abstol:
+                later = (t * np.where(early, 2.0**tries, 1)).astype(t.dtype)[:, None]
+            wanting = early.copy()
+            if self.request.options.default_abstol and tries <= MOST_LOWERINGS:
                 own = np.maximum(own, least_abstol(t.dtype))
                 lower = own < part.abstol / 2
                 part = replace(part, abstol=np.where(lower, own, part.abstol).astype(t.dtype))
-                early |= lower.any(axis=1)
-            if (again := np.flatnonzero(early)).size:
-                redone = self._settled(part[again], later[again], 2 * patience, budget)
+                wanting |= lower.any(axis=1)
+            if tries == MOST_TRIES:
+                result.counts[which[early], CODE] = ReturnCode.ConvergenceFailure
+            elif (again := np.flatnonzero(wanting)).size:
+                redone = self._settled(part[again], later[again], tries + 1, budget)
                 redone.counts[:, EVALUATIONS] += result.counts[which[again], EVALUATIONS]
-                result.put(which[again], redone)
+                # A root that is right to abstol stands, if it cannot be had to less.
+                better = early[again] | (redone.counts[:, CODE] == ReturnCode.Terminated)
+                for name in ("final", "t_final", "counts"):
+                    getattr(result, name)[which[again[better]]] = getattr(redone, name)[better]
         return result
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:

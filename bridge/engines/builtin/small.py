@@ -39,6 +39,7 @@ DROWNED, DROWNED_SHARE = 3e-2, 1e-11
 # Growth that starts within this many abstols of zero has fewer than three digits. An abstol that
 # the user gave is doubted only within the range over which an explicit method jitters.
 FEW_DIGITS, JITTER = 1e3, 30
+UNLIKE = 0.6  # a power of eps; generated networks in mixed units stalled below about this ratio
 E_FOLDS = 2  # of growth, below which an error stays about the size that it was allowed
 # How far abstol falls for a component that grew from below it: after sinking there, to a depth
 # that is not known, or after starting at 0. Once it is lower than that, it is squared.
@@ -77,7 +78,17 @@ class SmallWatch(Hook):
             self.level = elementwise(select, self.mask, level, 0)
             self.one_sided = Local("one_sided", real, n, cold=True)  # and with its present sign
 
+    def unlike(self) -> Value | None:
+        """Whether the abstols are too far apart for a linear solve that does not scale by them."""
+        abstol, eps = self.control.abstol, self.control.eps
+        if self.control.residue or not self.control.method.implicit:
+            return None
+        least, most = (abstol.reduce(fold, abstol[0]) for fold in (minimum, maximum))
+        return least < most * eps**UNLIKE
+
     def start(self) -> None:
+        if (unlike := self.unlike()) is not None:
+            self.lane.code.set(select(unlike & self.lane.code.eq(0), AGAIN, self.lane.code))
         if self.default:
             self.peak.set(abs(self.lane.u))
             self.worst.set(0)
@@ -147,8 +158,6 @@ class SmallWatch(Hook):
     def finish(self) -> None:
         """It comes after the hooks that read the last state."""
         lane, abstol = self.lane, self.control.abstol
-        if not (self.default or self.watched):
-            return
         wanted = Local.of("wanted", lane.real, abstol)
         if self.default:
             # A peak says little before the end, but a failure may be due to these very errors.
@@ -161,7 +170,7 @@ class SmallWatch(Hook):
                 lane.code.set(ReturnCode.FloatingPointLimit)
         wanted.set(elementwise(maximum, wanted, self.least))
         lowered = elementwise(operator.lt, wanted * 2, abstol)
-        with when(lowered.any()):
+        with when(lowered.any() | lane.code.eq(AGAIN)):
             lane.u.set(wanted)
             lane.code.set(AGAIN)
 
