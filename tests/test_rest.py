@@ -18,7 +18,9 @@ def soften(integrator):
 @pytest.mark.parametrize("reltol", [1e-3, 1e-6])
 @pytest.mark.parametrize("effect", [tally, soften])
 @pytest.mark.parametrize(
-    ("method", "jit"), [(de.Tsit5(), de.jit), (de.Rodas5P(), de.jit), (None, de.jit32)], ids=str
+    ("method", "jit"),
+    [(de.Tsit5(), de.jit), (de.Rodas5P(), de.jit), (None, de.jit32)],
+    ids=["Tsit5", "Rodas5P", "Float32"],
 )
 def test_an_oscillator_that_settles_on_its_condition(method, jit, effect, reltol):
     def f(u, p, t):

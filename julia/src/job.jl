@@ -71,10 +71,10 @@ direction_of(tspan) = tspan[2] < tspan[1] ? -1 : 1
 
 "Trajectory `i`'s save times. One that only rounding puts after a stop is saved there, before its effect."
 function save_times(job::Job{T}, i) where {T}
-    stops, rev = listed(job.stops, i), direction_of(span_of(job, i)) < 0
+    stops, tspan = listed(job.stops, i), span_of(job, i)
     return map(listed(job.grid, i)) do t
-        k = searchsortedlast(stops, t; rev)
-        k > 0 && abs(t - stops[k]) <= 4 * eps(T) * abs(t) ? stops[k] : t
+        k = searchsortedlast(stops, t; rev = direction_of(tspan) < 0)
+        k > 0 && abs(t - stops[k]) <= 4 * eps(T) * max(abs(t), abs(tspan[1])) ? stops[k] : t
     end
 end
 
