@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING
 
+import bridge.storage  # noqa: F401  (it gives pickles their plain form)
 from bridge.codes import ReturnCode
 from bridge.errors import BridgeError, JuliaError, SolveWarning
 from bridge.gradients import Gradient
@@ -46,21 +47,22 @@ from bridge.results.analysis import EnsembleSummary
 from bridge.results.ensembles import EnsembleSolution
 from bridge.results.solutions import Solution, stack, successful_retcode
 from bridge.sciml.namespaces import proxied, seval
-from bridge.storage import load
 from bridge.structure import ArrayPartition
 
 if TYPE_CHECKING:
     from bridge.gradients.solve import value_and_grad
     from bridge.solving.model import jit, jit32
+    from bridge.solving.prepared import Solver, prepare
     from bridge.solving.solve import solve
-    from bridge.solving.solver import Solver, prepare
     from bridge.solving.source import kernel_source
+    from bridge.storage.loading import load
 
-# These bring the tracer and the engine with them, so they load when they are first used.
+# These bring the tracer, the engine or the readers of old files, so they load on first use.
 _LATE = {
     "solve": "bridge.solving.solve:solve",
-    **{x: f"bridge.solving.solver:{x}" for x in ("prepare", "Solver")},
+    **{x: f"bridge.solving.prepared:{x}" for x in ("prepare", "Solver")},
     "value_and_grad": "bridge.gradients.solve:value_and_grad",
+    "load": "bridge.storage.loading:load",
     "kernel_source": "bridge.solving.source:kernel_source",
     **{x: f"bridge.solving.model:{x}" for x in ("jit", "jit32")},
 }

@@ -41,7 +41,7 @@ from bridge.problems.problems import (
 )
 from bridge.solving.arguments import AnyProblem, Method, base_problem, read_arguments
 from bridge.solving.plan import Plan
-from bridge.solving.solver import Solver
+from bridge.solving.solver import SolverCore
 from bridge.solving.workspace import NO_ARRAYS
 from bridge.structure import parameter_structure
 from bridge.structure.arrays import Structured
@@ -50,7 +50,7 @@ from bridge.structure.fields import Container, Field, Numbers
 # Each holds on to its functions and to all that they read. A jitted problem has its own, which go
 # when it does.
 MOST_KEPT = 16
-_recent: dict[Hashable, Solver] = {}
+_recent: dict[Hashable, SolverCore] = {}
 
 AT_EACH_CALL = ("saveat", "seed")
 _PLAIN = frozenset({float, int, bool, str, type(None), np.float64, np.int64, range})
@@ -87,7 +87,7 @@ class Call:
     ) -> None:
         self.prob, self.given = prob, (caller, prob, alg, where, keywords)
         self.key: Hashable = None
-        self.kept: Solver | None = None
+        self.kept: SolverCore | None = None
         self.saveat = self.seed = form = None
         model: object
         if type(prob) is EnsembleProblem:
@@ -146,12 +146,12 @@ class Call:
             return _frozen({**base_problem(self.prob).kwargs, **self.given[-1]})
         return None
 
-    def solver(self, *, ends_only: bool = False, compiled: bool = False) -> Solver:
+    def solver(self, *, ends_only: bool = False, compiled: bool = False) -> SolverCore:
         """The one that was kept, if the problem's values fit it; otherwise a new one."""
         if self.kept and self.kept.fits(base_problem(self.prob)):
             return self.kept
         arguments = read_arguments(*self.given, ends_only=ends_only)
-        solver = Solver(base_problem(self.prob), arguments, compiled=compiled)
+        solver = SolverCore(base_problem(self.prob), arguments, compiled=compiled)
         if self.key and not solver.equations.whole:
             remember(self.solvers, self.key, solver, MOST_KEPT)
         return solver

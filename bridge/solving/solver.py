@@ -1,14 +1,13 @@
-"""de.prepare, and the Solver that every solve goes through."""
+"""What every solve goes through, under `de.prepare` and under each front."""
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from operator import call
-from typing import Any, Unpack
+from typing import Any
 
 import numpy as np
 
@@ -18,15 +17,14 @@ from bridge.ensemble.members import members_of
 from bridge.ensemble.ragged import Shapes
 from bridge.ensemble.sources import Alone, Source, source_of
 from bridge.errors import BridgeError, BridgeValueError, warn
-from bridge.problems.algorithms import EnsembleAlgorithm
 from bridge.problems.ensembles import EnsembleProblem
-from bridge.problems.keywords import Keywords, Times, read_keywords, takes_keywords
+from bridge.problems.keywords import read_keywords
 from bridge.problems.problems import Problem, remake
 from bridge.results.ensembles import EnsembleSolution
 from bridge.results.run import Run
 from bridge.results.solutions import Solution
 from bridge.results.summaries import AcrossSolution, OutputSolution, ReducedSolution
-from bridge.solving.arguments import AnyProblem, Arguments, Method, base_problem, read_arguments
+from bridge.solving.arguments import AnyProblem, Arguments, base_problem
 from bridge.solving.chunks import Part, solve_into_memory
 from bridge.solving.equations import Equations, equations_of
 from bridge.solving.float32 import check_range
@@ -37,140 +35,38 @@ from bridge.solving.store import write_store
 from bridge.solving.study import Study
 from bridge.solving.variants import Variants
 from bridge.solving.workspace import NO_ARRAYS, Unbuilt, Workspace, is_worthwhile
-from bridge.structure import parameter_structure, state_structure, tables
-from bridge.structure.arrays import Structured, is_foreign, to_numpy
+from bridge.structure import tables
+from bridge.structure.arrays import Structured
 from bridge.tracing import watch_settings, watching
 
 Fingerprint = Callable[[Plan], object]  # of what else a prob_func must not change
 MOST_WORKSPACES = 8  # for threads, and for sizes of ensemble; each may hold a few MiB
 
 
-@takes_keywords
-def prepare(
-    prob: AnyProblem,
-    alg: Method = None,
-    ensemblealg: EnsembleAlgorithm | None = None,
-    **keywords: Unpack[Keywords],
-) -> Solver:
-    """Read, check, trace and compile once, for many solves with other values.
+class SolverCore:
+    """A problem's functions, traced, with its method and its keywords. It is given the values.
 
-    Later changes to the problem, to the keywords' arrays or to globals have no effect on it.
-
-    Parameters
-    ----------
-    prob, alg, ensemblealg
-        As in `solve`.
-    **keywords
-
-    Returns
-    -------
-    Solver
-        `solver(u0=, p=, tspan=, saveat=, seed=)` gives what `solve` would.
-
-    Examples
-    --------
-    >>> from bridge import de
-    >>> prob = de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 1), 1.0)
-    >>> solver = de.prepare(prob, de.Tsit5(), reltol=1e-6)
-    >>> print(f"{solver(p=2.0, tspan=(0, 3)).final:.4f}")
-    0.0025
-    """
-    arguments = read_arguments("prepare", prob, alg, ensemblealg, keywords)
-    return _prepared(prob, arguments)
-
-
-def _prepared(prob: AnyProblem, arguments: Arguments) -> Solver:
-    base = base_problem(prob)
-    u0, p = state_structure(base.u0).copy(base.u0), parameter_structure(base.p).copy(base.p)
-    arrays = prob.arrays if isinstance(prob, EnsembleProblem) else {}
-    own = _remade(prob, {"u0": u0, "p": p}, {k: _copied(x) for k, x in arrays.items()})
-    solver = Solver(base_problem(own), arguments, own)
-    solver.compile(own)
-    return solver
-
-
-def _copied(table: tables.Table) -> tables.Table:
-    if isinstance(table, Mapping):
-        return {label: _copied(column) for label, column in table.items()}
-    return to_numpy(table).copy() if is_foreign(table) else copy.deepcopy(table)
-
-
-def _remade(
-    prob: AnyProblem, values: Mapping[str, Structured], arrays: Mapping[str, tables.Table]
-) -> AnyProblem:
-    base = remake(base_problem(prob), **values)
-    if not isinstance(prob, EnsembleProblem):
-        return base
-    parts = ("prob_func", "grid", "output_func", "reduction", "u_init")
-    return EnsembleProblem(base, **{name: getattr(prob, name) for name in parts}, **arrays)
-
-
-class Solver:
-    """A problem that has been read, checked and traced, with its method and its keywords.
-
-    `de.prepare` makes one, which holds its `own` copy of the problem. Call it to solve. Its other
-    methods are for the fronts that take a problem at each call, whose solvers hold none.
+    One that is `pinned` keeps its functions as they were traced, whatever changes later.
     """
 
     def __init__(
-        self,
-        prob: Problem,
-        arguments: Arguments,
-        own: AnyProblem | None = None,
-        *,
-        compiled: bool = False,
+        self, prob: Problem, arguments: Arguments, *, pinned: bool = False, compiled: bool = False
     ) -> None:
-        self.arguments, self._own = arguments, own
+        self.arguments, self._pinned = arguments, pinned
         with watching() as self._watch:
             self._watch.include(getattr(prob.f, "mass_matrix", None))
             self.equations = equations_of(prob, arguments, compiled=compiled)
-            self._watch.include(*filter(callable, self.equations.stops.values()))
+            if not pinned:  # They are called in place of a later call's functions.
+                self._watch.include(*filter(callable, self.equations.stops.values()))
         base, jitted = self.equations.base, prob.definition.traced
-        self._settings_hold = watch_settings(base.parameters)
-        self._guards = [self._settings_hold] if self._settings_hold else []
+        self.settings_hold = watch_settings(base.parameters)
+        self._guards = [self.settings_hold] if self.settings_hold else []
         if not (jitted and jitted.base.model is base.model and "tstops" not in arguments.keywords):
             self._guards.append(self._watch.unchanged)
-        self._could_tell = bool(own) and self.unchanged()
+        self._could_tell = pinned and self.unchanged()
         self._variants = Variants()
         # Workspaces, by the names and lengths of an ensemble's arrays.
         self._idle: dict[Hashable, list[Workspace | Unbuilt]] = {}
-        self._arrays = own.arrays if isinstance(own, EnsembleProblem) else NO_ARRAYS
-
-    def __call__(
-        self,
-        *,
-        u0: Structured = None,
-        p: Structured = None,
-        tspan: float | tuple[float, float] | tables.Table = None,
-        saveat: float | Times | None = None,
-        seed: int | None = None,
-    ) -> Any:
-        """Solve, with these in place of what was prepared. Any thread may call.
-
-        `u0` and `p` keep their structure and their precision. Of an ensemble, each of `u0`, `p`
-        and `tspan` replaces the array of that name if it has one, and else the base problem's.
-        """
-        if self._settings_hold is not None and p is not None and not self._settings_hold():
-            raise BridgeValueError(
-                "An object inside p, such as a table, has changed since it was compiled into the "
-                "model. Prepare the solver again."
-            )
-        if not self._arrays and (sol := self.repeat(u0, p, tspan, saveat, seed)) is not None:
-            return sol
-        given = {k: x for k, x in {"u0": u0, "p": p, "tspan": tspan}.items() if x is not None}
-        arrays = tables.aligned({k: given.pop(k, rows) for k, rows in self._arrays.items()})
-        if arrays:
-            sol = self.repeat(given.get("u0"), given.get("p"), tspan, saveat, seed, arrays)
-            if sol is not None:
-                return sol
-        assert self._own is not None
-        return self.solve(_remade(self._own, given, arrays), saveat, seed)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return _prepared, (self._own, self.arguments)
-
-    def __repr__(self) -> str:
-        return f"Solver({self._own!r}, {self.arguments.algorithm or 'the default method'})"
 
     def unchanged(self) -> bool:
         """Whether all that the traced functions read is still as it was."""
@@ -220,7 +116,7 @@ class Solver:
             seen = (prob.output_func or prob.reduction) and study.variation.apart
             study.warn(range(study.plan.base.parameters.size) if seen else ())
         elif isinstance(prob, Problem) and not sol.success:
-            live = not (self._own or prob.definition.traced or self.equations.whole)
+            live = not (self._pinned or prob.definition.traced or self.equations.whole)
             if live and not sol.stats.naccept:
                 traced(prob)  # If f raises at these values, that is the cause to show.
             code = sol.retcode
@@ -272,7 +168,7 @@ class Solver:
             )
         with watching() as watch:
             equations = self.equations.on(traced(remake(prob, p=p)))
-        if not self._own:
+        if not self._pinned:
             self._guards.append(watch.unchanged)
         return equations
 

@@ -4,6 +4,5 @@ Every such pickle names `bridge.storage.restore`, so that name must stay.
 """
 
 from bridge.storage.forms import restore
-from bridge.storage.loading import load
 
-__all__ = ["load", "restore"]
+__all__ = ["restore"]

@@ -21,7 +21,7 @@ from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.problems import remake
 from bridge.solving.arguments import read_arguments
 from bridge.solving.chunks import chunks
-from bridge.solving.solver import Solver
+from bridge.solving.solver import SolverCore
 from bridge.solving.study import Study
 from bridge.torch.program import Program, slots_wanted
 from bridge.torch.settings import Settings
@@ -87,7 +87,7 @@ class Passes:
         prob = remake(self.program.problem, u0=u0[0].astype(real), p=self.p, tspan=self.span)
         return EnsembleProblem(prob, u0=u0)
 
-    def _solver(self, settings: Settings, real: DType) -> Solver:
+    def _solver(self, settings: Settings, real: DType) -> SolverCore:
         keywords = settings.keywords(self.times, real)
         values = [x.tobytes() if isinstance(x, np.ndarray) else x for x in keywords.values()]
         key = settings.method, real, *keywords, *values
@@ -95,7 +95,7 @@ class Passes:
             ensemble = self._ensemble(real, self.u0)
             arguments = read_arguments("odeint", ensemble, settings.method, None, keywords)
             solver = remember(
-                self.program.solvers, key, Solver(ensemble.prob, arguments), MOST_KEPT
+                self.program.solvers, key, SolverCore(ensemble.prob, arguments), MOST_KEPT
             )
         return solver
 

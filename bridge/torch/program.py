@@ -23,7 +23,7 @@ from bridge.graph.switches import hold_switches
 from bridge.memory import remember
 from bridge.problems.problems import ODEProblem, Problem
 from bridge.solving.model import Jitted, untraced
-from bridge.solving.solver import Solver
+from bridge.solving.solver import SolverCore
 from bridge.torch.operations import EACH, name_of
 from bridge.torch.outline import Outline
 from bridge.torch.record import Field, Recording, record
@@ -42,7 +42,7 @@ class Program:
     rows: int
     rhs: list[Node]  # before switches are held and constants lifted
     checked: set[tuple[bool, ...]] = field(default_factory=set)  # by which inputs need gradients
-    solvers: dict[Hashable, Solver] = field(default_factory=dict)  # by their settings
+    solvers: dict[Hashable, SolverCore] = field(default_factory=dict)  # by their settings
     derived: dict[Hashable, tuple[list[int], Reverse | None]] = field(default_factory=dict)
 
     @cached_property
