@@ -125,6 +125,18 @@ class Kept:
         return (self.size, 1) if self.kind == "events" else (len(OVER_TIME), self.size)
 
 
+class NoiseKey(int):
+    """What kernels draw noise from. It is 63 scrambled bits of `seed`, which a result reports."""
+
+    seed: int
+
+    @classmethod
+    def of(cls, seed: int) -> NoiseKey:
+        key = cls(np.random.SeedSequence(seed).generate_state(1, np.uint64).item() >> 1)
+        key.seed = seed
+        return key
+
+
 @dataclass(frozen=True)
 class Options:
     adaptive: bool

@@ -1,3 +1,3 @@
 """What a solve returns, and the ways to look at it."""
 
-FORMAT = 1  # of pickles and stores
+FORMAT = 2  # of pickles and stores

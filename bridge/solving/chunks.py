@@ -38,11 +38,24 @@ CHUNKS_EACH = 4  # for each worker, so that a slow one holds up little
 def chunks(
     count: int, size: int, task: Callable[[slice], Callable[[], T]], workers: Workers = HERE
 ) -> Iterator[tuple[slice, T]]:
-    """For each `size` trajectories in turn: which they are, and what their task gave.
+    return in_turn(slices(count, size), task, workers)
+
+
+def slices(count: int, size: int, period: int = 0) -> Iterator[slice]:
+    """Of `size` trajectories, or of fewer where they reach a multiple of `period`."""
+    for first in range(0, count, period := period or count or 1):
+        end = min(first + period, count)
+        yield from (slice(start, min(start + size, end)) for start in range(first, end, size))
+
+
+def in_turn(
+    pieces: Iterator[slice], task: Callable[[slice], Callable[[], T]], workers: Workers
+) -> Iterator[tuple[slice, T]]:
+    """For each chunk: which trajectories it has, and what their task gave.
 
     A task is made on this thread shortly before it is due, and runs where the workers say.
     """
-    sent, due = tee(slice(start, min(start + size, count)) for start in range(0, count, size))
+    sent, due = tee(pieces)
     before = progress.done()
     for value, which in zip(workers.map(map(task, sent)), due, strict=True):
         progress.reach(before + which.stop)

@@ -16,6 +16,7 @@ from bridge.engines.interface import (
     NO_EVENT,
     Array,
     Batch,
+    NoiseKey,
     Options,
     Request,
     Saving,
@@ -278,10 +279,8 @@ def _stepping(
 
 
 def noise_key(seed: int | None) -> int:
-    """`Options.seed`: 63 bits that are fresh, or that follow from the user's seed."""
-    return (int.from_bytes(os.urandom(8)) if seed is None else _scrambled(seed)) >> 1
+    """`Options.seed`, from the user's seed or from a fresh one."""
+    return NoiseKey.of(int.from_bytes(os.urandom(8)) >> 1) if seed is None else _key_of(seed)
 
 
-@lru_cache(maxsize=16)  # it takes as long as a small solve
-def _scrambled(seed: int) -> int:
-    return int(np.random.SeedSequence(seed).generate_state(1, np.uint64).item())
+_key_of = lru_cache(maxsize=16)(NoiseKey.of)  # it takes as long as a small solve

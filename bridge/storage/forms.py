@@ -283,6 +283,7 @@ _internal(
     interface.Options,
     "adaptive dt dtmin dtmax maxiters reltol saving seed span default_abstol",
 )
+_internal("NoiseKey", interface.NoiseKey, "seed", interface.NoiseKey.of)
 _internal("Saving", interface.Saving, "start end grid steps effects steady columns")
 _internal("Event", interface.Event, "kind save_before save_after up down")
 _internal("Kept", interface.Kept, "kind size event window")
