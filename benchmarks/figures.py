@@ -208,6 +208,9 @@ def repeats() -> None:
         "a new tspan": lambda: de.solve(de.remake(prob, tspan=(0, 3 + new()))).u,
         "a new saveat": lambda: de.solve(prob, saveat=times()).u,
         "a preset callback": with_new_p(prob, callback=de.PresetTimeCallback([1, 2], harvest)),
+        "preset times that follow p": with_new_p(
+            prob, callback=de.PresetTimeCallback(lambda p: [p[0], 2], harvest)
+        ),
         "a continuous callback": with_new_p(
             prob, callback=de.ContinuousCallback(lambda u, t, integrator: u[0] - 5, harvest)
         ),

@@ -12,6 +12,7 @@ from bridge.errors import BridgeTypeError, BridgeValueError, describe, suggest
 from bridge.structure import Structure
 from bridge.structure.arrays import Structured, is_pandas, read
 
+_NUMBERS = frozenset({float, int, np.float64})
 # What SciPy's solvers call the same things.
 _ELSEWHERE = {
     "atol": "abstol",
@@ -47,21 +48,22 @@ def reals(value: object, expected: str, shown: object = None) -> NDArray[np.floa
     return array.astype(np.float64)
 
 
-def times(name: str, value: object) -> NDArray[np.float64]:
+def times(name: str, value: Structured) -> NDArray[np.float64]:
     # The two usual forms come first, since a solver reads saveat at each call.
-    if type(value) is list and {float}.issuperset(map(type, value)) and math.isfinite(sum(value)):
-        return np.array(value)
+    listed = type(value) is list and _NUMBERS.issuperset(map(type, value))
+    if listed and all(map(math.isfinite, value)):
+        return np.array(value, float)
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype.char == "d":
         own = value.copy()
         if np.count_nonzero(np.isfinite(own)) == len(own):
             return own
     expected = f"{name} must be a list of finite times"
-    listed = np.atleast_1d(reals(sorted(value) if isinstance(value, set) else value, expected))
-    if listed.ndim != 1:
-        raise BridgeValueError(f"{expected}; got shape {listed.shape}.")
-    for bad in listed[~np.isfinite(listed)][:1]:
+    own = np.atleast_1d(reals(sorted(value) if isinstance(value, set) else value, expected))
+    if own.ndim != 1:
+        raise BridgeValueError(f"{expected}; got shape {own.shape}.")
+    for bad in own[~np.isfinite(own)][:1]:
         raise BridgeValueError(f"{expected}; got {bad} among them.")
-    return listed
+    return own
 
 
 def mass_matrix(given: Structured, state: Structure) -> NDArray[np.floating]:

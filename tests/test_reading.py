@@ -346,3 +346,17 @@ def test_numbers_in_other_clothes(leak):
     expected = level(np.array([1, 2]), 0)
     assert_allclose(finals(p={"leak": leak}), expected, 1e-7)
     assert_allclose(finals(PROB, de.grid(leak=leak)), expected, 1e-7)
+
+
+def test_a_row_of_totals_is_named():
+    text = "site,leak,inflow\nnorth,1,4\neast,2,5.5\nwest,3,1\n TOTAL:,6,10.5\n"
+    prob = de.ODEProblem(lambda u, p, t: p.inflow - p.leak * u, 1.0, (0, 1), Tank(1.0, 0.0))
+    labelled = pd.read_csv(io.StringIO(text), index_col=0)
+    for table in (labelled, dict(labelled.items())):
+        with pytest.raises(de.BridgeError, match="The row ' TOTAL:' of p"):
+            de.solve(de.EnsembleProblem(prob, p=table))
+    numbered = labelled.reset_index(drop=True)
+    with pytest.warns(de.SolveWarning, match="The last row of p, 3, is the sum"):
+        de.solve(de.EnsembleProblem(prob, p=numbered))
+    design = pd.DataFrame({"leak": [0, 1, 0, 1], "inflow": [0, 0, 1, 1]})
+    assert_allclose(de.solve(de.EnsembleProblem(prob, p=design)).final[[0, 2]], [1, 2])

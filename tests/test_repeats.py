@@ -259,3 +259,27 @@ def test_a_kept_solver_notices_a_prob_func_that_changes_this_calls_keywords(what
     solve("other")
     with pytest.raises(de.BridgeError, match="prob_func changed"):
         solve(what)
+
+
+@pytest.mark.parametrize("how", ["prob_func", "prepared"])
+def test_a_function_of_times_may_count_its_calls(how):
+    calls = 0
+
+    def times(p):
+        nonlocal calls
+        calls += 1
+        return p["at"]
+
+    def give(integrator):
+        integrator.u += 1
+
+    prob = de.ODEProblem(lambda u, p, t: 0 * u, 0.0, (0, 9), {"at": [1.0]})
+    doses = de.PresetTimeCallback(times, give)
+    rows = [{"at": [1.0]}, {"at": [1.0, 2.0]}]
+    if how == "prepared":
+        solver = de.prepare(prob, callback=doses)
+        totals = [solver(p=p).final for p in rows]
+    else:
+        ensemble = de.EnsembleProblem(prob, lambda prob, i, _: de.remake(prob, p=rows[i - 1]))
+        totals = de.solve(ensemble, trajectories=2, callback=doses).final
+    assert list(totals) == [1, 2] and calls

@@ -120,6 +120,8 @@ class _Arrays(Source):
                 "The arrays must each have a row per trajectory, and at least one; "
                 f"but {' and '.join(counts)}."
             )
+        for name, given in self.given.items():
+            tables.warn_of_totals(name, given)
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         base, rows = self.base, {}

@@ -90,6 +90,24 @@ class SRIW1(StochasticAlgorithm):
     """Strong order 3/2, adaptive, for diagonal or scalar noise."""
 
 
+def _add_example(method: type[Algorithm], prob: str, step: str = "") -> None:
+    method.__doc__ = f"""{method.__doc__}
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.{prob}, 1.0, (0, 1))
+    >>> print(de.solve(prob, de.{method.__name__}(){step}).final.round(2))
+    0.37
+    """
+
+
+for _method in (Tsit5, DP5, RK4, Vern7, Vern9, Rosenbrock23, Rodas4, Rodas5P):
+    _add_example(_method, "ODEProblem(lambda u, p, t: -u")
+for _noisy in (EM, SIEA, SRIW1):
+    _add_example(_noisy, "SDEProblem(lambda u, p, t: -u, lambda u, p, t: 1e-4", ", dt=0.001")
+
+
 class GPUTsit5(Tsit5): ...
 
 

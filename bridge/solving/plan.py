@@ -97,11 +97,7 @@ class Plan:
         for event, given in self.stops.items():
             name = "tstops" if event == NO_EVENT else "PresetTimeCallback's tstops"
             lists.append((event, times.rows_of(name, given, members)))
-        return Timetable(
-            np.asarray([span.ends] if span.shared else span.ends),
-            grid,
-            *times.schedule(lists, span),
-        )
+        return Timetable(span.rows, grid, *times.schedule(lists, span))
 
     def _check_span(self, members: Members, span: Span, base: tuple[float, float]) -> None:
         request = self.request

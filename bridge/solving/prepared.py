@@ -84,7 +84,7 @@ class Solver:
         self._arrays = {name: _copied(table) for name, table in arrays.items()}
         self._prob = _remade(prob, {"u0": u0, "p": p}, self._arrays)
         self._core = core = SolverCore(base_problem(self._prob), arguments, pinned=True)
-        self._repeat, self._settings_hold = core.repeat, core.settings_hold
+        self._workspaces, self._settings_hold = core.alike, core.settings_hold
         core.compile(self._prob)
 
     def __call__(
@@ -106,12 +106,17 @@ class Solver:
                 "An object inside p, such as a table, has changed since it was compiled into the "
                 "model. Prepare the solver again."
             )
-        if not self._arrays and (sol := self._repeat(u0, p, tspan, saveat, seed)) is not None:
-            return sol
+        try:
+            workspace = self._workspaces.pop()  # `repeat`, without the cost of its call
+        except IndexError:
+            pass
+        else:
+            if (sol := workspace.solve(u0, p, tspan, saveat, seed)) is not None:
+                return sol
         given = {k: x for k, x in {"u0": u0, "p": p, "tspan": tspan}.items() if x is not None}
         arrays = tables.aligned({k: given.pop(k, rows) for k, rows in self._arrays.items()})
         if arrays:
-            sol = self._repeat(given.get("u0"), given.get("p"), tspan, saveat, seed, arrays)
+            sol = self._core.repeat(given.get("u0"), given.get("p"), tspan, saveat, seed, arrays)
             if sol is not None:
                 return sol
         return self._core.solve(_remade(self._prob, given, arrays), saveat, seed)

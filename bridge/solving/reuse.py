@@ -6,12 +6,14 @@ call. It is used only while all that its functions read is as it was.
 
 from __future__ import annotations
 
+import dis
 import os
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import PurePath
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -192,7 +194,7 @@ def _frozen(value: Structured) -> object:
         return _function(value)
     if cls is MethodType:
         return value
-    if cls in _PLAIN or isinstance(value, np.number | PurePath):
+    if cls in _PLAIN:
         return cls, value
     if cls is tuple or cls is list:
         types = tuple(map(type, value))
@@ -205,6 +207,8 @@ def _frozen(value: Structured) -> object:
         return value
     if isinstance(value, _BY_FIELDS):
         return cls, *map(_frozen, vars(value).values())
+    if isinstance(value, np.number | PurePath):
+        return cls, value
     if callable(value) and not is_julia(value):
         return _Same(value)
     raise _Unknown
@@ -218,11 +222,20 @@ def _function(function: FunctionType) -> object:
     if function.__dict__ or function.__kwdefaults__:
         return function
     held = list(function.__defaults__ or ())
-    for cell in function.__closure__ or ():
-        held.append(cell.cell_contents)
+    if cells := function.__closure__:
+        if rebinds(function.__code__):  # Its next call changes what it holds.
+            return function
+        held += [cell.cell_contents for cell in cells]
     # Zero has a sign.
     marks = [(type(x), x or repr(x)) if type(x) in _PLAIN else id(x) for x in held] if held else ()
     return id(function.__code__), id(function.__globals__), *marks
+
+
+@lru_cache(maxsize=256)
+def rebinds(code: CodeType) -> bool:
+    """Whether it assigns to a `nonlocal`."""
+    steps = dis.get_instructions(code)
+    return any(x.opname == "STORE_DEREF" and x.argval in code.co_freevars for x in steps)
 
 
 def _state_layout(u0: Structured) -> object:

@@ -66,7 +66,8 @@ class SolverCore:
         self._could_tell = pinned and self.unchanged()
         self._variants = Variants()
         # Workspaces, by the names and lengths of an ensemble's arrays.
-        self._idle: dict[Hashable, list[Workspace | Unbuilt]] = {}
+        self.alike: list[Workspace | Unbuilt] = []  # for solves with no arrays
+        self._idle: dict[Hashable, list[Workspace | Unbuilt]] = {(): self.alike}
 
     def unchanged(self) -> bool:
         """Whether all that the traced functions read is still as it was."""
@@ -90,7 +91,7 @@ class SolverCore:
     ) -> Solution | EnsembleSolution | None:
         """A solve in the workspace that one like it has left, or None."""
         try:
-            workspace = self._idle[_shape(arrays) if arrays else ()].pop()
+            workspace = (self._idle[_shape(arrays)] if arrays else self.alike).pop()
         except LookupError:
             return None
         return workspace.solve(u0, p, tspan, saveat, seed, arrays)
@@ -214,7 +215,7 @@ class SolverCore:
             if prob.prob_func or prob.grid or "tspan" in arrays:
                 return
         if len(self._idle) >= MOST_WORKSPACES:
-            self._idle = {}
+            self._idle = {(): self.alike}
         if len(idle := self._idle.setdefault(_shape(arrays), [])) < MOST_WORKSPACES:
             given = study, run, tuple(arrays), self.equations, self.arguments.keywords, idle
             idle.append(Unbuilt(Workspace, *given))

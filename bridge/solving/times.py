@@ -43,6 +43,7 @@ class Span:
         if not isinstance(ends, tuple) and is_shared(ends):
             ends = tuple(ends[0].tolist())
         self.shared, self.dtype, self.ends = isinstance(ends, tuple), dtype, ends
+        self.rows = np.asarray([ends] if self.shared else ends)
         self.start: Each
         self.end: Each
         self.start, self.end = ends if isinstance(ends, tuple) else (ends[:, :1], ends[:, 1:])
@@ -79,9 +80,10 @@ def rows_of(name: str, given: Times, members: Members) -> Array:
     if not callable(given):
         return np.asarray(given)[None]
     found: dict[int, Array] = {}
+    name += "(p)"
     for row, p in members.each_p():
         try:
-            found[row] = checks.times(f"{name}(p)", given(p))
+            found[row] = checks.times(name, given(p))
         except BridgeError as error:
             raise type(error)(f"{members.label(row)}{error}") from None
     if len(found) == 1:

@@ -175,7 +175,7 @@ class Workspace:
         self.tspan: object = _RELOAD
         self.u0_key: object = None
         self.times_key: object = None
-        self.table, self.seed = self.room, 0
+        self.table, self.span, self.seed = self.room, Span(base.tspan, base.dtype), 0
 
     def solve(
         self,
@@ -263,17 +263,20 @@ class Workspace:
             return True
         if bool(listed) != plan.request.options.saving.grid or (follows_p and self.count > 1):
             return False
-        table = plan.timetable(self.members, Span(span, base.dtype), times, span)
+        if span != self.span.ends:
+            self.span = Span(span, base.dtype)
+        table, last = plan.timetable(self.members, self.span, times, span), self.table
         saves, stops = table.grid.shape[1], table.stops.shape[1]
         # The kernel fills what is not used with NaN, so far too much room is no good either.
         if not (saves <= room.grid.shape[1] <= 8 * saves + 16 and stops <= room.stops.shape[1]):
             return False
-        room.tspan[:] = table.tspan
-        if room.grid.size:
-            room.grid.fill(np.nan)
+        if table.tspan is not last.tspan:
+            room.tspan[:] = table.tspan
+        if saves < last.grid.size or stops < last.stops.size:
+            room.grid[:], room.stops[:] = np.nan, np.nan
+        if saves:
             room.grid[:, :saves] = table.grid
-        if room.stops.size:
-            room.stops.fill(np.nan)
+        if stops:
             room.stops[:, :stops], room.labels[:, :stops] = table.stops, table.labels
         self.table, self.times_key = table, (span, listed)
         return True
@@ -290,7 +293,7 @@ def _room_for_times(like: Batch, spare: bool) -> Timetable:
     """With some to spare, since a new span may bring more times."""
     saves, stops = (x.shape[1] for x in (like.grid, like.stops))
     saves, stops = (size + size // 2 + 8 if spare and size else size for size in (saves, stops))
-    tspan, grid, times = (np.zeros((1, size), like.u0.dtype) for size in (2, saves, stops))
+    tspan, grid, times = (np.full((1, size), np.nan, like.u0.dtype) for size in (2, saves, stops))
     return Timetable(tspan, grid, times, np.zeros((1, stops, 2), np.int32))
 
 

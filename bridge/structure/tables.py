@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe, suggest
+from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe, suggest, warn
 from bridge.structure.arrays import (
     Array,
     Structured,
@@ -25,6 +26,10 @@ from bridge.structure.fields import Container, Field, Items, Numbers, Partition
 
 # An array with a row per trajectory, a list of values, or a DataFrame or dict of columns.
 Table: TypeAlias = Any
+# "Mean" and "All" are left out: a scenario is often called that.
+_SUMMARY = re.compile(r"\W*(grand |sub-?)?(totals?|sum)\W*", re.IGNORECASE)
+_MOST_SUMMED = 10_000  # rows. A longer table comes from a program, and not from a spreadsheet.
+_MOST_SUMMARIES = 8  # rows at the foot of a table
 
 
 def _has_rows(given: Table) -> bool:
@@ -73,12 +78,41 @@ def _with_index(column: Table) -> Table:
     return column if is_table(column) else as_series(column)
 
 
+def _refuse_summaries(name: str, index: Table) -> None:
+    """Spreadsheets put them below the data, or above it."""
+    for label in [*index[:1], *index[-_MOST_SUMMARIES:]] if len(index) > 2 else ():
+        for part in label if isinstance(label, tuple) else (label,):
+            if isinstance(part, str) and _SUMMARY.fullmatch(part):
+                raise BridgeValueError(
+                    f"The row {label!r} of {name} looks like a summary of the others, and not like "
+                    f"a trajectory. Leave it out, with .drop({label!r}), or give it another label."
+                )
+
+
+def warn_of_totals(name: str, given: Table) -> None:
+    """A row of totals loses its label when some columns are chosen, and shows only by its sums."""
+    columns = [x for x in _columns(given) if is_table(x)]
+    if not (columns and 4 <= len(columns[0]) <= _MOST_SUMMED):  # 1, 2, 3 is an ordinary sweep
+        return
+    with suppress(TypeError, ValueError):  # Reading the table will say what is wrong with it.
+        rows = np.column_stack([x.to_numpy(float) for x in columns])
+        last, above = rows[-1], rows[:-1]
+        telling = (last.size > 1 or last.item() % 1) and (abs(last) > abs(above)).all(axis=0).any()
+        if telling and np.allclose(last, above.sum(axis=0), rtol=1e-9, atol=0):
+            warn(
+                f"The last row of {name}, {columns[0].index.tolist()[-1]!r}, is the sum of those "
+                "above it. If it is a row of totals, leave it out, with .iloc[:-1]."
+            )
+
+
 def aligned(tables: dict[str, Table]) -> dict[str, Table]:
     """With the rows of all labelled columns in one order: that of the first, with p leading."""
     if {np.ndarray}.issuperset(map(type, tables.values())):
         return tables
     columns = _columns({"p": None, **tables})
     indexes = [x.index for x in map(_with_index, columns) if x is not None]
+    for index in indexes:
+        _refuse_summaries(" and ".join(tables), index)
     others = [index for index in indexes[1:] if not index.equals(indexes[0])]
     if not others:
         return tables
