@@ -47,7 +47,8 @@ def require(module: str, extra: str) -> Any:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise MissingExtra(
-            f"This needs {error.name}, which comes with bridge's {extra!r} extra."
+            f"This needs {error.name}. Run `pip install {module.partition('.')[0]}`, or "
+            f'`pip install ".[{extra}]"` in the folder that bridge was installed from.'
         ) from error
 
 
