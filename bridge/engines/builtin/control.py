@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 import numpy as np
 
@@ -144,7 +145,8 @@ class Tolerant(Control):
         return elementwise(muladd, size, reltol, self.abstol + self.slack)
 
     def mean_square(self, vector: Vector, zero: Scalar | float = 0) -> Value:
-        total = vector.reduce(lambda total, x: muladd(x, x, total), constant(zero, self.lane.real))
+        start = constant(zero, self.lane.real)
+        total = vector.reduce(lambda total, x: muladd(x, x, total), start, operator.add)
         return total * (1 / vector.size)
 
     def error(self, trial: Trial, estimate: Vector) -> Value:

@@ -73,6 +73,7 @@ class Spec:
     keep: Kept | None = None
     default_abstol: bool = False
     lowered: bool = False  # whether `small` has lowered abstol
+    pivoting: bool = False  # whether a fixed order of elimination has failed
 
 
 def write_kernel(spec: Spec) -> Function:
@@ -96,7 +97,7 @@ class _Driver:
         self.final = Buffer("final", real, 2, output=True)
         self.t_final = Buffer("t_final", real, 1, output=True)
         self.counts = Buffer("counts", I32, 2, output=True)
-        self.lane = lane = Lane(spec.model, real)
+        self.lane = lane = Lane(spec.model, real, spec.pivoting)
         self.control = _control(spec, lane)
         self.method = self.control.method
         self.clock, self.carry = Clock(self.control), Carry(self.method)
@@ -209,11 +210,15 @@ class _Driver:
         self.busy.set(True)
         self.stops.load()
         self.control.load()
+        if self.method.matrix:
+            self.method.matrix.load()
         self.events.load()
         self.carry.load()
 
     def finish(self) -> None:
         lane = self.lane
+        if self.method.matrix:
+            self.method.matrix.finish()
         for hook in self.hooks:
             hook.finish()
         rejected = self.attempts - self.accepted

@@ -12,7 +12,7 @@ import numpy as np
 
 from bridge import memory
 from bridge.codes import ReturnCode
-from bridge.engines.builtin import queue, zeros
+from bridge.engines.builtin import queue, stiff_matrix, zeros
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.methods import METHODS, NAMED
@@ -36,6 +36,7 @@ from bridge.engines.interface import (
     Result,
     Runner,
 )
+from bridge.graph.sparsity import TooDense
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
 
 # Below this many trajectories, most of a GPU would idle.
@@ -44,7 +45,6 @@ FEWEST_FOR_A_GPU = 8192
 FIRST_TRY = 2**18
 BOUND_REALS = 2**15  # the room for ragged rows that a bound launch holds on to
 STIFF_DEFAULT = "Rodas5P"
-MOST_STIFF_STATES = 2000  # the matrix is stored whole
 # Two vectors at a time hide the latency of each, until an unrolled step outgrows the processor's
 # cache of instructions. A stiff step is mostly loops. Both limits are in reals, as `_live` counts.
 MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
@@ -60,8 +60,8 @@ def decline(request: Request) -> str | None:
     general = request.noise and request.noise.kind == "general"
     if general and issubclass(method, Stochastic) and not method.any_noise:
         return "non-diagonal noise needs EM(), with dt="
-    if method.implicit and request.model.states > MOST_STIFF_STATES:
-        return f"its stiff methods take {MOST_STIFF_STATES:,} states, not {request.model.states:,}"
+    if method.implicit and (reason := _too_dense(request)):
+        return reason
     if isinstance(backend, CUDABackend):
         return _not_on_gpu(request)
     if backend and not isinstance(backend, CPU):
@@ -84,10 +84,18 @@ def target_of(runner: Runner) -> Target:
     return first.target if isinstance(first, BuiltinRunner) else CPUTarget()
 
 
-def _not_on_gpu(request: Request) -> str | None:
+def _too_dense(request: Request) -> str | None:
+    try:
+        stiff_matrix.elimination(request.model)
+    except TooDense as limit:
+        return f"its stiff methods take up to {limit}, and this model has more"
+    return None
+
+
+def _not_on_gpu(request: Request, method: str | None = None) -> str | None:
     if reason := cuda.missing():
         return f"CUDABackend() needs an NVIDIA GPU, but {reason}. Use cuda.CPU() to run without one"
-    needed = _live(request, _method(request)) * request.dtype.itemsize
+    needed = _live(request, method or _method(request)) * request.dtype.itemsize
     if needed > cuda.MOST_LIVE_BYTES:
         return (
             f"a trajectory needs {memory.size(needed)}, and a GPU thread may have "
@@ -106,7 +114,7 @@ def _method(request: Request) -> str:
 
 def _live(request: Request, method: str) -> int:
     n, stages = request.model.states, METHODS[method].evaluations
-    matrix = n * n * METHODS[method].implicit
+    matrix = stiff_matrix.stored(request.model) if METHODS[method].implicit else 0
     stack = 64 * request.noise.processes if request.noise and request.options.adaptive else 0
     kept = (
         request.keep.size * (n + 1 if request.keep.kind == "events" else 16) if request.keep else 0
@@ -200,22 +208,29 @@ class BuiltinRunner:
         self._redo(spec, batch, out, budget)
 
     def _redo(self, spec: Spec, batch: Batch, out: Result, budget: int) -> None:
-        """Solve again the trajectories that need a lower abstol, Float64 or a stiff method.
+        """Solve again the trajectories that need a lower abstol, Float64, pivots or a stiff method.
 
         Starting again keeps the code for those out of the hot loop, and unbuilt until needed.
         """
-        if not spec.adaptive or out.counts[:, CODE].max(initial=0) <= ReturnCode.Terminated:
+        if out.counts[:, CODE].max(initial=0) <= ReturnCode.Terminated:
             return
         codes = out.counts[:, CODE].copy()
         if (which := np.flatnonzero(codes == AGAIN)).size:
             lower = replace(batch[which], abstol=_on_host(out.final[which]))
             self._again(replace(spec, lowered=True), lower, out, which, batch, budget)
+        if (which := np.flatnonzero(codes == stiff_matrix.PIVOTING)).size:
+            self._again(replace(spec, pivoting=True), batch[which], out, which, batch, budget)
+        if not spec.adaptive:
+            return
         lost = codes == ReturnCode.FloatingPointLimit
         if spec.real == np.float32 and (which := np.flatnonzero(lost)).size:
             self._in_float64(spec, batch, out, which, budget)
         failed = (codes == STIFF) | (codes == ReturnCode.DtLessThanMin)
         if spec.watch_stiffness and (which := np.flatnonzero(failed)).size:
-            stiff = replace(spec, method="Switching", watch_stiffness=False)
+            on_gpu = isinstance(self.target, cuda.CUDATarget)
+            unable = _too_dense(self.request) or (on_gpu and _not_on_gpu(self.request, "Switching"))
+            method = spec.method if unable else "Switching"
+            stiff = replace(spec, method=method, watch_stiffness=False)
             self._again(stiff, batch[which], out, which, batch, budget)
 
     def _in_float64(self, spec: Spec, whole: Batch, out: Result, which: Array, budget: int) -> None:
@@ -245,8 +260,6 @@ class BuiltinRunner:
         request, method = self.request, _method(self.request)
         model, options = request.model, request.options
         watch = request.algorithm is None and method == "Tsit5" and options.adaptive
-        if isinstance(self.target, cuda.CUDATarget):
-            watch &= _live(request, STIFF_DEFAULT) * request.dtype.itemsize <= cuda.MOST_LIVE_BYTES
         return Spec(
             model=model,
             model_key=model.key,
@@ -259,7 +272,7 @@ class BuiltinRunner:
             noise=request.noise,
             keep=request.keep,
             default_abstol=options.default_abstol,
-            watch_stiffness=watch and model.states <= MOST_STIFF_STATES,
+            watch_stiffness=watch,
         )
 
     def _program(self, spec: Spec) -> Program:

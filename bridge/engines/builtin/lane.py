@@ -18,6 +18,7 @@ from bridge.engines.builtin.language import (
     select,
 )
 from bridge.engines.builtin.lowering import LEAVES, GraphFunction, Source
+from bridge.engines.builtin.rolling import RolledFunction, graph_function
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
@@ -27,8 +28,8 @@ STEADY = ("p", "data", "hold", "direction")
 
 
 class Lane:
-    def __init__(self, model: Model, real: Type) -> None:
-        self.model, self.real, self.size = model, real, model.states
+    def __init__(self, model: Model, real: Type, pivoting: bool = False) -> None:
+        self.model, self.real, self.size, self.pivoting = model, real, model.states, pivoting
         self.data = Buffer("data", real, 1)
         self._given = [Buffer(name, real, 2) for name in ("u0", "ps", "tspan")]
         self.maxiters = argument("maxiters", I32)
@@ -42,7 +43,7 @@ class Lane:
         self.stop, self.hold = Var("stop", real, 0), Var("hold", real, 0)
         self.origin = Var("origin", real, 0)  # of `t` and `stop`; see `precision.Clock`
         self.direction = Var("direction", real, 1)
-        self._steady: list[tuple[GraphFunction, Local]] = []
+        self._steady: list[tuple[GraphFunction | RolledFunction, Local]] = []
         self.f = self.function("f", model.outputs["rhs"])
 
     def load(self, states: int, parameters: int) -> None:
@@ -74,11 +75,11 @@ class Lane:
         kept = Local(f"{name}_steady", self.real, len(steady))
         kept.set(1)
         if steady:
-            self._steady.append((GraphFunction(f"{name}_setup", self.real, steady), kept))
+            self._steady.append((graph_function(f"{name}_setup", self.real, steady), kept))
         slots = zip(steady, nodes.variables("steady", len(steady)), strict=True)
         read = {node: nodes.as_bool(x) if node.kind == "bool" else x for node, x in slots}
         places, size = sparse or (range(len(roots)), len(roots))
-        graph = GraphFunction(name, self.real, nodes.substitute(roots, read), list(places))
+        graph = graph_function(name, self.real, nodes.substitute(roots, read), list(places))
         return LaneFunction(self, graph, size, kept)
 
     def sources(self) -> dict[str, Source]:
@@ -108,7 +109,9 @@ class Lane:
 
 
 class LaneFunction:
-    def __init__(self, lane: Lane, graph: GraphFunction, size: int, steady: Local) -> None:
+    def __init__(
+        self, lane: Lane, graph: GraphFunction | RolledFunction, size: int, steady: Local
+    ) -> None:
         self.lane, self.graph, self.size, self.steady = lane, graph, size, steady
 
     def __call__(self, u: Vector, t: Scalar, out: Local | None = None, **more: Source) -> Local:

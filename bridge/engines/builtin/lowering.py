@@ -96,7 +96,7 @@ class GraphFunction:
         *used: Source,
     ) -> None:
         """The nodes in `places` pass between parts, at those places of `shared`."""
-        scope = _Scope(self.real, dict(zip(self.inputs, used, strict=True)))
+        scope = Scope(self.real, dict(zip(self.inputs, used, strict=True)))
         for group in groups:
             for arg in (arg for node in group for arg in node.args):
                 if arg in places and arg not in scope.values:
@@ -113,11 +113,10 @@ class GraphFunction:
                 scope.values.update(zip(group, values, strict=True))
             for node in group:
                 value = scope[node]
-                for place in self.targets.get(node, ()):
-                    out[place] = value.to(self.real)
-                if node in places:
+                homes = [(out, place) for place in self.targets.get(node, ())]
+                for memory, place in [*homes, (shared, places[node])] if node in places else homes:
                     kept = value if node.kind == "array" else value.to(self.real)
-                    shared.set(kept, places[node], node.size)
+                    memory.set(kept, place, node.size)
 
 
 def _grouped(order: list[Node]) -> Iterator[list[Node]]:
@@ -141,7 +140,7 @@ def _grouped(order: list[Node]) -> Iterator[list[Node]]:
         todo += reversed(later)
 
 
-class _Scope:
+class Scope:
     """The values of nodes within one function. Arguments must be asked for before their users."""
 
     def __init__(self, real: Type, sources: Mapping[str, Source]) -> None:

@@ -81,7 +81,7 @@ class SmallWatch(Hook):
     def unlike(self) -> Value | None:
         """Whether the abstols are too far apart for a linear solve that does not scale by them."""
         abstol, eps = self.control.abstol, self.control.eps
-        if self.control.residue or not self.control.method.implicit:
+        if self.control.residue or not self.control.method.exchanges_rows:
             return None
         least, most = (abstol.reduce(fold, abstol[0]) for fold in (minimum, maximum))
         return least < most * eps**UNLIKE

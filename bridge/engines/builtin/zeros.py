@@ -43,7 +43,7 @@ def clamped(method: Method) -> list[int]:
 def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> None:
     """Put the components that have strayed back on zero, and count the distance as an error."""
     lane, zero = method.lane, constant(0, method.lane.real)
-    leaks = method.implicit and lane.size > 1
+    leaks = method.exchanges_rows
     if not (method.knows_slope and (leaks or feedback.kept_positive(lane.model.outputs["rhs"]))):
         return
 

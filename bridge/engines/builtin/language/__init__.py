@@ -17,12 +17,14 @@ from bridge.engines.builtin.language.control import (
 from bridge.engines.builtin.language.ir import BOOL, F32, F64, I32, I64, Function, Type
 from bridge.engines.builtin.language.memory import (
     Buffer,
+    Indices,
     Local,
     Var,
     Vector,
     argument,
     combine,
     elementwise,
+    indices,
     vector_of,
 )
 from bridge.engines.builtin.language.values import (
@@ -50,6 +52,7 @@ __all__ = [
     "I64",
     "Buffer",
     "Function",
+    "Indices",
     "Local",
     "Operand",
     "Scalar",
@@ -65,6 +68,7 @@ __all__ = [
     "each_lane",
     "elementwise",
     "emit",
+    "indices",
     "kernel",
     "loop",
     "maximum",

@@ -59,13 +59,16 @@ def loop(condition: Callable[[], Scalar]) -> Iterator[None]:
 
 
 @contextmanager
-def repeat(start: Operand, stop: Operand) -> Iterator[Value]:
-    """Count from `start` up to `stop`, both uniform."""
+def repeat(start: Operand, stop: Operand, *, independent: bool = False) -> Iterator[Value]:
+    """Count from `start` up to `stop`, both uniform.
+
+    If no round reads what another writes, say so: a lone trajectory then runs several at once.
+    """
     here = builder()
     bounds = constant(start, I32), constant(stop, I32)
     if not is_uniform(*bounds):
         raise TypeError("the bounds of repeat() must be uniform")
-    statement = ir.For(Value(here.name("i"), I32, True), *bounds, [])
+    statement = ir.For(Value(here.name("i"), I32, True), *bounds, [], independent)
     here.block.append(statement)
     with here.into(statement.body):
         yield statement.counter

@@ -70,10 +70,13 @@ class While:
 
 @dataclass
 class For:
+    """If `independent`, no round reads what another writes, so several may run at once."""
+
     counter: Value
     start: Value
     stop: Value
     body: list[Statement]
+    independent: bool
 
 
 @dataclass

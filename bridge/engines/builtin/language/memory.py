@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import hashlib
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from bridge.engines.builtin.language.control import LONGEST_UNROLLED, each, each_lane, when
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED, each, each_lane, repeat, when
 from bridge.engines.builtin.language.ir import BOOL, I32, Store, Type, builder
 from bridge.engines.builtin.language.values import (
     Operand,
@@ -22,6 +26,10 @@ from bridge.engines.builtin.language.values import (
 Index = Scalar | int
 # Entries that are computed side by side share their coefficients, and still fit the registers.
 SIDE_BY_SIDE = 4
+# A long reduction keeps this many running totals, which fill a few vectors. It does so at every
+# SIMD width, so that all give the same bits.
+PARTIAL_TOTALS = 32
+Fold = Callable[[Value, Value], Value]
 
 
 def _lifted(
@@ -53,7 +61,7 @@ class Vector:
     def __abs__(self) -> Vector:
         return elementwise(abs, self)
 
-    def part(self, start: int, size: int) -> Vector:
+    def part(self, start: Index, size: int) -> Vector:
         return Vector(size, lambda index: self[index + start])
 
     def any(self) -> Value:
@@ -61,9 +69,22 @@ class Vector:
         truths = elementwise(lambda x: x if x.type == BOOL else x.ne(0), self)
         return truths.reduce(operator.or_, constant(False, BOOL))
 
-    def reduce(self, fold: Callable[[Value, Value], Value], initial: Value) -> Value:
+    def reduce(self, fold: Fold, initial: Value, merge: Fold | None = None) -> Value:
+        """In any order, and with `initial` any number of times.
+
+        `merge` joins two totals, if `fold` cannot.
+        """
+        blocks, rest = divmod(self.size, PARTIAL_TOTALS)
+        if blocks >= 8:
+            totals = Local("totals", initial.type, PARTIAL_TOTALS)
+            totals.set(initial)
+            for block in each(blocks, unroll=0):
+                part = self.part(block * PARTIAL_TOTALS, PARTIAL_TOTALS)
+                totals.set(elementwise(fold, totals, part))
+            totals.set(elementwise(fold, totals, self.part(self.size - rest, rest)), 0, rest)
+            return totals.reduce(merge or fold, initial)
         total = Var("total", initial.type, initial)
-        for _, value in _computed(self, self.size):
+        for _, value in _computed(self, self.size, independent=False):
             total.set(fold(total.get(), value))
         return total.get()
 
@@ -90,10 +111,11 @@ def elementwise(function: Callable[..., Value], *operands: Vector | Operand) -> 
     return _Mapped(function, [x.get() if isinstance(x, Scalar) else x for x in operands])
 
 
-def _computed(vector: Vector, size: int) -> Iterator[tuple[Index, Value]]:
+def _computed(vector: Vector, size: int, *, independent: bool) -> Iterator[tuple[Index, Value]]:
     """The first `size` entries, with their indices."""
     if size > LONGEST_UNROLLED:
-        yield from ((index, vector[index]) for index in each(size))
+        with repeat(0, size, independent=independent) as index:
+            yield index, vector[index]
         return
     for start in range(0, size, SIDE_BY_SIDE):
         indices = range(start, min(start + SIDE_BY_SIDE, size))
@@ -120,7 +142,7 @@ def _as_index(index: Index) -> Value:
     return index.get() if isinstance(index, Scalar) else constant(index, I32)
 
 
-def _load(memory: Local | Buffer, index: tuple[Value, ...]) -> Value:
+def _load(memory: Local | Buffer | Indices, index: tuple[Value, ...]) -> Value:
     if is_uniform(*index):
         return emit("load", memory.type, memory, *index)
     gathered = Var("gathered", memory.type)
@@ -181,8 +203,35 @@ class Local(Vector):
         if not isinstance(source, Vector):
             filler = constant(source, self.type)
             source = Vector(self.size, lambda _: filler)
-        for index, value in _computed(source, self.size if size is None else size):
+        for index, value in _computed(
+            source, self.size if size is None else size, independent=True
+        ):
             self[index + start if start else index] = value
+
+
+class Indices(Vector):
+    """Whole numbers that are known when the kernel is written. Any function may read them."""
+
+    uniform, type = True, I32
+
+    def __init__(self, values: ArrayLike) -> None:
+        self.values = np.asarray(values, "<i4")
+        self.size = len(self.values)
+        self.name = f"indices_{hashlib.sha256(self.values.data).hexdigest()[:16]}"
+
+    def __getitem__(self, index: Index) -> Any:
+        """A Python integer for one."""
+        return self.values.item(index) if isinstance(index, int) else _load(self, (index.get(),))
+
+
+def indices(values: ArrayLike) -> Vector:
+    """`Indices`, or a formula where they are evenly spaced."""
+    table = Indices(values)
+    start, steps = table[0], set(np.diff(table.values).tolist()) or {0}
+    if len(steps) > 1:
+        return table
+    (step,) = steps
+    return Vector(table.size, lambda k: (k if step == 1 else k * step) + start if step else start)
 
 
 class Var(Scalar):

@@ -21,6 +21,7 @@ from bridge.engines.builtin.language import (
     polynomial,
     select,
 )
+from bridge.engines.builtin.stiff_matrix import StiffMatrix
 
 Row = Sequence[float]
 # Tsit5 is stable up to |h lambda| = 3.5, and accurate only well below that.
@@ -69,6 +70,7 @@ class Method:
     evaluations: int  # of f, in each attempt
     degree: int  # of the interpolant
     implicit = False
+    matrix: StiffMatrix | None = None  # of an implicit one
     # The tolerances, if they are so unlike that linear systems must be solved in their units.
     units: Vector | None = None
     clamped: Sequence[int] = ()  # see `zeros.clamped`
@@ -99,6 +101,11 @@ class Method:
     def time(self, node: float, h: Value, t_new: Value) -> Value:
         """Of a stage. t + h may round to beyond t_new, where f need not be defined."""
         return t_new if node == 1 else muladd(node, h, self.lane.t)
+
+    @property
+    def exchanges_rows(self) -> bool:
+        """In its linear systems, which spreads rounding errors from state to state."""
+        return bool(self.matrix and not self.matrix.sparse and self.lane.size > 1)
 
     def restart(self) -> None:
         """At the start and after a jump, when nothing of the last step holds."""

@@ -5,89 +5,46 @@ E. Hairer and G. Wanner, Solving Ordinary Differential Equations II, sections IV
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from bridge.engines.builtin import lu
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     Local,
     Value,
     Vector,
     combine,
-    each,
     elementwise,
     maximum,
     muladd,
-    select,
 )
 from bridge.engines.builtin.methods.base import STIFF_STEP, Method, Row, Trial, norm
-from bridge.graph import derivatives, nodes
-
-Solve = Callable[[Vector], Local]
+from bridge.engines.builtin.stiff_matrix import Solve, StiffMatrix, finite_part
 
 
 class Rosenbrock(Method):
     """What the family shares: one factorisation of W = M / gamma - h J for each attempt."""
 
     implicit = True
+    matrix: StiffMatrix
     probe: float  # where in a step the interpolant tends to be worst
     curve: Any  # row j weighs h k for the interpolant's term in theta**(j + 1)
 
     def __init__(self, lane: Lane) -> None:
         super().__init__(lane)
-        n, outputs = lane.size, lane.model.outputs
-        u, t = nodes.variables("u", n), nodes.variable("t")
-        rows = derivatives.jacobian(outputs["rhs"], [*u, t])
-        entries = {i * n + j: x for i, row in enumerate(rows) for j, x in row.items() if j < n}
-        self.jacobian = lane.function("jacobian", list(entries.values()), sparse=(entries, n * n))
-        rates = [row.get(n, nodes.ZERO) for row in rows]
-        self.rate = lane.function("rate", rates) if any(n in row for row in rows) else None
-        self.mass = self.mass_entries = None
-        if "mass" in outputs:
-            rows = derivatives.jacobian(outputs["mass"], u)
-            entries = {i * n + j: x for i, row in enumerate(rows) for j, x in row.items()}
-            self.mass = lane.function("mass", outputs["mass"])
-            self.mass_entries = lane.function("mass_entries", list(entries.values()))
-            self.mass_places = list(entries)
-
-    def times_mass(self, vector: Vector) -> Vector:
-        return self.mass(vector, self.lane.t) if self.mass else vector
+        self.matrix = StiffMatrix(lane)
+        self.times_mass = self.matrix.times_mass
 
     def time_derivative(self) -> Vector | None:
-        lane = self.lane
-        if not self.rate:
-            return None
-        return Local.of("rate", lane.real, _finite(self.rate(lane.u, lane.t)))
+        lane, rate = self.lane, self.matrix.rate
+        return rate and Local.of("rate", lane.real, finite_part(rate(lane.u, lane.t)))
 
     def factor(self, h: Value, gamma: float) -> Solve:
-        lane, n = self.lane, self.lane.size
-        self.gamma, w = gamma, self.jacobian(lane.u, lane.t)
-        w.set(_finite(w) * -h)
-        if self.mass_entries:
-            entries = self.mass_entries(lane.u, lane.t)
-            for k, place in enumerate(self.mass_places):
-                w[place] = muladd(entries[k], 1 / gamma, w[place])
-        else:
-            for i in each(n):
-                w[i * (n + 1)] += 1 / gamma
-        if not self.units:
-            solve = lu.solver(w, n)
-            return lambda side: solve(Local.of("k", lane.real, side))
-        # Otherwise pivoting would drown a tiny component in the rounding errors of a large one.
-        least = float(np.finfo(lane.real).tiny) ** 0.5 * 10
-        unit = Local.of("unit", lane.real, elementwise(maximum, self.units, least))
-        inverse = Local.of("per_unit", lane.real, 1 / unit)
-        for i in each(n, unroll=4):
-            for j in each(n, unroll=4):
-                w[i * n + j] *= unit[j] * inverse[i]
-        scaled = lu.solver(w, n)
-        return lambda side: Local.of(
-            "k", lane.real, scaled(Local.of("k", lane.real, side * inverse)) * unit
-        )
+        self.gamma, lane = gamma, self.lane
+        return self.matrix.factor(self.matrix.jacobian(lane.u, lane.t), h, gamma, self.units)
 
     def trial(
         self, solve: Solve, h: Value, u: Local, slope: Local, error: Vector, k: Sequence[Vector]
@@ -119,11 +76,6 @@ class Rosenbrock(Method):
         return Trial(
             u, slope, checked_error, lambda: terms, lambda: self.slope.set(slope), stiff, solve
         )
-
-
-def _finite(vector: Vector) -> Vector:
-    """An infinite derivative, as of sqrt at 0, would freeze its component and show no error."""
-    return elementwise(lambda x: select(x.finite(), x, 0), vector)
 
 
 @dataclass(frozen=True)

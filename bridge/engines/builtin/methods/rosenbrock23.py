@@ -39,7 +39,7 @@ class Rosenbrock23(Rosenbrock):
         side = combine([-E32, -2], [mass(k2) - f1, mass(k1) - f0], forced(f2))
         k3 = solve(side * scale)
         error = combine([1, -2, 1], [k1, k2, k3]) * (1 / 6)
-        if self.mass:
+        if self.matrix.mass:
             # In an algebraic component the estimate does not shrink with h. This filter removes
             # those and leaves the rest; the interpolant's defect watches over them.
             error = solve(mass(error) * scale)

@@ -38,6 +38,7 @@ class Switching(Method):
         self.methods = Rodas5P(lane), Tsit5(lane)
         for method in self.methods:
             method.slope = self.slope
+        self.matrix = self.methods[0].matrix
         self.stiff, self.tries = Var("stiff", BOOL, True), Var("tries", I32, 0)
 
     def attempt(self, h: Value, t_new: Value) -> Trial:

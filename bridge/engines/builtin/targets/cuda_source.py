@@ -6,7 +6,18 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from bridge.engines.builtin.language import BOOL, F32, F64, I32, I64, Buffer, Local, Value, ir
+from bridge.engines.builtin.language import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    I64,
+    Buffer,
+    Indices,
+    Local,
+    Value,
+    ir,
+)
 from bridge.graph.ops import OPS
 
 BLOCK = 128  # threads: four warps, which fit a multiprocessor's registers whatever each takes
@@ -51,7 +62,8 @@ _BITCASTS = {
 def render(kernel: ir.Function) -> str:
     renderer = _Renderer()
     renderer.define(kernel, f'extern "C" __global__ void __launch_bounds__({BLOCK})')
-    return "\n\n".join(renderer.functions.values()) + "\n"
+    tables = (f"__device__ const int {table}" for table in renderer.tables.values())
+    return "\n\n".join([*tables, *renderer.functions.values()]) + "\n"
 
 
 def _declaration(local: Local) -> list[str]:
@@ -68,6 +80,7 @@ def _declaration(local: Local) -> list[str]:
 class _Renderer:
     def __init__(self) -> None:
         self.functions: dict[ir.Function, str] = {}
+        self.tables: dict[str, str] = {}
 
     def define(self, function: ir.Function, prefix: str) -> None:
         parameters = ",\n    ".join(map(_parameter, function.parameters))
@@ -82,6 +95,9 @@ class _Renderer:
         for statement in statements:
             match statement:
                 case ir.Let(target, op, args):
+                    if args and isinstance(table := args[0], Indices):
+                        entries = ",".join(map(str, table.values.tolist())) or "0"
+                        self.tables[table.name] = f"{table.name}[] = {{{entries}}};"
                     yield _bind(target, _expression(op, target, args))
                 case ir.Store(memory, index, value):
                     yield f"{_place(memory, index)} = {_value(value)};"

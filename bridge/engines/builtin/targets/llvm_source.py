@@ -13,8 +13,21 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engines.builtin.language import BOOL, F32, F64, I32, I64, Buffer, Local, Type, Value, ir
+from bridge.engines.builtin.language import (
+    BOOL,
+    F32,
+    F64,
+    I32,
+    I64,
+    Buffer,
+    Indices,
+    Local,
+    Type,
+    Value,
+    ir,
+)
 from bridge.engines.builtin.language.control import define
+from bridge.engines.builtin.targets.across import widened
 from bridge.engines.builtin.targets.vector_math import routine
 from bridge.graph.ops import OPS
 
@@ -22,6 +35,7 @@ ALIGNMENT = 64  # a cache line, and the widest vector
 LARGEST_ON_STACK = 64  # entries
 MOST_INLINED_CALLS = 24  # of elementary functions; each copy adds to the compile time
 WIDEST_ROUTINE = 128  # bytes
+ACROSS = 8  # rounds of a loop that a lone trajectory takes at once; LLVM splits them if it must
 
 _SCALARS = {F32: "float", F64: "double", I32: "i32", I64: "i64", BOOL: "i1"}
 _REAL = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -239,12 +253,30 @@ class _Writer:
             self.block(statement.body, mask)
 
     def counted_loop(self, statement: ir.For) -> None:
-        stop = self.value(statement.stop, True)
-        label, cell, counter = self.loop_head("i32", self.value(statement.start, True))
-        self.names[statement.counter.name] = counter
-        with self.branch(self.add(f"icmp slt i32 {counter}, {stop}"), label):
+        start, stop = (self.value(x, True) for x in (statement.start, statement.stop))
+        wide = self.width == 1 and not self.lane and widened(statement)
+        if wide:
+            last = self.add(f"sub i32 {stop}, {ACROSS - 1}")
+            outer, self.mask = self.mask, None
+            active = self.any(outer) if outer else "true"
+            with self.branch(active), self.counting(statement.counter, start, last, ACROSS):
+                for is_wide, step in wide:
+                    self.width = ACROSS if is_wide else 1
+                    self.block([step])
+                self.width = 1
+            self.mask, length = outer, self.add(f"sub i32 {stop}, {start}")
+            length = self.call("llvm.smax.i32", "i32", [("i32", length), ("i32", "0")])
+            start = self.add(f"add i32 {start}, {self.add(f'and i32 {length}, {-ACROSS}')}")
+        with self.counting(statement.counter, start, stop, 1):
             self.block(statement.body)
-            self.lines.append(f"store i32 {self.add(f'add nsw i32 {counter}, 1')}, ptr {cell}")
+
+    @contextmanager
+    def counting(self, counter: Value, start: str, stop: str, step: int) -> Iterator[None]:
+        label, cell, now = self.loop_head("i32", start)
+        self.names[counter.name] = now
+        with self.branch(self.add(f"icmp slt i32 {now}, {stop}"), label):
+            yield
+            self.lines.append(f"store i32 {self.add(f'add nsw i32 {now}, {step}')}, ptr {cell}")
 
     def lanes(self, statement: ir.Lanes) -> None:
         for name, value in statement.captured.items():
@@ -273,9 +305,14 @@ class _Writer:
 
     # Memory
 
-    def address(self, memory: Local | Buffer, index: tuple[Value, ...]) -> str:
+    def address(self, memory: Local | Buffer | Indices, index: tuple[Value, ...]) -> str:
         *rows, offset = [self.offset(value) for value in index]
         address, type = f"%{memory.name}", self.type(memory.type, memory.uniform)
+        if isinstance(memory, Indices):
+            address, data = f"@{memory.name}", memory.values.tobytes()
+            text = "\\" * bool(data) + data.hex("\\")
+            definition = f'{address} = private constant [{len(data)} x i8] c"{text}", align 4'
+            self.module.declarations[address] = definition
         for axis, row in enumerate(rows):
             step = self.add(f"mul i64 {row}, %{memory.name}.stride{axis}")
             address = self.add(f"getelementptr {type}, ptr {address}, i64 {step}")
@@ -330,6 +367,20 @@ class _Writer:
         match op:
             case "load":
                 return self.load(args[0], self.address(args[0], args[1:]))
+            case "load_run" | "store_run":
+                memory, *index = args[: 1 + getattr(args[0], "dimensions", 1)]
+                element = self.element(memory.type, memory.uniform)
+                self.width = 1
+                place = f"ptr {self.address(memory, tuple(index))}, align {element.itemsize}"
+                self.width = ACROSS
+                if op == "load_run":
+                    return self.add(f"load {self.type(memory.type, False)}, {place}")
+                self.lines.append(f"store {self.typed(args[-1], False)}, {place}")
+                return ""
+            case "only_lane":
+                lane = self.add(f"extractelement {self.typed(args[0], False)}, i32 0")
+                mask = _SCALARS[self.module.mask]
+                return self.add(f"icmp slt {mask} {lane}, 0") if target.type == BOOL else lane
             case "poll":
                 address = self.address(args[0], args[1:])
                 return self.add(f"load atomic i32, ptr {address} monotonic, align 4")

@@ -1,0 +1,64 @@
+"""Rewriting a loop so that a lone trajectory fills the vector units with consecutive rounds."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from bridge.engines.builtin.language import BOOL, Value, ir
+
+
+def widened(loop: ir.For) -> list[tuple[bool, ir.Statement]] | None:
+    """The body, with whether each statement is for all the rounds at once. None if it cannot be.
+
+    It can if it has no branch, and uses its counter only for consecutive entries of arrays. Those
+    are read by `load_run` and written by `store_run`, at the index of the first round.
+    """
+    if not loop.independent:
+        return None
+    runs = {loop.counter.name}  # whole numbers that go up by 1 with each round
+    wide: set[str] = set()
+    body: list[tuple[bool, ir.Statement]] = []
+
+    def among(names: set[str], *args: Any) -> list[bool]:
+        return [isinstance(x, Value) and x.name in names for x in args]
+
+    def spread(x: Value) -> Value:
+        if x.name in wide:
+            return Value(x.name, x.type, False)
+        if x.uniform:
+            return x
+        alone = Value(f"{x.name}.alone", x.type, True)
+        body.append((False, ir.Let(alone, "only_lane", (x,))))
+        return alone
+
+    def is_run(memory: Any, *index: Value) -> bool:
+        flags = memory.type == BOOL and memory.uniform  # which are not stored as masks
+        others = among(runs | wide, *index[:-1])
+        return index[-1].name in runs and not flags and not any(others)
+
+    for outer in loop.body:
+        for statement in outer.body if isinstance(outer, ir.Together) else [outer]:
+            match statement:
+                case ir.Store(memory, index, value) if is_run(memory, *index):
+                    if value.name in runs:
+                        return None
+                    args = (memory, *index, spread(value))
+                    body.append((True, ir.Let(Value("", BOOL, True), "store_run", args)))
+                case ir.Let(target, "load", args) if is_run(*args):
+                    wide.add(target.name)
+                    body.append((True, ir.Let(spread(target), "load_run", args)))
+                case ir.Let(target, op, args) if any(among(runs, *args)):
+                    if op != "add" or not target.uniform or all(among(runs | wide, *args)):
+                        return None
+                    runs.add(target.name)
+                    body.append((False, statement))
+                case ir.Let(target, op, args) if any(among(wide, *args)):
+                    if not all(isinstance(x, Value) for x in args) or op == "any":
+                        return None
+                    wide.add(target.name)
+                    body.append((True, ir.Let(spread(target), op, tuple(map(spread, args)))))
+                case ir.Let():
+                    body.append((False, statement))
+                case _:
+                    return None
+    return body

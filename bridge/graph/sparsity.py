@@ -1,0 +1,150 @@
+"""Which entries of a Jacobian can be other than zero, and an order in which to eliminate them."""
+
+from __future__ import annotations
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bridge.graph import nodes
+from bridge.graph.nodes import Node
+from bridge.graph.ops import OPS
+
+Pattern = list[set[int]]  # the columns of each row
+
+# The entries of a Jacobian, each of which is a node; and the multiply-adds of one factorisation,
+# which then takes seconds.
+MOST_ENTRIES, MOST_OPERATIONS = 4_000_000, 3_000_000_000
+
+
+class TooDense(Exception):
+    """It says which limit was passed."""
+
+
+def pattern(roots: Sequence[Node], name: str) -> Pattern:
+    """The entries of the input `name` by which each root may have a derivative."""
+    order = nodes.ordered(roots)
+    uses = Counter(arg for node in order for arg in node.args)
+    uses.update(roots)
+    reads: dict[Node, set[int]] = {}
+    entries, wanted = 0, Counter(roots)
+
+    def of_item(array: Node, index: int) -> set[int]:
+        if array.op != "matmul":
+            return reads[array]
+        (a, b), (_, k, n) = array.args, array.attr
+        row, column = divmod(index, n)
+        found: set[int] = set()
+        for side, places in ((a, range(row * k, row * k + k)), (b, range(column, k * n, n))):
+            whole = len(places) == side.size or not reads[side]
+            found.update(*([reads[side]] if whole else (of_entry(side, x) for x in places)))
+        return found
+
+    def of_entry(array: Node, index: int) -> set[int]:
+        if array.op == "span":
+            return {array.attr[1] + index}
+        return reads[array.args[index]] if array.op == "pack" else of_item(array, index)
+
+    for node in order:
+        if node.op in ("input", "span"):
+            source, start = node.attr
+            found = set(range(start, start + node.size)) if source == name else set()
+        elif node.op == "item":
+            found = set(of_item(node.args[0], node.attr))
+        elif node.op in OPS and not (OPS[node.op].partials or node.op == "select"):
+            found = set()
+        else:
+            # A set with no other reader grows in place, or a long sum would take quadratic time.
+            own = [reads[x] for x in node.args if uses[x] == 1 and node.op in OPS]
+            found = max(own, key=len, default=set())
+            found.update(*(reads[x] for x in node.args if reads[x] is not found))
+        reads[node] = found
+        if (entries := entries + len(found) * wanted[node]) > MOST_ENTRIES:
+            raise TooDense(f"a Jacobian of {MOST_ENTRIES:,} entries that are not zero")
+    return [set(reads[root]) for root in roots]
+
+
+@dataclass(frozen=True)
+class Elimination:
+    """Step k takes `pivots[k]`, a row and a column.
+
+    `lower[k]` has the earlier steps that change its row, in order, and `upper[k]` the later ones
+    whose columns that row then holds.
+    """
+
+    pivots: list[tuple[int, int]]
+    lower: list[list[int]]
+    upper: list[list[int]]
+    operations: int
+
+    @property
+    def entries(self) -> int:
+        return sum(map(len, self.lower + self.upper)) + len(self.pivots)
+
+
+def elimination(entries: Pattern, preferred: Pattern) -> Elimination:
+    """By Markowitz's rule, among one entry of each row: of `preferred` ones, where that can be."""
+    equation = _matched(entries, preferred)
+    n = len(equation)
+    rows = [entries[i] - {j} for j, i in enumerate(equation)]
+    columns: Pattern = [set() for _ in range(n)]
+    for i, row in enumerate(rows):
+        for j in row:
+            columns[j].add(i)
+    # A step must wait for those of a lower depth only. Among equals the shallowest goes first, so
+    # that a processor finds several to overlap.
+    depth, done, operations = [0] * n, [False] * n, 0
+    heap = [(len(rows[k]) * len(columns[k]), 0, k) for k in range(n)]
+    heapq.heapify(heap)
+    right, below = set[int](), set[int]()
+    while heap:
+        cost, level, k = heapq.heappop(heap)
+        if done[k] or (cost, level) != (len(rows[k]) * len(columns[k]), depth[k]):
+            continue
+        done[k], operations = True, operations + cost
+        # What is left is at least a full block as large as the cheapest pivot's.
+        if operations + cost**1.5 / 3 > MOST_OPERATIONS:
+            raise TooDense(f"{MOST_OPERATIONS:,} operations to factor the Jacobian")
+        fills = not (rows[k] <= right and columns[k] <= below)  # beyond what the last step did
+        right, below = rows[k], columns[k]
+        for lines, near, across in ((rows, below, right), (columns, right, below)):
+            for i in near:
+                if fills:
+                    lines[i] |= across
+                    lines[i].discard(i)
+                lines[i].discard(k)
+        for i in right | below:
+            depth[i] = max(depth[i], level + 1)
+            heapq.heappush(heap, (len(rows[i]) * len(columns[i]), depth[i], i))
+    order = sorted(range(n), key=depth.__getitem__)
+    step = {j: k for k, j in enumerate(order)}
+    lower: list[list[int]] = [[] for _ in range(n)]
+    for k, j in enumerate(order):
+        for i in columns[j]:
+            lower[step[i]].append(k)
+    upper = [sorted(map(step.__getitem__, rows[j])) for j in order]
+    return Elimination([(equation[j], j) for j in order], lower, upper, operations)
+
+
+def _matched(entries: Pattern, preferred: Pattern) -> list[int]:
+    """A row for each column, by augmenting paths (I. S. Duff, ACM TOMS 7, 1981)."""
+    n = len(entries)
+    row_of = {k: k for k in range(n) if k in preferred[k]}
+    for choice in (preferred, entries):
+        column_of = {i: j for j, i in row_of.items()}
+        for start in (i for i in range(n) if i not in column_of):
+            came_from, rows = dict[int, int](), [start]
+            free = None
+            for i in rows:  # which grows meanwhile
+                fresh = sorted(choice[i] - came_from.keys(), key=lambda j, i=i: (j != i, j))  # type: ignore[misc]
+                came_from.update(dict.fromkeys(fresh, i))
+                if (free := next((j for j in fresh if j not in row_of), None)) is not None:
+                    break
+                rows += map(row_of.__getitem__, fresh)
+            while free is not None:
+                i = row_of[free] = came_from[free]
+                column_of[i], free = free, column_of.get(i)
+    # Without a full matching the matrix is singular, and the pivots that are left will show it.
+    spare = iter(set(range(n)) - set(row_of.values()))
+    return [row_of[j] if j in row_of else next(spare) for j in range(n)]
