@@ -94,6 +94,11 @@ def test_a_component_that_sinks_and_grows_back(device, method, abstol, keywords,
     assert_allclose(sol.final[:, 0], 1, rtol=5 * bound)
 
 
+def test_a_dip_backwards_in_time():
+    assert_allclose(de.solve(de.ODEProblem(dip, [1.0, 1], (2, 0), 70.0)).final[0], 1, rtol=1e-3)
+    assert de.solve(de.ODEProblem(lambda u, p, t: u, 1.0, (0, -2000))).success
+
+
 def test_growing_back_from_underflow_fails():
     with pytest.warns(de.SolveWarning, match="logarithm"):
         sol = de.solve(de.ODEProblem(dip, [1.0, -1], 2, 900.0))
@@ -240,3 +245,65 @@ def test_running_out_of_steps_is_no_sign_of_stiffness():
     with pytest.warns(de.SolveWarning, match="MaxIters"):
         default, named = (de.solve(prob, x) for x in (None, de.Tsit5()))
     assert default.t_final == named.t_final
+
+
+def crowd(n):
+    """Modes of a dense system, all of which sink with the first and grow back with it."""
+    turn = np.random.default_rng(n).normal(size=(n, n))
+    return (turn - turn.T) / n, np.linspace(1, 2, n)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+@pytest.mark.parametrize("shape", ["dense", "diffusing", "one of many"])
+def test_regrowth_in_a_large_model(shape, method):
+    turn, u0 = crowd(40)
+    ring = np.roll(np.eye(40), 1, 0) + np.roll(np.eye(40), -1, 0) - 2 * np.eye(40)
+    matrix = {"dense": turn, "diffusing": ring, "one of many": ring * 0}[shape]
+    share = np.eye(40)[7] if shape == "one of many" else np.ones(40)
+    prob = de.ODEProblem(lambda u, p, t: matrix @ u + 140 * (t - 1) * share * u, u0, 2)
+    assert_allclose(de.solve(prob, method).final, expm(2 * matrix) @ u0, rtol=2e-3)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_a_large_model_that_washes_out_between_doses_is_solved_once(method):
+    def chain(u, p, t):
+        return 5 * np.r_[0, u[:-1]] - 5 * u + 0.1 * (np.r_[u[1:], 0] - u)
+
+    def give(integrator):
+        integrator.u[0] += 1
+
+    prob = de.ODEProblem(chain, np.ones(70), 300, callback=de.PresetTimeCallback([100, 200], give))
+    sol = de.solve(prob, method)
+    assert sol.success and sol.stats.nf < 12 * (sol.stats.naccept + sol.stats.nreject)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_a_saddle_of_mutual_inhibition(method):
+    def rates(strength):
+        return np.array([[-1, -strength], [-strength, -1]])
+
+    prob = de.ODEProblem(lambda u, p, t: rates(0.2 if t < 80 else 2.0) @ u, [1.0, 0.5], 144)
+    assert_allclose(de.solve(prob, method).final, [0.25, -0.25], rtol=3e-3)
+
+
+@pytest.mark.parametrize("through", [0, 1], ids=["itself", "the algebraic variable"])
+def test_regrowth_with_a_singular_mass_matrix(through):
+    def f(u, p, t):
+        return [280 * (t - 1) * u[through], u[1] - u[0]]
+
+    prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=np.diag([2.0, 0])), [1.0, 1], 2)
+    assert_allclose(de.solve(prob).final, 1, rtol=2e-3)
+
+
+def test_an_oscillation_that_grows_back_with_a_singular_mass_matrix():
+    def f(u, p, t):
+        return [u[2] - 5 * u[1], 5 * u[0] + (t - 10) * u[1], u[2] - (t - 10) * u[0]]
+
+    prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=np.diag([1, 1, 0])), [1.0, 0, -10], 20)
+    assert_allclose(de.solve(prob).final[:2], [np.cos(100), np.sin(100)], atol=1e-3)
+
+
+def test_regrowth_with_noise():
+    prob = de.SDEProblem(lambda u, p, t: 60 * (t - 1) * u, lambda u, p, t: u, 1.0, 2)
+    ends = np.log(de.solve(de.EnsembleProblem(prob), trajectories=400, seed=1).final)
+    assert_allclose([ends.mean(), ends.var()], [-1, 2], atol=0.3)

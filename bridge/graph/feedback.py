@@ -6,9 +6,10 @@ positive, as they usually are, so that one kernel serves for every value.
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Collection, Sequence
-from functools import reduce
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from functools import lru_cache, reduce
 from operator import or_
 
 from bridge.graph import derivatives, nodes
@@ -20,8 +21,10 @@ _FLIPPED = (0, MINUS, PLUS, EITHER)
 _ODD = {"tanh", "sinh", "asinh", "atan", "erf", "cbrt", "expm1", "log1p"}
 # Nodes to visit or to make. It takes under a second, and covers 500 species in 800 reactions.
 MOST_WORK = 200_000
-# Products in the elimination, for each component. Beyond that it would rival a step.
-MOST_FILL = 20
+# Entries of all nodes' Jacobians, up to which `amplification` compiles in a fifth of a second.
+MOST_UNROLLED = 600
+
+Matrix = Mapping[int, derivatives.Tangent]
 
 
 def _signs(
@@ -59,7 +62,8 @@ def _signs(
     return signs
 
 
-def kept_positive(rhs: Sequence[Node]) -> list[int]:
+@lru_cache(maxsize=2)  # a kernel asks several times
+def kept_positive(rhs: tuple[Node, ...]) -> list[int]:
     """The components that cannot fall from 0, as long as none of them is negative."""
     orders, work = [], 0
     for rate in rhs:
@@ -82,7 +86,7 @@ def kept_positive(rhs: Sequence[Node]) -> list[int]:
     return sorted(kept)
 
 
-def under_roots(rhs: Sequence[Node]) -> list[int]:
+def under_roots(rhs: tuple[Node, ...]) -> list[int]:
     """The components that are kept positive, and of which f takes a root or a real power."""
     bases = [x.args[0] for x in nodes.ordered(rhs) if x.op in ("sqrt", "pow")]
     found = set()
@@ -95,16 +99,16 @@ def under_roots(rhs: Sequence[Node]) -> list[int]:
     return sorted(found & set(kept_positive(rhs))) if found else []
 
 
-def _jacobian(rhs: Sequence[Node]) -> list[derivatives.Tangent]:
-    """With no entries, if it would have too many nodes."""
+def is_small(rhs: Sequence[Node], most: int = MOST_UNROLLED) -> bool:
+    """Whether its Jacobian takes no more than about so many nodes."""
     reads: dict[Node, int] = {}
-    work = 0
     for node in nodes.ordered(rhs):
         own = node.op in ("input", "span") and node.attr[0] == "u"
         first = (2**node.size - 1) << node.attr[1] if own else 0
         reads[node] = reduce(or_, (reads[x] for x in node.args), first)
-        work += reads[node].bit_count() * node.size
-    return derivatives.jacobian(rhs, nodes.variables("u", len(rhs) if work <= MOST_WORK else 0))
+        if (most := most - reads[node].bit_count() * node.size) < 0:
+            return False
+    return True
 
 
 def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
@@ -113,7 +117,7 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
 
     Both come from the products J[i, j] J[j, i], which no change of the state's units affects.
     """
-    rows = _jacobian(rhs)
+    rows = derivatives.jacobian(rhs, nodes.variables("u", len(rhs) * is_small(rhs, MOST_WORK)))
     reached = {k for k, g in enumerate(noise) if g is not ZERO}
     while more := {k for k, row in enumerate(rows) if k not in reached and reached & row.keys()}:
         reached |= more
@@ -135,9 +139,11 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
     each other have a Jacobian J that is negative only on its diagonal. They grow e-fold within
     `short` if I - diag(short) J is no M-matrix, so that elimination meets a pivot that is not
     positive (A. Berman and R. Plemmons, Nonnegative Matrices in the Mathematical Sciences,
-    chapter 6). Others grow within `long` if the trace of J says so. `size` is a recent |u|.
+    chapter 6). Others grow within `long` if the trace of J says so, and as a saddle if the
+    determinant does. `size` is a recent |u|.
     """
-    n, rows = len(rhs), _jacobian(rhs)
+    u, size, short, long = (nodes.variables(x, len(rhs)) for x in ("u", "size", "short", "long"))
+    rows = derivatives.jacobian(rhs, u)
     order = nodes.ordered(x for row in rows for x in row.values())
     signs, varying = _signs(order, ()), set[Node]()
     for node in order:
@@ -145,9 +151,16 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
         if leaf or not varying.isdisjoint(node.args):
             varying.add(node)
     feeding = {x for x in order if x in varying or signs[x] & PLUS}
-    u, size, short, long = (nodes.variables(x, n) for x in ("u", "size", "short", "long"))
-    gains: list[dict[int, Node]] = [{} for _ in rhs]
-    pivots, inhibited = [], []
+    loops = [
+        group
+        for group in _loops(rows)
+        if not feeding.isdisjoint(x for i in group for j, x in rows[i].items() if j in group)
+    ]
+    direction = nodes.variable("direction")
+    rhs = [direction * x for x in rhs]
+    rows = [{j: direction * x for j, x in row.items()} for row in rows]
+    gains: dict[int, dict[int, Node]] = {i: {} for i in range(len(rhs))}
+    pivots, inhibited = {}, []
     for i, row in enumerate(rows):
         rest, holds = rhs[i], []
         for j in (j for j in row if j != i):
@@ -160,19 +173,30 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
         # What holds it back from outside counts against its own rate.
         gain = _where(short[i], short[i] * -nodes.larger(-row.get(i, ZERO), -rest / u[i]))
         # The margin keeps rounding from making a conserved total grow.
-        pivots.append(1 - gain + 1e-5 * apply("abs", gain))
+        pivots[i] = 1 - gain + 1e-5 * apply("abs", gain)
         inhibited.append(_some(holds))
-    watched, tests = [], []
-    for group in _eliminate(gains, pivots):
-        own = [rows[k].get(k, ZERO) for k in group]
-        if not feeding.isdisjoint(x for i in group for j, x in rows[i].items() if j in group):
-            watched += group
+    tests = []
+    for group in loops:
+        left = _pivots({k: gains[k] for k in group}, pivots)
+        grows = _some([apply("le", x, 0) for x in left])
+        if len(group) > 1:
             longest = reduce(nodes.larger, (long[k] for k in group))
-            swings = apply("lt", 2, longest * sum(own, ZERO))
-            grows = _some([apply("le", pivots[k], 0) for k in group])
-            held = _some([inhibited[k] for k in group]) if len(group) > 1 else nodes.FALSE
-            tests.append(apply("select", held, swings, grows))
-    return sorted(watched), _some(tests)
+            swings = apply("lt", 2, longest * sum((rows[k].get(k, ZERO) for k in group), ZERO))
+            saddle = _is_saddle({k: rows[k] for k in group}, short, long)
+            held = _some([inhibited[k] for k in group])
+            grows = apply("select", held, _some([swings, saddle]), grows)
+        tests.append(grows)
+    return sorted(k for group in loops for k in group), _some(tests)
+
+
+def _is_saddle(rows: Matrix, short: Sequence[Node], long: Sequence[Node]) -> Node:
+    """Whether det(I - time J) < 0, for the time in which none of them has changed its sign."""
+    times = (apply("select", apply("lt", 0, long[k]), -short[k], -math.inf) for k in rows)
+    time = -reduce(nodes.larger, times)
+    gains = {i: {j: _where(long[i], time * x) for j, x in row.items()} for i, row in rows.items()}
+    own = {k: row.pop(k, ZERO) for k, row in gains.items()}
+    left = _pivots(gains, {k: 1 - x + 1e-5 * apply("abs", x) for k, x in own.items()})
+    return apply("lt", reduce(Node.__mul__, left), 0)
 
 
 def _where(time: Node, value: Node) -> Node:
@@ -183,45 +207,29 @@ def _some(conditions: Sequence[Node]) -> Node:
     return reduce(lambda a, b: apply("or", a, b), conditions, nodes.FALSE)
 
 
-def _eliminate(gains: list[dict[int, Node]], pivots: list[Node]) -> list[list[int]]:
-    """In Markowitz's order, as far as MOST_FILL allows. Returns the groups that loops may join."""
-    fed: list[set[int]] = [set() for _ in gains]
-    for i, row in enumerate(gains):
-        for j in row:
-            fed[j].add(i)
+def _loops(rows: Sequence[derivatives.Tangent]) -> list[list[int]]:
+    """The strongly connected components, by Warshall's closure."""
+    reach = [{k, *row} for k, row in enumerate(rows)]
+    for k, through in enumerate(reach):
+        for others in reach:
+            others |= through if k in others else set()
+    groups = [sorted(j for j in others if k in reach[j]) for k, others in enumerate(reach)]
+    return [group for k, group in enumerate(groups) if k == group[0]]
 
-    def fill(k: int) -> int:
-        return len(gains[k]) * len(fed[k])
 
-    queue, left = sorted((fill(k), k) for k in range(len(gains))), set(range(len(gains)))
-    groups, budget = [{k} for k in range(len(gains))], MOST_FILL * len(gains)
-
-    def join(members: Collection[int]) -> None:
-        whole = max((groups[k] for k in members), key=len)
-        for k in [k for x in members if groups[x] is not whole for k in groups[x]]:
-            whole.add(k)
-            groups[k] = whole
-
-    while queue:
-        cost, k = heapq.heappop(queue)
-        if k not in left or cost != fill(k):
-            continue
-        if (budget := budget - cost) < 0:
-            join(left)
-            break
-        left.remove(k)
-        neighbours = fed[k] | gains[k].keys()
-        join(neighbours | {k} if cost else {k})
-        for i in sorted(fed[k]):
-            share = gains[i].pop(k) / pivots[k]
-            for j, gain in gains[k].items():
+def _pivots(gains: Matrix, diagonal: Mapping[int, Node]) -> list[Node]:
+    """Of diag(diagonal) - gains, for the rows that are given. They go in Markowitz's order."""
+    rows = {i: {j: x for j, x in row.items() if j in gains} for i, row in gains.items()}
+    pivots = {k: diagonal[k] for k in rows}
+    while rows:
+        fed = Counter(j for row in rows.values() for j in row)
+        k = min(rows, key=lambda k: len(rows[k]) * fed[k])
+        last = rows.pop(k)
+        for i, row in ((i, row) for i, row in rows.items() if k in row):
+            share = row.pop(k) / pivots[k]
+            for j, gain in last.items():
                 if i == j:
                     pivots[i] = pivots[i] - share * gain
                 else:
-                    gains[i][j] = gains[i].get(j, ZERO) + share * gain
-                    fed[j].add(i)
-        for j in gains[k]:
-            fed[j].remove(k)
-        for j in neighbours:
-            heapq.heappush(queue, (fill(j), j))
-    return [sorted(group) for k, group in enumerate(groups) if k == min(group)]
+                    row[j] = row.get(j, ZERO) + share * gain
+    return list(pivots.values())

@@ -10,6 +10,7 @@ import operator
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Tolerant
+from bridge.engines.builtin.growth import Probed, growth_test
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     BOOL,
@@ -28,7 +29,6 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.interface import least_abstol
-from bridge.graph import feedback, nodes
 
 AGAIN = 98  # a code that never leaves the engine; the final state is then the abstol to use
 # Of a component's peak: the error of a step that calls for a repeat, and the abstol of that repeat.
@@ -40,7 +40,6 @@ DROWNED, DROWNED_SHARE = 3e-2, 1e-11
 # the user gave is doubted only within the range over which an explicit method jitters.
 FEW_DIGITS, JITTER = 1e3, 30
 UNLIKE = 0.6  # a power of eps; generated networks in mixed units stalled below about this ratio
-E_FOLDS = 2  # of growth, below which an error stays about the size that it was allowed
 # How far abstol falls for a component that grew from below it: after sinking there, to a depth
 # that is not known, or after starting at 0. Once it is lower than that, it is squared.
 AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
@@ -62,21 +61,14 @@ class SmallWatch(Hook):
                 Local("peak", real, n, cold=True),
                 Local("worst", real, n, cold=True),
             )
-        self.watched: list[int] = []
-        if control.method.knows_slope:
-            self.watched, grows = feedback.amplification(lane.model.outputs["rhs"])
-        mask = Local("watched", real, n, uniform=True)
-        mask.set(0)
-        for k in self.watched:
-            mask[k] = 1
-        self.mask = elementwise(lambda x: x > 0, mask)
+        self.growth = growth_test(control)
+        self.watched, self.mask = self.growth.any_watched, self.growth.watched
         if self.watched:
-            self.grows = lane.function("grows", [nodes.as_real(grows)], hoist=False)
             # How long each has been lost. It is negative if it has never been above `level`.
             self.age = Local("age", real, n, cold=True)
-            level = control.abstol * (FEW_DIGITS if default_abstol or control.residue else JITTER)
+            wide = default_abstol or control.residue or isinstance(self.growth, Probed)
+            level = control.abstol * (FEW_DIGITS if wide else JITTER)
             self.level = elementwise(select, self.mask, level, 0)
-            self.one_sided = Local("one_sided", real, n, cold=True)  # and with its present sign
 
     def unlike(self) -> Value | None:
         """Whether the abstols are too far apart for a linear solve that does not scale by them."""
@@ -94,7 +86,7 @@ class SmallWatch(Hook):
             self.worst.set(0)
         if self.watched:
             self.age.set(0)
-            self.one_sided.set(0)
+            self.growth.start()
             self.some_low.set(False)
             self.grew.set(False)
 
@@ -138,22 +130,16 @@ class SmallWatch(Hook):
             return select((size < level) & (age.ne(0) | begins), age + select(from_zero, -h, h), 0)
 
         was = self.peak if self.default else lane.u
+        before = Local.of("before", lane.real, self.counted())
         self.age.set(elementwise(older, self.age, size, self.level, was))
         self.some_low.set(self.age.any())
-        counted = abs(self.age) if self.default else elementwise(maximum, self.age, 0)
-        kept = elementwise(
-            lambda x, old, new: select((old < 0) ^ (new < 0), 0, x), self.one_sided, lane.u, step.u
-        )
-        self.one_sided.set(elementwise(minimum, kept + h, counted))
-        with when(counted.any()):
-            short, long = (
-                Local.of("time", lane.real, x * (1 / E_FOLDS)) for x in (self.one_sided, counted)
-            )
-            size = Local.of("size", lane.real, size)
-            grew = self.grows(step.u, step.t, size=size, short=short, long=long)[0] > 0
-            with when(grew & lane.code.eq(0)):
-                self.grew.set(True)
-                lane.code.set(AGAIN)
+        with when(self.growth.found(step, size, before, self.counted()) & lane.code.eq(0)):
+            self.age.set(elementwise(lambda x, old: select(x.ne(0), x, old), self.age, before))
+            self.grew.set(True)
+            lane.code.set(AGAIN)
+
+    def counted(self) -> Vector:
+        return abs(self.age) if self.default else elementwise(maximum, self.age, 0)
 
     def finish(self) -> None:
         """It comes after the hooks that read the last state."""

@@ -1,0 +1,201 @@
+"""Whether components that the steps no longer follow are feeding their own growth.
+
+Both tests get, for each component, how long it had been lost before a step and after it.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+
+from bridge.engines.builtin.control import Tolerant
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import (
+    BOOL,
+    I32,
+    Local,
+    Value,
+    Var,
+    Vector,
+    constant,
+    elementwise,
+    loop,
+    maximum,
+    minimum,
+    operation,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Step
+from bridge.graph import derivatives, feedback, jumps, nodes
+from bridge.graph.nodes import Node
+
+E_FOLDS = 2  # of growth, below which an error stays about the size that it was allowed
+SUNK = 10  # abstols, within which an explicit method jitters
+UNFED = 0.01  # of a rise, that may come from other components
+ALIKE = 0.8  # the ratio of two entries' rates of growth in one mode
+# A probe costs up to a step. It is made at each while the time lost is within so many steps, and
+# otherwise at one of so many.
+SHORT_STEPS, LOOK_EVERY = 16, 4
+MOST_PEELS = 6  # each takes a link off the chains that are only fed
+
+
+def growth_test(control: Tolerant) -> Unrolled | Probed:
+    outputs, u = control.lane.model.outputs, nodes.variables("u", control.lane.size)
+    rates: Sequence[Node] = outputs["rhs"]
+    if "noise" in outputs or not feedback.is_small(rates):
+        return Probed(control)
+    if "mass" in outputs:
+        mass = derivatives.jacobian(outputs["mass"], u)
+        if any(row.keys() - {k} for k, row in enumerate(mass)):
+            return Probed(control)
+        # After a Newton step, the algebraic variables follow the others to first order.
+        mended = {x: x - step for x, step in zip(u, outputs["constraint_step"], strict=True)}
+        rates = jumps.replaced(rates, mended)
+        rates = [rates[k] / row[k] if row else nodes.ZERO for k, row in enumerate(mass)]
+    return Unrolled(control.lane, rates)
+
+
+class Unrolled:
+    """By `feedback.amplification`, which tells from the Jacobian before anything shows."""
+
+    def __init__(self, lane: Lane, rates: Sequence[Node]) -> None:
+        self.lane = lane
+        watched, grows = feedback.amplification(rates)
+        mask = Local("watched", lane.real, lane.size, uniform=True)
+        mask.set(0)
+        for k in watched:
+            mask[k] = 1
+        self.any_watched, self.watched = bool(watched), elementwise(lambda x: x > 0, mask)
+        if watched:
+            self.grows = lane.function("grows", [nodes.as_real(grows)], hoist=False)
+            self.one_sided = Local("one_sided", lane.real, lane.size, cold=True)  # for how long
+
+    def start(self) -> None:
+        self.one_sided.set(0)
+
+    def found(self, step: Step, size: Vector, before: Vector, after: Vector) -> Value:
+        lane, grew = self.lane, Var("grew", BOOL, False)
+        kept = elementwise(
+            lambda x, old, new: select((old < 0) ^ (new < 0), 0, x), self.one_sided, lane.u, step.u
+        )
+        self.one_sided.set(elementwise(minimum, kept + abs(step.h), after))
+        with when(after.any()):
+            short, long = (
+                Local.of("time", lane.real, x * (1 / E_FOLDS)) for x in (self.one_sided, after)
+            )
+            size = Local.of("size", lane.real, size)
+            grew.set(self.grows(step.u, step.t, size=size, short=short, long=long)[0] > 0)
+        return grew.get()
+
+
+class Probed:
+    """By calls of f alone, so that it takes no longer to compile for a large model.
+
+    Growth either shows in the solution, or hides below abstol, where steps are too long for it.
+    """
+
+    any_watched = True
+
+    def __init__(self, control: Tolerant) -> None:
+        self.control, self.lane, lane = control, control.lane, control.lane
+        self.watched = Vector(lane.size, lambda _: constant(True, BOOL))
+        self.mass, self.mend, self.noise = (
+            (roots := lane.model.outputs.get(x)) and lane.function(f"probed_{x}", roots)
+            for x in ("mass", "constraint_step", "noise")
+        )
+        self.sunk, self.signed = (
+            Local("sunk", lane.real, lane.size),
+            Var("some_negative", BOOL, False),
+        )
+        self.steps = Var("steps_lost", I32, 0)
+
+    def start(self) -> None:
+        self.sunk.set(0)
+        self.signed.set(False)
+        self.steps.set(0)
+
+    def rates(self, u: Vector, step: Step) -> Local:
+        """Forwards along the solve, and where the algebraic equations hold."""
+        u = Local.of("y", self.lane.real, u)
+        rates = self.lane.f(u - self.mend(u, step.t) if self.mend else u, step.t)
+        return Local.of("rates", self.lane.real, rates * self.lane.direction)
+
+    def weighed(self, change: Vector, step: Step) -> Vector:
+        return self.mass(change, step.t) if self.mass else change
+
+    def found(self, step: Step, size: Vector, before: Vector, after: Vector) -> Value:
+        grew, abstol = Var("grew", BOOL, False), self.control.abstol
+        left = elementwise(lambda sunk, age: (sunk > 0) & age.eq(0), self.sunk, after)
+        with when(left.any()):
+            grew.set(self.shows(step, before))
+
+        def sunk(was: Value, age: Value, size: Value, abstol: Value) -> Value:
+            return select(age > 0, select(size < SUNK * abstol, 1, was), 0)
+
+        self.sunk.set(elementwise(sunk, self.sunk, after, size, abstol))
+        negative = elementwise(lambda age, u: (age > 0) & (u < 0), after, self.lane.u)
+        self.signed.set(self.signed | negative.any())
+        self.steps.increase()
+        long = abs(step.h) * SHORT_STEPS > after.reduce(maximum, 0 * step.h)
+        with when(self.sunk.any() & (long | (self.steps & (LOOK_EVERY - 1)).eq(0))):
+            grew.set(grew | self.hides(step, Local.of("age", self.lane.real, after)))
+        return grew.get()
+
+    def shows(self, step: Step, age: Vector) -> Value:
+        """One has risen from the depths. Whether the lost ones got next to nothing from others."""
+        lane, h, zero = self.lane, abs(step.h), constant(0, self.lane.real)
+        lost = elementwise(lambda x: x > 0, age)
+        without = Local.of("y", lane.real, elementwise(select, lost, 0, step.u))
+        fed = abs(self.rates(without, step)) * h
+        if self.noise:
+            fed += abs(self.noise(without, step.t)) * operation("sqrt", h)
+        rise = self.weighed(elementwise(select, lost, step.u - lane.u, 0), step)
+        given, risen = (
+            elementwise(select, lost, abs(x) / self.control.abstol, 0).reduce(operator.add, zero)
+            for x in (fed, rise)
+        )
+        return given < UNFED * risen
+
+    def hides(self, step: Step, age: Vector) -> Value:
+        """Whether there is a y, close to a part of the state, that J stretches in every entry.
+
+        That proves growth among components that are never negative (Collatz and Wielandt). For
+        others, y must be nearly an eigenvector.
+        """
+        real, abstol = self.lane.real, self.control.abstol
+        zero = constant(0, real)
+
+        def scaled(vector: Vector) -> Vector:
+            """To the size of an error."""
+            vector = Local.of("y", real, elementwise(lambda t, x: select(t > 0, x, 0), age, vector))
+            most = (abs(vector) / abstol).reduce(maximum, zero)
+            return vector / select(most > 0, most, 1)
+
+        seed = Local.of("seed", real, scaled(abstol))
+        y = Local.of(
+            "y", real, elementwise(lambda x, s: select(x.eq(0), s, x), scaled(step.u), seed)
+        )
+        if self.control.method.implicit:
+            # Where a step damps growth, its matrix turns a positive vector negative.
+            turned = step.trial.damped(Local.of("seed", real, self.weighed(seed, step)))
+            turned = scaled(elementwise(maximum, turned * -1, 0))
+            y.set(elementwise(lambda x, y: select(x > 0, x, y), turned, y))
+        settled, peels = Var("settled", BOOL, False), Var("peels", I32, 0)
+        plain, spills = self.rates(step.u, step), Var("spills", BOOL, False)
+        with loop(lambda: ~settled & (peels < MOST_PEELS)):
+            change, mass = self.rates(step.u + y, step) - plain, self.weighed(y, step)
+            rate = elementwise(lambda x: select(x.finite(), x, 0), change / mass)
+            least = select(self.signed, ALIKE * rate.reduce(maximum, zero), 0)
+
+            def grows(y: Value, rate: Value, age: Value) -> Value:
+                return select((rate >= least) & (rate * age > E_FOLDS), y, 0)
+
+            kept = Local.of("kept", real, elementwise(grows, y, rate, age))
+            # Rounding errors in an algebraic equation do not count.
+            fed = elementwise(lambda y, x: select(y.eq(0), x, 0), y, self.weighed(change, step))
+            spills.set(elementwise(lambda x, age: x.ne(0) & (age > 0), fed, age).any())
+            settled.set(~(y - kept).any() | ~kept.any())
+            y.set(kept)
+            peels.increase()
+        return settled & y.any() & ~(self.signed & spills)
