@@ -55,7 +55,7 @@ def test_a_windows_object_can_be_linked_anywhere_in_memory(monkeypatch, jit, suf
     assert {kind for _, _, kind, _, _ in elf_sections(code, 4, "<QIIq")} == {absolute_64_bits}
     # As Windows' convention has it, the entry point keeps these for its caller.
     entry = assembly[assembly.index("\nsolve:") :].split("retq")[0]
-    assert all(re.search(rf"mov\w+\s+%xmm{k}, -", entry) for k in range(6, 16))
+    assert all(re.search(rf"mov\w+\s+%xmm{k}, -?\d+\(%r[bs]p", entry) for k in range(6, 16))
     assert all(re.search(rf"pushq\s+%{name}", entry) for name in ("rsi", "rdi"))
 
 
