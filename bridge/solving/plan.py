@@ -63,7 +63,7 @@ class Plan:
     def batch(self, members: Members, repeat: int = 1) -> Batch:
         request, count = self.request, len(members)
         table = self.timetable(members, Span(members.tspan, request.dtype), self.saveat)
-        abstol = tolerances.absolute(self.abstol, members.u0, request.options.saving.steady)
+        abstol = tolerances.absolute(self.abstol, members.u0, request.options)
         numbers = members.numbers if request.noise and len(members.numbers) else [0]
         first = np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
         # A rerun draws new noise. No ensemble has 2**48 members.
@@ -270,7 +270,7 @@ def _stepping(
     maxiters = keywords.get("maxiters", ADAPTIVE_MAXITERS if adaptive else MOST_STEPS)
     seed = noise_key(keywords.get("seed")) if base.noise else 0
     span = abs(base.tspan[1] - base.tspan[0])
-    default_abstol = "abstol" not in keywords
+    default_abstol = isinstance(keywords.get("abstol"), tolerances.Ceiling | None)
     return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving, seed, span, default_abstol)
 
 

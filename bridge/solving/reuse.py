@@ -74,6 +74,10 @@ class _Unknown(Exception):
     """A value that may change unseen."""
 
 
+# What making a key may raise. The solve will say what is wrong, if anything is.
+NO_KEY = _Unknown, BridgeError, TypeError, ValueError, RecursionError
+
+
 class Call:
     """The arguments of one call of a front. `kept` is the solver that an equal call has left."""
 
@@ -120,16 +124,16 @@ class Call:
                 form,
                 (u0.dtype, u0.shape) if type(u0) is np.ndarray else _state_layout(u0),
                 prob.tspan is None,
-                type(alg) if alg is None or not vars(alg) else _frozen(alg),
-                where if type(where) in _PLACES else _frozen(where),
+                type(alg) if alg is None or not vars(alg) else frozen(alg),
+                where if type(where) in _PLACES else frozen(where),
                 keywords.get("engine") or os.environ.get("BRIDGE_ENGINE"),
                 tuple(keywords),
                 types,
-                values if plain else _frozen(values),
+                values if plain else frozen(values),
             )
             if (solver := self.solvers.get(self.key)) and solver.unchanged():
                 self.kept = solver
-        except (_Unknown, BridgeError, TypeError, ValueError):  # The solve will say what is wrong.
+        except NO_KEY:
             self.key = None
 
     def solve(self) -> Any:
@@ -145,7 +149,7 @@ class Call:
     def fingerprint(self, plan: Plan) -> object:
         """Of this call's own keywords. A kept solver holds those of an earlier call."""
         with suppress(_Unknown, ValueError):
-            return _frozen({**base_problem(self.prob).kwargs, **self.given[-1]})
+            return frozen({**base_problem(self.prob).kwargs, **self.given[-1]})
         return None
 
     def solver(self, *, ends_only: bool = False, compiled: bool = False) -> SolverCore:
@@ -169,10 +173,10 @@ def _model(prob: Problem) -> object:
     if isinstance(f, ODEFunction):
         f = f.f
     by_value = isinstance(mass, np.ndarray | list | float | int | None)
-    mass, noise = (_frozen if by_value else _Same)(mass), None
+    mass, noise = (frozen if by_value else _Same)(mass), None
     if definition.g:
-        noise = _frozen((definition.g, definition.noise, np.shape(definition.noise_rate_prototype)))
-    return _frozen(f), mass, noise, definition.single, _layout(prob.p)
+        noise = frozen((definition.g, definition.noise, np.shape(definition.noise_rate_prototype)))
+    return frozen(f), mass, noise, definition.single, layout(prob.p)
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,7 +192,7 @@ class _Same:
         return id(self.value)
 
 
-def _frozen(value: Structured) -> object:
+def frozen(value: Structured) -> object:
     cls = type(value)
     if cls is FunctionType:
         return _function(value)
@@ -198,15 +202,15 @@ def _frozen(value: Structured) -> object:
         return cls, value
     if cls is tuple or cls is list:
         types = tuple(map(type, value))
-        return (types, *value) if _PLAIN.issuperset(types) else tuple(map(_frozen, value))
+        return (types, *value) if _PLAIN.issuperset(types) else tuple(map(frozen, value))
     if cls is np.ndarray and value.dtype.kind in "fiu":
         return value.dtype, value.shape, value.tobytes()
     if cls is dict:
-        return tuple(value), _frozen(list(value.values()))
+        return tuple(value), frozen(list(value.values()))
     if cls in _PLACES:
         return value
     if isinstance(value, _BY_FIELDS):
-        return cls, *map(_frozen, vars(value).values())
+        return cls, *map(frozen, vars(value).values())
     if isinstance(value, np.number | PurePath):
         return cls, value
     if callable(value) and not is_julia(value):
@@ -219,9 +223,11 @@ def _function(function: FunctionType) -> object:
 
     The solver's watch keeps the objects with these ids alive, and looks after their contents.
     """
-    if function.__dict__ or function.__kwdefaults__:
+    if function.__kwdefaults__:
         return function
     held = list(function.__defaults__ or ())
+    if attributes := function.__dict__:  # as SciPy's events have
+        held += [*attributes, *attributes.values()]
     if cells := function.__closure__:
         if rebinds(function.__code__):  # Its next call changes what it holds.
             return function
@@ -233,17 +239,18 @@ def _function(function: FunctionType) -> object:
 
 @lru_cache(maxsize=256)
 def rebinds(code: CodeType) -> bool:
-    """Whether it assigns to a `nonlocal`."""
-    steps = dis.get_instructions(code)
-    return any(x.opname == "STORE_DEREF" and x.argval in code.co_freevars for x in steps)
+    """Whether it, or a function inside it, assigns to a `nonlocal`."""
+    stored = {x.argval for x in dis.get_instructions(code) if x.opname == "STORE_DEREF"}
+    inner = (x for x in code.co_consts if type(x) is CodeType)
+    return not stored.isdisjoint(code.co_freevars) or any(map(rebinds, inner))
 
 
 def _state_layout(u0: Structured) -> object:
     """A state's whole numbers count as floats."""
-    return len(u0) if type(u0) is list and _PLAIN.issuperset(map(type, u0)) else _layout(u0)
+    return len(u0) if type(u0) is list and _PLAIN.issuperset(map(type, u0)) else layout(u0)
 
 
-def _layout(value: Structured) -> object:
+def layout(value: Structured) -> object:
     """Equal for values that are traced alike: with the same containers, shapes and dtypes."""
     cls = type(value)
     if cls is np.ndarray:
@@ -251,9 +258,10 @@ def _layout(value: Structured) -> object:
     if cls in _PLAIN:
         return cls
     if cls is list or cls is tuple or cls is dict:
-        types = tuple(map(type, value.values() if cls is dict else value))
-        if _PLAIN.issuperset(types):
-            return cls, types, cls is dict and tuple(value)
+        entries = value.values() if cls is dict else value
+        if not _PLAIN.issuperset(types := tuple(map(type, entries))):
+            return cls, cls is dict and tuple(value), *map(layout, entries)
+        return cls, cls is dict and tuple(value), *types
     return _outline(parameter_structure(value).root)
 
 

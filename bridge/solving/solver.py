@@ -116,7 +116,7 @@ class SolverCore:
             # These functions see each p, but cannot make up for members that are all the same.
             seen = (prob.output_func or prob.reduction) and study.variation.apart
             study.warn(range(study.plan.base.parameters.size) if seen else ())
-        elif isinstance(prob, Problem) and not sol.success:
+        elif isinstance(prob, Problem) and not (quiet or sol.success):
             live = not (self._pinned or prob.definition.traced or self.equations.whole)
             if live and not sol.stats.naccept:
                 traced(prob)  # If f raises at these values, that is the cause to show.

@@ -7,6 +7,7 @@ import numpy as np
 from bridge.engines.interface import (
     PLAIN_ABSTOL,
     Array,
+    Options,
     TracedProblem,
     distinct,
     least_abstol,
@@ -25,6 +26,10 @@ UNKNOWN_SIZE = 1e-9  # of a state that starts at zero altogether
 ROUNDING = 1e-15  # of the largest component, as in sin(pi); says nothing of the others' size
 
 
+class Ceiling(float):
+    """An abstol that stands only where the default one would be higher."""
+
+
 def per_slot(name: str, value: Tolerance, state: Structure) -> Array:
     """From one number, or one for each component in the structure of u0."""
     given = state.per_slot(value, name)
@@ -38,10 +43,13 @@ def relative(given: Tolerance | None, base: TracedProblem) -> Array:
     return per_slot("reltol", default if given is None else given, base.state)
 
 
-def absolute(given: Array | None, u0: Array, steady: bool = False) -> Array:
+def absolute(given: Array | None, u0: Array, options: Options | None = None) -> Array:
     """A row for each row of `u0`. It is never 0, since errors are divided by it."""
     rows = _default(distinct(u0)) if given is None else given[None]
-    rows = STEADY_SHARE * rows if steady and given is None else rows
+    if options and given is None and options.saving.steady:
+        rows = STEADY_SHARE * rows
+    elif options and given is not None and options.default_abstol:  # a Ceiling
+        rows = np.minimum(rows, _default(distinct(u0)))
     return spread(np.maximum(rows, least_abstol(u0.dtype)).astype(u0.dtype), len(u0))
 
 

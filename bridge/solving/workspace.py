@@ -230,7 +230,10 @@ class Workspace:
         if checks_p and base.model.out_of_order(self.p):
             return False
         if (key := self.u0.tobytes()) != self.u0_key:
-            self.abstol[:], self.u0_key = tolerances.absolute(self.plan.abstol, self.u0), key
+            self.abstol[:] = tolerances.absolute(
+                self.plan.abstol, self.u0, self.plan.request.options
+            )
+            self.u0_key = key
         return self.count == 1 or self._differ(arrays)
 
     def _spread(self, arrays: Mapping[str, Table]) -> None:

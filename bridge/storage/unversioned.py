@@ -128,7 +128,7 @@ def _grid_batch(old: Any) -> Fields:
     for axis, values in zip(axes, grids.columns(axes, old.numbers), strict=True):
         rows[axis.place[0]][:, axis.place[1]] = values
     request = old.plan.request
-    rows["abstol"] = absolute(old.plan.abstol, rows["u0"], request.options.saving.steady)
+    rows["abstol"] = absolute(old.plan.abstol, rows["u0"], request.options)
     if request.noise:
         rows["numbers"] = np.array(old.numbers, np.int64)
     return {**rows, "count": count}

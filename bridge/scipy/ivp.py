@@ -1,0 +1,213 @@
+"""solve_ivp and problem."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy import integrate
+from scipy.optimize import OptimizeResult
+
+from bridge.errors import BridgeTypeError, describe
+from bridge.problems.algorithms import DP5, Algorithm, Rodas5P, Vern9
+from bridge.problems.callbacks import Function, check_function
+from bridge.problems.problems import ODEProblem, TimeSpan
+from bridge.problems.scipy_function import SciPyFunction, named
+from bridge.results.solutions import Solution
+from bridge.scipy import compiled
+from bridge.scipy.events import Event, split
+from bridge.solving.tolerances import Ceiling
+from bridge.structure.arrays import Array, Structured, read
+
+# LSODA's switch between stiff and non-stiff is what the default method does.
+METHODS: dict[str, Algorithm | None] = {
+    **{"RK23": DP5(), "RK45": DP5(), "DOP853": Vern9()},
+    **{"Radau": Rodas5P(), "BDF": Rodas5P(), "LSODA": None},
+}
+_NAMES = {method: name for name in METHODS for method in (name, getattr(integrate, name))}
+_STEPS = {"first_step": "dt", "max_step": "dtmax", "min_step": "dtmin"}
+_HINTS = ("jac", "jac_sparsity")  # The trace has both.
+_MESSAGES = (
+    "The solver successfully reached the end of the integration interval.",
+    "A termination event occurred.",
+)
+
+
+def solve_ivp(
+    fun: Function,
+    t_span: Sequence[float],
+    y0: ArrayLike,
+    method: str | type[integrate.OdeSolver] = "RK45",
+    t_eval: ArrayLike | None = None,
+    dense_output: bool = False,
+    events: Function | Sequence[Function] | None = None,
+    vectorized: bool = False,
+    args: Sequence[Structured] | None = None,
+    **options: Any,
+) -> OptimizeResult:
+    """`scipy.integrate.solve_ivp`, compiled. Its arguments and its result are SciPy's.
+
+    What cannot be compiled runs on SciPy itself, with one warning.
+
+    Examples
+    --------
+    >>> from bridge.scipy import solve_ivp
+    >>> solve_ivp(lambda t, y, k: -k * y, (0, 1), [1.0], t_eval=[0.5, 1], args=(2.0,)).y.round(2)
+    array([[0.37, 0.14]])
+    """
+    try:
+        try:
+            start, end = t_span
+            span, name, state = (float(start), float(end)), _NAMES[method], np.asarray(y0)
+            extra = () if args is None else tuple(args)
+            t = None if t_eval is None else _in_order(np.array(t_eval), *span)
+        except (TypeError, ValueError, KeyError):
+            raise compiled.Declined from None
+        if state.ndim != 1 or not state.size or start == end:
+            raise compiled.Declined
+        own = options and {k: None if k in _HINTS else x for k, x in options.items()}
+        form = True, vectorized
+        watched = (
+            () if events is None else tuple(map(Event.of, [events] if callable(events) else events))
+        )
+        if watched:
+            f = SciPyFunction(fun, *form)
+            at_start = [_fires_at_start(x, f, state, extra, span, name, own) for x in watched]
+            state = np.concatenate([state, at_start])
+        sol = compiled.solve(fun, form, state, extra, span, t, _SETTINGS[name], own, watched)
+    except compiled.Declined as why:
+        declined = why
+    else:
+        stats, rows, status, t_events, y_events = sol.stats, sol.u, 0, None, None
+        times, size = sol.t if t is None or events is not None else t, len(state) - len(watched)
+        if events is not None:
+            times, rows, t_events, y_events = split(times, rows, state[size:])
+            for k in np.flatnonzero(state[size:]):
+                t_events[k] = np.append(span[0], t_events[k])
+                y_events[k] = np.vstack([state[:size], y_events[k]])
+            status = int(any(len(t_events[k]) >= x.most for k, x in enumerate(watched)))
+            y_events = [x if len(x) else np.empty(0) for x in y_events]
+        solves = stats.naccept + stats.nreject if name in ("Radau", "BDF") else 0
+        return OptimizeResult(
+            t=times if len(times) else [],
+            y=rows.T if len(times) else [],
+            sol=DenseSolution(sol, size) if dense_output else None,
+            t_events=t_events,
+            y_events=y_events,
+            nfev=stats.nf,
+            njev=solves,
+            nlu=solves,
+            status=status,
+            message=_MESSAGES[status],
+            success=True,
+        )
+    given = fun, t_span, y0, method, t_eval, dense_output, events, vectorized, args
+    result = integrate.solve_ivp(*given, **options)
+    declined.report(result.success)
+    return result
+
+
+def _in_order(t: Array, start: float, end: float) -> Array:
+    onward = t if start < end else t[::-1]
+    if t.ndim != 1 or not t.size or np.count_nonzero(onward[:-1] < onward[1:]) < len(t) - 1:
+        raise ValueError
+    if not (min(start, end) <= onward.item(0) and onward.item(-1) <= max(start, end)):
+        raise ValueError
+    return t
+
+
+def _settings(
+    name: str, options: dict[str, Any], y0: Array, span: tuple[float, float]
+) -> tuple[Algorithm | None, dict[str, Any]]:
+    # SciPy checks the options as it makes a solver, and warns of those that it has no use for.
+    getattr(integrate, name)(lambda t, y: 0 * y, span[0], y0, span[1], **options)
+    keywords = {ours: options.get(theirs) or None for theirs, ours in _STEPS.items()}
+    keywords["dtmin"] = keywords["dtmin"] if name == "LSODA" else None
+    keywords["reltol"] = np.maximum(options.get("rtol", 1e-3), 100 * np.finfo(float).eps)
+    keywords["abstol"] = np.array(options["atol"], float) if "atol" in options else Ceiling(1e-6)
+    return METHODS[name], keywords
+
+
+_SETTINGS = {name: partial(_settings, name) for name in METHODS}
+
+
+def _fires_at_start(
+    event: Event,
+    f: SciPyFunction,
+    y0: Array,
+    args: tuple[Structured, ...],
+    span: tuple[float, float],
+    name: str,
+    options: dict[str, Any],
+) -> bool:
+    """In SciPy an event that starts at zero fires there, if its first step goes the right way."""
+    if event.function(span[0], y0 + 0.0, *args) != 0:
+        return False
+    if event.direction:
+        tolerances = {x: options[x] for x in options.keys() & {"rtol", "atol", *_STEPS}}
+        slope = lambda t, y: np.ravel(f(y, args, t))  # noqa: E731
+        solver = getattr(integrate, name)(slope, span[0], y0 + 0.0, span[1], **tolerances)
+        solver.step()
+        if event.direction * event.function(solver.t, solver.y, *args) < 0:
+            return False
+    if event.most == 1:
+        raise compiled.Declined  # There is nothing to solve.
+    return True
+
+
+class DenseSolution(integrate.OdeSolution):
+    """The method's own interpolant. As in SciPy, the first and last steps go on past the ends."""
+
+    def __init__(self, sol: Solution, size: int) -> None:
+        self._sol, self._size = sol, size
+
+    @cached_property
+    def ts(self) -> Array:
+        return compiled.step_ends(self._sol)
+
+    t_min = property(lambda self: self.ts.min())
+    t_max = property(lambda self: self.ts.max())
+    ascending = property(lambda self: self.ts[-1] >= self.ts[0])
+    n_segments = property(lambda self: len(self.ts) - 1)
+    interpolants = property(lambda self: [self] * self.n_segments)
+
+    def __call__(self, t: ArrayLike) -> Array:
+        pieces, given = compiled.pieces_of(self._sol), np.asarray(t, float)
+        times, onward, final = given.ravel(), np.sign(self.ts[-1] - self.ts[0]), self._sol.final
+        piece = np.searchsorted(onward * self.ts[1:-1], onward * times, "right") + 1
+        theta = (times - pieces.starts[piece]) / pieces.rows[piece, 0]
+        terms = pieces.rows[:, 1:].view(final.dtype).reshape(len(pieces.rows), -1, len(final))
+        y = np.polynomial.polynomial.polyval(theta, terms[piece].transpose(1, 2, 0), tensor=False)
+        y[:, times == self.ts[-1]] = final[:, None]
+        return y[: self._size].reshape(self._size, *given.shape)
+
+
+def problem(
+    fun: Function,
+    t_span: TimeSpan,
+    y0: ArrayLike,
+    args: Sequence[Structured] | None = (),
+    *,
+    tfirst: bool = True,
+) -> ODEProblem:
+    """The `de.ODEProblem` of `fun(t, y, *args)`, or with `tfirst=False` of `fun(y, t, *args)`.
+
+    Its `p` is the tuple `args`, whose entries also have the names that `fun` gives them.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> from bridge.scipy import problem
+    >>> prob = problem(lambda t, y, rate: -rate * y, (0, 1), [1.0], args=(1.0,))
+    >>> de.solve(de.EnsembleProblem(prob, p={"rate": [1, 2]})).final.round(2).tolist()
+    [[0.37], [0.14]]
+    """
+    check_function("fun", fun)
+    if not np.iterable(args := () if args is None else args):
+        raise BridgeTypeError(f"args must be a tuple, like ({args!r},); got {describe(args)}.")
+    state = np.atleast_1d(read(y0, "y0"))
+    state = state.astype(np.result_type(state, float))
+    return ODEProblem(SciPyFunction(fun, tfirst), state, t_span, named(fun, tuple(args)))

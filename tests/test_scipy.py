@@ -1,0 +1,152 @@
+"""bridge.scipy, against closed forms and against SciPy."""
+
+import inspect
+import pickle
+import warnings
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import integrate
+
+from bridge import de
+from bridge.scipy import compiled, odeint, problem, solve_ivp
+
+TIGHT = {"rtol": 1e-9, "atol": 1e-11}
+RATE = 1.0
+
+
+def spring(t, y, omega):
+    return [y[1], -(omega**2) * y[0]]
+
+
+def decay(y, t, rate):
+    return -rate * y
+
+
+def event(function, **attributes):
+    vars(function).update(attributes)
+    return function
+
+
+@pytest.mark.parametrize("ours", [solve_ivp, odeint], ids=lambda x: x.__name__)
+def test_the_signatures_are_scipys(ours):
+    def listed(function):
+        return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
+
+    assert listed(ours) == listed(getattr(integrate, ours.__name__))
+
+
+@pytest.mark.parametrize("method", ["RK45", "DOP853", "BDF", integrate.LSODA], ids=str)
+def test_a_result_has_scipys_fields_and_shapes(method):
+    for end, omega in ((3, 2.0), (-3, 1.5)):
+        t = np.linspace(0, end, 7)
+        call = spring, (0, end), [1, 0], method, t, True
+        ours, theirs = (x(*call, args=(omega,), **TIGHT) for x in (solve_ivp, integrate.solve_ivp))
+        assert {k: np.shape(x) for k, x in ours.items()} == {
+            k: np.shape(x) for k, x in theirs.items()
+        }
+        assert (ours.status, ours.message) == (theirs.status, theirs.message)
+        assert_allclose(ours.y[0], np.cos(omega * t), atol=1e-7)
+        assert_allclose(ours.sol(t[::-1]), ours.y[:, ::-1], atol=1e-12)
+        assert_allclose(ours.sol(1.0001 * end)[0], np.cos(1.0001 * omega * end), atol=1e-7)
+
+
+@pytest.mark.parametrize("t_eval", [None, np.linspace(0, 20, 41)], ids=["steps", "t_eval"])
+def test_events_fire_as_in_scipy_at_the_start_too(t_eval):
+    events = [
+        event(lambda t, y, omega: y[0], terminal=3),
+        event(lambda t, y, omega: y[1], direction=-1),
+        lambda t, y, omega: y[0] - 5,
+    ]
+    for y0 in ([1, 0], [-1, 0], [0, 1]):
+        call = {"t_eval": t_eval, "events": events, "args": (1.0,), **TIGHT}
+        ours, theirs = (x(spring, (0, 20), y0, **call) for x in (solve_ivp, integrate.solve_ivp))
+        for name in ("t_events", "y_events"):
+            for found, expected in zip(ours[name], theirs[name], strict=True):
+                assert found.shape == expected.shape
+                assert_allclose(found, expected, atol=1e-7)
+        assert ours.status == 1 and (np.diff(ours.t) > 0).all()
+        assert_allclose(ours.t[-1], theirs.t[-1])
+        assert_allclose(ours.y[0], y0[0] * np.cos(ours.t) + y0[1] * np.sin(ours.t), atol=1e-7)
+
+
+def test_a_complex_vectorized_model():
+    sol = solve_ivp(lambda t, y: 1j * y[:1, :], (0, 1), [1j], vectorized=True, dense_output=True)
+    assert_allclose(sol.y[0], 1j * np.exp(1j * sol.t), rtol=1e-3)
+    assert_array_equal(sol.sol(sol.t), sol.y)
+
+
+def test_odeint_takes_repeated_times_and_gives_an_account():
+    t = np.array([0, 0, 1, 1, 3])
+    y, info = odeint(decay, 2, t, args=(0.5,), full_output=True)
+    assert_allclose(y, 2 * np.exp(-0.5 * t)[:, None], rtol=1e-7)
+    theirs = integrate.odeint(decay, 2, t, args=(0.5,), full_output=True)[1]
+    assert {k: np.shape(x) for k, x in info.items()} == {k: np.shape(x) for k, x in theirs.items()}
+    assert info["message"] == theirs["message"] and (info["tcur"] >= t[1:]).all()
+
+
+def test_the_default_atol_does_not_drown_a_small_state():
+    t = np.linspace(0, 5, 6)
+    assert_allclose(odeint(decay, 1e-12, t, (0.5,))[:, 0], 1e-12 * np.exp(-0.5 * t), rtol=1e-4)
+
+
+def test_nothing_is_stale_and_a_closure_is_traced_once(monkeypatch):
+    def end(rate, scales):
+        return odeint(lambda y, t: -RATE * rate * scales[0] * y, 1.0, [0, 1])[-1, 0]
+
+    scales = np.ones(1)
+    assert_allclose(end(1.0, scales), np.exp(-1), rtol=1e-7)
+    monkeypatch.setitem(globals(), "RATE", 0.5)
+    assert_allclose(end(1.0, scales), np.exp(-0.5), rtol=1e-7)
+    monkeypatch.setattr(compiled, "SolverCore", None)
+    scales[0] = 3
+    assert_allclose(end(2.0, scales), np.exp(-3), rtol=1e-6)
+
+
+def test_what_a_kernel_cannot_do_runs_on_scipy_with_one_warning():
+    log = []
+
+    def logs(t, y):
+        log.append(t)
+        return -y
+
+    def resets(t, y):
+        if y[0] > 1:
+            y[0] = 0
+        return [1.0]
+
+    def compiled_elsewhere(t, y):
+        return [-np.random.default_rng(int(t)).random()]
+
+    for fun in (logs, resets, compiled_elsewhere):
+        expected, calls = integrate.solve_ivp(fun, (0, 3), [0.5], max_step=0.1), log.copy()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            for _ in range(2):
+                log.clear()
+                assert_array_equal(solve_ivp(fun, (0, 3), [0.5], max_step=0.1).y, expected.y)
+                assert log == calls
+        log.clear()
+        (warning,) = caught
+        assert warning.filename == __file__ and f'"{__file__}", line' in str(warning.message)
+
+
+def test_errors_and_failures_are_scipys():
+    with pytest.raises(ValueError, match="not properly sorted"):
+        solve_ivp(spring, (0, 1), [1, 0], t_eval=[0.5, 0.1], args=(1.0,))
+    with pytest.raises(ValueError, match="`atol` has wrong shape"):
+        solve_ivp(spring, (0, 1), [1, 0], args=(1.0,), atol=[1e-6] * 3)
+    with pytest.raises(ZeroDivisionError):
+        odeint(lambda y, t: 1 / 0, 1.0, [0, 1])
+    sol = solve_ivp(lambda t, y: y**2, (0, 2), [1.0])
+    assert sol.status == -1 and abs(sol.t[-1] - 1) < 1e-2
+
+
+def test_a_problem_sweeps_by_name_or_by_position_and_pickles():
+    prob = pickle.loads(pickle.dumps(problem(spring, (0, 1), [1, 0], args=(1,))))
+    assert prob.p == (1,)
+    for p in ({"omega": [1.5, 2.0]}, [(1.5,), (2.0,)], de.grid(omega=[1.5, 2.0])):
+        sol = pickle.loads(pickle.dumps(de.solve(de.EnsembleProblem(prob, p=p))))
+        assert_allclose(sol.final[:, 0], np.cos([1.5, 2]), atol=1e-5)
+    other = problem(decay, (0, 1), np.float32(1), args=(2.0,), tfirst=False)
+    assert_allclose(de.solve(de.remake(other, p={"rate": 1.0})).final, [np.exp(-1)], rtol=1e-5)
