@@ -6,12 +6,12 @@
 #include <ucontext.h>
 
 #define __global__
-#define __device__ static
+#define __device__
 #define __shared__ static
 #define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
 
-static struct { int x; } blockIdx, blockDim, threadIdx;
+static struct { int x; } blockIdx, blockDim, gridDim, threadIdx;
 
 template <class To, class From> static To same_bits(From from) {
   static_assert(sizeof(To) == sizeof(From), "a bit cast keeps the size");
@@ -45,6 +45,7 @@ static unsigned ballot(bool vote, int line) {
   return counted;
 }
 #define __ballot_sync(everyone, vote) ballot(vote, __LINE__)
+#define __syncwarp() ballot(false, __LINE__)
 
 static void run_thread(void (*kernel)(void**), void** arguments) {
   kernel(arguments);
@@ -55,6 +56,7 @@ static void run_thread(void (*kernel)(void**), void** arguments) {
 static long run_grid(int blocks, int threads, void** arguments, void (*kernel)(void**)) {
   long ballots = 0;
   blockDim.x = threads;
+  gridDim.x = blocks;
   for (blockIdx.x = blocks - 1; blockIdx.x >= 0; blockIdx.x--)
     for (int first = 0; first < threads; first += WARP)
       for (bool begun = false; !begun || sites[0]; begun = true) {

@@ -1,15 +1,18 @@
 """The part of CuPy that the launch code uses, on the host, and stricter than the real one.
 
-RawKernel compiles the CUDA text with the C++ compiler and runs its warps one after another. It
-checks each argument against the kernel's signature. Device arrays are a type of their own, and
-start out as garbage, so a missing copy or a missing write shows.
+The CUDA text is compiled with the C++ compiler, and its warps run one after another. Each argument
+is checked against the kernel's signature. Device arrays are a type of their own, do not mix with
+NumPy's, and start out as garbage, so a missing copy or a missing write shows.
 """
 
 import ctypes
+import math
 import re
 import subprocess
 import tempfile
-from collections import deque
+import weakref
+from collections import Counter, deque
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -17,39 +20,90 @@ import numpy as np
 
 C_TYPES = {"float": np.float32, "double": np.float64, "int": np.int32, "long long": np.int64}
 LAUNCHER = """
+extern "C" const char* signature() {{ return "{types}"; }}
 extern "C" long launch(int blocks, int threads, void** a) {{
   return run_grid(blocks, threads, a, [](void** a) {{ {name}({arguments}); }});
 }}
 """
 ballots = deque(maxlen=1)  # of all warps in the last launch: about one for each step
+counted = Counter()  # launches, and the bytes that go up, come down and are held
+# What a test may change: the card's memory, its state, and what the driver says of a kernel.
+card = SimpleNamespace(bytes=math.inf, error=0, watchdog=0, local_bytes=0)
 
 
-class ndarray:
+class CUDAError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"status {status}")
+        self.status = status
+
+
+class OutOfMemoryError(MemoryError):
+    pass
+
+
+def _wrapped(found):
+    if isinstance(found, tuple):
+        return tuple(map(_wrapped, found))
+    return ndarray(np.asarray(found)) if isinstance(found, np.ndarray | np.generic) else found
+
+
+def _unwrapped(value, index=False):
+    if isinstance(value, tuple | list):
+        return type(value)(_unwrapped(x, index) for x in value)
+    assert index or not isinstance(value, np.ndarray), "a NumPy array where CuPy takes its own"
+    return value.memory if isinstance(value, ndarray) else value
+
+
+class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
+    __module__ = "cupy"
+
     def __init__(self, memory):
-        self.memory = memory
-        self.shape, self.strides, self.size = memory.shape, memory.strides, memory.size
-        self.dtype, self.ndim = memory.dtype, memory.ndim
+        self.memory, self.data = memory, SimpleNamespace(ptr=memory.ctypes.data)
+        for name in ("shape", "strides", "size", "dtype", "ndim", "itemsize", "nbytes", "flags"):
+            setattr(self, name, getattr(memory, name))
 
     def __array__(self, *args, **kwargs):
         raise TypeError("implicit conversion to a NumPy array is not allowed")
 
-    def __getitem__(self, index):
-        return ndarray(self.memory[index])
-
-    def __setitem__(self, index, other):
-        self.memory[index] = other.memory
+    def __array_ufunc__(self, ufunc, method, *arguments, **keywords):
+        return self.__array_function__(getattr(ufunc, method), (), arguments, keywords)
 
     def __array_function__(self, function, types, arguments, keywords):
-        assert function is np.empty_like
-        return empty(keywords["shape"], self.dtype)
+        assert function is not np.nanquantile and "where" not in keywords, "CuPy lacks that"
+        if function is np.empty_like:
+            return empty(keywords["shape"], self.dtype)
+        keywords = {name: _unwrapped(x) for name, x in keywords.items()}
+        return _wrapped(function(*_unwrapped(arguments), **keywords))
 
-    def reshape(self, *shape):
-        return ndarray(self.memory.reshape(*shape))
+    def __getattr__(self, name):
+        if name not in ("all", "any", "argmax", "astype", "copy", "min", "reshape", "sum", "view"):
+            raise AttributeError(name)
+        method = getattr(np.ndarray, name)
+        return lambda *more, **named: self.__array_function__(method, (), (self, *more), named)
+
+    def __len__(self):
+        return len(self.memory)
+
+    def __bool__(self):
+        return bool(self.memory)
+
+    def __int__(self):
+        return int(self.memory)
+
+    def __getitem__(self, index):
+        return _wrapped(self.memory[_unwrapped(index, True)])
+
+    def __setitem__(self, index, other):
+        self.memory[_unwrapped(index, True)] = _unwrapped(other)
+
+    def tolist(self):
+        return self.get().tolist()
 
     def set(self, array, stream=None):
         self.memory[...] = array
 
-    def get(self, out=None):
+    def get(self, out=None, blocking=True):
+        counted["down"] += self.nbytes
         if out is None:
             return self.memory.copy()
         assert self.memory.flags.c_contiguous and out.flags.c_contiguous
@@ -59,62 +113,132 @@ class ndarray:
 
 
 def empty(shape, dtype):
-    return ndarray(np.full(shape, 12345, dtype))
+    memory = np.full(shape, 123, dtype)
+    if counted["held"] + memory.nbytes > card.bytes:
+        raise OutOfMemoryError("out of memory")
+    counted["held"] += memory.nbytes
+    weakref.finalize(memory, counted.subtract, held=memory.nbytes)
+    return ndarray(memory)
 
 
-def asarray(array):
-    return array if isinstance(array, ndarray) else ndarray(array.copy())
+def zeros(shape, dtype):
+    made = empty(shape, dtype)
+    made[...] = 0
+    return made
 
 
-def ascontiguousarray(array):
-    return ndarray(np.ascontiguousarray(array.memory))
+def array(given, dtype=None, order="C"):
+    made = empty(given.shape, dtype or given.dtype)
+    made.memory[...] = _unwrapped(given, True)
+    counted["up"] += made.nbytes * isinstance(given, np.ndarray)
+    return made
 
 
-def moveaxis(array, source, destination):
-    return ndarray(np.moveaxis(array.memory, source, destination))
+def asarray(given, order="C"):
+    return given if isinstance(given, ndarray) else array(given)
 
 
-class RawKernel:
-    def __init__(self, code, name, options=()):
-        assert "--fmad=false" in options
-        signature = re.search(rf"\b{name}\((.*?)\) {{", code, re.DOTALL)[1]
-        self.types = [
-            re.fullmatch(r"\s*(?:const )?(.*?)(?: __restrict__)? \w+", text)[1]
-            for text in signature.split(",")
-        ]
-        arguments = ", ".join(f"*({type}*)a[{k}]" for k, type in enumerate(self.types))
+def arange(start, stop):
+    return ndarray(np.arange(start, stop))
+
+
+def from_dlpack(tensor):
+    return tensor.on_card
+
+
+def compile_using_nvrtc(code, options):
+    assert "--fmad=false" in options
+    name, signature = re.search(r"__global__ void \S+ (\w+)\((.*?)\) {", code, re.DOTALL).groups()
+    types = [
+        re.fullmatch(r"\s*(?:const )?(.*?)(?: __restrict__)? \w+", text)[1]
+        for text in signature.split(",")
+    ]
+    arguments = ", ".join(f"*({type}*)a[{k}]" for k, type in enumerate(types))
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, "kernel.so")
+        flags = ["-O1", "-march=native", "-ffp-contract=off", "-fno-semantic-interposition"]
+        flags += ["-std=c++17", "-shared", "-fPIC", "-x", "c++"]
+        subprocess.run(
+            ["c++", *flags, "-include", Path(__file__).with_suffix(".h"), "-", "-o", library],
+            input=code + LAUNCHER.format(name=name, arguments=arguments, types=",".join(types)),
+            text=True,
+            check=True,
+        )
+        return library.read_bytes(), None
+
+
+class Module:
+    ptr = 0
+
+    def load(self, code):
         with tempfile.TemporaryDirectory() as folder:
-            library = Path(folder, "kernel.so")
-            flags = ["-O1", "-march=native", "-ffp-contract=off", "-shared", "-fPIC", "-x", "c++"]
-            subprocess.run(
-                ["c++", *flags, "-include", Path(__file__).with_suffix(".h"), "-", "-o", library],
-                input=code + LAUNCHER.format(name=name, arguments=arguments),
-                text=True,
-                check=True,
-            )
+            (library := Path(folder, "kernel.so")).write_bytes(code)
             self.library = ctypes.CDLL(library)
-        self.kernel = SimpleNamespace(ptr=0)
+        self.library.signature.restype = ctypes.c_char_p
 
-    def compile(self):
-        pass
+    def get_function(self, name):
+        return self
 
     def __call__(self, grid, block, arguments):
         cells = []
-        for type, value in zip(self.types, arguments, strict=True):
-            assert isinstance(value, ndarray if type.endswith("*") else np.generic), type
-            assert value.dtype == C_TYPES[type.rstrip("*")]
-            cells.append(np.array(value.memory.ctypes.data if type.endswith("*") else value))
+        for type, value in zip(
+            self.library.signature().decode().split(","), arguments, strict=True
+        ):
+            value = np.uint64(value.data.ptr) if isinstance(value, ndarray) else value
+            assert isinstance(value, np.uint64 if type.endswith("*") else C_TYPES[type]), type
+            cells.append(np.array(value))
         pointers = (ctypes.c_void_p * len(cells))(*(cell.ctypes.data for cell in cells))
+        counted["launches"] += 1
         ballots.append(self.library.launch(*grid, *block, pointers))
         assert ballots[-1] >= 0, "the threads of a warp parted at a ballot"
 
 
-_device = SimpleNamespace(id=0, use=lambda: None, attributes={"MultiProcessorCount": 2})
-_stream = SimpleNamespace(done=True, synchronize=lambda: None)
+class Device:
+    compute_capability = "host"
+
+    def __init__(self, number=0):
+        # A card with other properties has another number, so that it gets kernels of its own.
+        self.id = card.watchdog + card.local_bytes
+        self.attributes = {"MultiProcessorCount": 2, "KernelExecTimeout": card.watchdog}
+
+    def use(self):
+        pass
+
+
+class Stream(nullcontext):
+    ptr = 0
+
+    def __init__(self, non_blocking=False):
+        super().__init__(self)
+
+    def record(self, event=None):
+        pass
+
+    wait_event = record
+
+    def synchronize(self):
+        if card.error:
+            raise CUDAError(card.error)
+
+
 cuda = SimpleNamespace(
-    Device=lambda number=0: _device,
-    driver=SimpleNamespace(occupancyMaxActiveBlocksPerMultiprocessor=lambda ptr, block, shared: 1),
-    runtime=SimpleNamespace(getDeviceCount=lambda: 1),
-    Stream=lambda non_blocking: _stream,
-    get_current_stream=lambda: _stream,
+    Device=Device,
+    Module=Module,
+    Stream=Stream,
+    compiler=SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc),
+    driver=SimpleNamespace(
+        CUDADriverError=CUDAError,
+        CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES=3,
+        funcGetAttribute=lambda attribute, ptr: card.local_bytes,
+        occupancyMaxActiveBlocksPerMultiprocessor=lambda ptr, block, shared: 1,
+    ),
+    get_current_stream=Stream,
+    memory=SimpleNamespace(OutOfMemoryError=OutOfMemoryError),
+    nvrtc=SimpleNamespace(getVersion=lambda: "c++"),
+    runtime=SimpleNamespace(
+        CUDARuntimeError=CUDAError,
+        getDeviceCount=lambda: 1,
+        hostRegister=lambda address, size, flags: None,
+        streamQuery=lambda ptr: card.error,
+    ),
 )

@@ -1,6 +1,7 @@
 """The kernel language and its targets: elementary functions, random bits, and the compilers."""
 
 import re
+import sys
 
 import host_cuda
 import numpy as np
@@ -101,14 +102,17 @@ def test_every_operation_means_what_numpy_means(device, dtype):
             native = name in EXACT | {"mod", "floordiv"}
             exact = OPS[name].numpy(*(args if native else args.astype(float))).astype(dtype)
             ulps = abs(found - exact) / np.spacing(np.minimum(abs(exact), np.finfo(dtype).max / 2))
+        if device != cuda.CPU():  # CUDA's hypot can round up from the largest number, by one ulp
+            ulps[(found == np.inf) & (exact == np.finfo(dtype).max)] = 1
         same = (found == exact) | (np.isnan(found) & np.isnan(exact))
-        # A GPU flushes Float32 denormals. Python's own gamma functions are the less exact side.
-        flushed = (abs(exact) < np.finfo(dtype).tiny) & (found == 0) & (device != cuda.CPU())
+        # Python's own gamma functions are the less exact side.
         allowed = 0 if name in EXACT | {"mod"} else 3 if device == cuda.CPU() else 6
+        if sys.platform == "win32" and name in ("erf", "erfc"):
+            allowed = max(allowed, 4)  # these are its C library's
         close = np.isclose(found, exact, rtol=1e4 * np.finfo(dtype).eps, atol=1e-6) & (
             "gamma" in name
         )
-        wrong = ~(same | flushed | close | (ulps <= allowed))
+        wrong = ~(same | close | (ulps <= allowed))
         assert not wrong.any(), (name, rows[wrong][:3], found[wrong][:3], exact[wrong][:3])
 
 
@@ -182,7 +186,7 @@ def sweep(jit):
 
 
 def nvrtc(source):
-    """The PTX and the assembler's report, for an H100, with CuPy's options."""
+    """The PTX and the assembler's report, for an H100."""
     api = pytest.importorskip("cuda.bindings.nvrtc")
 
     def fetch(size, get):
@@ -191,7 +195,7 @@ def nvrtc(source):
         return text.decode()
 
     program = api.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])[1]
-    options = ["-arch=sm_90", "--ptxas-options=-v", *cuda_source.OPTIONS, "-ftz=true"]
+    options = ["-arch=sm_90", "--ptxas-options=-v", *cuda_source.OPTIONS]
     (status,) = api.nvrtcCompileProgram(program, len(options), [x.encode() for x in options])
     log = fetch(api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog)
     assert status == api.nvrtcResult.NVRTC_SUCCESS, log

@@ -32,7 +32,9 @@ def event(function, **attributes):
 @pytest.mark.parametrize("ours", [solve_ivp, odeint], ids=lambda x: x.__name__)
 def test_the_signatures_are_scipys(ours):
     def listed(function):
-        return [(x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()]
+        return [
+            (x.name, x.kind, x.default) for x in inspect.signature(function).parameters.values()
+        ]
 
     assert listed(ours) == listed(getattr(integrate, ours.__name__))
 

@@ -51,9 +51,10 @@ from bridge.graph.model import Model
 
 # Service costs about as much as a step, however few lanes need it. So stepping goes on until the
 # waiting lanes have lost that much between them, in 64ths of a step of all lanes. Each step also
-# counts 1/8, so that the cancel flag is polled while no lane waits.
+# counts 1/8, so that the cancel flag is polled while no lane waits. A step of many times TICK_COST
+# instructions counts more, so that a GPU can pause before a display's watchdog ends it.
 WAITING_LIMIT = 64
-TICKS = 8
+TICKS, TICK_COST = 8, 2**13
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,8 @@ class _Driver:
         self.constraints = Constraints(lane)
         self.events = Events(self.control, spec.events, self.stops, self.constraints, self.hooks)
         self.attempts, self.accepted = Var("attempts", I32, 0), Var("accepted", I32, 0)
+        cost = self.method.evaluations * spec.model.cost + self.method.implicit * lane.size**3 // 3
+        self.ticks = min(1 + cost // TICK_COST, WAITING_LIMIT * TICKS)
         self.busy, self.stepping = Var("busy", BOOL, False), Var("stepping", BOOL, False)
 
     def write(self) -> None:
@@ -135,7 +138,7 @@ class _Driver:
             steps, waited = Var("steps", I32, 0, uniform=True), Var("waited", I32, 0, uniform=True)
             busy, stepping = share(self.busy), Var("share", I32, share(self.stepping), uniform=True)
             with loop(lambda: (stepping > 0) & (waited < WAITING_LIMIT * TICKS)):
-                waited.set(waited + (busy - stepping) * TICKS + 1)
+                waited.set(waited + (busy - stepping) * TICKS + self.ticks)
                 steps.set(steps + 1)
                 with when(self.stepping, skip=False):
                     self.step()
@@ -229,4 +232,6 @@ class _Driver:
             self.final.write(u, index)
             self.t_final[index] = t
             self.counts.write(counts, index)
+            with when(counts[0].ne(ReturnCode.Success)):
+                self.queue.note_unsuccessful()
         self.busy.set(False)

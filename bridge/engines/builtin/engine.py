@@ -38,6 +38,7 @@ from bridge.engines.interface import (
 )
 from bridge.graph.sparsity import TooDense
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
+from bridge.structure import to_numpy
 
 # Below this many trajectories, most of a GPU would idle.
 FEWEST_FOR_A_GPU = 8192
@@ -49,6 +50,8 @@ STIFF_DEFAULT = "Rodas5P"
 # cache of instructions. A stiff step is mostly loops. Both limits are in reals, as `_live` counts.
 MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
 INT32_MAX = 2**31 - 1
+BY_ROW: tuple[str, ...] = ("u0", "ps", "tspan", "abstol", "grid", "stops", "labels", "numbers")
+BY_ROW += ("final", "t_final", "counts", "saved", "kept")
 Arrays = TypeVar("Arrays", Batch, Result, Ragged)
 
 
@@ -72,10 +75,10 @@ def decline(request: Request) -> str | None:
 def prepare(request: Request, trajectories: int) -> BuiltinRunner:
     backend = request.ensemble and request.ensemble.backend
     free_to_move = not backend and trajectories >= FEWEST_FOR_A_GPU
+    cpu = CPUTarget(1 if isinstance(request.ensemble, EnsembleSerial) else request.threads)
     if isinstance(backend, CUDABackend) or (free_to_move and not _not_on_gpu(request)):
-        return BuiltinRunner(request, cuda.CUDATarget())
-    serial = isinstance(request.ensemble, EnsembleSerial)
-    return BuiltinRunner(request, CPUTarget(1 if serial else request.threads))
+        return BuiltinRunner(request, cuda.CUDATarget(cpu if free_to_move else None))
+    return BuiltinRunner(request, cpu)
 
 
 def target_of(runner: Runner) -> Target:
@@ -128,8 +131,11 @@ def _as_reals(arrays: Arrays, real: DType) -> Arrays:
         return replace(arrays, **{k: x.astype(real) for k, x in reals.items()})
 
 
-def _on_host(array: Array) -> Array:
-    return array if isinstance(array, np.ndarray) else array.get()
+def _note_abstol(out: Result, whole: Batch, which: Array, lowered: Array | float) -> None:
+    """Only gradients and interpolants read it, and their results are on the host."""
+    if isinstance(out.counts, np.ndarray):
+        out.abstol = to_numpy(whole.abstol).copy() if out.abstol is None else out.abstol
+        out.abstol[which] = to_numpy(lowered)
 
 
 @dataclass(frozen=True)
@@ -216,7 +222,7 @@ class BuiltinRunner:
             return
         codes = out.counts[:, CODE].copy()
         if (which := np.flatnonzero(codes == AGAIN)).size:
-            lower = replace(batch[which], abstol=_on_host(out.final[which]))
+            lower = replace(batch[which], abstol=to_numpy(out.final[which]))
             self._again(replace(spec, lowered=True), lower, out, which, batch, budget)
         if (which := np.flatnonzero(codes == stiff_matrix.PIVOTING)).size:
             self._again(replace(spec, pivoting=True), batch[which], out, which, batch, budget)
@@ -242,8 +248,7 @@ class BuiltinRunner:
         redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
         redone.ragged = redone.ragged and _as_reals(redone.ragged, spec.real)
         out.put(which, _as_reals(redone, spec.real))
-        out.abstol = whole.abstol.copy() if out.abstol is None else out.abstol
-        out.abstol[which] = np.nan
+        _note_abstol(out, whole, which, np.nan)
 
     def _again(
         self, spec: Spec, part: Batch, out: Result, which: Array, whole: Batch, budget: int
@@ -253,8 +258,7 @@ class BuiltinRunner:
         redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
         out.put(which, redone)
         if spec.lowered or redone.abstol is not None:
-            out.abstol = whole.abstol.copy() if out.abstol is None else out.abstol
-            out.abstol[which] = part.abstol if redone.abstol is None else redone.abstol
+            _note_abstol(out, whole, which, part.abstol if redone.abstol is None else redone.abstol)
 
     def _spec(self, batch: Batch) -> Spec:
         request, method = self.request, _method(self.request)
@@ -280,7 +284,7 @@ class BuiltinRunner:
         cost = method.evaluations * (model.cost + 8 * model.states) + 50
         most = MOST_DOUBLED_STIFF if method.implicit else MOST_DOUBLED
         doubled = _live(self.request, spec.method) <= most
-        return Program(spec, partial(write_kernel, spec), spec.real, doubled, cost)
+        return Program(spec, partial(write_kernel, spec), spec.real, doubled, cost, by_row=BY_ROW)
 
     def _ragged(self, spec: Spec, batch: Batch, out: Result, width: int, budget: int) -> Ragged:
         count, most = len(batch), budget // ((width + 1) * spec.real.itemsize)

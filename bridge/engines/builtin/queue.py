@@ -14,14 +14,20 @@ from bridge.engines.builtin.language import (
 )
 
 # The entries of the `shared` buffer.
-CANCEL, CLAIMED, ROWS = range(3)
+ENTRIES = 5
+CANCEL, CLAIMED, ROWS, UNSUCCESSFUL, PAUSED = range(ENTRIES)
 # The values of its CANCEL entry.
-INTERRUPTED, OUT_OF_PATIENCE, OUT_OF_ROOM = 1, 2, 3
+INTERRUPTED, OUT_OF_PATIENCE, OUT_OF_ROOM = 2, 3, 4
+SOME_UNSUCCESSFUL = 1  # the outcome on a GPU, where reading the codes takes a copy
 ROWS_PER_COUNT = 256  # so that threads seldom touch the counter that they share
 
 
 class Queue:
-    """Each thread starts with its own block of `grain` trajectories, then claims further blocks."""
+    """Each thread starts with its own block of `grain` trajectories, then claims further blocks.
+
+    A kernel ends in its main loop, which tests a Var. All that lasts from one round to the next is
+    declared before that Var, so that a GPU can pause between rounds.
+    """
 
     def __init__(self) -> None:
         self.shared = Buffer("shared", I32, 1, output=True)
@@ -52,6 +58,11 @@ class Queue:
             self.rows.set(0)
             with when(self.shared.fetch_add(ROWS, Value("", I32, True, 1)) >= self.room):
                 self.shared[CANCEL] = OUT_OF_ROOM
+
+    def note_unsuccessful(self) -> None:
+        """Inside each_lane. It reads first, so that threads seldom write to what they share."""
+        with when(self.shared.poll(UNSUCCESSFUL).eq(0)):
+            self.shared[UNSUCCESSFUL] = 1
 
     def may_go_on(self, steps: Value) -> Value:
         """A negative patience has no end."""

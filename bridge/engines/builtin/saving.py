@@ -50,13 +50,13 @@ def _lifted(x: Value, floor: Value) -> Value:
 class Rows:
     """A rectangular block with a row for each save time. What is not reached is NaN."""
 
-    def __init__(self, lane: Lane, width: int) -> None:
-        self.lane, self.width = lane, width
+    def __init__(self, lane: Lane, width: int, many: bool) -> None:
+        self.lane, self.width, self.many = lane, width, many
         self.count = Var("length", I32, 0)
         self.declare()
 
     def declare(self) -> None:
-        self.saved = Buffer("saved", self.lane.real, 3, output=True)
+        self.saved = Buffer("saved", self.lane.real, 3, output=True, streamed=self.many)
         self.capacity = argument("capacity", I32)
 
     def put(self, t: Scalar, row: Vector) -> None:
@@ -78,13 +78,13 @@ class RaggedRows(Rows):
     """Each trajectory has a stretch of one long list. Rows beyond its end are only counted."""
 
     def __init__(self, lane: Lane, width: int, queue: Queue) -> None:
-        super().__init__(lane, width)
+        super().__init__(lane, width, True)
         self.queue = queue
 
     def declare(self) -> None:
         real = self.lane.real
-        self.rows = Buffer("rows", real, 2, output=True)
-        self.times = Buffer("times", real, 1, output=True)
+        self.rows = Buffer("rows", real, 2, output=True, streamed=True)
+        self.times = Buffer("times", real, 1, output=True, streamed=True)
         self.starts = Buffer("starts", I64, 1)
 
     def put(self, t: Scalar, row: Vector) -> None:
@@ -108,7 +108,9 @@ class Saver(Hook):
         self.lane, self.saving, self.has_events = lane, saving, has_events
         self.begun = Var("begun", lane.real, 0)  # the size of the first time
         width = lane.size if saving.columns is None else len(saving.columns)
-        self.rows = RaggedRows(lane, width, queue) if saving.ragged else Rows(lane, width)
+        self.rows = (
+            RaggedRows(lane, width, queue) if saving.ragged else Rows(lane, width, saving.grid)
+        )
         self.last = Var("last_saved", lane.real, 0)
         # The end is saved as it was before any effect there.
         self.arrived = Local.of("arrived", lane.real, lane.u) if has_events and saving.end else None

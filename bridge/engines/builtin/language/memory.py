@@ -258,14 +258,25 @@ class Var(Scalar):
 
 
 class Buffer:
-    """An array that the caller passes to the kernel. The target chooses its layout."""
+    """An array that the caller passes to the kernel, with its last axis contiguous.
+
+    A `streamed` output is never read, and a trajectory writes long runs of it in order.
+    """
 
     uniform = True
 
-    def __init__(self, name: str, type: Type, dimensions: int, *, output: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        type: Type,
+        dimensions: int,
+        *,
+        output: bool = False,
+        streamed: bool = False,
+    ) -> None:
         here = builder()
         self.name, self.type = here.name(name), type
-        self.dimensions, self.output = dimensions, output
+        self.dimensions, self.output, self.streamed = dimensions, output, streamed
         here.function.parameters.append(self)
 
     def __getitem__(self, index: Index | tuple[Index, ...]) -> Value:

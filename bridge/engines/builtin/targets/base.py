@@ -23,6 +23,7 @@ class Program:
     doubled: bool  # whether the CPU gains by taking two vectors at a time
     cost: int  # of one step, in instructions, roughly
     scalar: bool = False  # whether it has no use for SIMD lanes
+    by_row: tuple[str, ...] = ()  # the buffers of which item k touches row k alone
 
 
 class Target(Protocol):
@@ -38,7 +39,8 @@ class Target(Protocol):
     def launch(self, program: Program, count: int, arguments: Arguments) -> int:
         """Run `count` trajectories, with NumPy arrays and numbers by the kernel's names for them.
 
-        The target supplies the arguments of `queue.Queue` but `room`. Returns the CANCEL entry.
+        The target supplies the arguments of `queue.Queue` but `room`. Returns the CANCEL entry,
+        or on a GPU perhaps SOME_UNSUCCESSFUL.
         """
 
     def bound(self, program: Program, count: int, arguments: Arguments) -> Launch:

@@ -120,7 +120,7 @@ class _Kernel:
         return call
 
     def here(self, given: Arguments, count: int, patience: int, longer: Launch) -> Launch:
-        shared = np.zeros(3, np.int32)
+        shared = np.zeros(queue.ENTRIES, np.int32)
         sharing = {"count": count, "workers": 1, "grain": count, "patience": patience}
         arguments = {**given, **sharing, "shared": shared}
         work = self.worker(self.packed(arguments), 0, arguments)
@@ -136,7 +136,7 @@ class _Kernel:
         return launch
 
     def on_threads(self, given: Arguments, count: int, workers: int, grain: int) -> int:
-        shared = np.zeros(3, np.int32)
+        shared = np.zeros(queue.ENTRIES, np.int32)
         sharing = {"count": count, "workers": workers, "grain": grain, "patience": -1}
         arguments = {**given, **sharing, "shared": shared}
         packed = self.packed(arguments)

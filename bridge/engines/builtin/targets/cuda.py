@@ -1,26 +1,41 @@
-"""Runs a kernel on the current NVIDIA GPU, as a CuPy RawKernel."""
+"""Runs a kernel on the current NVIDIA GPU, through CuPy."""
 
 from __future__ import annotations
 
 import importlib
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
-from bridge import progress
+from bridge import memory, progress
 from bridge.engines.builtin import queue
 from bridge.engines.builtin.language import Buffer, Type
-from bridge.engines.builtin.targets import cuda_source
-from bridge.engines.builtin.targets.base import Arguments, Launch, Program
-from bridge.engines.interface import Array
+from bridge.engines.builtin.targets import cuda_source, disk_cache, pinned
+from bridge.engines.builtin.targets.base import Arguments, Launch, Program, Target
+from bridge.engines.builtin.targets.cuda_source import BLOCK
+from bridge.engines.interface import Array, distinct
+from bridge.errors import BridgeError
 
-# A thread has 512 KiB of local memory, and the driver sets that aside for every resident thread.
-MOST_LIVE_BYTES = 128 * 2**10
+MOST_LOCAL_BYTES = 512 * 2**10  # CUDA's limit for a thread
+# An estimate beyond this is not worth compiling: the driver sets as much aside for every thread.
+MOST_LIVE_BYTES = MOST_LOCAL_BYTES // 4
 BUSY_WAIT = 0.02  # seconds, before waiting gives up the core
+# A launch is cut up so that copies overlap kernels. A piece's copy must outlast the host's calls.
+STREAMS, PIECE_BYTES = 4, 2**22
+FEWEST_IN_A_PART = 4096  # trajectories; a card with room for fewer is slower than the CPU
+# A display's watchdog ends a kernel after about 2 s. The first turn takes this many instructions.
+TURN_SECONDS, FIRST_TURN = 0.1, 2**16
+OUT_OF_MEMORY, TAKEN, NOT_READY = 2, 46, 600  # CUDA's statuses
+
+
+class NoRoom(BridgeError, MemoryError):
+    """The GPU has too little memory for this, or is another process's alone."""
 
 
 def cupy() -> ModuleType:
@@ -31,28 +46,48 @@ def cupy() -> ModuleType:
 def missing() -> str | None:
     """Why there is no GPU to run on, or None."""
     try:
-        devices = cupy().cuda.runtime.getDeviceCount()
-    except ImportError as error:
-        absent = isinstance(error, ModuleNotFoundError) and error.name == "cupy"
-        return (
-            "CuPy is not installed (the cuda12 and cuda13 extras bring it)"
-            if absent
-            else str(error)
-        )
-    except RuntimeError as error:
+        importlib.import_module("cupy.cuda")  # which a stray folder named cupy lacks
+        return None if cupy().cuda.runtime.getDeviceCount() else "CuPy found none"
+    except Exception as error:  # a broken CuPy must not stop a solve on the CPU
+        if isinstance(error, ModuleNotFoundError) and error.name in ("cupy", "cupy.cuda"):
+            return "CuPy is not installed (pip install 'cupy-cuda12x[ctk]', or 13x for CUDA 13)"
         return f"CuPy found none ({error})"
-    return None if devices else "CuPy found none"
+
+
+@contextmanager
+def reported() -> Iterator[None]:
+    """Turns CuPy's errors into ours."""
+    cuda = cupy().cuda
+    failures = cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError
+    try:
+        yield
+    except (cuda.memory.OutOfMemoryError, *failures) as error:
+        if getattr(error, "status", OUT_OF_MEMORY) in (OUT_OF_MEMORY, TAKEN):
+            raise NoRoom(
+                f"The GPU has no room for this solve ({error}). Free it, save less, or use "
+                "cuda.CPU()."
+            ) from error
+        raise BridgeError(
+            f"The GPU failed ({error}). After most such errors a process cannot use it again: "
+            "restart Python, or use cuda.CPU()."
+        ) from error
+
+
+def on_gpu(value: object) -> bool:
+    return isinstance(value, cupy().ndarray)
 
 
 @dataclass(frozen=True)
 class CUDATarget:
+    spare: Target | None = None  # takes the launches that the GPU has no room for
+    used: set[str] = field(default_factory=set, compare=False)
+
     @property
     def device(self) -> str:
-        return f"cuda:{cupy().cuda.Device().id}"
+        return ", ".join(sorted(self.used)) or _current()
 
     def empty(self, shape: tuple[int, ...], dtype: Type) -> Array:
-        """The trajectory runs fastest, so that a warp's writes coalesce."""
-        return cupy().moveaxis(cupy().empty((*shape[1:], shape[0]), dtype), -1, 0)
+        return cupy().empty(shape, dtype)
 
     def source(self, program: Program, count: int) -> str:
         return cuda_source.render(program.write())
@@ -61,79 +96,217 @@ class CUDATarget:
         return partial(self.launch, program, count, arguments)
 
     def launch(self, program: Program, count: int, arguments: Arguments) -> int:
-        cp = cupy()
-        kernel, parameters = _compiled(program, cp.RawKernel)
-        blocks = min(-(-count // cuda_source.BLOCK), _resident_blocks(kernel))
-        shared = np.zeros(3, np.int32)
-        sharing = {
-            "count": count,
-            "grain": 1,
-            "workers": blocks * cuda_source.BLOCK,
-            "patience": -1,
-        }
-        arguments = {**arguments, **sharing, "shared": shared}
-        # RawKernel checks nothing, so each value gets its exact C type here.
-        values, outputs = [], {}
-        for parameter in parameters:
-            value: Any = arguments[parameter.name]  # a number, or an array of NumPy or CuPy
-            if not isinstance(parameter, Buffer):
-                values.append(parameter.type.type(value))
-                continue
-            assert value.dtype == parameter.type and value.ndim == parameter.dimensions
-            if not isinstance(value, np.ndarray):
-                array = value
-            elif parameter.output and value is not shared:
-                array = self.empty(value.shape, value.dtype)
+        try:
+            with reported():
+                kernel = _compiled(program, cupy(), cupy().cuda.Device().id)
+            outcome = kernel.in_parts(count, arguments, FEWEST_IN_A_PART if self.spare else 1)
+        except NoRoom:
+            if not self.spare or any(map(on_gpu, arguments.values())):
+                raise
+            self.used.add(self.spare.device)
+            return self.spare.launch(program, count, arguments)
+        self.used.add(_current())
+        return outcome
+
+
+def _current() -> str:
+    return f"cuda:{cupy().cuda.Device().id}"
+
+
+class _Kernel:
+    def __init__(self, program: Program, cp: ModuleType, device: int) -> None:
+        cuda, card = cp.cuda, cp.cuda.Device(device)
+        self.cp, self.program = cp, program
+        self.pauses = bool(card.attributes["KernelExecTimeout"])
+        with progress.compiling():
+            function = program.write()
+            source, options = cuda_source.render(function, self.pauses), cuda_source.OPTIONS
+            # CuPy's RawKernel would flush denormals, and keep its code in a cache with no bound.
+            code = disk_cache.cached(
+                f"NVRTC {cuda.nvrtc.getVersion()} {card.compute_capability} {options}\n{source}",
+                lambda: cuda.compiler.compile_using_nvrtc(source, options)[0],
+            )
+            module = cuda.Module()
+            module.load(code)
+        self.entry = module.get_function(function.name)
+        self.parameters, self.lasting = function.parameters, cuda_source.lasting(function)
+        driver, entry = cuda.driver, self.entry.ptr
+        self.local = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, entry)
+        # As many blocks as the card runs at once. Their threads go on to claim the other items.
+        each = driver.occupancyMaxActiveBlocksPerMultiprocessor(entry, BLOCK, 0)
+        self.blocks = max(each, 1) * card.attributes["MultiProcessorCount"]
+
+    def in_parts(self, count: int, arguments: Arguments, fewest: int) -> int:
+        """All items at once, or as many at a time as there is room for, down to `fewest`."""
+        if self.local > MOST_LOCAL_BYTES:
+            raise NoRoom(
+                f"A trajectory needs {memory.size(self.local)}, and a GPU thread may have "
+                f"{memory.size(MOST_LOCAL_BYTES)}. Use cuda.CPU()."
+            )
+        call = _Call(self, arguments)
+        start, size, outcome = 0, count, 0
+        while start < count:
+            try:
+                with reported():
+                    outcome = max(outcome, call.run(range(start, min(start + size, count))))
+                start += size
+            except NoRoom:
+                if (size := size // 2) < fewest or not call.divisible:
+                    raise
+        return outcome
+
+
+class _Call:
+    """A kernel with its arguments. Host arrays with a row for each item cross in `windows`."""
+
+    def __init__(self, kernel: _Kernel, arguments: Arguments) -> None:
+        self.kernel, self.cp, self.arguments = kernel, kernel.cp, arguments
+        self.resident: dict[str, Array] = {}
+        self.common: dict[str, Array] = {}
+        self.windows: dict[Buffer, Array] = {}
+        for buffer in kernel.parameters:
+            if isinstance(buffer, Buffer) and buffer.name != "shared":
+                array: Any = arguments[buffer.name]
+                assert array.dtype == buffer.type and array.ndim == buffer.dimensions, buffer.name
+                if on_gpu(array):
+                    assert array.flags.c_contiguous, buffer.name
+                    self.resident[buffer.name] = array
+                elif buffer.output or (buffer.name in kernel.program.by_row and array.strides[0]):
+                    self.windows[buffer] = array
+                else:
+                    self.common[buffer.name] = array
+        self.divisible = all(buffer.name in kernel.program.by_row for buffer in self.windows)
+
+    def run(self, items: range) -> int:
+        cp, kernel = self.cp, self.kernel
+        crossing = len(items) * sum(x[:1].nbytes for x in self.windows.values())
+        most = STREAMS if self.divisible and not kernel.pauses else 1
+        size = -(-len(items) // min(max(crossing // PIECE_BYTES, 1), most))
+        streams = _streams(cp, cp.cuda.Device().id)
+        pieces = [
+            _Piece(items[k : k + size], streams[k // size]) for k in range(0, len(items), size)
+        ]
+        held, places = self.placed()
+        flags = cp.zeros((len(pieces), queue.ENTRIES), np.int32)
+        ready = cp.cuda.get_current_stream().record()
+        try:
+            for piece, shared in zip(pieces, flags, strict=True):
+                with piece.stream:
+                    piece.stream.wait_event(ready)
+                    self.start(piece, places | {"shared": [np.uint64(shared.data.ptr)]})
+            outcomes = [self.finish(*pair) for pair in zip(pieces, flags, strict=True)]
+            for piece in pieces:
+                _wait(piece.stream)
+        except BaseException:
+            # The arrays must outlast the kernels. A copy reaches those even on a busy card.
+            with suppress(RuntimeError), cp.cuda.Stream(non_blocking=True) as aside:
+                flags.set(np.full(flags.shape, queue.INTERRUPTED, np.int32), aside)
+                for stream in (aside, *streams):
+                    stream.synchronize()
+            raise
+        del held
+        return max(outcomes)
+
+    def placed(self) -> tuple[object, dict[str, list[np.generic]]]:
+        """Sends the common inputs in one copy. Returns its memory, and where all arrays lie."""
+        rows = [
+            np.ascontiguousarray(distinct(x) if x.ndim > 1 else x) for x in self.common.values()
+        ]
+        starts = np.cumsum([0, *(-(-x.nbytes // 8) * 8 for x in rows)]).tolist()
+        packed = pinned.empty(self.cp, (starts[-1],), np.dtype(np.uint8))
+        for x, start in zip(rows, starts, strict=False):
+            packed[start : start + x.nbytes] = x.reshape(-1).view(np.uint8)
+        block = self.cp.asarray(packed)
+        places = {name: _place(x, x.data.ptr) for name, x in self.resident.items()}  # type: ignore[attr-defined]
+        for name, x, start in zip(self.common, rows, starts, strict=False):
+            places[name] = _place(x, block.data.ptr + start)
+            if x.ndim > 1 and len(x) == 1:
+                places[name][1] = np.int64(0)
+        return (packed, block), places
+
+    def start(self, piece: _Piece, places: dict[str, list[np.generic]]) -> None:
+        cp, kernel, items = self.cp, self.kernel, piece.items
+        for buffer, array in self.windows.items():
+            # Only an array that is not by row can be of another length, and that goes whole.
+            host = array[items.start : items.stop] if self.divisible else array
+            if buffer.output:
+                window = cp.empty(host.shape, host.dtype)
+                piece.outputs.append((window, host))
             else:
-                array = cp.asarray(np.ascontiguousarray(value[:1] if _shared_row(value) else value))
-            strides = [stride // value.dtype.itemsize for stride in array.strides]
-            if _shared_row(value) and not parameter.output:
-                strides[0] = 0
-            values += [array, *map(np.int64, strides if value.ndim > 1 else ())]
-            if parameter.output and array is not value:
-                outputs[parameter.name] = array
-        kernel((blocks,), (cuda_source.BLOCK,), tuple(values))
-        _wait(outputs["shared"])
-        for name, array in outputs.items():
-            if array.size:
-                cp.ascontiguousarray(array).get(out=arguments[name])
-        return int(shared[queue.CANCEL])
+                piece.held.append(window := cp.asarray(host, order="C"))
+            # Kernels index by an item's own number, so they get the address that row 0 would have.
+            origin = window.data.ptr - items.start * window.strides[0]
+            places[buffer.name] = _place(window, origin % 2**64)
+        blocks = min(-(-len(items) // BLOCK), kernel.blocks)
+        sharing = {"count": items.stop, "workers": items.start + blocks * BLOCK}
+        numbers = {**self.arguments, **sharing, "grain": 1, "patience": -1}
+        values: list[object] = []
+        for x in kernel.parameters:  # CuPy checks nothing, so each gets its exact C type here
+            values += places[x.name] if isinstance(x, Buffer) else [x.type.type(numbers[x.name])]
+        values.append(np.int32(items.start))
+        if kernel.pauses:
+            words = blocks * BLOCK * sum(local.size for local in kernel.lasting)
+            values.append(cp.empty(words, np.int64))
+        piece.launch = lambda *turn: kernel.entry((blocks,), (BLOCK,), (*values, *turn))
+        if not kernel.pauses:
+            piece.launch()
+
+    def finish(self, piece: _Piece, shared: Any) -> int:
+        """Wait for its kernel, and start the copies back."""
+        with piece.stream:
+            if self.kernel.pauses:
+                self.take_turns(piece, shared)
+            _wait(piece.stream)
+            entries = shared.get()
+            for window, host in piece.outputs:
+                if window.size:
+                    window.get(out=host, blocking=False)
+        return int(entries[queue.CANCEL] or entries[queue.UNSUCCESSFUL] * queue.SOME_UNSUCCESSFUL)
+
+    def take_turns(self, piece: _Piece, shared: Any) -> None:
+        """Each turn goes on where the last has paused, for as many steps as its time allows."""
+        steps, resumed = max(FIRST_TURN // self.kernel.program.cost, 1), False
+        while True:
+            began = time.perf_counter()
+            piece.launch(np.int32(steps), np.int32(resumed))
+            _wait(piece.stream)
+            growth = min(TURN_SECONDS / (time.perf_counter() - began), 4)
+            if not (entries := shared.get())[queue.PAUSED] or entries[queue.CANCEL]:
+                return
+            entries[queue.PAUSED], resumed = 0, True
+            shared.set(entries)
+            steps = min(max(int(steps * growth), 1), 2**30)
 
 
-def _resident_blocks(kernel: Any) -> int:
-    """As many as the card runs at once. Their threads go on to claim the other trajectories."""
-    cuda = cupy().cuda
-    each = cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-        kernel.kernel.ptr, cuda_source.BLOCK, 0
-    )
-    return int(max(each, 1) * cuda.Device().attributes["MultiProcessorCount"])
+@dataclass
+class _Piece:
+    """Some items of a launch, with the memory that their stream is using."""
+
+    items: range
+    stream: Any
+    held: list[Array] = field(default_factory=list)
+    outputs: list[tuple[Any, Array]] = field(default_factory=list)
+    launch: Any = None
 
 
-def _shared_row(array: Array) -> bool:
-    return bool(array.ndim > 1 and array.strides[0] == 0)
+def _place(array: Array, address: int) -> list[np.generic]:
+    """A Buffer as a kernel takes it."""
+    return [np.uint64(address), *(np.int64(x // array.itemsize) for x in array.strides[:-1])]
 
 
-def _wait(shared: Any) -> None:
+@cache
+def _streams(cp: ModuleType, device: int) -> list[Any]:
+    """They are kept, because CuPy pools memory by stream."""
+    return [cp.cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
+
+
+def _wait(stream: Any) -> None:
     """By polling, since Python takes no Ctrl-C during a blocking call."""
-    cuda = cupy().cuda
-    stream, start = cuda.get_current_stream(), time.perf_counter()
-    try:
-        while not stream.done:
-            if time.perf_counter() - start > BUSY_WAIT:
-                time.sleep(0.0005)
-    except BaseException:
-        flag = shared[queue.CANCEL : queue.CANCEL + 1]
-        flag.set(np.array([queue.INTERRUPTED], np.int32), stream=cuda.Stream(non_blocking=True))
-        stream.synchronize()
-        raise
+    query, start = cupy().cuda.runtime.streamQuery, time.perf_counter()
+    while query(stream.ptr) == NOT_READY:
+        if time.perf_counter() - start > BUSY_WAIT:
+            time.sleep(0.0005)
+    stream.synchronize()  # which raises the error, if there was one
 
 
-@lru_cache(maxsize=256)
-def _compiled(program: Program, raw_kernel: Any) -> tuple[Any, list[Any]]:
-    with progress.compiling():
-        function = program.write()
-        kernel = raw_kernel(
-            cuda_source.render(function), function.name, options=cuda_source.OPTIONS
-        )
-        kernel.compile()
-    return kernel, function.parameters
+_compiled = lru_cache(maxsize=256)(_Kernel)

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from bridge.engines.builtin import queue
 from bridge.engines.builtin.language import (
     BOOL,
     F32,
@@ -18,13 +20,16 @@ from bridge.engines.builtin.language import (
     Value,
     ir,
 )
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.graph.ops import OPS
 
 BLOCK = 128  # threads: four warps, which fit a multiprocessor's registers whatever each takes
-# The language fuses only where it says so, which makes arithmetic agree with the CPU to the bit.
 MOST_SHARED = 4  # entries of a cold Local in shared memory; more would leave room for fewer blocks
+RING_BYTES = 128  # of shared memory, in which a thread gathers its saved rows
+# The language fuses only where it says so, which makes arithmetic agree with the CPU to the bit.
 OPTIONS = ("--fmad=false",)
 
+_THREAD = "blockIdx.x * blockDim.x + threadIdx.x"
 _TYPES = {F32: "float", F64: "double", I32: "int", I64: "long long", BOOL: "bool"}
 _FORMS = {
     "add": "{} + {}",
@@ -44,7 +49,7 @@ _FORMS = {
     "convert": "({type}){}",
     "any": "{}",
     "share": "2 * __popc(__ballot_sync(0xffffffffu, {}))",
-    "worker": "blockIdx.x * blockDim.x + threadIdx.x",
+    "worker": f"first + {_THREAD}",
 }
 # Signed overflow is undefined in C, and the language wraps.
 _INTEGER_FORMS = {
@@ -59,11 +64,51 @@ _BITCASTS = {
 }
 
 
-def render(kernel: ir.Function) -> str:
-    renderer = _Renderer()
-    renderer.define(kernel, f'extern "C" __global__ void __launch_bounds__({BLOCK})')
+def render(kernel: ir.Function, pauses: bool = False) -> str:
+    """After its own parameters it takes `first`, the number of the first item.
+
+    If it `pauses`, it also takes memory for its `lasting` values, the number of `steps` after which
+    to pause, and whether it is `resumed`.
+    """
+    streams = [x for x in kernel.parameters if isinstance(x, Buffer) and x.streamed]
+    renderer, (*setup, main) = _Renderer(streams, pauses), kernel.body
+    assert isinstance(main, ir.While)
+    more, body = ["int first"], []
+    for x in streams:
+        type = f"Stream<{_TYPES[x.type]}, {RING_BYTES // len(streams)}>"
+        body.append(f"__shared__ {type} {x.name}_streams[{BLOCK}];")
+        body.append(f"{_stream(x)}.next = {_stream(x)}.held = 0;")
+    body += renderer.block(setup)
+    if pauses:
+        more += ["long long* parked", "int steps_to_pause", "int resumed"]
+        body += ["if (resumed) {", *_indented(_parking(kernel, "{own} = {parked};")), "}"]
+        pause = f"if (steps_to_pause-- <= 0) {{ shared[{queue.PAUSED}] = 1; break; }}"
+        body += [*renderer.loop(main, pause), *_parking(kernel, "{parked} = {own};")]
+    else:
+        body += renderer.loop(main)
+    body += [f"{_stream(x)}.flush({x.name});" for x in streams]
+    renderer.define(kernel, f'extern "C" __global__ void __launch_bounds__({BLOCK})', body, more)
+    header = [Path(__file__).with_name("stream.cuh").read_text()] if streams else []
     tables = (f"__device__ const int {table}" for table in renderer.tables.values())
-    return "\n\n".join([*tables, *renderer.functions.values()]) + "\n"
+    return "\n\n".join([*header, *tables, *renderer.functions.values()]) + "\n"
+
+
+def lasting(kernel: ir.Function) -> list[Local]:
+    """What a thread holds between rounds of the main loop; see `Queue`."""
+    main: Any = kernel.body[-1]
+    return kernel.locals[: kernel.locals.index(main.test[0].args[0]) + 1]
+
+
+def _parking(kernel: ir.Function, assignment: str) -> list[str]:
+    lines, start = [], 0
+    for local in lasting(kernel):
+        word = f"(k + {start}LL) * gridDim.x * {BLOCK} + {_THREAD}"
+        parked = f"*({_TYPES[local.type]}*)(parked + {word})"
+        copy = assignment.format(own=f"{local.name}[k]", parked=parked)
+        lines.append(f"#pragma unroll{' 1' * (local.size > LONGEST_UNROLLED)}")
+        lines.append(f"for (int k = 0; k < {local.size}; k++) {copy}")
+        start += local.size
+    return lines
 
 
 def _declaration(local: Local) -> list[str]:
@@ -78,14 +123,19 @@ def _declaration(local: Local) -> list[str]:
 
 
 class _Renderer:
-    def __init__(self) -> None:
+    def __init__(self, streams: list[Buffer], pauses: bool) -> None:
+        # Where a warp's threads meet, which they do at each step.
+        self.meeting = [f"{_stream(x)}.drain({x.name});" for x in streams] + [
+            "steps_to_pause--;"
+        ] * pauses
         self.functions: dict[ir.Function, str] = {}
         self.tables: dict[str, str] = {}
 
-    def define(self, function: ir.Function, prefix: str) -> None:
-        parameters = ",\n    ".join(map(_parameter, function.parameters))
-        body = [line for local in function.locals for line in _declaration(local)]
-        body += self.block(function.body)
+    def define(
+        self, function: ir.Function, prefix: str, code: Iterable[str], more: Sequence[str] = ()
+    ) -> None:
+        parameters = ",\n    ".join([*map(_parameter, function.parameters), *more])
+        body = [*(line for local in function.locals for line in _declaration(local)), *code]
         if function.result is not None:
             body.append(f"return {_value(function.result)};")
         lines = [f"{prefix} {function.name}(\n    {parameters}) {{", *_indented(body), "}"]
@@ -98,22 +148,24 @@ class _Renderer:
                     if args and isinstance(table := args[0], Indices):
                         entries = ",".join(map(str, table.values.tolist())) or "0"
                         self.tables[table.name] = f"{table.name}[] = {{{entries}}};"
+                    yield from self.meeting if op == "share" else ()
                     yield _bind(target, _expression(op, target, args))
+                case ir.Store(Buffer(streamed=True) as memory, index, value):
+                    at = _offset(memory, index)
+                    yield f"{_stream(memory)}.put({memory.name}, {at}, {_value(value)});"
                 case ir.Store(memory, index, value):
                     yield f"{_place(memory, index)} = {_value(value)};"
                 case ir.Call(target, function, args):
                     if function not in self.functions:
                         returns = "void" if target is None else _TYPES[target.type]
-                        self.define(function, f"__device__ __noinline__ {returns}")
+                        prefix = f"__device__ __noinline__ {returns}"
+                        self.define(function, prefix, self.block(function.body))
                     text = f"{function.name}({', '.join(map(_argument, args))})"
                     yield f"{text};" if target is None else _bind(target, text)
                 case ir.If(condition, body):
                     yield from self.braced(f"if ({_value(condition)})", body)
-                case ir.While(test, condition, body):
-                    leave = f"if (!{_value(condition)}) break;"
-                    yield "for (;;) {"
-                    yield from _indented([*self.block(test), leave, *self.block(body)])
-                    yield "}"
+                case ir.While():
+                    yield from self.loop(statement)
                 case ir.For(counter, start, stop, body):
                     i = counter.name
                     yield "#pragma unroll 1"
@@ -121,6 +173,10 @@ class _Renderer:
                     yield from self.braced(head, body)
                 case ir.Lanes() | ir.Together():
                     yield from self.block(statement.body)
+
+    def loop(self, loop: ir.While, *more: str) -> list[str]:
+        test = [*self.block(loop.test), f"if (!{_value(loop.condition)}) break;", *more]
+        return ["for (;;) {", *_indented([*test, *self.block(loop.body)]), "}"]
 
     def braced(self, head: str, body: list[ir.Statement]) -> list[str]:
         return [f"{head} {{", *_indented(list(self.block(body))), "}"]
@@ -135,8 +191,7 @@ def _bind(target: Value, expression: str) -> str:
 
 
 def _strides(buffer: Buffer) -> list[str]:
-    count = buffer.dimensions if buffer.dimensions > 1 else 0
-    return [f"{buffer.name}_stride{axis}" for axis in range(count)]
+    return [f"{buffer.name}_stride{axis}" for axis in range(buffer.dimensions - 1)]
 
 
 def _parameter(parameter: Value | Local | Buffer) -> str:
@@ -154,11 +209,18 @@ def _argument(argument: Value | Local | Buffer) -> str:
     return argument.name if isinstance(argument, Local) else _value(argument)
 
 
+def _stream(buffer: Buffer) -> str:
+    return f"{buffer.name}_streams[threadIdx.x]"
+
+
+def _offset(memory: Local | Buffer, index: tuple[Value, ...]) -> str:
+    strides = _strides(memory) if isinstance(memory, Buffer) else []
+    rows = (f"{_value(i)} * {stride}" for i, stride in zip(index[:-1], strides, strict=True))
+    return " + ".join([*rows, _value(index[-1])])
+
+
 def _place(memory: Local | Buffer, index: tuple[Value, ...]) -> str:
-    if isinstance(memory, Local) or len(index) == 1:
-        return f"{memory.name}[{_value(index[0])}]"
-    terms = (f"{_value(i)} * {stride}" for i, stride in zip(index, _strides(memory), strict=True))
-    return f"{memory.name}[{' + '.join(terms)}]"
+    return f"{memory.name}[{_offset(memory, index)}]"
 
 
 def _value(value: Value) -> str:

@@ -24,18 +24,18 @@ def folder() -> Path:
 def cached(identity: str, make: Callable[[], bytes]) -> bytes:
     """What `make` returns. `identity` must hold everything that this depends on."""
     key = hashlib.sha256(identity.encode()).hexdigest()
-    path = folder() / f"{key}.kernel"
     code = None
-    # A cache that cannot be read or written only costs time.
-    with suppress(OSError):
+    # A cache that cannot be found, read or written only costs time.
+    with suppress(ImportError, OSError):
+        path = folder() / f"{key}.kernel"
         entry = path.read_bytes()
         if entry[:_DIGEST_SIZE] == _digest(key, entry[_DIGEST_SIZE:]):
             code = entry[_DIGEST_SIZE:]
             path.touch()
     if code is None:
         code = make()
-        with suppress(OSError):
-            _store(path, _digest(key, code) + code)
+        with suppress(ImportError, OSError):
+            _store(folder() / f"{key}.kernel", _digest(key, code) + code)
     return code
 
 
