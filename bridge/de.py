@@ -53,6 +53,7 @@ if TYPE_CHECKING:
     from bridge.gradients.solve import value_and_grad
     from bridge.solving.model import jit, jit32
     from bridge.solving.prepared import Solver, prepare
+    from bridge.solving.retry import retry
     from bridge.solving.solve import solve
     from bridge.solving.source import kernel_source
     from bridge.storage.loading import load
@@ -63,6 +64,7 @@ _LATE = {
     **{x: f"bridge.solving.prepared:{x}" for x in ("prepare", "Solver")},
     "value_and_grad": "bridge.gradients.solve:value_and_grad",
     "load": "bridge.storage.loading:load",
+    "retry": "bridge.solving.retry:retry",
     "kernel_source": "bridge.solving.source:kernel_source",
     **{x: f"bridge.solving.model:{x}" for x in ("jit", "jit32")},
 }
@@ -116,6 +118,7 @@ __all__ = [
     "load",
     "prepare",
     "remake",
+    "retry",
     "seval",
     "solve",
     "stack",

@@ -16,6 +16,7 @@ from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, descri
 from bridge.problems.ensembles import EnsembleContext, EnsembleProblem, takes_context
 from bridge.problems.grids import Axis, Grid, columns
 from bridge.problems.problems import SAME, Lender, Problem, time_span
+from bridge.results.inputs import NO_LABELS, labels_of
 from bridge.structure import parameter_structure, tables
 from bridge.structure.arrays import Structured
 from bridge.structure.fields import Numbers
@@ -31,6 +32,8 @@ class Source:
     """`count` members, made when they are asked for. These are all like the base problem."""
 
     axes: Sequence[Axis] = ()
+    labels = NO_LABELS
+    from_arrays = False
 
     def __init__(self, base: TracedProblem, count: int) -> None:
         self.base, self.count = base, count
@@ -105,11 +108,14 @@ class GridSource(Source):
 
 
 class _Arrays(Source):
+    from_arrays = True
+
     def __init__(
         self, ensemble: EnsembleProblem, base: TracedProblem, trajectories: int | None
     ) -> None:
         self.base = base
         self.given = ensemble.arrays
+        self.labels = labels_of(self.given)
         lengths = {name: tables.length(name, given) for name, given in self.given.items()}
         counts = {f"{name} has {length} rows": length for name, length in lengths.items()}
         if trajectories is not None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from html import escape
+from types import MappingProxyType
 
 from bridge.codes import ReturnCode
 
@@ -11,6 +12,7 @@ from bridge.codes import ReturnCode
 class Summarised:
     engine: str
     device: str
+    settings: Mapping[str, object] = MappingProxyType({})  # the method, tolerances and so on
     timing: tuple[float, float] | None = None  # seconds of compiling, and of running
 
     def _facts(self) -> dict[str, str]:

@@ -163,18 +163,25 @@ class EnsembleSolution(Solved, Endings, Trajectories):
             "saved": f"{times} time{'s' * (longest != 1).item()} each, {self._result.final.dtype}",
         }
 
+    @property
+    def inputs(self) -> DataFrame:
+        """A row for each member, under its label, and a column for each number that is its own."""
+        return labelled.members(self._run, self._axes)
+
     def to_xarray(self) -> Dataset:
-        """A Dataset over `trajectory`, or over the axes of a grid."""
+        """A Dataset over `trajectory` or over a grid's axes, with the inputs as coordinates."""
         return labelled.dataset(self._run, self._axes, self.t, self.array)
 
     def to_pandas(self) -> DataFrame:
-        """A row for each saved time of each trajectory, and a column for each component."""
-        result, levels = self._result, labelled.levels(self._axes, self.lengths)
+        """A row for each saved time of each trajectory: its components, and then its inputs."""
+        result = self._result
         if result.ragged:
-            return labelled.table(self._run.layout, result.ragged.times, result.ragged.rows, levels)
-        saved = np.arange(result.saved.shape[1]) < self.lengths[:, None]
-        times, rows = self._run.times(slice(None))[saved], to_numpy(result.saved)[saved]
-        return labelled.table(self._run.layout, times, rows, levels)
+            times, rows = result.ragged.times, result.ragged.rows
+        else:
+            saved = np.arange(result.saved.shape[1]) < self.lengths[:, None]
+            times, rows = self._run.times(slice(None))[saved], to_numpy(result.saved)[saved]
+        members = self.inputs.take(np.arange(len(self)).repeat(self.lengths))
+        return labelled.table(self._run.layout, times, rows, members)
 
     def plot(
         self,

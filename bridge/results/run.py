@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -23,11 +23,13 @@ from bridge.engines.interface import (
 )
 from bridge.graph.model import Model
 from bridge.problems.layout import Layout
+from bridge.results.inputs import NO_LABELS, Labels
 from bridge.structure import Structure, to_numpy
 from bridge.structure.arrays import Structured
 
 TERMINATED = int(ReturnCode.Terminated)  # the codes above it are failures
 PAGE_REALS = 4096
+Settings = dict[str, Any]  # of numbers, text and lists, so that any file can hold them
 
 
 class Rerun(Protocol):
@@ -37,8 +39,11 @@ class Rerun(Protocol):
     def request(self) -> Request: ...
 
     @property
-    def variants(self) -> tuple[Model, ...]:
-        """By `Batch.variants`, in place of the request's model. Usually there are none."""
+    def variants(self) -> tuple[Model | Request, ...]:
+        """By `Batch.variants`, in place of the request or its model. Usually there are none."""
+
+    def settings(self, abstol: Array) -> Settings:
+        """The method, the tolerances, the seed and the version."""
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         """As `Runner.interpolant`."""
@@ -70,6 +75,25 @@ class Variant:
     rows: Array  # which members they are
 
 
+@dataclass(frozen=True)
+class Failures:
+    """The members that failed, with all that it takes to solve them again."""
+
+    numbers: Array
+    request: Request
+    variants: tuple[Model | Request, ...]
+    batch: Batch
+    state: Structure
+    engine: str
+
+    @classmethod
+    def of(cls, run: Run, rows: Array, start: int = 0) -> Failures:
+        job = run.job
+        return cls(
+            rows + start, job.request, job.variants, run.batch[rows], run.layout.state, run.engine
+        )
+
+
 @dataclass
 class Run:
     """All that a solution reads."""
@@ -83,6 +107,9 @@ class Run:
     device: str
     kept: Structure | None = None  # of what OverTime's g gives
     variants: tuple[Variant, ...] = ()
+    labels: Labels = NO_LABELS
+    # Once it has been stored or retried: each solve's settings, and the members that it redid.
+    history: tuple[tuple[Settings, Sequence[int] | Array], ...] = ()
     may_end_early: bool = field(init=False)  # between two of its save times
 
     def __post_init__(self) -> None:
@@ -101,6 +128,18 @@ class Run:
     @property
     def stochastic(self) -> bool:
         return bool(self.job.request.noise)
+
+    def settings(self) -> list[Settings]:
+        """Of the first solve, and then of each retry."""
+        return [dict(x) for x, _ in self.history] or [self.job.settings(self.batch[:1].abstol[0])]
+
+    def attempts(self, which: slice = slice(None)) -> Array:
+        """Which of those solves each member's values come from."""
+        rows = range(len(self.batch))[which]
+        found = np.zeros(len(rows), np.int16)
+        for attempt, (_, taken) in enumerate(self.history[1:], 1):
+            found[np.isin(np.arange(rows.start, rows.stop), taken)] = attempt
+        return found
 
     def final(self, index: int) -> Array:
         return self.result.final[index]

@@ -17,7 +17,7 @@ from bridge.errors import BridgeValueError, require
 from bridge.julia_values import is_julia, through_julia
 from bridge.problems.layout import Components
 from bridge.results import display, labelled, plots
-from bridge.results.run import Run
+from bridge.results.run import Run, Settings
 from bridge.structure import to_numpy
 from bridge.structure.arrays import Structured
 
@@ -61,6 +61,14 @@ class Solved(display.Summarised):
     @cached_property
     def device(self) -> str:  # type: ignore[override]
         return self._run.device
+
+    @cached_property
+    def settings(self) -> Settings:  # type: ignore[override]
+        """The method, the tolerances, the seed and bridge's version, as they were in the solve."""
+        attempts, row = self._run.settings(), self._row
+        if not isinstance(row, slice):
+            return attempts[self._run.attempts(slice(row, row + 1))[0]]
+        return attempts[0] | ({"retries": attempts[1:]} if attempts[1:] else {})
 
     min, max, t_min, t_max, integral, mean = map(_over_time, OVER_TIME)
 
@@ -188,11 +196,12 @@ class Solution(Solved):
         """`u`, over `t` and the dimensions of the state."""
         layout = self._run.layout
         u, dims = to_numpy(layout.view(self._rows)), ("t", *labelled.state_dims(layout))
-        return require("xarray", "data").DataArray(u, {"t": self.t}, dims, "u")
+        coords = {"t": self.t, **labelled.state_coordinates(layout)}
+        return require("xarray", "data").DataArray(u, coords, dims, "u")
 
     def to_pandas(self) -> DataFrame:
         """A row for each saved time, and a column for each component."""
-        return labelled.table(self._run.layout, self.t, self._rows, {})
+        return labelled.table(self._run.layout, self.t, self._rows)
 
     def _curve(self) -> tuple[Array, Array]:
         """Enough points to look smooth, with both sides of each saved event."""

@@ -45,11 +45,14 @@ class AcrossSolution(display.Summarised):
     def to_xarray(self) -> Dataset:
         dims = ("t", *labelled.state_dims(self._layout))
         data = {name: (dims, self._layout.view(flat)) for name, flat in self._flat.items()}
-        return require("xarray", "data").Dataset(data | {"count": ("t", self.count)}, {"t": self.t})
+        coords = {"t": self.t, **labelled.state_coordinates(self._layout)}
+        return require("xarray", "data").Dataset(
+            data | {"count": ("t", self.count)}, coords, labelled.attributes([self.settings])
+        )
 
     def to_pandas(self) -> DataFrame:
         """A row for each time, and a column for each statistic and component."""
-        pandas, names = require("pandas", "data"), self._layout.names
+        pandas, names = require("pandas", "data"), labelled.state_names(self._layout)
         index = pandas.Index(self.t, name="t")
         tables = {name: pandas.DataFrame(flat, index, names) for name, flat in self._flat.items()}
         return pandas.concat(tables, axis=1)

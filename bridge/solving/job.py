@@ -7,9 +7,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from bridge import __version__
+from bridge.engines.builtin import engine as builtin
 from bridge.engines.interface import Array, Batch, Ragged, Request, Result, Runner, Saving, spread
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
+from bridge.results.run import Settings
 from bridge.solving import steady
 from bridge.solving.chunks import Part, solve_into_memory
 from bridge.solving.times import Span, within
@@ -22,12 +25,40 @@ class Job:
     request: Request
     engine: str | None
     trajectories: int
-    variants: tuple[Model, ...] = ()  # by `Batch.variants`, in place of the request's model
+    # By `Batch.variants`: a model for lists of other lengths, or the request of a retry.
+    variants: tuple[Model | Request, ...] = ()
+
+    def request_of(self, variant: Model | Request) -> Request:
+        if isinstance(variant, Model):
+            return replace(self.request, model=variant)
+        options = replace(variant.options, saving=self.request.options.saving)
+        return replace(
+            self.request, model=variant.model, algorithm=variant.algorithm, options=options
+        )
+
+    def settings(self, abstol: Array | None) -> Settings:
+        request, options = self.request, self.request.options
+        usual = "" if self.engine == "julia" else f" ({builtin._method(request)})"
+        found = {
+            "method": request.algorithm.name if request.algorithm else f"default{usual}",
+            "reltol": _plain(options.reltol),
+            "abstol": "default" if options.default_abstol or abstol is None else _plain(abstol),
+            "adaptive": options.adaptive,
+            "dt": options.dt or None,
+            "dtmin": options.dtmin or None,
+            "dtmax": options.dtmax if options.dtmax < np.inf else None,
+            "maxiters": options.maxiters,
+            "seed": getattr(options.seed, "seed", None),
+            "precision": request.dtype.name,
+            "engine": self.engine,
+            "bridge_version": __version__,
+        }
+        return {name: value for name, value in found.items() if value is not None}
 
     def runner(self) -> Runner:
         if not self.variants:
             return steady.choose(self.request, self.trajectories, self.engine)
-        requests = (replace(self.request, model=model) for model in self.variants)
+        requests = map(self.request_of, self.variants)
         return ByVariant([steady.choose(x, self.trajectories, self.engine) for x in requests])
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
@@ -52,6 +83,13 @@ class Job:
         grid = spread(inside[None, order].astype(request.dtype), len(batch))
         part = Part(job.request, job.runner, replace(batch, grid=grid), range(len(batch)))
         return solve_into_memory(part)[0].saved[:, np.argsort(order)]
+
+
+def _plain(tolerances: Array) -> float | list[float]:
+    """With the fewest digits that give them in their precision, as they were typed."""
+    shown = tolerances[:1] if (tolerances == tolerances[0]).all() else tolerances
+    numbers = [float(str(x)) for x in shown]
+    return numbers if len(numbers) > 1 else numbers[0]
 
 
 @dataclass(frozen=True)

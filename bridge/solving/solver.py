@@ -112,6 +112,8 @@ class SolverCore:
             if self.arguments.sink != "store":
                 sol.engine, sol.device = study.runner.engine, ", ".join(sorted(study.devices))
                 sol.timing = clock.seconds()
+            if isinstance(sol, AcrossSolution | ReducedSolution):
+                sol.settings = study.settings()
         if isinstance(prob, EnsembleProblem) and not quiet:
             # These functions see each p, but cannot make up for members that are all the same.
             seen = (prob.output_func or prob.reduction) and study.variation.apart

@@ -1,50 +1,64 @@
-"""Streaming an ensemble's result to a Zarr store."""
+"""store=: a study is built in a hidden folder beside its place, and moved there when whole."""
 
 from __future__ import annotations
 
-import math
 import os
 import shutil
-import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
+from filelock import FileLock, Timeout
 
-from bridge import memory
-from bridge.engines.interface import CODE, DType
-from bridge.ensemble.tally import Tally
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, require
-from bridge.results import labelled
-from bridge.solving.study import SharedTimes, Study
+from bridge.solving.study import Study
 
 if TYPE_CHECKING:
     import xarray
 
-CHUNK_BYTES = 2**24  # few enough files for a large store, and little to read for one value
+# Seconds. A study that is given up so soon was a slip, and should not stand in the next one's way.
+FALSE_START = 2.0
 
 
 def write_store(study: Study, given: str | os.PathLike[str], overwrite: bool) -> xarray.Dataset:
-    """The store is built beside its place, and moved there only when it is whole."""
-    open_zarr = require("xarray", "data").open_zarr
-    require("zarr", "data")
+    require("xarray", "data")
+    from bridge.results import stores  # which brings Zarr with it
+    from bridge.solving.store_builder import Builder, clear
+
     path = _checked(given, overwrite)
-    staging = Path(tempfile.mkdtemp(dir=path.parent, prefix=f".{path.name}.unfinished-"))
-    try:
-        _write(study, staging / "new")
-    except BaseException:
-        shutil.rmtree(staging)
-        raise
-    try:
-        _checked(given, overwrite)
-    except BridgeValueError as error:
-        raise BridgeValueError(f"{error} The new result is in {staging / 'new'}.") from None
-    if path.exists():
-        path.rename(staging / "old")
-    (staging / "new").rename(path)
-    shutil.rmtree(staging)
-    return open_zarr(path, chunks=None, consolidated=False)
+    if path.exists() and not overwrite:
+        if not (path / stores.JOURNAL).is_file():
+            raise BridgeValueError(f"{path} exists. Choose another store, or pass overwrite=True.")
+        Builder(study, path, path, overwrite).fill()
+        return stores.open_folder(path)
+    with locked(path) as staging:
+        begun = (x for x in staging.glob("new-*") if (x / stores.JOURNAL).exists())
+        folder = next(begun, staging / "new-")
+        builder, began = Builder(study, path, folder, overwrite), time.monotonic()
+        try:
+            builder.fill()
+        except BaseException as error:
+            slip = time.monotonic() - began < FALSE_START and not isinstance(error, OSError)
+            if builder.fresh and (slip or not builder.done):
+                clear(staging)
+            elif builder.done:
+                error.add_note(
+                    f"{builder.done:,} of {study.source.count:,} trajectories are kept in "
+                    f"{staging}. The same call goes on from there."
+                )
+            raise
+        if path.exists():
+            if not overwrite:
+                raise BridgeValueError(
+                    f"{path} has appeared since the solve began. Move it away, and call again."
+                )
+            shutil.rmtree(staging / "old", ignore_errors=True)
+            _checked(given, overwrite).rename(staging / "old")
+        builder.folder.rename(path)
+        clear(staging)
+        return stores.open_folder(path)
 
 
 def _checked(given: str | os.PathLike[str], overwrite: bool) -> Path:
@@ -53,78 +67,27 @@ def _checked(given: str | os.PathLike[str], overwrite: bool) -> Path:
     path = Path(given).expanduser().resolve()
     if not path.parent.is_dir():
         raise BridgeValueError(f"store must be in a folder that exists; {path.parent} does not.")
-    if path.exists() and not overwrite:
-        raise BridgeValueError(f"{path} exists. Choose another store, or pass overwrite=True.")
-    if path.exists() and not any((path / name).is_file() for name in ("zarr.json", ".zgroup")):
+    is_store = any((path / name).is_file() for name in ("zarr.json", ".zgroup"))
+    if overwrite and path.exists() and not is_store:
         raise BridgeValueError(f"overwrite=True replaces only a Zarr store, and {path} is not one.")
     return path
 
 
-def _write(study: Study, path: Path) -> None:
-    import zarr
-
-    count, shared = study.source.count, SharedTimes("A store")
-    leading = labelled.leading(study.source.axes, count)
-    sizes = tuple(leading.values())
-    arrays: dict[str, zarr.Array] = {}
-
-    def create(
-        name: str, dims: tuple[str, ...], shape: tuple[int, ...], dtype: DType
-    ) -> zarr.Array:
-        chunks = _chunks(shape, np.dtype(dtype).itemsize)
-        return zarr.create_array(
-            str(path / name), shape=shape, dtype=dtype, chunks=chunks, dimension_names=dims
-        )
-
-    for numbers, run in study.stream(range(count)):
-        shared.check(study.plan.request, run.batch)
-        study.tally.add(Tally.of(run.result.counts[:, CODE], numbers))
-        variables = labelled.variables(run)
-        if not arrays:
-            for name, values in labelled.coordinates(run, study.source.axes).items():
-                create(name, (name,), values.shape, values.dtype)[:] = values
-            arrays = {
-                name: create(name, (*leading, *dims), (*sizes, *values.shape[1:]), values.dtype)
-                for name, (dims, values) in variables.items()
-            }
-            _check_disk(path, sum(math.prod(x.shape) * x.dtype.itemsize for x in arrays.values()))
-        for box, part, shape in _boxes(sizes, numbers[0], numbers[-1] + 1):
-            for name, (_, values) in variables.items():
-                arrays[name][box] = values[part].reshape(*shape, *values.shape[1:])
-    # Last, since without this no library takes the folder for a group.
-    zarr.create_group(str(path), attributes=labelled.attributes())
-
-
-def _check_disk(path: Path, needed: int) -> None:
-    free = shutil.disk_usage(path).free
-    if needed > 2 * free:
-        raise BridgeValueError(
-            f"The store would hold {memory.size(needed)}, "
-            f"and its disk has {memory.size(free)} free."
-        )
-
-
-def _chunks(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
-    """Whole along the last axes, as far as CHUNK_BYTES allows."""
-    room, chunks = CHUNK_BYTES // itemsize, []
-    for size in reversed(shape):
-        chunks.append(max(min(size, room), 1))
-        room //= max(size, 1)
-    return tuple(reversed(chunks))
-
-
-def _boxes(
-    sizes: tuple[int, ...], start: int, stop: int
-) -> Iterator[tuple[tuple[int | slice, ...], slice, tuple[int, ...]]]:
-    """A flat range of an array as boxes: each one's index, its part of the range, and its shape."""
-    at = start
-    while at < stop:
-        index = tuple(map(int, np.unravel_index(at, sizes)))
-        for axis in range(len(sizes)):
-            inner = math.prod(sizes[axis + 1 :])
-            if not at % inner and inner <= stop - at:
-                break
-        count = min((stop - at) // inner, sizes[axis] - index[axis])
-        box: tuple[int | slice, ...] = (*index[:axis], slice(index[axis], index[axis] + count))
-        yield box, slice(at - start, at - start + count * inner), (count, *sizes[axis + 1 :])
-        at += count * inner
+@contextmanager
+def locked(path: Path) -> Iterator[Path]:
+    """The hidden folder, for this process alone. It stays only if it holds something."""
+    staging = path.with_name(f".{path.name}.unfinished")
+    lock = FileLock(staging / "lock", timeout=0)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise BridgeValueError(f"Another solve is writing {path} just now.") from None
+    try:
+        yield staging
+    finally:
+        spent = os.listdir(staging) == ["lock"]
+        lock.release()
+        if spent:
+            with suppress(OSError):
+                (staging / "lock").unlink(missing_ok=True)
+                staging.rmdir()

@@ -12,16 +12,26 @@ import numpy as np
 
 from bridge.engines.builtin import engine as builtin
 from bridge.engines.builtin.moments import block_moments
-from bridge.engines.interface import CODE, Array, Batch, Request, Result, Runner, parameters_read
+from bridge.engines.interface import (
+    CODE,
+    Array,
+    Batch,
+    NoiseKey,
+    Request,
+    Result,
+    Runner,
+    parameters_read,
+)
 from bridge.ensemble import moments
 from bridge.ensemble.members import Members, is_shared, members_of
 from bridge.ensemble.sources import GridSource, Source
 from bridge.ensemble.tally import Tally
 from bridge.ensemble.variation import Variation
-from bridge.ensemble.workers import workers_for
+from bridge.ensemble.workers import Workers, workers_for
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
-from bridge.results.run import Inputs, Run
+from bridge.problems.algorithms import EnsembleDistributed
+from bridge.results.run import Inputs, Run, Settings
 from bridge.solving.arguments import Arguments
 from bridge.solving.chunks import GridBatch, Part, chunk_size, chunks, solve_into_memory
 from bridge.solving.equations import Equations
@@ -47,7 +57,7 @@ class Study:
         assign: AssignVariants,
     ) -> None:
         self.equations, self.plan, self.source, self.assign = equations, plan, source, assign
-        self.workers = workers_for(arguments.distributed)
+        self.workers, self.keywords = _workers(arguments.distributed), arguments.keywords
         self.batch_size = arguments.keywords.get("batch_size")
         engine = arguments.keywords.get("engine")
         request = replace(plan.request, threads=plan.request.threads or self.workers.threads)
@@ -66,6 +76,14 @@ class Study:
     @cached_property
     def runner(self) -> Runner:
         return self.job.runner()
+
+    def settings(self) -> Settings:
+        return replace(self.job, engine=self.runner.engine).settings(self.plan.abstol)
+
+    def reseed(self, seed: int) -> None:
+        request = self.job.request
+        request = replace(request, options=replace(request.options, seed=NoiseKey.of(seed)))
+        self.job = replace(self.job, request=request)
 
     def pack(
         self, numbers: Sequence[int], repeat: int = 1
@@ -92,14 +110,15 @@ class Study:
         batch, models = self.assign(members, batch)
         return members, replace(job, variants=models), batch
 
-    def _part(self, numbers: Sequence[int], repeat: int = 1) -> tuple[Part, MakeRun]:
+    def part(self, numbers: Sequence[int], repeat: int = 1) -> tuple[Part, MakeRun]:
         engine, device, plan = self.runner.engine, self.runner.device, self.plan
         members, job, batch = self.pack(numbers, repeat)
         job, kept = replace(job, engine=engine), self.equations.kept
         structure, variants = members.parameters, members.variants
 
         def run_of(result: Result) -> Run:
-            return Run(job, batch, result, plan.layout, structure, engine, device, kept, variants)
+            known = plan.layout, structure, engine, device, kept, variants, self.source.labels
+            return Run(job, batch, result, *known)
 
         return Part(job.request, job.runner, batch, numbers), run_of
 
@@ -111,7 +130,7 @@ class Study:
             raise BridgeValueError(
                 f"on_device=True needs the built-in engine on a GPU; got {engine} on {device}."
             )
-        part, run_of = self._part(numbers)
+        part, run_of = self.part(numbers)
         if not on_device:
             self.plan.check_room(len(numbers), part.request.saves(part.batch.grid))
         result, self.devices = solve_into_memory(part, self.batch_size, self.workers, on_device)
@@ -119,29 +138,32 @@ class Study:
         return run_of(result)
 
     @cached_property
-    def _saves(self) -> int:
+    def saves(self) -> int:
         """Of the base problem, which stands for all members in sizing the chunks."""
         return self.plan.request.saves(self.plan.batch(members_of(self.plan.base, ())).grid)
+
+    def chunk_size(self, count: int) -> int:
+        return self.batch_size or chunk_size(
+            self.plan.request, self.saves, self.runner.device, count, self.workers
+        )
 
     def _streamed(
         self,
         work: Callable[[Part], tuple[T, set[str]]],
+        workers: Workers,
         numbers: Sequence[int],
         repeat: int = 1,
         multiple: int = 1,
     ) -> Iterator[tuple[Part, MakeRun, T]]:
         """What `work` makes of each chunk. Members are packed only as their chunk comes due."""
-        size = self.batch_size or chunk_size(
-            self.plan.request, self._saves, self.runner.device, len(numbers), self.workers
-        )
         sent: deque[tuple[Part, MakeRun]] = deque()
 
         def task(which: slice) -> Callable[[], tuple[T, set[str]]]:
-            sent.append(self._part(numbers[which], repeat))
+            sent.append(self.part(numbers[which], repeat))
             return partial(work, sent[-1][0])
 
-        size = -(-size // multiple) * multiple
-        for _, (value, devices) in chunks(len(numbers), size, task, self.workers):
+        size = -(-self.chunk_size(len(numbers)) // multiple) * multiple
+        for _, (value, devices) in chunks(len(numbers), size, task, workers):
             self.devices |= devices
             yield *sent.popleft(), value
 
@@ -149,15 +171,16 @@ class Study:
         self, numbers: Sequence[int], repeat: int = 1
     ) -> Iterator[tuple[Sequence[int], Run]]:
         """These trajectories, a chunk at a time. The caller keeps the tally."""
-        for part, run_of, result in self._streamed(solve_into_memory, numbers, repeat):
+        workers = replace(self.workers, backlog=False)
+        for part, run_of, result in self._streamed(solve_into_memory, workers, numbers, repeat):
             yield part.numbers, run_of(result)
 
     def moments(self) -> tuple[Array, moments.Moments]:
         """The saved times, and the moments at each."""
         request, shared = self.plan.request, SharedTimes("AcrossTrajectories")
-        block, totals = moments.block_size(self._saves * request.width), None
+        block, totals = moments.block_size(self.saves * request.width), None
         work, numbers = partial(_reduced, block), range(self.source.count)
-        for part, _, (blocks, tally) in self._streamed(work, numbers, multiple=block):
+        for part, _, (blocks, tally) in self._streamed(work, self.workers, numbers, multiple=block):
             times = shared.check(request, part.batch)
             totals = totals or moments.Moments(blocks.shape[1:3])
             totals.add(blocks)
@@ -168,6 +191,14 @@ class Study:
     def warn(self, also_read: Collection[int] = ()) -> None:
         self.variation.warn(also_read)
         self.tally.warn_of_failures()
+
+
+def _workers(where: EnsembleDistributed | None) -> Workers:
+    if where is None or where.client is None:
+        return workers_for(where)
+    from bridge.solving.cluster import Cluster
+
+    return Cluster.of(where.client)
 
 
 def _reduced(block: int, part: Part) -> tuple[tuple[Array, Tally], set[str]]:

@@ -26,6 +26,7 @@ from bridge.errors import BridgeError
 from bridge.problems.keywords import Keywords, read_saveat
 from bridge.problems.problems import time_span
 from bridge.results.ensembles import EnsembleSolution
+from bridge.results.inputs import labels_of
 from bridge.results.run import Run
 from bridge.results.solutions import Solution
 from bridge.solving import tolerances
@@ -207,6 +208,8 @@ class Workspace:
         run = self.new_run()
         run._block, run._ragged = self.block.copy(), self.out.ragged
         run._table, run._seed = self.table, self.seed
+        if arrays:
+            run.labels = labels_of(arrays)
         self.idle.append(self)
         sol = self.new_solution(run)
         sol.timing = 0.0, perf_counter() - started

@@ -29,7 +29,8 @@ from bridge.problems.grids import Axis, Grid
 from bridge.problems.layout import Layout
 from bridge.results import FORMAT, analysis, summaries
 from bridge.results.ensembles import EnsembleSolution, Trajectories
-from bridge.results.run import Run, Variant
+from bridge.results.inputs import NO_LABELS, Labels
+from bridge.results.run import Failures, Run, Variant
 from bridge.results.solutions import Solution, Stats
 from bridge.structure import ArrayPartition, Structure, fields, to_numpy
 
@@ -247,10 +248,13 @@ def _run_form(run: Run, row: int | None = None) -> Form:
     """Of all trajectories, or of one with nothing of the others."""
     which = slice(None) if row is None else slice(row, row + 1)
     batch, models, variants = run.batch[which], run.job.variants, run.variants
-    if row is not None and variants:
-        own = run.variant(row)
-        models, variants = (models[batch.variants[0]],), (replace(own, rows=np.zeros(1, int)),)
+    labels, history = run.labels, run.history or ((run.settings()[0], ()),)
+    if row is not None:
+        labels, history = NO_LABELS, ((history[run.attempts(which)[0]][0], ()),)
+    if row is not None and models:
+        models = (models[batch.variants[0]],)
         batch = replace(batch, variants=np.zeros(1, np.int32))
+        variants = variants and (replace(run.variant(row), rows=np.zeros(1, int)),)
     return Form(
         "Run",
         {
@@ -259,15 +263,19 @@ def _run_form(run: Run, row: int | None = None) -> Form:
             "batch": batch,
             "result": run.result[which],
             "variants": variants,
+            "labels": labels,
+            "history": history,
             **{x: getattr(run, x) for x in ("layout", "parameters", "engine", "device", "kept")},
         },
     )
 
 
-def _run(request: Request, models: tuple[Model, ...], **rest: Any) -> Run:
+def _run(request: Request, models: tuple[Model | Request, ...], **rest: Any) -> Run:
     from bridge.solving.job import Job  # which brings the engines with it
 
-    return Run(Job(request, rest["engine"], len(rest["batch"]), models), **rest)
+    run = Run(Job(request, rest["engine"], len(rest["batch"]), models), **rest)
+    run.history = run.history or ((run.settings()[0] | {"bridge_version": "unknown"}, ()),)
+    return run
 
 
 _builders["Run"] = _run
@@ -297,6 +305,8 @@ _internal(
 _internal("Result", Result, _result_fields)
 _internal("Ragged", interface.Ragged, "times rows starts")
 _internal("Variant", Variant, "structure slots rows")
+_internal("Labels", Labels, "levels columns")
+_public("Failures", Failures, "numbers request variants batch state engine")
 _internal("Axis", Axis, "name place values")
 _builders["Timing"] = lambda compiling, running: (compiling, running)
 
@@ -310,12 +320,18 @@ def _solution(kind: str, cls: type, read: Callable[[Any], Fields]) -> None:
     def build(
         engine: str, device: str, timing: tuple[float, float] | None, **arguments: object
     ) -> object:
+        settings = arguments.pop("settings", None)
         sol = cls(**arguments)
         sol.engine, sol.device, sol.timing = engine, device, timing
+        if settings:
+            sol.settings = settings
         return sol
 
-    ran = ("engine", "device", "timing")
-    _public(kind, cls, lambda sol: read(sol) | {x: getattr(sol, x) for x in ran}, build)
+    def fields(sol: Any) -> Fields:
+        own = {} if hasattr(sol, "_run") else {"settings": dict(sol.settings)}
+        return read(sol) | own | {x: getattr(sol, x) for x in ("engine", "device", "timing")}
+
+    _public(kind, cls, fields, build)
 
 
 _solution("Solution", Solution, lambda sol: {"run": _run_form(sol._run, sol._row), "index": 0})

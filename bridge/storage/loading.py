@@ -6,7 +6,9 @@ import copy
 import os
 import pickle
 import zipfile
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe, require
@@ -48,10 +50,12 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise BridgeTypeError(f"load takes the path of a file or a store; got {describe(path)}.")
     path = Path(path).expanduser()
     if not path.exists():
-        raise MissingFile(f"{path} does not exist.")
+        begun = path.with_name(f".{path.name}.unfinished").exists()
+        hint = " Its study is unfinished: the same call of de.solve goes on with it." * begun
+        raise MissingFile(f"{path} does not exist.{hint}")
     try:
         if path.is_dir():
-            return _open_store(path)
+            return _checked(_stores().open_folder(path))
         with path.open("rb") as file:
             if file.peek(2).startswith(b"PK"):
                 return _open_zipped(path)
@@ -86,12 +90,14 @@ def _open_zipped(path: Path) -> Dataset:
         # The archive holds the store's contents, or its folder.
         root = min((x for x in archive.namelist() if x.endswith("zarr.json")), key=len, default="")
     store = require("zarr.storage", "data").ZipStore(path, mode="r")
-    return _open_store(store, root.rpartition("/")[0] or None)
+    return _checked(_stores().open_store(store, root.rpartition("/")[0] or None))
 
 
-def _open_store(store: object, group: str | None = None) -> Dataset:
-    require("zarr", "data")
-    data = require("xarray", "data").open_zarr(store, group=group, chunks=None, consolidated=False)
+def _stores() -> ModuleType:
+    return import_module("bridge.results.stores")  # which brings Zarr with it
+
+
+def _checked(data: Dataset) -> Dataset:
     check_format(data.attrs.get("bridge_format", 1))
     if absent := {"u", "t", "final", "t_final", "retcode"} - data.variables.keys():
         raise LookupError(f"it lacks {', '.join(sorted(absent))}")

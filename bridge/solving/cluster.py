@@ -1,0 +1,153 @@
+"""Running chunks on a Dask cluster, whose workers may come and go."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import warnings
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import cloudpickle
+import distributed
+import numpy as np
+
+from bridge.engines.interface import Array, Batch, distinct, spread
+from bridge.ensemble.sources import Source
+from bridge.ensemble.workers import AHEAD, Workers
+from bridge.graph.model import Model
+from bridge.solving.plan import Plan
+
+T = TypeVar("T")
+FEWEST_SLOTS = 32  # that a study is cut up for, since more workers may be on their way
+# An adaptive cluster grows only if it sees work waiting. These bound what waits, in chunks and in
+# the bytes of their inputs.
+MOST_WAITING, MOST_WAITING_BYTES = 256, 2**25
+LOOK_AGAIN = 0.5  # seconds between counts of the workers, while a chunk takes long
+
+
+@dataclass(frozen=True)
+class Cluster(Workers):
+    """A chunk takes one of a worker's threads, and that worker's current GPU if it has one."""
+
+    client: Any = None
+
+    @classmethod
+    def of(cls, client: distributed.Client) -> Cluster:
+        return cls(slots=max(_threads(client), FEWEST_SLOTS), threads=1, client=client)
+
+    def map(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
+        sender, due = _Sender(self.client), iter(tasks)
+        flying: deque[distributed.Future] = deque()
+        sizes: deque[int] = deque()
+
+        def has_room(threads: int) -> bool:
+            if len(flying) < AHEAD * threads:
+                return True
+            small = len(flying) < MOST_WAITING and sum(sizes) < MOST_WAITING_BYTES
+            return self.backlog and small and not flying[0].done()
+
+        try:
+            while True:
+                threads = max(_threads(self.client), 1)
+                while has_room(threads) and (task := next(due, None)):
+                    future, size = sender.submit(task)
+                    flying.append(future)
+                    sizes.append(size)
+                if not flying:
+                    return
+                with suppress(TimeoutError):
+                    distributed.wait(flying[0], LOOK_AGAIN)
+                if flying[0].done():
+                    sizes.popleft()
+                    yield flying.popleft().result()
+        finally:
+            if flying:
+                self.client.cancel(list(flying))
+
+
+def _threads(client: distributed.Client) -> int:
+    return sum(client.nthreads().values())
+
+
+class _Sender(cloudpickle.Pickler):
+    """Sends what tasks have in common as a task of its own, which each worker then gets once.
+
+    Scattered data would not do: it needs a worker to be there, and dies with it.
+    """
+
+    def __init__(self, client: distributed.Client) -> None:
+        super().__init__(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+        self.client, self.buffer = client, buffer
+        self.common: list[distributed.Future] = []
+        self.places: dict[int, tuple[int, int]] = {}  # by id: which of `common`, and where in it
+        self.held: list[list[object]] = []  # so that no id is used again
+        self.first_rows: dict[Hashable, Array] = {}
+
+    def submit(self, task: Callable[[], object]) -> tuple[distributed.Future, int]:
+        """Its future, and the bytes of the rows that it holds."""
+        self.new: list[object] = []
+        self.needed: set[int] = set()
+        self.size = 0
+        self.dump(task)
+        data = self.buffer.getvalue()
+        self.buffer.seek(0)
+        self.buffer.truncate()
+        self.clear_memo()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            if self.new:
+                self.held.append(self.new)
+                load = partial(pickle.loads, cloudpickle.dumps(self.new))
+                self.common.append(self.client.submit(load, pure=False))
+            common = {k: self.common[k] for k in self.needed}
+            return self.client.submit(partial(_chunk, data), common=common, pure=False), self.size
+
+    def persistent_id(self, value: object) -> tuple[int, int] | None:
+        if not isinstance(value, Model | Plan | Source | _Row):
+            return None
+        if id(value) not in self.places:
+            self.places[id(value)] = len(self.common), len(self.new)
+            self.new.append(value)
+        self.needed.add(self.places[id(value)][0])
+        return self.places[id(value)]
+
+    def reducer_override(self, value: object) -> Any:
+        if not isinstance(value, Batch):
+            return super().reducer_override(value)
+        return _batch, (len(value), {k: self._differences(k, x) for k, x in vars(value).items()})
+
+    def _differences(self, name: str, rows: Array) -> tuple[Array, Array, Array]:
+        """The study's first row of this kind, the columns that differ from it, and their values."""
+        rows = distinct(rows)
+        key = name, rows.shape[1:], rows.dtype
+        first = self.first_rows.setdefault(key, rows[:1].copy().view(_Row))
+        bits, flat = f"i{rows.itemsize}", rows.reshape(len(rows), -1)
+        slots = np.flatnonzero((flat.view(bits) != np.ravel(first).view(bits)).any(axis=0))
+        self.size += rows.nbytes
+        return first, slots, flat[:, slots]
+
+
+class _Row(np.ndarray):
+    """Marks an array as common."""
+
+
+def _batch(count: int, differences: Mapping[str, tuple[Array, Array, Array]]) -> Batch:
+    arrays = {}
+    for name, (first, slots, values) in differences.items():
+        rows = np.asarray(first).repeat(len(values), axis=0)
+        rows.reshape(len(rows), -1)[:, slots] = values
+        arrays[name] = spread(rows, count)
+    return Batch(**arrays)
+
+
+def _chunk(data: bytes, common: Mapping[int, Sequence[object]]) -> object:
+    class Reader(pickle.Unpickler):
+        def persistent_load(self, place: tuple[int, int]) -> object:
+            return common[place[0]][place[1]]
+
+    return Reader(io.BytesIO(data)).load()()
