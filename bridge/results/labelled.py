@@ -95,17 +95,14 @@ def flat_outputs(result: Result, keep: Kept | None) -> dict[str, Array]:
 def outputs(run: Run, time: str = "t") -> dict[str, Variable]:
     """Arrays with a row per trajectory, and the names of their other dimensions."""
     flat, whole = flat_outputs(run.result, run.job.request.keep), Layout(run.layout.state)
-    found = {
+    views: dict[str, tuple[tuple[str, ...], Layout | Structure]] = {
         "u": (("time" if run.at_events else time, *state_dims(run.layout)), run.layout),
         "final": (state_dims(whole), whole),
-        **({x: (_dims("g", len(run.kept.shape)), run.kept) for x in OVER_TIME} if run.kept else {}),
     }
-    return {
-        name: (found[name][0], found[name][1].view(x))
-        if name in found
-        else (("time",) * (x.ndim - 1), x)
-        for name, x in flat.items()
-    }
+    if run.kept:
+        views |= dict.fromkeys(OVER_TIME, (_dims("g", len(run.kept.shape)), run.kept))
+    found = {name: (("time",) * (x.ndim - 1), x) for name, x in flat.items()}
+    return found | {name: (dims, shape.view(flat[name])) for name, (dims, shape) in views.items()}
 
 
 def _levels(run: Run, taken: Collection[str]) -> dict[str, Array]:
@@ -141,7 +138,7 @@ def inputs(run: Run, axes: Sequence[Axis], like: Structure | None = None) -> dic
         rows[part] = np.where(np.arange(rows[part].size) == slot, np.nan, rows[part])
     roots = {"p": run.parameters.root, "u0": run.layout.state.root}
     usual = {name: shape for name, _, shape in places((like or run.parameters).root, "p")}
-    found = {}
+    found: dict[str, Array] = {}
     for part, root in roots.items():
         for name, where, shape in places(root, part):
             values = to_numpy(rows[part][:, where]).reshape(len(rows[part]), *shape)

@@ -109,6 +109,6 @@ def as_stored(values: Array, array: Stored, dimensions: int) -> Array:
 def put_members(path: Path, at: tuple[Array, ...], values: Array) -> None:
     """Replace some members of one chunk of a study. `at` has their indices along each axis."""
     array, box = writable(path), tuple(slice(int(x.min()), int(x.max()) + 1) for x in at)
-    block = array[box]
+    block = np.asarray(array[box])
     block[tuple(x - x.min() for x in at)] = as_stored(values, array, len(at))
     array[box] = block

@@ -7,7 +7,7 @@ import os
 import pickle
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -77,7 +77,7 @@ def retry(
         raise BridgeTypeError("retry needs a method or a setting: the same ones would fail again.")
     if isinstance(result, EnsembleSolution):
         return _in_memory(result, alg, changes)
-    path = result.encoding.get("source") if hasattr(result, "data_vars") else result
+    path = getattr(result, "encoding", {}).get("source", result)
     if not isinstance(path, str | os.PathLike):
         raise BridgeTypeError(
             "retry takes an ensemble's solution that kept its members, or a store's folder or "
@@ -104,7 +104,7 @@ def _solved(
     base = TracedProblem(
         last.model, state, state, last.dtype, batch.u0[0], batch.p[0], span, last.noise
     )
-    keywords = DEFAULTS | kept | changes
+    keywords = cast(Keywords, DEFAULTS | kept | changes)
     plan = make_plan(
         Equations(base, {}),
         Arguments(alg or last.algorithm, None, None, keywords, "memory", False, False),
@@ -174,7 +174,7 @@ def _in_store(path: Path, alg: Algorithm | None, changes: Keywords) -> Dataset:
                 retries.append(settings)
                 group.attrs["retries"] = json.dumps(retries)
             if not (path / "attempt/zarr.json").exists():
-                dims = codes.metadata.dimension_names
+                dims = json.loads((path / stores.STAMP).read_text())["dimension_names"]
                 stores.create(path / "attempt", dims, codes.shape, np.dtype(np.int16), codes.chunks)
             outputs = {"attempt": np.full(len(failed.batch), attempt, np.int16)}
             outputs |= labelled.flat_outputs(result, failed.request.keep)

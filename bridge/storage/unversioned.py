@@ -127,8 +127,8 @@ def _grid_batch(old: Any) -> Fields:
         rows[name] = rows[name].repeat(count, 0)
     for axis, values in zip(axes, grids.columns(axes, old.numbers), strict=True):
         rows[axis.place[0]][:, axis.place[1]] = values
-    request = old.plan.request
-    rows["abstol"] = absolute(old.plan.abstol, rows["u0"], request.options)
+    request, given = old.plan.request, old.plan.abstol
+    rows["abstol"] = absolute(given, rows["u0"], request.options if given is None else None)
     if request.noise:
         rows["numbers"] = np.array(old.numbers, np.int64)
     return {**rows, "count": count}
