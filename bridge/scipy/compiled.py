@@ -5,7 +5,7 @@ Only a success is ever given. All else is left to SciPy, so that errors and fail
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import replace
 from types import CellType, FunctionType
@@ -21,7 +21,7 @@ from bridge.problems.callbacks import Function
 from bridge.problems.problems import ODEProblem, remake
 from bridge.problems.scipy_function import SciPyFunction
 from bridge.results.solutions import Solution
-from bridge.scipy.events import Event, with_events
+from bridge.scipy.events import Events
 from bridge.solving.arguments import read_arguments
 from bridge.solving.model import inputs_of, untraced
 from bridge.solving.reuse import MOST_KEPT, NO_KEY, frozen, layout, rebinds
@@ -30,9 +30,8 @@ from bridge.structure.arrays import REAL_TYPES, Array, Structured
 from bridge.tracing import trace
 
 # The method and the keywords of a new solver, from a front's options, y0 and the span.
-Settings = Callable[
-    [Structured, Array, tuple[float, float]], tuple[Algorithm | None, dict[str, Any]]
-]
+Choice = tuple[Algorithm | None, dict[str, Any]]
+Settings = Callable[[Structured, Array, tuple[float, float]], Choice]
 MOST_STEPS = 10**7  # SciPy has no limit, and would take ten minutes over so many
 MOST_DECLINED = 256
 MOST_LIFTED = 64  # numbers in one captured array. A longer one is a table, and seldom changes.
@@ -65,42 +64,43 @@ def solve(
     times: Array | None,
     settings: Settings,
     options: Structured,
-    events: Sequence[Event] = (),
+    events: Events | None = None,
 ) -> Solution:
-    """`form` is that of a SciPyFunction, and `y0` has the counters of the events."""
+    """`form` has the flags of a SciPyFunction."""
     count, places = len(args), ()
     if type(fun) is FunctionType and fun.__closure__:
         fun, places, args = _lifted(fun, args)
     try:
-        model = frozen(fun), form, places, events and frozen([*map(tuple, events)])
-        key: Hashable = model, y0.shape, y0.dtype, layout(args), times is None
-        key = key, settings, frozen(options) if options else None
+        model = frozen(fun), form, places, events and frozen(events.each), layout(args)
+        key: Hashable = model, y0.shape, y0.dtype, times is None, settings, frozen(options)
         core, prob = _kept.get(key, (None, None))
     except NO_KEY:
         key = core = prob = None
-    if core and not core.unchanged():
-        core = None
-    if core and isinstance(sol := core.repeat(y0, args, span, times, None), Solution):
-        return sol
-    if key in _declined:
+    if core and core.unchanged():
+        u0 = _start(events, span[0], y0) if events else y0
+        if isinstance(sol := core.repeat(u0, args, span, times, None), Solution):
+            return sol
+        core = core if prob and core.fits(prob := remake(prob, u0=u0, p=args, tspan=span)) else None
+    elif key in _declined:
         raise Declined
+    else:
+        core = None
     try:
-        if not (core and prob and core.fits(prob := remake(prob, u0=y0, p=args, tspan=span))):
-            method, keywords = settings(options, start := y0[: len(y0) - len(events)], span)
+        if not (core and prob):
+            method, keywords = settings(options, y0, span)
             f = SciPyFunction(_restored(fun, places, count) if places else fun, *form)
-            prob = ODEProblem(f, start + np.float64(0), span, args)
-            _check_effects(prob, fun, events, count)
+            prob = ODEProblem(f, y0.astype(np.result_type(y0, float)), span, args)
+            _check_effects(prob, fun, events)
             if events:
-                prob, keywords = with_events(prob, keywords, events, count, times is None)
-            prob.u0 = y0 + np.float64(0)
+                prob, keywords = events.added(prob, keywords, times is None)
+                prob.u0 = _start(events, span[0], y0)
             keywords = {"engine": "builtin", "maxiters": MOST_STEPS} | keywords
-            arguments = read_arguments("", prob, method, None, keywords)
-            core = SolverCore(prob, arguments, compiled=True)
+            core = SolverCore(prob, read_arguments("", prob, method, None, keywords), compiled=True)
             if key:
                 remember(_kept, key, (core, prob), MOST_KEPT)
         sol = core.solve(prob, times, quiet=True)
     except BridgeError as error:
-        raise Declined(str(error), key, None if core else (fun, events)) from None
+        raise Declined(str(error), key, None if core else (fun, events and events.each)) from None
     if not sol.success:
         raise Declined(
             f"the compiled solve failed at t={sol.t_final:g} with {sol.retcode} "
@@ -109,13 +109,19 @@ def solve(
     return sol
 
 
-def _check_effects(prob: ODEProblem, fun: Function, events: Sequence[Event], count: int) -> None:
+def _start(events: Events, t0: float, y0: Array) -> Array:
+    if (u0 := events.start(t0, y0)) is None:
+        raise Declined
+    return u0
+
+
+def _check_effects(prob: ODEProblem, fun: Function, events: Events | None) -> None:
     """Refuse what a script may rely on under SciPy: a log that `fun` keeps, or its writes to y."""
     base = untraced(prob)
     inputs = [replace(given, persistent=True) for given in inputs_of(base)]
     trace(prob.f, inputs, "fun", like=base.state, origin=fun, pure=True)
-    for event in events:
-        trace(event.of_state(count), inputs, "an event", origin=event.function, pure=True)
+    for g, event in zip(events.conditions(), events.each, strict=True) if events else ():
+        trace(g, inputs, "an event", origin=event[0], pure=True)
 
 
 def _lifted(

@@ -7,8 +7,8 @@ which event fired, however often that is, and `terminal=3` needs nothing else.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,67 +17,97 @@ from bridge.problems.problems import ODEProblem, remake
 from bridge.solving.tolerances import Ceiling
 from bridge.structure.arrays import Array, Structured
 
-
-class Event(NamedTuple):
-    function: Function
-    direction: float
-    most: float  # the firing that ends the solve
-
-    @classmethod
-    def of(cls, function: Function) -> Event:
-        most = getattr(function, "terminal", None) or math.inf
-        if most != math.inf and not (int(most) == most > 0):
-            raise ValueError(
-                "The `terminal` attribute of each event must be a boolean or positive integer; "
-                f"got {most!r}."
-            )
-        return cls(function, float(getattr(function, "direction", 0)), float(most))
-
-    def of_state(self, count: int) -> Function:
-        """As a function of (u, p, t), where p begins with `count` of SciPy's args."""
-        function = self.function
-        return lambda u, p, t: function(t, u, *p[:count])
+Event = tuple[Function, float, float]  # with its direction, and the firing that ends the solve
 
 
-def with_events(
-    prob: ODEProblem, keywords: dict[str, Any], events: Sequence[Event], count: int, steps: bool
-) -> tuple[ODEProblem, dict[str, Any]]:
-    """The problem still needs a u0 with the counters. `steps` is whether each step is saved."""
-    f, size, extra = prob.f, len(prob.u0), len(events)
-
-    def slope(u: Array, p: Structured, t: float) -> Array:
-        return np.concatenate([np.ravel(f(u[:size], p, t)), np.zeros(extra)])
-
-    def callback(slot: int, event: Event) -> ContinuousCallback:
-        g, most = event.of_state(count), event.most
-
-        def fire(integrator: Integrator) -> None:
-            integrator.u[slot] += 1
-            if most < math.inf and integrator.u[slot].real > most - 0.5:
-                terminate_b(integrator)
-
-        return ContinuousCallback(
-            lambda u, t, integrator: g(u[:size], integrator.p, t),
-            fire if event.direction >= 0 else None,
-            fire if event.direction <= 0 else None,
-            save_positions=(steps, True),
+def _read(g: Function) -> Event:
+    most = getattr(g, "terminal", None) or math.inf
+    if most != math.inf and not (int(most) == most > 0):
+        raise ValueError(
+            "The `terminal` attribute of each event must be a boolean or positive integer; "
+            f"got {most!r}."
         )
-
-    # The counters have no error, and would thin out its mean over the components.
-    share, changes = math.sqrt(size / (size + extra)), dict[str, object]()
-    for name in ("reltol", "abstol"):
-        scaled = keywords[name] * share
-        changes[name] = np.pad(scaled, (0, extra), "edge") if np.ndim(scaled) else scaled
-    if isinstance(keywords["abstol"], Ceiling):
-        changes["abstol"] = Ceiling(keywords["abstol"] * share)
-    changes["callback"] = [callback(slot, event) for slot, event in enumerate(events, size)]
-    return remake(prob, f=slope), keywords | changes
+    return g, float(getattr(g, "direction", 0)), float(most)
 
 
-def split(t: Array, rows: Array, counters: Array) -> tuple[Array, Array, list[Array], list[Array]]:
-    """The times and states that were asked for, and those of each event. `counters` began so."""
-    size = rows.shape[1] - len(counters)
-    counts = np.concatenate([counters[None], rows[:, size:]]).real
-    fired = counts[1:] > counts[:-1] + 0.5
-    plain, states = ~fired.any(axis=1), rows[:, :size]
-    return t[plain], states[plain], [t[x] for x in fired.T], [states[x] for x in fired.T]
+class Events:
+    """Of one call. `first_step` gives the time and the state after SciPy's first step."""
+
+    def __init__(
+        self,
+        given: Function | Sequence[Function],
+        args: tuple[Structured, ...],
+        first_step: Callable[[], tuple[float, Array]],
+    ) -> None:
+        self.each = [_read(g) for g in ([given] if callable(given) else given)]
+        self.args, self.first_step = args, first_step
+
+    def conditions(self) -> list[Function]:
+        """As functions of (u, p, t), where p begins with `args`."""
+        count = len(self.args)
+        return [lambda u, p, t, g=g: g(t, u, *p[:count]) for g, _, _ in self.each]
+
+    def added(
+        self, prob: ODEProblem, keywords: dict[str, Any], every_step: bool
+    ) -> tuple[ODEProblem, dict[str, Any]]:
+        f, size, extra = prob.f, len(prob.u0), len(self.each)
+
+        def slope(u: Array, p: Structured, t: float) -> Array:
+            return np.concatenate([np.ravel(f(u[:size], p, t)), np.zeros(extra)])
+
+        def callback(k: int, g: Function) -> ContinuousCallback:
+            _, direction, most = self.each[k]
+
+            def fire(integrator: Integrator) -> None:
+                integrator.u[size + k] += 1
+                if most < math.inf and integrator.u[size + k].real > most - 0.5:
+                    terminate_b(integrator)
+
+            return ContinuousCallback(
+                lambda u, t, integrator: g(u[:size], integrator.p, t),
+                fire if direction >= 0 else None,
+                fire if direction <= 0 else None,
+                save_positions=(every_step, True),
+            )
+
+        # The counters have no error, and would thin out its mean over the components.
+        share, changes = math.sqrt(size / (size + extra)), dict[str, object]()
+        for name in ("reltol", "abstol"):
+            scaled = keywords[name] * share
+            scaled = Ceiling(scaled) if isinstance(keywords[name], Ceiling) else scaled
+            changes[name] = np.pad(scaled, (0, extra), "edge") if np.ndim(scaled) else scaled
+        changes["callback"] = [callback(*x) for x in enumerate(self.conditions())]
+        return remake(prob, f=slope, u0=np.pad(prob.u0, (0, extra))), keywords | changes
+
+    def start(self, t0: float, y0: Array) -> Array | None:
+        """With the counters, or None if the solve ends at once.
+
+        In SciPy an event that starts at zero fires there, if the first step goes its way.
+        """
+        self.t0, self.u0 = t0, np.concatenate([y0, np.zeros(len(self.each))])
+        for k, (g, direction, most) in enumerate(self.each, len(y0)):
+            at_zero = g(t0, self.u0[: len(y0)], *self.args) == 0
+            if at_zero and not (direction and direction * g(*self.first_step(), *self.args) < 0):
+                if most == 1:
+                    return None
+                self.u0[k] = 1
+        return self.u0
+
+    def split(self, t: Array, rows: Array) -> dict[str, Any]:
+        """The fields of the result that the saved rows hold."""
+        size = rows.shape[1] - len(self.each)
+        t, rows = np.concatenate([[self.t0], t]), np.concatenate([self.u0[None], rows])
+        counts, states = rows[:, size:].real.round(), rows[:, :size]
+        fired = counts.astype(bool)
+        fired[1:] = counts[1:] > counts[:-1]
+        plain = np.flatnonzero(~fired[1:].any(axis=1)) + 1
+        times = [t[x] for x in fired.T]
+        return {
+            "t": t[plain] if plain.size else [],
+            "y": states[plain].T if plain.size else [],
+            "t_events": times,
+            "y_events": [states[x] if x.any() else np.empty(0) for x in fired.T],
+            "status": int(
+                any(len(x) >= event[2] for x, event in zip(times, self.each, strict=True))
+            ),
+        }

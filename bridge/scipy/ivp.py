@@ -18,7 +18,7 @@ from bridge.problems.problems import ODEProblem, TimeSpan
 from bridge.problems.scipy_function import SciPyFunction, named
 from bridge.results.solutions import Solution
 from bridge.scipy import compiled
-from bridge.scipy.events import Event, split
+from bridge.scipy.events import Events
 from bridge.solving.tolerances import Ceiling
 from bridge.structure.arrays import Array, Structured, read
 
@@ -69,41 +69,33 @@ def solve_ivp(
         if state.ndim != 1 or not state.size or start == end:
             raise compiled.Declined
         own = options and {k: None if k in _HINTS else x for k, x in options.items()}
-        form = True, vectorized
-        watched = (
-            () if events is None else tuple(map(Event.of, [events] if callable(events) else events))
-        )
-        if watched:
-            f = SciPyFunction(fun, *form)
-            at_start = [_fires_at_start(x, f, state, extra, span, name, own) for x in watched]
-            state = np.concatenate([state, at_start])
-        sol = compiled.solve(fun, form, state, extra, span, t, _SETTINGS[name], own, watched)
+        form, watch = (True, vectorized), None
+        if events is not None:
+            step = partial(_first_step, SciPyFunction(fun, *form), extra, name, own, state, span)
+            watch = Events(events, extra, step)
+        sol = compiled.solve(fun, form, state, extra, span, t, _SETTINGS[name], own or None, watch)
     except compiled.Declined as why:
         declined = why
     else:
-        stats, rows, status, t_events, y_events = sol.stats, sol.u, 0, None, None
-        times, size = sol.t if t is None or events is not None else t, len(state) - len(watched)
-        if events is not None:
-            times, rows, t_events, y_events = split(times, rows, state[size:])
-            for k in np.flatnonzero(state[size:]):
-                t_events[k] = np.append(span[0], t_events[k])
-                y_events[k] = np.vstack([state[:size], y_events[k]])
-            status = int(any(len(t_events[k]) >= x.most for k, x in enumerate(watched)))
-            y_events = [x if len(x) else np.empty(0) for x in y_events]
+        stats = sol.stats
         solves = stats.naccept + stats.nreject if name in ("Radau", "BDF") else 0
-        return OptimizeResult(
-            t=times if len(times) else [],
-            y=rows.T if len(times) else [],
-            sol=DenseSolution(sol, size) if dense_output else None,
-            t_events=t_events,
-            y_events=y_events,
+        result = OptimizeResult(
+            t=sol.t if t is None else t,
+            y=sol.u.T,
+            sol=DenseSolution(sol, len(state)) if dense_output else None,
+            t_events=None,
+            y_events=None,
             nfev=stats.nf,
             njev=solves,
             nlu=solves,
-            status=status,
-            message=_MESSAGES[status],
+            status=0,
+            message=_MESSAGES[0],
             success=True,
         )
+        if watch:
+            result |= watch.split(sol.t, result["y"].T)
+            result["message"] = _MESSAGES[result["status"]]
+        return result
     given = fun, t_span, y0, method, t_eval, dense_output, events, vectorized, args
     result = integrate.solve_ivp(*given, **options)
     declined.report(result.success)
@@ -121,7 +113,7 @@ def _in_order(t: Array, start: float, end: float) -> Array:
 
 def _settings(
     name: str, options: dict[str, Any], y0: Array, span: tuple[float, float]
-) -> tuple[Algorithm | None, dict[str, Any]]:
+) -> compiled.Choice:
     # SciPy checks the options as it makes a solver, and warns of those that it has no use for.
     getattr(integrate, name)(lambda t, y: 0 * y, span[0], y0, span[1], **options)
     keywords = {ours: options.get(theirs) or None for theirs, ours in _STEPS.items()}
@@ -134,28 +126,19 @@ def _settings(
 _SETTINGS = {name: partial(_settings, name) for name in METHODS}
 
 
-def _fires_at_start(
-    event: Event,
+def _first_step(
     f: SciPyFunction,
-    y0: Array,
     args: tuple[Structured, ...],
-    span: tuple[float, float],
     name: str,
     options: dict[str, Any],
-) -> bool:
-    """In SciPy an event that starts at zero fires there, if its first step goes the right way."""
-    if event.function(span[0], y0 + 0.0, *args) != 0:
-        return False
-    if event.direction:
-        tolerances = {x: options[x] for x in options.keys() & {"rtol", "atol", *_STEPS}}
-        slope = lambda t, y: np.ravel(f(y, args, t))  # noqa: E731
-        solver = getattr(integrate, name)(slope, span[0], y0 + 0.0, span[1], **tolerances)
-        solver.step()
-        if event.direction * event.function(solver.t, solver.y, *args) < 0:
-            return False
-    if event.most == 1:
-        raise compiled.Declined  # There is nothing to solve.
-    return True
+    y0: Array,
+    span: tuple[float, float],
+) -> tuple[float, Array]:
+    given = {x: options[x] for x in options.keys() & {"rtol", "atol", "first_step", "max_step"}}
+    method = getattr(integrate, name)
+    solver = method(lambda t, y: np.ravel(f(y, args, t)), span[0], y0, span[1], **given)
+    solver.step()
+    return solver.t, solver.y
 
 
 class DenseSolution(integrate.OdeSolution):

@@ -83,7 +83,7 @@ def odeint(
 
 def _settings(
     options: tuple[Structured, ...], y0: Array, span: tuple[float, float]
-) -> tuple[None, dict[str, Any]]:
+) -> compiled.Choice:
     rtol, atol, tcrit, h0, hmax, hmin, most = options
     return None, {
         "reltol": TOLERANCE if rtol is None else np.squeeze(rtol),
