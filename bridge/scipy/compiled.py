@@ -72,7 +72,8 @@ def solve(
         fun, places, args = _lifted(fun, args)
     try:
         model = frozen(fun), form, places, events and frozen(events.each), layout(args)
-        key: Hashable = model, y0.shape, y0.dtype, times is None, settings, frozen(options)
+        marks = frozen(options) if options else None
+        key: Hashable = model, y0.shape, y0.dtype, times is None, settings, marks
         core, prob = _kept.get(key, (None, None))
     except NO_KEY:
         key = core = prob = None

@@ -101,13 +101,10 @@ class Events:
         fired = counts.astype(bool)
         fired[1:] = counts[1:] > counts[:-1]
         plain = np.flatnonzero(~fired[1:].any(axis=1)) + 1
-        times = [t[x] for x in fired.T]
         return {
             "t": t[plain] if plain.size else [],
             "y": states[plain].T if plain.size else [],
-            "t_events": times,
+            "t_events": [t[x] for x in fired.T],
             "y_events": [states[x] if x.any() else np.empty(0) for x in fired.T],
-            "status": int(
-                any(len(x) >= event[2] for x, event in zip(times, self.each, strict=True))
-            ),
+            "status": int(any(counts[-1] >= [most for _, _, most in self.each])),
         }

@@ -73,7 +73,7 @@ def solve_ivp(
         if events is not None:
             step = partial(_first_step, SciPyFunction(fun, *form), extra, name, own, state, span)
             watch = Events(events, extra, step)
-        sol = compiled.solve(fun, form, state, extra, span, t, _SETTINGS[name], own or None, watch)
+        sol = compiled.solve(fun, form, state, extra, span, t, _SETTINGS[name], own, watch)
     except compiled.Declined as why:
         declined = why
     else:
