@@ -242,3 +242,24 @@ def _logs(integrator, log=[]):  # noqa: B006
 def test_bad_input(make, message):
     with pytest.raises(de.BridgeError, match=message):
         de.solve(decay_problem(), callback=make())
+
+
+@pytest.mark.parametrize(
+    ("condition", "span", "tstops", "count"),
+    [
+        (lambda t: 10 < t < 10.001, (0, 100), [], 1),
+        (lambda t: 10 < t < 10.001, (100, 0), [], 1),
+        (lambda t: 10 < t < 10.001, (0, 100), [10], 1),
+        (lambda t: 10 <= t < 10.001, (0, 100), [10], 1),
+        (lambda t: t % 24 < 0.001, (1, 100), [], 4),
+        (lambda t: t == 5 or 70 < t < 70.01, (0, 100), [], 2),
+        (lambda t: abs(t - 10) < 0.001, (0, 100), [], 1),
+    ],
+)
+def test_a_discrete_condition_with_a_window_in_time(condition, span, tstops, count):
+    def add(integrator):
+        integrator.u += 1
+
+    callback = de.DiscreteCallback(lambda u, t, integrator: condition(t), add)
+    prob = de.ODEProblem(lambda u, p, t: 0, 1.0, span, callback=callback)
+    assert de.solve(prob, tstops=tstops).final == 1 + count

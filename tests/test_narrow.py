@@ -263,13 +263,14 @@ def test_a_fine_table_of_the_state_costs_few_steps():
     assert sol.stats.naccept < 5 * smooth.stats.naccept
 
 
-def test_useless_bounds_do_not_stall_a_solve():
+def test_bounds_that_cannot_rule_out_a_pulse_fail_the_solve():
     # The denominator is 1e-9, and its bounds hold zero unless the step is as short as that.
     def f(u, p, t):
         return 1e-9 / (np.sin(t) ** 2 + np.cos(t) ** 2 - 1 + 1e-9)
 
-    sol = de.solve(de.ODEProblem(f, 1.0, 10), de.Tsit5(), reltol=1e-4)
-    assert_allclose(sol.final, 11, rtol=1e-5)
+    with pytest.warns(de.SolveWarning, match="MaxIters"):
+        sol = de.solve(de.ODEProblem(f, 1.0, 10), de.Tsit5(), reltol=1e-4, maxiters=10_000)
+    assert_allclose(sol.final, 1 + sol.t_final, rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -302,3 +303,31 @@ def test_a_table_in_p_costs_no_more_than_one_that_is_captured():
     )
     assert_allclose(given.final, captured.final, rtol=1e-5)
     assert given.stats.nf < 1.5 * captured.stats.nf
+
+
+def cube_root(x):
+    y = 1 + x / 3
+    for _ in range(20):
+        y = y - (y * y * y - x) / (3 * y * y)
+    return y
+
+
+@pytest.mark.parametrize("name", ["gaussian", "window", "rational", "two tanh", "cusp"])
+@pytest.mark.parametrize("source", ["matrix", "iteration"])
+def test_a_narrow_term_after_a_large_computation(source, name):
+    mix, (shape, area) = np.random.default_rng(0).dirichlet(np.ones(40), 40), SHAPES[name]
+
+    def f(u, p, t):
+        x = (mix @ u[1:])[3] if source == "matrix" else cube_root(u[1] ** 3)
+        return [shape((x - 3.7) / 1e-4) / (1e-4 * area), *np.ones(40)]
+
+    sol = de.solve(de.ODEProblem(f, np.ones(41), 5), de.Tsit5())
+    assert_allclose(sol.final[0], 2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("level", [lambda u: u[0], lambda u: u[0] * u[3]], ids=["state", "product"])
+def test_the_tip_of_a_throw_above_a_lone_limiter(level):
+    prob = de.ODEProblem(
+        lambda u, p, t: [u[2], 1e6 * max(level(u), 0), -2, 0], [1e-4 - 1, 1, 2, 1], 2.9
+    )
+    assert_allclose(de.solve(prob).final[1], 1 + 4 / 3, rtol=1e-3)

@@ -112,7 +112,7 @@ class Enclosure:
         self._ranges = {node: bounds for node, (bounds, _) in given.items()}
         self._lines = {node: line for node, (_, line) in given.items()}
         self._counts: set[Node] = set()  # what moves in jumps alone
-        self._names = {node.attr[0] for node in given}
+        self._names = {node.attr[0] for node in given if node.op == "input"}
 
     def __getitem__(self, root: Node) -> Range:
         pending = [root]

@@ -15,6 +15,7 @@ and by its signed `length`, which may be finer than those times.
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from functools import reduce
 
@@ -47,13 +48,13 @@ _SWEEPS = {
 _WAVES = ("sin", "cos", "tan")
 _BLUNT = ("abs", "sqrt", "cbrt", "log", "log2", "log10", "hypot", "atan2")
 _EDGES = ("exp", "expm1", "tanh", "erf", "erfc", "atan", "abs", "pow", "lt", "le")
+_LIMITING = ("lt", "le", "abs", "div")
 _THIRD = nodes.variable("length") * (1 / 3)
 # Products and quotients, one inside another. Formulas stay well below the first number, which
 # Newton's method reaches in a few rounds. A pulse that feeds an iteration stays within the second.
 DEEPEST, SHALLOW = 20, 2
-MOST_TERMS = (
-    8  # of a sum that is recognised in another order; longer ones would take quadratic time
-)
+MOST_TERMS = 8  # of a sum that is recognised in another order; more would take quadratic time
+FEW = 8  # operations of one kind; to watch more of those that are seldom narrow would double a step
 
 # A folded node can turn back while its inputs go straight on, as a square does. A lifted one has
 # something added after the fold, which gives the peak of its reciprocal a width.
@@ -77,15 +78,38 @@ class Features:
         self.unresolved: dict[Node, Node] = {}
         self.alarm = FALSE
         if watched := [x for x in self.order if self.shapes.is_watched(x)]:
-            self.bounds = Enclosure({x: _path(x, end) for x, end in self.ends.items()})
+            self.bounds = Enclosure(self._paths(watched))
             self._watch(watched)
 
     def __bool__(self) -> bool:
         return self.alarm is not FALSE
 
+    def _at_ends(self, values: Sequence[Node]) -> Iterable[tuple[Node, ...]]:
+        """For each, its value and rate at the start, and both at the end."""
+        n, slopes = len(values), nodes.variables("du", len(self.states))
+        start = [*values, *derivatives.in_time(values, len(slopes))]
+        end = jumps.replaced(start, self.ends | {x: _at_end(x) for x in slopes})
+        return zip(start[:n], start[n:], end[:n], end[n:], strict=True)
+
+    def _paths(self, watched: list[Node]) -> dict[Node, tuple[Range, Line]]:
+        """What a network or an iteration gives to a watched term is taken to be smooth."""
+        loose, after = self.shapes.loose, _downstream(self.order, watched)
+        pending = [x for node in self.order if node in after for x in node.args]
+        smooth: dict[Node, Node] = dict(self.ends)
+        while pending and not loose.isdisjoint(watched):
+            node = pending.pop()
+            if node in loose and node not in after and node.kind != "array":
+                moving = list(dict.fromkeys(x for x in node.args if x in self.shapes.moving))
+                if node.kind == "bool" or (len(moving) == 1 and node.op != "item"):
+                    pending += moving
+                else:
+                    smooth[node] = node
+        return {x[0]: _path(*x) for x in self._at_ends(list(smooth))}
+
     def _watch(self, watched: list[Node]) -> None:
         shapes, alarms = self.shapes, []
         paces: dict[Node, Node] = {}  # the greatest, by core: one test then serves many operations
+        few = sum(x.kind == "bool" for x in watched) <= FEW
         for node in watched:
             if node.op in _SWEEPS:
                 sweep = _SWEEPS[node.op] * (self.stretch if node.op in _WAVES else 1)
@@ -94,7 +118,7 @@ class Features:
                 paces[core] = greater(paces.get(core, pace), pace)
                 self.unresolved[node] = apply("lt", 1, self.bounds[core].width * pace)
             elif node.kind == "bool" and shapes.is_lone(node):
-                if node in self.jumping or self._is_contact(node):
+                if few or node in self.jumping or shapes.is_contact(node):
                     self.unresolved[node] = self._dips_across(node)
                     alarms.append(self.unresolved[node])
             elif node.op == "div" and not shapes.is_placed(node):
@@ -119,26 +143,12 @@ class Features:
                 peaks.append(apply("and", unresolved, apply("lt", 0, self.bounds[node].width)))
         return apply("and", _any(peaks), apply("not", _any(edges)))
 
-    def _is_contact(self, kink: Node) -> bool:
-        """Whether it is on a state or on the gap between two, and so may be a wall in free flight.
-
-        Other lone kinks are limiters and clamps at 0, whose check would cost half a step.
-        """
-        if ZERO in kink.args and not self.states.isdisjoint(kink.args):
-            return False
-        cores = [self.shapes.affine(x)[0] for x in kink.args if x in self.shapes.moving]
-        parts = (y for x in cores for y in (x.args if x.op == "sub" else [x]))
-        return all(self.shapes.affine(x)[0] in self.states for x in parts)
-
     def _dips_across(self, node: Node) -> Node:
         """Whether a lone comparison may flip and flip back. A single flip shows in the samples."""
-        gap = node.args[0] - node.args[1]
-        start = [gap, *derivatives.in_time([gap], len(self.states))]
-        slopes = [nodes.variable("du", x.attr[1]) for x in self.states]
-        end = jumps.replaced(start, self.ends | {x: _at_end(x) for x in slopes})
-        side = apply("copysign", 1, start[0])
-        out, back = start[0] + _THIRD * start[1], end[0] - _THIRD * end[1]
-        return apply("lt", greater(lesser(side * out, side * back), -side * end[0]), 0)
+        ((start, rate, end, end_rate),) = self._at_ends([node.args[0] - node.args[1]])
+        side = apply("copysign", 1, start)
+        out, back = start + _THIRD * rate, end - _THIRD * end_rate
+        return apply("lt", greater(lesser(side * out, side * back), -side * end), 0)
 
     def _undecided(self, node: Node) -> Node:
         surely, maybe = self.bounds[node]
@@ -255,6 +265,11 @@ def _downstream(order: list[Node], sources: list[Node]) -> set[Node]:
     return found
 
 
+def _repeated(some: list[Node]) -> list[Node]:
+    counts = Counter(x.op for x in some)
+    return [x for x in some if counts[x.op] > FEW]
+
+
 def _any(conditions: Iterable[Node]) -> Node:
     return reduce(lambda a, b: apply("or", a, b), conditions, FALSE)
 
@@ -273,12 +288,12 @@ def _prepared(roots: Sequence[Node], inputs: list[Node]) -> list[Node]:
     return [new[root] for root in roots]
 
 
-def _path(start: Node, end: Node) -> tuple[Range, Line]:
-    """Time is straight. A state is a cubic, which lies within its Bezier points."""
+def _path(start: Node, rate: Node, end: Node, end_rate: Node) -> tuple[Range, Line]:
+    """Time is straight. All else is a cubic, which lies within its Bezier points."""
     middle, half = 0.5 * (start + end), 0.5 * (end - start)
     if start is T:
         return Range(lesser(start, end), greater(end, start)), Line(middle, half, ZERO)
-    out, back = (_THIRD * nodes.variable(name, start.attr[1]) for name in ("du", "du_end"))
+    out, back = _THIRD * rate, _THIRD * end_rate
     points = start, end, start + out, end - back
     bends = (apply("abs", x - half * (2 / 3)) for x in (out, back))
     bounds = Range(reduce(lesser, points), reduce(greater, points))
@@ -294,9 +309,9 @@ class _Shapes:
         self.of: dict[Node, int] = dict.fromkeys(order, PLAIN)
         self.cores: dict[Node, tuple[Node, Node]] = {}
         self.powers: dict[Node, tuple[Node, int]] = {}
-        self.monomials = set(states)
+        self.states, self.monomials = set(states), set(states)
         self.placed: set[Node] = set()
-        self.loose = self._too_loose(order, states)
+        self.loose, inner = self._too_loose(order, states)
         # Two edges on the same terms can make a window between them.
         self.terms: dict[Node, frozenset[Node]] = {}
         self.edges: dict[frozenset[Node], set[object]] = {}
@@ -305,22 +320,59 @@ class _Shapes:
                 self._visit(node, [x for x in node.args if x in self.moving])
         # A corner that is part of a window needs as much care as the rest of it.
         self.joined: set[Node] = set()
+        self.exempt: set[Node] = set()
+        # A network, an iteration or a flux limiter repeats its operations. The odd one is a term.
+        suspects = [x for x in order if x not in inner and x.args and self.is_watched(x)]
+        levelled = self._levelled(order)
+        limiting = [x for x in suspects if x.op in _LIMITING and x not in levelled]
+        limiting = [x for x in limiting if not (self.is_lone(x) and self.is_contact(x))]
+        self.exempt = inner.union(
+            _repeated([x for x in suspects if x in self.loose]), _repeated(limiting)
+        )
         windows = [x for x in order if x.args and self.is_watched(x) and not self.is_lone(x)]
-        windows += [x for x in self._crossed_edges(order, jumping) if x not in self.loose]
+        windows += [x for x in self._crossed_edges(order, set(jumping) - self.exempt)]
+        windows = [x for x in windows if x not in self.loose or self.is_watched(x)]
         self.joined = _downstream(order, windows).union(nodes.ordered(windows))
 
-    def _too_loose(self, order: list[Node], states: list[Node]) -> set[Node]:
-        """Where bounds would be far too wide: in an iteration, and after a layer of a network."""
-        depth: dict[Node, int] = {}
+    def _too_loose(self, order: list[Node], states: list[Node]) -> tuple[set[Node], set[Node]]:
+        """Where bounds would be far too wide: in an iteration, and after a layer of a network.
+
+        Also those among them that go into yet more rounds.
+        """
+        bends = {
+            x: x.op in ("mul", "div") and self.moving.issuperset(x.args[x.op == "div" :])
+            for x in order
+        }
+        depth, ahead = dict.fromkeys(order, 0), dict.fromkeys(order, 0)
         for node in order:
-            bends = node.op in ("mul", "div") and self.moving.issuperset(
-                node.args[node.op == "div" :]
-            )
-            depth[node] = bends + max((depth[x] for x in node.args), default=0)
+            depth[node] = bends[node] + max((depth[x] for x in node.args), default=0)
+        for node in reversed(order):
+            for x in node.args:
+                ahead[x] = max(ahead[x], ahead[node] + bends[node])
         deep, stateful = [x for x in order if depth[x] > DEEPEST], dependents(order, states)
         layers = [x for x in order if x.op in ("matmul", "solve") and x in stateful]
         within = (x for x in nodes.ordered(deep) if depth[x] > SHALLOW)
-        return _downstream(order, [*deep, *layers]).union(within)
+        loose = _downstream(order, [*deep, *layers]).union(within)
+        return loose, {x for x in loose if ahead[x] > 2 * SHALLOW}
+
+    def _levelled(self, order: list[Node]) -> set[Node]:
+        """What depends on time, or on a state against a fixed level, which a window needs.
+
+        A quotient of states has no units, so the numbers that it meets are no levels.
+        """
+        levelled, unitless = set(self.timed), set[Node]()
+        for node in (x for x in order if x in self.moving and x.args):
+            moving = [x for x in node.args if x in self.moving]
+            quotient = node.op == "div" or (node.op == "mul" and "div" in (x.op for x in moving))
+            if quotient or node.kind == "bool" or unitless.issuperset(moving):
+                unitless.add(node)
+            shifts = node.op in ("add", "sub", "lt", "le") and len(moving) == 1
+            shifts &= ZERO not in node.args and moving[0] not in unitless
+            # What is added to a plain denominator only keeps it from 0.
+            guard = node.op == "div" and self.of[moving[0]] == PLAIN
+            if shifts or not (guard or levelled.isdisjoint(moving)):
+                levelled.add(node)
+        return levelled
 
     def affine(self, node: Node) -> tuple[Node, Node]:
         """Its core and a scale: it is the core times that, plus a constant."""
@@ -374,6 +426,17 @@ class _Shapes:
         if (folds and node not in self.monomials) or not self.placed.isdisjoint(moving):
             self.placed.add(node)
 
+    def is_contact(self, kink: Node) -> bool:
+        """Whether it is on a state or on the gap between two, and so may be a wall in free flight.
+
+        Other lone kinks, if there are many, are limiters and clamps at 0.
+        """
+        if ZERO in kink.args and not self.states.isdisjoint(kink.args):
+            return False
+        cores = [self.affine(x)[0] for x in kink.args if x in self.moving]
+        parts = (y for x in cores for y in (x.args if x.op == "sub" else [x]))
+        return all(self.affine(x)[0] in self.states for x in parts)
+
     def is_placed(self, node: Node) -> bool:
         """Whether it may fold anywhere but where a state is 0."""
         return node in self.placed or node in self.timed
@@ -386,7 +449,7 @@ class _Shapes:
 
     def is_watched(self, node: Node) -> bool:
         op, timed = node.op, node in self.timed
-        if node not in self.moving or node in self.loose:
+        if node not in self.moving or node in self.exempt:
             return False
         if node.kind == "bool" and self.stepwise.issuperset(node.args):
             return False  # a table's test of its own points

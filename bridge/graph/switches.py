@@ -72,6 +72,32 @@ def instants(condition: Node) -> Node | None:
     return hold_switches(crossings)[1]
 
 
+def windows(condition: Node) -> Node | None:
+    """The middle of the next stretch between two of a condition's comparisons on time.
+
+    A window around an `abs` has its instant instead.
+    """
+    order, folded = nodes.ordered([condition]), set[Node]()
+    for node in order:
+        if node.op == "abs" or not folded.isdisjoint(node.args):
+            folded.add(node)
+    edges = [x for x in order if x.op in ("lt", "le") and x not in folded]
+    edges = [x for x in edges if not nodes.inputs([x], {"u"})]
+    if (switch := hold_switches(edges)[1]) is None:
+        return None
+
+    def after(t: Node) -> Node:
+        return nodes.substitute([switch], {T: t})[0]
+
+    # A stop on an edge counts for the stretch beyond it only if the comparisons hold there already.
+    edge = after(T - DIRECTION * _FEW_ULPS)
+    near, far = (0.5 * (x + after(x)) for x in (edge, switch))
+    pairs = zip(edges, nodes.substitute(edges, {T: near}), strict=True)
+    unseen = reduce(lambda a, b: apply("or", a, b), (apply("ne", *pair) for pair in pairs))
+    middle = apply("select", apply("and", unseen, _is_beyond(near)), near, far)
+    return apply("select", _is_beyond(middle), middle, DIRECTION * _NEVER)
+
+
 def sooner(stops: Iterable[Node]) -> Node:
     """The first of several next stops."""
     return reduce(

@@ -60,9 +60,12 @@ def with_callbacks(
         elif isinstance(callback, DiscreteCallback):
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
             outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
-            if instant := switches.instants(outputs[f"condition{k}"][0]):
+            (condition,) = outputs[f"condition{k}"]
+            if stops := [
+                x for x in (switches.instants(condition), switches.windows(condition)) if x
+            ]:
                 others = outputs.get("next_stop") or base.model.outputs.get("next_stop", ())
-                outputs["next_stop"] = [switches.sooner([*others, instant])]
+                outputs["next_stop"] = [switches.sooner([*others, *stops])]
         elif isinstance(callback, PresetTimeCallback):
             try:
                 outputs[f"effect{k}"] = tracer.effect(callback.affect_b, preset=True)

@@ -15,7 +15,6 @@ from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.lane import Lane, LaneFunction
 from bridge.engines.builtin.language import (
     BOOL,
-    I32,
     Local,
     Scalar,
     Value,
@@ -34,10 +33,6 @@ from bridge.graph.nodes import Node
 # While a state slides along a jump, the error of each step is up to fifty times its estimate, and
 # does not add up. So much may be hidden then, with a wide margin, in units of that estimate.
 SLIDING_SLACK = 1000
-# To close in on a feature takes a rejection for each bit of the clock at most. Far more, with
-# nothing found and no hope of reaching the end, mean that the bounds are of no use here. For a
-# while they then hold only down to a share of the span; that while doubles each time.
-SUSPECT, FUTILE, SHARE = 64, 2000, 1e-3
 
 
 class Knot(NamedTuple):
@@ -135,9 +130,7 @@ class NarrowWatch:
         self.lookout = Lookout(lane, "f", lane.model.outputs["rhs"], order=method.order)
         if self:
             self.reach, self.growth = Var("reach", lane.real, 1), Var("growth", lane.real, 1)
-            self.since, self.lax_until, self.pause = (Var("lax", lane.real, 0) for _ in range(3))
             self.too_sharp = Var("too_sharp", BOOL, False)
-            self.in_vain, self.cap = Var("in_vain", I32, 0), Var("cap", lane.real, 1)
 
     def __bool__(self) -> bool:
         return bool(self.lookout)
@@ -145,13 +138,7 @@ class NarrowWatch:
     def load(self) -> None:
         self.reach.set(math.inf)
         self.growth.set(1)
-        self.in_vain.set(0)
         self.too_sharp.set(False)
-        lane = self.method.lane
-        self.cap.set(abs(lane.end - lane.t) * SHARE)
-        self.pause.set(self.cap)
-        self.since.set(lane.t)
-        self.lax_until.set(lane.t)
 
     def passes(
         self,
@@ -170,31 +157,14 @@ class NarrowWatch:
         start, end = Knot(lane.t, lane.u, slopes[0]), Knot(t_new, trial.u, slopes[1])
         with self.lookout.between(start, end) as hidden:
             allowed = 1 + self.jumps.chatter * SLIDING_SLACK**2 if self.jumps else 1
-            heeded = abs(h) > select(
-                lane.before(lane.plain(lane.t), self.lax_until), self.cap, 2 * least
-            )
             matters = ~(error(trial, hidden.amount * h) <= allowed)
-            blind.set(heeded & matters)
+            blind.set(matters & (abs(h) > 2 * least))
             # A peak between two ticks of the clock can be neither followed nor left out.
             tick = float(np.finfo(lane.real).eps) * abs(lane.plain(lane.t))
             sharp = matters & (abs(h) <= 4 * tick) & hidden.peaks_in_time
             self.too_sharp.set(self.too_sharp | sharp)
             lane.code.set(select(sharp, ReturnCode.DtLessThanMin, lane.code))
-            self.in_vain.set(self.in_vain + blind.to(I32))
-        with when((self.in_vain > SUSPECT) & ~blind, rare=True):
-            self.take_stock(error(trial, (slopes[1] - slopes[0]) * h) > 1)
         # Once the way has been clear for a few steps, the limit soon stops mattering.
         self.reach.set(select(blind, 0.5 * abs(h), self.reach * self.growth))
         self.growth.set(select(blind, 1, 1.5 * self.growth))
         return ~blind
-
-    def take_stock(self, found: Value) -> None:
-        lane = self.method.lane
-        t = lane.plain(lane.t)
-        with when(found | (self.in_vain >= FUTILE)):
-            rounds = lane.maxiters.to(lane.real) * (1 / (3 * FUTILE))  # 3 attempts to a rejection
-            with when(~found & (abs(t - self.since) * rounds < abs(lane.end - t))):
-                self.lax_until.set(t + lane.direction * self.pause)
-                self.pause.set(2 * self.pause)
-            self.in_vain.set(0)
-            self.since.set(t)
