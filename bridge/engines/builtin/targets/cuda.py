@@ -38,6 +38,7 @@ class NoRoom(BridgeError, MemoryError):
     """The GPU has too little memory for this, or is another process's alone."""
 
 
+@cache
 def cupy() -> ModuleType:
     return importlib.import_module("cupy")
 
@@ -87,7 +88,8 @@ class CUDATarget:
         return ", ".join(sorted(self.used)) or _current()
 
     def empty(self, shape: tuple[int, ...], dtype: Type) -> Array:
-        return cupy().empty(shape, dtype)
+        with reported():
+            return cupy().empty(shape, dtype)
 
     def source(self, program: Program, count: int) -> str:
         return cuda_source.render(program.write())

@@ -49,7 +49,7 @@ _FORMS = {
     "convert": "({type}){}",
     "any": "{}",
     "share": "2 * __popc(__ballot_sync(0xffffffffu, {}))",
-    "worker": f"first + {_THREAD}",
+    "worker": f"first_ + {_THREAD}",
 }
 # Signed overflow is undefined in C, and the language wraps.
 _INTEGER_FORMS = {
@@ -65,24 +65,24 @@ _BITCASTS = {
 
 
 def render(kernel: ir.Function, pauses: bool = False) -> str:
-    """After its own parameters it takes `first`, the number of the first item.
+    """After its own parameters it takes the number of the first item.
 
-    If it `pauses`, it also takes memory for its `lasting` values, the number of `steps` after which
-    to pause, and whether it is `resumed`.
+    If it `pauses`, it also takes memory for its `lasting` values, the number of steps after which
+    to pause, and whether it is resumed. Such names end in _, as none of the kernel's own does.
     """
     streams = [x for x in kernel.parameters if isinstance(x, Buffer) and x.streamed]
     renderer, (*setup, main) = _Renderer(streams, pauses), kernel.body
     assert isinstance(main, ir.While)
-    more, body = ["int first"], []
+    more, body = ["int first_"], []
     for x in streams:
         type = f"Stream<{_TYPES[x.type]}, {RING_BYTES // len(streams)}>"
         body.append(f"__shared__ {type} {x.name}_streams[{BLOCK}];")
         body.append(f"{_stream(x)}.next = {_stream(x)}.held = 0;")
     body += renderer.block(setup)
     if pauses:
-        more += ["long long* parked", "int steps_to_pause", "int resumed"]
-        body += ["if (resumed) {", *_indented(_parking(kernel, "{own} = {parked};")), "}"]
-        pause = f"if (steps_to_pause-- <= 0) {{ shared[{queue.PAUSED}] = 1; break; }}"
+        more += ["long long* parked_", "int steps_", "int resumed_"]
+        body += ["if (resumed_) {", *_indented(_parking(kernel, "{own} = {parked};")), "}"]
+        pause = f"if (steps_-- <= 0) {{ shared[{queue.PAUSED}] = 1; break; }}"
         body += [*renderer.loop(main, pause), *_parking(kernel, "{parked} = {own};")]
     else:
         body += renderer.loop(main)
@@ -102,11 +102,11 @@ def lasting(kernel: ir.Function) -> list[Local]:
 def _parking(kernel: ir.Function, assignment: str) -> list[str]:
     lines, start = [], 0
     for local in lasting(kernel):
-        word = f"(k + {start}LL) * gridDim.x * {BLOCK} + {_THREAD}"
-        parked = f"*({_TYPES[local.type]}*)(parked + {word})"
-        copy = assignment.format(own=f"{local.name}[k]", parked=parked)
+        word = f"(k_ + {start}LL) * gridDim.x * {BLOCK} + {_THREAD}"
+        parked = f"*({_TYPES[local.type]}*)(parked_ + {word})"
+        copy = assignment.format(own=f"{local.name}[k_]", parked=parked)
         lines.append(f"#pragma unroll{' 1' * (local.size > LONGEST_UNROLLED)}")
-        lines.append(f"for (int k = 0; k < {local.size}; k++) {copy}")
+        lines.append(f"for (int k_ = 0; k_ < {local.size}; k_++) {copy}")
         start += local.size
     return lines
 
@@ -125,9 +125,7 @@ def _declaration(local: Local) -> list[str]:
 class _Renderer:
     def __init__(self, streams: list[Buffer], pauses: bool) -> None:
         # Where a warp's threads meet, which they do at each step.
-        self.meeting = [f"{_stream(x)}.drain({x.name});" for x in streams] + [
-            "steps_to_pause--;"
-        ] * pauses
+        self.meeting = [f"{_stream(x)}.drain({x.name});" for x in streams] + ["steps_--;"] * pauses
         self.functions: dict[ir.Function, str] = {}
         self.tables: dict[str, str] = {}
 
