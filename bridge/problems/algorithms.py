@@ -74,6 +74,10 @@ class Rodas5P(StiffAlgorithm):
     """A stiff method of order 5: the first choice for a stiff problem or a singular mass matrix."""
 
 
+class BDF(StiffAlgorithm):
+    """A stiff method of orders 1 to 5 that reuses its factors, for large meshes in 2-D or 3-D."""
+
+
 class EM(StochasticAlgorithm):
     """Euler-Maruyama, in fixed steps, for any noise."""
 

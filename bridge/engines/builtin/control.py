@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 
 import numpy as np
 
@@ -14,7 +13,6 @@ from bridge.engines.builtin.language import (
     I32,
     Buffer,
     Local,
-    Scalar,
     Value,
     Var,
     Vector,
@@ -27,7 +25,7 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
-from bridge.engines.builtin.methods.base import Method, Trial
+from bridge.engines.builtin.methods.base import Method, Trial, mean_square
 from bridge.engines.builtin.narrow import NarrowWatch
 from bridge.engines.builtin.residue import Residue
 from bridge.engines.builtin.zeros import clamped, hold_zeros
@@ -120,6 +118,7 @@ class Tolerant(Control):
         self.weight = Local("weight", real, self.lane.size, loose=True)  # in the last trial
         self.dt, self.slack = Var("size", real, 1), Var("slack", real, 0)
         self.longest = Var("longest", real, 1)
+        method.weights = self.weights
 
     def expect_residue(self) -> Residue:
         """abstol has been lowered, perhaps to less than f can meet."""
@@ -144,17 +143,15 @@ class Tolerant(Control):
         reltol = Vector(size.size, self.reltol.__getitem__)
         return elementwise(muladd, size, reltol, self.abstol + self.slack)
 
-    def mean_square(self, vector: Vector, zero: Scalar | float = 0) -> Value:
-        start = constant(zero, self.lane.real)
-        total = vector.reduce(lambda total, x: muladd(x, x, total), start, operator.add)
-        return total * (1 / vector.size)
+    def weights(self, size: Vector) -> Vector:
+        return 1 / (self.scale(size) + self.residue.noise if self.residue else self.scale(size))
 
     def error(self, trial: Trial, estimate: Vector) -> Value:
         """The square of the error in tolerances; NaN if the trial is not finite."""
         size = elementwise(maximum, abs(self.lane.u), abs(trial.u))
         # Divisions are slow, so they do not wait for the estimate.
         self.weight.set(1 / self.scale(size))
-        return self.mean_square(estimate * self.weight, poison(trial.u))
+        return mean_square(estimate * self.weight, poison(trial.u))
 
     def own_error(self, trial: Trial, h: Value, t_new: Value) -> Value:
         """By the method's estimate, which stays in `estimate`."""
@@ -165,7 +162,7 @@ class Tolerant(Control):
         if not self.residue:
             return error
         self.residue.allow(trial, h, t_new, self.estimate, self.weight)
-        return self.mean_square(self.estimate * self.weight, poison(trial.u))
+        return mean_square(self.estimate * self.weight, poison(trial.u))
 
     def shortest(self) -> Value:
         return maximum(2 * self.eps * abs(self.lane.t), self.dtmin)
@@ -186,7 +183,7 @@ class Tolerant(Control):
         self.dt.set(self.given)
         with when(self.given.eq(0)):
             weight = Local.of("weight", lane.real, 1 / self.scale(abs(lane.u)))
-            size, rate = self.mean_square(lane.u * weight), self.mean_square(slope * weight)
+            size, rate = mean_square(lane.u * weight), mean_square(slope * weight)
             room = minimum(abs(lane.stop - lane.t), self.dtmax)
             guess = select(
                 (size > 1e-10) & (rate > 1e-10), 0.01 * fast_power(size / rate, 0.5), 1e-6
@@ -195,7 +192,7 @@ class Tolerant(Control):
             signed = h * lane.direction
             probe = lane.f(elementwise(muladd, slope, signed, lane.u), lane.t + signed)
             lane.evaluations.increase()
-            bend = self.mean_square((probe - slope) * weight * (1 / h))
+            bend = mean_square((probe - slope) * weight * (1 / h))
             fitted = fast_power(maximum(bend, rate) * 1e4, -0.5 / self.method.error_order)
             self.dt.set(minimum(fitted, 200 * maximum(h, 1e-6 * guess)))
 
@@ -251,6 +248,8 @@ class Adaptive(Tolerant):
         now = logs.log(error)
         terms = (self.previous, 0.2 / order), (now, -0.85 / order)
         factor = logs.product(SAFETY, terms, LEAST_FACTOR, MOST_FACTOR)
+        if trial.resize:
+            factor = trial.resize(error, accepted, self.weight)
         # A step that a stop cut short says little about the next.
         kept = select(accepted & self.cut, self.size, 0)
         self.dt.set(maximum(minimum(abs(h), self.size) * factor, kept))

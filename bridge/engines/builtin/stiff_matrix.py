@@ -123,9 +123,9 @@ class StiffMatrix:
         least = float(np.finfo(lane.real).eps) ** 0.5
         shares = abs(sparse.pivots(w)) * given
         bad = elementwise(lambda x: ~((x >= least) & x.finite()), shares).any()
+        # NaN makes the step fail, and a shorter one has a stronger diagonal.
+        w[sparse.pivot[0]] = select(bad, np.nan, w[sparse.pivot[0]])
         with when(bad, rare=True):
-            # NaN makes the step fail, and a shorter one has a stronger diagonal.
-            w.set(np.nan)
             self.bad_pivots.increase()
             if lane.size <= MOST_PIVOTED:
                 often = self.bad_pivots > MOST_BAD_PIVOTS

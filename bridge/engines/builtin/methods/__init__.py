@@ -1,6 +1,7 @@
 """The methods, a file each, by SciML's names."""
 
 from bridge.engines.builtin.methods.base import Method
+from bridge.engines.builtin.methods.bdf import BDF
 from bridge.engines.builtin.methods.dp5 import DP5
 from bridge.engines.builtin.methods.em import EM
 from bridge.engines.builtin.methods.rk4 import RK4
@@ -16,6 +17,19 @@ from bridge.engines.builtin.methods.vern9 import Vern9
 
 NAMED: dict[str, type[Method]] = {
     method.__name__: method
-    for method in (Tsit5, DP5, RK4, Vern7, Vern9, Rosenbrock23, Rodas4, Rodas5P, EM, SIEA, SRIW1)
+    for method in (
+        Tsit5,
+        DP5,
+        RK4,
+        Vern7,
+        Vern9,
+        Rosenbrock23,
+        Rodas4,
+        Rodas5P,
+        BDF,
+        EM,
+        SIEA,
+        SRIW1,
+    )
 }
 METHODS: dict[str, type[Method]] = NAMED | {"Switching": Switching}

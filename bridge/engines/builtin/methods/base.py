@@ -36,6 +36,13 @@ def norm(vector: Vector, weight: Vector) -> Value:
     return (abs(vector) * weight).reduce(operator.add, constant(0, weight[0].type))
 
 
+def mean_square(vector: Vector, zero: Scalar | float = 0) -> Value:
+    start = constant(zero, vector[0].type)
+    return vector.reduce(lambda total, x: muladd(x, x, total), start, operator.add) * (
+        1 / vector.size
+    )
+
+
 def largest(estimates: Sequence[Vector]) -> Vector:
     """In size, entry by entry. A NaN in any stays."""
     first, *others = estimates
@@ -60,6 +67,9 @@ class Trial:
     stiff: Callable[[Vector], Value] = lambda weight: constant(False, BOOL)
     # The rate at which the step responds to a change in f, which stiffness damps.
     damped: Callable[[Vector], Vector] = lambda change: change
+    # The next step over this one, for a method that chooses it along with its order. It is given
+    # the squared error, whether the step is accepted, and the weights.
+    resize: Callable[[Value, Value, Vector], Value] | None = None
 
 
 class Method:
@@ -69,10 +79,11 @@ class Method:
     error_order: int  # the error estimate is O(h**error_order)
     evaluations: int  # of f, in each attempt
     degree: int  # of the interpolant
-    implicit = False
+    implicit = adaptive_only = False
     matrix: StiffMatrix | None = None  # of an implicit one
     # The tolerances, if they are so unlike that linear systems must be solved in their units.
     units: Vector | None = None
+    weights: Callable[[Vector], Vector]  # one over the tolerances of a state of this size
     clamped: Sequence[int] = ()  # see `zeros.clamped`
 
     def __init__(self, lane: Lane) -> None:

@@ -40,7 +40,7 @@ class Rosenbrock(Method):
 
     def time_derivative(self) -> Vector | None:
         lane, rate = self.lane, self.matrix.rate
-        return rate and Local.of("rate", lane.real, finite_part(rate(lane.u, lane.t)))
+        return Local.of("rate", lane.real, finite_part(rate(lane.u, lane.t))) if rate else None
 
     def factor(self, h: Value, gamma: float) -> Solve:
         self.gamma, lane = gamma, self.lane

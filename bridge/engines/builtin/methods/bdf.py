@@ -1,0 +1,215 @@
+"""Backward differentiation formulas of orders 1 to 5, which keep one factorisation for many steps.
+
+The coefficients follow the past step sizes, through modified divided differences (Hairer, Norsett
+and Wanner, Solving Ordinary Differential Equations I, section III.5). The rules for a new order and
+size are near to CVODE's (Hindmarsh and others, ACM TOMS 31, 2005).
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import (
+    BOOL,
+    I32,
+    Local,
+    Value,
+    Var,
+    Vector,
+    any_lane,
+    combine,
+    constant,
+    elementwise,
+    loop,
+    maximum,
+    minimum,
+    operation,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Method, Trial, mean_square
+from bridge.engines.builtin.stiff_matrix import Solve, StiffMatrix
+
+HIGHEST = 5  # beyond it, the formulas are hardly stable
+# A step aims at this share of the tolerance. It stays as it is within these factors of that aim.
+AIM, SHRINK, GROW = 1 / 6, 0.85, 1.5
+# The factors are renewed when the step has changed by this share, or Newton's rate has got so slow.
+MOST_DRIFT, SLOW = 0.3, 0.3
+MOST_ITERATIONS, CONVERGED = 4, 0.1  # the latter in tolerances
+# A rate that is not measured is taken to double with each step, from at least this. Factors that
+# are far too stiff give tiny corrections, which only their rate tells from convergence.
+LEAST_RATE = 0.02
+
+
+class BDF(Method):
+    implicit = adaptive_only = True
+    order = degree = HIGHEST
+    error_order, evaluations = 2, 1  # of the first step; and beside those of Newton's method
+    matrix: StiffMatrix
+
+    def __init__(self, lane: Lane) -> None:
+        super().__init__(lane)
+        real, n = lane.real, lane.size
+        self.matrix = StiffMatrix(lane)
+        # Entry j is for the difference of order j + 1, and the time back to its earliest point.
+        self.differences = [Local("difference", real, n) for _ in range(HIGHEST + 1)]
+        self.spans = [Var("span", real, 1) for _ in range(HIGHEST + 1)]
+        self.q, self.held = Var("order", I32, 1), Var("held", I32, 0)
+        self.begun, self.stale = Var("begun", BOOL, False), Var("stale", BOOL, True)
+        self.rate, self.failures = Var("newton_rate", real, 1), Var("failures", I32, 0)
+        # Where the factors were made.
+        self.state, self.scales = Local("factored", real, n), Local("factored_units", real, n)
+        self.when, self.share = Var("factored_t", real, 0), Var("factored_h", real, 1)
+        self.w = Local("factors", real, self.matrix.size, loose=True)
+
+    def restart(self) -> None:
+        super().restart()
+        self.begun.set(False)
+        self.stale.set(True)
+        for counter, value in ((self.q, 1), (self.held, 0), (self.failures, 0)):
+            counter.set(value)
+
+    def attempt(self, h: Value, t_new: Value) -> Trial:
+        lane, real, q = self.lane, self.lane.real, self.q.get()
+        with when(~self.begun):
+            self._begin(h)
+        old = [constant(0, real), *(span.get() for span in self.spans)]
+        spans = [h + span for span in old[:-1]]
+        stretch = list(accumulate(map(operator.truediv, spans, old[1:]), operator.mul))
+        paces = list(accumulate(1 / span for span in spans))
+        used = [select(q > j, stretch[j], 0) for j in range(HIGHEST)]
+        share = 1 / _at(q - 1, paces)  # of h, in the leading coefficient
+        known = self.differences[:HIGHEST]
+        guess = Local.of("guess", real, combine(used, known))
+        rates = [x * pace * share for x, pace in zip(used, paces, strict=False)]
+        offset = Local.of("offset", real, combine(rates, known) - guess)
+        renewed = self.stale | ~(abs(share / self.share - 1) < MOST_DRIFT)
+        solve = self._factors(renewed, share)
+        change = Local.of("change", real, guess)
+        converged = self._newton(solve, share, t_new, offset, change)
+        u = Local.of("y", real, lane.u + change)
+        self.stages.clear()
+        slope = self.stage(u, t_new)
+        missed = change - guess
+        size = select(converged, h / _at(q, spans), np.inf)
+
+        def difference(j: Value) -> Vector:
+            weights = [select(j.eq(k), x, 0) for k, x in enumerate(stretch)]
+            return combine(weights, self.differences)
+
+        def resize(error: Value, accepted: Value, weight: Vector) -> Value:
+            """`error` is the mean square, in tolerances."""
+
+            def factor(square: Value, order: Value) -> Value:
+                power = -0.5 / (order + 1).to(real)
+                return operation("pow", square * AIM**-2 + 1e-30, power)
+
+            best = Var("factor", real, factor(error, q))
+            self.held.set(select(accepted, self.held + 1, 0))
+            self.failures.set(select(accepted, 0, self.failures + 1))
+            with when(self.held > q):
+                self.held.set(q - 1)
+                for order, vector, bias in (
+                    (q - 1, missed + difference(q - 1), 1),
+                    (q + 1, missed - difference(q), 1.5),  # its estimate is the rougher
+                ):
+                    norm = _norm(vector, weight) * (h / _at(order, spans) * bias)
+                    other = factor(norm * norm, order)
+                    with when((order >= 1) & (order <= HIGHEST) & (other > best)):
+                        best.set(other)
+                        self.q.set(order)
+                        self.held.set(0)
+            self.q.set(maximum(self.q - (self.failures > 1).to(I32), 1))
+            most = 1 + 6 / q.to(real)  # a high order is unstable if its steps grow fast
+            grown = select((best > SHRINK) & (best < GROW), 1, minimum(best, most))
+            retry = select(converged | renewed, maximum(minimum(best, 0.9), 0.2), 1)
+            return select(accepted, grown, select(error.eq(error), retry, 0.2))
+
+        def interpolant() -> list[Vector]:
+            """From Newton's form, whose basis grows by a factor for each order."""
+            basis, bases = [constant(1, real)], []
+            for before, span in zip(old, spans[:HIGHEST], strict=False):
+                shifted = zip([*basis, 0], [0, *basis], strict=True)
+                bases.append(basis := [(before * a + h * b) / span for a, b in shifted])
+            zero = constant(0, real)
+            rows = [[x[m] if m < len(x) else zero for x in bases] for m in range(1, HIGHEST + 1)]
+            return [
+                combine([*map(operator.mul, row, used), _at(q - 1, row)], [*known, missed])
+                for row in rows
+            ]
+
+        def commit() -> None:
+            newer = Local.of("newer", real, u - lane.u)
+            for held, factor in zip(self.differences, stretch, strict=True):
+                higher = Local.of("newer", real, combine([-factor], [held], newer))
+                held.set(newer)
+                newer = higher
+            for held_span, span in zip(self.spans, spans, strict=True):
+                held_span.set(span)
+            self.begun.set(True)
+            self.slope.set(slope)
+
+        error = elementwise(lambda x, f: select(converged, x * size + f * 0, size), missed, slope)
+        return Trial(u, slope, lambda: error, interpolant, commit, damped=solve, resize=resize)
+
+    def _begin(self, h: Value) -> None:
+        """As if it had come along a straight line. With a mass matrix its slope is not known."""
+        for j, (difference, span) in enumerate(zip(self.differences, self.spans, strict=True)):
+            difference.set(self.slope * h if self.knows_slope and not j else 0)
+            span.set(h * (j + 1))
+
+    def _factors(self, renewed: Value, share: Value) -> Solve:
+        """Lanes that keep their factors make the same ones again, so none depends on another."""
+        lane = self.lane
+        with when(renewed):
+            self.state.set(lane.u)
+            self.scales.set(self.units or 1)
+            self.when.set(lane.t)
+            self.share.set(share)
+            self.rate.set(1)
+            self.stale.set(False)
+        with when(any_lane(renewed)):
+            w = self.matrix.jacobian(self.state, self.when, self.w)
+            return self.matrix.factor(w, self.share.get(), 1, self.units and self.scales)
+
+    def _newton(self, solve: Solve, share: Value, t: Value, offset: Vector, change: Local) -> Value:
+        """Solve M (offset + change) = share f(u + change)."""
+        lane, real = self.lane, self.lane.real
+        weight = Local.of("weight", real, self.weights(abs(lane.u) + abs(change)))
+        rounding = _norm(lane.u, weight) * (30 * float(np.finfo(real).eps)) + 1e-6
+        # The factors are for another step. This halves the worst error that comes of that.
+        mend = 2 / (1 + share / self.share)
+        self.rate.set(minimum(maximum(2 * maximum(self.rate, LEAST_RATE), abs(mend - 1)), 1))
+        count, last = Var("iterations", I32, 0), Var("last", real, np.inf)
+        converged, going = Var("converged", BOOL, False), Var("going", BOOL, True)
+        with loop(going.get):
+            slope = self.f(lane.u + change, t)
+            step = solve(slope * share - self.matrix.times_mass(offset + change))
+            change.set(combine([mend], [step], change))
+            size = _norm(step, weight)
+            self.rate.set(select(count > 0, size / last, self.rate))
+            near = (self.rate < 2 * SLOW) & (size * self.rate < CONVERGED * (1 - self.rate))
+            converged.set(near | (size <= rounding))
+            self.stale.set((count > 0) & ~(self.rate < SLOW) & ~(size <= rounding))
+            count.increase()
+            lane.evaluations.increase()
+            going.set(~converged & (count < MOST_ITERATIONS) & (size < last))
+            last.set(size)
+        self.stale.set(self.stale | ~converged)
+        return converged.get()
+
+
+def _at(index: Value, values: Sequence[Value]) -> Value:
+    found = values[0]
+    for k, value in enumerate(values[1:], 1):
+        found = select(index.eq(k), value, found)
+    return found
+
+
+def _norm(vector: Vector, weight: Vector) -> Value:
+    return operation("sqrt", mean_square(vector * weight))
