@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -89,7 +90,13 @@ def within_chunk(count: int) -> None:
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    start = perf_counter()
-    yield
+    """Collection pauses: it finds no garbage in a graph, and takes a third of the time."""
+    start, collecting = perf_counter(), gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
     if progress := _current.get():
         progress.compiling += perf_counter() - start

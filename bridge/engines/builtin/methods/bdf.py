@@ -36,10 +36,11 @@ from bridge.engines.builtin.methods.base import Method, Trial, mean_square
 from bridge.engines.builtin.stiff_matrix import Solve, StiffMatrix
 
 HIGHEST = 5  # beyond it, the formulas are hardly stable
+HARMONIC = np.cumsum(1 / np.arange(1, HIGHEST + 1)).tolist()
 # A step aims at this share of the tolerance. It stays as it is within these factors of that aim.
-AIM, SHRINK, GROW = 1 / 6, 0.85, 1.5
-# The factors are renewed when the step has changed by this share, or Newton's rate has got so slow.
-MOST_DRIFT, SLOW = 0.3, 0.3
+AIM, SHRINK, GROW = 1 / 6, 0.85, 2.0
+# The factors are renewed when the step has changed by this factor, or Newton's rate is so slow.
+MOST_DRIFT, SLOW = 1.6, 0.35
 MOST_ITERATIONS, CONVERGED = 4, 0.1  # the latter in tolerances
 # A rate that is not measured is taken to double with each step, from at least this. Factors that
 # are far too stiff give tiny corrections, which only their rate tells from convergence.
@@ -88,8 +89,10 @@ class BDF(Method):
         guess = Local.of("guess", real, combine(used, known))
         rates = [x * pace * share for x, pace in zip(used, paces, strict=False)]
         offset = Local.of("offset", real, combine(rates, known) - guess)
-        renewed = self.stale | ~(abs(share / self.share - 1) < MOST_DRIFT)
-        solve = self._factors(renewed, share)
+        renewed = self.stale | ~(maximum(share / self.share, self.share / share) < MOST_DRIFT)
+        # After a change of h, `share` takes q steps to settle. The factors are made for halfway.
+        settled = h * _at(q - 1, [constant(1 / x, real) for x in HARMONIC])
+        solve = self._factors(renewed, select(self.failures > 0, share, 0.5 * (share + settled)))
         change = Local.of("change", real, guess)
         converged = self._newton(solve, share, t_new, offset, change)
         u = Local.of("y", real, lane.u + change)

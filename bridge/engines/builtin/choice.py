@@ -1,0 +1,59 @@
+"""Which method runs where none is named."""
+
+from __future__ import annotations
+
+import math
+
+from bridge.engines.builtin import stiff_matrix
+from bridge.engines.interface import Request
+from bridge.graph.model import Model
+
+# The tolerances below which a higher order is the quicker, on Lorenz, Kepler and Pleiades.
+HIGH_ORDERS = ((1e-10, "Vern9"), (1e-8, "Vern7"))
+# BDF takes five times the steps of Rodas5P for half the factorisations. That pays on meshes where
+# one costs this many evaluations and substitutions.
+DEAR_FACTORS = 15
+STIFF_STEPS = 100  # of a typical stiff solve
+CHEAPEST_STIFF_SOLVE = 250  # in explicit steps; that of a few states
+
+
+def first_method(request: Request) -> str:
+    if request.algorithm:
+        return request.algorithm.method
+    if request.noise:
+        return "SRIW1"
+    if "mass" in request.model.outputs:
+        return "BDF" if _suits_bdf(request) else "Rodas5P"
+    options = request.options
+    # A high order gains nothing where events or the user keep the steps short.
+    if options.adaptive and options.dtmax == math.inf and not (request.events or request.keep):
+        reltol = options.reltol.max()
+        return next((name for most, name in HIGH_ORDERS if reltol <= most), "Tsit5")
+    return "Tsit5"
+
+
+def stiff_method(request: Request) -> str:
+    """For a trajectory that the first method has found stiff. May raise TooDense."""
+    return "BDF" if _suits_bdf(request) else "Switching"
+
+
+def stiff_solve(model: Model) -> int:
+    """What a stiff solve costs, in explicit steps."""
+    factoring, stage = _costs(model)
+    explicit = 6 * (model.cost + 8 * model.states)
+    return STIFF_STEPS * (factoring + 9 * (stage + 10 * model.states)) // explicit
+
+
+def _suits_bdf(request: Request) -> bool:
+    """After each event it would start again from order 1."""
+    if request.events or not request.options.adaptive:
+        return False
+    factoring, stage = _costs(request.model)
+    return factoring > DEAR_FACTORS * stage
+
+
+def _costs(model: Model) -> tuple[int, int]:
+    """In multiply-adds: a factorisation, and an evaluation of f with a substitution."""
+    order = stiff_matrix.elimination(model)
+    factoring = order.operations if order else model.states**3 // 3
+    return factoring, model.cost + stiff_matrix.stored(model)
