@@ -7,6 +7,7 @@ from bridge.codes import ReturnCode
 from bridge.errors import BridgeError, JuliaError, SolveWarning
 from bridge.gradients import Gradient
 from bridge.problems.algorithms import (
+    BDF,
     DP5,
     EM,
     RK4,
@@ -70,6 +71,7 @@ _LATE = {
 }
 
 __all__ = [
+    "BDF",
     "DP5",
     "EM",
     "RK4",

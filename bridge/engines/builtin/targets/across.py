@@ -22,7 +22,7 @@ def widened(loop: ir.For) -> list[tuple[bool, ir.Statement]] | None:
     def among(names: set[str], *args: Any) -> list[bool]:
         return [isinstance(x, Value) and x.name in names for x in args]
 
-    def spread(x: Value) -> Value:
+    def spread(x: Any) -> Value:
         if x.name in wide:
             return Value(x.name, x.type, False)
         if x.uniform:
@@ -31,7 +31,7 @@ def widened(loop: ir.For) -> list[tuple[bool, ir.Statement]] | None:
         body.append((False, ir.Let(alone, "only_lane", (x,))))
         return alone
 
-    def is_run(memory: Any, *index: Value) -> bool:
+    def is_run(memory: Any, *index: Any) -> bool:
         flags = memory.type == BOOL and memory.uniform  # which are not stored as masks
         others = among(runs | wide, *index[:-1])
         return index[-1].name in runs and not flags and not any(others)
