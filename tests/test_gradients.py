@@ -7,6 +7,7 @@ from test_kernels import nvrtc
 from bridge import de
 from bridge.engines.builtin.targets import cuda_source
 from bridge.engines.builtin.targets.cpu import CPUTarget
+from bridge.gradients import loss as loss_module
 from bridge.gradients import reverse
 
 TIGHT = {"reltol": 1e-10, "abstol": 1e-12}
@@ -357,7 +358,39 @@ def test_rows_beyond_a_terminating_event():
     grad = de.value_and_grad(lambda u, p: u[1, 0], prob)[1]
     np.testing.assert_allclose(flat(grad), [1, 0.5, -0.125])
     with pytest.warns(de.SolveWarning, match="loss is NaN"):
-        de.value_and_grad(last, prob)
+        de.value_and_grad(lambda u, p: np.sum(u - np.ones((5, 2))), prob)
+
+
+@pytest.mark.parametrize("saving", [{}, {"saveat": 0.5}])
+def test_a_loss_sees_what_a_terminating_event_leaves(saving):
+    def land(integrator):
+        integrator.u[1] *= -integrator.p[1]
+        integrator.u[0] = integrator.t
+        de.terminate_b(integrator)
+
+    g, e = np.array([0.4, 1.5, 9.0]), 0.7  # The first does not land.
+    prob = de.ODEProblem(falling, [2.0, 0.0], 2.0, [9.0, e])
+    ensemble = de.EnsembleProblem(prob, p=np.column_stack([g, [e] * 3]))
+    callback = de.ContinuousCallback(lambda u, t, integrator: u[0], land)
+    value, grad = de.value_and_grad(last, ensemble, callback=callback, **saving, **TIGHT)
+    time, lands = 2 / np.sqrt(g), g > 1
+    np.testing.assert_allclose(value, np.where(lands, time * (1 + e * g), 2 - 4 * g))
+    np.testing.assert_allclose(grad.p[:, 0], np.where(lands, time * (e - 1 / g) / 2, -4))
+    np.testing.assert_allclose(grad.p[:, 1], lands * time * g)
+
+
+def test_a_loss_is_traced_once_and_again_when_its_data_change(monkeypatch):
+    traces, trace, data = [], loss_module.trace, np.array([1.0])
+    monkeypatch.setattr(loss_module, "trace", lambda *x: traces.append(x) or trace(*x))
+
+    def slope(k):
+        prob = de.ODEProblem(decay, [1.0], 1.0, [k])
+        return de.value_and_grad(lambda u, p: u[-1] @ data, prob, **TIGHT)[1].p[0]
+
+    assert [slope(1.0), slope(2.0)] == pytest.approx(-np.exp([-1, -2]))
+    assert len(traces) == 1
+    data[0] = 3
+    assert slope(1.0) == pytest.approx(-3 / np.e)
 
 
 def test_effects_that_change_p_beside_switches():

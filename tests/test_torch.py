@@ -283,3 +283,37 @@ def test_the_example_in_the_docstring_runs(function):
     names = {"torch": torch, function.__name__: function}
     example = doctest.DocTestParser().get_doctest(function.__doc__, names, "", "", 0)
     assert doctest.DocTestRunner().run(example) == (0, len(example.examples)) != (0, 0)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        torch.sigmoid,
+        F.silu,
+        F.gelu,
+        lambda x: F.softplus(x, beta=-2),
+        lambda x: F.softplus(x, threshold=1),
+        lambda x: torch.div(x, 0.1, rounding_mode="floor"),
+        lambda x: torch.maximum(0 * x, x.sqrt()),
+        lambda x: torch.clamp(x, max=x.log()),
+    ],
+    ids=range(8),
+)
+def test_values_far_out_and_nan(function):
+    y = torch.tensor([[-800.0], [-40.0], [-4.0], [1.0], [2.0], [800.0]])
+    program = program_of(lambda t, y: function(y), (0.0, 1.0), torch.ones(1, 1))[0]
+    found = evaluate(program.rhs, {"u": y.numpy()})
+    np.testing.assert_allclose(found, function(y), rtol=1e-8, atol=1e-300)
+
+
+def test_second_derivatives_are_refused():
+    def end(k):
+        return odeint(lambda t, y: -k * y, torch.ones(1), torch.arange(2.0))[-1].sum()
+
+    k = torch.tensor(2.0, requires_grad=True)
+    (slope,) = torch.autograd.grad(end(k), k, create_graph=True)
+    assert slope.item() == pytest.approx(-np.exp(-2))
+    functional = torch.autograd.functional
+    for call in slope.backward, lambda: functional.hessian(end, k), lambda: functional.jvp(end, k):
+        with pytest.raises(de.BridgeError, match="only first derivatives"):
+            call()

@@ -192,8 +192,9 @@ class Request:
     @property
     def width(self) -> int:
         """The number of reals in a saved row."""
-        columns = self.options.saving.columns
-        return self.model.states if columns is None else len(columns)
+        outputs = self.model.outputs  # see `sensitivities.observer`
+        values = self.options.saving.columns or outputs.get("observed") or range(self.model.states)
+        return len(values) * (1 + len(outputs.get("wrt", ())))
 
     def saves(self, grid: Array) -> int:
         """The number of rows in `Result.saved`, for a Batch with this grid."""
@@ -301,7 +302,7 @@ class Result:
     t_final: Array  # (trajectory,)
     counts: Array  # (trajectory, 5), int32; the columns are CODE to LENGTH above
     saved: Array  # (trajectory, time, width); with no times where saving is ragged
-    kept: Array  # (trajectory, *Kept.shape)
+    kept: Array  # (trajectory, *Kept.shape); or with `observe` or `wrt`, the row that `final` gives
     ragged: Ragged | None = None
     # As in a Batch, if the engine has lowered any. It is NaN where this precision could not serve.
     abstol: Array | None = None
@@ -311,12 +312,13 @@ class Result:
         cls, request: Request, count: int, times: int, empty: Callable[..., Array] = np.empty
     ) -> Result:
         """`empty` makes `final` and `saved`, which the built-in engine can leave on a GPU."""
+        last_row = (1, request.width) if "observed" in request.model.outputs else (0, 0)
         return cls(
             empty((count, request.model.states), request.dtype),
             np.empty(count, request.dtype),
             np.empty((count, 5), np.int32),
             empty((count, times, request.width), request.dtype),
-            np.empty((count, *(request.keep.shape if request.keep else (0, 0))), request.dtype),
+            np.empty((count, *(request.keep.shape if request.keep else last_row)), request.dtype),
         )
 
     def _arrays(self) -> tuple[Any, ...]:

@@ -1,8 +1,7 @@
 """Gradients through solves.
 
-`forward` solves for sensitivities alongside the state, on either engine, and `effects` gives their
-jumps. `reverse` runs the built-in adjoint kernel. `implicit` differentiates a steady state. `loss`
-traces the user's loss, and `solve` chooses among the modes.
+`reverse` runs the built-in adjoint kernel, and `implicit` differentiates a steady state. `loss`
+traces the user's loss, and `solve` chooses among these and `sensitivities.forward`.
 """
 
 from __future__ import annotations

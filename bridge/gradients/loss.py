@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import lru_cache
 
 import numpy as np
 
@@ -11,14 +10,52 @@ from bridge.engines.interface import Array, distinct
 from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, nodes
 from bridge.graph.evaluate import evaluate
-from bridge.graph.nodes import Node
 from bridge.problems.layout import Layout
+from bridge.sensitivities.effects import refuse
 from bridge.structure import Structure, state_structure
 from bridge.structure.arrays import Structured
-from bridge.tracing import Input, trace
+from bridge.tracing import Input, trace, watching
 
 LossFunction = Callable[[Structured, Structured], float]
 MOST_VALUES = 2**24  # that the interpreter holds at once
+
+
+class Losses:
+    """A function's traces, one for each shape of the rows. They hold while it is `unchanged`."""
+
+    def __init__(
+        self, function: LossFunction, layout: Layout, parameters: Structure, steady: bool
+    ) -> None:
+        self.function, self.layout, self.parameters = function, layout, parameters
+        self.steady = steady
+        self._traced: dict[tuple[int, ...], Loss] = {}
+
+    @property
+    def traced(self) -> list[Loss]:
+        return list(self._traced.values())
+
+    def unchanged(self) -> bool:
+        return all(loss.unchanged() for loss in self.traced)
+
+    def of(self, rows: Array, p: Array) -> Loss:
+        """For one trajectory's rows and p."""
+        loss = self._traced.get(rows.shape)
+        if not loss or any(p[slot] != value for slot, value in loss.frozen.items()):
+            loss = Loss(
+                self.function, self.layout, self.parameters, rows[0] if self.steady else rows, p
+            )
+            self._traced[rows.shape] = loss
+        return loss
+
+    def __call__(self, rows: Array, p: Array, codes: Array) -> tuple[Array, Array, Array]:
+        """For each trajectory: the value, its gradient by the rows, and its gradient by p."""
+        best = codes.argmin()
+        loss = self.of(rows[best], p[best])
+        for slot, value in loss.frozen.items():
+            if (p[:, slot] != value).any():
+                name = self.parameters.names[slot]
+                refuse(f"loss uses {name} as a count or an index, and it varies in the ensemble")
+        return loss(rows, p)
 
 
 class Loss:
@@ -38,17 +75,20 @@ class Loss:
         self.order = structure.flatten(places).astype(np.intp)
         sample = np.nan_to_num(rows.ravel()[self.order].astype(np.float64), nan=1)
         inputs = [Input("u", structure, sample), Input("p", parameters, p.astype(np.float64))]
-        traced = trace(function, inputs, "loss")
+        with watching() as watch:
+            traced = trace(function, inputs, "loss")
         if len(traced.nodes) != 1:
             raise BridgeValueError(
                 f"loss must return one real number; got {len(traced.nodes)} of them, in shape "
                 f"{traced.structure.shape}. Sum them."
             )
-        self.frozen = traced.frozen
-        self.u, self.p, self.roots, self.at_once = _differentiated(traced.nodes[0])
+        self.frozen, self.unchanged = traced.frozen, watch.unchanged
+        self.u, self.p = (adjoints.slots_read(traced.nodes, name) for name in "up")
+        read = [nodes.variable(x, k) for x, slots in (("u", self.u), ("p", self.p)) for k in slots]
+        self.roots = [*traced.nodes, *adjoints.gradient(traced.nodes, [nodes.ONE], read)]
+        self.at_once = max(1, MOST_VALUES // sum(x.size for x in nodes.ordered(self.roots)))
 
     def __call__(self, rows: Array, p: Array) -> tuple[Array, Array, Array]:
-        """For each trajectory: the value, its gradient by the rows, and its gradient by p."""
         count = len(rows)
         flat = rows.reshape(count, -1)
         values = np.empty(count, rows.dtype)
@@ -62,12 +102,3 @@ class Loss:
             by_rows[part, self.order[self.u]] = found[:, 1 : 1 + len(self.u)]
             by_p[part, self.p] = found[:, 1 + len(self.u) :]
         return values, by_rows.reshape(rows.shape), by_p
-
-
-@lru_cache(maxsize=4)  # an optimiser brings the same loss again and again
-def _differentiated(loss: Node) -> tuple[list[int], list[int], list[Node], int]:
-    """The slots of u and p that it reads, itself and its gradient by those, and a chunk's size."""
-    u, p = (adjoints.slots_read([loss], name) for name in "up")
-    read = [*(nodes.variable("u", k) for k in u), *(nodes.variable("p", k) for k in p)]
-    roots = [loss, *adjoints.gradient([loss], [nodes.ONE], read)]
-    return u, p, roots, max(1, MOST_VALUES // sum(x.size for x in nodes.ordered(roots)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,17 +18,39 @@ from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
 from bridge.engines.interface import Array, Batch, Request, distinct, spread
 from bridge.errors import BridgeValueError
-from bridge.gradients.effects import Switches
-from bridge.gradients.forward import Pulled
 from bridge.graph import adjoints, derivatives, nodes
 from bridge.graph.model import Model
 from bridge.memory import remember
+from bridge.sensitivities.effects import Switches
+from bridge.sensitivities.forward import Forward
 
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
 CPU_TAPE, GPU_TAPE = 2**15, 2**10
 FEWEST_TAPED, MOST_TAPED = 4, 256  # steps in a block: fewer would be solved again too often
 MOST_KEPT = 4  # an optimiser brings the same model again and again
 _recent: dict[Hashable, Reverse] = {}
+
+
+@dataclass(frozen=True)
+class Pulled:
+    """A weighted sum's gradients, with a row per trajectory."""
+
+    u0: Array
+    p: Array
+    codes: Array
+
+    def put(self, which: slice | Array, other: Pulled) -> None:
+        self.u0[which], self.p[which], self.codes[which] = other.u0, other.p, other.codes
+
+
+def pulled(forward: Forward, rows: Array, weights: Array, codes: Array) -> Pulled:
+    """What reverse mode would give, from the rows that forward mode has saved."""
+    model, slopes = forward.plain.model, rows[:, :, 1:]
+    if not np.isfinite(slopes).all():  # in rows that the loss may not read
+        slopes = np.where(weights[:, :, None] == 0, 0, slopes)
+    gradient = np.zeros((len(rows), model.states + model.parameters), rows.dtype)
+    gradient[:, forward.inputs] = np.einsum("ktdw,ktw->kd", slopes, weights)
+    return Pulled(gradient[:, : model.states], gradient[:, model.states :], codes)
 
 
 def decline(request: Request, parameters: Sequence[int]) -> str | None:

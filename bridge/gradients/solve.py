@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -15,7 +15,6 @@ from bridge.codes import ReturnCode
 from bridge.engines.interface import (
     ACCEPTED,
     CODE,
-    NO_EVENT,
     Array,
     Batch,
     Result,
@@ -26,29 +25,29 @@ from bridge.ensemble.members import Members, is_shared, members_of
 from bridge.ensemble.tally import Tally
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe, warn
 from bridge.gradients import Gradient, reverse
-from bridge.gradients.effects import refuse
-from bridge.gradients.forward import Forward, Pulled
 from bridge.gradients.implicit import Implicit
-from bridge.gradients.loss import Loss, LossFunction
-from bridge.graph import nodes
-from bridge.graph.nodes import Node
+from bridge.gradients.loss import Loss, Losses, LossFunction
+from bridge.gradients.reverse import Pulled
+from bridge.memory import remember
 from bridge.problems.algorithms import EnsembleAlgorithm
 from bridge.problems.keywords import Keywords, takes_keywords
+from bridge.sensitivities.effects import refuse
+from bridge.sensitivities.forward import Forward
 from bridge.solving import steady, times
 from bridge.solving.arguments import AnyProblem, Method
 from bridge.solving.chunks import chunks
 from bridge.solving.dispatch import asked_for
-from bridge.solving.model import inputs_of
+from bridge.solving.observed import counts_among, with_preset_times
 from bridge.solving.plan import Plan
-from bridge.solving.reuse import Call
-from bridge.solving.study import Study
+from bridge.solving.reuse import Call, frozen
 from bridge.structure import Structure
 from bridge.structure.arrays import Structured
-from bridge.tracing import trace
 
 MOST_INPUTS_FORWARD = 12  # by default; forward mode's cost grows with their number
 CHUNK_BYTES = 2**27  # of the rows and sensitivities that are held at once
 Mode = Literal["forward", "reverse"]
+MOST_KEPT = 8  # an optimiser brings the same model and loss again and again
+_jobs: dict[Hashable, _Job] = {}
 
 
 @takes_keywords
@@ -95,7 +94,7 @@ def value_and_grad(
     solver = call.solver(ends_only=True, compiled=True)
     arguments = solver.arguments
     unwanted = {
-        "keep": "keep" in arguments.keywords,
+        **{name: name in arguments.keywords for name in ("keep", "observe", "wrt")},
         arguments.sink: arguments.sink != "memory",
         "EnsembleDistributed": arguments.distributed,
     }
@@ -113,19 +112,24 @@ def value_and_grad(
         members, _, inputs = study.pack(range(study.source.count))
         batch = inputs[:]
         _check_rows(plan, members, batch)
-        job = _Job(loss, study, mode, arguments.keywords.get("engine"))
-        values, found = job.run(batch, study.batch_size)
+        options = plan.request.options
+        key = solver, mode, len(batch), options.saving, options.span
+        if not (job := _jobs.get(key)) or not job.model.holds_for(plan.base.p):
+            job = _Job(plan, len(batch), mode, arguments.keywords.get("engine"))
+        losses = remember(_jobs, key, job, MOST_KEPT).losses(loss)
+        values, found = job.run(losses, batch, study.batch_size)
     success = found.codes <= ReturnCode.Terminated
     if (blank := np.flatnonzero(success & np.isnan(values))).size:
         warn(
             f"loss is NaN for {blank.size:,} of {len(batch):,} trajectories that did not fail, "
-            f"first sol[{blank[0]}]. The rows of saveat beyond a terminating event are NaN."
+            f"first sol[{blank[0]}]. If it needs the rows beyond a terminating event, they are NaN."
         )
     values[~success] = found.u0[~success] = found.p[~success] = np.nan
-    found.p[:, job.frozen()] = np.nan
+    counts = job.model.frozen.keys() | {k for x in losses.traced for k in x.frozen}
+    found.p[:, counts_among(plan.base.parameters, counts)] = np.nan
     if ensemble:
         study.tally.add(Tally.of(found.codes, range(len(batch))))
-        study.warn(job.loss.p if job.loss else ())
+        study.warn({slot for x in losses.traced for slot in x.p})
     elif not success[0]:
         code = ReturnCode(found.codes[0])
         warn(f"The solve or its derivatives failed with {code} ({code.remedy}).")
@@ -193,16 +197,15 @@ def _structured(structure: Structure, rows: Array) -> Structured:
 
 
 class _Job:
-    def __init__(
-        self, loss: LossFunction, study: Study, mode: Mode | None, engine: str | None
-    ) -> None:
-        plan, count = study.plan, study.source.count
-        self.function, self.plan, self.count, self.engine = loss, plan, count, engine
+    """What depends on the model and the mode, but not on the values."""
+
+    def __init__(self, plan: Plan, count: int, mode: Mode | None, engine: str | None) -> None:
+        self.plan, self.count, self.engine = plan, count, engine
         self.request = request = plan.request
-        self.loss: Loss | None = None
-        self.fixed = dict(request.model.frozen)
-        self.presets = self._preset_times(study.equations.untraced_effects)
-        self.parameters = parameters_read(request.model, self.presets.values())
+        slots = range(request.model.parameters)
+        self.model = with_preset_times(plan.base, request.model, plan.stops, slots)
+        self.parameters = parameters_read(self.model)
+        self._losses: dict[Hashable, Losses] = {}
         self.free, self.steady = mode is None, request.options.saving.steady
         many = request.model.states + len(self.parameters) > MOST_INPUTS_FORWARD
         self.mode = mode or ("reverse" if self.steady or many else "forward")
@@ -218,31 +221,17 @@ class _Job:
             else steady.choose(request, count, self.engine)
         )
 
-    def _preset_times(self, silent: Collection[int]) -> dict[int, Node]:
-        found = {}
-        for number, given in self.plan.stops.items():
-            if number != NO_EVENT and callable(given) and number not in silent:
-                traced = trace(given, inputs_of(self.plan.base)[1:2], "PresetTimeCallback's tstops")
-                self.fixed.update(traced.frozen)
-                if traced.nodes:
-                    found[number] = nodes.pack(traced.nodes)
-        return found
-
-    def frozen(self) -> list[int]:
-        """The slots of p that were compiled in. A count has no derivative, but a real does."""
-        parameters, slots = self.plan.base.parameters, sorted(self.fixed)
-        for leaf in parameters.leaves if slots else ():
-            for slot in slots if leaf.dtype.kind in "fc" else ():
-                if leaf.start <= slot < leaf.start + leaf.size:
-                    refuse(
-                        f"{parameters.names[slot]} is used as a count, an index or a setting, and "
-                        "so was compiled in as a constant. Make it an int, or take it out of p"
-                    )
-        return slots
+    def losses(self, function: LossFunction) -> Losses:
+        key = frozen(function)
+        if not (found := self._losses.get(key)) or not found.unchanged():
+            found = Losses(function, self.plan.layout, self.plan.base.parameters, self.steady)
+        return remember(self._losses, key, found, MOST_KEPT)
 
     @cached_property
     def forward(self) -> Forward:
-        return Forward(self.request, self.parameters, self.presets, self.count, self.engine)
+        n, choose = self.model.states, partial(steady.choose, engine=self.engine)
+        inputs = [*range(n), *(n + slot for slot in self.parameters)]
+        return Forward(replace(self.request, model=self.model), inputs, self.count, choose)
 
     @cached_property
     def reverse(self) -> reverse.Reverse:
@@ -252,35 +241,26 @@ class _Job:
     def implicit(self) -> Implicit:
         return Implicit(self.request.model, self.parameters)
 
-    def run(self, batch: Batch, size: int | None) -> tuple[Array, Pulled]:
+    def run(self, losses: Losses, batch: Batch, size: int | None) -> tuple[Array, Pulled]:
         model, dtype, count = self.request.model, self.request.dtype, len(batch)
-        copies = self.forward.width + 4 if self.mode == "forward" else 4
+        copies = 4 * (model.states + len(self.parameters) if self.mode == "forward" else 1)
         reals = (self.request.saves(batch.grid) + 2) * model.states * copies + 3 * model.parameters
         reals += 4 * model.states**2 * self.steady
         size = size or max(1, CHUNK_BYTES // (reals * 8))
+        for slot, value in self.model.frozen.items():
+            if (batch.p[:, slot] != value).any():
+                name = self.plan.base.parameters.names[slot]
+                refuse(f"a callback's times use {name} as a count, and it varies in the ensemble")
         values, whole = np.empty(count, dtype), _blank(count, batch)
         backwards = self._steady if self.steady else self._reverse
         work = self._forward if self.mode == "forward" else backwards
         with np.errstate(all="ignore"):
-            for which, (own, found) in chunks(count, size, lambda x: partial(work, batch[x])):
+            for which, (own, found) in chunks(
+                count, size, lambda x: partial(work, losses, batch[x])
+            ):
                 values[which] = own
                 whole.put(which, found)
         return values, whole
-
-    def _weigh(self, rows: Array, batch: Batch, codes: Array) -> tuple[Array, Array, Array]:
-        base = self.plan.base
-        if self.loss is None:
-            best = int(np.argmin(codes))
-            sample = rows[best, 0] if self.steady else rows[best]
-            self.loss = Loss(
-                self.function, self.plan.layout, base.parameters, sample, batch.p[best]
-            )
-            self.fixed.update(self.loss.frozen)
-        for slot, value in self.loss.frozen.items():
-            if (batch.p[:, slot] != value).any():
-                name = base.parameters.names[slot]
-                refuse(f"loss uses {name} as a count or an index, and it varies in the ensemble")
-        return self.loss(rows, batch.p)
 
     def _whole_rows(self, weights: Array) -> Array:
         """Weights of the saved columns, as weights of the whole state."""
@@ -297,24 +277,46 @@ class _Job:
         self.runner.run(batch, result, 0)
         return result
 
-    def _forward(self, batch: Batch) -> tuple[Array, Pulled]:
-        weighed: list[Array] = []
+    def _forward(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled]:
+        result, saving = self.forward.solve(batch), self.request.options.saving
+        rows, codes = result.saved, result.counts[:, CODE]
+        values, found = np.empty(len(batch), self.request.dtype), _blank(len(batch), batch)
+        groups: list[tuple[slice | Array, Array]] = [(slice(None), rows)]
+        if (early := codes == ReturnCode.Terminated).any():
+            # As in sol.u, the last row is what the event has left, at a time that may move.
+            last = self.plan.layout.pick(result.final)
+            if saving.end:
+                rows[early, -1] = last[early]
+            else:
+                groups = [(np.flatnonzero(~early), rows[~early])] * (not early.all())
+                groups += self._ended(losses, batch, result, last)
+        for which, own in groups:
+            values[which], weights, direct = losses(own[:, :, 0], batch.p[which], codes[which])
+            found.put(which, reverse.pulled(self.forward, own, weights, codes[which]))
+            found.p[which] += direct
+        return values, found
 
-        def weigh(rows: Array, codes: Array) -> Array:
-            weighed.extend(self._weigh(rows, batch, codes))
-            return weighed[1]
+    def _ended(
+        self, losses: Losses, batch: Batch, result: Result, last: Array
+    ) -> Iterator[tuple[Array, Array]]:
+        """Terminated trajectories and their rows, by their number if the loss takes so many."""
+        codes = result.counts[:, CODE]
+        before = result.lengths - (batch.grid == result.t_final[:, None]).sum(axis=1)
+        for length in np.unique(before[codes == ReturnCode.Terminated]):
+            which = np.flatnonzero((codes == ReturnCode.Terminated) & (before == length))
+            rows = np.concatenate([result.saved[which, :length], last[which, None]], axis=1)
+            try:
+                losses.of(rows[0, :, 0], batch.p[which[0]])
+            except BridgeError:
+                rows = result.saved[which]
+            yield which, rows
 
-        found = self.forward.pull(batch, weigh)
-        found.p[:] += weighed[2]
-        return weighed[0], found
-
-    def _reverse(self, batch: Batch) -> tuple[Array, Pulled]:
+    def _reverse(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled]:
         request, result = self.request, self._solved(batch)
         saving, codes = request.options.saving, result.counts[:, CODE]
-        values, weights, direct = self._weigh(result.saved, batch, codes)
+        values, weights, direct = losses(result.saved, batch.p, codes)
         # With no method named, a stiff trajectory is redone in forward mode, so give up on it soon.
-        may_switch = self.free and request.algorithm is None and request.options.adaptive
-        if may_switch:
+        if self.free and request.algorithm is None and request.options.adaptive:
             request = reverse.limited(request, 100 * int(result.counts[:, ACCEPTED].max()) + 1000)
         saved = saving.times(batch.tspan, batch.grid)
         target = self.reverse.target(request, self.count)
@@ -323,13 +325,14 @@ class _Job:
         settled = batch if result.abstol is None else replace(batch, abstol=result.abstol)
         found = self.reverse.bound(request, target, settled, saved, weights, steps, lowered)()
         found.p[:] += direct
-        again = np.flatnonzero(result.success & (found.codes != ReturnCode.Success))
+        # Forward mode can also pass an instant at which a slope is infinite.
+        sound = (found.codes == ReturnCode.Success) & np.isfinite(found.u0.sum(1) + found.p.sum(1))
+        again = np.flatnonzero(result.success & ~sound & np.isfinite(values))
         found.codes[~result.success] = codes[~result.success]
-        if may_switch:
-            self._redo(batch, again, values, found)
+        self._redo(losses, batch, again, values, found)
         return values, found
 
-    def _steady(self, batch: Batch) -> tuple[Array, Pulled]:
+    def _steady(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled]:
         result = self._solved(batch)
         values, found = np.empty(len(batch), self.request.dtype), _blank(len(batch), batch)
         found.codes[:] = result.counts[:, CODE]
@@ -337,16 +340,18 @@ class _Job:
         if (which := np.flatnonzero(isolated & result.success)).size:
             own, u, t = batch[which], u[which], result.t_final[which]
             rows = self.plan.layout.pick(u)[:, None]
-            values[which], weights, direct = self._weigh(rows, own, found.codes[which])
+            values[which], weights, direct = losses(rows, own.p, found.codes[which])
             found.p[which] = direct + self.implicit.pull(
                 u, own.p, t, self._whole_rows(weights)[:, 0]
             )
-        self._redo(batch, np.flatnonzero(~isolated & result.success), values, found)
+        self._redo(losses, batch, np.flatnonzero(~isolated & result.success), values, found)
         return values, found
 
-    def _redo(self, batch: Batch, which: Array, values: Array, found: Pulled) -> None:
+    def _redo(
+        self, losses: Losses, batch: Batch, which: Array, values: Array, found: Pulled
+    ) -> None:
         if which.size:
-            values[which], redone = self._forward(batch[which])
+            values[which], redone = self._forward(losses, batch[which])
             found.put(which, redone)
 
 

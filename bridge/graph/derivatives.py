@@ -13,12 +13,21 @@ Tangent = dict[int, Node]  # by direction; a missing one is zero
 # These have infinite slopes at ordinary points, as sqrt does at 0. A tangent that is zero at run
 # time, as behind a clamp, must stay zero there and not become NaN.
 STEEP = {"sqrt", "cbrt", "pow", "log", "log2", "log10", "asin", "acos", "acosh", "hypot", "atan2"}
+# These make a finite value of an infinite one, as in exp(-1 / t) at 0, and are flat there.
+LEVELLING = {"div", "pow", "exp", "expm1", "tanh", "atan", "erf", "erfc"}
 # A tangent with so few entries picks columns of a matrix, as for a Jacobian, and needs no product.
 MOST_TERMS_UNROLLED = 4
 
 
-def tangents(roots: Sequence[Node], seeds: Mapping[Node, Tangent]) -> list[Tangent]:
-    """The derivatives of the roots, given those of some inputs."""
+def tangents(
+    roots: Sequence[Node], seeds: Mapping[Node, Tangent], *, limits: bool = False
+) -> list[Tangent]:
+    """The derivatives of the roots, given those of some inputs.
+
+    With `limits`, zero times an infinite slope is zero, as in x * sqrt(x) or exp(n * log(x)) at 0.
+    """
+    steep: set[Node] = set()  # those whose slope may be infinite,
+    divided: set[Node] = set()  # and those that may be so themselves
     scalars: dict[Node, Tangent] = {}
     arrays: dict[Node, list[Tangent]] = {}
     for node in nodes.ordered(roots):
@@ -30,7 +39,14 @@ def tangents(roots: Sequence[Node], seeds: Mapping[Node, Tangent]) -> list[Tange
             whole = _packed(arrays[node.args[0]])
             scalars[node] = {d: nodes.load(array, node.args[1]) for d, array in whole.items()}
         elif node.op in OPS:
-            scalars[node] = _of_operation(node, [scalars[arg] for arg in node.args])
+            given = [scalars[arg] for arg in node.args]
+            if limits and any(given):
+                if node.op in STEEP or not steep.isdisjoint(node.args):
+                    steep.add(node)
+                if (node.op == "div" and given[1]) or not divided.isdisjoint(node.args):
+                    divided.add(node)
+            wild = [x in steep or (x in divided and node.op in LEVELLING) for x in node.args]
+            scalars[node] = _of_operation(node, given, wild)
         else:
             scalars[node] = seeds.get(node, {})
     return [scalars[root] for root in roots]
@@ -59,7 +75,7 @@ def sways(roots: Sequence[Node], states: int) -> list[Node]:
     That is far more than its own size where it is a small difference, like a drift in energy.
     """
     u = nodes.variables("u", states)
-    own: dict[Node, Node] = {}  # a running error bound, from the last function on
+    own: dict[Node, Node] = {}  # a running error bound
     for node in nodes.ordered(roots):
         if node.kind == "real" and node.args:
             own[node] = apply("abs", node)
@@ -67,9 +83,8 @@ def sways(roots: Sequence[Node], states: int) -> list[Node]:
                 own[node] = apply(
                     "select", node.args[0], *(own.get(x, ZERO) for x in node.args[1:])
                 )
-            elif node.op in ("add", "sub", "neg", "mul", "div"):
-                partials = OPS[node.op].partials(apply, node, *node.args)  # type: ignore[misc]
-                for partial, arg in zip(partials, node.args, strict=True):
+            elif node.op in OPS and (rule := OPS[node.op].partials):
+                for partial, arg in zip(rule(apply, node, *node.args), node.args, strict=True):
                     if arg in own:
                         own[node] += apply("abs", partial) * own[arg]
     return [
@@ -82,7 +97,7 @@ def _add(total: Tangent, direction: int, term: Node) -> None:
     total[direction] = total[direction] + term if direction in total else term
 
 
-def _of_operation(node: Node, given: list[Tangent]) -> Tangent:
+def _of_operation(node: Node, given: list[Tangent], wild: list[bool]) -> Tangent:
     if node.op == "select":
         _, a, b = given
         return {d: apply("select", node.args[0], a.get(d, ZERO), b.get(d, ZERO)) for d in a | b}
@@ -90,11 +105,13 @@ def _of_operation(node: Node, given: list[Tangent]) -> Tangent:
     total: Tangent = {}
     if rule is None or not any(given):
         return total
-    for partial, tangent in zip(rule(apply, node, *node.args), given, strict=True):
+    for partial, tangent, guarded in zip(rule(apply, node, *node.args), given, wild, strict=True):
         for direction, rate in tangent.items() if partial != 0 else ():
             term = -rate if partial == -1 else partial * rate
-            if node.op in STEEP:
+            if node.op in STEEP or (any(wild) and isinstance(partial, Node)):
                 term = apply("select", apply("eq", rate, 0), 0, term)
+            if guarded and isinstance(partial, Node):
+                term = apply("select", apply("eq", partial, 0), 0, term)
             _add(total, direction, term)
     return total
 

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from bridge.graph import nodes
 from bridge.graph.nodes import ONE, ZERO, Node, apply
+from bridge.graph.signs import with_signs
 
 T, HOLD, DIRECTION = (nodes.variable(name) for name in ("t", "hold", "direction"))
 
@@ -47,6 +48,7 @@ class Sinusoid(NamedTuple):
 
 def hold_switches(roots: Sequence[Node]) -> tuple[list[Node], Node | None]:
     """The roots with their switches held, and the time of the next, or None if they have none."""
+    roots = with_signs(roots)
     order = nodes.ordered(roots)
     if T not in order:
         return list(roots), None

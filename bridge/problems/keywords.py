@@ -4,7 +4,7 @@ import copy
 import inspect
 import math
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, TypeAlias, TypedDict, TypeVar, cast
@@ -68,6 +68,26 @@ def _keep(name: str, value: object) -> Keep:
     return value
 
 
+def _function(name: str, value: object) -> object:
+    if not callable(value):
+        raise BridgeTypeError(f"{name} must be a function of (u, p, t); got {describe(value)}.")
+    return value
+
+
+def _inputs(name: str, value: Any) -> str | tuple[str | int, ...]:
+    if isinstance(value, str):
+        return value
+    # A set has no order to give the columns.
+    listed = isinstance(value, Iterable) and not isinstance(value, set | frozenset)
+    keys = [x.item() if isinstance(x, np.generic) else x for x in (value if listed else [value])]
+    if not keys or not all(isinstance(x, str) or type(x) is int for x in keys):
+        raise BridgeTypeError(
+            f'{name} must be "p", "u0", or a list of names or of positions in p; '
+            f"got {describe(value)}."
+        )
+    return tuple(keys)
+
+
 _for_ensembles = partial(Keyword, ensembles_only=True)
 
 
@@ -101,6 +121,14 @@ class Keywords(TypedDict, total=False):
     save_start: Annotated[bool, Keyword("Add the start to what is saved, or drop it.", checks.flag)]
     save_end: Annotated[bool, Keyword("Add the end to what is saved, or drop it.", checks.flag)]
     save_idxs: Annotated[int | Sequence[int], Keyword("The components to save, from 1.", _copied)]
+    observe: Annotated[
+        Callable[[Any, Any, Any], object],
+        Keyword("A function of `(u, p, t)` to save in place of the state.", _function),
+    ]
+    wrt: Annotated[
+        str | Sequence[str | int],
+        Keyword('For `sol.jacobian`: names, positions in `p` from 0, "p" or "u0".', _inputs),
+    ]
     dense: Annotated[bool, Keyword("Has no effect: `sol(t)` always works.", checks.flag)]
     callback: Annotated[
         Callback | CallbackSet | Sequence[Callback],

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
@@ -14,37 +14,47 @@ from bridge import checks
 from bridge.errors import BridgeValueError, describe
 from bridge.structure import Structure
 from bridge.structure.arrays import Array, Structured
+from bridge.structure.fields import Keyed
 
 Components: TypeAlias = int | Sequence[int] | Array | None  # from 1, as in SciML; None is all
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The whole state, or the `columns` of it that `save_idxs` or `idxs` chose."""
+    """The whole state or what `observe` gives, or the `columns` that `save_idxs` or `idxs` chose.
+
+    After those, a row has their derivatives by each of the `inputs` in turn.
+    """
 
     state: Structure
     columns: tuple[int, ...] | None = None
     scalar: bool = False
+    observed: Structure | None = None
+    inputs: tuple[str, ...] = ()
+
+    @property
+    def shown(self) -> Structure:
+        return self.observed or self.state
 
     @cached_property
     def plain(self) -> bool:
         """Whether the rows already look as the user knows them."""
-        return self.columns is None and self.state.vector
+        return self.columns is None and self.state.vector and not self.observed
 
     @property
     def slots_each(self) -> int:
         """2 for a complex state."""
-        return self.state.size // math.prod(self.state.shape)
+        return self.shown.size // math.prod(self.shown.shape)
 
     @property
     def slot_names(self) -> list[str]:
         """Of the whole state, like u[0] or u['prey']."""
-        return [name.replace(self.state.root.path, "u", 1) for name in self.state.names]
+        return [name.replace(self.shown.root.path, "u", 1) for name in self.shown.names]
 
     @property
     def names(self) -> list[str]:
         """Of each component that `view` gives."""
-        names, slots = self.slot_names, self.columns or range(self.state.size)
+        names, slots = self.slot_names, self.columns or range(self.shown.size)
         each = self.slots_each
         return [names[slot].removesuffix(".real" * (each - 1)) for slot in slots[::each]]
 
@@ -54,7 +64,7 @@ class Layout:
             return self
         each = self.slots_each
         if self.columns is None:
-            slots = np.arange(self.state.size).reshape(*self.state.shape, each)
+            slots = np.arange(self.shown.size).reshape(*self.shown.shape, each)
             slots = slots.reshape(-1, each, order="F")
         else:
             slots = np.reshape(self.columns, (-1, each))
@@ -65,7 +75,7 @@ class Layout:
         if given.ndim > 1 or not given.size or not np.isin(given, range(1, len(slots) + 1)).all():
             raise BridgeValueError(f"{expected}; got {describe(indices)}.")
         columns = slots[given.astype(int) - 1].ravel()
-        return Layout(self.state, tuple(columns.tolist()), not given.ndim)
+        return replace(self, columns=tuple(columns.tolist()), scalar=not given.ndim)
 
     def pick(self, states: Array) -> Array:
         """Rows of this layout, from whole states."""
@@ -73,12 +83,28 @@ class Layout:
 
     def view(self, rows: Array) -> Array:
         """(..., width) reals as (..., *state)."""
+        rows = self._values(rows)
         if self.columns is None:
-            return self.state.view(rows)
+            return self.shown.view(rows)
         if self.slots_each == 2:
             rows = rows.view(np.result_type(rows, np.complex64))
         return rows[..., 0] if self.scalar else rows
 
     def unflatten(self, rows: Array) -> Structured:
         """Like `view`, but a dict or an ArrayPartition comes back as one."""
-        return self.state.unflatten(rows) if self.columns is None else self.view(rows)[()]
+        if self.columns is None:
+            return self.shown.unflatten(self._values(rows))
+        return self.view(rows)[()]
+
+    def _values(self, rows: Array) -> Array:
+        return rows[..., : len(self.columns or range(self.shown.size))] if self.inputs else rows
+
+    def jacobian(self, rows: Array, *, flat: bool = False) -> Structured:
+        """(..., *output, input). Unless it must be `flat`, a dict comes back as one."""
+        if not self.inputs:
+            raise AttributeError("A solution has a jacobian only with wrt=.")
+        axis, blocks = rows.ndim - 1, 1 + len(self.inputs)
+        slopes = rows.reshape(*rows.shape[:-1], blocks, rows.shape[-1] // blocks)[..., 1:, :]
+        if flat or self.columns or not isinstance(self.shown.root, Keyed):
+            return np.moveaxis(self.view(slopes), axis, -1)
+        return self.shown.root.build(lambda leaf: np.moveaxis(leaf.view(slopes), axis, -1))

@@ -36,13 +36,13 @@ def _dims(stem: str, count: int) -> tuple[str, ...]:
 
 def state_dims(layout: Layout) -> tuple[str, ...]:
     if layout.columns is None:
-        return _dims("state", len(layout.state.shape))
+        return _dims("state" if layout.shown is layout.state else "saved", len(layout.shown.shape))
     return _dims("saved", not layout.scalar)
 
 
 def state_names(layout: Layout) -> list[str]:
     """Of the saved components: a dict's own keys, or else u[0] and so on."""
-    state = layout.state
+    state = layout.shown
     if not isinstance(state.root, Keyed):
         return layout.names
     names, slots = {}, np.arange(state.size)[None]
@@ -54,7 +54,7 @@ def state_names(layout: Layout) -> list[str]:
 
 def state_coordinates(layout: Layout, stem: str = "") -> dict[str, Variable]:
     """Only states with names have any, so that others are still selected by position."""
-    if not isinstance(layout.state.root, Keyed) or layout.scalar:
+    if not isinstance(layout.shown.root, Keyed) or layout.scalar:
         return {}
     dim = stem or state_dims(layout)[0]
     return {dim: ((dim,), np.array(state_names(layout), object))}

@@ -28,7 +28,7 @@ def _axes(ax: Axes | None, projection: str | None = None) -> Axes:
 
 def _series(layout: Layout, idxs: Components) -> list[tuple[int, str]]:
     """The column and the name of each real to draw."""
-    have = list(layout.columns or range(layout.state.size))
+    have = list(layout.columns or range(layout.shown.size))
     wanted = layout.chosen("idxs", idxs).columns or have
     return [(have.index(slot), layout.slot_names[slot]) for slot in wanted]
 

@@ -70,6 +70,19 @@ class Solved(display.Summarised):
             return attempts[self._run.attempts(slice(row, row + 1))[0]]
         return attempts[0] | ({"retries": attempts[1:]} if attempts[1:] else {})
 
+    @property
+    def jacobian(self) -> Structured:
+        """With `wrt`: the derivatives of `u`, as (time, *output, input), or those of `array`."""
+        run = self._run
+        if not isinstance(self, Solution):
+            return run.layout.jacobian(run.result.saved, flat=True)
+        return run.layout.jacobian(self._rows[0] if run.saving.steady else self._rows)
+
+    @property
+    def wrt(self) -> tuple[str, ...]:
+        """The input of each column of `jacobian`."""
+        return self._run.layout.inputs
+
     min, max, t_min, t_max, integral, mean = map(_over_time, OVER_TIME)
 
 
@@ -106,7 +119,9 @@ class Solution(Solved):
         run, row = self._run, self._row
         rows = run.rows(row)
         if run.may_end_early and run.ends_between_saves(row):
-            return np.vstack([to_numpy(rows), run.last_row(row)])
+            return np.vstack(
+                [to_numpy(rows), run.result.kept[row] if run.layout.observed else run.last_row(row)]
+            )
         return rows
 
     @property
@@ -156,7 +171,7 @@ class Solution(Solved):
         return layout.unflatten(layout.pick(self._states(checks.reals(t, TIMES))))
 
     def _states(self, given: Array) -> Array:
-        size, dtype = self._run.layout.state.size, self._run.result.final.dtype
+        size, dtype = self._run.layout.shown.size, self._run.result.final.dtype
         start, end = self._run.batch.tspan[self._row]
         low, high = sorted([start, self.t_final if self.success else end])
         slack = 4 * np.finfo(dtype).eps * max(abs(start), abs(self.t_final))

@@ -86,7 +86,12 @@ def read_arguments(
         named = [name for name in keywords if KEYWORDS[name].ensembles_only]
         for thing in filter(None, [*named, where, isinstance(keep, AcrossTrajectories) and keep]):
             raise BridgeTypeError(f"{thing} is for an EnsembleProblem; got {type(prob).__name__}.")
-    if ends_only or keep or sink in RECTANGULAR:
+    for name in keywords.keys() & {"observe", "wrt"}:
+        if keep and not isinstance(keep, AcrossTrajectories):
+            raise BridgeTypeError(f"{name} and keep={type(keep).__name__} cannot be used together.")
+        if sink == "on_device" or (name == "wrt" and sink in RECTANGULAR):
+            raise BridgeTypeError(f"{name} and {sink} cannot be used together.")
+    if ends_only or keep or sink in RECTANGULAR or ("wrt" in keywords and not is_steady):
         keywords.setdefault("save_everystep", False)
     distributed = where if isinstance(where, EnsembleDistributed) else None
     if sink == "on_device":

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 
@@ -21,12 +22,14 @@ from bridge.problems.callbacks import Callback, PresetTimeCallback, flattened
 from bridge.problems.foreign import JuliaAlgorithm
 from bridge.problems.implicit_and_delay import DAEProblem, DDEProblem
 from bridge.problems.keep import AtEvents, Keep, OverTime
-from bridge.problems.keywords import Times, read_times
+from bridge.problems.keywords import Keywords, Times, read_times
+from bridge.problems.layout import Layout
 from bridge.problems.problems import ODEFunction, Problem
 from bridge.solving import dispatch
 from bridge.solving.arguments import Arguments
 from bridge.solving.events import with_callbacks
 from bridge.solving.model import inputs_of, jitted_or_traced, traced, untraced
+from bridge.solving.observed import with_observed
 from bridge.solving.summaries import with_kept
 from bridge.structure import Structure
 from bridge.tracing.scipy_order import check_unread_parameters
@@ -44,13 +47,16 @@ class Equations:
     untraced_effects: Mapping[int, BridgeError] = field(default_factory=dict)  # `with_callbacks`
     whole: Whole | None = None
     checks_range: bool = False  # whether new values must be checked against Float32's range
+    observing: Keywords = field(default_factory=Keywords)  # `observe` and `wrt`
+    layout: Layout | None = None  # of the rows, with either of those
 
     def on(self, base: TracedProblem) -> Equations:
         """The same callbacks and summary, traced for this problem."""
         model, untraced_effects = with_callbacks(base, self.callbacks)
         model, kept = with_kept(base, model, self.keep)
+        model, layout = with_observed(replace(base, model=model), self.observing, self.stops)
         base = replace(base, model=model)
-        return replace(self, base=base, kept=kept, untraced_effects=untraced_effects)
+        return replace(self, base=base, kept=kept, untraced_effects=untraced_effects, layout=layout)
 
     def fingerprint(self, prob: Problem, saveat: float | Times | None) -> Hashable:
         """Of the functions as things now stand, to tell if prob_func changes what they read."""
@@ -87,6 +93,7 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
     if isinstance(keep, AtEvents) and keep.callback not in callbacks:
         callbacks += (keep.callback,)
     stops = {NO_EVENT: keywords["tstops"]} if "tstops" in keywords else {}
+    observing = cast(Keywords, {k: x for k, x in keywords.items() if k in ("observe", "wrt")})
     base = None
     try:
         base = jitted_or_traced(prob)
@@ -97,7 +104,8 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
                 if isinstance(callback, PresetTimeCallback)
             }
             single = base.dtype == np.float32 and not prob.definition.traced
-            found = Equations(base, stops | presets, callbacks, keep, checks_range=single).on(base)
+            found = Equations(base, stops | presets, callbacks, keep, checks_range=single)
+            found = replace(found, observing=observing).on(base)
             model, times = found.base.model, (*found.stops.values(), keywords.get("saveat"))
             if not (model.frozen or parameters_read(model) or any(map(callable, times))):
                 f = prob.f.f if isinstance(prob.f, ODEFunction) else prob.f
@@ -105,13 +113,15 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
             return found
     except TraceError as error:
         in_kernels = isinstance(arguments.where, EnsembleGPUKernel | EnsembleGPUArray)
-        if compiled or in_kernels or arguments.steady:
+        if compiled or observing or in_kernels or arguments.steady:
             raise
         call_back_instead(error, keywords.get("engine"))
         base, reason = base or untraced(prob), "a function that cannot be traced"
     if arguments.steady or isinstance(keep, OverTime | AtEvents):
         what = "A SteadyStateProblem" if arguments.steady else "keep=OverTime or AtEvents"
         raise BridgeTypeError(f"{what} cannot be used with {reason}.")
+    for name in observing:
+        raise BridgeTypeError(f"{name} cannot be used with {reason}.")
     whole = Whole(prob, base, callbacks, reason)
     return Equations(base, stops, keep=keep, whole=whole).on(base)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -12,10 +13,27 @@ from bridge.engines.builtin import engine as builtin
 from bridge.engines.interface import Array, Batch, Ragged, Request, Result, Runner, Saving, spread
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
+from bridge.memory import remember
 from bridge.results.run import Settings
+from bridge.sensitivities.observer import Observer
 from bridge.solving import steady
 from bridge.solving.chunks import Part, solve_into_memory
 from bridge.solving.times import Span, within
+
+MOST_OBSERVERS = 64  # an optimiser brings the same few models again and again
+_observers: dict[Hashable, Observer] = {}
+
+
+def choose(request: Request, trajectories: int, engine: str | None) -> Runner:
+    """`dispatch.choose`, for any kind of request."""
+    if "observed" not in request.model.outputs:
+        return steady.choose(request, trajectories, engine)
+    options = {**vars(request.options), "reltol": request.options.reltol.tobytes()}
+    where = repr((request.algorithm, request.ensemble)), request.threads, trajectories, engine
+    key = request.model, request.events, *options.values(), *where
+    inner = partial(steady.choose, engine=engine)
+    found = _observers.get(key) or Observer(request, trajectories, inner)
+    return remember(_observers, key, found, MOST_OBSERVERS)
 
 
 @dataclass(frozen=True)
@@ -57,9 +75,9 @@ class Job:
 
     def runner(self) -> Runner:
         if not self.variants:
-            return steady.choose(self.request, self.trajectories, self.engine)
+            return choose(self.request, self.trajectories, self.engine)
         requests = map(self.request_of, self.variants)
-        return ByVariant([steady.choose(x, self.trajectories, self.engine) for x in requests])
+        return ByVariant([choose(x, self.trajectories, self.engine) for x in requests])
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         return self.runner().interpolant(batch)

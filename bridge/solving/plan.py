@@ -35,6 +35,7 @@ from bridge.solving import float32, times, tolerances
 from bridge.solving.arguments import RECTANGULAR, Arguments
 from bridge.solving.equations import Equations
 from bridge.solving.events import event_of
+from bridge.solving.observed import check_fixed_times
 from bridge.solving.summaries import kept_of
 from bridge.solving.times import Span, Timetable
 
@@ -166,7 +167,7 @@ def packed(u0: Array, p: Array, abstol: Array, table: Timetable, numbers: Array)
 
 def make_plan(equations: Equations, arguments: Arguments) -> Plan:
     base, keywords, callbacks = equations.base, arguments.keywords, equations.callbacks
-    layout = Layout(base.state).chosen("save_idxs", keywords.get("save_idxs"))
+    layout = (equations.layout or Layout(base.state)).chosen("save_idxs", keywords.get("save_idxs"))
     saveat, saving = _saving(arguments, bool(callbacks))
     events = tuple(event_of(callback, saving.steps) for callback in callbacks)
     if isinstance(keywords.get("keep"), AtEvents):
@@ -176,6 +177,8 @@ def make_plan(equations: Equations, arguments: Arguments) -> Plan:
     effects = any(is_julia(x) or any(x.save_positions or ()) for x in foreign)
     effects |= any(event.save_before or event.save_after for event in events)
     saving = replace(saving, effects=effects, columns=layout.columns)
+    if layout.inputs:
+        check_fixed_times(base, saveat, saving)
     if saving.ragged and arguments.sink in RECTANGULAR:
         raise BridgeValueError(
             f"{arguments.sink} needs as many rows for each trajectory: use saveat, and not "

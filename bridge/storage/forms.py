@@ -153,7 +153,7 @@ for _kind, _cls in {
     "Partition": fields.Partition,
 }.items():
     _internal(_kind, _cls, _container_fields, partial(_container, _cls))
-_internal("Layout", Layout, "state columns scalar")
+_internal("Layout", Layout, "state columns scalar observed inputs")
 _public("ArrayPartition", ArrayPartition, "x", partial(_with_attributes, ArrayPartition))
 
 

@@ -189,7 +189,7 @@ def _write_entries(field: Field, column: Table, rows: Array) -> None:
 
 def matched_columns(parent: Field, table: Table) -> Iterator[tuple[Field, Table]]:
     """Each column with its field: by key, by dotted path, or by a last key that only one has."""
-    named = dict(_named(parent, ()))
+    named = dict(named_fields(parent, ()))
 
     def candidates(label: object) -> list[Field]:
         if (label,) in named:
@@ -236,10 +236,12 @@ def _dotted(keys: tuple[object, ...]) -> str:
     return ".".join(map(str, keys))
 
 
-def _named(field: Field, keys: tuple[object, ...]) -> Iterator[tuple[tuple[object, ...], Field]]:
+def named_fields(
+    field: Field, keys: tuple[object, ...]
+) -> Iterator[tuple[tuple[object, ...], Field]]:
     if isinstance(field, Container):
         unnamed = isinstance(field, Items | Partition) and not hasattr(field.cls, "_fields")
         for key, child in field.children.items():
             if keys or not unnamed:
                 yield (*keys, key), child
-            yield from _named(child, (*keys, key))
+            yield from named_fields(child, (*keys, key))

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
-from torch.autograd.function import once_differentiable
 
 from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
@@ -196,9 +195,25 @@ class _Solve(torch.autograd.Function):
         return _like(saved.reshape(len(t), *y0.shape), y0)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        passes, (y0, t, *inputs), wanted = ctx.passes, ctx.like, ctx.needs_input_grad
+        return None, *_Gradient.apply(ctx, given, *ctx.like)
+
+
+class _Gradient(torch.autograd.Function):
+    """It takes all that the gradient depends on, so that any second derivative comes here."""
+
+    @staticmethod
+    def backward(ctx: Any, *given: torch.Tensor) -> NoReturn:
+        raise BridgeTypeError(
+            "A solve has only first derivatives, by backward() or autograd.grad(). This needs the "
+            "derivative of that gradient, as a Hessian, a gradient penalty or jvp() does."
+        )
+
+    @staticmethod
+    def forward(
+        _: Any, ctx: Any, given: torch.Tensor, *like: torch.Tensor
+    ) -> tuple[torch.Tensor | None, ...]:
+        passes, (y0, t, *inputs), wanted = ctx.passes, like, ctx.needs_input_grad
         weights = as_array(given).reshape(len(t), len(passes.u0), -1).swapaxes(0, 1)
         sizes = [x.numel() for x in inputs]
         by_u0, by_p = passes.backward(ctx.call.backward, weights, sizes, wanted[3:])
@@ -214,4 +229,4 @@ class _Solve(torch.autograd.Function):
                 inputs, sizes, accumulate(sizes), wanted[3:], strict=True
             )
         ]
-        return None, _like(by_u0.reshape(y0.shape), y0) if wanted[1] else None, by_t, *by_inputs
+        return _like(by_u0.reshape(y0.shape), y0) if wanted[1] else None, by_t, *by_inputs

@@ -69,11 +69,12 @@ def _where(condition: Operand, a: Operand, b: Operand) -> Node:
 
 
 def _larger(a: Operand, b: Operand) -> Node:
-    return _where(apply("lt", a, b), b, a)
+    """NaN if either is."""
+    return _where(apply("or", apply("lt", a, b), apply("ne", b, b)), b, a)
 
 
 def _smaller(a: Operand, b: Operand) -> Node:
-    return _where(apply("lt", b, a), b, a)
+    return _where(apply("or", apply("lt", b, a), apply("ne", b, b)), b, a)
 
 
 def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> Node:
@@ -82,13 +83,22 @@ def _clamp(x: Node, min: Operand | None = None, max: Operand | None = None) -> N
 
 
 def _sigmoid(x: Node) -> Node:
-    return 0.5 + 0.5 * apply("tanh", 0.5 * x)  # which never overflows
+    """Overflow would make its slope NaN. A test with `<` would be a switch if x is time's."""
+    odds = apply("exp", -x)
+    return _where(apply("eq", odds, math.inf), 0, 1 / (1 + odds))
 
 
 def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
-    negative = apply("lt", x, 0)
-    rest = apply("log1p", apply("exp", beta * _where(negative, x, -x)))
-    return _where(negative, 0, x) + rest / beta
+    scaled = beta * x
+    negative = apply("lt", scaled, 0)
+    rest = apply("log1p", apply("exp", _where(negative, scaled, -scaled)))
+    # From the default threshold on, the jump there is below 2e-9, and not worth a switch.
+    rest = rest if threshold >= 20 else _where(apply("lt", threshold, scaled), 0, rest)
+    return (_where(negative, 0, scaled) + rest) / beta
+
+
+def _softplus_slope(x: Node, threshold: float) -> Node:
+    return _sigmoid(x) if threshold >= 20 else _where(apply("lt", threshold, x), 1, _sigmoid(x))
 
 
 def _elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
@@ -98,10 +108,12 @@ def _elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) ->
 def _gelu(x: Node, approximate: str = "none") -> Node:
     if approximate == "tanh":
         return x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
-    return 0.5 * x * (1 + apply("erf", x * math.sqrt(0.5)))
+    return 0.5 * x * apply("erfc", x * -math.sqrt(0.5))
 
 
 def _divide(a: Node, b: Operand, rounding_mode: str | None = None) -> Node:
+    if rounding_mode == "floor":
+        return apply("floordiv", a, b)  # 1 // 0.1 is 9
     return apply(rounding_mode, a / b) if rounding_mode else a / b
 
 
@@ -167,7 +179,9 @@ EACH: dict[str, Callable[..., Operand]] = {
     "mish": lambda x: x * apply("tanh", _softplus(x)),
     "tanh_backward": lambda weight, y: weight * (1 - y * y),
     "sigmoid_backward": lambda weight, y: weight * y * (1 - y),
-    "softplus_backward": lambda weight, x, beta, threshold: weight * _sigmoid(beta * x),
+    "softplus_backward": lambda weight, x, beta, threshold: (
+        weight * _softplus_slope(beta * x, threshold)
+    ),
 }
 
 

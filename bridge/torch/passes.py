@@ -11,14 +11,16 @@ import numpy as np
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin import engine as builtin
-from bridge.engines.interface import Array, DType, spread
+from bridge.engines.interface import CODE, Array, DType, spread
 from bridge.errors import BridgeError
 from bridge.gradients import reverse
-from bridge.gradients.forward import Forward, Pulled
+from bridge.gradients.reverse import Pulled
 from bridge.graph.adjoints import slots_read
 from bridge.memory import remember
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.problems import remake
+from bridge.sensitivities.forward import Forward
+from bridge.solving import dispatch
 from bridge.solving.arguments import read_arguments
 from bridge.solving.chunks import chunks
 from bridge.solving.solver import SolverCore
@@ -57,8 +59,14 @@ class _Backward:
             target = adjoint.target(request, count)
             self.pull = adjoint.bound(request, target, batch, batch.grid, self.weights)
         else:
-            forward = Forward(request, slots, {}, count, "builtin")  # which follows the jumps in f
-            self.pull = partial(forward.pull, batch, lambda *_: self.weights)
+            n, choose = request.model.states, partial(dispatch.choose, engine="builtin")
+            forward = Forward(request, [*range(n), *(n + k for k in slots)], count, choose)
+
+            def across_jumps() -> Pulled:
+                found = forward.solve(batch)
+                return reverse.pulled(forward, found.saved, self.weights, found.counts[:, CODE])
+
+            self.pull = across_jumps
 
 
 _kept: dict[Hashable, _Backward] = {}

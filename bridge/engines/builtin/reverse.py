@@ -291,15 +291,20 @@ class _Reverse:
         block = Var("block", I32, 0, uniform=True)
         wanted = Var("wanted", I32, 2**31 - 1, uniform=True)  # the last not yet swept
         forward.blocks.set(-1)
+        swept = Var("swept", self.lane.real, 0)  # the time that the sweep has come back to
         with loop(lambda: (wanted >= 0) & going):
             forward.keep(block)
             forward.solve_block(self.queue, going)
             with when(~any_lane(forward.running()) & (block < wanted)):
                 wanted.set(block)
                 code.set(self.lane.code)
+                swept.set(self.lane.t)
                 self.many_steps.set(forward.attempts > HARMLESS_STEPS)
             block.set(block + 1)
             with when((block > wanted) & going):
+                # A block that has not repeated itself would make the gradient wrong.
+                code.set(select(self.lane.t.eq(swept), code, ReturnCode.Unstable))
+                swept.set(forward.tape[0])
                 with repeat(0, forward.taped) as back:
                     self.sweep((forward.taped - 1 - back) * forward.stride, code)
                 wanted.set(wanted - 1)

@@ -1,0 +1,339 @@
+"""The jumps of sensitivities at switches and events, as callbacks on the augmented state.
+
+With T the time of an event and a its effect, S becomes a'(S + f dT) - f(a) dT: Hiskens and Pai,
+"Trajectory sensitivity analysis of hybrid systems", IEEE Trans. Circuits and Systems I 47 (2000).
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import NoReturn
+
+import numpy as np
+
+from bridge.engines.interface import Event, Request
+from bridge.errors import BridgeValueError
+from bridge.graph import adjoints, derivatives, jumps, nodes
+from bridge.graph.derivatives import Tangent
+from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply
+from bridge.graph.switches import DIRECTION, HOLD, T
+
+MOST_WATCHED = 64  # switches on the state, each of which becomes a callback
+Point = Mapping[Node, Node]  # what replaces some inputs
+
+
+def refuse(reason: str) -> NoReturn:
+    raise BridgeValueError(f"There is no gradient to give: {reason}.")
+
+
+@dataclass(frozen=True)
+class Switches:
+    """Those in `rhs` that make sensitivities jump."""
+
+    rhs: list[Node]  # spelled out
+    on_time: list[Node]  # held between stops, at times that move with p
+    on_state: list[Node]
+
+    @classmethod
+    def of(cls, request: Request, parameters: Sequence[int]) -> Switches:
+        model = request.model
+        u = nodes.variables("u", model.states)
+        rhs = jumps.spelled_out(model.outputs["rhs"])
+        found = jumps.switches(rhs, [*u, *(nodes.variable("p", slot) for slot in parameters)])
+        order = nodes.ordered(found)
+        free, held = jumps.sloped(order, [*u, T]), jumps.sloped(order, [HOLD])
+        on_state = [x for x in found if not free.isdisjoint(x.args)]
+        on_time = [x for x in found if free.isdisjoint(x.args) and not held.isdisjoint(x.args)]
+        return cls(rhs, on_time, on_state)
+
+
+@dataclass(frozen=True)
+class Augmented:
+    """The inputs of a model that carries sensitivities in some directions."""
+
+    u: list[Node]
+    p: list[Node]  # the model's own, and then those added
+    own: int  # how many of those are the model's
+    seeds: Mapping[Node, Tangent]
+    directions: int
+    carried: Sequence[int]  # the slots of p that effects change, whose tangents are held in p
+    seen: Node  # the time of the last event, which tells on which side of its switches f is
+    direction: Node
+    settled: Node  # the same, or just beyond it, with the switches on the state among the events
+    headings: Sequence[Node]  # for each of those: 1 or -1 as its guard is being crossed, or else 0
+
+    def tangents(self) -> list[Tangent]:
+        return [self.seeds[x] for x in self.u]
+
+    def flat(self, values: Sequence[Node], tangents: Sequence[Tangent]) -> list[Node]:
+        """The values, and then their tangents in one direction after another."""
+        return [*values, *(x.get(d, ZERO) for d in range(self.directions) for x in tangents)]
+
+    def differentiated(self, roots: Sequence[Node]) -> list[Node]:
+        return self.flat(roots, derivatives.tangents(roots, self.seeds, limits=True))
+
+
+class Effects:
+    def __init__(self, request: Request, inputs: Augmented, switches: Switches) -> None:
+        self.request, self.inputs, self.switches = request, inputs, switches
+        self.outputs, self.eps = request.model.outputs, float(np.finfo(request.dtype).eps)
+        self.timed = "next_stop" in self.outputs and bool(
+            switches.on_time or switches.on_state or request.events
+        )
+        # f as effects see it, which have neither `hold` nor `direction`.
+        self.now = {DIRECTION: inputs.direction}
+        if "next_stop" in self.outputs:
+            reach = self.half_way(inputs.seen, _size(inputs.seen) + 1)
+            self.now[HOLD] = inputs.seen + inputs.direction * reach
+
+    def callbacks(self) -> Iterator[tuple[Event, dict[str, list[Node]]]]:
+        """Each with its outputs, by names in which {} stands for its number."""
+        switches, inputs = self.switches, self.inputs
+        passed = self.time_jump() if self.timed else inputs.tangents()
+        first = dict(zip(self.flat(inputs.tangents()), self.flat(passed), strict=True))
+        clocks = {inputs.seen: T, inputs.settled: T}
+        for number, event in enumerate(self.request.events):
+            outputs = {}
+            if event.kind != "preset":
+                outputs["condition{}"] = list(self.outputs[f"condition{number}"])
+            up = self.outputs.get(f"effect{number}")
+            # f may switch on the very surface of the condition, so the side of arrival matters.
+            sided = event.kind == "continuous" and switches.on_state
+            down = self.outputs.get(f"effect{number}_down", up if sided and event.down else None)
+            for name, effect, heading in (("effect{}", up, ONE), ("effect{}_down", down, -ONE)):
+                if effect:
+                    nudges = self.nudges(outputs["condition{}"], [heading]) if sided else {}
+                    side = self.now | {x: x - nudge for x, nudge in nudges.items()}
+                    new = self.event_jump(effect, self.shift(number, event, side), side)
+                    outputs[name] = jumps.replaced(new, first | clocks)
+            yield event, outputs
+        discrete = Event("discrete", False, False)
+        if self.timed:
+            new = self.effect(self.flat(passed), clocks)
+            yield discrete, {"condition{}": [nodes.as_real(self.is_due())], "effect{}": new}
+        if len(switches.on_state) > MOST_WATCHED:
+            refuse(
+                f"f may jump at {len(switches.on_state)} conditions on the state, and at most "
+                f"{MOST_WATCHED} can be watched. Write kinks with np.maximum, np.minimum or abs"
+            )
+        # These only note their crossings. One effect then passes all that fall together.
+        guards = nodes.substitute(list(map(jumps.guard, switches.on_state)), self.now)
+        for guard, slot in zip(guards, inputs.headings, strict=True):
+            rise, fall = (self.effect(self.flat(inputs.tangents()), {slot: x}) for x in (ONE, -ONE))
+            outputs = {"condition{}": [guard], "effect{}": rise, "effect{}_down": fall}
+            yield Event("continuous", False, False), outputs
+        if guards:
+            noted = apply("ne", sum(map(_size, inputs.headings), ZERO), 0)
+            outputs = {"condition{}": [nodes.as_real(noted)], "effect{}": self.state_jump(guards)}
+            yield discrete, outputs
+
+    def effect(self, state: Sequence[Node], changed: Point) -> list[Node]:
+        return [*state, *(changed.get(x, x) for x in self.inputs.p), ZERO]
+
+    def flat(self, tangents: Sequence[Tangent]) -> list[Node]:
+        return self.inputs.flat(self.inputs.u, tangents)
+
+    def next_stop(self, time: Node) -> Node:
+        at = {T: time, DIRECTION: self.inputs.direction}
+        return nodes.substitute(self.outputs["next_stop"], at)[0]
+
+    def half_way(self, time: Node, most: Node) -> Node:
+        return _smaller(0.5 * _size(self.next_stop(time) - time), most)
+
+    def is_due(self) -> Node:
+        direction = self.inputs.direction
+        return apply("le", direction * self.next_stop(self.inputs.seen), direction * T)
+
+    def rhs(self) -> list[Node]:
+        if "mass" in self.outputs:
+            refuse("with a singular mass_matrix, no switch or event may move with u0 or p")
+        return self.switches.rhs
+
+    def slope(self, point: Point) -> list[Node]:
+        return jumps.replaced(self.rhs(), point)
+
+    def rate(self, condition: Node, slope: Sequence[Node]) -> Node:
+        rates = dict(zip(self.inputs.u, slope, strict=True))
+        return derivatives.along([condition], {**rates, T: ONE})[0]
+
+    def delay(self, condition: Node, rate: Node) -> Tangent:
+        """How the time moves at which the condition is zero."""
+        (tangent,) = derivatives.tangents([condition], self.inputs.seeds)
+        return {d: -x / rate for d, x in tangent.items()}
+
+    def shift(self, number: int, event: Event, side: Point) -> Tangent:
+        """How the time of one of the user's callbacks moves."""
+        seeds = self.inputs.seeds
+        if event.kind == "preset":
+            times = nodes.pack(self.outputs.get(f"times{number}", [ZERO]))
+            time = nodes.load(times, nodes.variable("event_index"))
+            return derivatives.tangents([time], seeds)[0]
+        (condition,) = self.outputs[f"condition{number}"]
+        order = nodes.ordered([condition])
+        if event.kind == "discrete":
+            if condition in adjoints.dependents(order, seeds):
+                refuse(
+                    "a DiscreteCallback whose condition reads u or p fires at whichever step comes "
+                    "next, so its time has no derivative. Use a ContinuousCallback, or a "
+                    "PresetTimeCallback whose times are a function of p"
+                )
+            return {}
+        if jumps.switches(jumps.spelled_out([condition]), [*self.inputs.u, T]):
+            refuse("a ContinuousCallback's condition must be continuous, and this one may jump")
+        if condition not in adjoints.dependents(order, seeds):
+            return {}
+        return self.delay(condition, self.rate(condition, self.slope(side)))
+
+    def event_jump(self, effect: Sequence[Node], shift: Tangent, side: Point) -> list[Node]:
+        inputs, n = self.inputs, len(self.inputs.u)
+        u, p, ends = effect[:n], effect[n:-1], effect[-1]
+        slope = self.slope(side) if shift else [ZERO] * n
+        arriving = _plus(inputs.tangents(), slope, shift)
+        seeds = {**inputs.seeds, **dict(zip(inputs.u, arriving, strict=True)), T: shift}
+        roots = [*u, *(p[slot] for slot in inputs.carried)]
+        found = derivatives.tangents(roots, seeds, limits=True)
+        leaving = found[:n]
+        if shift:
+            new = dict(zip([*inputs.u, *inputs.p[: inputs.own]], [*u, *p], strict=True))
+            leaving = _plus(leaving, [-x for x in jumps.replaced(slope, new)], shift)
+        # The state that a terminating event leaves is at a time that moves.
+        pairs = zip(inputs.flat(u, found[:n]), inputs.flat(u, leaving), strict=True)
+        state = [apply("select", ends, a, b) for a, b in pairs]
+        held = {
+            inputs.seeds[inputs.p[slot]][d]: tangent.get(d, ZERO)
+            for slot, tangent in zip(inputs.carried, found[n:], strict=True)
+            for d in range(inputs.directions)
+        }
+        return [*state, *p, *(held.get(x, x) for x in inputs.p[inputs.own :]), ends]
+
+    def time_jump(self) -> list[Tangent]:
+        """The sensitivities beyond the switches on time that fall now, if any do."""
+        inputs, moving = self.inputs, self.switches.on_time
+        if not moving:
+            return inputs.tangents()
+        near = math.sqrt(self.eps) * (_size(T) + _size(inputs.seen))
+        back, on = _smaller(0.5 * _size(T - inputs.seen), near), self.half_way(T, near)
+        points = [
+            {HOLD: time, DIRECTION: inputs.direction}
+            for time in (T, T - inputs.direction * back, T + inputs.direction * on)
+        ]
+        still, delays = set(jumps.switches(self.rhs(), [HOLD])) - set(moving), []
+        for count, switch in enumerate(moving):
+            level = jumps.argument(switch)
+            delay = self.delay(level, derivatives.along([level], {HOLD: ONE})[0])
+            passed, ahead = {*still, *moving[:count]}, set(moving[count:])
+            there = jumps.on_sides(list(delay.values()), passed, ahead, *points)
+            delays.append(dict(zip(delay, there, strict=True)))
+        return self.across(moving, still, points, [self.is_due()] * len(moving), delays)[0]
+
+    def state_jump(self, guards: Sequence[Node]) -> list[Node]:
+        inputs = self.inputs
+        fresh = apply("le", inputs.direction * inputs.settled, inputs.direction * T)
+        nudges = self.nudges(guards, [apply("select", fresh, x, 0) for x in inputs.headings])
+        before = self.now | {x: x - nudge for x, nudge in nudges.items()}
+        after = self.now | {x: x + nudge for x, nudge in nudges.items()}
+        first, last, crossing, delays = self.slope(before), self.slope(after), [], []
+        for guard, change in zip(guards, derivatives.along(guards, nudges), strict=True):
+            rate = self.rate(guard, first)
+            # An effect of the user's, such as a bounce, may have turned the state back.
+            crossing.append(apply("lt", 0, apply("copysign", 1, change) * inputs.direction * rate))
+            # Where f pushes back from the far side, the state slides along the surface, and these
+            # jumps do not describe that. NaN ends the trajectory.
+            slides = apply("lt", rate * self.rate(guard, last), 0)
+            delays.append(self.delay(guard, apply("select", slides, math.nan, rate)))
+        points = [self.now, before, after]
+        tangents, crossed = self.across(self.switches.on_state, (), points, crossing, delays)
+        # The state goes just beyond the surface, so that no other spelling of it is met again.
+        moves = apply("and", crossed, is_finite(sum(last, ZERO)))
+        *u, t = (apply("select", moves, after.get(x, x), x) for x in (*inputs.u, T))
+        times = {inputs.settled: apply("select", fresh, t, inputs.settled)}
+        return self.effect(inputs.flat(u, tangents), times | dict.fromkeys(inputs.headings, ZERO))
+
+    def nudges(self, guards: Sequence[Node], headings: Sequence[Node]) -> dict[Node, Node]:
+        """For u and t: a step across those guards that are at zero, just longer than rounding."""
+        inputs, variables = self.inputs, [*self.inputs.u, T]
+        speeds = [apply("select", is_finite(x), _size(x), 0) for x in (*self.slope(self.now), ONE)]
+        sizes = [
+            _size(x) + speed * (_size(T) + _size(inputs.seen)) + 1e-25
+            for x, speed in zip(variables, speeds, strict=True)
+        ]
+        normals = derivatives.jacobian(guards, variables)
+        sways, found = derivatives.sways(guards, len(inputs.u)), dict[Node, Node]()
+        for guard, heading, normal, sway in zip(guards, headings, normals, sways, strict=True):
+            reach = sum((_size(x) * sizes[k] for k, x in normal.items()), ZERO)
+            # A guard may also change sign by a jump, and an effect may have moved the state away.
+            near = apply("lt", _size(guard), math.sqrt(self.eps) * (sway + reach))
+            share = heading * (2 * _size(guard) + 4 * self.eps * (sway + reach)) / reach
+            for k, x in normal.items():
+                nudge = share * apply("copysign", sizes[k], x)
+                nudge = apply("select", apply("and", near, is_finite(nudge)), nudge, 0)
+                found[variables[k]] = found.get(variables[k], ZERO) + nudge
+        return found
+
+    def across(
+        self,
+        switches: Sequence[Node],
+        passed: Collection[Node],
+        points: Sequence[Point],
+        due: Sequence[Node],
+        delays: Sequence[Tangent],
+    ) -> tuple[list[Tangent], Node]:
+        """The sensitivities beyond those of the switches that are due and flip, and whether any do.
+
+        `points` are here, before and after. Each switch's share of the jump in f gets its delay.
+        Between two spellings of one surface f may be anything, NaN too, but the shares add up.
+        """
+        roots, n, count = [*self.rhs(), *switches], len(self.inputs.u), len(switches)
+        ends = points[1:]
+
+        def side(k: int, here: Point) -> list[Node]:
+            return jumps.on_sides(roots, {*passed, *switches[:k]}, {*switches[k:]}, here, *ends)
+
+        sides = [side(k, points[0]) for k in range(count + 1)]
+        flips = [
+            apply("and", due[k], apply("ne", sides[k][n + k], sides[k + 1][n + k]))
+            for k in range(count)
+        ]
+        shares = [[ZERO] * n for _ in switches]
+        first, last = side(0, points[1])[:n], side(count, points[2])
+        for i, old in enumerate(first):
+            own = [k for k in range(count) if sides[k][i] is not sides[k + 1][i]]
+            for k in own:
+                more = _any([flips[later] for later in own if later > k])
+                between = sides[k + 1][i]
+                new = apply("select", apply("and", more, is_finite(between)), between, last[i])
+                shares[k][i] = apply("select", flips[k], old - new, 0)
+                old = apply("select", flips[k], new, old)
+        tangents = self.inputs.tangents()
+        for share, delay in zip(shares, delays, strict=True):
+            tangents = _plus(tangents, share, delay)
+        return tangents, _any(flips)
+
+
+def _plus(tangents: Sequence[Tangent], change: Sequence[Node], delay: Tangent) -> list[Tangent]:
+    """tangents + change * delay. Where nothing changes, the delay may be undefined."""
+    result = []
+    for tangent, x in zip(tangents, change, strict=True):
+        terms = {d: apply("select", apply("eq", x, 0), 0, x * rate) for d, rate in delay.items()}
+        added = {d: tangent.get(d, ZERO) + term for d, term in terms.items() if term is not ZERO}
+        result.append(tangent | added)
+    return result
+
+
+def is_finite(x: Node) -> Node:
+    return apply("eq", x - x, 0)
+
+
+def _any(tests: Sequence[Node]) -> Node:
+    return reduce(partial(apply, "or"), reversed(tests), FALSE)
+
+
+def _size(x: Node) -> Node:
+    return apply("abs", x)
+
+
+def _smaller(a: Node, b: Node) -> Node:
+    return apply("select", apply("lt", a, b), a, b)

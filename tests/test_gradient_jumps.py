@@ -1,0 +1,162 @@
+"""Gradients where f is not smooth: closed forms, and generated models against differences."""
+
+import math
+import random
+
+import numpy as np
+import pytest
+from scipy.integrate import quad
+from test_gradients import TIGHT, flat, last
+
+from bridge import de
+
+STEPS = {  # each is a below the level, and b above it
+    "masks": lambda x, level, a, b: a * (x < level) + b * (x >= level),
+    "gap": lambda x, level, a, b: a * (x < level) + b * (3 * x > 3 * level),
+    "squares": lambda x, level, a, b: a * (x * x <= level * level) + b * (x - level > 0),
+    "equal": lambda x, level, a, b: 9.0 if x == level else a if x < level else b,
+    "sign": lambda x, level, a, b: (a + b + (b - a) * np.sign(x - level)) / 2,
+    "abs": lambda x, level, a, b: (a + b + (b - a) * (x - level) / abs(x - level)) / 2,
+    "flipped": lambda x, level, a, b: (a + b + (b - a) * abs(level - x) / (x - level)) / 2,
+    "root": lambda x, level, a, b: (a + b + (b - a) * (x - level) / np.sqrt((x - level) ** 2)) / 2,
+    "ramp": lambda x, level, a, b: a + (b - a) * np.maximum(x - level, 0) / (x - level),
+    "power": lambda x, level, a, b: (a + b + (b - a) * (x - level) * abs(x - level) ** -1) / 2,
+    "heaviside": lambda x, level, a, b: a + (b - a) * np.heaviside(x - level, 0.5),
+    "floor": lambda x, level, a, b: a * (x < level) + b * np.clip(np.floor(x / level), 0, 1),
+}
+
+
+@pytest.mark.parametrize("spelling", STEPS)
+def test_a_threshold_is_one_surface_however_it_is_spelled(spelling):
+    def f(u, p, t, step=STEPS[spelling]):
+        return step(u, *p)
+
+    u0, level, a, b = np.random.default_rng(0).uniform([0, 1, 0.7, 2], [0.5, 1.3, 1, 3], (24, 4)).T
+    level[::2] = 1
+    prob = de.ODEProblem(f, 0.1, 2.0, [1.0, 0.7, 3.0])
+    ensemble = de.EnsembleProblem(prob, u0=u0, p=np.column_stack([level, a, b]))
+    grad = de.value_and_grad(last, ensemble, de.Tsit5(), reltol=1e-9)[1]
+    wait = (level - u0) / a
+    right = [b / a, 1 - b / a, b * wait / a, 2 - wait]
+    np.testing.assert_allclose([grad.u0, *grad.p.T], right, rtol=1e-6)
+
+
+def test_equal_thresholds_keep_their_own_shares():
+    def f(u, p, t):
+        return [1, 2.0 * (u[0] > p[0]), 3.0 * (u[0] > p[1]) + 5.0 * (t * t > p[2])]
+
+    prob = de.ODEProblem(f, [0.0, 0.0, 0.0], 2.0, [1.0, 1.0, 1.0])
+    grad = de.value_and_grad(last, prob, **TIGHT)[1]
+    np.testing.assert_allclose(flat(grad), [6, 1, 1, -2, -3, -2.5])
+
+
+def test_a_stop_and_a_crossing_that_differ_by_rounding():
+    def f(u, p, t):
+        return STEPS["floor"](1 + np.sin(3 * t), p, 1, 2)
+
+    levels = np.linspace(1.01, 1.99, 200)
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, 0.0, 2.0, 1.2), p=levels)
+    grad = de.value_and_grad(last, ensemble, de.Tsit5(), **TIGHT)[1]
+    np.testing.assert_allclose(grad.p, -2 / 3 / np.sqrt(1 - (levels - 1) ** 2))
+
+
+def test_an_event_on_the_surface_of_a_switch():
+    callback = de.ContinuousCallback(lambda u, t, integrator: u[0] - 1, de.terminate_b)
+    prob = de.ODEProblem(lambda u, p, t: [5.0 if u[0] >= 1 else p, 1], [0.0, 0.0], 9.0, 1.0)
+    p = np.linspace(0.3, 3, 24)
+    grad = de.value_and_grad(last, de.EnsembleProblem(prob, p=p), callback=callback, **TIGHT)[1]
+    np.testing.assert_allclose(grad.p, -1 / p**2)
+
+
+HILLS = {
+    "powers": lambda c, n, half: c**n / (half**n + c**n),
+    "ratio": lambda c, n, half: 1 / (1 + (half / c) ** n),
+    "logarithm": lambda c, n, half: 1 - 1 / (1 + np.exp(n * np.log(c / half))),
+}
+
+
+@pytest.mark.parametrize("spelling", HILLS)
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_root_of_a_state_that_starts_at_zero(spelling, mode):
+    hill, p = HILLS[spelling], np.array([1.0, 0.7, 3.0])
+
+    def area(rate, *rest):
+        return quad(lambda t: hill(rate * t, *rest), 0, 2, epsabs=1e-13, epsrel=1e-13)[0]
+
+    prob = de.ODEProblem(lambda u, p, t: [p[0], hill(u[0], p[1], p[2])], np.zeros(2), 2.0, p)
+    grad = de.value_and_grad(lambda u, p: u[-1, 1], prob, mode=mode, reltol=1e-8, abstol=1e-12)[1]
+    right = [(area(*p + h) - area(*p - h)) / 2e-5 for h in 1e-5 * np.eye(3)]
+    np.testing.assert_allclose(flat(grad), [hill(2, *p[1:]), 1, *right], rtol=1e-4)
+
+
+def test_an_infinite_derivative_is_nan_and_leaves_the_others():
+    def f(u, p, t):
+        return [p[0] if t > p[1] else 0.0, u[0] ** p[2]]
+
+    prob = de.ODEProblem(f, [0.0, 0.0], 2.0, [1.0, 1.0, 0.7])
+    with pytest.warns(de.SolveWarning, match="may be infinite"):
+        grad = de.value_and_grad(lambda u, p: u[-1, 1], prob, reltol=1e-8, abstol=1e-9)[1]
+    np.testing.assert_allclose(flat(grad), [np.nan, 1, 0.7 / 1.7, -1, -1 / 1.7**2], rtol=1e-4)
+
+
+def test_reverse_mode_across_many_switches_on_time():
+    """There are so many steps that blocks are solved again."""
+    prob = de.ODEProblem(lambda u, p, t: p + (1 if math.cos(t * t) > 0 else -1), 0.0, 30.0, 1.0)
+    ensemble = de.EnsembleProblem(prob, p=np.linspace(0, 2, 9))
+    grad = de.value_and_grad(last, ensemble, mode="reverse", reltol=1e-3)[1]
+    np.testing.assert_allclose(grad.p, 30)
+
+
+def generated(seed, moving, spellings):
+    """Two states and five parameters. Unless they are `moving`, switches keep to fixed times.
+
+    The first state always rises, so nothing slides along a threshold in it.
+    """
+    chance = random.Random(seed)
+
+    def number(low, high):
+        value, slot = chance.uniform(low, high), chance.randrange(5) if moving else None
+        return lambda p: value if slot is None else value * p[slot]
+
+    def switch():
+        step, level = STEPS[spellings[int(chance.random() * len(spellings))]], number(0.4, 1.6)
+        arguments = [lambda u, t: t, lambda u, t: t * t, lambda u, t: 1 + np.sin(3 * t)]
+        on_state = [lambda u, t: u[0], lambda u, t: u[0] + t / 3, lambda u, t: np.exp(u[0]) / 2]
+        argument = chance.choice(arguments + 2 * on_state * moving)
+        a, b, j, k = chance.uniform(0.3, 1), chance.uniform(1, 2), *chance.sample(range(5), 2)
+        return lambda u, p, t: step(argument(u, t), level(p), a * p[j], b * p[k])
+
+    rise, drive, loss = switch(), switch(), switch()
+
+    def f(u, p, t):
+        return [rise(u, p, t) * (1 + np.sin(u[1]) / 4), drive(u, p, t) - loss(u, p, t) * u[1]]
+
+    def kick(integrator):
+        integrator.u[1] += integrator.p[3] * np.cos(integrator.u[0] + integrator.t)
+
+    def jump(integrator):
+        integrator.u[0] += 0.2 * integrator.p[4]
+
+    time, height = number(0.3, 1.5), number(0.5, 1.5)
+    callbacks = [
+        de.PresetTimeCallback(lambda p: [time(p)], chance.choice([kick, jump])),
+        de.ContinuousCallback(lambda u, t, integrator: u[0] - height(integrator.p), kick),
+    ]
+    return f, chance.sample(callbacks, chance.randrange(3) * moving)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("moving", [False, True])
+def test_generated_models_against_differences(seed, moving):
+    f, callbacks = generated(seed, moving, ["masks"])
+    x = np.array([0.1, 0.5, *np.random.default_rng(seed).uniform(0.8, 1.2, 5)])
+    prob = de.ODEProblem(f, x[:2], 2.0, x[2:], saveat=[0.77, 2.0], callback=callbacks)
+    rows = x + 1e-5 * np.vstack([np.eye(7), -np.eye(7)])
+    ensemble = de.EnsembleProblem(prob, u0=rows[:, :2], p=rows[:, 2:])
+    paths = de.solve(ensemble, de.Tsit5(), reltol=1e-12, abstol=1e-12).array
+    right = np.subtract(*np.sum(paths**2, axis=(1, 2)).reshape(2, 7)) / 2e-5
+    f = generated(seed, moving, list(STEPS))[0]
+    prob = de.ODEProblem(f, x[:2], 2.0, x[2:], saveat=[0.77, 2.0], callback=callbacks)
+    for mode in ["forward"] if moving else ["forward", "reverse"]:
+        grad = de.value_and_grad(lambda u, p: np.sum(u**2), prob, de.Tsit5(), mode=mode, **TIGHT)[1]
+        np.testing.assert_allclose(flat(grad), right, rtol=1e-4, atol=1e-4, err_msg=mode)

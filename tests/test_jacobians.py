@@ -1,0 +1,160 @@
+"""observe= and wrt=."""
+
+import pickle
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from test_gradients import TIGHT, differences, falling
+
+from bridge import de
+
+TIMES = np.array([0.5, 1.0, 4.0])
+DRUG = {"ka": 1.5, "cl": 0.6, "v": 2.0}
+
+
+def oral(u, p, t):
+    return [-p["ka"] * u[0], p["ka"] * u[0] - p["cl"] / p["v"] * u[1]]
+
+
+def level(u, p, t):
+    return u[1] / p["v"]
+
+
+def bateman(t, ka, cl, v):
+    """The level after a dose of 1, which is 0 before it."""
+    t = np.maximum(t, 0)
+    return ka / (ka * v - cl) * (np.exp(-cl / v * t) - np.exp(-ka * t))
+
+
+@pytest.mark.parametrize("alg", [de.Tsit5(), de.Rodas5P()])
+def test_against_the_closed_form(alg):
+    prob = de.ODEProblem(oral, [1.0, 0.0], 4.0, DRUG)
+    sol = de.solve(prob, alg, saveat=TIMES, wrt=["v", "ka", "cl"], observe=level, **TIGHT)
+    right = differences(lambda x: bateman(TIMES, *x), [*DRUG.values()]).T
+    assert sol.wrt == ("p['v']", "p['ka']", "p['cl']")
+    np.testing.assert_allclose(sol.u, bateman(TIMES, **DRUG))
+    np.testing.assert_allclose(sol.jacobian, right[:, [2, 0, 1]], rtol=1e-7)
+    np.testing.assert_allclose(sol(2.0), bateman(2.0, **DRUG))
+    np.testing.assert_allclose(sol.final, [np.exp(-6), 2 * sol.u[-1]])
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(sol)).jacobian, sol.jacobian)
+    np.testing.assert_array_equal(sol.to_pandas().iloc[:, 0], sol.to_xarray())
+
+
+def test_subjects_with_doses_and_times_of_their_own(device):
+    def give(integrator):
+        integrator.u[0] += integrator.p["doses"][integrator.event_index]
+
+    subjects = [
+        DRUG | {"lag": 0.2, "times": [0, 3.0], "doses": [2, 1.0], "samples": [1, 3.5, 6.0]},
+        DRUG | {"lag": 0.4, "times": [1.0], "doses": [5.0], "samples": [2.0], "ka": 0.9},
+    ]
+    solver = de.prepare(
+        de.EnsembleProblem(de.ODEProblem(oral, [0.0, 0.0], 6.0, subjects[0]), p=subjects),
+        de.Tsit5(),
+        callback=de.PresetTimeCallback(lambda p: np.array(p["times"]) + p["lag"], give),
+        saveat=lambda p: p["samples"],
+        wrt=["ka", "lag"],
+        observe=level,
+        **TIGHT,
+    )
+    subjects = [x | {"cl": 0.8} for x in subjects]
+    sol = solver(p=subjects)
+    assert sol.jacobian.shape == (2, 3, 2) and np.isnan(sol.jacobian[1, 1:]).all()
+    for one, p in zip(sol, subjects, strict=True):
+
+        def levels(x, p=p):
+            since = np.subtract.outer(p["samples"], p["times"]) - x[1]
+            return bateman(since, x[0], p["cl"], p["v"]) @ p["doses"]
+
+        np.testing.assert_allclose(one.u, levels([p["ka"], p["lag"]]))
+        np.testing.assert_allclose(one.jacobian, differences(levels, [p["ka"], p["lag"]]).T, 1e-6)
+
+
+@dataclass
+class Rates:
+    k: np.ndarray
+    scale: float
+    repeats: int
+
+
+@pytest.mark.parametrize(
+    ("wrt", "columns"),
+    [("u0", [0, 1]), ("p", [2, 3, 4, 5]), ("k", [2, 3]), ([1, "b", "p.k[0]"], [4, 1, 2])],
+)
+def test_ways_to_name_the_inputs(wrt, columns):
+    def f(u, p, t):
+        return {"a": -sum(p.k[0] * u["a"] for _ in range(p.repeats)), "b": -p.k[1] * u["b"]}
+
+    prob = de.ODEProblem(f, {"a": 1.0, "b": 2.0}, 1.0, Rates(np.array([0.5, 1.0]), 3.0, 2))
+    sol = de.solve(prob, wrt=wrt, **TIGHT)
+    right = np.array([[1, 0, -2, 0, 0, np.nan], [0, 1, 0, -2, 0, np.nan]]) / np.e
+    np.testing.assert_allclose([sol.jacobian[x][-1] for x in "ab"], right[:, columns])
+
+
+def test_many_inputs_of_a_stiff_model_and_a_chosen_output():
+    rates = np.logspace(-1, 5, 13)
+    prob = de.ODEProblem(lambda u, p, t: rates * (p - u), np.zeros(13), 2.0, np.ones(13))
+    ensemble = de.EnsembleProblem(prob, p=np.outer([1, 2, 3], np.ones(13)))
+    sol = de.solve(ensemble, wrt=range(12, -1, -1), saveat=[1, 2], save_idxs=[3, 1], reltol=1e-8)
+    right = (1 - np.exp(-np.outer([1, 2], rates)))[:, None] * np.eye(13)[[2, 0]]
+    np.testing.assert_allclose(sol.jacobian, [right[..., ::-1]] * 3, atol=1e-6)
+    np.testing.assert_allclose(sol.array[2], 3 * right.sum(axis=2), rtol=1e-5)
+
+
+@pytest.mark.parametrize("saving", [{}, {"saveat": 0.5}])
+def test_the_time_of_a_terminating_event(saving):
+    ground = de.ContinuousCallback(lambda u, t, integrator: u[0], de.terminate_b)
+    prob = de.ODEProblem(falling, [2.0, 0.0], 2.0, [9.0], callback=ground)
+    sol = de.solve(prob, wrt=[0], observe=lambda u, p, t: [t, u[1]], **saving, **TIGHT)
+    np.testing.assert_allclose(sol.u[:, 0], sol.t)
+    np.testing.assert_allclose(sol.jacobian[[0, -1], :, 0], [[0, 0], [-1 / 27, -1 / 3]])
+
+
+def test_observe_sees_what_an_effect_does_to_p():
+    def swell(integrator):
+        integrator.p["v"] *= 4
+
+    prob = de.ODEProblem(lambda u, p, t: 0 * u, [0.0, 8.0], 4.0, DRUG)
+    keywords = {"observe": level, "callback": de.PresetTimeCallback([1.0], swell)}
+    sol = de.solve(prob, saveat=TIMES, wrt="v", **keywords)
+    np.testing.assert_allclose([sol.u, sol.jacobian[:, 0]], [[4, 4, 1], [-2, -2, -0.5]])
+    sol = de.solve(prob, **keywords)
+    assert sol.u[sol.t == 1].tolist() == [4, 1] and sol([0.5, 2]).tolist() == [4, 1]
+
+
+def test_observe_with_noise_and_summaries():
+    prob = de.SDEProblem(lambda u, p, t: -u, lambda u, p, t: 0.1 * u, [1.0, 2.0], 1.0)
+    ensemble, keywords = de.EnsembleProblem(prob), {"trajectories": 5, "saveat": 0.5, "seed": 1}
+    totals = de.solve(ensemble, **keywords).array.sum(axis=2)
+    keywords["observe"] = lambda u, p, t: {"total": u.sum()}
+    sol = de.solve(ensemble, **keywords)
+    np.testing.assert_allclose(sol.to_xarray().u.sel(saved="total"), totals)
+    mean = de.solve(ensemble, keep=de.AcrossTrajectories(), **keywords).mean
+    np.testing.assert_allclose(mean["total"], totals.mean(axis=0))
+
+
+def test_a_steady_state_and_a_complex_one():
+    sol = de.solve(de.SteadyStateProblem(lambda u, p, t: p - u**2, 1.0, 4.0), wrt="p")
+    np.testing.assert_allclose([sol.u, *sol.jacobian], [2, 0.25], rtol=1e-5)
+    sol = de.solve(de.ODEProblem(lambda u, p, t: 1j * p * u, 1 + 0j, 1.0, 0.7), wrt="p", **TIGHT)
+    np.testing.assert_allclose(sol.jacobian, [[0], [1j * np.exp(0.7j)]])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"wrt": ["kb"]}, "'kb'.*ka, cl, v, u0, p"),
+        ({"wrt": [3]}, "3 entries, counted from 0"),
+        ({"wrt": ["ka", 0]}, r"p\['ka'\] twice"),
+        ({"wrt": []}, "list of names"),
+        ({"wrt": {"ka", "cl"}}, "list of names"),
+        ({"wrt": "p", "save_everystep": True}, "Give saveat"),
+        ({"wrt": "p", "saveat": lambda p: [p["v"]]}, "times that move"),
+        ({"observe": 1}, "function of"),
+        ({"observe": level, "keep": de.OverTime()}, "cannot be used together"),
+    ],
+)
+def test_refusals(keywords, message):
+    with pytest.raises(de.BridgeError, match=message):
+        de.solve(de.ODEProblem(oral, [1.0, 0.0], 4.0, DRUG), **keywords)
