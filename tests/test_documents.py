@@ -32,8 +32,9 @@ def run(*command, cwd):
 
 
 def run_script(code, folder):
-    if "torch" in code and not importlib.util.find_spec("torch"):
-        pytest.skip("torch is not installed")
+    for extra in ("torch", "jax", "numpyro"):
+        if f"import {extra}" in code and not importlib.util.find_spec(extra):
+            pytest.skip(f"{extra} is not installed")
     (folder / "script.py").write_text(code)
     assert "SolveWarning" not in run(sys.executable, "script.py", cwd=folder)
 

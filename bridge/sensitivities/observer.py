@@ -117,7 +117,7 @@ class Observer:
             out.saved[np.arange(times.shape[1]) >= found.lengths[:, None]] = np.nan
         if self.request.events:
             out.kept[:, 0] = self._rows(found.final[..., self.columns], batch.p, found.t_final)
-            if self.forward and saving.end:
+            if saving.end:
                 early = found.counts[:, CODE] == ReturnCode.Terminated
                 out.saved[early, -1] = out.kept[early, 0]
 

@@ -1,0 +1,187 @@
+"""bridge.jax.function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NoReturn, Unpack
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from bridge.engines.interface import Array
+from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.problems.algorithms import EnsembleAlgorithm
+from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.keywords import Keywords, takes_keywords
+from bridge.problems.problems import Problem
+from bridge.solving.arguments import Method, read_arguments
+from bridge.solving.model import jit
+from bridge.solving.solver import SolverCore
+from bridge.structure.arrays import Structured
+from bridge.structure.fields import Container, Field, Items, Keyed, Numbers
+
+Slots = tuple[range, ...]  # of some vectors, numbered through u0 and then p
+
+
+@takes_keywords
+def function(
+    prob: Problem,
+    alg: Method = None,
+    ensemblealg: EnsembleAlgorithm | None = None,
+    **keywords: Unpack[Keywords],
+) -> Callable[..., Structured]:
+    """`solve(u0=, p=)`, for use under `jit`, `grad`, `jacfwd` and `vmap`.
+
+    Parameters
+    ----------
+    prob, alg
+        As in `de.solve`. With no `saveat`, the two end points are saved.
+    ensemblealg
+        Where the ensemble of a `vmap` runs.
+    **keywords
+
+    Returns
+    -------
+    A function that gives the saved states, (time, *state), or NaN if the solve fails. Its `u0` and
+    `p` are laid out like the problem's own, which they default to.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> solve = function(de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 2), 1.0))
+    >>> print(f"{jax.grad(lambda rate: solve(p=rate)[-1])(1.0):.3f}")
+    -0.271
+    """
+    if not isinstance(prob, Problem):
+        raise BridgeTypeError(
+            "prob must be one problem, like de.ODEProblem(...), of which jax.vmap makes an "
+            f"ensemble; got {describe(prob)}."
+        )
+    return _Function(
+        prob if prob.definition.traced else jit(prob), alg, ensemblealg, keywords
+    ).solve
+
+
+class _Function:
+    def __init__(
+        self, prob: Problem, alg: Method, where: EnsembleAlgorithm | None, keywords: Keywords
+    ) -> None:
+        self.prob, self.given, self.keywords = prob, (alg, where), {**prob.kwargs, **keywords}
+        for name in self.keywords.keys() & {"wrt", "keep", "store", "on_device", "trajectories"}:
+            raise BridgeTypeError(f"bridge.jax.function does not take {name}.")
+        if self.keywords.get("callback") and not self.keywords.get("observe"):
+            # So that a terminating event gives the row that it gives with a Jacobian.
+            self.keywords["observe"] = lambda u, p, t: u
+        self.solvers: dict[Slots, SolverCore] = {}
+        self.could_tell = False
+        self.could_tell = self.solver(()).unchanged()
+        study = self.solvers[()].study(EnsembleProblem(prob, u0=[prob.u0]))
+        self.base, self.layout, request = study.plan.base, study.plan.layout, study.plan.request
+        structures = self.base.state, self.base.parameters, self.layout.shown
+        if any(leaf.complex for structure in structures for leaf in structure.leaves):
+            raise BridgeTypeError("bridge.jax takes real numbers: split complex ones into parts.")
+        if request.options.saving.ragged:
+            raise BridgeValueError("JAX needs a fixed number of rows: use saveat.")
+        self.shape = request.saves(study.pack(range(1))[2].grid), request.width
+        self.steady = request.options.saving.steady
+        self.rows = jax.custom_jvp(self.values, nondiff_argnums=(0,))
+        self.rows.defjvp(self.with_tangent, symbolic_zeros=True)
+
+    def solver(self, moving: Slots) -> SolverCore:
+        if moving not in self.solvers:
+            if self.could_tell and not self.solvers[()].unchanged():
+                raise BridgeValueError(
+                    "Something that a callback or observe reads has changed since "
+                    "bridge.jax.function. Call that again."
+                )
+            names = [*self.base.state.names, *self.base.parameters.names] if moving else []
+            keywords = self.keywords | {"wrt": [names[k] for x in moving for k in x] or None}
+            with jax.ensure_compile_time_eval():
+                ensemble = EnsembleProblem(self.prob, u0=[self.prob.u0])
+                arguments = read_arguments("bridge.jax.function", ensemble, *self.given, keywords)
+                solver = SolverCore(self.prob, arguments, pinned=True)
+                solver.compile(ensemble)
+            self.solvers[moving] = solver
+        return self.solvers[moving]
+
+    def solve(self, *, u0: Structured = None, p: Structured = None) -> Structured:
+        given = (self.base.state, u0, 0), (self.base.parameters, p, self.base.state.size)
+        parts = {
+            range(offset + field.start, offset + field.start + field.size): vector
+            for structure, value, offset in given
+            if value is not None
+            for field, vector in _vectors(structure.root, value)
+            if field.size
+        }
+        rows = self.rows(tuple(parts), *parts.values())
+        rows = rows[0] if self.steady else rows
+        keyed = isinstance(self.layout.shown.root, Keyed)
+        return self.layout.unflatten(rows) if keyed else self.layout.view(rows)
+
+    def values(self, slots: Slots, *vectors: jax.Array) -> jax.Array:
+        return self.solved(slots, (), *vectors)[:, 0]
+
+    def with_tangent(
+        self, slots: Slots, vectors: Sequence[jax.Array], tangents: Sequence[jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
+        """The tangent is a product with the Jacobian, which JAX can transpose for `grad`."""
+        pairs = zip(slots, tangents, strict=True)
+        moving = {k: x for k, x in pairs if not isinstance(x, SymbolicZero)}
+        last = jax.custom_jvp(partial(self.solved, slots, tuple(moving)))
+        last.defjvp(_refuse_second)
+        rows = last(*vectors)
+        change = jnp.concatenate([jnp.zeros(0, rows.dtype), *moving.values()]).astype(rows.dtype)
+        return rows[:, 0], jnp.einsum("tiw,i->tw", rows[:, 1:], change, precision="highest")
+
+    def solved(self, slots: Slots, moving: Slots, *vectors: jax.Array) -> jax.Array:
+        """(time, 1 + input, column): the values, and their derivatives by the moving slots."""
+        solver, base, n = self.solver(moving), self.base, self.base.state.size
+        shape = self.shape[0], 1 + sum(map(len, moving)), self.shape[1]
+        dtype = jax.dtypes.canonicalize_dtype(base.dtype)
+
+        def on_host(*given: Array) -> Array:
+            leading = given[0].shape[:-1] if given else ()
+            inputs = np.tile(np.concatenate([base.u0, base.p]), (math.prod(leading), 1))
+            for place, vector in zip(slots, given, strict=True):
+                inputs[:, place.start : place.stop] = np.reshape(
+                    np.asarray(vector), (-1, len(place))
+                )
+            if not len(inputs):
+                return np.empty((*leading, *shape), dtype)
+            arrays = {"u0": inputs[:, :n]} | ({"p": inputs[:, n:]} if base.p.size else {})
+            sol = solver.repeat(None, None, None, None, None, arrays)
+            if sol is None:
+                sol = solver.solve(EnsembleProblem(self.prob, **arrays), quiet=True)
+            rows = np.array(sol._run.result.saved, dtype).reshape(len(inputs), *shape)
+            # A row beyond a terminating event must not spoil a loss that does not read it.
+            np.copyto(rows[:, :, 1:], 0, where=np.isnan(rows[:, :, :1]))
+            rows[~sol._run.result.success] = np.nan
+            return rows.reshape(*leading, *shape)
+
+        result = jax.ShapeDtypeStruct(shape, dtype)
+        return jax.pure_callback(on_host, result, *vectors, vmap_method="broadcast_all")
+
+
+def _refuse_second(*given: object) -> NoReturn:
+    raise BridgeTypeError("A solve has only first derivatives, and this needs a second one.")
+
+
+def _vectors(field: Field, value: Structured) -> Iterator[tuple[Field, jax.Array]]:
+    """The numbers of a value that is laid out like this field, part by part."""
+    listed = isinstance(field, Items) and field.flat and isinstance(value, jax.Array)
+    if isinstance(field, Numbers) or listed:
+        array, shape = jnp.asarray(value), getattr(field, "shape", (field.size,))
+        if array.shape != shape or jnp.iscomplexobj(array):
+            raise BridgeValueError(
+                f"{field.path} must be reals of shape {shape}; got {array.dtype} {array.shape}."
+            )
+        yield field, array.ravel().astype(float)
+    elif isinstance(field, Container):
+        for child, part in zip(field.children.values(), field.parts(value), strict=True):
+            yield from _vectors(child, part)
+    else:
+        field.match(value, lambda *_: None)

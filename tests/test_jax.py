@@ -1,0 +1,94 @@
+import doctest
+
+import numpy as np
+import pytest
+from test_gradients import TIGHT, falling
+from test_jacobians import DRUG, TIMES, bateman, level, oral
+
+from bridge import de
+
+jax = pytest.importorskip("jax")
+jnp = jax.numpy
+
+from bridge.engines.builtin.engine import BuiltinRunner  # noqa: E402
+from bridge.jax import function  # noqa: E402
+
+
+@pytest.fixture
+def double():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+def decay(u, p, t):
+    return -p[0] * u + p[1]
+
+
+def exact(u0, p):
+    rest = p[1] / p[0]
+    return rest + (u0 - rest) * jnp.exp(-p[0] * TIMES[:, None])
+
+
+@pytest.mark.parametrize("transform", ["jit", "grad", "jacfwd", "jacrev", "vmap", "grad of vmap"])
+def test_against_the_closed_form(transform, double):
+    solve = function(de.ODEProblem(decay, [1.0, 2.0], 4.0, [1.0, 0.0]), saveat=TIMES, **TIGHT)
+
+    def transformed(f):
+        def many(u0, p):
+            return jax.vmap(f, (0, None))(jnp.outer(jnp.arange(3.0), u0), p)
+
+        return {
+            "jit": jax.jit(f),
+            "grad": jax.jit(jax.grad(lambda u0, p: jnp.sum(f(u0, p) ** 2), (0, 1))),
+            "jacfwd": jax.jacfwd(f, 1),
+            "jacrev": jax.jacrev(f, 0),
+            "vmap": many,
+            "grad of vmap": jax.grad(lambda u0, p: jnp.sin(many(u0, p)).sum(), (0, 1)),
+        }[transform](jnp.array([0.5, 3.0]), jnp.array([0.7, 0.2]))
+
+    found, right = transformed(lambda u0, p: solve(u0=u0, p=p)), transformed(exact)
+    np.testing.assert_allclose(found, right, rtol=1e-7, atol=1e-10)
+
+
+def test_nested_vmaps_are_one_ensemble_in_single_precision(monkeypatch):
+    solve = function(de.ODEProblem(oral, [1.0, 0.0], 4.0, DRUG), saveat=TIMES, observe=level)
+    sizes, run = [], BuiltinRunner.run
+    monkeypatch.setattr(BuiltinRunner, "run", lambda *x: sizes.append(len(x[1])) or run(*x))
+    ka = np.linspace(1, 2, 6).reshape(2, 3)
+    found = jax.vmap(jax.vmap(lambda ka: solve(p=DRUG | {"ka": ka})))(ka)
+    assert sizes == [6] and found.dtype == np.float32
+    np.testing.assert_allclose(found, bateman(TIMES, ka[..., None], 0.6, 2.0), rtol=1e-4)
+
+
+def test_a_dict_state_and_a_failure():
+    prob = de.ODEProblem(lambda u, p, t: {"x": p * u["x"] ** 2}, {"x": 1.0}, 1.0, 0.5)
+    solve = function(prob, de.Tsit5())
+    found = jax.vmap(jax.value_and_grad(lambda p: solve(p=p)["x"][-1]))(jnp.array([0.5, 5.0]))
+    np.testing.assert_allclose(found, [[2, np.nan], [4, np.nan]], rtol=1e-4)
+
+
+def test_rows_beyond_a_terminating_event():
+    ground = de.ContinuousCallback(lambda u, t, integrator: u[0], de.terminate_b)
+    solve = function(de.ODEProblem(falling, [2.0, 0.0], 2.0, [9.0]), callback=ground, saveat=0.5)
+    assert np.isnan(solve()[2:]).all()
+    assert jax.grad(lambda g: solve(p=[g])[1, 0])(9.0) == pytest.approx(-0.125)
+
+
+def test_refusals():
+    prob = de.ODEProblem(decay, [1.0], 1.0, [1.0, 0.0])
+    solve = function(prob)
+    for call, message in (
+        (lambda: jax.hessian(lambda k: solve(p=[k, 0])[-1, 0])(1.0), "only first derivatives"),
+        (lambda: solve(p=jnp.ones(3)), r"shape \(2,\)"),
+        (lambda: function(prob, save_everystep=True), "use saveat"),
+        (lambda: function(de.EnsembleProblem(prob)), "jax.vmap"),
+    ):
+        with pytest.raises(de.BridgeError, match=message):
+            call()
+
+
+def test_the_docstring():
+    names = {"function": function, "jax": jax}
+    examples = doctest.DocTestParser().get_doctest(function.__doc__, names, "function", "", 0)
+    assert not doctest.DocTestRunner().run(examples).failed
