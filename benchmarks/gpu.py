@@ -5,74 +5,110 @@ Run it from a checkout. It needs only CuPy, NumPy and pytest, and skips what tak
 
 from __future__ import annotations
 
+import argparse
+import copy
 import importlib.util
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+
+import numpy as np
 
 ROOT = Path(__file__).resolve().parents[1]
 # One Tsit5 step of Lorenz: 21 stage weights and 6 step sizes for each of 3 states, then f 6 times.
 FLOPS_PER_STEP = 3 * (2 * 21 - 6 + 2 * 6) + 6 * 8
+SPECIES = 20
 
 
-def kernel_times() -> None:
+def network(u: Any, p: Any, t: Any) -> Any:
+    """Becker and Döring's clusters, which gain and lose one unit at rates that span six decades."""
+    flux = p[0] * np.geomspace(1e6, 1, SPECIES - 1) * (u[0] * u[:-1] - 0.1 * u[1:])
+    return np.concatenate([[-flux[0] - flux.sum()], flux[:-1] - flux[1:], flux[-1:]])
+
+
+def timed(solve: Callable[[], Any]) -> tuple[float, float]:
+    """Seconds in the kernels, when they run whole and alone; and in the call, as it really runs."""
     import cupy
     from measure import best_time
-    from solvers import NO_ROWS, make_bridge
-    from workloads import LORENZ, WORKLOADS, lorenz
 
-    from bridge import cuda, de
     from bridge.engines.builtin.targets import cuda as target
 
-    compiled, seconds = target._compiled, []
+    whole, compiled, seconds = best_time(solve), target._compiled, []
 
-    def timed(*key: Any) -> Any:
-        kernel, parameters = compiled(*key)
+    def watched(*key: Any) -> Any:
+        kernel = copy.copy(compiled(*key))
 
-        def launch(*arguments: Any) -> None:
+        def entry(*arguments: Any, launch: Any = kernel.entry) -> None:
             start, end = cupy.cuda.Event(), cupy.cuda.Event()
             start.record()
-            kernel(*arguments)
+            launch(*arguments)
             end.record()
             end.synchronize()
-            seconds.append(cupy.cuda.get_elapsed_time(start, end) / 1e3)
+            seconds[-1] += cupy.cuda.get_elapsed_time(start, end) / 1e3
 
-        launch.kernel = kernel.kernel  # type: ignore[attr-defined]
-        return launch, parameters
+        kernel.entry = entry
+        return kernel
 
-    target._compiled = timed  # type: ignore[assignment]
-    prob = de.ODEProblem(lambda u, p, t: lorenz(u, p, t), [1, 0, 0], 1, [10, 28, 8 / 3])
-    where, card = cuda.EnsembleGPUKernel(cuda.CUDABackend()), cupy.cuda.Device().attributes
-    peak = 2 * 128 * card["MultiProcessorCount"] * card["ClockRate"] * 1e3
-    for name, jit, count, options in (
-        ("Float32, dt=0.001", de.jit32, 2**22, {"adaptive": False, "dt": 1e-3}),
-        ("Float64, reltol=1e-6", de.jit, 2**19, {"reltol": 1e-6}),
-        ("Float64, reltol=1e-6, final alone", de.jit, 2**19, {"reltol": 1e-6, **NO_ROWS}),
-        ("Float64, reltol=1e-6, on_device", de.jit, 2**19, {"reltol": 1e-6, "on_device": True}),
-    ):
-        ensemble = de.EnsembleProblem(jit(prob), p=LORENZ.rows(count))
-        seconds.clear()
-        whole = best_time(lambda: de.solve(ensemble, de.Tsit5(), where, **options))
-        share = f", {count * 1000 * FLOPS_PER_STEP / min(seconds) / peak:.0%} of peak" * (
-            "dt" in options
+    with patch.multiple(target, _compiled=watched, STREAMS=1):
+        for _ in range(5):
+            seconds.append(0.0)
+            solve()
+    return min(seconds), whole
+
+
+def report(shrink: int) -> None:
+    import cupy
+    from workloads import LORENZ, WORKLOADS
+
+    from bridge import cuda, de
+
+    where, card = cuda.EnsembleGPUKernel(cuda.CUDABackend()), cupy.cuda.Device()
+    name = cupy.cuda.runtime.getDeviceProperties(card.id)["name"].decode()
+    # For 128 Float32 units in a multiprocessor, as on an H100.
+    peak = 2 * 128 * card.attributes["MultiProcessorCount"] * card.attributes["ClockRate"] * 1e3
+    print(f"{name}\n{'':<48}{'count':>10}{'kernel, ms':>12}{'call, ms':>10}")
+
+    def row(title: str, work: Any, count: int, goal: str = "", **options: Any) -> float:
+        rows, jit = work.rows(count // shrink), de.jit32 if work.dtype is np.float32 else de.jit
+        prob = jit(de.ODEProblem(lambda u, p, t: work.f(u, p, t), work.u0, work.end, rows[0]))
+        given = cupy.asarray(rows) if options.get("on_device") else rows
+        ensemble, alg = (
+            de.EnsembleProblem(prob, p=given),
+            de.Rodas5P() if work.stiff else de.Tsit5(),
         )
-        print(
-            f"Lorenz, {count:,}, {name}: kernel {1e3 * min(seconds):.3f} ms{share}; "
-            f"whole call {1e3 * whole:.2f} ms"
-        )
+        kernel, call = timed(lambda: de.solve(ensemble, alg, where, **options).final)
+        print(f"{title:<48}{len(rows):>10,}{1e3 * kernel:>12.3f}{1e3 * call:>10.2f}  {goal}")
+        return kernel / len(rows)
+
+    double, tight = WORKLOADS["lorenz64"], {"reltol": 1e-6, "abstol": 1e-6}
+    row("Lorenz, Float64, reltol=1e-6", double, 2**19, "goals: 0.33 and 2", reltol=1e-6)
+    row("  with abstol=1e-6", double, 2**19, **tight)
+    row("  from CuPy, on_device", double, 2**19, on_device=True, reltol=1e-6)
+    each = row("Lorenz, Float32, dt=0.001", LORENZ, 2**22, adaptive=False, dt=1e-3)
+    print(f"  {1000 * FLOPS_PER_STEP / each / peak:.0%} of the Float32 peak; the goal is half")
+    saving = replace(LORENZ, shuffled=True, end=10.0)
+    row("Lorenz, Float32, 1,001 rows, on_device", saving, 2**16, saveat=0.01, on_device=True)
     for shuffled in (False, True):
-        workload = replace(WORKLOADS["van-der-pol"], shuffled=shuffled)
-        run = make_bridge(workload, workload.rows(2**20), "Tsit5", gpu=True)
-        seconds.clear()
-        best_time(lambda: run(1e-5))
-        print(f"Van der Pol, {shuffled=}: kernel {1e3 * min(seconds):.2f} ms")
+        work = replace(WORKLOADS["van-der-pol"], shuffled=shuffled)
+        row(f"Van der Pol, {shuffled=}", work, 2**20, reltol=1e-5, abstol=1e-5)
+    row("Robertson, Rodas5P", WORKLOADS["robertson"], 2**18, reltol=1e-6, abstol=1e-10)
+    start = (1.0, *[0.0] * (SPECIES - 1))
+    stiff = replace(WORKLOADS["robertson"], f=network, u0=start, end=1e3)
+    row(f"A stiff network of {SPECIES}, Rodas5P", stiff, 2**16, reltol=1e-6, abstol=1e-10)
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=["lorenz32", "lorenz64"], help="for peers")
+    parser.add_argument("--times-only", action="store_true", help="run no tests and no peers")
+    parser.add_argument("--shrink", type=int, default=1, help="divide the counts by this")
+    given = parser.parse_args()
     sys.path.insert(0, str(ROOT))
     from bridge.engines.builtin.targets.cuda import missing
 
@@ -82,14 +118,16 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as cache:
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         os.environ.update(PYTHONPATH=paths, BRIDGE_CACHE_DIR=cache, BRIDGE_ENGINE="builtin")
+        report(given.shrink)
+        if given.times_only:
+            return 0
         parallel = ["-n", "8"] * bool(importlib.util.find_spec("xdist"))
         tests = subprocess.run(
             [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *parallel], cwd=ROOT
         )
-        kernel_times()
         if importlib.util.find_spec("scipy"):  # which gives the reference solutions
             peers = [sys.executable, ROOT / "benchmarks" / "peers.py", "--gpu", "--only"]
-            subprocess.run([*peers, *(sys.argv[1:] or ["lorenz32", "lorenz64"])], check=True)
+            subprocess.run([*peers, *given.workloads], check=True)
     return tests.returncode
 
 

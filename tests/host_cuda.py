@@ -76,7 +76,18 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
         return _wrapped(function(*_unwrapped(arguments), **keywords))
 
     def __getattr__(self, name):
-        if name not in ("all", "any", "argmax", "astype", "copy", "min", "reshape", "sum", "view"):
+        if name not in (
+            "all",
+            "any",
+            "argmax",
+            "astype",
+            "copy",
+            "max",
+            "min",
+            "reshape",
+            "sum",
+            "view",
+        ):
             raise AttributeError(name)
         method = getattr(np.ndarray, name)
         return lambda *more, **named: self.__array_function__(method, (), (self, *more), named)

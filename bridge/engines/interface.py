@@ -306,6 +306,7 @@ class Result:
     ragged: Ragged | None = None
     # As in a Batch, if the engine has lowered any. It is NaN where this precision could not serve.
     abstol: Array | None = None
+    known_codes: Array | None = None  # on the host, where `counts` is on a GPU
 
     @classmethod
     def empty(
@@ -338,6 +339,8 @@ class Result:
         """Replace these trajectories."""
         for mine, theirs in zip(self._arrays(), other._arrays(), strict=True):
             mine[which] = theirs
+        if self.known_codes is not None:
+            self.known_codes[which] = other.codes
         if self.ragged and other.ragged:
             both, count = Ragged.joined([self.ragged, other.ragged]), len(self.counts)
             both.starts[:count][which] = both.starts[count:]
@@ -348,8 +351,12 @@ class Result:
         return self.counts[:, LENGTH]
 
     @property
+    def codes(self) -> Array:
+        return self.counts[:, CODE] if self.known_codes is None else self.known_codes
+
+    @property
     def success(self) -> Array:
-        codes = self.counts[:, CODE]
+        codes = self.codes
         return (codes == ReturnCode.Success) | (codes == ReturnCode.Terminated)
 
 

@@ -21,7 +21,9 @@ class Tally:
     @classmethod
     def of(cls, codes: Array, numbers: Sequence[int] | Array) -> Tally:
         tally = cls()
-        others = np.flatnonzero(codes != ReturnCode.Success.value)
+        # A GPU whose trajectories all succeeded gives a broadcast view.
+        unusual = codes.strides[0] or (codes[:1] != ReturnCode.Success).any()
+        others = np.flatnonzero(codes != ReturnCode.Success.value if unusual else ())
         tally.counts += np.bincount(codes[others], minlength=len(ReturnCode))
         tally.counts[ReturnCode.Success] = len(codes) - len(others)
         failed = others[codes[others] != ReturnCode.Terminated]

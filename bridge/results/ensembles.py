@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from bridge import checks, memory
 from bridge.codes import ReturnCode
-from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, REJECTED, Array, Result, distinct
+from bridge.engines.interface import ACCEPTED, EVALUATIONS, REJECTED, Array, Result, distinct
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems.grids import Axis
 from bridge.problems.layout import Components
@@ -35,7 +35,7 @@ class Trajectories(Sequence[Solution]):
     """An ensemble's trajectories, each made when it is asked for."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._rows = run, range(len(run.result.counts))
+        self._run, self._rows = run, range(len(run.result.final))
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -76,7 +76,7 @@ class Endings:
 
     @property
     def retcodes(self) -> Array:
-        return self._result.counts[:, CODE]
+        return self._result.codes
 
     @property
     def success(self) -> Array:

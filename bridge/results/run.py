@@ -222,7 +222,7 @@ class Run:
         if self.at_events:
             return self.result.kept[which, :, 0]
         tspan, result = self.batch.tspan[which], self.result
-        if not self.saving.grid and (early := result.counts[which, CODE] == TERMINATED).any():
+        if not self.saving.grid and (early := result.codes[which] == TERMINATED).any():
             ends = np.where(early, result.t_final[which], tspan[:, 1])
             tspan = np.stack([tspan[:, 0], ends], axis=1)
         return self.saving.times(tspan, self.batch.grid[which])

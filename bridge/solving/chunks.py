@@ -12,6 +12,7 @@ import numpy as np
 
 from bridge import memory, progress
 from bridge.engines.builtin import engine as builtin
+from bridge.engines.builtin.targets import cuda
 from bridge.engines.interface import (
     Array,
     Batch,
@@ -22,9 +23,11 @@ from bridge.engines.interface import (
     Runner,
     spread,
 )
+from bridge.ensemble.columns import Columns
 from bridge.ensemble.sources import GridSource
 from bridge.ensemble.workers import HERE, Workers
 from bridge.errors import BridgeValueError
+from bridge.solving import resident
 from bridge.solving.plan import SAVE_LESS, Plan
 
 T = TypeVar("T")
@@ -74,11 +77,11 @@ def chunk_size(request: Request, saves: int, device: str, count: int, workers: W
 
 
 @dataclass(frozen=True)
-class GridBatch:
-    """Part of a grid's Batch. Its rows are made only when it is sliced, which a worker can do."""
+class LazyBatch:
+    """A Batch whose rows are made only when it is sliced, which a worker or a GPU can do."""
 
     plan: Plan
-    source: GridSource
+    source: GridSource | Columns
     numbers: range
     first: Batch
 
@@ -105,12 +108,12 @@ class Part:
 
     request: Request
     runner: Callable[[], Runner]  # which chooses among the devices of the machine that calls it
-    batch: Batch | GridBatch
+    batch: Batch | LazyBatch
     numbers: Sequence[int]
 
     def __getitem__(self, which: slice) -> Part:
         batch = self.batch
-        if isinstance(batch, GridBatch):
+        if isinstance(batch, LazyBatch):
             batch = replace(batch, numbers=batch.numbers[which])
         else:
             batch = batch[which]
@@ -121,20 +124,43 @@ def solve_into_memory(
     part: Part, size: int | None = None, workers: Workers = HERE, on_device: bool = False
 ) -> tuple[Result, set[str]]:
     """The result, and the devices that made it. With `on_device`, its rows stay on a GPU."""
-    request, runner, count = part.request, part.runner(), len(part.batch)
-    saves = request.saves(part.batch.grid)
-    result = Result.empty(
-        request, count, saves, builtin.target_of(runner).empty if on_device else np.empty
-    )
+    if resident.is_gpu(runner := part.runner()) and not workers.slots:
+        try:
+            with cuda.reported():
+                return _solved(part, runner, size, workers, on_device, for_gpu=True)
+        except cuda.NoRoom:
+            if on_device:
+                raise
+        runner = part.runner()  # With all arrays on the host, a launch can go in parts, or there.
+    return _solved(part, runner, size, workers, on_device, for_gpu=False)
+
+
+def _solved(
+    part: Part, runner: Runner, size: int | None, workers: Workers, on_device: bool, for_gpu: bool
+) -> tuple[Result, set[str]]:
+    request, batch, count = part.request, part.batch, len(part.batch)
+    saves, empty = request.saves(batch.grid), builtin.target_of(runner).empty
+    if for_gpu:
+        result = resident.empty_result(request, count, saves, on_device)
+    else:
+        result = Result.empty(request, count, saves, empty if on_device else np.empty)
     size = size or chunk_size(request, saves, runner.device, count, workers)
     # Joining the chunks of a ragged result takes as much again.
     left = budget = memory.budget() // (1 + (size < count)) if request.options.saving.ragged else 0
     pieces: list[Ragged] = []
+    codes: list[Array] = []
     devices: set[str] = set()
 
     def in_place(which: slice) -> tuple[Result, set[str]]:
-        runner.run(part.batch[which], out := result[which], left)
-        return out, {runner.device}
+        if for_gpu and isinstance(batch, LazyBatch):
+            rows = resident.batch_on_gpu(
+                batch.plan, batch.source, batch.numbers[which], batch.first
+            )
+        else:
+            rows = batch[which]
+        runner.run(rows, out := result[which], left)
+        codes.append(out.codes)
+        return out, set(runner.device.split(", "))
 
     def task(which: slice) -> Callable[[], tuple[Result, set[str]]]:
         return (
@@ -156,4 +182,4 @@ def solve_into_memory(
             f"for. {SAVE_LESS}"
         ) from None
     result.ragged = Ragged.joined(pieces) if pieces else None
-    return result, devices
+    return resident.deferred(result, codes) if for_gpu else result, devices

@@ -15,7 +15,7 @@ from bridge.graph.model import Model
 from bridge.results import labelled
 from bridge.results.inputs import all_equal
 from bridge.results.run import Run, Settings
-from bridge.solving.chunks import GridBatch, slices
+from bridge.solving.chunks import LazyBatch, slices
 from bridge.solving.study import Study
 
 HASHED_REALS = 2**21  # at a time
@@ -51,7 +51,7 @@ def of_members(run: Run, source: Source) -> Settings:
     """Of a chunk's inputs, its lists of times, and the models for its lists' lengths."""
     found = labelled.inputs(run, source.axes, source.base.parameters)
     marks = {name: digest(x[:1] if all_equal(x, x[:1]) else x) for name, x in found.items()}
-    batch = run.batch.first if isinstance(run.batch, GridBatch) else run.batch[:]
+    batch = run.batch.first if isinstance(run.batch, LazyBatch) else run.batch[:]
     marks["saveat"] = digest(distinct(batch.grid))
     marks["tstops or a callback's times"] = digest(distinct(batch.stops), distinct(batch.labels))
     return marks | {_TITLES["model"]: digest(run.job.variants)}

@@ -14,7 +14,7 @@ from bridge.problems.problems import remake
 from bridge.solving.arguments import AnyProblem, Arguments, Method, base_problem, read_arguments
 from bridge.solving.solver import SolverCore
 from bridge.structure import parameter_structure, state_structure, tables
-from bridge.structure.arrays import Structured, is_foreign, to_numpy
+from bridge.structure.arrays import Structured, is_foreign, is_on_gpu, to_numpy
 
 
 @takes_keywords
@@ -53,6 +53,8 @@ def prepare(
 def _copied(table: tables.Table) -> tables.Table:
     if isinstance(table, Mapping):
         return {label: _copied(column) for label, column in table.items()}
+    if is_on_gpu(table):
+        return table.detach().clone() if hasattr(table, "detach") else table.copy()
     return to_numpy(table).copy() if is_foreign(table) else copy.deepcopy(table)
 
 

@@ -10,8 +10,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock, Timeout
-
 from bridge.errors import BridgeTypeError, BridgeValueError, describe, require
 from bridge.solving.study import Study
 
@@ -76,6 +74,8 @@ def _checked(given: str | os.PathLike[str], overwrite: bool) -> Path:
 @contextmanager
 def locked(path: Path) -> Iterator[Path]:
     """The hidden folder, for this process alone. It stays only if it holds something."""
+    from filelock import FileLock, Timeout
+
     staging = path.with_name(f".{path.name}.unfinished")
     lock = FileLock(staging / "lock", timeout=0)
     try:

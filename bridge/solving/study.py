@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import TypeVar
@@ -12,8 +13,9 @@ import numpy as np
 
 from bridge.engines.builtin import engine as builtin
 from bridge.engines.builtin.moments import block_moments
+from bridge.engines.builtin.targets.cpu import CPUTarget
+from bridge.engines.builtin.targets.cuda import NoRoom
 from bridge.engines.interface import (
-    CODE,
     Array,
     Batch,
     NoiseKey,
@@ -23,6 +25,7 @@ from bridge.engines.interface import (
     parameters_read,
 )
 from bridge.ensemble import moments
+from bridge.ensemble.columns import Columns
 from bridge.ensemble.members import Members, is_shared, members_of
 from bridge.ensemble.sources import GridSource, Source
 from bridge.ensemble.tally import Tally
@@ -33,10 +36,11 @@ from bridge.graph.model import Model
 from bridge.problems.algorithms import EnsembleDistributed
 from bridge.results.run import Inputs, Run, Settings
 from bridge.solving.arguments import Arguments
-from bridge.solving.chunks import GridBatch, Part, chunk_size, chunks, solve_into_memory
+from bridge.solving.chunks import LazyBatch, Part, chunk_size, chunks, solve_into_memory
 from bridge.solving.equations import Equations
 from bridge.solving.job import Job
 from bridge.solving.plan import Plan
+from bridge.solving.resident import is_gpu
 from bridge.solving.variants import check_effects
 
 T = TypeVar("T")
@@ -86,33 +90,33 @@ class Study:
         self.job = replace(self.job, request=request)
 
     def pack(
-        self, numbers: Sequence[int], repeat: int = 1
-    ) -> tuple[Members, Job, Batch | GridBatch]:
-        """The members with these numbers. Of a grid, only the first is made yet."""
+        self, numbers: Sequence[int], repeat: int = 1, for_gpu: bool = False
+    ) -> tuple[Members, Job, Batch | LazyBatch]:
+        """These members. Of a grid, or of arrays for a GPU, only a few are made yet."""
         plan, source, job = self.plan, self.source, self.job
-        if (
-            isinstance(source, GridSource)
-            and isinstance(numbers, range)
-            and repeat == 1
-            and not plan.times_vary
-        ):
-            members = source.take(numbers[:1])
-            first = plan.batch(members)
-            check_effects(self.equations.untraced_effects, first.labels)
-            return members, job, GridBatch(plan, source, numbers, first)
-        members = source.take(numbers, repeat)
+        lazy: GridSource | Columns | None = None
+        if isinstance(numbers, range) and repeat == 1 and not plan.times_vary:
+            if isinstance(source, GridSource):
+                lazy, members = source, source.take(numbers[:1])
+            elif for_gpu and (lazy := Columns.of(source, numbers, self.variation.read)):
+                members = lazy.telling
+        if not lazy:
+            members = source.take(numbers, repeat)
         self.variation.add(members)
         self.variation.check_nan(members, job.request.model)
         batch = plan.batch(members, repeat)
         if not members.variants:
             check_effects(self.equations.untraced_effects, batch.labels)
+            if lazy and isinstance(numbers, range):
+                return members, job, LazyBatch(plan, lazy, numbers, batch[:1])
             return members, job, batch
         batch, models = self.assign(members, batch)
         return members, replace(job, variants=models), batch
 
     def part(self, numbers: Sequence[int], repeat: int = 1) -> tuple[Part, MakeRun]:
         engine, device, plan = self.runner.engine, self.runner.device, self.plan
-        members, job, batch = self.pack(numbers, repeat)
+        for_gpu = is_gpu(self.runner) and not self.workers.slots
+        members, job, batch = self.pack(numbers, repeat, for_gpu)
         job, kept = replace(job, engine=engine), self.equations.kept
         structure, variants = members.parameters, members.variants
 
@@ -134,8 +138,8 @@ class Study:
         if not on_device:
             self.plan.check_room(len(numbers), part.request.saves(part.batch.grid))
         result, self.devices = solve_into_memory(part, self.batch_size, self.workers, on_device)
-        self.tally.add(Tally.of(result.counts[:, CODE], numbers))
-        return run_of(result)
+        self.tally.add(Tally.of(result.codes, numbers))
+        return replace(run_of(result), device=", ".join(sorted(self.devices)))
 
     @cached_property
     def saves(self) -> int:
@@ -202,10 +206,15 @@ def _workers(where: EnsembleDistributed | None) -> Workers:
 
 
 def _reduced(block: int, part: Part) -> tuple[tuple[Array, Tally], set[str]]:
-    """On the device that solves them."""
-    result, devices = solve_into_memory(part, on_device=True)
-    blocks = block_moments(builtin.target_of(part.runner()), result.saved, result.counts, block)
-    return (blocks, Tally.of(result.counts[:, CODE], part.numbers)), devices
+    """On the device that solves them, if it has room."""
+    blocks = None
+    with suppress(NoRoom):
+        result, devices = solve_into_memory(part, on_device=True)
+        blocks = block_moments(builtin.target_of(part.runner()), result.saved, result.codes, block)
+    if blocks is None:
+        result, devices = solve_into_memory(part)
+        blocks = block_moments(CPUTarget(), result.saved, result.codes, block)
+    return (blocks, Tally.of(result.codes, part.numbers)), devices
 
 
 class SharedTimes:

@@ -54,6 +54,7 @@ def absolute(given: Array | None, u0: Array, options: Options | None = None) -> 
 
 
 def _default(u0: Array) -> Array:
+    """`u0` may be on a GPU, so this keeps to what CuPy has."""
     if len(u0) == 1 and min(filter(None, map(abs, u0[0].tolist())), default=0) >= SMALL:
         return np.array([[PLAIN_ABSTOL] * u0.size])  # as below, in a fifth of the time
     size = abs(u0)
@@ -65,9 +66,9 @@ def _default(u0: Array) -> Array:
     own = size[affected].astype(np.float64)
     # A component at zero is about to be fed by the others, the smallest included.
     telling = own > ROUNDING * np.minimum(own.max(axis=1, keepdims=True), 1)
-    smallest = own.min(axis=1, keepdims=True, where=telling, initial=np.inf)
+    smallest = np.where(telling, own, np.inf).min(axis=1, keepdims=True)
     smallest[blank[affected]] = UNKNOWN_SIZE
     own = np.where(own > 0, own, smallest)
-    rows = np.full(u0.shape, PLAIN_ABSTOL, u0.dtype)
+    rows = np.full_like(u0, PLAIN_ABSTOL)
     rows[affected] = PLAIN_ABSTOL * np.where(own < SMALL, own, 1)
     return rows

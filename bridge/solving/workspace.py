@@ -108,7 +108,7 @@ def is_worthwhile(study: Study, run: Run) -> bool:
     """Whether solves like this one are small, and alike enough to share their times."""
     plan, result, count = study.plan, run.result, study.source.count
     request = plan.request
-    if not isinstance(study.runner, BuiltinRunner) or run.device != "cpu" or run.variants:
+    if not isinstance(study.runner, BuiltinRunner) or study.runner.device != "cpu" or run.variants:
         return False
     if study.workers.slots or study.equations.untraced_effects:
         return False

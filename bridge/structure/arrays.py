@@ -57,6 +57,11 @@ def is_foreign(value: object) -> bool:
     return _library(value) in ("cupy", "torch", "jax")
 
 
+def is_on_gpu(value: Structured) -> bool:
+    """Whether this is a CuPy array, or a torch tensor on an NVIDIA GPU."""
+    return _library(value) == "cupy" or (_library(value) == "torch" and value.is_cuda)
+
+
 def is_pandas(value: object, name: str) -> bool:
     """Whether this is a "Series" or a "DataFrame", or of a subclass such as a GeoDataFrame."""
     return isinstance(value, getattr(sys.modules.get("pandas"), name, ()))

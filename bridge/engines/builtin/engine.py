@@ -35,6 +35,8 @@ from bridge.engines.interface import (
     Request,
     Result,
     Runner,
+    distinct,
+    spread,
 )
 from bridge.graph.sparsity import TooDense
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
@@ -133,7 +135,7 @@ def _as_reals(arrays: Arrays, real: DType) -> Arrays:
 
 def _note_abstol(out: Result, whole: Batch, which: Array, lowered: Array | float) -> None:
     """Only gradients and interpolants read it, and their results are on the host."""
-    if isinstance(out.counts, np.ndarray):
+    if out.known_codes is None:
         out.abstol = to_numpy(whole.abstol).copy() if out.abstol is None else out.abstol
         out.abstol[which] = to_numpy(lowered)
 
@@ -218,9 +220,9 @@ class BuiltinRunner:
 
         Starting again keeps the code for those out of the hot loop, and unbuilt until needed.
         """
-        if out.counts[:, CODE].max(initial=0) <= ReturnCode.Terminated:
+        if distinct(out.codes).max(initial=0) <= ReturnCode.Terminated:
             return
-        codes = out.counts[:, CODE].copy()
+        codes = out.codes.copy()
         if (which := np.flatnonzero(codes == AGAIN)).size:
             lower = replace(batch[which], abstol=to_numpy(out.final[which]))
             self._again(replace(spec, lowered=True), lower, out, which, batch, budget)
@@ -304,7 +306,12 @@ class BuiltinRunner:
 
     def _launch(self, spec: Spec, batch: Batch, out: Result, **saving: Array | int) -> int:
         arguments = self._arguments(spec, batch, out) | saving
-        return self.target.launch(self._program(spec), len(batch), arguments)
+        outcome = self.target.launch(self._program(spec), len(batch), arguments)
+        if not isinstance(out.counts, np.ndarray):
+            success = np.array([ReturnCode.Success], np.int32)
+            codes = to_numpy(out.counts[:, CODE]) if outcome else success
+            out.known_codes = spread(codes, len(batch))
+        return outcome
 
     def _arguments(self, spec: Spec, batch: Batch, out: Result) -> dict[str, Array | float]:
         options, keep = self.request.options, self.request.keep

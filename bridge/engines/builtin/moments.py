@@ -29,12 +29,12 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.targets.base import Program, Target
-from bridge.engines.interface import CODE, Array
+from bridge.engines.interface import Array
 
 COUNT, MEAN, SQUARES, LOW, HIGH = range(5)
 
 
-def block_moments(target: Target, saved: Array, counts: Array, block: int) -> Array:
+def block_moments(target: Target, saved: Array, codes: Array, block: int) -> Array:
     """(block, time, width, COUNT to HIGH) in Float64, over each `block` trajectories in turn."""
     trajectories, times, width = saved.shape
     blocks = -(-trajectories // block)
@@ -44,7 +44,7 @@ def block_moments(target: Target, saved: Array, counts: Array, block: int) -> Ar
     )
     arguments: dict[str, Array | float] = {
         "saved": saved,
-        "counts": counts,
+        "codes": codes[:, None],
         "moments": moments,
         "room": 0,
     }
@@ -57,7 +57,7 @@ def _write(real: Type) -> Function:
     """An item of work is one column of one block, summed in order."""
     with kernel("reduce") as function:
         queue = Queue()
-        saved, counts = Buffer("saved", real, 3), Buffer("counts", I32, 2)
+        saved, codes = Buffer("saved", real, 3), Buffer("codes", I32, 2)
         moments = Buffer("moments", F64, 2, output=True)
         trajectories, times, width, block = (
             argument(name, I32) for name in ("trajectories", "times", "width", "block")
@@ -76,7 +76,7 @@ def _write(real: Type) -> Function:
                 low, high = Var("low", F64, math.inf), Var("high", F64, -math.inf)
                 with repeat(first, minimum(first + block, trajectories)) as k:
                     x = saved[k, time, column].to(F64)
-                    with when((counts[k, CODE] <= ReturnCode.Terminated) & x.eq(x)):
+                    with when((codes[k, 0] <= ReturnCode.Terminated) & x.eq(x)):
                         # Sums of differences from the first value do not cancel.
                         with when(count.eq(0)):
                             shift.set(x)
