@@ -18,6 +18,8 @@ from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.graph.ops import OPS
 
+TYPICAL_ROUNDS = 20  # of a loop
+
 
 @dataclass(frozen=True, eq=False)
 class Model:
@@ -121,12 +123,11 @@ class Model:
         """Of evaluating every output once: roughly, in arithmetic instructions."""
         return sum(map(cost_of, nodes.ordered(chain.from_iterable(self.outputs.values()))))
 
-    def listing(self) -> tuple[list[tuple[Any, ...]], dict[str, list[int]]]:
+    def listing(self) -> tuple[list[nodes.Row], dict[str, list[int]]]:
         """A row for each node, and each output's rows. It is part of the stored format."""
-        order = nodes.ordered(chain.from_iterable(self.outputs.values()))
-        at = {node: index for index, node in enumerate(order)}
-        rows = [(n.op, [at[arg] for arg in n.args], n.attr, n.kind, n.size) for n in order]
-        return rows, {name: [at[node] for node in roots] for name, roots in self.outputs.items()}
+        rows, places = nodes.listing(list(chain.from_iterable(self.outputs.values())))
+        at = iter(places)
+        return rows, {name: [next(at) for _ in roots] for name, roots in self.outputs.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         # As a flat listing: pickle's recursion would overflow on a deep graph.
@@ -138,6 +139,10 @@ def cost_of(node: Node) -> int:
         return int(node.size * node.attr[1])
     if node.op == "solve":
         return int(node.attr[0] ** 2 * sum(node.attr))
+    if node.op == "fft":
+        return 3 * node.size * int(node.attr[1]).bit_length()
+    if node.op == "loop":
+        return TYPICAL_ROUNDS * len(node.attr[0])
     # About the length of a vector routine such as exp, or of a binary search.
     return 20 if node.op == "search" or (node.op in OPS and OPS[node.op].c) else 1
 
@@ -145,13 +150,11 @@ def cost_of(node: Node) -> int:
 def from_listing(
     states: int,
     parameters: int,
-    rows: list[tuple[Any, ...]],
+    rows: list[nodes.Row],
     outputs: dict[str, list[int]],
     data: NDArray[np.float64],
     frozen: Mapping[int, float],
 ) -> Model:
-    made: list[Node] = []
-    for op, args, *rest in rows:
-        made.append(nodes.intern(op, tuple(made[index] for index in args), *rest))
+    made = nodes.from_rows(rows)
     named = {name: tuple(made[index] for index in roots) for name, roots in outputs.items()}
     return Model(states, parameters, named, data, frozen)

@@ -17,6 +17,9 @@ of `ops.OPS` there are these:
     sizes    array                         the absolute values
     matmul   a, b          (m, k, n)       the m by n product; all three are row-major
     solve    a, b          (n, r)          x in a x = b, by LU with partial pivoting
+    fft      x, roots      (m, n, k, sign) unscaled, along the middle axis of m by n by k complex
+                                           numbers, as pairs. `roots` is exp(2 pi i j / n).
+    loop     *anything     loops.Body      the variables of a loop, once it has ended
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ import hashlib
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import Any, SupportsFloat
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,22 +40,23 @@ LARGEST_EXPANDED_POWER = 8
 
 
 class Table:
-    """A private copy of an array of reals, equal to any other with the same contents."""
+    """A private copy of an array of reals."""
 
     def __init__(self, values: ArrayLike) -> None:
         self.values = np.array(values, dtype=np.float64, order="C").ravel()
         self.values.flags.writeable = False
-        self._digest = hashlib.sha256(self.values.data).digest()
-
-    def __hash__(self) -> int:
-        return hash(self._digest)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Table) and self._digest == other._digest
+        self.digest = hashlib.sha256(self.values.data).digest()
 
 
 def _operator(op: str) -> tuple[Callable[[Node, Operand], Node], Callable[[Node, Operand], Node]]:
-    return (lambda a, b: apply(op, a, b)), (lambda a, b: apply(op, b, a))
+    def forward(a: Node, b: Operand) -> Node:
+        # Most of a graph is made here, and only ZERO and ONE could simplify it.
+        if type(b) is Node and a.kind == b.kind == "real":
+            trivial = a is ONE or b is ONE or b is ZERO or a.op == b.op == "const"
+            return apply(op, a, b) if trivial else intern(op, (a, b))
+        return apply(op, a, b)
+
+    return forward, lambda a, b: apply(op, b, a)
 
 
 class Node:
@@ -77,26 +81,40 @@ class Node:
 
 
 Operand = Node | float | bool
+Row = tuple[str, Sequence[int], Any, Kind, int]  # a node, with its arguments by their places
+_ARITHMETIC = {"add": Node.__add__, "sub": Node.__sub__, "mul": Node.__mul__}
 
-_interned: WeakValueDictionary[tuple[object, ...], Node] = WeakValueDictionary()
+# A WeakValueDictionary would take longer than all the rest of making a node. The entries of dead
+# nodes are swept out whenever as many have been made as were left by the last sweep.
+_interned: dict[tuple[object, ...], ref[Node]] = {}
+_made, _next_sweep = 0, 0
 
 
 def intern(
     op: str, args: tuple[Node, ...] = (), attr: Any = None, kind: Kind = "real", size: int = 1
 ) -> Node:
     """The one node with these fields, unsimplified."""
+    global _made, _next_sweep
     # repr tells 0.0 from -0.0 and 1.0 from True, and makes NaN equal to itself. The ids stay
-    # valid for as long as the entry does, since its node holds the arguments.
-    key = (op, repr(attr) if op == "const" else attr, size, *map(id, args))
-    node = _interned.get(key)
-    if node is None:
-        node = _interned[key] = Node(op, args, attr, kind, size)
+    # valid for as long as the node does, since it holds its arguments.
+    mark = repr(attr) if op == "const" else attr.digest if op == "table" else attr
+    key = (op, mark, size, *map(id, args))
+    if (known := _interned.get(key)) and (node := known()):
+        return node
+    node = Node(op, args, attr, kind, size)
+    _interned[key] = ref(node)
+    _made += 1
+    if _made > _next_sweep:
+        for key, known in list(_interned.items()):
+            if not known():
+                _interned.pop(key, None)
+        _next_sweep = _made + max(len(_interned), 20_000)
     return node
 
 
 def count() -> int:
-    """How many nodes exist."""
-    return len(_interned)
+    """How many nodes have been made."""
+    return _made
 
 
 def const(value: SupportsFloat) -> Node:
@@ -259,10 +277,17 @@ def solve(a: Node, b: Node, n: int, columns: int = 1) -> Node:
     return intern("solve", (a, b), (n, columns), "array", n * columns)
 
 
+def fft(x: Node, m: int, n: int, k: int, sign: int) -> Node:
+    roots = table(np.exp(2j * np.pi * np.arange(n) / n).view(float))
+    return intern("fft", (x, roots), (m, n, k, sign), "array", x.size)
+
+
 def rebuild(node: Node, args: Sequence[Node]) -> Node:
     """`node` on other arguments."""
     if tuple(args) == node.args:
         return node
+    if node.op in _ARITHMETIC:
+        return _ARITHMETIC[node.op](*args)
     if node.op in OPS:
         return apply(node.op, *args)
     if node.op == "pack":
@@ -277,15 +302,21 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
 def ordered(roots: Iterable[Node]) -> list[Node]:
     """Every node that the roots need, each after its arguments."""
     done: dict[Node, None] = {}
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, ready = stack.pop()
-        if ready:
-            done[node] = None
-        elif node not in done:
-            stack.append((node, True))
-            stack.extend((arg, False) for arg in reversed(node.args))
-    return list(done)
+    path: list[Node] = []
+    pending = [iter(roots)]  # for the roots, and then for the arguments of each node on the path
+    while True:
+        for node in pending[-1]:
+            if node not in done:
+                if node.args:
+                    path.append(node)
+                    pending.append(iter(node.args))
+                    break
+                done[node] = None
+        else:
+            if not path:
+                return list(done)
+            pending.pop()
+            done[path.pop()] = None
 
 
 def inputs(roots: Iterable[Node], names: Container[str] | None = None) -> list[Node]:
@@ -300,3 +331,17 @@ def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list
     for node in ordered(roots):
         new[node] = replacements.get(node) or rebuild(node, [new[arg] for arg in node.args])
     return [new[root] for root in roots]
+
+
+def listing(roots: Sequence[Node]) -> tuple[list[Row], list[int]]:
+    """A row for each node, and the rows of the roots. It is part of the stored format."""
+    at = {node: index for index, node in enumerate(ordered(roots))}
+    rows = [(x.op, [at[arg] for arg in x.args], x.attr, x.kind, x.size) for x in at]
+    return rows, [at[root] for root in roots]
+
+
+def from_rows(rows: Iterable[Row]) -> list[Node]:
+    made: list[Node] = []
+    for op, args, attr, kind, size in rows:
+        made.append(intern(op, tuple([made[index] for index in args]), attr, kind, size))
+    return made

@@ -347,12 +347,12 @@ class _Finder:
 
     def _found(self, knots: Node, line: Line, side: str) -> Node:
         """`search(knots, line)` just beyond `t`."""
-        rising = apply("lt", 0, line.slope * DIRECTION)
+        moving = apply("lt", 0, apply("abs", line.slope))
+        rising = apply("select", moving, apply("lt", 0, line.slope * DIRECTION), side == "right")
 
         def passed(x: Node) -> Node:
-            return apply(
-                "select", rising, nodes.search(knots, x, "right"), nodes.search(knots, x, "left")
-            )
+            below = x - (_EPSILON * apply("abs", x) + 1e-30)
+            return nodes.search(knots, apply("select", rising, x, below))
 
         def following(count: Node) -> Node:
             return nodes.load(knots, apply("select", rising, count, count - 1))
@@ -361,7 +361,6 @@ class _Finder:
         after = passed(following(before))
         first, second = ((following(k) - line.offset) / line.slope for k in (before, after))
         count = apply("select", _is_beyond(first), before, after)
-        moving = apply("lt", 0, apply("abs", line.slope))
         remains = apply("select", rising, apply("lt", count, knots.size), apply("lt", 0, count))
         self._add_first_beyond(first, second, apply("and", moving, remains))
-        return apply("select", moving, count, nodes.search(knots, line.offset, side))
+        return apply("select", moving, count, before)

@@ -102,6 +102,22 @@ end
     return c
 end
 
+"The transform along the middle axis of m by n by k pairs of reals, by its definition."
+@inline function fft!(y, x, roots, m, n, k, sign)
+    @inbounds for batch in 0:(m - 1), j in 0:(n - 1), column in 0:(k - 1)
+        re = im = zero(eltype(y))
+        for l in 0:(n - 1)
+            at, turn = 2 * ((batch * n + l) * k + column), 2 * (j * l % n)
+            c, s = roots[turn + 1], sign * roots[turn + 2]
+            re += x[at + 1] * c - x[at + 2] * s
+            im += x[at + 1] * s + x[at + 2] * c
+        end
+        at = 2 * ((batch * n + j) * k + column)
+        y[at + 1], y[at + 2] = re, im
+    end
+    return y
+end
+
 "x in a x = b, row-major, by elimination with partial pivoting in `w`. NaN if `a` is singular."
 @inline function solve!(x, w, a, b, n, columns)
     @inbounds begin

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.language import (
     I32,
     Buffer,
+    Indices,
     Local,
     Value,
     Var,
@@ -30,10 +32,16 @@ from bridge.engines.builtin.narrow import NarrowWatch
 from bridge.engines.builtin.residue import Residue
 from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
+from bridge.graph import nodes
+from bridge.graph.adjoints import dependents
+from bridge.graph.model import Model
 
 # A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
 # size that it was made at, so the next size stays within these factors of that.
 SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
+# A transform's rounding errors are relative to its largest entry, so no step can lessen them in a
+# small one. That many units of rounding are allowed for.
+TRANSFORM_ROUNDING = 30
 
 
 class Control:
@@ -102,6 +110,14 @@ class Fixed(Control):
         return sound
 
 
+@lru_cache(maxsize=2)
+def _transformed(model: Model) -> list[bool]:
+    """Whether each component's rate comes through a Fourier transform."""
+    order = nodes.ordered(model.outputs["rhs"])
+    found = dependents(order, [x for x in order if x.op == "fft"])
+    return [x in found for x in model.outputs["rhs"]]
+
+
 class Tolerant(Control):
     """What adaptive controls share: the tolerances, and the limits on a step."""
 
@@ -141,7 +157,13 @@ class Tolerant(Control):
 
     def scale(self, size: Vector) -> Vector:
         reltol = Vector(size.size, self.reltol.__getitem__)
-        return elementwise(muladd, size, reltol, self.abstol + self.slack)
+        slack: Vector | Value = self.slack.get()
+        if any(mixed := _transformed(self.lane.model)):
+            table = Indices(mixed)
+            share = Vector(size.size, lambda k: constant(table[k], I32).to(self.lane.real))
+            largest = (size * share).reduce(maximum, constant(0, self.lane.real))
+            slack = share * (largest * (TRANSFORM_ROUNDING * self.eps)) + slack
+        return elementwise(muladd, size, reltol, self.abstol + slack)
 
     def weights(self, size: Vector) -> Vector:
         return 1 / (self.scale(size) + self.residue.noise if self.residue else self.scale(size))

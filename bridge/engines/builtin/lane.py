@@ -17,6 +17,7 @@ from bridge.engines.builtin.language import (
     constant,
     select,
 )
+from bridge.engines.builtin.linear import WINDOW
 from bridge.engines.builtin.lowering import LEAVES, GraphFunction, Source
 from bridge.engines.builtin.rolling import RolledFunction, graph_function
 from bridge.graph import nodes
@@ -44,6 +45,7 @@ class Lane:
         self.origin = Var("origin", real, 0)  # of `t` and `stop`; see `precision.Clock`
         self.direction = Var("direction", real, 1)
         self._steady: list[tuple[GraphFunction | RolledFunction, Local]] = []
+        self._cursors: dict[Node, Local] = {}
         self.f = self.function("f", model.outputs["rhs"])
 
     def load(self, states: int, parameters: int) -> None:
@@ -71,6 +73,7 @@ class Lane:
         With `hoist`, the parts that change only at a stop are computed by `refresh`, not per call.
         `sparse` gives each root's place, and the size of the result, which is 0 elsewhere.
         """
+        roots = self._with_cursors(roots)
         steady = _steady_parts(roots) if hoist else []
         kept = Local(f"{name}_steady", self.real, len(steady))
         kept.set(1)
@@ -82,8 +85,24 @@ class Lane:
         graph = graph_function(name, self.real, nodes.substitute(roots, read), list(places))
         return LaneFunction(self, graph, size, kept)
 
+    def _with_cursors(self, roots: Sequence[Node]) -> Sequence[Node]:
+        """Each search of a table gets that table's cursor, as a third argument."""
+        order, new = nodes.ordered(roots), dict[Node, Node]()
+        if all(node.op != "search" for node in order):
+            return roots
+        for node in order:
+            args = [new[arg] for arg in node.args]
+            if node.op == "search" and args[0].op == "span" and args[0].size >= WINDOW:
+                if args[0] not in self._cursors:
+                    self._cursors[args[0]] = Local("cursor", self.real, 2)
+                    self._cursors[args[0]].set(0)
+                args.append(nodes.span(self._cursors[args[0]].name, 0, 2))
+            new[node] = nodes.rebuild(node, args)
+        return [new[root] for root in roots]
+
     def sources(self) -> dict[str, Source]:
-        return {"p": self.p, "data": self.data, "hold": self.hold, "direction": self.direction}
+        steady = dict(zip(STEADY, (self.p, self.data, self.hold, self.direction), strict=True))
+        return {**steady, **{cursor.name: cursor for cursor in self._cursors.values()}}
 
     def refresh(self) -> None:
         """After `p` or `hold` has changed."""
@@ -131,8 +150,8 @@ def _steady_parts(roots: Sequence[Node]) -> list[Node]:
     wanted = set(roots)
     order = nodes.ordered(roots)
     for node in order:
-        is_input = node.op in ("input", "span")
-        if node.attr[0] in STEADY if is_input else steady.issuperset(node.args):
+        name = node.attr[0] if node.op in ("input", "span") else None
+        if name in STEADY or name.startswith("cursor") if name else steady.issuperset(node.args):
             steady.add(node)
     for node in reversed(order):
         if node in wanted and (node not in steady or node.kind == "array"):

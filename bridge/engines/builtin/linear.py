@@ -1,4 +1,4 @@
-"""Matrix products and searching, in the kernel language. Matrices are flat and row-major."""
+"""Searching tables, in the kernel language."""
 
 from __future__ import annotations
 
@@ -7,46 +7,41 @@ from collections.abc import Callable
 from bridge.engines.builtin.language import (
     I32,
     Local,
-    Type,
     Value,
     Var,
     Vector,
-    each,
     each_lane,
     loop,
-    muladd,
+    maximum,
+    minimum,
     select,
+    when,
 )
-from bridge.engines.builtin.language.memory import Index
 
-SUMS_AT_ONCE = 4  # independent sums hide the latency of each multiply-add
-
-
-def product(real: Type, a: Vector, b: Vector, m: int, k: int, n: int) -> Local:
-    """The m by k matrix `a` times the k by n matrix `b`."""
-    out = Local("product", real, m * n)
-
-    def entries(places: list[tuple[Index, Index]]) -> None:
-        sums = [Var("sum", real, 0) for _ in places]
-        for step in each(k, unroll=4):
-            for total, (i, j) in zip(sums, places, strict=True):
-                total.set(muladd(a[i * k + step], b[step * n + j], total))
-        for total, (i, j) in zip(sums, places, strict=True):
-            out[i * n + j] = total
-
-    long, short = max(m, n), min(m, n)
-    blocks = long // SUMS_AT_ONCE
-    for other in each(short, unroll=1):
-        for block in each(blocks, unroll=1):
-            along = [block * SUMS_AT_ONCE + offset for offset in range(SUMS_AT_ONCE)]
-            entries([(x, other) if m >= n else (other, x) for x in along])
-        if rest := range(blocks * SUMS_AT_ONCE, long):
-            entries([(x, other) if m >= n else (other, x) for x in rest])
-    return out
+WINDOW = 4  # entries: they settle a guess that is out by 1
 
 
-def search(table: Vector, x: Value, side: str) -> Value:
-    """The number of entries of an ascending table that lie before `x`."""
+def search(table: Vector, x: Value, side: str, cursor: Local | None = None) -> Value:
+    """The number of entries of an ascending table that lie before `x`.
+
+    A `cursor` holds the last result and the last `x`. The table's mean spacing then gives a guess,
+    and all lanes look around that at once.
+    """
+    if cursor is None:
+        return _bisected(table, x, side)
+    last = table.size - 2  # The very last may be infinite.
+    guess = cursor[0] + (x - cursor[1]) * (last / (table[last] - table[0]))
+    start = minimum(minimum(maximum(guess - 1.5, 0), last).to(I32), table.size - WINDOW)
+    entries = [table[start + k] for k in range(WINDOW)]
+    before = [entry <= x if side == "right" else entry < x for entry in entries]
+    found = Var("found", I32, sum((flag.to(I32) for flag in before), start))
+    with when((~before[0] & (start > 0)) | (before[-1] & (start < table.size - WINDOW)), rare=True):
+        found.set(_bisected(table, x, side))
+    cursor[0], cursor[1] = found.to(x.type), x
+    return found.get()
+
+
+def _bisected(table: Vector, x: Value, side: str) -> Value:
     found = Var("found", I32)
     with each_lane():
         low, size = Var("low", I32, 0), Var("size", I32, table.size)

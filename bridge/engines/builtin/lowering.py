@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from bridge.engines.builtin import linear, lu
+from bridge.engines.builtin import arrays, linear, lu
 from bridge.engines.builtin.language import (
     BOOL,
     I32,
@@ -17,6 +17,7 @@ from bridge.engines.builtin.language import (
     Value,
     Vector,
     constant,
+    loop,
     maximum,
     minimum,
     operation,
@@ -24,6 +25,7 @@ from bridge.engines.builtin.language import (
     subroutine,
     together,
 )
+from bridge.graph.loops import roots_of
 from bridge.graph.model import cost_of
 from bridge.graph.nodes import ZERO, Node, items, ordered
 
@@ -54,7 +56,7 @@ class GraphFunction:
         self.inputs = sorted({node.attr[0] for node in order if node.op in ("input", "span")})
         order = [node for node in order if node.op not in LEAVES or node in self.targets]
         self.inline = sum(map(cost_of, order)) <= MOST_INLINED and not any(
-            node.op in ("matmul", "solve") for node in order
+            node.op in ("matmul", "solve", "fft") for node in order
         )
         self.groups = list(_grouped(order))
         self._call = subroutine(name, self._chain)
@@ -188,16 +190,39 @@ class Scope:
             case "sizes", _:
                 return abs(args[0])
             case "search", side:
-                return linear.search(args[0], args[1], side).to(real)
+                cursor: Any = self.sources[node.args[2].attr[0]] if args[2:] else None
+                return linear.search(args[0], args[1], side, cursor).to(real)
             case "matmul", (m, k, n):
-                return linear.product(real, args[0], args[1], m, k, n)
+                return arrays.product(real, args[0], args[1], m, k, n)
             case "solve", (n, columns):
                 return lu.solve(real, args[0], args[1], n, columns)
+            case "fft", shape:
+                return arrays.fft(real, args[0], args[1], *shape)
+            case "loop", _:
+                return self._loop(node, args)
             case "select", _:
                 return select(*args)
             case "mod" | "floordiv", _:
                 return _divmod(*args)[node.op == "mod"]
         return operation(node.op, *args)
+
+    def _loop(self, node: Node, args: list[Any]) -> Local:
+        test, *following = roots_of(node.attr)
+        variables = Local("carried", self.real, node.size)
+        for k, first in enumerate(args[: node.size]):
+            variables[k] = first
+        given = Vector(len(args), lambda k: variables[k] if k < node.size else args[k])
+        inner = Scope(self.real, {"x": given} | {f"x{k}": x for k, x in enumerate(args)})  # type: ignore[arg-type]
+
+        def computed(roots: list[Node]) -> list[Value]:
+            for needed in ordered(roots):
+                inner[needed]
+            return [inner[root] for root in roots]
+
+        with loop(lambda: computed([test])[0]):
+            for k, value in enumerate(computed(following)):
+                variables[k] = value
+        return variables
 
 
 def _place(array: Vector, index: Value) -> Value:

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from bridge.graph import nodes
+from bridge.graph.loops import roots_of
 from bridge.graph.nodes import Node
 from bridge.graph.ops import OPS
 
@@ -133,6 +134,10 @@ class _Function:
                 yield f"Op.matmul!({name}, {args[0]}, {args[1]}, {m}, {k}, {n})"
             case "solve", (n, columns):
                 yield f"Op.solve!({name}, {_scratch(n * n)}, {args[0]}, {args[1]}, {n}, {columns})"
+            case "fft", shape:
+                yield f"Op.fft!({name}, {', '.join(map(str, [*args, *shape]))})"
+            case "loop", _:
+                yield from _Loop(node, name, args).rounds()
             case "item", index:
                 yield f"{name} = {args[0]}[{index + 1}]"
             case "load", _:
@@ -145,6 +150,30 @@ class _Function:
             case op, _:
                 function = op if op == "pow" else OPS[op].julia or op
                 yield f"{name} = Op.{function}({', '.join(args)})"
+
+
+class _Loop(_Function):
+    """The body of a loop whose variables are the array `name`."""
+
+    def __init__(self, node: Node, name: str, args: list[str]) -> None:
+        self.roots = roots_of(node.attr)
+        super().__init__(name, Output.of(self.roots), split=False)
+        self.part, self.args, self.size = set(self.order), args, node.size
+
+    def value(self, node: Node) -> str:
+        if node.op == "span":
+            return self.args[int(node.attr[0][1:])]
+        if node.op == "input":
+            return f"{self.name}[{k + 1}]" if (k := node.attr[1]) < self.size else self.args[k]
+        return f"{self.name}_{self.number[node]}" if node in self.part else super().value(node)
+
+    def rounds(self) -> Iterator[str]:
+        test, *following = map(self.value, self.roots)
+        variables = ", ".join(f"{self.name}[{k + 1}]" for k in range(self.size))
+        yield f"{variables} = {', '.join(self.args[: self.size])}"
+        yield "while true"
+        yield from (f"    {line}" for node in self.order for line in self.computed(node))
+        yield from (f"    {test} || break", f"    {variables} = {', '.join(following)}", "end")
 
 
 def _definition(head: str, lines: Sequence[str]) -> str:

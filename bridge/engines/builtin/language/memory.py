@@ -143,7 +143,7 @@ def _as_index(index: Index) -> Value:
 
 
 def _load(memory: Local | Buffer | Indices, index: tuple[Value, ...]) -> Value:
-    if is_uniform(*index):
+    if is_uniform(*index) or (len(index) == 1 and memory.type.kind == "f"):
         return emit("load", memory.type, memory, *index)
     gathered = Var("gathered", memory.type)
     with each_lane():

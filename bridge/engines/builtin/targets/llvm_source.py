@@ -342,6 +342,18 @@ class _Writer:
         type = self.type(memory.type, memory.uniform)
         return self.add(f"load {type}, ptr {address}, align {self.alignment(memory)}")
 
+    def gather(self, memory: Local | Buffer, index: Value) -> str:
+        vector, start = self.type(memory.type, False), f"ptr %{memory.name}"
+        element, pointers = self.type(memory.type, memory.uniform), f"<{self.width} x ptr>"
+        lanes = ", ".join(f"i32 {k}" for k in range(self.width))
+        own = "" if memory.uniform else f", <{self.width} x i32> <{lanes}>"
+        places = self.add(f"getelementptr {element}, {start}, {self.typed(index, False)}{own}")
+        flags = self.flags(self.mask or f"splat ({_SCALARS[self.module.mask]} -1)").rsplit(" ", 1)
+        args = [(pointers, places), ("i32", "4"), (flags[0], flags[1]), (vector, "zeroinitializer")]
+        return self.call(
+            f"llvm.masked.gather.v{self.width}f{8 * memory.type.itemsize}", vector, args
+        )
+
     def store(self, statement: ir.Store) -> None:
         memory = statement.memory
         address = self.address(memory, statement.index)
@@ -365,6 +377,8 @@ class _Writer:
 
     def expression(self, op: str, target: Value, args: tuple[Any, ...]) -> str:
         match op:
+            case "load" if not (args[-1].uniform or self.lane):
+                return self.gather(*args)
             case "load":
                 return self.load(args[0], self.address(args[0], args[1:]))
             case "load_run" | "store_run":
