@@ -66,23 +66,32 @@ def times(name: str, value: Structured) -> NDArray[np.float64]:
     return own
 
 
-def mass_matrix(given: Structured, state: Structure) -> NDArray[np.floating]:
-    """With a row and a column for each slot of the state."""
+def mass_matrix(given: Structured, state: Structure) -> list[dict[int, float]]:
+    """A row for each slot of the state, with the entries that are not zero."""
     count = state.size // (2 if any(leaf.complex for leaf in state.leaves) else 1)
     expected = f"mass_matrix must be a finite, real {count} by {count} matrix"
     names = list(getattr(state.root, "children", ()))
     if is_pandas(given, "DataFrame") and set(given.columns) == set(names):
         given = given.loc[names if set(given.index) == set(names) else slice(None), names]
-    mass = reals(given.toarray() if hasattr(given, "toarray") else given, expected)
-    if not mass.ndim:
-        mass = mass * np.eye(count)
-    if mass.shape != (count, count):
-        raise BridgeValueError(f"{expected}; got shape {mass.shape}.")
-    if not np.isfinite(mass).all():
+    if hasattr(given, "tocoo"):
+        sparse = given.tocsr().tocoo()
+        shape, places, values = given.shape, (sparse.row, sparse.col), reals(sparse.data, expected)
+    elif (dense := reals(given, expected)).ndim:
+        shape, places, values = dense.shape, dense.nonzero(), dense[dense != 0]
+    else:
+        shape, places, values = (count, count), np.diag_indices(count), np.full(count, dense)
+    if shape != (count, count):
+        raise BridgeValueError(f"{expected}; got shape {shape}.")
+    if not np.isfinite(values).all():
         raise BridgeValueError(f"{expected}; got NaN or inf in it.")
     if len(state.shape) > 1:
         raise BridgeValueError(f"With a mass_matrix, u0 must be a vector; got shape {state.shape}.")
-    return np.kron(mass, np.eye(state.size // count))
+    rows: list[dict[int, float]] = [{} for _ in range(state.size)]
+    parts = state.size // count
+    for i, j, x in zip(*(x.tolist() for x in (*places, values)), strict=True):
+        for part in range(parts) if x else ():
+            rows[i * parts + part][j * parts + part] = x
+    return rows
 
 
 def positive(name: str, value: object, *, zero: bool = False, infinite: bool = False) -> float:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import heapq
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.graph.ops import OPS
+from bridge.graph.ops import OPS, Term
 
 Pattern = list[set[int]]  # the columns of each row
 
@@ -18,17 +22,37 @@ Pattern = list[set[int]]  # the columns of each row
 MOST_ENTRIES, MOST_OPERATIONS = 4_000_000, 3_000_000_000
 
 
+# A value that is used twice and reads more states than this, like a mean, fills the Jacobian with
+# copies of one row. It gets a row and a column of its own instead, if that halves the entries.
+MOST_READ = 12
+
+
 class TooDense(Exception):
     """It says which limit was passed."""
 
 
-def pattern(roots: Sequence[Node], name: str) -> Pattern:
-    """The entries of the input `name` by which each root may have a derivative."""
+def bordered(rhs: Sequence[Node]) -> tuple[list[Node], Pattern]:
+    """The values that are best taken as further states, and the pattern of `rhs` and of them."""
+    hubs: list[Node] = []
+    try:
+        plain = pattern(rhs)
+    except TooDense:
+        return hubs, pattern(rhs, hubs)
+    entries = sum(map(len, plain))
+    if entries > 2 * MOST_READ * len(rhs):
+        with suppress(TooDense):
+            if 2 * sum(map(len, wider := pattern(rhs, hubs))) < entries:
+                return hubs, wider
+    return [], plain
+
+
+def pattern(roots: Sequence[Node], hubs: list[Node] | None = None) -> Pattern:
+    """The states by which each root may have a derivative. `hubs` are found, and count as more."""
     order = nodes.ordered(roots)
     uses = Counter(arg for node in order for arg in node.args)
     uses.update(roots)
     reads: dict[Node, set[int]] = {}
-    entries, wanted = 0, Counter(roots)
+    entries, wanted, border = 0, Counter(roots), list[set[int]]()
 
     def of_item(array: Node, index: int) -> set[int]:
         if array.op != "matmul":
@@ -49,7 +73,7 @@ def pattern(roots: Sequence[Node], name: str) -> Pattern:
     for node in order:
         if node.op in ("input", "span"):
             source, start = node.attr
-            found = set(range(start, start + node.size)) if source == name else set()
+            found = set(range(start, start + node.size)) if source == "u" else set()
         elif node.op == "item":
             found = set(of_item(node.args[0], node.attr))
         elif node.op in OPS and not (OPS[node.op].partials or node.op == "select"):
@@ -59,10 +83,14 @@ def pattern(roots: Sequence[Node], name: str) -> Pattern:
             own = [reads[x] for x in node.args if uses[x] == 1 and node.op in OPS]
             found = max(own, key=len, default=set())
             found.update(*(reads[x] for x in node.args if reads[x] is not found))
+        if hubs is not None and node.kind == "real" and uses[node] > 1 and len(found) > MOST_READ:
+            border.append(found)
+            entries, found = entries + len(found), {len(roots) + len(hubs)}
+            hubs.append(node)
         reads[node] = found
         if (entries := entries + len(found) * wanted[node]) > MOST_ENTRIES:
             raise TooDense(f"a Jacobian of {MOST_ENTRIES:,} entries that are not zero")
-    return [set(reads[root]) for root in roots]
+    return [set(reads[root]) for root in roots] + border
 
 
 @dataclass(frozen=True)
@@ -125,6 +153,43 @@ def elimination(entries: Pattern, preferred: Pattern) -> Elimination:
             lower[step[i]].append(k)
     upper = [sorted(map(step.__getitem__, rows[j])) for j in order]
     return Elimination([(equation[j], j) for j in order], lower, upper, operations)
+
+
+class Factors:
+    """L and U of a matrix of numbers or of nodes, which is given by the entries of its rows."""
+
+    def __init__(self, matrix: Sequence[Mapping[int, Term]]) -> None:
+        entries = [set(row) for row in matrix]
+        self.order = order = elimination(entries, entries)
+        step = {j: k for k, (_, j) in enumerate(order.pivots)}
+        self.rows: list[dict[int, Term]] = []
+        for (i, _), lower in zip(order.pivots, order.lower, strict=True):
+            row = defaultdict(np.float64, {step[j]: x for j, x in matrix[i].items()})
+            for k in lower:
+                row[k] /= self.rows[k][k]
+                for j in order.upper[k]:
+                    row[j] -= row[k] * self.rows[k][j]
+            self.rows.append(row)
+        self.pivots = [row[k] for k, row in enumerate(self.rows)]
+
+    def solve(self, side: Sequence[Node]) -> list[Node]:
+        order = self.order
+        x = [side[i] for i, _ in order.pivots]
+        for k, row in enumerate(self.rows):
+            for j in order.lower[k]:
+                x[k] -= x[j] * row[j]
+        for k, row in reversed(list(enumerate(self.rows))):
+            for j in order.upper[k]:
+                x[k] -= x[j] * row[j]
+            x[k] *= 1 / row[k]
+        return [x[k] for k in np.argsort([j for _, j in order.pivots])]
+
+
+def dense(rows: Sequence[Mapping[int, float]], columns: int) -> NDArray[np.float64]:
+    matrix = np.zeros((len(rows), columns))
+    for whole, row in zip(matrix, rows, strict=True):
+        whole[list(row)] = list(row.values())
+    return matrix
 
 
 def _matched(entries: Pattern, preferred: Pattern) -> list[int]:

@@ -54,6 +54,6 @@ def _suits_bdf(request: Request) -> bool:
 
 def _costs(model: Model) -> tuple[int, int]:
     """In multiply-adds: a factorisation, and an evaluation of f with a substitution."""
-    order = stiff_matrix.elimination(model)
-    factoring = order.operations if order else model.states**3 // 3
+    found = stiff_matrix.sparsity_of(model)
+    factoring = found.order.operations if found else model.states**3 // 3
     return factoring, model.cost + stiff_matrix.stored(model)

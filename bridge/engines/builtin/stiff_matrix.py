@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.sparse_lu import SparseLU
 from bridge.graph import derivatives, nodes, sparsity
 from bridge.graph.model import Model
+from bridge.graph.nodes import Node
 
 Solve = Callable[[Vector], Local]
 
@@ -37,24 +39,50 @@ MOST_PIVOTED = 2000  # states; the matrix is then stored whole
 MOST_BAD_PIVOTS = 16
 
 
+class Sparsity(NamedTuple):
+    hubs: list[Node]  # see `sparsity.bordered`
+    order: sparsity.Elimination
+
+
 @lru_cache(maxsize=8)
-def elimination(model: Model) -> sparsity.Elimination | None:
+def sparsity_of(model: Model) -> Sparsity | None:
     """None where the matrix is small or full, and best stored whole. May raise TooDense."""
     n = model.states
     if n <= lu.LARGEST_UNROLLED_LU:
         return None
-    mass = [{k} for k in range(n)]
+    hubs, entries = sparsity.bordered(model.outputs["rhs"])
+    mass = [{k} for k in range(len(entries))]
     if "mass" in model.outputs:
-        mass = sparsity.pattern(model.outputs["mass"], "u")
-    entries = list(map(operator.or_, sparsity.pattern(model.outputs["rhs"], "u"), mass))
+        mass[:n] = sparsity.pattern(model.outputs["mass"])
+    entries = list(map(operator.or_, entries, mass))
     full = n > 50 and sum(map(len, entries)) > n * n / 2
-    return None if full else sparsity.elimination(entries, mass)
+    return None if full else Sparsity(hubs, sparsity.elimination(entries, mass))
 
 
 def stored(model: Model) -> int:
     """The number of reals in the factors."""
-    order = elimination(model)
-    return order.entries if order else model.states**2
+    found = sparsity_of(model)
+    return found.order.entries if found else model.states**2
+
+
+def _jacobian(rhs: Sequence[Node], hubs: Sequence[Node]) -> list[derivatives.Tangent]:
+    """With a further state z for each hub, and the equation 0 = hub - z."""
+    u = nodes.variables("u", len(rhs) + len(hubs))
+    if not hubs:
+        return derivatives.jacobian(rhs, u)
+    z = dict(zip(hubs, u[len(rhs) :], strict=True))
+    new: dict[Node, Node] = {}
+    for node in nodes.ordered(rhs):
+        new[node] = nodes.rebuild(node, [z.get(arg) or new[arg] for arg in node.args])
+    rows = derivatives.jacobian(
+        [*(z.get(x) or new[x] for x in rhs), *(new[x] - z[x] for x in z)], u
+    )
+    back = {state: hub for hub, state in z.items()}
+    found = [x for row in rows for x in row.values()]
+    for span in (x for x in nodes.inputs(found, {"u"}) if x.op == "span"):
+        back[span] = nodes.pack(back.get(x, x) for x in nodes.items(span))
+    entries = iter(nodes.substitute(found, back))
+    return [{j: next(entries) for j in row} for row in rows]
 
 
 def finite_part(vector: Vector) -> Vector:
@@ -63,19 +91,16 @@ def finite_part(vector: Vector) -> Vector:
 
 
 class StiffMatrix:
-    """Sparse, unless the lane asks for `pivoting` or there is no `elimination`."""
+    """Sparse, unless the lane asks for `pivoting` or `sparsity_of` finds none."""
 
     def __init__(self, lane: Lane) -> None:
         self.lane, n, outputs = lane, lane.size, lane.model.outputs
-        order = None if lane.pivoting else elimination(lane.model)
-        self.sparse = order and SparseLU(order)
+        found = None if lane.pivoting else sparsity_of(lane.model)
+        self.sparse = SparseLU(found.order) if found else None
         self.size = self.sparse.size if self.sparse else n * n
         self.bad_pivots = Var("bad_pivots", I32, 0)
         u = nodes.variables("u", n)
-        rows = derivatives.jacobian(outputs["rhs"], [*u, nodes.variable("t")])
-        rates = [row.get(n, nodes.ZERO) for row in rows]
-        self.rate = lane.function("rate", rates) if any(n in row for row in rows) else None
-        entries = self._placed({j: x for j, x in row.items() if j < n} for row in rows)
+        entries = self._placed(_jacobian(outputs["rhs"], found.hubs if found else []))
         self.jacobian = lane.function("jacobian", [*entries.values()], sparse=(entries, self.size))
         self.mass: LaneFunction | None = None
         if "mass" in outputs:
@@ -86,8 +111,8 @@ class StiffMatrix:
             entries = self._placed({k: nodes.ONE} for k in range(n))
         self.mass_places = indices(list(entries)) if entries else None
 
-    def _placed(self, rows: Iterable[derivatives.Tangent]) -> dict[int, nodes.Node]:
-        found: dict[int, nodes.Node] = {}
+    def _placed(self, rows: Iterable[derivatives.Tangent]) -> dict[int, Node]:
+        found: dict[int, Node] = {}
         for i, row in enumerate(rows):
             whole = (i * self.lane.size + j for j in row)
             places = self.sparse.places(i, row) if self.sparse else whole
@@ -132,9 +157,11 @@ class StiffMatrix:
                 lane.code.set(select(often & lane.code.eq(0), ReturnCode.Unstable, lane.code))
 
         def solve(side: Vector) -> Local:
-            known = side if isinstance(side, Local) else Local.of("side", lane.real, side)
-            sparse.solve(w, known, k := Local("k", lane.real, lane.size))
-            return k
+            known, k = (Local(name, lane.real, sparse.n) for name in ("side", "k"))
+            known.set(side, 0, lane.size)
+            known.set(0, lane.size, sparse.n - lane.size)
+            sparse.solve(w, known, k)
+            return k if sparse.n == lane.size else Local.of("k", lane.real, k.part(0, lane.size))
 
         return solve
 

@@ -11,6 +11,7 @@ from bridge.problems import algorithms, foreign
 
 # In one process, which is all that Julia has here, these all mean its threads.
 THREADED = ("EnsembleThreads", "EnsembleSplitThreads", "EnsembleCPUArray")
+IN_SCIML = {"BDF": "FBDF"}  # its nearest kin there
 
 
 def ours(alg: Any, where: Any) -> tuple[Any, Any]:
@@ -39,4 +40,6 @@ def in_julia(algorithm: algorithms.Algorithm | None) -> Any:
     """The method of OrdinaryDiffEq or its kin, also for a name of DiffEqGPU's."""
     if isinstance(algorithm, foreign.JuliaAlgorithm) and algorithm.kind != "kernel":
         return algorithm.value
-    return algorithm and runtime.call(runtime.package().named, algorithm.method)
+    return algorithm and runtime.call(
+        runtime.package().named, IN_SCIML.get(algorithm.method, algorithm.method)
+    )

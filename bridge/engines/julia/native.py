@@ -12,6 +12,7 @@ from bridge.engines.interface import Array, TracedProblem
 from bridge.engines.julia import called_back, runtime
 from bridge.engines.julia.source import Output, render
 from bridge.graph.evaluate import evaluate
+from bridge.graph.sparsity import dense
 from bridge.julia_values import is_julia, unwrapped
 from bridge.problems.callbacks import ContinuousCallback, DiscreteCallback
 from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
@@ -31,7 +32,9 @@ class Native:
         outputs = base.model.outputs
         # Tracing has already divided by a mass matrix that has an inverse.
         if given.mass_matrix is not None and ("mass" in outputs or "rhs" not in outputs):
-            self.mass_matrix = self.array(checks.mass_matrix(given.mass_matrix, base.state))
+            self.mass_matrix = self.array(
+                dense(checks.mass_matrix(given.mass_matrix, base.state), base.state.size)
+            )
         traced = {x: Output.of(outputs[x]) for x in ("rhs", "noise", "residual") if x in outputs}
         self.traced = runtime.define(render(traced)) if traced else None
 

@@ -23,6 +23,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import STIFF_STEP, Method, Row, Trial, norm
 from bridge.engines.builtin.stiff_matrix import Solve, StiffMatrix, finite_part
+from bridge.graph import derivatives, nodes
 
 
 class Rosenbrock(Method):
@@ -36,10 +37,12 @@ class Rosenbrock(Method):
     def __init__(self, lane: Lane) -> None:
         super().__init__(lane)
         self.matrix = StiffMatrix(lane)
-        self.times_mass = self.matrix.times_mass
+        self.times_mass, rhs = self.matrix.times_mass, lane.model.outputs["rhs"]
+        rates = derivatives.along(rhs, {nodes.variable("t"): nodes.ONE})
+        self.rate = lane.function("rate", rates) if set(rates) - {nodes.ZERO} else None
 
     def time_derivative(self) -> Vector | None:
-        lane, rate = self.lane, self.matrix.rate
+        lane, rate = self.lane, self.rate
         return Local.of("rate", lane.real, finite_part(rate(lane.u, lane.t))) if rate else None
 
     def factor(self, h: Value, gamma: float) -> Solve:

@@ -1,0 +1,250 @@
+"""Large and sparse models: the order of elimination, loops in place of straight code, and BDF."""
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from numpy.testing import assert_allclose, assert_array_equal
+from reference import robertson, scipy_solution
+from scipy.linalg import expm
+
+from bridge import de
+from bridge.engines.builtin import rolling, sparse_lu
+from bridge.errors import BridgeValueError
+from bridge.graph import nodes, sparsity
+
+STIFF = ["Rodas5P", "BDF"]
+TIGHT = {"reltol": 1e-8, "abstol": 1e-10}
+
+
+def second_difference(n):
+    return sp.diags([1.0, -2.0, 1.0], [-1, 0, 1], (n, n), format="csr") * (n + 1) ** 2
+
+
+def sine(n):
+    """An eigenvector of `second_difference`, and its eigenvalue."""
+    x = np.arange(1, n + 1) / (n + 1)
+    return np.sin(np.pi * x), -4 * (n + 1) ** 2 * np.sin(np.pi / (2 * n + 2)) ** 2
+
+
+def test_the_factors_of_a_band_and_of_an_arrow_have_no_fill():
+    n = 500
+    diagonal = [{k} for k in range(n)]
+    band = [{max(k - 1, 0), k, min(k + 1, n - 1)} for k in range(n)]
+    arrow = [set(range(n))] + [{0, k} for k in range(1, n)]
+    for pattern in (band, arrow):
+        assert sparsity.elimination(pattern, diagonal).entries == 3 * n - 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_factors_solve_a_random_matrix_whose_rows_are_shuffled(seed):
+    generator, n = np.random.default_rng(seed), 60
+    triangle = np.triu(generator.normal(size=(n, n)) * (generator.random((n, n)) < 0.06), 1)
+    cycles = np.tril(generator.normal(size=(n, n)) * (generator.random((n, n)) < 0.02), -1)
+    matrix, side = (triangle + cycles + 3 * np.eye(n))[generator.permutation(n)], np.cos(range(n))
+    factors = sparsity.Factors([{j: x for j, x in enumerate(row) if x} for row in matrix])
+    found = [x.attr for x in factors.solve([nodes.const(x) for x in side])]
+    assert_allclose(found, np.linalg.solve(matrix, side), atol=1e-8)
+
+
+@pytest.mark.parametrize("name", [None, *STIFF])
+def test_heat_on_a_square(name):
+    n = 20
+    laplacian, (mode, rate) = sp.kronsum(*[second_difference(n)] * 2).tocsr(), sine(n)
+    u0 = np.outer(mode, mode).ravel()
+    prob = de.ODEProblem(lambda u, p, t: p * (laplacian @ u) + np.cos(t) * u, u0, 3.0, 0.1)
+    sol = de.solve(prob, name and getattr(de, name)(), saveat=0.25, **TIGHT)
+    exact = np.exp(0.2 * rate * sol.t + np.sin(sol.t))[:, None] * u0
+    assert_allclose(sol.u, exact, atol=1e-6)
+
+
+def network(seed, n=40):
+    """Mass action over five decades of rates."""
+    generator = np.random.default_rng(seed)
+    reactions = generator.integers(n, size=(2 * n, 3)).tolist()
+
+    def f(u, p, t):
+        du = [0.1 - 0.1 * x for x in u]
+        for k, (a, b, c) in zip(p, reactions, strict=True):
+            flux = k * (u[a] * u[b] - u[c])
+            du[a], du[b] = du[a] - flux, du[b] - flux
+            du[c] += flux
+        return du
+
+    rates = 10 ** generator.uniform(-1, 4, (11, 2 * n))
+    return f, generator.uniform(0, 2, n), rates
+
+
+@pytest.mark.parametrize("name", STIFF)
+def test_a_network_on_every_target(device, name):
+    f, u0, rates = network(0, 12)
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, u0, 10.0, rates[0]), p=rates)
+    sol = de.solve(ensemble, getattr(de, name)(), saveat=[0.01, 1, 10], **TIGHT)
+    for k in (0, 10):
+        exact = scipy_solution(f, u0, (0, 10), rates[k], [0.01, 1, 10], "LSODA")
+        assert_allclose(sol.array[k], exact, rtol=2e-6)
+
+
+@pytest.mark.parametrize("name", STIFF)
+def test_loops_and_vectors_across_states_change_no_bit(name, monkeypatch):
+    f, u0, rates = network(1)
+
+    def solved(rows, **keywords):
+        ensemble = de.EnsembleProblem(de.ODEProblem(f, u0, 10.0, rates[0]), p=rows)
+        return de.solve(ensemble, getattr(de, name)(), **keywords).final
+
+    straight = solved(rates, saveat=1.0)
+    monkeypatch.setattr(rolling, "MOST_STRAIGHT", 0)
+    monkeypatch.setattr(sparse_lu, "MOST_UNROLLED", 0)
+    # Other saving makes another kernel.
+    assert_array_equal(solved(rates, save_everystep=False), straight)
+    assert_array_equal(solved(rates[7:8], save_everystep=False), straight[7:8])
+
+
+def test_a_large_graph_of_every_kind_of_node(device):
+    n, generator = 300, np.random.default_rng(2)
+    points, mixing = np.linspace(-2, 2, 9), generator.normal(size=(n, n)) / n
+    partner = generator.permutation(n)
+
+    def f(u, p, t):
+        wave = np.where(u > u[partner], np.sin(u), 0.5 * u[partner] ** 2)
+        return mixing @ np.tanh(wave) - np.cumsum(u) / n + np.interp(u, points, points**2) * p - u
+
+    u0, rates = np.cos(np.arange(n)), [0.1, 0.3]
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, u0, 0.25, 1.0), p=rates)
+    sol = de.solve(ensemble, de.RK4(), dt=0.25, adaptive=False)
+    for p, found in zip(rates, sol.final, strict=True):
+        slopes = [f(u0, p, 0)]
+        for share in (0.125, 0.125, 0.25):
+            slopes.append(f(u0 + share * slopes[-1], p, 0))
+        assert_allclose(found, u0 + np.dot([1, 2, 2, 1], slopes) / 24, atol=1e-13)
+
+
+@pytest.mark.parametrize("name", STIFF)
+def test_a_mean_field_is_one_more_unknown(name):
+    n = 2500  # whose dense Jacobian would be refused
+    rates = np.geomspace(1, 1e6, n)
+    prob = de.ODEProblem(lambda u, p, t: rates * (u.mean() - u) - u, np.ones(n), 2.0)
+    sol = de.solve(prob, getattr(de, name)(), **TIGHT)
+    assert_allclose(sol.final, np.exp(-2), rtol=1e-6)
+    assert sol.stats.naccept < 200
+
+
+def test_hubs_that_feed_a_matrix_product():
+    n, generator = 120, np.random.default_rng(3)
+    down, up = generator.normal(size=(8, n)) / n**0.5, generator.normal(size=(n, 8))
+
+    def f(u, p, t):
+        pooled = down @ u
+        return up @ pooled + np.tile(pooled, n // 8) - np.geomspace(10, 1e4, n) * (u - np.cos(t))
+
+    sol = de.solve(de.ODEProblem(f, np.ones(n), 1.0), de.Rodas5P(), **TIGHT)
+    assert_allclose(sol.final, scipy_solution(f, np.ones(n), (0, 1), None, 1, "LSODA"), rtol=1e-6)
+
+
+def test_finite_elements_keep_their_mass_matrix_sparse():
+    n = 300
+    mass, (mode, rate) = sp.diags([1.0, 4.0, 1.0], [-1, 0, 1], (n, n)) / 6, sine(n)
+    stiffness = second_difference(n)
+    f = de.ODEFunction(lambda u, p, t: stiffness @ u, mass_matrix=mass)
+    sol = de.solve(de.ODEProblem(f, mode, 0.2), **TIGHT)
+    weight = (2 + np.cos(np.pi / (n + 1))) / 3
+    assert_allclose(sol.final, np.exp(0.2 * rate / weight) * mode, rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", STIFF)
+def test_a_field_that_is_algebraic(name):
+    n = 100
+    laplacian, (mode, rate) = second_difference(n), sine(n)
+
+    def f(y, p, t):
+        u, field = y[:n], y[n:]
+        return np.concatenate([10 * field, laplacian @ field - u])
+
+    mass = sp.diags(np.repeat([1.0, 0.0], n))
+    prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=mass), [*mode, *np.ones(n)], 1.0)
+    sol = de.solve(prob, getattr(de, name)(), saveat=0.5, **TIGHT)
+    exact = np.exp(10 / rate * sol.t)[:, None] * np.concatenate([mode, mode / rate])
+    assert_allclose(sol.u, exact, rtol=2e-6)
+
+
+@pytest.mark.parametrize("name", STIFF)
+@pytest.mark.parametrize("small", [0.0, 1e-15])
+def test_a_bad_pivot_is_never_returned(name, small):
+    # The constraints' diagonal is there in the graph, and next to nothing in value.
+    def f(u, p, t):
+        x, a, b = u[:3], u[3], u[4]
+        return [*(a - x * [1, 2, 3]), p * a + b - x[0], a + p * b - 2 * x[1]]
+
+    prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=np.diag([1, 1, 1, 0, 0])), [1] * 5, 1, small)
+    sol = de.solve(prob, getattr(de, name)(), **TIGHT)
+    exact = expm([[-1, 2, 0], [0, 0, 0], [0, 2, -3]]) @ np.ones(3)
+    assert_allclose(sol.final, [*exact, 2, exact[0]], rtol=1e-6)
+
+
+def test_a_fixed_step_that_zeroes_a_pivot():
+    n, h = 6, 0.1
+    gamma = 0.21193756319429014
+    matrix = np.diag([1 / (gamma * h)] * n) + 30 * (np.eye(n, k=1) - np.eye(n, k=-1))
+    prob = de.ODEProblem(lambda u, p, t: matrix @ u, np.ones(n), h)
+    sol, near = (de.solve(prob, de.Rodas5P(), dt=h * x, adaptive=False) for x in (1, 1 - 1e-6))
+    assert sol.success
+    assert_allclose(sol.u[1], near.u[1], rtol=1e-3)
+
+
+def test_too_dense_a_jacobian_is_refused_by_name():
+    n = 2100
+    mixing = np.cos(np.outer(range(n), range(n)))
+    prob = de.ODEProblem(lambda u, p, t: mixing @ u, np.ones(n), 1.0)
+    with pytest.raises(BridgeValueError, match="4,000,000 entries"):
+        de.solve(prob, de.Rodas5P(), engine="builtin")
+
+
+def test_bdf_meets_the_tolerance_between_steps_and_backwards():
+    def f(u, p, t):
+        return [-p * (u[0] - np.cos(t)) - np.sin(t), u[0]]
+
+    for end, stiffness in ((10.0, 1e6), (-10.0, -1e6)):
+        for tolerance in (1e-4, 1e-9):
+            prob = de.ODEProblem(f, [1.0, 0.0], (0, end), stiffness)
+            sol, t = (
+                de.solve(prob, de.BDF(), reltol=tolerance, abstol=tolerance),
+                np.linspace(0, end),
+            )
+            exact = np.column_stack([np.cos(t), np.sin(t)])
+            assert_allclose(np.asarray(sol(t)), exact, atol=100 * tolerance)
+            assert sol.stats.naccept < 30 * tolerance ** (-1 / 6)
+
+
+def test_bdf_on_robertson_over_eleven_decades():
+    rates, times = [0.04, 3e7, 1e4], np.geomspace(1e-2, 1e9, 12)
+    sol = de.solve(de.ODEProblem(robertson, [1, 0, 0], 1e9, rates), de.BDF(), saveat=times)
+    exact = scipy_solution(robertson, [1, 0, 0], (0, 1e9), rates, times, "LSODA")
+    assert (abs(sol.u - exact).max(axis=0) < 1e-4 * exact.max(axis=0)).all()
+
+
+def test_bdf_does_not_trust_factors_from_a_stiffer_time():
+    def f(u, p, t):
+        return -(1 + 1e9 * np.exp(-40 * t)) * (u - np.sin(t)) + np.cos(t)
+
+    sol = de.solve(de.ODEProblem(f, 0.0, 5.0), de.BDF(), saveat=0.1)
+    assert_allclose(sol.u, np.sin(sol.t), atol=3e-5)
+
+
+def test_bdf_refuses_fixed_steps():
+    with pytest.raises(BridgeValueError, match="BDF chooses its own steps"):
+        de.solve(de.ODEProblem(lambda u, p, t: -u, 1.0, 1.0), de.BDF(), dt=0.1, adaptive=False)
+
+
+def test_a_tight_tolerance_gets_a_high_order():
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -u[0]], [0.0, 1.0], 100.0)
+    chosen, fifth = (de.solve(prob, x, reltol=1e-12, abstol=1e-12) for x in (None, de.Tsit5()))
+    assert_allclose(chosen.final, [np.sin(100), np.cos(100)], atol=1e-10)
+    assert 3 * chosen.stats.nf < fifth.stats.nf
+
+
+@pytest.mark.parametrize("reltol", [1e-8, 1e-11])
+def test_stiffness_is_found_at_a_high_order_too(reltol):
+    prob = de.ODEProblem(lambda u, p, t: -1e7 * (u - np.cos(t)) - np.sin(t), 1.0, 10.0)
+    sol = de.solve(prob, reltol=reltol, abstol=reltol)
+    assert_allclose(sol.final, np.cos(10), atol=10 * reltol)
+    assert sol.stats.nf < 100_000
