@@ -12,7 +12,7 @@ import numpy as np
 
 from bridge import memory
 from bridge.codes import ReturnCode
-from bridge.engines.builtin import queue, stiff_matrix, zeros
+from bridge.engines.builtin import choice, queue, stiff_matrix, zeros
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.methods import METHODS, NAMED
@@ -47,7 +47,6 @@ FEWEST_FOR_A_GPU = 8192
 # Ragged saving first tries with this many reals in all. If they don't do, it has counted the rows.
 FIRST_TRY = 2**18
 BOUND_REALS = 2**15  # the room for ragged rows that a bound launch holds on to
-STIFF_DEFAULT = "Rodas5P"
 # Two vectors at a time hide the latency of each, until an unrolled step outgrows the processor's
 # cache of instructions. A stiff step is mostly loops. Both limits are in reals, as `_live` counts.
 MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
@@ -61,12 +60,15 @@ def decline(request: Request) -> str | None:
     algorithm, backend = request.algorithm, request.ensemble and request.ensemble.backend
     if algorithm and algorithm.method not in NAMED:
         return f"it has no method {algorithm.name}; it has {', '.join(NAMED)}"
-    method = METHODS[_method(request)]
+    stiff = METHODS[algorithm.method].implicit if algorithm else "mass" in request.model.outputs
+    if stiff and (reason := _too_dense(request)):
+        return reason
+    method = METHODS[choice.first_method(request)]
     general = request.noise and request.noise.kind == "general"
     if general and issubclass(method, Stochastic) and not method.any_noise:
         return "non-diagonal noise needs EM(), with dt="
-    if method.implicit and (reason := _too_dense(request)):
-        return reason
+    if method.adaptive_only and not request.options.adaptive:
+        return f"{method.__name__} chooses its own steps, so leave out adaptive=False"
     if isinstance(backend, CUDABackend):
         return _not_on_gpu(request)
     if backend and not isinstance(backend, CPU):
@@ -91,7 +93,7 @@ def target_of(runner: Runner) -> Target:
 
 def _too_dense(request: Request) -> str | None:
     try:
-        stiff_matrix.elimination(request.model)
+        stiff_matrix.sparsity_of(request.model)
     except TooDense as limit:
         return f"its stiff methods take up to {limit}, and this model has more"
     return None
@@ -100,21 +102,13 @@ def _too_dense(request: Request) -> str | None:
 def _not_on_gpu(request: Request, method: str | None = None) -> str | None:
     if reason := cuda.missing():
         return f"CUDABackend() needs an NVIDIA GPU, but {reason}. Use cuda.CPU() to run without one"
-    needed = _live(request, method or _method(request)) * request.dtype.itemsize
+    needed = _live(request, method or choice.first_method(request)) * request.dtype.itemsize
     if needed > cuda.MOST_LIVE_BYTES:
         return (
             f"a trajectory needs {memory.size(needed)}, and a GPU thread may have "
             f"{memory.size(cuda.MOST_LIVE_BYTES)}. Use cuda.CPU()"
         )
     return None
-
-
-def _method(request: Request) -> str:
-    if request.algorithm:
-        return request.algorithm.method
-    return (
-        "SRIW1" if request.noise else STIFF_DEFAULT if "mass" in request.model.outputs else "Tsit5"
-    )
 
 
 def _live(request: Request, method: str) -> int:
@@ -144,6 +138,7 @@ def _note_abstol(out: Result, whole: Batch, which: Array, lowered: Array | float
 class BuiltinRunner:
     request: Request
     target: Target
+    stiff_solve: int = choice.CHEAPEST_STIFF_SOLVE  # see `StiffnessWatch`
     engine = "builtin"
 
     @property
@@ -235,11 +230,20 @@ class BuiltinRunner:
             self._in_float64(spec, batch, out, which, budget)
         failed = (codes == STIFF) | (codes == ReturnCode.DtLessThanMin)
         if spec.watch_stiffness and (which := np.flatnonzero(failed)).size:
-            on_gpu = isinstance(self.target, cuda.CUDATarget)
-            unable = _too_dense(self.request) or (on_gpu and _not_on_gpu(self.request, "Switching"))
-            method = spec.method if unable else "Switching"
-            stiff = replace(spec, method=method, watch_stiffness=False)
-            self._again(stiff, batch[which], out, which, batch, budget)
+            runner, stiff = self._for_stiffness(spec)
+            runner._again(stiff, batch[which], out, which, batch, budget)
+
+    def _for_stiffness(self, spec: Spec) -> tuple[BuiltinRunner, Spec]:
+        """What a stiff solve costs is known only now: the Jacobian is not studied in vain."""
+        request, unwatched = self.request, replace(spec, watch_stiffness=False)
+        if _too_dense(request):
+            return self, unwatched
+        method, cost = choice.stiff_method(request), choice.stiff_solve(request.model)
+        if isinstance(self.target, cuda.CUDATarget) and _not_on_gpu(request, method):
+            return self, unwatched
+        if cost > 4 * self.stiff_solve:
+            return replace(self, stiff_solve=min(cost, INT32_MAX // 8)), spec
+        return self, replace(unwatched, method=method)
 
     def _in_float64(self, spec: Spec, whole: Batch, out: Result, which: Array, budget: int) -> None:
         real, options = np.dtype(float), self.request.options
@@ -263,9 +267,9 @@ class BuiltinRunner:
             _note_abstol(out, whole, which, part.abstol if redone.abstol is None else redone.abstol)
 
     def _spec(self, batch: Batch) -> Spec:
-        request, method = self.request, _method(self.request)
+        request, method = self.request, choice.first_method(self.request)
         model, options = request.model, request.options
-        watch = request.algorithm is None and method == "Tsit5" and options.adaptive
+        watch = not (request.algorithm or request.noise or METHODS[method].implicit)
         return Spec(
             model=model,
             model_key=model.key,
@@ -278,7 +282,7 @@ class BuiltinRunner:
             noise=request.noise,
             keep=request.keep,
             default_abstol=options.default_abstol,
-            watch_stiffness=watch,
+            watch_stiffness=watch and options.adaptive,
         )
 
     def _program(self, spec: Spec) -> Program:
@@ -317,6 +321,7 @@ class BuiltinRunner:
         options, keep = self.request.options, self.request.keep
         tolerance = options.reltol.min() if keep and options.adaptive else 1e-7
         return stepping_arguments(spec.model.data, options, batch) | {
+            "stiff_solve": self.stiff_solve,
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],
             "numbers": batch.numbers,

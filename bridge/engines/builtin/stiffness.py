@@ -8,6 +8,7 @@ from bridge.engines.builtin.language import (
     I32,
     Value,
     Var,
+    argument,
     constant,
     maximum,
     minimum,
@@ -21,18 +22,17 @@ STIFF = 99  # a code that never leaves the engine
 # A stiff step adds 3 and any other takes 1 off. So this is twenty in a row, or more among others,
 # and a brief transient does not count.
 EVIDENCE = 60
-# A stiff solve takes about 100 steps, and each costs 2 explicit ones and a fifth for each state.
-STIFF_SOLVE, FOR_EACH_STATE = 200, 20
 # Steps in a row that are not stiff, before an explicit one is tried. A false alarm wastes twenty.
 # Lanes that differ run both methods, which weighs more for few states: those wait longer.
 PATIENCE, SHARED_BY_STATES = 60, 1000
 
 
 class StiffnessWatch(Hook):
-    """Abandons an explicit solve that `Switching` would finish sooner, even from the start."""
+    """Abandons an explicit solve that a stiff one would finish sooner, even from the start."""
 
     def __init__(self, control: Tolerant) -> None:
         self.control, self.lane = control, control.lane
+        self.stiff_solve = argument("stiff_solve", I32)  # its cost, in explicit steps
         self.evidence, self.steps = Var("evidence", I32, 0), Var("steps_taken", I32, 0)
 
     def start(self) -> None:
@@ -42,7 +42,7 @@ class StiffnessWatch(Hook):
     def accepted(self, step: Step) -> None:
         lane = self.lane
         self.steps.increase()
-        again = (self.steps >> 1) + (STIFF_SOLVE + FOR_EACH_STATE * lane.size)
+        again = (self.steps >> 1) + self.stiff_solve
         # Half of the attempts may be rejected.
         worthwhile = minimum(again, (lane.maxiters >> 1) - self.steps).to(lane.real)
         with when(abs(lane.end - lane.plain(step.t)) > abs(step.h) * worthwhile):
