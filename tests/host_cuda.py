@@ -208,9 +208,8 @@ class Device:
     compute_capability = "host"
 
     def __init__(self, number=0):
-        # A card with other properties has another number, so that it gets kernels of its own.
-        self.id = card.watchdog + card.local_bytes
-        self.attributes = {"MultiProcessorCount": 2, "KernelExecTimeout": card.watchdog}
+        self.id = card.local_bytes  # so that its kernels are asked about again
+        self.attributes = {"MultiProcessorCount": 2}
 
     def use(self):
         pass
@@ -248,6 +247,8 @@ cuda = SimpleNamespace(
     nvrtc=SimpleNamespace(getVersion=lambda: "c++"),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDAError,
+        cudaDevAttrKernelExecTimeout="watchdog",
+        deviceGetAttribute=lambda name, device: getattr(card, name),
         getDeviceCount=lambda: 1,
         hostRegister=lambda address, size, flags: None,
         streamQuery=lambda ptr: card.error,

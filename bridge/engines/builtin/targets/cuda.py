@@ -29,8 +29,7 @@ BUSY_WAIT = 0.02  # seconds, before waiting gives up the core
 # A launch is cut up so that copies overlap kernels. A piece's copy must outlast the host's calls.
 STREAMS, PIECE_BYTES = 4, 2**22
 FEWEST_IN_A_PART = 4096  # trajectories; a card with room for fewer is slower than the CPU
-# A display's watchdog ends a kernel after about 2 s. The first turn takes this many instructions.
-TURN_SECONDS, FIRST_TURN = 0.1, 2**16
+TURN_SECONDS = 0.1  # between pauses, where a display's watchdog ends a kernel after about 2 s
 OUT_OF_MEMORY, TAKEN, NOT_READY = 2, 46, 600  # CUDA's statuses
 
 
@@ -100,7 +99,9 @@ class CUDATarget:
     def launch(self, program: Program, count: int, arguments: Arguments) -> int:
         try:
             with reported():
-                kernel = _compiled(program, cupy(), cupy().cuda.Device().id)
+                runtime, device = cupy().cuda.runtime, cupy().cuda.Device().id
+                watchdog = runtime.deviceGetAttribute(runtime.cudaDevAttrKernelExecTimeout, device)
+                kernel = _compiled(program, cupy(), device, bool(watchdog))
             outcome = kernel.in_parts(count, arguments, FEWEST_IN_A_PART if self.spare else 1)
         except NoRoom:
             if not self.spare or any(map(on_gpu, arguments.values())):
@@ -116,10 +117,9 @@ def _current() -> str:
 
 
 class _Kernel:
-    def __init__(self, program: Program, cp: ModuleType, device: int) -> None:
+    def __init__(self, program: Program, cp: ModuleType, device: int, pauses: bool) -> None:
         cuda, card = cp.cuda, cp.cuda.Device(device)
-        self.cp, self.program = cp, program
-        self.pauses = bool(card.attributes["KernelExecTimeout"])
+        self.cp, self.program, self.pauses = cp, program, pauses
         with progress.compiling():
             function = program.write()
             source, options = cuda_source.render(function, self.pauses), cuda_source.OPTIONS
@@ -267,7 +267,7 @@ class _Call:
 
     def take_turns(self, piece: _Piece, shared: Any) -> None:
         """Each turn goes on where the last has paused, for as many steps as its time allows."""
-        steps, resumed = max(FIRST_TURN // self.kernel.program.cost, 1), False
+        steps, resumed = 1, False
         while True:
             began = time.perf_counter()
             piece.launch(np.int32(steps), np.int32(resumed))
