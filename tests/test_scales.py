@@ -307,3 +307,20 @@ def test_regrowth_with_noise():
     prob = de.SDEProblem(lambda u, p, t: 60 * (t - 1) * u, lambda u, p, t: u, 1.0, 2)
     ends = np.log(de.solve(de.EnsembleProblem(prob), trajectories=400, seed=1).final)
     assert_allclose([ends.mean(), ends.var()], [-1, 2], atol=0.3)
+
+
+@pytest.mark.parametrize("reltol", [1e-2, 1e-3, 1e-5])
+def test_a_step_that_goes_astray_is_not_taken_for_residue(reltol):
+    """The Oregonator of Field and Noyes, with its reagents used up."""
+
+    def oregonator(u, p, t):
+        x, y, z, a, b = u
+        r = [1.28 * a * y, 2.4e6 * x * y, 33.6 * a * x, 2400 * x * x, b * z]
+        rates = [[1, -1, 1, -2, 0], [-1, -1, 0, 0, 1], [0, 0, 2, 0, -1], [-1, 0, -1, 1, 0]]
+        return [*(np.array(rates) @ r), -r[4]]
+
+    u0 = [4e-3, 1e-4, 0.08, 10, 10]
+    slope = lambda t, u: oregonator(u, None, t)  # noqa: E731
+    exact = solve_ivp(slope, (0, 500), u0, "LSODA", rtol=1e-7, atol=1e-13).y[:, -1]
+    sol = de.solve(de.ODEProblem(oregonator, u0, 500), de.Rodas5P(), reltol=reltol, abstol=1e-6)
+    assert_allclose(sol.final, exact, rtol=0.03, atol=1e-6)

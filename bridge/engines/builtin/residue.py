@@ -24,6 +24,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Trial
+from bridge.engines.interface import PLAIN_ABSTOL
 
 MOST_SHAKES = 4  # in a step; by chance, one may show nothing
 MOST_SHAKEN = 1e-5  # of each component, or its reltol if that is less
@@ -64,7 +65,9 @@ class Residue:
 
         def as_noise(response: Value, old: Value, new: Value) -> Value:
             telling = response * abs(lane.plain(t_new) - self.start) > TELLING * maximum(old, new)
-            return select(telling & response.finite(), response * (abs(h) * self.margin), 0)
+            # A trial that has gone astray responds without bound, and must not excuse its error.
+            noise = minimum(response * (abs(h) * self.margin), PLAIN_ABSTOL)
+            return select(telling & response.finite(), noise, 0)
 
         change = abs(trial.u - lane.u) * SMOOTH
         rough = elementwise(lambda x, y: x > y, abs(error), change).any()
