@@ -27,6 +27,7 @@ from bridge.problems import algorithms, callbacks, foreign, implicit_and_delay, 
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.grids import Axis, Grid
 from bridge.problems.layout import Layout
+from bridge.problems.scipy_function import ArgsType, SciPyFunction, args_type
 from bridge.results import FORMAT, analysis, summaries
 from bridge.results.ensembles import EnsembleSolution, Trajectories
 from bridge.results.inputs import NO_LABELS, Labels
@@ -198,6 +199,8 @@ for _name in ("ODE", "SDE", "SteadyState", "DAE", "DDE"):
     _class = getattr(implicit_and_delay if _name[0] == "D" else problems, f"{_name}Problem")
     _public(f"{_name}Problem", _class, "definition u0 p tspan", partial(_with_attributes, _class))
 _public("ODEFunction", problems.ODEFunction, "f mass_matrix")
+_public("SciPyFunction", SciPyFunction, "fun tfirst vectorized")
+_public("ArgsType", ArgsType, lambda cls: {"names": cls._fields}, args_type)
 _public("WienerProcess", problems.WienerProcess, "t0 W0 Z0")
 _public("Grid", Grid, "axes", partial(_with_attributes, Grid))
 _public(
