@@ -144,6 +144,9 @@ class Run:
     def final(self, index: int) -> Array:
         return self.result.final[index]
 
+    def counts(self, index: int) -> list[int]:
+        return self.result.counts[index].tolist()
+
     def p(self, index: int) -> Structured:
         row = self.batch.p[index] if type(self.batch) is Batch else self._grid_p(index)
         if not self.variants:

@@ -150,7 +150,7 @@ class Solution(Solved):
 
     @property
     def retcode(self) -> ReturnCode:
-        return _CODES[self._run.result.counts.item(self._row, CODE)]
+        return _CODES[self._run.counts(self._row)[CODE]]
 
     @property
     def success(self) -> bool:
@@ -158,7 +158,7 @@ class Solution(Solved):
 
     @property
     def stats(self) -> Stats:
-        counts = self._run.result.counts[self._row].tolist()
+        counts = self._run.counts(self._row)
         return Stats(counts[ACCEPTED], counts[REJECTED], counts[EVALUATIONS])
 
     @cached_property

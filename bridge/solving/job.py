@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from bridge import __version__
-from bridge.engines.builtin import engine as builtin
+from bridge.engines.builtin import choice
 from bridge.engines.interface import Array, Batch, Ragged, Request, Result, Runner, Saving, spread
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
@@ -56,7 +56,7 @@ class Job:
 
     def settings(self, abstol: Array | None) -> Settings:
         request, options = self.request, self.request.options
-        usual = "" if self.engine == "julia" else f" ({builtin._method(request)})"
+        usual = "" if self.engine == "julia" else f" ({choice.first_method(request)})"
         found = {
             "method": request.algorithm.name if request.algorithm else f"default{usual}",
             "reltol": _plain(options.reltol),

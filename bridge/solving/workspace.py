@@ -91,6 +91,9 @@ class Snapshot(Run):
     def final(self, index: int) -> Array:
         return self._block[index * self._states : (index + 1) * self._states]
 
+    def counts(self, index: int) -> list[int]:
+        return self._view("counts")[index].tolist()
+
     def rows(self, index: int) -> Array:
         if self._ragged:
             return self._ragged.rows
