@@ -55,11 +55,11 @@ class RK4(Algorithm):
 
 
 class Vern7(Algorithm):
-    """Verner's explicit pair of orders 7 and 6, for tolerances below about 1e-7."""
+    """Verner's explicit pair of orders 7 and 6, for tolerances of 1e-8 or less."""
 
 
 class Vern9(Algorithm):
-    """Verner's explicit pair of orders 9 and 8, for tolerances below about 1e-10."""
+    """Verner's explicit pair of orders 9 and 8, for tolerances of 1e-11 or less."""
 
 
 class Rosenbrock23(StiffAlgorithm):

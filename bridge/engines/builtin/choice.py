@@ -9,7 +9,7 @@ from bridge.engines.interface import Request
 from bridge.graph.model import Model
 
 # The tolerances below which a higher order is the quicker, on Lorenz, Kepler and Pleiades.
-HIGH_ORDERS = ((1e-10, "Vern9"), (1e-8, "Vern7"))
+HIGH_ORDERS = ((1e-11, "Vern9"), (1e-8, "Vern7"))
 # BDF takes five times the steps of Rodas5P for half the factorisations. That pays on meshes where
 # one costs this many evaluations and substitutions.
 DEAR_FACTORS = 15

@@ -13,6 +13,7 @@ from bridge.engines.builtin.language import (
     I32,
     I64,
     Buffer,
+    Indices,
     Local,
     Scalar,
     Value,
@@ -121,10 +122,8 @@ class Saver(Hook):
     def chosen(self, state: Vector) -> Vector:
         if self.saving.columns is None:
             return state
-        row = Local("chosen", self.lane.real, len(self.saving.columns))
-        for place, column in enumerate(self.saving.columns):
-            row[place] = state[column]
-        return row
+        columns = Indices(self.saving.columns)
+        return Local.of("chosen", self.lane.real, Vector(columns.size, lambda k: state[columns[k]]))
 
     def put(self, t: Scalar, state: Vector) -> None:
         self.rows.put(t, self.chosen(state))

@@ -10,11 +10,13 @@ from dataclasses import dataclass
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
+    Indices,
     Local,
     Scalar,
     Value,
     Vector,
     constant,
+    each,
     elementwise,
     maximum,
     muladd,
@@ -99,7 +101,7 @@ class Method:
         if not self.clamped:
             return self.lane.f(u, t)
         state = Local.of("y", self.lane.real, u)
-        for k in self.clamped:
+        for k in map(Indices(self.clamped).__getitem__, each(len(self.clamped))):
             state[k] = select(self.lane.u[k] >= 0, maximum(0, state[k]), state[k])
         return self.lane.f(state, t)
 
