@@ -230,6 +230,28 @@ def repeats() -> None:
     show("a repeat without jit against odeint", ratio(*pair))
 
 
+def from_scipy() -> None:
+    """The same call of SciPy and of `bridge.scipy`, with a new value in `args` each time."""
+    from scipy import integrate
+
+    from bridge import scipy
+
+    def fun(t: float, y: Any, growth: float, death: float) -> Any:
+        return predators(y, (growth, death), t)
+
+    def ivp(module: Any, t: Any) -> Any:
+        return module.solve_ivp(fun, (0, t[-1]), [1.0, 1.0], t_eval=t, args=(1.5 + new(), 3.0))
+
+    def lsoda(module: Any, t: Any) -> Any:
+        return module.odeint(fun, [1.0, 1.0], t, (1.5 + new(), 3.0), tfirst=True)
+
+    new = cycle(np.linspace(0, 0.1, 1000).tolist()).__next__
+    for name, call in {"solve_ivp": ivp, "odeint": lsoda}.items():
+        for t in (np.linspace(0, 3, 11), np.linspace(0, 10, 101)):
+            pair = (partial(call, module, t) for module in (integrate, scipy))
+            show(f"SciPy's {name} against ours, to {t[-1]:g}", ratio(*paired(*pair, budget=0.05)))
+
+
 def prepared() -> None:
     """Beside heyoka.py, at the error of the workload of one Lorenz trajectory."""
     workload = WORKLOADS["lorenz-1"]
@@ -433,6 +455,7 @@ FIGURES = (
     shuffled,
     single,
     repeats,
+    from_scipy,
     prepared,
     schedules,
     packing,

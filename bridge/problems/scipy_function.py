@@ -6,16 +6,15 @@ import inspect
 from collections import namedtuple
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 from bridge.problems.callbacks import Function
 from bridge.structure.arrays import Array, Structured
 
 
-@dataclass(frozen=True)
-class SciPyFunction:
-    """`fun(t, y, *args)`, or `fun(y, t, *args)`, as f(u, p, t)."""
+class SciPyFunction(NamedTuple):
+    """`fun(t, y, *args)`, or `fun(y, t, *args)`, as f(u, p, t). A tuple needs no watching."""
 
     fun: Function
     tfirst: bool = True
@@ -41,7 +40,6 @@ def args_type(names: tuple[str, ...]) -> ArgsType:
 def named(fun: Function, args: tuple[Structured, ...]) -> tuple[Structured, ...]:
     """With the names that `fun` gives them, if it has names for all."""
     with suppress(TypeError, ValueError):
-        given = inspect.signature(fun).bind(0, 0, *args).arguments
-        if len(given) == 2 + len(args) and tuple(map(id, given.values()))[2:] == (*map(id, args),):
-            return args_type(tuple(given)[2:])(*args)
+        own = list(inspect.signature(fun).parameters.values())[2 : 2 + len(args)]
+        return args_type(tuple(x.name for x in own if x.kind < x.VAR_POSITIONAL))(*args)
     return args
