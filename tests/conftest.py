@@ -68,8 +68,8 @@ def use_device(name, monkeypatch):
     if name == "gpu" and target.missing():
         pytest.skip(f"no GPU: {target.missing()}")
     if name == "cuda-on-host":
-        if not shutil.which("c++"):
-            pytest.skip("no C++ compiler to run the CUDA text on the host")
+        if sys.platform != "linux" or not shutil.which("c++"):
+            pytest.skip("running the CUDA text on the host takes Linux and a C++ compiler")
         import host_cuda
 
         monkeypatch.setattr(target, "cupy", lambda: host_cuda)

@@ -243,6 +243,13 @@ def test_under_a_watchdog_kernels_pause_and_go_on(card, monkeypatch, name):
     assert_array_equal(paused.stats.nf, whole.stats.nf)
 
 
+def test_a_reverse_gradient_under_a_watchdog_and_on_a_full_card(card):
+    ensemble = de.EnsembleProblem(de.ODEProblem(lambda u, p, t: -p * u, 1.0, 1, 1.0), p=RATES)
+    for card.watchdog, card.bytes in ((1, np.inf), (0, 0)):
+        grad = de.value_and_grad(lambda u, p: u[-1], ensemble, de.Tsit5(), mode="reverse")[1]
+        assert_allclose(grad.p, -np.exp(-RATES), rtol=1e-4)
+
+
 def test_statistics_of_a_result_on_the_gpu(cuda_device):
     stop = de.ContinuousCallback(lambda u, t, integrator: u[0] - 0.65, de.terminate_b)
     ensemble = de.EnsembleProblem(de.remake(RELAX, tspan=(0, 2)), p=ROWS[::40])

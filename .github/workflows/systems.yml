@@ -19,6 +19,8 @@ jobs:
       matrix:
         system: [ubuntu-latest, windows-latest, macos-latest]
         llvmlite: [llvmlite, llvmlite==0.45.0]
+    env:
+      PYTHONUTF8: "1"  # for the tests that read the docs
     defaults:
       run:
         shell: bash
