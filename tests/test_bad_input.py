@@ -168,8 +168,8 @@ def test_too_many_copies_of_a_large_p(monkeypatch):
     def solve(*prob_func, **arrays):
         return de.solve(de.EnsembleProblem(prob, *prob_func, **arrays), trajectories=1000)
 
-    refused("5,001 numbers.*outside p", solve, p={"rate": values})
-    refused("5,001 numbers.*outside p", solve, lambda x, i, _: de.remake(x, p=p | {"rate": i}))
+    refused("5,001 numbers.*fewer at a time", solve, p={"table": np.ones((1000, 5000))})
+    np.testing.assert_allclose(solve(p={"rate": values}).final, np.exp(-values), rtol=1e-4)
     shared = solve(lambda x, i, _: de.remake(x, u0=values[i - 1]))
     np.testing.assert_allclose(shared.final, values / np.e, rtol=1e-4)
 

@@ -3,26 +3,31 @@
 The model is traced once for each combination of lengths, so len(), loops and sums all mean what
 they do in Python. Rows are padded to the longest, which lets the variants share a kernel wherever
 such a field is only indexed or interpolated.
+
+An interpolant that differs by trajectory becomes such lists. So does an array that was taken to be
+shared, and is not.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
 
 import numpy as np
 
+from bridge import memory
 from bridge.engines.interface import Array
-from bridge.errors import BridgeValueError
+from bridge.errors import BridgeError, BridgeValueError
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.results.run import Variant
 from bridge.structure import Structure, parameter_structure
 from bridge.structure.arrays import Structured, is_pandas
-from bridge.structure.fields import Container, Field, Items, Numbers
+from bridge.structure.fields import Container, Field, Items, Numbers, Setting
+from bridge.structure.piecewise import piecewise
 from bridge.structure.tables import Table, matched_columns
 
 MOST_VARIANTS = 5000  # each is traced, in about ten milliseconds
@@ -44,6 +49,19 @@ def _lists(field: Field, value: Structured = None) -> Iterator[tuple[Field, Stru
             yield from [(child, part)] if _is_list(child) else _lists(child, part)
 
 
+def _rebuilt(
+    field: Field,
+    value: Structured,
+    change: Callable[[Field, Structured], Structured],
+    whole: Collection[Field] = (),
+) -> Structured:
+    """With each innermost part changed. The `whole` fields count as innermost."""
+    if field in whole or not isinstance(field, Container):
+        return change(field, value)
+    pairs = zip(field.children.values(), field.parts(value), strict=True)
+    return field.join([_rebuilt(child, part, change, whole) for child, part in pairs])
+
+
 @lru_cache(maxsize=2)  # each chunk, and each solve of a solver, meets the same lengths again
 def _known_structures(base: Structure, row: bytes) -> dict[Lengths, tuple[Structure, Array]]:
     return {}
@@ -53,6 +71,10 @@ class Shapes:
     """Gathers values of p by their lengths, then lays them all out in padded rows."""
 
     def __init__(self, base: Structure, row: Array) -> None:
+        self.given, self.is_fitted, self.numbers = (base, row), False, 0
+        self._begin(base, row)
+
+    def _begin(self, base: Structure, row: Array) -> None:
         self.base, self.row = base, row
         self.fields = [field for field, _ in _lists(base.root)]
         self.usual = tuple(field.size for field in self.fields)
@@ -70,36 +92,72 @@ class Shapes:
                 _known_structures.cache_clear()
             wanted = dict(zip(self.fields, lengths, strict=True))
 
-            def rebuilt(field: Field, value: Structured) -> Structured:
-                if field in wanted:
-                    entries = np.resize(value if field.size else [0.0], wanted[field])
-                    return field.join(entries.tolist()) if isinstance(field, Items) else entries
-                if not isinstance(field, Container):
+            def resized(field: Field, value: Structured) -> Structured:
+                if field not in wanted:
                     return value
-                return field.join(list(map(rebuilt, field.children.values(), field.parts(value))))
+                entries = np.resize(value if field.size else [0.0], wanted[field])
+                return field.join(entries.tolist()) if isinstance(field, Items) else entries
 
-            value = rebuilt(self.base.root, self.base.unflatten(self.row))
+            value = _rebuilt(self.base.root, self.base.unflatten(self.row), resized, wanted)
             structure = parameter_structure(value)
             self._structures[lengths] = structure, structure.flatten(value)
         return self._structures[lengths]
 
     def add(self, member: int, value: Structured) -> None:
-        """Raises as `flatten` does where more is amiss than a length."""
+        """Raises as `flatten` does where more is amiss than a length or an interpolant."""
+        if not self:
+            self._open()
+        try:
+            self._add(member, value)
+        except BridgeError:
+            if self.is_fitted:
+                raise
+            self.is_fitted = True
+            self._open()
+            self._add(member, value)
+
+    def _fitted(self, value: Structured) -> Structured:
+        if not self.is_fitted:
+            return value
+        return _rebuilt(self.given[0].root, value, lambda _, part: piecewise(part))
+
+    def _open(self) -> None:
+        """Start again, with slots for all the numbers in p."""
+        value = self._fitted(self.given[0].unflatten(self.given[1]))
+        if (structure := parameter_structure(value)).size != self.base.size:
+            earlier = [
+                (member, self.resized(lengths)[0].unflatten(row))
+                for lengths, (members, rows) in self._gathered.items()
+                for member, row in zip(members, chain(*rows), strict=True)
+            ]
+            self._begin(structure, structure.flatten(value))
+            for member, value in earlier:
+                self._add(member, value)
+
+    def _add(self, member: int, value: Structured) -> None:
+        value = self._fitted(value)
         parts = (part for _, part in _lists(self.base.root, value))
         lengths = tuple(map(_length, parts, self.usual))
         self._keep(lengths, [member], self.resized(lengths)[0].flatten(value)[None])
 
     def add_table(self, table: Table, count: int) -> bool:
         """From the array form. False if no length in it differs from the base problem's."""
-        if self.fields and isinstance(table, list | tuple):
+        self._open()
+        if isinstance(table, Mapping) or is_pandas(table, "DataFrame"):
+            matched, root = matched_columns(self.base.root, table), self.base.root
+            given = {f: list(x) if _length(x, -1) >= 0 else [x] * count for f, x in matched}
+            if any(isinstance(f, Setting) and callable(f.value) for f in given):
+                usual = self.base.unflatten(self.row)
+                for k in range(count):
+                    own = {field: column[k] for field, column in given.items()}
+                    self.add(k, _rebuilt(root, usual, own.get, own))
+            elif self.fields:
+                self._add_columns(given, count)
+        elif isinstance(table, list | tuple) and not isinstance(self.base.root, Numbers):
             for member, value in enumerate(table):
                 self.add(member, value)
-        elif self.fields and (isinstance(table, Mapping) or is_pandas(table, "DataFrame")):
-            matched = matched_columns(self.base.root, table)
-            self._add_columns(
-                {f: list(x) if _length(x, -1) >= 0 else [x] * count for f, x in matched}, count
-            )
-        return bool(self._gathered.keys() - {self.usual})
+        opened = self.base is not self.given[0]
+        return bool(self._gathered.keys() - (set() if opened else {self.usual}))
 
     def _add_columns(self, given: Mapping[Field, Table], count: int) -> None:
         own = [
@@ -121,6 +179,11 @@ class Shapes:
                 f"The lists in p come in more than {MOST_VARIANTS:,} combinations of lengths. "
                 "Pad some of them to one length."
             )
+        self.numbers += rows.size
+        if self.numbers % 2**24 < rows.size and not memory.fits(2 * 8 * self.numbers):
+            raise BridgeValueError(
+                "A copy of p for each trajectory would not fit in memory. Solve fewer at a time."
+            )
         known[0].extend(members)
         known[1].append(rows)
 
@@ -129,7 +192,10 @@ class Shapes:
         others = np.setdiff1d(
             np.arange(len(usual)), list(chain(*(x for x, _ in self._gathered.values())))
         )
-        if others.size:
+        if self.base is not self.given[0]:
+            for member in others.tolist():
+                self.add(member, self.given[0].unflatten(usual[member]))
+        elif others.size:
             self._keep(self.usual, others.tolist(), usual[others])
         padded = self.resized(tuple(np.max(list(self._gathered), axis=0).tolist()))[0]
         at = {name: slot for slot, name in enumerate(padded.names)}

@@ -15,6 +15,7 @@ from bridge import progress
 from bridge.engines.interface import Result
 from bridge.ensemble.members import members_of
 from bridge.ensemble.ragged import Shapes
+from bridge.ensemble.sharing import narrowed
 from bridge.ensemble.sources import Alone, Source, source_of
 from bridge.errors import BridgeError, BridgeValueError, warn
 from bridge.problems.ensembles import EnsembleProblem
@@ -107,7 +108,7 @@ class SolverCore:
     ) -> Any:
         """The problem's values and members, with the functions as they were traced."""
         with progress.watched() as clock:
-            study = self.study(prob, saveat, seed, watched)
+            study = self.study(prob, saveat, seed, watched, sharing=True)
             sol = self._sunk(prob, study)
             if self.arguments.sink != "store":
                 sol.engine, sol.device = study.runner.engine, ", ".join(sorted(study.devices))
@@ -132,7 +133,10 @@ class SolverCore:
         saveat: object = None,
         seed: int | None = None,
         watched: Fingerprint = lambda plan: None,
+        *,
+        sharing: bool = False,
     ) -> Study:
+        """With `sharing`, the rows of p may leave out large arrays that all members have."""
         single, given = base_problem(prob), read_keywords("", {"saveat": saveat, "seed": seed})
         arguments = self.arguments.with_keywords(given)
         base, shapes = self.equations.base, None
@@ -145,9 +149,12 @@ class SolverCore:
             shapes = Shapes(base.parameters, base.p)
             shapes.add(0, single.p)
             base = with_values(base, remake(single, p=base.parameters.unflatten(base.p)))
-        equations = replace(self.equations, base=base)
-        if equations.checks_range:
+        if self.equations.checks_range:
             check_range(base)
+        plain = not (self.equations.whole or self.equations.observing)
+        if sharing and plain and isinstance(prob, EnsembleProblem):
+            base = narrowed(base, prob, arguments.keywords.get("trajectories"))
+        equations = replace(self.equations, base=base)
         plan, keywords = make_plan(equations, arguments), arguments.keywords
         source: Source = Alone(base, shapes)
         if isinstance(prob, EnsembleProblem):
@@ -204,7 +211,7 @@ class SolverCore:
             values = reduced(prob, study, endings)[0]
             return OutputSolution(values, study.tally.by_code(), endings, plan.base.state)
         run = study.in_memory(on_device=sink == "on_device")
-        if is_worthwhile(study, run):
+        if plan.base.parameters is self.equations.base.parameters and is_worthwhile(study, run):
             self._leave_workspace(prob, study, run)
         return (
             Solution(run) if isinstance(prob, Problem) else EnsembleSolution(run, study.source.axes)

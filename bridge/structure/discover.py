@@ -47,7 +47,7 @@ def is_record(value: object) -> bool:
     cls = type(value)
     if cls is SimpleNamespace:
         return True
-    if isinstance(value, type | enum.Enum):
+    if isinstance(value, type | enum.Enum) or cls.__module__.startswith("bridge.results."):
         return False
     if dataclasses.is_dataclass(value):
         return True
