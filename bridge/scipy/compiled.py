@@ -67,7 +67,8 @@ def solve(
     events: Events | None = None,
 ) -> Solution:
     """`form` has the flags of a SciPyFunction."""
-    count, places = len(args), ()
+    count = len(args)
+    places: tuple[int, ...] = ()
     if type(fun) is FunctionType and fun.__closure__:
         fun, places, args = _lifted(fun, args)
     try:
@@ -89,7 +90,7 @@ def solve(
     try:
         if not (core and prob):
             method, keywords = settings(options, y0, span)
-            f = SciPyFunction(_restored(fun, places, count) if places else fun, *form)
+            f: Any = SciPyFunction(_restored(fun, places, count) if places else fun, *form)
             prob = ODEProblem(f, y0.astype(np.result_type(y0, float)), span, args)
             _check_effects(prob, fun, events)
             if events:

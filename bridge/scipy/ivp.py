@@ -193,4 +193,5 @@ def problem(
         raise BridgeTypeError(f"args must be a tuple, like ({args!r},); got {describe(args)}.")
     state = np.atleast_1d(read(y0, "y0"))
     state = state.astype(np.result_type(state, float))
-    return ODEProblem(SciPyFunction(fun, tfirst), state, t_span, named(fun, tuple(args)))
+    f: Any = SciPyFunction(fun, tfirst)  # mypy does not see that a NamedTuple can be called
+    return ODEProblem(f, state, t_span, named(fun, tuple(args)))
