@@ -9,13 +9,14 @@ from typing import Any, NoReturn
 import numpy as np
 
 from bridge import memory
-from bridge.engines.interface import Array, TracedProblem
+from bridge.engines.interface import Array, TracedProblem, spread
 from bridge.ensemble.members import SPAN, Members, members_of
 from bridge.ensemble.ragged import Shapes
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.problems.ensembles import EnsembleContext, EnsembleProblem, takes_context
 from bridge.problems.grids import Axis, Grid, columns
 from bridge.problems.problems import SAME, Lender, Problem, time_span
+from bridge.results.compact import Varied, differing, joined, pieces
 from bridge.results.inputs import NO_LABELS, labels_of
 from bridge.structure import parameter_structure, tables
 from bridge.structure.arrays import Structured
@@ -58,6 +59,33 @@ def source_of(
     if ensemble.prob_func:
         return _Calls(ensemble, base, trajectories, fingerprint)
     return Source(base, trajectories)
+
+
+def take_compact(
+    source: Source, numbers: Sequence[int], repeat: int, look: Callable[[Members], None]
+) -> tuple[Members, Varied | None]:
+    """`take`, a piece at a time. If p is given apart, the members hold only the first one's."""
+    base, others = source.base, []
+    shapes = Shapes(base.parameters, base.p)
+
+    def p_of(piece: range) -> Array:
+        look(members := source.take(numbers[piece.start : piece.stop], repeat))
+        others.append((members.u0, members.tspan))
+        if members.variants:
+            for row, p in members.each_p():
+                shapes.add(piece.start + row, p)
+            return spread(base.p[None].astype(base.dtype), len(piece))
+        varied = 0 if piece.start else len(differing(members.p, members.p[:1]))
+        if refusal := _too_many_copies(len(numbers), varied, base.dtype):
+            raise refusal
+        return members.p
+
+    p = Varied.of(map(p_of, pieces(len(numbers), base.parameters.size)))
+    u0, tspan = map(joined, zip(*others, strict=True))
+    if shapes:
+        return members_of(base, numbers, shapes, u0=u0, p=p.rows(), tspan=tspan), None
+    members = Members(u0, spread(p.first, len(numbers)), tspan, numbers, base.parameters)
+    return members, p if p.slots.size else None
 
 
 def _too_many_copies(count: int, size: int, dtype: np.dtype[np.floating]) -> BridgeError | None:
@@ -145,9 +173,11 @@ class _Arrays(Source):
             try:
                 with np.errstate(over="ignore"):
                     rows[name] = structure.rows(given, row, dtype)
-            except BridgeError:
+            except BridgeError as error:
                 shapes = Shapes(structure, row)
                 if name != "p" or not shapes.add_table(given, len(numbers)):
+                    if numbers[0]:
+                        error.add_note(f"Positions here count from row {numbers[0]} of {name}.")
                     raise
         return members_of(base, numbers, shapes, **rows)
 
@@ -177,7 +207,7 @@ class _Calls(Source):
         rows = {name: np.empty((count, size)) for name, size in sizes.items()}
         written = {name: np.zeros(count, bool) for name in rows}
         # A sweep that changes the model may well end at the base problem's value, so look twice.
-        for part in (range(1), range(1, count))[:count]:
+        for part in [range(count)] if numbers[0] else (range(1), range(1, count))[:count]:
             self.call(numbers, part, repeat, rows, written, shapes, refusal)
             self.check_unchanged(
                 {name: bool(done[: part.stop].all() or shapes) for name, done in written.items()}

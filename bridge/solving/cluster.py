@@ -20,6 +20,7 @@ from bridge.engines.interface import Array, Batch, distinct, spread
 from bridge.ensemble.sources import Source
 from bridge.ensemble.workers import AHEAD, Workers
 from bridge.graph.model import Model
+from bridge.results.compact import Varied, differing
 from bridge.solving.plan import Plan
 
 T = TypeVar("T")
@@ -27,6 +28,7 @@ FEWEST_SLOTS = 32  # that a study is cut up for, since more workers may be on th
 # An adaptive cluster grows only if it sees work waiting. These bound what waits, in chunks and in
 # the bytes of their inputs.
 MOST_WAITING, MOST_WAITING_BYTES = 256, 2**25
+LONG_ROW = 1024  # bytes
 LOOK_AGAIN = 0.5  # seconds between counts of the workers, while a chunk takes long
 
 
@@ -86,10 +88,10 @@ class _Sender(cloudpickle.Pickler):
         self.common: list[distributed.Future] = []
         self.places: dict[int, tuple[int, int]] = {}  # by id: which of `common`, and where in it
         self.held: list[list[object]] = []  # so that no id is used again
-        self.first_rows: dict[Hashable, Array] = {}
+        self.rows: dict[Hashable, Array] = {}
 
     def submit(self, task: Callable[[], object]) -> tuple[distributed.Future, int]:
-        """Its future, and the bytes of the rows that it holds."""
+        """Its future, and the bytes that it keeps in use."""
         self.new: list[object] = []
         self.needed: set[int] = set()
         self.size = 0
@@ -98,6 +100,7 @@ class _Sender(cloudpickle.Pickler):
         self.buffer.seek(0)
         self.buffer.truncate()
         self.clear_memo()
+        size = self.size + len(data)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
             if self.new:
@@ -105,7 +108,7 @@ class _Sender(cloudpickle.Pickler):
                 load = partial(pickle.loads, cloudpickle.dumps(self.new))
                 self.common.append(self.client.submit(load, pure=False))
             common = {k: self.common[k] for k in self.needed}
-            return self.client.submit(partial(_chunk, data), common=common, pure=False), self.size
+            return self.client.submit(partial(_chunk, data), common=common, pure=False), size
 
     def persistent_id(self, value: object) -> tuple[int, int] | None:
         if not isinstance(value, Model | Plan | Source | _Row):
@@ -117,32 +120,33 @@ class _Sender(cloudpickle.Pickler):
         return self.places[id(value)]
 
     def reducer_override(self, value: object) -> Any:
-        if not isinstance(value, Batch):
-            return super().reducer_override(value)
-        return _batch, (len(value), {k: self._differences(k, x) for k, x in vars(value).items()})
+        if isinstance(value, Batch):
+            return _batch, (vars(value) | {"p": self._varied(value.p)},)
+        if type(value) is np.ndarray and value.ndim and len(distinct(value)) < len(value):
+            # Each row that is made common costs a task, so those that are short go along.
+            row = self._common_row(value) if value[:1].nbytes > LONG_ROW else value[:1].copy()
+            return spread, (row, len(value))
+        return super().reducer_override(value)
 
-    def _differences(self, name: str, rows: Array) -> tuple[Array, Array, Array]:
-        """The study's first row of this kind, the columns that differ from it, and their values."""
-        rows = distinct(rows)
-        key = name, rows.shape[1:], rows.dtype
-        first = self.first_rows.setdefault(key, rows[:1].copy().view(_Row))
-        bits, flat = f"i{rows.itemsize}", rows.reshape(len(rows), -1)
-        slots = np.flatnonzero((flat.view(bits) != np.ravel(first).view(bits)).any(axis=0))
-        self.size += rows.nbytes
-        return first, slots, flat[:, slots]
+    def _common_row(self, rows: Array) -> Array:
+        row = rows[:1].copy().view(_Row)
+        return self.rows.setdefault((row.shape, row.dtype, row.tobytes()), row)
+
+    def _varied(self, p: Array) -> Varied:
+        """Against the first member of the study."""
+        self.size += distinct(p).nbytes
+        first = self.rows.setdefault((p.shape[1], p.dtype), p[:1].copy().view(_Row))
+        return Varied(first, slots := differing(p, first), p[:, slots])
 
 
 class _Row(np.ndarray):
     """Marks an array as common."""
 
 
-def _batch(count: int, differences: Mapping[str, tuple[Array, Array, Array]]) -> Batch:
-    arrays = {}
-    for name, (first, slots, values) in differences.items():
-        rows = np.asarray(first).repeat(len(values), axis=0)
-        rows.reshape(len(rows), -1)[:, slots] = values
-        arrays[name] = spread(rows, count)
-    return Batch(**arrays)
+def _batch(fields: Mapping[str, Any]) -> Batch:
+    p = fields["p"]
+    rows = np.asarray(p.rows() if p.slots.size else p.first)
+    return Batch(**{**fields, "p": spread(rows, len(p.values))})
 
 
 def _chunk(data: bytes, common: Mapping[int, Sequence[object]]) -> object:
