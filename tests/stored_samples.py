@@ -5,9 +5,13 @@ classes here must keep their names, and `samples` may only grow.
 """
 
 import pickle
+import shutil
 import sys
+import tempfile
+import warnings
 from collections import namedtuple
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import numpy as np
 
@@ -174,8 +178,32 @@ def samples():
     }
 
 
+def study():
+    """The arguments of the stored study. Its last member runs out of steps."""
+    import pandas
+
+    prob = de.ODEProblem(decay, [1.0, 2.0], (0, 2), {"rate": 1.0})
+    table = pandas.DataFrame({"rate": [*RATES, 1e6]}, pandas.Index([*"abcd"], name="site"))
+    return de.EnsembleProblem(prob, p=table), {"alg": de.Tsit5(), "saveat": 0.5, "maxiters": 999}
+
+
+def studies():
+    """What format 2 brought."""
+    ensemble, keywords = study()
+    wide = de.remake(ensemble.prob, p={"rate": 1.0, "table": np.arange(64.0)})
+    with warnings.catch_warnings(action="ignore"), patch("bridge.results.compact.PIECE_REALS", 64):
+        return {
+            "retried": de.retry(de.solve(ensemble, **keywords, **TIGHT), de.Rodas5P()),
+            "compact": de.solve(de.EnsembleProblem(wide, p={"rate": RATES}), **TIGHT),
+        }
+
+
 if __name__ == "__main__":
     import stored_samples  # so that the file names this module, and not __main__
 
-    with open(sys.argv[1], "xb") as file:
-        pickle.dump(stored_samples.samples(), file)
+    with open(f"{sys.argv[1]}.pickle", "xb") as file:
+        pickle.dump(stored_samples.samples() | stored_samples.studies(), file)
+    ensemble, keywords = stored_samples.study()
+    with tempfile.TemporaryDirectory() as folder:
+        de.solve(ensemble, store=f"{folder}/study", **keywords, **TIGHT)
+        shutil.make_archive(f"{sys.argv[1]}.zarr", "zip", f"{folder}/study")

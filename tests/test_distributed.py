@@ -126,7 +126,7 @@ def test_the_caller_writes_for_workers_that_cannot_see_its_disk(client, tmp_path
 
 @pytest.mark.parametrize("members", ["columns", "function", "grid"])
 def test_what_members_share_is_sent_once(client, members, monkeypatch):
-    grid, table, rates = np.linspace(0, 1, 5000), np.linspace(1, 2, 5000), np.linspace(1, 2, 2000)
+    grid, table, rates = np.linspace(0, 1, 1000), np.linspace(1, 2, 1000), np.linspace(1, 2, 2000)
     prob = de.ODEProblem(
         lambda u, p, t: np.interp(t, grid, p["table"]) - p["rate"] * u,
         1.0,

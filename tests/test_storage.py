@@ -266,6 +266,34 @@ def test_stores(form, tmp_path):
     assert data.u.dims == ("rate", "t", "state") and (data.retcode == 1).all()
 
 
+def test_results_of_format_2():
+    pytest.importorskip("pandas")
+    stored = de.load(STORED / "format-2.pickle")
+    sol, compact = stored["retried"], stored["compact"]
+    assert sol.inputs.rate.to_dict() == dict(zip("abcd", [*RATES, 1e6], strict=True))
+    assert [x.settings["method"] for x in sol[2:]] == ["Tsit5", "Rodas5P"]
+    assert (stored["sde"].settings["seed"], stored["across"].settings["reltol"]) == (3, 1e-9)
+    close(sol(1e-6)[3], exact(1, 1))
+    close(compact(0.3), exact(RATES, 0.3))
+    assert (compact[2].p["rate"], compact[2].p["table"][63]) == (1.5, 63)
+
+
+def test_a_result_of_format_1_claims_only_what_it_held():
+    settings = de.load(STORED / "format-1.pickle")["sde"].settings
+    assert (settings["method"], settings["bridge_version"]) == ("EM", "unknown")
+    assert "seed" not in settings
+
+
+def test_a_store_of_format_2(tmp_path):
+    pytest.importorskip("zarr")
+    data = de.load(STORED / "format-2.zarr.zip")
+    close(data.u.sel(trajectory="b"), exact(1, T))
+    assert data.rate.values.tolist() == [*RATES, 1e6] and data.attrs["method"] == "Tsit5"
+    shutil.unpack_archive(STORED / "format-2.zarr.zip", tmp_path / "store")
+    data = de.retry(tmp_path / "store", de.Rodas5P())
+    assert_allclose(data.u, exact([*RATES, 1e6], T), rtol=1e-6, atol=1e-8)
+
+
 def test_stores_that_cannot_be_read(tmp_path):
     zarr, path = pytest.importorskip("zarr"), tmp_path / "store"
     shutil.unpack_archive(STORED / "unversioned.zarr.zip", path)

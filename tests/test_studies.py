@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -418,3 +419,67 @@ def test_bad_retries(arguments, message):
         sol = de.solve(de.EnsembleProblem(PROB, p={"rate": STIFF}), **HASTY)
     with pytest.raises(de.BridgeError, match=message):
         de.retry(*arguments(sol))
+
+
+# Memory
+
+
+def peak_of(function):
+    tracemalloc.start()
+    try:
+        return function(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_solve_takes_little_more_than_its_result():
+    ensemble = de.EnsembleProblem(PROB, lambda prob, i, _: de.remake(prob, u0=i))
+    de.solve(ensemble, trajectories=20, saveat=0.001)
+    sol, peak = peak_of(lambda: de.solve(ensemble, trajectories=3000, saveat=0.001))
+    assert peak < 1.1 * sol.array.nbytes
+
+
+@pytest.mark.parametrize("members", ["columns", "function", "grid"])
+def test_a_table_in_p_is_not_copied_for_each_member(members, monkeypatch):
+    monkeypatch.setattr("bridge.results.compact.PIECE_REALS", 2**15)
+    prob = de.remake(PROB, p={**PROB.p, "table": np.arange(500.0)})
+    rates = np.r_[np.ones(100), np.linspace(1, 2, 1899), 1e7]
+    given = {
+        "columns": {"p": {"rate": rates}},
+        "function": {"prob_func": lambda x, i, _: de.remake(x, p=x.p | {"rate": rates[i - 1]})},
+        "grid": {"grid": de.grid(rate=rates)},
+    }
+
+    def study():
+        ensemble = de.EnsembleProblem(prob, **given[members])
+        with pytest.warns(de.SolveWarning):
+            sol = de.solve(ensemble, trajectories=2000, saveat=1, batch_size=100, **HASTY)
+        sol = pickle.loads(pickle.dumps(de.retry(sol, de.Rodas5P())))
+        return sol, sol.to_xarray()
+
+    study()
+    (sol, data), peak = peak_of(study)
+    assert peak < 2000 * 500 * 8 / 3
+    assert_allclose([sol.final, sol(1.0)], [np.exp(-rates)] * 2, atol=1e-5)
+    assert_array_equal(data.rate, rates)
+    assert sol[1500].p["rate"] == rates[1500] and data.table.shape == (500,)
+
+
+def test_lists_may_change_length_late_in_a_long_p(monkeypatch):
+    monkeypatch.setattr("bridge.results.compact.PIECE_REALS", 300)
+    lists = [[float(k)] * (70 if k < 8 else 72) for k in range(12)]
+    ensemble = de.EnsembleProblem(
+        de.ODEProblem(doses, 0.0, 1, {"doses": lists[0]}), p={"doses": lists}
+    )
+    assert_allclose(de.solve(ensemble).final, [sum(x) * (1 - np.exp(-1)) for x in lists], rtol=1e-5)
+
+
+def test_a_store_takes_no_memory_for_each_member(path):
+    def solve(count):
+        ensemble = de.EnsembleProblem(PROB, de.grid(rate=range(1, count), u0=range(1000)))
+        return de.solve(ensemble, de.RK4(), **options)
+
+    options = {"store": path, "overwrite": True, "batch_size": 20_000, "adaptive": False, "dt": 1}
+    solve(3)
+    data, peak = peak_of(lambda: solve(1000))
+    assert peak < data.nbytes / 3

@@ -263,15 +263,18 @@ class Ragged:
     starts: Array  # (trajectory,), int64
 
     @classmethod
-    def joined(cls, pieces: Sequence[Ragged]) -> Ragged:
+    def joined(cls, pieces: list[Ragged]) -> Ragged:
+        """It empties the list as it goes, so that the rows are never held twice."""
         if len(pieces) == 1:
-            return pieces[0]
-        offsets = np.cumsum([0, *(len(piece.times) for piece in pieces[:-1])])
-        return cls(
-            np.concatenate([piece.times for piece in pieces]),
-            np.concatenate([piece.rows for piece in pieces]),
-            np.concatenate([piece.starts + x for piece, x in zip(pieces, offsets, strict=True)]),
-        )
+            return pieces.pop()
+        offsets = np.cumsum([0, *(len(piece.times) for piece in pieces)]).tolist()
+        starts = np.concatenate([x.starts + at for x, at in zip(pieces, offsets, strict=False)])
+        times = np.empty(offsets[-1], pieces[0].times.dtype)
+        rows = np.empty((offsets[-1], pieces[0].rows.shape[1]), pieces[0].rows.dtype)
+        while pieces:
+            piece, which = pieces.pop(), slice(offsets[-2], offsets.pop())
+            times[which], rows[which] = piece.times, piece.rows
+        return cls(times, rows, starts)
 
     @property
     def nbytes(self) -> int:

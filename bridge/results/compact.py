@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bridge.engines.interface import Array, Batch, distinct, spread
+from bridge.results.run import Inputs
 
 FEWEST_SLOTS = 64  # A shorter p is small beside the rest of a result.
 PIECE_REALS = 2**23  # of p that are whole at one time, which is about a chunk
@@ -77,14 +78,20 @@ class Compact:
     p: Varied
 
     @classmethod
-    def of(cls, batches: Iterable[Batch]) -> Compact:
+    def of(cls, inputs: Inputs) -> Compact | Batch:
+        """Plain data, with as few copies of a long p as it takes."""
+        if isinstance(inputs, Compact):
+            return inputs
+        if not (parts := pieces(len(inputs), inputs[:1].p.size))[1:]:
+            return inputs[:]
         rest: list[Batch] = []
 
-        def p_of(batch: Batch) -> Array:
+        def p_of(part: range) -> Array:
+            batch = inputs[part.start : part.stop]
             rest.append(replace(batch, p=spread((rest or [batch])[0].p[:1].copy(), len(batch))))
             return batch.p
 
-        p = Varied.of(map(p_of, batches))
+        p = Varied.of(map(p_of, parts))
         return cls(Batch(**{k: joined([getattr(x, k) for x in rest]) for k in vars(rest[0])}), p)
 
     @property

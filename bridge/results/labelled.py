@@ -16,6 +16,7 @@ from bridge.errors import require
 from bridge.problems.grids import Axis, columns
 from bridge.problems.layout import Layout
 from bridge.results import FORMAT
+from bridge.results.compact import Compact
 from bridge.results.inputs import MOST_SPLIT, all_equal, entries, places
 from bridge.results.run import Run, Settings
 from bridge.structure import Structure, to_numpy
@@ -127,7 +128,8 @@ def inputs(run: Run, axes: Sequence[Axis], like: Structure | None = None) -> dic
 
     Arrays are split into entries where they are short in `like`, the base problem's p.
     """
-    batch = run.batch[: 1 if axes else None]
+    plain = run.batch[:1] if axes else run.batch[:] if run.variants else Compact.of(run.batch)
+    batch = plain.rest if isinstance(plain, Compact) else plain
     rows = {name: distinct(getattr(batch, name)) for name in ("p", "u0", "tspan")}
     if run.variants:
         rows["p"] = np.full_like(batch.p, np.nan)
@@ -141,7 +143,9 @@ def inputs(run: Run, axes: Sequence[Axis], like: Structure | None = None) -> dic
     found: dict[str, Array] = {}
     for part, root in roots.items():
         for name, where, shape in places(root, part):
-            values = to_numpy(rows[part][:, where]).reshape(len(rows[part]), *shape)
+            apart = part == "p" and isinstance(plain, Compact) and plain.p
+            values = apart.columns(where) if apart else to_numpy(rows[part][:, where])
+            values = values.reshape(len(values), *shape)
             whole = math.prod(usual.get(name, shape)) > MOST_SPLIT
             found |= {name: values} if whole else dict(entries(name, values))
     found |= dict(entries("tspan", rows["tspan"]))

@@ -27,6 +27,7 @@ from bridge.ensemble.columns import Columns
 from bridge.ensemble.sources import GridSource
 from bridge.ensemble.workers import HERE, Workers
 from bridge.errors import BridgeValueError
+from bridge.results.compact import Compact
 from bridge.solving import resident
 from bridge.solving.plan import SAVE_LESS, Plan
 
@@ -108,7 +109,7 @@ class Part:
 
     request: Request
     runner: Callable[[], Runner]  # which chooses among the devices of the machine that calls it
-    batch: Batch | LazyBatch
+    batch: Batch | LazyBatch | Compact
     numbers: Sequence[int]
 
     def __getitem__(self, which: slice) -> Part:

@@ -122,15 +122,16 @@ class _Sender(cloudpickle.Pickler):
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, Batch):
             return _batch, (vars(value) | {"p": self._varied(value.p)},)
-        if type(value) is np.ndarray and value.ndim and len(distinct(value)) < len(value):
+        if type(value) is np.ndarray and value.ndim and len(row := distinct(value)) == 1:
             # Each row that is made common costs a task, so those that are short go along.
-            row = self._common_row(value) if value[:1].nbytes > LONG_ROW else value[:1].copy()
-            return spread, (row, len(value))
+            if row.nbytes > LONG_ROW:
+                return spread, (self._common_row(row), len(value))
+            if len(value) > 1:
+                return spread, (row.copy(), len(value))
         return super().reducer_override(value)
 
-    def _common_row(self, rows: Array) -> Array:
-        row = rows[:1].copy().view(_Row)
-        return self.rows.setdefault((row.shape, row.dtype, row.tobytes()), row)
+    def _common_row(self, row: Array) -> Array:
+        return self.rows.setdefault((row.shape, row.dtype, row.tobytes()), row.copy().view(_Row))
 
     def _varied(self, p: Array) -> Varied:
         """Against the first member of the study."""
@@ -146,7 +147,8 @@ class _Row(np.ndarray):
 def _batch(fields: Mapping[str, Any]) -> Batch:
     p = fields["p"]
     rows = np.asarray(p.rows() if p.slots.size else p.first)
-    return Batch(**{**fields, "p": spread(rows, len(p.values))})
+    rest = {name: np.asarray(x) for name, x in fields.items() if name != "p"}
+    return Batch(p=spread(rows, len(p.values)), **rest)
 
 
 def _chunk(data: bytes, common: Mapping[int, Sequence[object]]) -> object:

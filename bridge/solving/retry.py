@@ -18,6 +18,7 @@ from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems.algorithms import Algorithm, DynamicSS
 from bridge.problems.keywords import DEFAULTS, Keywords, Tolerance, read_keywords
 from bridge.results import labelled
+from bridge.results.compact import Compact
 from bridge.results.ensembles import EnsembleSolution
 from bridge.results.run import Failures, Run, Settings
 from bridge.solving import tolerances
@@ -132,14 +133,16 @@ def _in_memory(sol: EnsembleSolution, alg: Algorithm | None, changes: Keywords) 
     result.put(slice(None), run.result)
     result.ragged = run.result.ragged
     result.put(rows, part)
-    whole = run.batch[:]
+    plain = Compact.of(run.batch)
+    whole = plain.rest if isinstance(plain, Compact) else plain
     own = {name: np.array(getattr(whole, name)) for name in ("abstol", "variants")}
     for name, values in own.items():
         values[rows] = getattr(failed.batch, name)
+    whole = replace(whole, **own)
     known = {x.name: getattr(run, x.name) for x in fields(Run) if x.init}
     known |= {
         "job": Job(run.job.request, run.engine, len(sol), failed.variants),
-        "batch": replace(whole, **own),
+        "batch": replace(plain, rest=whole) if isinstance(plain, Compact) else whole,
         "result": result,
         "history": (*(run.history or [(run.settings()[0], ())]), (settings, rows)),
     }

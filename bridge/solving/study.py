@@ -27,13 +27,14 @@ from bridge.engines.interface import (
 from bridge.ensemble import moments
 from bridge.ensemble.columns import Columns
 from bridge.ensemble.members import Members, is_shared, members_of
-from bridge.ensemble.sources import GridSource, Source
+from bridge.ensemble.sources import GridSource, Source, take_compact
 from bridge.ensemble.tally import Tally
 from bridge.ensemble.variation import Variation
 from bridge.ensemble.workers import Workers, workers_for
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
 from bridge.problems.algorithms import EnsembleDistributed
+from bridge.results.compact import Compact, pieces
 from bridge.results.run import Inputs, Run, Settings
 from bridge.solving.arguments import Arguments
 from bridge.solving.chunks import LazyBatch, Part, chunk_size, chunks, solve_into_memory
@@ -90,9 +91,9 @@ class Study:
         self.job = replace(self.job, request=request)
 
     def pack(
-        self, numbers: Sequence[int], repeat: int = 1, for_gpu: bool = False
-    ) -> tuple[Members, Job, Batch | LazyBatch]:
-        """These members. Of a grid, or of arrays for a GPU, only a few are made yet."""
+        self, numbers: Sequence[int], repeat: int = 1, for_gpu: bool = False, compact: bool = False
+    ) -> tuple[Members, Job, Batch | LazyBatch | Compact]:
+        """These members. If they are lazy or `compact`, only the batch tells each one's values."""
         plan, source, job = self.plan, self.source, self.job
         lazy: GridSource | Columns | None = None
         if isinstance(numbers, range) and repeat == 1 and not plan.times_vary:
@@ -100,23 +101,30 @@ class Study:
                 lazy, members = source, source.take(numbers[:1])
             elif for_gpu and (lazy := Columns.of(source, numbers, self.variation.read)):
                 members = lazy.telling
-        if not lazy:
-            members = source.take(numbers, repeat)
-        self.variation.add(members)
-        self.variation.check_nan(members, job.request.model)
+        varied, size = None, source.base.parameters.size
+        if lazy:
+            self._look_at(members)
+        elif compact and not plan.times_vary and pieces(len(numbers), size)[1:]:
+            members, varied = take_compact(source, numbers, repeat, self._look_at)
+        else:
+            self._look_at(members := source.take(numbers, repeat))
         batch = plan.batch(members, repeat)
         if not members.variants:
             check_effects(self.equations.untraced_effects, batch.labels)
             if lazy and isinstance(numbers, range):
                 return members, job, LazyBatch(plan, lazy, numbers, batch[:1])
-            return members, job, batch
+            return members, job, Compact(batch, varied) if varied else batch
         batch, models = self.assign(members, batch)
         return members, replace(job, variants=models), batch
+
+    def _look_at(self, members: Members) -> None:
+        self.variation.add(members)
+        self.variation.check_nan(members, self.job.request.model)
 
     def part(self, numbers: Sequence[int], repeat: int = 1) -> tuple[Part, MakeRun]:
         engine, device, plan = self.runner.engine, self.runner.device, self.plan
         for_gpu = is_gpu(self.runner) and not self.workers.slots
-        members, job, batch = self.pack(numbers, repeat, for_gpu)
+        members, job, batch = self.pack(numbers, repeat, for_gpu, compact=True)
         job, kept = replace(job, engine=engine), self.equations.kept
         structure, variants = members.parameters, members.variants
 

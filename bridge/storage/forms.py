@@ -29,6 +29,7 @@ from bridge.problems.grids import Axis, Grid
 from bridge.problems.layout import Layout
 from bridge.problems.scipy_function import ArgsType, SciPyFunction, args_type
 from bridge.results import FORMAT, analysis, summaries
+from bridge.results.compact import Compact, Varied
 from bridge.results.ensembles import EnsembleSolution, Trajectories
 from bridge.results.inputs import NO_LABELS, Labels
 from bridge.results.run import Failures, Run, Variant
@@ -250,7 +251,8 @@ def _result_fields(result: Result) -> Fields:
 def _run_form(run: Run, row: int | None = None) -> Form:
     """Of all trajectories, or of one with nothing of the others."""
     which = slice(None) if row is None else slice(row, row + 1)
-    batch, models, variants = run.batch[which], run.job.variants, run.variants
+    batch: Any = Compact.of(run.batch) if row is None else run.batch[which]
+    models, variants = run.job.variants, run.variants
     labels, history = run.labels, run.history or ((run.settings()[0], ()),)
     if row is not None:
         labels, history = NO_LABELS, ((history[run.attempts(which)[0]][0], ()),)
@@ -308,6 +310,8 @@ _internal(
 _internal("Result", Result, _result_fields)
 _internal("Ragged", interface.Ragged, "times rows starts")
 _internal("Variant", Variant, "structure slots rows")
+_internal("Compact", Compact, "rest p")
+_internal("Varied", Varied, "first slots values")
 _internal("Labels", Labels, "levels columns")
 _public("Failures", Failures, "numbers request variants batch state engine")
 _internal("Axis", Axis, "name place values")
