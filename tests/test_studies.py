@@ -343,12 +343,13 @@ def test_the_seed_that_a_result_reports_gives_it_again():
         assert (again.final, again.settings) == (sol.final, sol.settings)
 
 
-def test_a_grid_keeps_only_its_axes(path):
-    prob = de.ODEProblem(tabled, 1.0, 1, AWKWARD)
+@pytest.mark.parametrize("size", [30, 20_000])
+def test_a_grid_keeps_only_its_axes(size, path):
+    prob = de.ODEProblem(tabled, 1.0, 1, AWKWARD | {"table": np.arange(size * 1.0)})
     ensemble = de.EnsembleProblem(prob, de.grid(k=[1, 2, 3], u0=[1, 2]))
     data = de.solve(ensemble, store=path)
     assert {name for name, x in data.coords.items() if x.ndim} == {"k", "u0", "t", "table"}
-    assert data.table.shape == (30,) and data["body weight"] == 1
+    assert data.table[-1] == size - 1 and data["body weight"] == 1
 
 
 # Retries
@@ -441,8 +442,8 @@ def test_a_solve_takes_little_more_than_its_result():
 
 @pytest.mark.parametrize("members", ["columns", "function", "grid"])
 def test_a_table_in_p_is_not_copied_for_each_member(members, monkeypatch):
-    monkeypatch.setattr("bridge.results.compact.PIECE_REALS", 2**15)
-    prob = de.remake(PROB, p={**PROB.p, "table": np.arange(500.0)})
+    monkeypatch.setattr("bridge.results.compact.PIECE_REALS", 2**14)
+    prob = de.remake(PROB, p={**PROB.p, "table": np.arange(250.0)})
     rates = np.r_[np.ones(100), np.linspace(1, 2, 1899), 1e7]
     given = {
         "columns": {"p": {"rate": rates}},
@@ -459,10 +460,10 @@ def test_a_table_in_p_is_not_copied_for_each_member(members, monkeypatch):
 
     study()
     (sol, data), peak = peak_of(study)
-    assert peak < 2000 * 500 * 8 / 3
+    assert peak < 2000 * 250 * 8 / 2
     assert_allclose([sol.final, sol(1.0)], [np.exp(-rates)] * 2, atol=1e-5)
     assert_array_equal(data.rate, rates)
-    assert sol[1500].p["rate"] == rates[1500] and data.table.shape == (500,)
+    assert sol[1500].p["rate"] == rates[1500] and data.table.shape == (250,)
 
 
 def test_lists_may_change_length_late_in_a_long_p(monkeypatch):

@@ -10,11 +10,12 @@ import numpy as np
 from bridge.engines.interface import Array
 from bridge.structure import tables
 from bridge.structure.arrays import as_series, is_pandas
-from bridge.structure.fields import Container, Field, Items, Numbers, Partition
+from bridge.structure.fields import Container, Field, Items, Numbers, Partition, Setting
 
 # Up to this many entries, an array is shown entry by entry, as the axes of a grid are.
 MOST_SPLIT = 16
-Place = tuple[str, slice, tuple[int, ...]]  # a name, its slots in a row, and its shape
+# A name; its slots in a row, or its values if it has none there; and its shape.
+Place = tuple[str, slice | Array, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,10 @@ def places(part: Field, name: str) -> Iterator[Place]:
         yield f"{name}.imag", slice(start + 1, stop, 2), part.shape
     elif isinstance(part, Numbers):
         yield name, slice(start, stop), part.shape
+    elif isinstance(part, Setting) and _is_reals(part.value):  # which all members share
+        value = part.value
+        both = {".real": value.real, ".imag": value.imag} if np.iscomplexobj(value) else {"": value}
+        yield from ((name + suffix, x, x.shape) for suffix, x in both.items())
     elif isinstance(part, Container):
         listed = isinstance(part, Items | Partition) and not hasattr(part.cls, "_fields")
         if listed and part.flat:
@@ -75,6 +80,10 @@ def places(part: Field, name: str) -> Iterator[Place]:
             return
         for key, child in part.children.items():
             yield from places(child, f"{name}.{key}" if isinstance(key, str) else f"{name}[{key}]")
+
+
+def _is_reals(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind in "fc"
 
 
 def entries(name: str, values: Array) -> Iterator[tuple[str, Array]]:

@@ -143,8 +143,12 @@ def inputs(run: Run, axes: Sequence[Axis], like: Structure | None = None) -> dic
     found: dict[str, Array] = {}
     for part, root in roots.items():
         for name, where, shape in places(root, part):
-            apart = part == "p" and isinstance(plain, Compact) and plain.p
-            values = apart.columns(where) if apart else to_numpy(rows[part][:, where])
+            if not isinstance(where, slice):
+                values = where[None].astype(batch.p.dtype)
+            elif part == "p" and isinstance(plain, Compact):
+                values = plain.p.columns(where)
+            else:
+                values = to_numpy(rows[part][:, where])
             values = values.reshape(len(values), *shape)
             whole = math.prod(usual.get(name, shape)) > MOST_SPLIT
             found |= {name: values} if whole else dict(entries(name, values))
