@@ -113,3 +113,32 @@ def test_a_smooth_pulse_in_float32_is_right_or_fails():
         sol = de.solve(de.EnsembleProblem(de.jit32(prob), p=widths), de.Tsit5())
     assert sol.success[widths > 1e-2].all()
     assert_allclose(sol.final[sol.success], 1 + np.sqrt(np.pi), rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "on",
+    [
+        lambda t, p: p[0] < t < p[0] + p[1],
+        lambda t, p: abs(t - p[0]) < p[1] / 2,
+        lambda t, p: (t - p[0]) % 1000 < p[1],
+    ],
+    ids=["sum", "abs", "period"],
+)
+def test_a_member_whose_pulse_is_too_short_for_float32(device, on):
+    widths = np.logspace(-7, 0, 30)
+    prob = de.jit32(de.ODEProblem(lambda u, p, t: on(t, p) / p[1], 1.0, 1000, [613.3, 1]))
+    sol = de.solve(de.EnsembleProblem(prob, p=np.c_[np.full(30, 613.3), widths]))
+    assert_allclose(sol.final, 2, rtol=2e-3)
+
+
+@pytest.mark.parametrize("options", [{}, {"abstol": 1e-34}, {"adaptive": False, "dt": 0.01}])
+def test_a_member_whose_products_underflow_in_float32(device, options):
+    def pairing(u, k, t):
+        flux = u[0] * u[0] * k
+        return [-flux, flux]
+
+    sizes = np.logspace(-28, 0, 15)
+    prob = de.jit32(de.ODEProblem(pairing, [1.0, 0], 3, 1.0))
+    members = de.EnsembleProblem(prob, u0=np.c_[sizes, 0 * sizes], p=1 / sizes)
+    sol = de.solve(members, de.Tsit5(), save_everystep=False, **options)
+    assert_allclose(sol.final / sizes[:, None], [[0.25, 0.75]] * 15, rtol=1e-3)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 
 from bridge.graph import nodes
@@ -91,6 +92,24 @@ def sways(roots: Sequence[Node], states: int) -> list[Node]:
         sum((apply("abs", x * u[j]) for j, x in row.items()), own.get(root, ZERO))
         for root, row in zip(roots, jacobian(roots, u), strict=True)
     ]
+
+
+def underflows(roots: Sequence[Node], tiny: float) -> list[Node]:
+    """About how far each root is off by products and quotients below `tiny`, in units of that.
+
+    A last entry is 1 if a product overflows. The input `shift` must be 0.
+    """
+    shift, new, overflows = nodes.variable("shift"), dict[Node, Node](), nodes.FALSE
+    for k, node in enumerate(nodes.ordered(roots)):
+        new[node] = value = nodes.rebuild(node, [new[x] for x in node.args])
+        if node.op in ("mul", "div", "pow"):
+            size = apply("abs", value)
+            lost = apply("and", apply("lt", size, tiny), apply("and", *value.args))
+            # Unequal weights keep two losses from cancelling.
+            new[node] = value + shift * apply("select", lost, 1 + k * 0.618 % 1, 0)
+        if node.op == "mul":
+            overflows = apply("or", overflows, apply("eq", size, math.inf))
+    return [*along([new[root] for root in roots], {shift: nodes.ONE}), nodes.as_real(overflows)]
 
 
 def _add(total: Tangent, direction: int, term: Node) -> None:

@@ -133,6 +133,12 @@ class Features:
         alarms += [apply("lt", 1, self.bounds[core].width * x) for core, x in paces.items()]
         self.alarm = _any(alarms)
 
+    def is_eventful(self, edges: bool) -> bool:
+        """Whether it may have a peak or a window, or with `edges` even one steep edge or corner."""
+        found = [x for x in self.unresolved if x.op not in _WAVES]
+        windows = [x for x in found if not self.shapes.is_lone(x)]
+        return bool(edges and found) or len(windows) > 1 or any(map(self.shapes.of.get, windows))
+
     def peaks_in_time(self) -> Node:
         """Whether a smooth peak in time is unresolved, as against a rise to another level."""
         peaks, edges = [], []
@@ -330,7 +336,7 @@ class _Shapes:
             _repeated([x for x in suspects if x in self.loose]), _repeated(limiting)
         )
         windows = [x for x in order if x.args and self.is_watched(x) and not self.is_lone(x)]
-        windows += [x for x in self._crossed_edges(order, set(jumping) - self.exempt)]
+        windows += self._crossed_edges(order, set(jumping) - self.exempt)
         windows = [x for x in windows if x not in self.loose or self.is_watched(x)]
         self.joined = _downstream(order, windows).union(nodes.ordered(windows))
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from bridge.engines.builtin.stops import WIDTH_ERROR
 from bridge.engines.interface import Array, TracedProblem
 from bridge.errors import BridgeValueError
 from bridge.graph.evaluate import evaluate
@@ -15,7 +16,6 @@ _LIMITS = np.finfo(np.float32)
 EXTREME = 1e9  # with nothing beyond this or its inverse, a model is not worth checking
 # Pulses are sampled: so many switches in a row, from each of so many times.
 SWITCHES, STARTS = 8, 256
-WIDTH_ERROR = 2e-3  # of a pulse's length; rounding errs as much in its area
 
 
 def check_range(base: TracedProblem) -> None:

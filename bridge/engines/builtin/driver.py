@@ -39,7 +39,7 @@ from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.methods.switching import Switching
 from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise
 from bridge.engines.builtin.over_time import OverTimeHook
-from bridge.engines.builtin.precision import Carry, Clock
+from bridge.engines.builtin.precision import Carry, Clock, Underflow
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
 from bridge.engines.builtin.small import SmallWatch
@@ -122,7 +122,10 @@ class _Driver:
                 self.hooks.append(StiffnessWatch(self.control))
             if isinstance(self.method, Switching):
                 self.hooks.append(Switch(self.control, self.method))
-            self.hooks.append(SmallWatch(self.control, spec.default_abstol))
+            small = SmallWatch(self.control, spec.default_abstol)
+            self.hooks += [Underflow(lane, small.peak if spec.default_abstol else None), small]
+        else:
+            self.hooks.append(Underflow(lane, None))
         self.constraints = Constraints(lane)
         self.events = Events(self.control, spec.events, self.stops, self.constraints, self.hooks)
         self.attempts, self.accepted = Var("attempts", I32, 0), Var("accepted", I32, 0)

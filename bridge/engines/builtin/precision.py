@@ -1,4 +1,4 @@
-"""What rounding would lose: steps too short for the clock, and small changes of the state."""
+"""What rounding would lose: steps too short for the clock, small changes, and tiny products."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ import numpy as np
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive, Control, finite
+from bridge.engines.builtin.hooks import Hook
+from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
     F32,
@@ -16,19 +18,26 @@ from bridge.engines.builtin.language import (
     Scalar,
     Value,
     Var,
+    Vector,
     combine,
     constant,
     elementwise,
+    maximum,
     minimum,
+    muladd,
     select,
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Step
+from bridge.graph import derivatives, feedback
 
 # So many steps lose at most 6e-5 of a Float32 state. A change above the second number's share of
 # the state loses at most 5e-4 of itself.
 HARMLESS_STEPS, SMALL_CHANGE = 1024, 2.0**-13
 LOOK_EVERY = 128  # steps, while no change is small; to look at each would cost a fifth more
+TINY = float(np.finfo(np.float32).tiny)
+NOTICED = 1e-4  # of a component
+MOST_CHECKED = 3000  # as `feedback.is_small` counts; the check compiles like four copies of f
 
 
 class Clock:
@@ -112,3 +121,37 @@ class Carry:
                 new = Local.of("y", lane.real, elementwise(select, small, lane.u + owed, step.u))
                 self.lost.set(elementwise(select, small, owed - (new - lane.u), left))
                 step.u.set(new)
+
+
+class Underflow(Hook):
+    """Asks for Float64 where a product leaves Float32's range, and that could matter.
+
+    It looks once, where each component is as large as it is known to have been.
+    """
+
+    def __init__(self, lane: Lane, peak: Vector | None) -> None:
+        self.lane, self.peak, rhs = lane, peak, lane.model.outputs["rhs"]
+        self.lost = None
+        if lane.real == F32 and feedback.is_small(rhs, MOST_CHECKED):
+            self.lost = lane.function("lost", derivatives.underflows(rhs, TINY), hoist=False)
+            self.first, self.begun = Local("first", F32, lane.size, cold=True), Var("t0", F32, 0)
+
+    def start(self) -> None:
+        if self.lost:
+            self.begun.set(self.lane.t)
+            if not self.peak:
+                self.first.set(abs(self.lane.u))
+
+    def finish(self) -> None:
+        if not self.lost:
+            return
+        lane = self.lane
+        size = self.peak or elementwise(maximum, self.first, abs(lane.u))
+        u = Local.of("y", F32, elementwise(lambda x, u: select(u < 0, -x, x), size, lane.u))
+        found = self.lost(u, lane.t, shift=constant(0, F32))
+        lost = abs(found.part(0, lane.size)) * abs(lane.t - self.begun)
+        # In units of TINY, since arithmetic on numbers near underflow is slow.
+        room = elementwise(muladd, abs(u), NOTICED / TINY, 1 / NOTICED**2)
+        with when(elementwise(operator.gt, lost, room).any() | (found[lane.size] > 0), rare=True):
+            ended = lane.code <= ReturnCode.Terminated
+            lane.code.set(select(ended, ReturnCode.FloatingPointLimit, lane.code))

@@ -56,11 +56,9 @@ class SmallWatch(Hook):
         # The error of a step, as a share of a component, beyond which it is no longer followed.
         reltol = Vector(n, control.reltol.__getitem__).reduce(minimum, constant(1, real))
         self.share = maximum(reltol, minimum(100 * reltol, WORST_SHARE))
-        if default_abstol:
-            self.peak, self.worst = (
-                Local("peak", real, n, cold=True),
-                Local("worst", real, n, cold=True),
-            )
+        self.peak, self.worst = (
+            Local(name, real, n * default_abstol, cold=True) for name in ("peak", "worst")
+        )
         self.growth = growth_test(control)
         self.watched, self.mask = self.growth.any_watched, self.growth.watched
         if self.watched:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 
+from bridge.codes import ReturnCode
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
+    F32,
     I32,
     Buffer,
     Value,
@@ -16,13 +18,41 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
-from bridge.engines.interface import NO_EVENT
+from bridge.engines.interface import NO_EVENT, SAME_TIME
+from bridge.graph import jumps, nodes
+from bridge.graph.adjoints import dependents
+from bridge.graph.nodes import Node, apply
+from bridge.graph.switches import T
+
+EPS = 2.0**-23
+WIDTH_ERROR = 2e-3  # that Float32 may make in a pulse's length, and so in its area
+
+
+def _absorbs(next_stop: Node) -> Node:
+    """Whether rounding changes a length of time that comes from p, as it is added to another.
+
+    That, or a pulse of few ticks, calls for Float64.
+    """
+    order, found = nodes.ordered([next_stop]), nodes.FALSE
+    lengths = dependents(order, nodes.inputs([next_stop], {"p"})) - dependents(order, [T])
+    sloped = jumps.sloped(order, [T])
+    for node in (x for x in order if x.op in ("add", "sub") and x not in sloped):
+        for length, other in (node.args, node.args[::-1]):
+            if length in lengths:
+                size, base = apply("abs", length), apply("abs", other)
+                lost = apply("abs", base + size - base - size)
+                found = apply("or", found, apply("lt", WIDTH_ERROR * size, lost))
+    return nodes.as_real(found)
 
 
 class Stops:
     def __init__(self, lane: Lane, scheduled: bool) -> None:
         self.lane, self.scheduled = lane, scheduled
         switches = lane.model.outputs.get("next_stop")
+        self.single = lane.real == F32
+        if switches and self.single:
+            switches = (*switches, _absorbs(switches[0]))
+            self.last = Var("last_switch", F32, math.nan)
         self.switch = switches and lane.function("next_switch", switches, hoist=False)
         if scheduled:
             self.times, self.count = Buffer("stops", lane.real, 2), argument("stops_size", I32)
@@ -63,7 +93,14 @@ class Stops:
         lane = self.lane
         stop = lane.end.get()
         if self.switch:
-            switch = self.switch(lane.u, lane.t)[0]
+            found = self.switch(lane.u, lane.t)
+            switch = found[0]
+            if self.single:
+                ticks = abs(switch - lane.t) / (abs(lane.t) * EPS)
+                brief = self.last.eq(lane.t) & (ticks > SAME_TIME) & (ticks < 0.5 / WIDTH_ERROR)
+                spoilt = (brief | found[1].ne(0)) & lane.before(switch, stop) & lane.code.eq(0)
+                lane.code.set(select(spoilt, ReturnCode.FloatingPointLimit, lane.code))
+                self.last.set(switch)
             stop = select(lane.before(switch, stop), switch, stop)
             lane.hold.set(0.5 * lane.t + 0.5 * stop)
         if self.scheduled:

@@ -33,6 +33,8 @@ from bridge.graph.model import Model
 # Pivoting leaks rounding errors into a component that is 0: this many, of the largest component.
 MOST_LEAKED = 1e3
 DEEPEST_DIP = 8  # of an interpolant between two values that are not negative, in tolerances
+# In a large network, one odd rate law can hide from the signs that all others stay positive.
+HARMLESS_DIP = 0.1
 
 
 def clamped(method: Method) -> list[int]:
@@ -88,7 +90,9 @@ def dip_depths(model: Model) -> Array:
     """For each component, how many tolerances below zero an interpolated value is taken for 0."""
     depths = np.zeros(model.states)
     if not {"mass", "noise"} & model.outputs.keys():
-        depths[feedback.kept_positive(model.outputs["rhs"])] = DEEPEST_DIP
+        kept = feedback.kept_positive(model.outputs["rhs"])
+        depths[:] = HARMLESS_DIP * bool(kept)
+        depths[kept] = DEEPEST_DIP
     return depths
 
 
