@@ -223,8 +223,6 @@ class BuiltinRunner:
             self._again(replace(spec, lowered=True), lower, out, which, batch, budget)
         if (which := np.flatnonzero(codes == stiff_matrix.PIVOTING)).size:
             self._again(replace(spec, pivoting=True), batch[which], out, which, batch, budget)
-        if not spec.adaptive:
-            return
         lost = codes == ReturnCode.FloatingPointLimit
         if spec.real == np.float32 and (which := np.flatnonzero(lost)).size:
             self._in_float64(spec, batch, out, which, budget)
