@@ -1,5 +1,6 @@
 """What surrounds a GPU kernel: what crosses the bus, a full or failing card, and its watchdog."""
 
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -77,7 +78,8 @@ def test_arrays_on_the_gpu_give_what_those_on_the_host_do(cuda_device):
     cp, generator = target.cupy(), np.random.default_rng(0)
     u0 = generator.normal(size=(300, 3)) * 10.0 ** generator.integers(-9, 1, (300, 3))
     u0[7], rates = 0, RATES[:300].copy()
-    host = de.solve(de.EnsembleProblem(RELAX, u0=u0, p={"rate": rates}), de.EnsembleThreads())
+    # The host reads lists itself.
+    host = de.solve(de.EnsembleProblem(RELAX, u0=u0.tolist(), p={"rate": rates.tolist()}))
     for move in (cp.asarray, np.copy):
         given = move(u0), move(rates)
         sol = de.solve(de.EnsembleProblem(RELAX, u0=given[0], p={"rate": given[1]}), batch_size=128)
@@ -107,9 +109,11 @@ def test_a_torch_tensor_on_the_gpu_stays_there(card):
 
 @pytest.mark.parametrize("size", [7, 50])
 def test_a_grid_made_on_the_gpu_is_the_hosts(cuda_device, size):
-    grid = de.grid(level=[0, 0.5, 1], u0={1: np.geomspace(1e-8, 1, 11)}, rate=[1, 2, 3, 4])
-    ensemble = de.EnsembleProblem(RELAX, grid)
-    host = de.solve(ensemble, de.EnsembleThreads())
+    levels, starts, rates = [0, 0.5, 1], np.geomspace(1e-8, 1, 11), [1, 2, 3, 4]
+    ensemble = de.EnsembleProblem(RELAX, de.grid(level=levels, u0={1: starts}, rate=rates))
+    points = list(itertools.product(levels, starts, rates))
+    u0, p = [[1, x, 3] for _, x, _ in points], [{"rate": r, "level": c} for c, _, r in points]
+    host = de.solve(de.EnsembleProblem(RELAX, u0=u0, p=p))
     assert_array_equal(de.solve(ensemble, batch_size=size).array, host.array)
 
 
@@ -146,12 +150,13 @@ def test_failures_are_known_without_the_step_counts(cuda_device):
 
 @pytest.mark.parametrize("jit", [de.jit32, de.jit])
 def test_pieces_on_several_streams_give_the_same_bits(cuda_device, monkeypatch, jit):
+    ensemble = de.EnsembleProblem(jit(RELAX), p=ROWS[::7] * [5, 1])
+    wholes = {saveat: de.solve(ensemble, saveat=saveat) for saveat in (0.5, 0.003)}
     monkeypatch.setattr(target, "PIECE_BYTES", 1000)
     monkeypatch.setattr(pinned, "SMALLEST", 1000)
-    ensemble = de.EnsembleProblem(jit(RELAX), p=ROWS[::7] * [30, 1])
-    for saveat in (0.5, 0.003):
-        host = de.solve(ensemble, de.EnsembleThreads(), saveat=saveat)
-        assert_array_equal(de.solve(ensemble, saveat=saveat).array, host.array)
+    for saveat, whole in wholes.items():
+        assert_array_equal(de.solve(ensemble, saveat=saveat).array, whole.array)
+        assert_allclose(whole.array, exact(5 * RATES[::7], whole.t), rtol=1e-3)
 
 
 def test_pinned_memory_is_bounded_and_not_shared_between_results(monkeypatch):
