@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 
 from bridge.graph import nodes
 from bridge.graph.nodes import ZERO, Node, apply
@@ -31,7 +33,9 @@ def tangents(
     divided: set[Node] = set()  # and those that may be so themselves
     scalars: dict[Node, Tangent] = {}
     arrays: dict[Node, list[Tangent]] = {}
-    for node in nodes.ordered(roots):
+    order = nodes.ordered(roots)
+    uses = Counter(chain(roots, (arg for node in order for arg in node.args)))
+    for node in order:
         if node.kind == "array":
             arrays[node] = _of_array(node, scalars, arrays, seeds)
         elif node.op == "item":
@@ -46,6 +50,13 @@ def tangents(
                     steep.add(node)
                 if (node.op == "div" and given[1]) or not divided.isdisjoint(node.args):
                     divided.add(node)
+            first = node.args[0]
+            if node.op in ("add", "sub") and first.op in OPS and uses[first] == 1:
+                # The sum grows in place, or a long one would take quadratic time.
+                scalars[node] = given[0]
+                for direction, rate in given[1].items():
+                    _add(given[0], direction, rate if node.op == "add" else -rate)
+                continue
             wild = [x in steep or (x in divided and node.op in LEVELLING) for x in node.args]
             scalars[node] = _of_operation(node, given, wild)
         else:

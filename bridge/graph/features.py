@@ -68,7 +68,9 @@ class Features:
     """
 
     def __init__(self, roots: Sequence[Node], states: int, stretch: float = 1) -> None:
-        u, self.stretch = nodes.variables("u", states), stretch
+        u, self.stretch, self.alarm = nodes.variables("u", states), stretch, FALSE
+        if _is_low_polynomial(roots):
+            return
         self.roots = _prepared(roots, [T, *u])
         self.order = nodes.ordered(self.roots)
         self.jumping = set(jumps.switches(self.roots, [T, *u]))
@@ -76,7 +78,6 @@ class Features:
         self.ends = {x: _at_end(x) for x in (T, *u)}
         self.states = set(u)
         self.unresolved: dict[Node, Node] = {}
-        self.alarm = FALSE
         if watched := [x for x in self.order if self.shapes.is_watched(x)]:
             self.bounds = Enclosure(self._paths(watched))
             self._watch(watched)
@@ -278,6 +279,22 @@ def _repeated(some: list[Node]) -> list[Node]:
 
 def _any(conditions: Iterable[Node]) -> Node:
     return reduce(lambda a, b: apply("or", a, b), conditions, FALSE)
+
+
+def _is_low_polynomial(roots: Sequence[Node]) -> bool:
+    """In the state and time. It hides nothing, and a large mesh is spared the rest of the study."""
+    degree: dict[Node, int] = {}
+    for node in nodes.ordered(roots):
+        given = [degree[x] for x in node.args]
+        if node.op in ("input", "span"):
+            degree[node] = node.attr[0] in ("u", "t")
+        elif node.op in ("mul", "matmul"):
+            degree[node] = sum(given)
+        elif node.op in ("add", "sub", "neg", "pack", "item") or not any(given[node.op == "div" :]):
+            degree[node] = max(given, default=0)
+        else:
+            return False
+    return max(degree.values(), default=0) <= LARGEST_EXPANDED_POWER
 
 
 def _prepared(roots: Sequence[Node], inputs: list[Node]) -> list[Node]:

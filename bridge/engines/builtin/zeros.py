@@ -6,18 +6,18 @@ L. F. Shampine, S. Thompson, J. A. Kierzenka and G. D. Byrne, "Non-negative solu
 
 from __future__ import annotations
 
-from functools import reduce
-
 import numpy as np
 
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
+    Indices,
     Local,
     Value,
     Var,
     Vector,
     constant,
+    each,
     elementwise,
     loop,
     maximum,
@@ -79,7 +79,8 @@ def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> N
                 trial.slope.set(slope)
         if method.clamped:
             # Where one is truly below zero, the equation itself must say whether it can be.
-            with when(reduce(minimum, (trial.u[k] for k in method.clamped)) < 0):
+            slots = Indices(method.clamped)
+            with when(Vector(slots.size, lambda k: trial.u[slots[k]] < 0).any()):
                 slope = lane.f(trial.u, t_new)
                 lane.evaluations.increase()
                 estimate.set(abs(estimate) + abs(slope - trial.slope) * abs(t_new - lane.t))
@@ -101,6 +102,8 @@ def deepest_dips(lane: Lane, weight: Vector) -> Vector | None:
     if not (depths := dip_depths(lane.model)).any():
         return None
     held = Local("dip", lane.real, lane.size, uniform=True)
-    for k, depth in enumerate(depths):
-        held[k] = depth
+    held.set(HARMLESS_DIP)
+    kept = Indices(np.flatnonzero(depths == DEEPEST_DIP))
+    for k in each(kept.size):
+        held[kept[k]] = DEEPEST_DIP
     return held / weight
