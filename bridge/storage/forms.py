@@ -279,7 +279,9 @@ def _run(request: Request, models: tuple[Model | Request, ...], **rest: Any) -> 
     from bridge.solving.job import Job  # which brings the engines with it
 
     run = Run(Job(request, rest["engine"], len(rest["batch"]), models), **rest)
-    run.history = run.history or ((run.settings()[0] | {"bridge_version": "unknown"}, ()),)
+    if not run.history:  # Format 1, whose default method need not be today's.
+        method = request.algorithm.name if request.algorithm else "default"
+        run.history = ((run.settings()[0] | {"method": method, "bridge_version": "unknown"}, ()),)
     return run
 
 
