@@ -317,3 +317,16 @@ def test_second_derivatives_are_refused():
     for call in slope.backward, lambda: functional.hessian(end, k), lambda: functional.jvp(end, k):
         with pytest.raises(de.BridgeError, match="only first derivatives"):
             call()
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_the_gradient_of_large_weight_matrices(rows):
+    torch.manual_seed(0)
+    a, b = ((0.3 * torch.randn(17, 17, dtype=torch.float64)).requires_grad_() for _ in range(2))
+    y0, t = torch.randn(rows, 17, dtype=torch.float64), torch.linspace(0, 1, 3, dtype=torch.float64)
+    for _ in range(2):  # The second pass has other weights in the same arrays.
+        ours = odeint(lambda t, y: y @ a.T @ b, y0, t, rtol=1e-9, atol=1e-11)
+        exact = torch.stack([y0 @ torch.matrix_exp(time * a.T @ b) for time in t])
+        found, right = (torch.autograd.grad(y.square().sum(), (a, b)) for y in (ours, exact))
+        torch.testing.assert_close(found, right, rtol=1e-5, atol=1e-5)
+        a.data *= 0.5

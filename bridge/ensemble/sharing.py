@@ -49,7 +49,7 @@ def narrowed(base: TracedProblem, ensemble: EnsembleProblem, count: int | None) 
             field.children = {key: moved(child) for key, child in field.children.items()}
         return field
 
-    plain = _without(base.model, kept.tobytes())
+    plain = without(base.model, kept.tobytes())
     model = replace(plain, data=np.concatenate([base.model.data, base.p[~kept]]))
     vars(model).update(key=plain.key, cost=plain.cost)
     parameters = Structure(moved(base.parameters.root))
@@ -83,7 +83,7 @@ def _shared(
 
 
 @lru_cache(maxsize=4)
-def _without(model: Model, mask: bytes) -> Model:
+def without(model: Model, mask: bytes) -> Model:
     """It reads the slots of p that are not kept from the end of its data."""
     kept = np.frombuffer(mask, bool)
     places = np.where(kept, np.cumsum(kept), np.cumsum(~kept) + model.data.size) - 1

@@ -16,10 +16,12 @@ from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
 from bridge.engines.builtin.reverse import CHECKPOINTS, HEAD, ReverseSpec, stage_rows, write_reverse
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
-from bridge.engines.interface import Array, Batch, Request, distinct, spread
+from bridge.engines.interface import SMALLEST_SCALE, Array, Batch, Request, distinct, spread
+from bridge.ensemble import sharing
 from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, derivatives, nodes
 from bridge.graph.model import Model
+from bridge.graph.nodes import Node
 from bridge.memory import remember
 from bridge.sensitivities.effects import Switches
 from bridge.sensitivities.forward import Forward
@@ -73,8 +75,10 @@ def limited(request: Request, steps: int) -> Request:
     return replace(request, options=options)
 
 
-def prepared(request: Request, parameters: Sequence[int]) -> Reverse:
-    key = request.model.key, tuple(parameters), request.options.adaptive
+def prepared(request: Request, parameters: Sequence[int], shared: bool = False) -> Reverse:
+    """With `shared`, all trajectories have the same p."""
+    shared &= request.model.parameters >= sharing.SMALLEST
+    key = request.model.key, tuple(parameters), request.options.adaptive, shared
     return _recent.get(key) or remember(_recent, key, Reverse(request.model, *key[1:]), MOST_KEPT)
 
 
@@ -82,15 +86,36 @@ def _method(request: Request) -> str:
     return request.algorithm.method if request.algorithm else "Tsit5"
 
 
+def _without_outer_products(
+    gradient: list[Node], start: int
+) -> tuple[list[Node], list[Node], tuple[tuple[int, int, int], ...]]:
+    """The other entries, the factors of those products, and their places and shapes."""
+    rest, factors, outers, place = gradient[:start], [], [], start
+    while place < len(gradient):
+        whole = gradient[place].args[0] if gradient[place].op == "item" else nodes.ZERO
+        outer = whole.op == "matmul" and whole.attr[1] == 1 and gradient[place].attr == 0
+        if outer and gradient[place : place + whole.size] == nodes.items(whole):
+            factors += [x for arg in whole.args for x in nodes.items(arg)]
+            outers.append((place, *whole.attr[::2]))
+            place += whole.size
+        else:
+            rest.append(gradient[place])
+            place += 1
+    return rest, factors, tuple(outers)
+
+
 class Reverse:
     """Gradients by u0 and by the given slots of p, for requests on models with one key."""
 
-    def __init__(self, model: Model, parameters: Sequence[int], adaptive: bool) -> None:
+    def __init__(
+        self, model: Model, parameters: Sequence[int], adaptive: bool, shared: bool
+    ) -> None:
         n, rhs = model.states, model.outputs["rhs"]
         self.states, self.parameters = n, np.array(parameters, int)
         u = nodes.variables("u", n * (1 + adaptive))
         p = [nodes.variable("p", slot) for slot in parameters]
         pullback = adjoints.gradient(rhs, nodes.variables("weight", n), [*u[:n], *p])
+        pullback, factors, self.outers = _without_outer_products(pullback, n)
         pullback[n:] = map(operator.add, nodes.variables("sum", len(pullback))[n:], pullback[n:])
         self.probed = range(min(parameters), max(parameters) + 1) if adaptive and p else range(0)
         if adaptive:
@@ -98,8 +123,11 @@ class Reverse:
             rates = [*u[n:], *(nodes.variable("p", slot) for slot in aim)]
             rhs = (*rhs, *derivatives.along(rhs, dict(zip([*u[:n], *p], rates, strict=True))))
         larger = replace(model, states=len(u), parameters=model.parameters + len(self.probed))
-        self.model = larger.extended({"rhs": rhs, "pullback": pullback}, {})
+        self.model = larger.extended({"rhs": rhs, "pullback": pullback + factors}, {})
         self.constants = self.model.data[model.data.size :]  # those that the derivatives add
+        self.shared = shared
+        if shared:  # p and the probe's direction are data too, which all lanes read as one.
+            self.model = sharing.without(self.model, bytes(self.model.parameters))
         self.programs: dict[Hashable, Program] = {}
         # Of like size and with no pattern, so that no sum of sensitivities cancels.
         generator, size = np.random.default_rng(0), n + len(self.probed)
@@ -127,7 +155,8 @@ class Reverse:
         order = np.arange(count)
         if steps is not None:  # 16 bits sort in linear time
             order = np.argsort(~np.minimum(steps, 2**16 - 1).astype(np.uint16), kind="stable")
-        data = np.concatenate([request.model.data, self.constants])
+        room = np.zeros(self.shared * (batch.p.shape[1] + len(self.probed)))
+        data = np.concatenate([request.model.data, self.constants, room])
         arguments = builtin.stepping_arguments(data, options, batch) | {
             "abstol": spread(np.tile(distinct(batch.abstol), 2), count),
             "reltol": np.concatenate([options.reltol, floor]),
@@ -144,6 +173,10 @@ class Reverse:
         )
 
         def pull() -> Pulled:
+            if self.shared:
+                p = batch.p[0, self.probed.start : self.probed.stop]
+                aim = self.mixture[n:] * np.where(p == 0, 1, np.maximum(abs(p), SMALLEST_SCALE))
+                arguments["data"][-room.size :] = np.r_[batch.p[0], aim]  # type: ignore[index]
             launch()
             by_p = gradient[:, n:]
             if by_p.shape != batch.p.shape:
@@ -191,12 +224,13 @@ class Reverse:
                 model_key=model.key,
                 real=request.dtype,
                 states=self.states,
-                probed=self.probed,
+                probed=range(0) if self.shared else self.probed,
                 method=method,
                 adaptive=request.options.adaptive,
                 scheduled=scheduled,
                 dense=dense,
                 lowered=lowered,
+                outers=self.outers,
                 block=self._block(method, tape),
             )
             # Only the step at hand counts towards the choice of vector width, and not the tape.

@@ -52,7 +52,10 @@ class _Backward:
             read = set(slots_read(request.model.outputs["rhs"], "p"))
             slots = [slot for slot in slots_wanted(sizes, wanted) if slot in read]
             smooth = not reverse.decline(request, slots)
-            program.derived[key] = slots, reverse.prepared(request, slots) if smooth else None
+            program.derived[key] = (
+                slots,
+                reverse.prepared(request, slots, shared=True) if smooth else None,
+            )
         slots, adjoint = program.derived[key]
         self.pull: Callable[[], Pulled]
         if adjoint:

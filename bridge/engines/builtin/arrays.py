@@ -49,10 +49,16 @@ def product(real: Type, a: Vector, b: Vector, m: int, k: int, n: int) -> Local:
                     out[i * n + j] = total
         return out
     out.set(0)
-    for rows in _blocks(m, 4):
+    add_product(out, 0, a, b, m, k, n)
+    return out
+
+
+def add_product(out: Local, place: int, a: Vector, b: Vector, m: int, k: int, n: int) -> None:
+    """Onto the entries of `out` from `place` on."""
+    for rows in _blocks(m, 4 if k > BLOCK // 2 else 2):
         for steps in _blocks(k, BLOCK // max(len(rows), 2)):
             block = [[a[i * k + step] for step in steps] for i in rows]
-            sources, targets = [step * n for step in steps], [i * n for i in rows]
+            sources, targets = [step * n for step in steps], [i * n + place for i in rows]
             with repeat(0, n, independent=True) as j:
                 column = [b[j + start] for start in sources]
                 for start, row in zip(targets, block, strict=True):
@@ -60,7 +66,6 @@ def product(real: Type, a: Vector, b: Vector, m: int, k: int, n: int) -> Local:
                     for x, y in zip(row, column, strict=True):
                         entry = muladd(x, y, entry)
                     out[j + start] = entry
-    return out
 
 
 def _times(a: Pair, b: Pair) -> Pair:

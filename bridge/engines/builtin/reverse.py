@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.arrays import add_product
 from bridge.engines.builtin.control import Adaptive, Fixed
 from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.lane import Lane
@@ -42,6 +43,7 @@ from bridge.engines.builtin.language import (
     constant,
     each,
     each_lane,
+    indices,
     kernel,
     loop,
     maximum,
@@ -75,6 +77,10 @@ class ReverseSpec:
 
     Its output `pullback` has the gradient of sum(weight * rhs) by those states, and then by the
     parameters of interest. To the latter it adds the input `sum`, at the same places.
+
+    A large weight matrix's gradient is an outer product. Those are left out, and their two factors
+    follow, so that all stages of a step can be added in one pass. `outers` has each one's place in
+    the whole gradient, and its shape.
     """
 
     model: Model = field(compare=False)
@@ -88,6 +94,7 @@ class ReverseSpec:
     dense: bool  # whether it saves between the two ends, and so needs the interpolant
     block: int  # steps on the tape, a power of 2
     lowered: bool  # whether the plain solve has lowered abstol
+    outers: tuple[tuple[int, int, int], ...]
 
 
 def stage_rows(method: str, dense: bool = True) -> list[Sequence[float]]:
@@ -230,7 +237,10 @@ class _Reverse:
         self.forward = _Forward(spec, lane)
         self.pullback = lane.function("pullback", spec.model.outputs["pullback"])
         self.adjoint = Local("adjoint", real, n)
-        self.total = Local("total", real, self.pullback.size)  # by u0, and then by p
+        small = self.pullback.size - sum(m + k for _, m, k in spec.outers)
+        self.total = self.whole = Local("total", real, small)  # by u0, and then by p
+        if spec.outers:
+            self.whole = Local("whole", real, small + sum(m * k for _, m, k in spec.outers))
         self.cursor, self.next = Var("cursor", I32, 0), Var("next_save", real, 0)
         self.busy, self.many_steps = Var("busy", BOOL, False), Var("many_steps", BOOL, False)
         sums = (self.adjoint, self.total) if real == F32 else ()
@@ -263,9 +273,8 @@ class _Reverse:
         if isinstance(self.forward.control, Adaptive):
             self.aim_probe(self.forward.control)
         self.adjoint.set(0)
-        self.total.set(0)
-        for lost in self.lost.values():
-            lost.set(0)
+        for total in dict.fromkeys([self.total, self.whole, *self.lost.values()]):
+            total.set(0)
         self.cursor.set(self.saves)
         self.seek()
         with loop(lambda: self.next.eq(lane.end)):
@@ -345,10 +354,11 @@ class _Reverse:
                 row = [rows[later][stage] for later in pulled]
                 return combine(row, list(pulled.values()), weights[stage])
 
-            def pull(stages: Iterable[int]) -> None:
-                gained = Local("gained", lane.real, self.total.size)
+            def pull(order: Iterable[int]) -> None:
+                gained, stages = Local("gained", lane.real, self.pullback.size), list(order)
                 gained.set(0)
-                for stage in stages:
+                factors = Local("factors", lane.real, len(stages) * (gained.size - self.total.size))
+                for turn, stage in enumerate(stages):
                     row = rows[stage]
                     state = Local.of("y", lane.real, _part(tape, at + (HEAD + stage * n), n))
                     t = method.time(1 if sums_to(row, 1) else math.fsum(row), h, t_new)
@@ -356,7 +366,10 @@ class _Reverse:
                     self.pullback(state, t, gained, weight=weight, sum=gained)
                     pulled[stage] = Local.of("pulled", lane.real, gained.part(0, n))
                     moved.set(moved + pulled[stage])
-                self.add(self.total, gained)
+                    for k in each(gained.size - self.total.size):
+                        factors[k * len(stages) + turn] = gained[k + self.total.size]
+                self.add(self.total, Local.of("gained", lane.real, gained.part(0, self.total.size)))
+                self.add_outers(factors, len(stages))
 
             if self.spec.dense:
                 with when(lane.before(lane.t, lane.own(self.next))):
@@ -373,6 +386,19 @@ class _Reverse:
                 if any(row[stage] for row in [*tableau.a[stage:], *later])  # not just the error's
             )
             self.add(self.adjoint, moved)
+
+    def add_outers(self, factors: Local, count: int) -> None:
+        """`factors` has a column for each of `count` stages."""
+        start = 0
+        for place, m, k in self.spec.outers:
+            right = Local("right", factors.type, count * k)
+            for j in each(k):
+                for turn in range(count):
+                    right[j + turn * k] = factors[(j + start + m) * count + turn]
+            add_product(
+                self.whole, place, factors.part(start * count, m * count), right, m, count, k
+            )
+            start += m + k
 
     def add(self, total: Local, change: Local) -> None:
         """With compensation in a long Float32 solve, as `Carry` has for the state."""
@@ -404,7 +430,12 @@ class _Reverse:
         with loop(lambda: self.cursor >= 0):  # the saves at the start
             self.take_save()
         self.total.set(self.adjoint, 0, n)
-        self.result.write(self.total, lane.index)
+        if self.spec.outers:
+            taken = {place + j for place, m, k in self.spec.outers for j in range(m * k)}
+            places = indices([j for j in range(self.whole.size) if j not in taken])
+            for j in each(self.total.size):
+                self.whole[places[j]] = self.total[j]
+        self.result.write(self.whole, lane.index)
         self.codes[lane.index] = code
 
 
