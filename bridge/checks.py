@@ -73,6 +73,7 @@ def mass_matrix(given: Structured, state: Structure) -> list[dict[int, float]]:
     names = list(getattr(state.root, "children", ()))
     if is_pandas(given, "DataFrame") and set(given.columns) == set(names):
         given = given.loc[names if set(given.index) == set(names) else slice(None), names]
+    places: tuple[NDArray[np.intp], ...]
     if hasattr(given, "tocoo"):
         sparse = given.tocsr().tocoo()
         shape, places, values = given.shape, (sparse.row, sparse.col), reals(sparse.data, expected)

@@ -230,6 +230,7 @@ CROSSING = de.ContinuousCallback(lambda u, t, integrator: u[0], None)
 PAUSED = {
     "fixed": (SPRING, {"adaptive": False, "dt": 0.01, "saveat": 0.1}),
     "stiff": (SPRING, {"alg": de.Rodas5P(), "keep": de.OverTime(), "save_everystep": True}),
+    "kept factors": (SPRING, {"alg": de.BDF(), "saveat": 1.0}),
     "events": (SPRING, {"keep": de.AtEvents(CROSSING, 3), "tstops": [1, 2]}),
     "noise": (de.SDEProblem(spring, lambda u, p, t: u / 9, [1.0, 0.0], 3, 1.0), {"seed": 1}),
 }

@@ -104,6 +104,15 @@ def each_lane() -> Iterator[None]:
     here.lanes = None
 
 
+@contextmanager
+def lasting() -> Iterator[None]:
+    """What the block declares is kept between rounds of the main loop; see `queue.Queue`."""
+    declared = builder().function.locals
+    before = len(declared)
+    yield
+    declared[:] = declared[before:] + declared[:before]
+
+
 def together(op: str, arguments: Sequence[Sequence[Operand]]) -> list[Value]:
     """`operation` on each. SIMD code may interleave them, which hides their latency."""
     here, statement = builder(), ir.Together([])

@@ -25,6 +25,7 @@ from bridge.engines.builtin.language import (
     combine,
     constant,
     elementwise,
+    lasting,
     loop,
     maximum,
     minimum,
@@ -135,11 +136,11 @@ class BDF(Method):
 
         def interpolant() -> list[Vector]:
             """From Newton's form, whose basis grows by a factor for each order."""
+            zero = constant(0, real)
             basis, bases = [constant(1, real)], []
             for before, span in zip(old, spans[:HIGHEST], strict=False):
-                shifted = zip([*basis, 0], [0, *basis], strict=True)
+                shifted = zip([*basis, zero], [zero, *basis], strict=True)
                 bases.append(basis := [(before * a + h * b) / span for a, b in shifted])
-            zero = constant(0, real)
             rows = [[x[m] if m < len(x) else zero for x in bases] for m in range(1, HIGHEST + 1)]
             return [
                 combine([*map(operator.mul, row, used), _at(q - 1, row)], [*known, missed])
@@ -176,7 +177,7 @@ class BDF(Method):
             self.share.set(share)
             self.rate.set(1)
             self.stale.set(False)
-        with when(any_lane(renewed)):
+        with when(any_lane(renewed)), lasting():
             w = self.matrix.jacobian(self.state, self.when, self.w)
             return self.matrix.factor(w, self.share.get(), 1, self.units and self.scales)
 
