@@ -40,7 +40,7 @@ _REMEDIES = {
         "steps shrank to nothing, or events piled up: the solution may blow up or need Float64, "
         "and endless bounces need an effect that ends them"
     ),
-    ReturnCode.Unstable: "the state or its derivative became NaN or infinite",
+    ReturnCode.Unstable: "the state or its derivative became NaN or infinite, or a rate negative",
     ReturnCode.FloatingPointLimit: (
         "a component grew back after it had underflowed: solve for its logarithm instead"
     ),

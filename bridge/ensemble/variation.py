@@ -97,7 +97,7 @@ def nan_proof_slots(model: Model) -> list[int]:
     for NaN are left out.
     """
     noticed: set[Node] = set()
-    waiting = list(model.outputs.get("rhs", ()))
+    waiting = [*model.outputs.get("rhs", ()), *model.outputs.get("rates", ())]
     while waiting:
         node = waiting.pop()
         if node not in noticed and node.kind != "bool" and node.op not in _CHOICES:

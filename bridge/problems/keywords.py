@@ -135,7 +135,7 @@ class Keywords(TypedDict, total=False):
         Keyword("The events.", lambda name, value: tuple(flattened(value))),
     ]
     keep: Annotated[Keep, Keyword("A summary to keep in place of whole paths.", _keep)]
-    seed: Annotated[int, Keyword("Fixes the noise of an SDE.", partial(checks.whole, least=0))]
+    seed: Annotated[int, Keyword("Fixes the noise, or the jumps.", partial(checks.whole, least=0))]
     engine: Annotated[
         str, Keyword('"builtin" or "julia", in place of the variable BRIDGE_ENGINE.', _copied)
     ]

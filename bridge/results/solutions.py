@@ -237,6 +237,8 @@ class Solution(Solved):
         style = {**DOTS, **style} if self._run.at_events else style
         if isinstance(idxs, tuple):
             return plots.portrait(self._run.layout, [rows], idxs, ax, style)
+        if "rates" in self._run.job.request.model.outputs and not self._run.at_events:
+            style = {"drawstyle": "steps-post", **style}
         return plots.series(self._run.layout, t, rows, idxs, ax, style)
 
 

@@ -14,8 +14,10 @@ from bridge.julia_values import Wrapper
 from bridge.problems import algorithms
 from bridge.problems.callbacks import Callback, CallbackSet, flattened
 from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.jump_problems import Mirrored
 from bridge.problems.problems import Problem
 from bridge.results.solutions import Solution, stack
+from bridge.sciml import jumps
 from bridge.solving import tolerances
 from bridge.solving.equations import call_back_instead
 from bridge.solving.model import jitted_or_traced, untraced
@@ -40,6 +42,8 @@ class Converter:
         match value:
             case Wrapper():
                 return value.value
+            case Mirrored():
+                return jumps.in_julia(value)
             case Problem():
                 return self.problem(value)
             case algorithms.Algorithm():

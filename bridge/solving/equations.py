@@ -21,6 +21,7 @@ from bridge.problems.algorithms import Algorithm, EnsembleGPUArray, EnsembleGPUK
 from bridge.problems.callbacks import Callback, PresetTimeCallback, flattened
 from bridge.problems.foreign import JuliaAlgorithm
 from bridge.problems.implicit_and_delay import DAEProblem, DDEProblem
+from bridge.problems.jump_problems import JumpSet
 from bridge.problems.keep import AtEvents, Keep, OverTime
 from bridge.problems.keywords import Keywords, Times, read_times
 from bridge.problems.layout import Layout
@@ -107,13 +108,14 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
             found = Equations(base, stops | presets, callbacks, keep, checks_range=single)
             found = replace(found, observing=observing).on(base)
             model, times = found.base.model, (*found.stops.values(), keywords.get("saveat"))
-            if not (model.frozen or parameters_read(model) or any(map(callable, times))):
+            known = model.frozen or "rates" in model.outputs or any(map(callable, times))
+            if not (known or parameters_read(model)):
                 f = prob.f.f if isinstance(prob.f, ODEFunction) else prob.f
                 check_unread_parameters(f, inputs_of(base), model.outputs["rhs"])
             return found
     except TraceError as error:
         in_kernels = isinstance(arguments.where, EnsembleGPUKernel | EnsembleGPUArray)
-        if compiled or observing or in_kernels or arguments.steady:
+        if compiled or observing or in_kernels or arguments.steady or isinstance(prob.f, JumpSet):
             raise
         call_back_instead(error, keywords.get("engine"))
         base, reason = base or untraced(prob), "a function that cannot be traced"

@@ -14,8 +14,10 @@ from bridge.errors import BridgeError, BridgeTypeError, describe
 from bridge.graph.model import Model
 from bridge.julia_values import is_julia
 from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
+from bridge.problems.jump_problems import JumpSet
 from bridge.problems.problems import ODEFunction, P, Problem, time_span
 from bridge.solving.float32 import check_range
+from bridge.solving.jumps import with_jumps
 from bridge.solving.mass import mass_outputs
 from bridge.solving.noise import noise_of, noise_outputs
 from bridge.structure import Structure, parameter_structure, state_structure
@@ -73,6 +75,8 @@ def untraced(prob: Problem) -> TracedProblem:
 def traced(prob: Problem) -> TracedProblem:
     """Julia's functions and those of a DDE stay as they are, for SciML to call."""
     base, definition = untraced(prob), prob.definition
+    if isinstance(prob.f, JumpSet):
+        return with_jumps(base, prob.f, inputs_of(base))
     f, mass = (prob.f.f, prob.f.mass_matrix) if isinstance(prob.f, ODEFunction) else (prob.f, None)
     if is_julia(f) or is_julia(definition.g) or isinstance(definition, DDEDefinition):
         return base
@@ -108,7 +112,9 @@ def _with_residual(base: TracedProblem, f: Callable[..., Structured], du0: Array
 
 
 def _precision(prob: Problem, state: Structure) -> DType:
-    return np.dtype(np.float32 if state.single or prob.definition.single else np.float64)
+    # In Float32, counts stop at 2**24, and short waits between jumps are lost from the clock.
+    single = (state.single or prob.definition.single) and not isinstance(prob.f, JumpSet)
+    return np.dtype(np.float32 if single else np.float64)
 
 
 def jit(prob: P) -> P:

@@ -14,6 +14,7 @@ from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems import foreign
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleGPUKernel
 from bridge.problems.ensembles import EnsembleProblem, takes_context
+from bridge.problems.jump_problems import JumpProblem
 from bridge.problems.keywords import check_names
 from bridge.problems.problems import Problem, SDEProblem
 from bridge.solving import tolerances
@@ -84,7 +85,7 @@ def compare(problem: Any, alg: Any, keywords: Mapping[str, Any]) -> Parity:
     if (first := next(runs, None)) is None:
         raise BridgeValueError(" ".join(dict.fromkeys(skipped.values())))
     given = {**problem.prob.kwargs, **keywords}
-    stochastic = isinstance(problem.prob, SDEProblem)
+    stochastic = isinstance(problem.prob, SDEProblem | JumpProblem)
     found = tuple(_difference(first, sol, problem.prob, given, stochastic) for sol in runs)
     unit = "standard errors" if stochastic else "tolerances"
     return Parity(f"{first.engine} on {first.device}", unit, found, skipped)

@@ -28,10 +28,11 @@ from bridge.errors import BridgeTypeError, BridgeValueError
 from bridge.graph.nodes import ZERO
 from bridge.julia_values import is_julia
 from bridge.problems.algorithms import EM, Algorithm, StiffAlgorithm, StochasticAlgorithm
+from bridge.problems.jump_problems import JumpAlgorithm, SimpleExplicitTauLeaping, SSAStepper
 from bridge.problems.keep import AtEvents
 from bridge.problems.keywords import MOST_STEPS, Keywords, Times
 from bridge.problems.layout import Layout
-from bridge.solving import float32, times, tolerances
+from bridge.solving import float32, jumps, times, tolerances
 from bridge.solving.arguments import RECTANGULAR, Arguments
 from bridge.solving.equations import Equations
 from bridge.solving.events import event_of
@@ -94,7 +95,8 @@ class Plan:
             grid = times.with_ends(grid, span, *self.ends)
         grid = grid[:1] if len(grid) > 1 and is_shared(grid) else grid
         # An interpolant would smooth the noise away, so an SDE steps onto what it saves.
-        lists = [(NO_EVENT, grid)] if self.request.noise else []
+        exact = isinstance(self.request.algorithm, SSAStepper)
+        lists = [(NO_EVENT, grid)] if self.request.noise and not exact else []
         for event, given in self.stops.items():
             name = "tstops" if event == NO_EVENT else "PresetTimeCallback's tstops"
             lists.append((event, times.rows_of(name, given, members)))
@@ -113,6 +115,10 @@ class Plan:
                     "Count time from the start of the span, or solve in Float64."
                 )
             float32.check_pulses(self.base, span.hull(base).bounds())
+        for row, ends in (
+            span.where(span.end < span.start) if "rates" in request.model.outputs else ()
+        ):
+            raise BridgeValueError(f"{members.label(row)}Jumps cannot run backwards; got {ends}.")
         if span.maths.max(span.length) > self._longest_span:
             for row, ends in span.where(span.length > self._longest_span):
                 raise BridgeValueError(members.label(row) + self._too_long(*ends))
@@ -127,9 +133,8 @@ class Plan:
         request, options, model = self.request, self.request.options, self.request.model
         foreign = options.saving.steady or (request.whole and request.whole.callbacks)
         effects = [roots for name, roots in model.outputs.items() if name.startswith("effect")]
-        endless = (
-            math.inf if (foreign or request.events) and not request.noise else sys.float_info.max
-        )
+        ends = (foreign or request.events) and "noise" not in model.outputs
+        endless = math.inf if ends else sys.float_info.max
         # A maxiters of the user's own asks for the code MaxIters.
         if foreign or any(x[-1] is not ZERO for x in effects) or options.maxiters < MOST_STEPS:
             return endless
@@ -190,9 +195,20 @@ def make_plan(equations: Equations, arguments: Arguments) -> Plan:
         if not (abstol + reltol).all():
             raise BridgeValueError("abstol and reltol cannot both be 0: no step could meet them.")
     algorithm = _suited(arguments.algorithm, base, keywords)
+    if isinstance(algorithm, SimpleExplicitTauLeaping):
+        reltol = np.full_like(reltol, algorithm.epsilon)
     options = _stepping(keywords, algorithm, base, reltol.astype(base.dtype), saving)
     watching = any(event.kind != "preset" for event in events)
-    if base.noise and options.adaptive and watching and options.dtmax == math.inf:
+    if "rates" in base.model.outputs and any(event.kind == "continuous" for event in events):
+        raise BridgeTypeError(
+            "Jumps pass over a ContinuousCallback's zero. Use a DiscreteCallback, like u[0] >= 10."
+        )
+    if (
+        "noise" in base.model.outputs
+        and options.adaptive
+        and watching
+        and options.dtmax == math.inf
+    ):
         raise BridgeTypeError(
             "A condition sees an SDE's path only at the steps, and adaptive steps can be long. "
             "Say how closely to watch, with dtmax=."
@@ -233,6 +249,8 @@ def _suited(
     algorithm: Algorithm | None, base: TracedProblem, keywords: Keywords
 ) -> Algorithm | None:
     """The method, if it fits the problem."""
+    if "rates" in base.model.outputs or isinstance(algorithm, JumpAlgorithm):
+        return jumps.suited(algorithm, base.model)
     if algorithm is None:
         only_em = base.noise and base.noise.kind == "general" and "dt" in keywords
         return EM() if only_em else None
@@ -270,7 +288,8 @@ def _stepping(
         raise BridgeValueError(
             f"A fixed dt must lie between dtmin and dtmax, {dtmin:g} and {dtmax:g}; got {dt:g}."
         )
-    maxiters = keywords.get("maxiters", ADAPTIVE_MAXITERS if adaptive else MOST_STEPS)
+    many = not adaptive or isinstance(algorithm, JumpAlgorithm)
+    maxiters = keywords.get("maxiters", MOST_STEPS if many else ADAPTIVE_MAXITERS)
     seed = noise_key(keywords.get("seed")) if base.noise else 0
     span = abs(base.tspan[1] - base.tspan[0])
     default_abstol = isinstance(keywords.get("abstol"), tolerances.Ceiling | None)

@@ -32,6 +32,7 @@ from bridge.problems.algorithms import (
 )
 from bridge.problems.callbacks import Callback, CallbackSet
 from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.jump_problems import JumpProblem
 from bridge.problems.keep import AcrossTrajectories, OverTime
 from bridge.problems.problems import (
     ODEFunction,
@@ -56,7 +57,7 @@ _recent: dict[Hashable, SolverCore] = {}
 
 AT_EACH_CALL = ("saveat", "seed")
 _PLAIN = frozenset({float, int, bool, str, type(None), np.float64, np.int64, range})
-_TRACED = ODEProblem, SDEProblem, SteadyStateProblem
+_TRACED = ODEProblem, JumpProblem, SDEProblem, SteadyStateProblem
 _PLACES = {type(None), EnsembleSerial, EnsembleThreads, EnsembleGPUKernel, EnsembleGPUArray}
 # They are what their fields are. AtEvents is not: it matters which callback object it holds.
 _BY_FIELDS = (

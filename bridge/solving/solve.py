@@ -6,10 +6,12 @@ from typing import Any, Unpack, overload
 
 from bridge.julia_values import is_julia, through_julia
 from bridge.problems.algorithms import EnsembleAlgorithm
+from bridge.problems.jump_problems import DiscreteProblem
 from bridge.problems.keywords import Keywords, takes_keywords
 from bridge.problems.problems import Problem
 from bridge.results.solutions import Solution
 from bridge.solving.arguments import AnyProblem, Method
+from bridge.solving.dispatch import asked_for
 from bridge.solving.reuse import Call
 
 
@@ -55,8 +57,14 @@ def solve(
     >>> de.solve(de.EnsembleProblem(prob, p=[1.0, 2.0])).final.round(2)
     array([0.37, 0.14])
     """
-    if is_julia(prob):
+    if is_julia(prob) or (isinstance(prob, DiscreteProblem) and _for_julia(alg, keywords)):
+        keywords.pop("engine", None)
         return through_julia(
             "solve", prob, *(x for x in (alg, ensemblealg) if x is not None), **keywords
         )
     return Call("solve", prob, alg, ensemblealg, keywords).solve()
+
+
+def _for_julia(alg: Method, keywords: Keywords) -> bool:
+    named = asked_for(keywords.get("engine")) == "julia"
+    return named or is_julia(alg) or is_julia(keywords.get("callback"))

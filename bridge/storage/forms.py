@@ -23,7 +23,15 @@ from bridge.errors import BridgeValueError
 from bridge.gradients import Gradient
 from bridge.graph import nodes
 from bridge.graph.model import Model, from_listing
-from bridge.problems import algorithms, callbacks, foreign, implicit_and_delay, keep, problems
+from bridge.problems import (
+    algorithms,
+    callbacks,
+    foreign,
+    implicit_and_delay,
+    jump_problems,
+    keep,
+    problems,
+)
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.grids import Axis, Grid
 from bridge.problems.layout import Layout
@@ -199,6 +207,17 @@ _definition(implicit_and_delay.DDEDefinition, "h constant_lags dependent_lags")
 for _name in ("ODE", "SDE", "SteadyState", "DAE", "DDE"):
     _class = getattr(implicit_and_delay if _name[0] == "D" else problems, f"{_name}Problem")
     _public(f"{_name}Problem", _class, "definition u0 p tspan", partial(_with_attributes, _class))
+for _name, _names in {
+    **dict.fromkeys(("DiscreteProblem", "JumpProblem"), "definition u0 p tspan"),
+    **dict.fromkeys(("ConstantRateJump", "VariableRateJump"), "rate affect_b"),
+    **dict.fromkeys(("Direct", "PureLeaping", "SSAStepper", "SimpleTauLeaping"), ""),
+    "MassActionJump": "rates param_idxs reactant_stoich net_stoich scale_rates",
+    "RegularJump": "rate c numjumps",
+    "JumpSet": "jumps",
+    "SimpleExplicitTauLeaping": "epsilon",
+}.items():
+    _class = getattr(jump_problems, _name)
+    _public(_name, _class, _names, partial(_with_attributes, _class))
 _public("ODEFunction", problems.ODEFunction, "f mass_matrix")
 _public("SciPyFunction", SciPyFunction, "fun tfirst vectorized")
 _public("ArgsType", ArgsType, lambda cls: {"names": cls._fields}, args_type)

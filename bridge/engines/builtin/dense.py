@@ -18,6 +18,7 @@ class Pieces:
     states: int
     # As `zeros.deepest_dips` has them: a part that is fixed, and a share of the step's larger end.
     dips: tuple[Array, Array]
+    stairs: bool = False  # whether all of a step's change comes at its end, as with jumps
 
     def __call__(self, times: Array) -> Array:
         direction = self.rows[0, 0]
@@ -26,6 +27,8 @@ class Pieces:
         after = np.searchsorted(direction * self.starts, early, side="left")
         piece = np.maximum(after - 1, 0)
         theta = np.minimum((times - self.starts[piece]) / self.rows[piece, 0], 1)[:, None]
+        if self.stairs:
+            theta = (2 * times - early >= self.starts[piece] + self.rows[piece, 0])[:, None]
         terms = self.rows[:, 1:].reshape(len(self.rows), -1, self.states)
         value = terms[piece, -1]
         for power in reversed(range(terms.shape[1] - 1)):

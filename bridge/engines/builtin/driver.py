@@ -35,9 +35,10 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.methods.ssa import Jumping
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.methods.switching import Switching
-from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise
+from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise, Jumps
 from bridge.engines.builtin.over_time import OverTimeHook
 from bridge.engines.builtin.precision import Carry, Clock, Underflow
 from bridge.engines.builtin.queue import Queue
@@ -85,6 +86,8 @@ def write_kernel(spec: Spec) -> Function:
 
 def _control(spec: Spec, lane: Lane) -> Control:
     method = METHODS[spec.method]
+    if issubclass(method, Jumping):
+        return Jumps(method(lane))
     if issubclass(method, Stochastic):
         assert spec.noise is not None
         return (BrownianTree if spec.adaptive else FixedNoise)(method(lane, spec.noise))
@@ -166,7 +169,7 @@ class _Driver:
             for hook in self.hooks:
                 hook.accepted(step)
             trial.commit()
-            lane.u.set(step.u)
+            self.method.advance(step.u)
             lane.t.set(step.t)
             self.events.after_step()
         self.stepping.set(self.may_step())

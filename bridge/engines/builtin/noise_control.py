@@ -1,10 +1,10 @@
-"""Step control for SDEs, which also draws each step's noise."""
+"""Step control for SDEs, which also draws each step's noise, and for jumps."""
 
 from __future__ import annotations
 
 import math
 
-from bridge.engines.builtin.control import Fixed, Tolerant
+from bridge.engines.builtin.control import Control, Fixed, Tolerant
 from bridge.engines.builtin.fast_log import fast_power
 from bridge.engines.builtin.language import (
     I32,
@@ -25,6 +25,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Trial
+from bridge.engines.builtin.methods.ssa import Jumping
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.narrow import Lookout
 from bridge.engines.builtin.randomness import Normals
@@ -46,6 +47,19 @@ def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
     method.draws.set(normals.part(0, count) * root, 0, count)
     if method.needs_area:
         method.draws.set(normals.part(count, count) * (root / math.sqrt(12)), count, count)
+
+
+class Jumps(Control):
+    method: Jumping
+
+    def load(self) -> None:
+        self.method.load()
+
+    def propose(self) -> Value:
+        return self.method.propose(self.given)
+
+    def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        return self.method.judge(trial)
 
 
 class FixedNoise(Fixed):

@@ -211,6 +211,8 @@ class OverTimeHook(Hook):
 
     def finish(self) -> None:
         lane, real = self.lane, self.lane.real
+        if "rates" in lane.model.outputs:  # No step starts from the state after the last jump.
+            self.sample()
         sound = (lane.code <= ReturnCode.Terminated) & (self.low[0] <= self.high[0])
         integral = elementwise(lambda x: x.to(real), self.integral)
         mean = elementwise(lambda x: (x / self.covered).to(real), self.integral)

@@ -1,4 +1,4 @@
-"""Counter-based normal variates: the seed, the trajectory's number and a counter fix each one.
+"""Random variates: the seed, the trajectory's number and a counter fix each one.
 
 The generator is Philox4x32-10, from J. K. Salmon and others, "Parallel random numbers: as easy as
 1, 2, 3" (SC 2011).
@@ -11,7 +11,9 @@ from collections.abc import Sequence
 
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
+    BOOL,
     F32,
+    F64,
     I32,
     I64,
     Buffer,
@@ -21,10 +23,13 @@ from bridge.engines.builtin.language import (
     Var,
     constant,
     each,
+    loop,
     muladd,
     operation,
     polynomial,
     together,
+    vector_of,
+    when,
 )
 from bridge.engines.builtin.language.memory import Index
 
@@ -79,3 +84,54 @@ class Normals:
             )
             for offset, wave in enumerate((across, angle * polynomial(square, _TAYLOR[1::2]))):
                 out[4 * block + (pair + offset)] = (radius * wave).to(out.type)
+
+
+class Stream(Normals):
+    """One trajectory's Float64 variates, in order, for steps that cost less than Philox does.
+
+    It is xoshiro256+ (Blackman and Vigna, ACM TOMS 47, 2021), started from Philox.
+    """
+
+    def __init__(self, lane: Lane) -> None:
+        super().__init__(lane)
+        self.state = Local("stream", I64, 4)
+        self.state.set(1)
+
+    def load(self) -> None:
+        super().load()
+        for block in range(2):
+            counter = [constant(block, I32), constant(0, I32), self.low.get(), self.high.get()]
+            words = [x.to(I64) for x in philox(counter, (self.seed & LOW, self.seed >> 32))]
+            for k in range(2):
+                self.state[2 * block + k] = (words[2 * k] << 32) | (words[2 * k + 1] & LOW)
+
+    def uniform(self) -> Value:
+        """Strictly between 0 and 1."""
+        a, b, c, d = self.state.entries(range(4))
+        bits, c, d = (a >> 12) + (d >> 12), c ^ a, d ^ b  # in C, the whole sum could overflow
+        self.state.set(vector_of(a ^ d, b ^ c, c ^ (b << 17), (d << 45) | (d >> 19)))
+        return (bits | (1023 << 52 | 1)).bits_as(F64) - 1
+
+    def exponential(self) -> Value:
+        return -together("log", [[self.uniform()]])[0]
+
+    def poisson(self, mean: Value) -> Value:
+        """By inversion, or from 10 on by transformed rejection (Hormann, Insur. Math. 12, 1993)."""
+        k, wanted = Var("events", F64, 0), Var("wanted", BOOL, mean >= 10)
+        with when((mean > 0) & ~wanted):
+            left, mass = Var("left", F64, self.uniform()), Var("mass", F64, operation("exp", -mean))
+            with loop(lambda: (left > mass) & (mass > 0)):
+                left.set(left - mass)
+                k.set(k + 1)
+                mass.set(mass * (mean / k))
+        with loop(wanted.get):
+            b = 0.931 + 2.53 * operation("sqrt", mean)
+            a, u, v = 0.02483 * b - 0.059, self.uniform() - 0.5, self.uniform()
+            edge = 0.5 - abs(u)
+            k.set(operation("floor", (2 * a / edge + b) * u + mean + 0.43))
+            wanted.set((edge < 0.07) | (v > 0.9277 - 3.6224 / (b - 2)))
+            with when(wanted & (k >= 0) & ((edge >= 0.013) | (v <= edge))):
+                hat = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / (edge * edge) + b)
+                height, log_mean = together("log", [[hat], [mean]])
+                wanted.set(height > k * log_mean - mean - operation("lgamma", k + 1))
+        return k.get()

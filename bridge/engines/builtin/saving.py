@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -296,9 +297,11 @@ class DenseSaver(Hook):
         self.put(self.lane.direction, [])
 
     def accepted(self, step: Step) -> None:
-        self.put(step.h, step.interpolant().terms)
+        lane = self.lane
+        stairs = "rates" in lane.model.outputs
+        self.put(step.h, [step.u - lane.u] if stairs else step.interpolant().terms)
 
-    def put(self, h: Scalar, terms: list[Local]) -> None:
+    def put(self, h: Scalar, terms: Sequence[Vector]) -> None:
         lane = self.lane
         row = Local("piece", lane.real, self.rows.width)
         if not terms:

@@ -29,6 +29,8 @@ def decline(request: Request) -> str | None:
     """Julia starts only once nothing else stands in the way."""
     if reason := runtime.unavailable():
         return reason
+    if "rates" in request.model.outputs:
+        return "it takes a JumpProblem only on its own, in de.solve"
     if request.keep:
         return "keep=OverTime and keep=AtEvents run only on the built-in engine"
     algorithm, backend = request.algorithm, backends.device_of(request)

@@ -10,7 +10,9 @@ from bridge.engines.builtin.methods.rodas5p import Rodas5P
 from bridge.engines.builtin.methods.rosenbrock23 import Rosenbrock23
 from bridge.engines.builtin.methods.siea import SIEA
 from bridge.engines.builtin.methods.sriw1 import SRIW1
+from bridge.engines.builtin.methods.ssa import SSAStepper
 from bridge.engines.builtin.methods.switching import Switching
+from bridge.engines.builtin.methods.tau_leaping import SimpleExplicitTauLeaping, SimpleTauLeaping
 from bridge.engines.builtin.methods.tsit5 import Tsit5
 from bridge.engines.builtin.methods.vern7 import Vern7
 from bridge.engines.builtin.methods.vern9 import Vern9
@@ -30,6 +32,9 @@ NAMED: dict[str, type[Method]] = {
         EM,
         SIEA,
         SRIW1,
+        SSAStepper,
+        SimpleTauLeaping,
+        SimpleExplicitTauLeaping,
     )
 }
 METHODS: dict[str, type[Method]] = NAMED | {"Switching": Switching}

@@ -129,6 +129,10 @@ class Method:
     def attempt(self, h: Value, t_new: Value) -> Trial:
         raise NotImplementedError
 
+    def advance(self, u: Local) -> None:
+        """The lane takes the state at the end of an accepted step."""
+        self.lane.u.set(u)
+
 
 class Step:
     """An accepted step from the lane's `t` and `u`, as the hooks see it."""

@@ -1,0 +1,245 @@
+"""A jump process, as the outputs of the Model that `interface.Noise` lists."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import reduce
+from types import SimpleNamespace
+
+import numpy as np
+
+from bridge.engines.interface import Noise, TracedProblem
+from bridge.errors import BridgeValueError, suggest
+from bridge.graph import derivatives, nodes
+from bridge.graph.adjoints import dependents, slots_read
+from bridge.graph.enclosures import Enclosure, Line, Range, greater, lesser, total
+from bridge.graph.jumps import spelled_out
+from bridge.graph.model import Model
+from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply
+from bridge.graph.switches import T, hold_switches
+from bridge.problems.algorithms import Algorithm
+from bridge.problems.callbacks import Function, Integrator
+from bridge.problems.jump_problems import (
+    JumpAlgorithm,
+    JumpSet,
+    Key,
+    MassActionJump,
+    RegularJump,
+    SimpleExplicitTauLeaping,
+    SimpleTauLeaping,
+    SSAStepper,
+)
+from bridge.problems.layout import Layout
+from bridge.structure import Structure, parameter_structure, state_structure, tables
+from bridge.structure.arrays import Structured
+from bridge.tracing import Input, is_in_place, trace
+
+Changes = dict[Node, Node]  # the new value of each slot that a jump changes
+TERMINATED, NAN = nodes.variable("terminated"), nodes.const(math.nan)
+
+
+def with_jumps(base: TracedProblem, jumps: JumpSet, inputs: Sequence[Input]) -> TracedProblem:
+    tracer = _Tracer(base, inputs)
+    for jump in jumps.jumps:
+        if isinstance(jump, MassActionJump):
+            tracer.mass_action(jump)
+        elif isinstance(jump, RegularJump):
+            tracer.regular(jump)
+        else:
+            tracer.add(tracer.rate(jump.rate), tracer.affect(jump.affect_b))
+    if not tracer.rates:
+        raise BridgeValueError("There are no jumps. Use de.JumpProblem(prob, de.Direct(), *jumps).")
+    rates, stop = hold_switches(tracer.rates)
+    outputs = {"rhs": [ZERO] * base.state.size, "rates": rates}
+    if len(tracer.changes) == len(rates):
+        for k, changes in enumerate(tracer.changes):
+            outputs[f"jump{k}"] = [x for pair in changes.items() for x in pair]
+    if tracer.may_leap:
+        outputs |= _leap(rates, tracer.u, [total(*terms) for terms in tracer.terms.values()])
+    if stop:
+        outputs["next_stop"] = [stop]
+    if T in nodes.ordered(rates):
+        outputs["bounds"] = _bounds(rates)
+    model = base.model.extended(outputs, tracer.frozen)
+    return replace(base, model=model, noise=Noise("jumps", len(rates)))
+
+
+def suited(algorithm: Algorithm | None, model: Model) -> Algorithm:
+    """The method, or the default one, if it fits the problem."""
+    outputs, regular = model.outputs, "jump0" not in model.outputs
+    algorithm = algorithm or (SimpleTauLeaping if regular else SSAStepper)()
+    if "rates" not in outputs:
+        reason = "a differential equation. It is for a JumpProblem"
+    elif not isinstance(algorithm, JumpAlgorithm):
+        reason = "a JumpProblem. Use SSAStepper(), or name no method"
+    elif regular and not isinstance(algorithm, SimpleTauLeaping):
+        reason = "a RegularJump. Use SimpleTauLeaping(), with dt="
+    elif "leap" not in outputs and not isinstance(algorithm, SSAStepper):
+        reason = "a jump that does more than add fixed amounts to u. Use SSAStepper()"
+    elif "bounds" in outputs and isinstance(algorithm, SimpleExplicitTauLeaping):
+        reason = "rates that move with t. Use SSAStepper(), or SimpleTauLeaping() with dt="
+    else:
+        return algorithm
+    raise BridgeValueError(f"{algorithm} cannot solve {reason}.")
+
+
+class _Tracer:
+    def __init__(self, base: TracedProblem, inputs: Sequence[Input]) -> None:
+        self.base, self.inputs, self.frozen = base, inputs, dict[int, float]()
+        self.u, self.p = (nodes.variables(x.name, x.structure.size) for x in inputs[:2])
+        self.rates: list[Node] = []
+        self.changes: list[Changes] = []
+        self.terms: dict[Node, list[Node]] = {x: [] for x in self.u}  # of its change in a leap
+        self.may_leap = True
+
+    def trace(
+        self, call: Function, origin: Function, label: str, like: Structure, *more: Input
+    ) -> list[Node]:
+        traced = trace(call, [*self.inputs, *more], label, like=like, origin=origin, pure=True)
+        self.frozen |= traced.frozen
+        return traced.nodes
+
+    def add(self, rate: Node, changes: Changes) -> None:
+        count = nodes.variable("counts", len(self.rates))
+        self.rates.append(rate)
+        self.changes.append(changes)
+        for slot, new in changes.items():
+            if step := _added(new, slot):
+                self.terms[slot].append(count * step)
+            else:
+                self.may_leap = False
+
+    def rate(self, rate: Function) -> Node:
+        return self.trace(rate, rate, "rate", state_structure(0.0, "rate"))[0]
+
+    def affect(self, affect: Function) -> Changes:
+        def call(u: Structured, p: Structured, t: float) -> SimpleNamespace:
+            affect(own := Integrator(u, p, t))
+            return SimpleNamespace(u=own.u, terminated=own.terminated, p=own.p, t=own.t)
+
+        u, p = (x.structure.unflatten(x.sample) for x in self.inputs[:2])
+        like = parameter_structure(SimpleNamespace(u=u, terminated=0.0, p=p, t=0.0), "integrator")
+        new, n = self.trace(call, affect, "affect", like), len(self.u)
+        # Where it raises, all its results are NaN. It is enough that the state is.
+        guard = new[-1].args if NAN in new[-1].args else ()
+        rest = nodes.substitute(new[n:], {guard[0]: nodes.const(guard[2] is NAN)} if guard else {})
+        fixed = [nodes.const(self.frozen.get(k, 0)) for k in range(len(self.p))]
+        pairs = enumerate(zip(rest[1:], [*self.p, T], strict=True))
+        if any(a is not b and not (k in self.frozen and a is fixed[k]) for k, (a, b) in pairs):
+            raise BridgeValueError("A jump may change integrator.u, but not p or t.")
+        changes = {old: x for old, x in zip(self.u, new, strict=False) if x is not old}
+        return changes if rest[0] is ZERO else changes | {TERMINATED: rest[0]}
+
+    def mass_action(self, jump: MassActionJump) -> None:
+        sides = jump.reactant_stoich, jump.net_stoich
+        species = _slots("species", self.base.state, (k for x in sides for y in x for k, _ in y))
+        slots = _slots("param_idxs", self.base.parameters, jump.param_idxs or ())
+        constants = [self.p[slots[k]] for k in jump.param_idxs or ()]
+        for rate, *pair in zip(
+            constants or map(nodes.const, jump.rates or ()), *sides, strict=True
+        ):
+            reactants, net = Counter[Node](), Counter[Node]()
+            for counts, side in zip((reactants, net), pair, strict=True):
+                for key, n in side:
+                    counts[self.u[species[key]]] += n
+            if jump.scale_rates:
+                rate /= math.prod(map(math.factorial, reactants.values()))
+            for x, n in reactants.items():
+                for k in range(n):
+                    rate *= greater(x - k, 0) if k else x
+            self.add(rate, {x: x + n for x, n in net.items() if n})
+
+    def regular(self, jump: RegularJump) -> None:
+        state, each = self.base.state, state_structure(np.zeros(jump.numjumps), "rates")
+
+        def rates(u: Structured, p: Structured, t: float) -> Structured:
+            jump.rate(out := np.zeros(jump.numjumps), u, p, t)
+            return out
+
+        def change(u: Structured, p: Structured, t: float, counts: Structured) -> Structured:
+            jump.c(du := state.unflatten(np.zeros(state.size)), u, p, t, counts, None)
+            return du
+
+        found = self.trace(change, jump.c, "c", state, Input("own", each, np.ones(each.size)))
+        first, own = len(self.rates), nodes.variables("own", each.size)
+        counts = nodes.variables("counts", first + each.size)[first:]
+        places = dict(zip(own, counts, strict=True))
+        places |= {
+            x: nodes.span("counts", first + x.attr[1], x.size)
+            for x in nodes.inputs(found, {"own"})
+            if x.op == "span"
+        }
+        for slot, term in zip(self.u, nodes.substitute(found, places), strict=True):
+            self.terms[slot].append(term)
+        self.rates += self.trace(
+            rates if is_in_place(jump.rate) else jump.rate, jump.rate, "rate", each
+        )
+
+
+def _slots(name: str, structure: Structure, keys: Iterable[Key]) -> dict[Key, int]:
+    fields = tables.named_fields(structure.root, ())
+    named = {".".join(map(str, path)): x.start for path, x in fields if x.size == 1}
+    found: dict[Key, int] = {}
+    for key in dict.fromkeys(keys):
+        if isinstance(key, str) and key not in named:
+            raise BridgeValueError(
+                f"{name} has {key!r}, which is no number in {structure.root.path}."
+                f"{suggest(key, named)}"
+            )
+        found[key] = named[key] if isinstance(key, str) else -1
+    if positions := [key for key in found if not isinstance(key, str)]:
+        columns = Layout(structure).chosen(name, positions).columns or ()
+        found |= zip(positions, columns, strict=True)
+    return found
+
+
+def _added(new: Node, slot: Node) -> Node | None:
+    """What an affect adds to a slot, if that does not depend on the state or on the time."""
+    if new is slot:
+        return ZERO
+    if new.op in ("add", "sub"):
+        for inner, other in (new.args, new.args[::-1])[: 1 + (new.op == "add")]:
+            if not nodes.inputs([other], {"u", "t"}) and (rest := _added(inner, slot)):
+                return total(rest, other if new.op == "add" else -other)
+    return None
+
+
+def _vanishes(rate: Node, slot: Node) -> bool:
+    """Whether its form shows that it is 0 wherever the slot is."""
+    args = {"div": rate.args[:1], "pow": rate.args[:1], "select": rate.args[1:]}.get(rate.op)
+    if args:
+        return all(_vanishes(x, slot) for x in args)
+    return rate in (slot, ZERO) or (rate.op == "mul" and any(_vanishes(x, slot) for x in rate.args))
+
+
+def _leap(rates: list[Node], u: list[Node], changes: list[Node]) -> dict[str, list[Node]]:
+    overdrawn, pace, read = FALSE, ZERO, set(slots_read(rates, "u"))
+    steps = derivatives.jacobian(changes, nodes.variables("counts", len(rates)))
+    for k, (x, change, row) in enumerate(zip(u, changes, steps, strict=True)):
+        losses = [rates[j] for j, step in row.items() if step.op == "const" and step.attr < 0]
+        if losses and all(_vanishes(rate, x) for rate in losses):
+            crosses = apply("and", apply("le", 1, x), apply("lt", x + change, 0))
+            overdrawn = apply("or", overdrawn, crosses)
+        if k in read:
+            turnover = total(*(rates[j] * apply("abs", step) for j, step in row.items()))
+            pace = greater(pace, turnover / greater(apply("abs", x), ONE))
+    return {"leap": [*map(total, u, changes), nodes.as_real(overdrawn)], "pace": [pace]}
+
+
+def _bounds(rates: list[Node]) -> list[Node]:
+    end, spelled = nodes.variable("t_end"), spelled_out(rates)
+    enclosure = Enclosure({T: (Range(T, end), Line(0.5 * (T + end), 0.5 * (end - T), ZERO))})
+    try:
+        for node in dependents(nodes.ordered(spelled), [T]):
+            if node.op in ("solve", "fft", "loop"):
+                raise NotImplementedError(node.op)
+        lows, highs = zip(*map(enclosure.__getitem__, spelled), strict=True)
+    except NotImplementedError as error:
+        raise BridgeValueError(
+            f"A rate passes t through `{error}`, which has no bound over a stretch of time, so its "
+            "jumps cannot be timed exactly. Tabulate that part, and read it with np.interp."
+        ) from None
+    return [total(*lows), total(*highs), reduce(lesser, lows)]
