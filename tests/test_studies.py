@@ -1,5 +1,7 @@
 """Stores that are stopped and go on, what results say of themselves, and retries."""
 
+import errno
+import itertools
 import json
 import os
 import pickle
@@ -9,6 +11,7 @@ import subprocess
 import sys
 import tracemalloc
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -141,6 +144,30 @@ def test_only_the_missing_chunks_are_solved(ensemble, overwrite, path, solved):
     solved.clear()
     same(de.solve(ensemble, store=path).load(), data)
     assert not solved
+
+
+@pytest.mark.parametrize("room", range(1, 38, 6))
+def test_the_disk_may_fill_at_any_write(room, path, monkeypatch):
+    def prob_func(prob, i, repeat):
+        return de.remake(prob, p={"rate": np.nan if i == 3 else 1.0, "feed": float(i > 4)})
+
+    def filling(file, mode="r", *more, **named):
+        if "r" not in mode and tmp in file.parents and next(writes) >= room:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return usual(file, mode, *more, **named)
+
+    ensemble, keywords = de.EnsembleProblem(PROB, prob_func), {"trajectories": 6, "saveat": 1}
+    old = de.solve(TABLE, store=path)
+    tmp, usual, writes = path.parent, Path.open, itertools.count()
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Path, "open", filling)
+        de.solve(ensemble, store=path, overwrite=True, batch_size=2, **keywords)
+    assert_allclose(old.final, np.exp(-RATES), rtol=1e-5)
+    with pytest.warns(de.SolveWarning, match=r"1 of 6 .* sol\[2\]"):
+        data = de.solve(ensemble, store=path, overwrite=True, **keywords)
+    with pytest.warns(de.SolveWarning):
+        same(data.load(), de.solve(ensemble, **keywords).to_xarray())
+    assert os.listdir(tmp) == [path.name]
 
 
 def test_a_line_of_the_journal_may_be_cut_short(path, solved):
@@ -393,6 +420,27 @@ def test_a_store_is_retried_in_place(keep, path):
     assert [x["maxiters"] for x in json.loads(data.attrs["retries"])] == [5000, 5000]
     with pytest.raises(de.BridgeError, match="changed"):
         old.final.load()
+
+
+def test_a_retry_keeps_the_tolerances_of_a_complex_state():
+    ensemble = de.EnsembleProblem(
+        de.ODEProblem(lambda u, p, t: -p * u, [1j, 2], 1, 1.0), p=[1, 1e3]
+    )
+    with pytest.warns(de.SolveWarning):
+        sol = de.solve(ensemble, de.Tsit5(), maxiters=50, reltol=[1e-5, 1e-7])
+    whole = de.solve(ensemble, de.Tsit5(), reltol=[1e-5, 1e-7])
+    assert_array_equal(de.retry(sol, maxiters=10**6).array, whole.array)
+
+
+def test_a_retry_does_not_lose_sight_of_an_sde():
+    prob = de.SDEProblem(lambda u, p, t: -u, lambda u, p, t: 0.3, 1.0, 1)
+    floor = de.DiscreteCallback(lambda u, t, integrator: u < -5, de.terminate_b)
+    with pytest.warns(de.SolveWarning):
+        sol = de.solve(
+            de.EnsembleProblem(prob, u0=[1, 2]), de.EM(), dt=0.1, maxiters=3, callback=floor
+        )
+    with pytest.raises(de.BridgeError, match="dtmax"):
+        de.retry(sol, de.SRIW1())
 
 
 def test_a_retry_of_an_sde_keeps_each_member_on_its_noise():

@@ -8,7 +8,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -36,14 +36,14 @@ LOOK_AGAIN = 0.5  # seconds between counts of the workers, while a chunk takes l
 class Cluster(Workers):
     """A chunk takes one of a worker's threads, and that worker's current GPU if it has one."""
 
-    client: Any = None
+    sender: _Sender = field(kw_only=True)
 
     @classmethod
     def of(cls, client: distributed.Client) -> Cluster:
-        return cls(slots=max(_threads(client), FEWEST_SLOTS), threads=1, client=client)
+        return cls(slots=max(_threads(client), FEWEST_SLOTS), threads=1, sender=_Sender(client))
 
     def map(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
-        sender, due = _Sender(self.client), iter(tasks)
+        sender, client, due = self.sender, self.sender.client, iter(tasks)
         flying: deque[distributed.Future] = deque()
         sizes: deque[int] = deque()
 
@@ -55,7 +55,7 @@ class Cluster(Workers):
 
         try:
             while True:
-                threads = max(_threads(self.client), 1)
+                threads = max(_threads(client), 1)
                 while has_room(threads) and (task := next(due, None)):
                     future, size = sender.submit(task)
                     flying.append(future)
@@ -69,7 +69,7 @@ class Cluster(Workers):
                     yield flying.popleft().result()
         finally:
             if flying:
-                self.client.cancel(list(flying))
+                client.cancel(list(flying))
 
 
 def _threads(client: distributed.Client) -> int:

@@ -46,7 +46,8 @@ def retry(
 ) -> Any:
     """Solve the members that failed again, with other settings, and merge them with the rest.
 
-    They have the inputs and the noise that they had. What is not given stays as it last was.
+    They have the inputs and the noise that they had. What is not given stays as it last was,
+    except that a method that is named adapts its steps if it can.
 
     Parameters
     ----------
@@ -98,8 +99,8 @@ def _solved(
     last, options = requests[0], requests[0].options
     # Another method brings its own kind of steps, and the limit on steps follows the kind.
     stepping = changes.get("adaptive", alg.adaptive if alg else options.adaptive)
-    kept = {"reltol": failed.state.unflatten(options.reltol), "adaptive": stepping}
-    kept |= {name: getattr(options, name) for name in ("dt", "dtmin", "dtmax")}
+    kept = {name: getattr(options, name) for name in ("dt", "dtmin", "dtmax")}
+    kept["adaptive"] = stepping
     kept |= {"maxiters": options.maxiters} if stepping == options.adaptive else {}
     state, span = failed.state, (0.0, options.span)
     base = TracedProblem(
@@ -110,8 +111,12 @@ def _solved(
         Equations(base, {}),
         Arguments(alg or last.algorithm, None, None, keywords, "memory", False, False),
     )
-    new = {name: getattr(plan.request.options, name) for name in (*kept, "maxiters")}
+    names = {*kept, *changes, "maxiters"} - {"abstol"}
+    new = {name: getattr(plan.request.options, name) for name in names}
     options = replace(options, **new, default_abstol=options.default_abstol and plan.abstol is None)
+    watched = last.noise and any(event.kind != "preset" for event in last.events)
+    if watched and options.adaptive and options.dtmax == np.inf:
+        raise BridgeTypeError("Adaptive steps of an SDE that a condition watches need dtmax=.")
     if plan.abstol is not None:
         batch = replace(batch, abstol=tolerances.absolute(plan.abstol, batch.u0))
     retried = [replace(x, algorithm=plan.request.algorithm, options=options) for x in requests]
