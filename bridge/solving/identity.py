@@ -65,7 +65,7 @@ def of_call(study: Study) -> Settings:
     found |= dict.fromkeys(("dt", "dtmin", "dtmax")) | study.settings()
     found |= {f"the axis {axis.name}": digest(axis, k) for k, axis in enumerate(source.axes)}
     found |= {
-        "seed": study.keywords.get("seed") if request.noise else None,
+        "seed": study.keywords.get("seed") if "seed" in study.settings() else None,
         "trajectories": source.count,
         "the table's index": digest(source.labels.levels),
         "the table's columns": sorted(source.labels.columns),
