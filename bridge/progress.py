@@ -89,14 +89,21 @@ def within_chunk(count: int) -> None:
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
+def uncollected() -> Iterator[None]:
     """Collection pauses: it finds no garbage in a graph, and takes a third of the time."""
-    start, collecting = perf_counter(), gc.isenabled()
+    collecting = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
         if collecting:
             gc.enable()
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    start = perf_counter()
+    with uncollected():
+        yield
     if progress := _current.get():
         progress.compiling += perf_counter() - start

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 
-from bridge.graph import nodes
-from bridge.graph.derivatives import STEEP
+from bridge.graph import loops, nodes
+from bridge.graph.derivatives import STEEP, jacobian
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.ops import OPS
 
@@ -96,13 +96,34 @@ class _Sweep:
             term = apply("select", apply("eq", weight, 0), 0, term)
         return apply("select", apply("eq", slope, 0), 0, term) if node in self.steep else term
 
+    def loop(self, node: Node, entries: dict[int, Node]) -> None:
+        arrays = [x for x in node.args if x.kind == "array" and x in self.varying]
+        homes = {y: (x, place) for x in arrays for place, y in enumerate(nodes.items(x))}
+        rows = loops.partials(node, lambda x: x in self.varying or x in homes, jacobian)
+        for place, weight in entries.items():
+            for x, slope in rows[place].items():
+                if x in homes:
+                    self.add_entries(
+                        homes[x][0], [(homes[x][1], self.product(node, slope, weight))]
+                    )
+                else:
+                    self.add(x, self.product(node, slope, weight))
+
     def array(self, node: Node, entries: dict[int, Node]) -> None:
         if node.op in ("pack", "span"):
             for place, weight in entries.items():
                 self.add(nodes.item(node, place), weight)
             return
+        if node.op == "loop":
+            self.loop(node, entries)
+            return
         weights = nodes.pack(entries.get(place, ZERO) for place in range(node.size))
         a, b = node.args
+        if node.op == "fft":
+            back = (*node.attr[:-1], -node.attr[-1])
+            found = nodes.intern("fft", (weights, b), back, "array", node.size)
+            self.add_entries(a, enumerate(nodes.items(found)))
+            return
 
         def sound(array: Node) -> Node:
             return _finite(array) if node in self.branched and array.op != "span" else array

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
-from bridge.graph import nodes
+from bridge.graph import loops, nodes
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.ops import OPS
 
@@ -174,7 +174,14 @@ def _of_array(
         return [seeds.get(entry, {}) for entry in nodes.items(node)]
     if node.op in ("span", "table"):
         return [{}] * node.size
+    if node.op == "loop":
+        given = {x: scalars[x] for x in node.args if x.kind != "array"}
+        for array in (x for x in node.args if x.kind == "array" and any(arrays[x])):
+            given.update(zip(nodes.items(array), arrays[array], strict=True))
+        return [_chained(row, given) for row in loops.partials(node, given.get, jacobian)]
     a, b = node.args
+    if node.op == "fft":
+        return _of_transform(node, _by_direction(arrays[a]))
     if node.op == "matmul":
         return _of_product(a, b, arrays[a], arrays[b], *node.attr)
     # From a x = b, it follows that a dx = db - da x. One solve serves all directions.
@@ -187,6 +194,25 @@ def _of_array(
     sides = [x.get(d, ZERO) - y.get(d, ZERO) for x, y in pairs for d in directions]
     solved = iter(nodes.items(nodes.solve(a, nodes.pack(sides), n, columns * len(directions))))
     return [{d: next(solved) for d in directions} for _ in range(node.size)]
+
+
+def _chained(partials: Mapping[Node, Node], given: Mapping[Node, Tangent]) -> Tangent:
+    total: Tangent = {}
+    for x, partial in partials.items():
+        for direction, rate in given[x].items():
+            _add(total, direction, partial * rate)
+    return total
+
+
+def _of_transform(node: Node, rates: Mapping[int, Mapping[int, Node]]) -> list[Tangent]:
+    """One transform serves all directions."""
+    if not rates:
+        return [{}] * node.size
+    (m, *rest), size = node.attr, node.size
+    stacked = nodes.pack(x.get(place, ZERO) for x in rates.values() for place in range(size))
+    attr = (m * len(rates), *rest)
+    found = nodes.items(nodes.intern("fft", (stacked, node.args[1]), attr, "array", stacked.size))
+    return [dict(zip(rates, found[place::size], strict=True)) for place in range(size)]
 
 
 def _of_product(

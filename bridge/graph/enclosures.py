@@ -209,6 +209,14 @@ class Enclosure:
     def _array(self, node: Node, args: list[Range]) -> Range:
         if node.op == "pack":
             return _packed(args)
+        if node.op == "loop":  # It counts as monotone.
+            ends = (nodes.items(nodes.rebuild(node, x)) for x in zip(*args, strict=True))
+            return _packed(map(hull, zip(*ends, strict=True)))
+        if node.op == "fft":
+            middle, rest = _centred(args[0])
+            reach = total(*nodes.items(rest)) if rest else ZERO
+            found = nodes.items(nodes.rebuild(node, [middle, node.args[1]]))
+            return _packed(Range(x - reach, x + reach) for x in found)
         (a, a_rest), (b, b_rest) = map(_centred, args)
         shape = node.attr
         if node.op == "solve":

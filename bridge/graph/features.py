@@ -236,6 +236,10 @@ class Features:
                 return greater(ZERO, bounds[node].width - apply("abs", last - first))
             case "load" | "search":
                 return bounds[node].width
+            case "fft":
+                return nodes.pack([total(*nodes.items(parts[0]))] * node.size)
+            case "loop":
+                return _through_loop(node, given)
             case "matmul" | "solve":
                 return self._through_matrices(node, *given)
         # It is resolved, so its slope is within a few times that of its chord.
@@ -258,6 +262,16 @@ class Features:
             return both
         middle = nodes.pack(x.middle for x in entries(self.bounds[a]))
         return nodes.matmul(nodes.sizes(inverse(middle, shape[0])), both, *shape)
+
+
+def _through_loop(node: Node, hidden: list[Node | None]) -> Node:
+    """By how far it moves with its arguments."""
+    moved = [
+        x if y is None else entrywise("add", x, y) if x.kind == "array" else x + y
+        for x, y in zip(node.args, hidden, strict=True)
+    ]
+    change = nodes.items(entrywise("sub", nodes.rebuild(node, moved), node))
+    return nodes.pack(apply("abs", x) for x in change)
 
 
 def _at_end(given: Node) -> Node:
@@ -373,7 +387,7 @@ class _Shapes:
             for x in node.args:
                 ahead[x] = max(ahead[x], ahead[node] + bends[node])
         deep, stateful = [x for x in order if depth[x] > DEEPEST], dependents(order, states)
-        layers = [x for x in order if x.op in ("matmul", "solve") and x in stateful]
+        layers = [x for x in order if x.op in ("matmul", "solve", "fft", "loop") and x in stateful]
         within = (x for x in nodes.ordered(deep) if depth[x] > SHALLOW)
         loose = _downstream(order, [*deep, *layers]).union(within)
         return loose, {x for x in loose if ahead[x] > 2 * SHALLOW}

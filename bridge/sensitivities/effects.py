@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
+from itertools import chain
 from typing import NoReturn
 
 import numpy as np
@@ -42,7 +43,14 @@ class Switches:
         model = request.model
         u = nodes.variables("u", model.states)
         rhs = jumps.spelled_out(model.outputs["rhs"])
-        found = jumps.switches(rhs, [*u, *(nodes.variable("p", slot) for slot in parameters)])
+        moving = [*u, *(nodes.variable("p", slot) for slot in parameters)]
+        every = nodes.ordered(chain(*model.outputs.values()))
+        if any(x.op == "loop" and x.attr[2] == "jumping" for x in jumps.sloped(every, moving)):
+            refuse(
+                "the model may jump inside a loop, as a bisection does. Use a root finder of "
+                "SciPy's, split an integral at its jumps, or write a `for` loop"
+            )
+        found = jumps.switches(rhs, moving)
         order = nodes.ordered(found)
         free, held = jumps.sloped(order, [*u, T]), jumps.sloped(order, [HOLD])
         on_state = [x for x in found if not free.isdisjoint(x.args)]

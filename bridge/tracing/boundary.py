@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,15 @@ from bridge.tracing.refusals import traced_shape
 from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Masked, as_array, dtype_of, is_traced, objects, type_for
 from bridge.tracing.values.choice import UNBOUND, Choice
-from bridge.tracing.values.scalars import Complex, Real, Scalar, lift, parts, select
+from bridge.tracing.values.scalars import (
+    Complex,
+    Real,
+    Scalar,
+    is_symbolic_number,
+    lift,
+    parts,
+    select,
+)
 
 NAN = nodes.const(math.nan)
 
@@ -136,6 +145,8 @@ def result_row(structure: Structure, value: object, label: str) -> NDArray[np.fl
     row = np.empty(structure.size)
 
     def store(leaf: Numbers, part: object) -> None:
+        if "sympy" in sys.modules and any(map(is_symbolic_number, objects(part).flat)):
+            part = objects(part).astype(complex)
         array = numeric(part, label)
         _check_shape(leaf, array.shape, label)
         if array.dtype.kind == "c" and not leaf.complex:

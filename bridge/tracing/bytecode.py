@@ -72,6 +72,7 @@ class Instruction:
     # back to this instruction waits at rank `latch`, for the rest of the loop's body.
     rank: int = 0
     latch: float = 0
+    breaks: bool = False  # whether the loop that starts here has another way out
 
 
 @lru_cache(maxsize=1024)
@@ -106,6 +107,10 @@ def decode(code: CodeType) -> list[Instruction]:
         instruction.catches = _catches(listing, instruction)
     _rank(listing)
     _find_ways_out(listing)
+    for head in (x for x in listing if x.name == "FOR_ITER"):
+        body = (at for at, x in enumerate(listing) if head.rank < x.rank <= head.latch)
+        onward = (listing[k] for at in body for k in _successors(listing, at))
+        head.breaks = any(x.rank > head.latch and not x.doomed for x in onward)
     return listing
 
 

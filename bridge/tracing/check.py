@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ Points = Mapping[str, NDArray[np.float64]]
 
 # Loose enough for a function that computes in Float32. A different model differs by far more.
 TOLERANCE = 1e-5
+MOST_ROUNDS = 2000  # of a loop, at a point that is checked
 
 
 def impure() -> Untraceable:
@@ -26,21 +27,32 @@ def impure() -> Untraceable:
     )
 
 
-def reference(run: Callable[[int], NDArray[np.float64]], size: int) -> NDArray[np.float64]:
+def endless(counts: Sequence[Node], points: Points) -> list[int]:
+    """The points at which Python might never return, by the loops' counts of rounds."""
+    found = evaluate(counts, points, most_rounds=MOST_ROUNDS)
+    return np.flatnonzero(~(found <= MOST_ROUNDS).all(axis=-1)).tolist()
+
+
+def reference(
+    run: Callable[[int], NDArray[np.float64]], size: int, skipped: Collection[int]
+) -> NDArray[np.float64]:
     """The Python function's results at each point, with NaN where it raises.
 
     If it raises at all of them, and not for the numbers' sake, so does this.
     """
     expected, errors = np.full((POINTS, size), np.nan), []
+    tried = [k for k in range(POINTS) if k not in skipped]
+    if not tried:
+        return expected
     with np.errstate(all="ignore"):
-        for k in range(POINTS):
+        for k in tried:
             try:
                 expected[k] = run(k)
             except Exception as error:
                 errors.append(error)
             else:
                 last = k
-        if len(errors) == POINTS:
+        if len(errors) == len(tried):
             if not isinstance(errors[0], ArithmeticError) and not _is_domain_error(errors[0]):
                 raise errors[0]
         elif not np.allclose(run(last), expected[last], rtol=1e-12, atol=0, equal_nan=True):
@@ -60,7 +72,9 @@ def compare(
     names: Callable[[int], str],
 ) -> None:
     # NaN and inf are not compared: products here drop exact zeros, and Python's do not.
-    got, finite = evaluate(roots, points), np.isfinite(expected)
+    kept = np.isfinite(expected).any(axis=-1)
+    points, expected = {name: x[kept] for name, x in points.items()}, expected[kept]
+    got, finite = evaluate(roots, points, most_rounds=MOST_ROUNDS), np.isfinite(expected)
     with np.errstate(all="ignore"):
         miss = np.where(finite, np.abs(got - expected), 0)
         allowed = TOLERANCE * np.where(finite, np.abs(expected), 0)
@@ -88,7 +102,9 @@ def _sensitivity(
     rng, spread = np.random.default_rng(0), np.zeros_like(got)
     for _ in range(8):  # Enough draws that one is likely to cross a jump close by.
         moved = {name: x * (1 + 1e-6 * rng.uniform(-1, 1, x.shape)) for name, x in points.items()}
-        spread = np.fmax(spread, np.abs(evaluate(roots, moved) - got))
+        spread = np.fmax(spread, np.abs(evaluate(roots, moved, None, MOST_ROUNDS) - got))
     # A transform's rounding errors are relative to its largest entry, even in one that is zero.
-    largest = np.where(np.isfinite(got), np.abs(got), 0).max(axis=-1, keepdims=True)
-    return 2 * np.nan_to_num(spread, posinf=0) + 1e-13 * largest
+    # Those of a spline or a root that passes through zero are relative to its usual size.
+    sizes = np.where(np.isfinite(got), np.abs(got), 0)
+    floor = 1e-13 * sizes.max(axis=-1, keepdims=True) + 1e-9 * np.median(sizes, axis=0)
+    return 2 * np.nan_to_num(spread, posinf=0) + floor

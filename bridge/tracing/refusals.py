@@ -17,6 +17,10 @@ class Untraceable(BaseException):
         self.place: Place | None = None
 
 
+class Retrace(BaseException):
+    """The trace has found a loop that must stay a loop, and starts again."""
+
+
 def unsupported(name: str) -> Untraceable:
     return Untraceable(
         f"{name} is not supported on values that depend on the state or the time",

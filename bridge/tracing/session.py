@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
@@ -18,8 +19,8 @@ from bridge.tracing.bytecode import Instruction
 from bridge.tracing.refusals import Place, Untraceable
 from bridge.tracing.user_code import PACKAGE
 
-# Each stops a runaway model after some seconds of tracing.
-MOST_NODES = 250_000
+# Each stops a runaway model. The first leaves room for 30,000 states.
+MOST_NODES = 750_000
 MOST_ROUNDS = 1_000_000
 
 
@@ -69,6 +70,10 @@ class Session:
         self.escaped: list[tuple[Branch, BaseException]] = []
         self.raised_at: dict[BaseException, Place | None] = {}
         self.deliberate: set[BaseException] = set()
+        # What stays a loop, or None if nothing may; and each `while` loop's count of rounds.
+        self.rolled: set[Hashable] | None = None
+        self.counts: list[Node] = []
+        self.whole: frozenset[int] = frozenset()  # the slots of p that were given as integers
         self._forks: list[Node] = []
         self._rounds = self._baseline = 0
 
@@ -84,6 +89,18 @@ class Session:
             self.fail(error)
         self.tree.enter(survivor)
         self.tree.settle()
+
+    @contextmanager
+    def trial(self) -> Iterator[Branch]:
+        """A branch whose writes are undone at its end, and whose `failure` is its own."""
+        home, outer = self.tree.current, (self.failure, self.escaped, self.counts)
+        self.failure, self.escaped, self.counts = nodes.FALSE, [], []
+        self.tree.split(nodes.FALSE)
+        try:
+            yield self.tree.current
+        finally:
+            self.tree.enter(home)
+            home.children, (self.failure, self.escaped, self.counts) = 0, outer
 
     def restart(self) -> None:
         """Forget every path but the root's, after a run that was cut short."""

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bridge import progress
 from bridge.errors import BridgeError
 from bridge.graph import nodes
+from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
 from bridge.tracing import boundary, check, execution, reports, watch
 from bridge.tracing.inputs import Input, whole_slots
-from bridge.tracing.refusals import Untraceable
+from bridge.tracing.refusals import Retrace, Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
 from bridge.tracing.values import Function, Value
@@ -65,15 +67,13 @@ def trace(
         Refuse a function that changes anything but its arguments, since that change would be lost.
     """
     job = _Job(python_function(function), inputs, label, like, writes, pure)
-    with _LOCK:
+    with _LOCK, progress.uncollected():
         watch.notify(function, (given.structure.root for given in inputs))
         try:
-            traced = job.trace()
-            job.check(traced)
+            return job.trace()
         except Untraceable as refusal:
             place = refusal.place or reports.definition(origin or function)
             raise reports.refusal(label, refusal.reason, place, refusal.remedy) from None
-    return traced
 
 
 @dataclass
@@ -86,19 +86,35 @@ class _Job:
     pure: bool
     met_foreign: bool = False
     met_output: bool = False
+    counts: Sequence[Node] = ()
 
     def trace(self) -> Traced:
         """Take both sides of each condition on p. Where that fails, freeze ever more of p."""
         p = next((given for given in self.inputs if given.name == "p"), None)
-        attempts: list[Value] = [()]
-        if p is not None:
-            attempts += [whole_slots(p.structure), range(p.structure.size)]
-        for fixed in dict.fromkeys(map(frozenset, attempts)):
-            try:
-                with execution.new_session(p.sample if p else (), fixed) as session:
-                    return self._trace_in(session)
-            except (Untraceable, Exception) as error:
-                failure = error
+        whole = frozenset(whole_slots(p.structure) if p else ())
+        for fixed in dict.fromkeys(
+            [frozenset(), whole, frozenset(range(len(p.sample) if p else 0))]
+        ):
+            # Should loops not work as loops, they may be short enough to unroll, or read only p.
+            rolled: set[Hashable] | None = set()
+            while True:
+                traced = None
+                try:
+                    with execution.new_session(p.sample if p else (), fixed) as session:
+                        session.rolled, session.whole = rolled, whole
+                        traced = self._trace_in(session)
+                    self.check(traced)
+                    return traced
+                except Retrace:
+                    continue
+                except (Untraceable, Exception) as error:
+                    if traced and not rolled:
+                        raise
+                    if rolled is not None:
+                        failure = error
+                if not rolled:
+                    break
+                rolled = None
             if not session.forked_on_parameters():
                 break
         if isinstance(failure, BridgeError):
@@ -136,8 +152,11 @@ class _Job:
         return boundary.result_nodes(structure.root, result, self.label), structure
 
     def _trace_in(self, session: Session) -> Traced:
+        session.begin_call()
+        session.reserve(3 * sum(x.structure.size for x in self.inputs if x.name == "u"))
         args = self._arguments()
         slots, structure = self._run(args)
+        self.counts = session.counts.copy()
         guarded = [select(session.failure, boundary.NAN, slot) for slot in slots]
         if session.tree.root.log and self.pure:
             raise Untraceable(
@@ -191,6 +210,7 @@ class _Job:
 
     def check(self, traced: Traced) -> None:
         points = {given.name: given.points(traced.frozen) for given in self.inputs}
+        endless = check.endless(self.counts, points)
 
         def natively(k: int) -> NDArray[np.float64]:
             result = self._call([rows[k] for rows in points.values()])
@@ -202,14 +222,14 @@ class _Job:
             args = [boundary.plain(given.structure, points[given.name][k]) for given in self.inputs]
             with execution.new_session():
                 slots = self._run(args)[0]
-            return np.array([slot.attr for slot in slots])
+            return evaluate(slots, {})
 
         try:
             expected = check.reference(
-                interpreted if self.met_output else natively, traced.structure.size
+                interpreted if self.met_output else natively, traced.structure.size, endless
             )
         except Exception as error:
             if not self.met_foreign:
                 raise reports.own_failure(self.label, error) from error
-            expected = check.reference(interpreted, traced.structure.size)
+            expected = check.reference(interpreted, traced.structure.size, endless)
         check.compare(traced.nodes, points, expected, lambda slot: traced.structure.names[slot])

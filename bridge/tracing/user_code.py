@@ -13,7 +13,7 @@ from bridge.tracing import bytecode
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STANDARD_LIBRARY = (os.path.dirname(os.__file__), "<frozen ")
-_OURS = ("bridge.tracing", "bridge.graph", "bridge.structure.arrays")
+_OURS = ("bridge.tracing", "bridge.graph", "bridge.structure.arrays", "bridge.results")
 
 
 def is_interpreted(function: Any) -> bool:

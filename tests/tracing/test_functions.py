@@ -6,7 +6,9 @@ import math
 import numpy as np
 import pytest
 import scipy
-from scipy import interpolate, special
+import sympy
+from scipy import integrate, interpolate, optimize, special
+from scipy.spatial.transform import Rotation
 
 from bridge.graph.evaluate import evaluate
 from bridge.structure import state_structure
@@ -19,6 +21,9 @@ NAMES = {
     **{"np": np, "math": math, "cmath": cmath, "scipy": scipy, "sp": special, "ip": interpolate},
     **{"grid": GRID, "table": HEIGHTS, "row": HEIGHTS[0], "wide": rng.normal(size=(90, 6))},
 }
+NAMES |= {"op": optimize, "quad": integrate.quad, "sympy": sympy, "root2": sympy.sqrt(2)}
+NAMES |= {"R": Rotation, "turn": Rotation.from_rotvec([0.3, -1, 2])}
+NAMES["surface"] = interpolate.RectBivariateSpline(GRID, GRID, HEIGHTS, ky=2)
 
 # u has six entries; x, y and z are its first three, m is 2 by 2, and c is complex.
 EXPRESSIONS = """
@@ -98,6 +103,41 @@ ip.InterpolatedUnivariateSpline(grid, row, ext="zeros")(3 * x, 1)
 ip.RegularGridInterpolator((grid, grid), table, bounds_error=False)((x, y))
 ip.interp1d(grid, u)(0.3)
 ip.RegularGridInterpolator((grid, grid), table, bounds_error=False, fill_value=None)([x, 3 * y])
+[ip.interpn((grid, grid), table, (x, y), k) for k in ("nearest", "cubic")]
+ip.RegularGridInterpolator((grid, grid), np.dstack([table, table.T]))(m)
+surface(x, y), surface.ev(3 * u, y), surface(x, y, dx=2, dy=1, grid=False), surface(x, [0, 1])
+ip.bisplev(x, y, (*surface.tck, *surface.degrees))
+np.fft.rfft(u, 9), np.fft.irfft(c * u), np.fft.irfft(c * u, 7), scipy.fft.ifft(u, 4, norm="ortho")
+np.fft.fft2(m * c), np.fft.irfft2(np.fft.rfftn(table * u)[1:]), np.fft.fft(table * x, axis=0)
+scipy.fftpack.diff(u), scipy.fftpack.diff(u, 2, period=3), scipy.fftpack.diff(c * u[1:], -1)
+scipy.fft.dct(u), scipy.integrate.simpson(u, dx=0.5), scipy.integrate.simpson(y=u, x=grid)
+(x * wide + 1j * wide[::-1] / y) @ u, u @ (wide.T - x * y * wide.T**2), np.sin(x * wide) @ (c * u)
+(1j * wide + 1) @ (table * c), (table * u * c) @ wide.T, (wide * c) @ (table * u * c)
+np.einsum("ij,kj->ki", wide, table * u), np.einsum("ij,j", table, u), np.einsum("i,i->i", u, u)
+np.linalg.qr(table[:4, :3] * u[:3]), np.linalg.qr(np.triu(m), "r")
+scipy.linalg.qr(table[:3, :2] + x)
+[sp.jv(v, 20 * abs(x)) for v in (-1, 0.5, -2.5, 7)], sp.jn(5, 9 * y), sp.spherical_jn(2, z)
+sp.y0(20 * abs(x)), sp.yn(3, 20 * abs(y)), sp.yv(-1.3, abs(z)), sp.spherical_yn(1, z), sp.jvp(1, u)
+sp.k0(x), sp.k1e(y**6), sp.kn(2, abs(z)), sp.kv(9.5, 9 * x), sp.iv(-0.5, u), sp.ive(7, 50 * u)
+sp.ellipk(u), sp.ellipe(u), sp.ellipkinc(4 * u, np.sin(x)), sp.ellipeinc(4 * u, np.sin(x))
+sp.ellipj(5 * u, np.sin(x) ** 2), sp.ellipkm1(u**20)
+R.from_quat(u[:4]).as_matrix(), R.from_rotvec(u[:3]).apply(table[:, :3]), R.from_mrp(u[3:]).as_mrp()
+[R.from_quat(u[:4]).as_euler(k) for k in ("xyz", "ZYX", "zxz", "XYX", "yxz", "YZX")]
+(R.from_euler("ZYX", u[:3]) * R.from_euler("x", 30 * y, True).inv()).as_quat(scalar_first=True)
+(turn * R.from_euler("xzx", u[3:]) * turn).as_rotvec(), turn.apply(u[:3], inverse=True)
+R.from_matrix(R.from_rotvec(u[:3]).as_matrix()).as_quat(), R.from_quat(u[2:]).magnitude()
+op.brentq(lambda w: w + w**3 - x, -9, 9), op.bisect(lambda w, a: np.exp(-w) - a, 20, -5, (y * y,))
+op.newton(lambda w: w - 0.5 * np.sin(w) - x, x)
+op.fsolve(lambda w: w * w - 1 - x * x, 1, xtol=1e-12)
+op.root(lambda w: [w[0] + w[1] ** 3 - x, w[1] - w[0] + y], [0, 0], tol=1e-12).x
+op.root_scalar(lambda w: np.tanh(w) + w - x, bracket=[-9, 9]).root
+op.fixed_point(lambda w: x + np.cos(w) / 2, 0)
+quad(lambda w: np.exp(-w * w * y * y), x, 3)[0]
+quad(lambda w: np.exp(x - w * w), -np.inf, np.inf)[0]
+quad(lambda w: np.cos(x * w) / np.sqrt(w), 0, 2)[0]
+quad(lambda w: abs(w - x), -4, 4, points=[x])[0]
+quad(lambda v: quad(lambda w: v * w, 0, x)[0], y, 0)[0], quad(np.exp, -np.inf, x)[0]
+float(root2 * x), np.float64((u / root2)[1]), math.sin(np.array([root2, 1]) @ u[:2] + sympy.pi)
 """
 
 

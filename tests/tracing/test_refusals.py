@@ -19,14 +19,15 @@ from scipy.interpolate import interp1d
 from tracing.harness import Compiled
 
 from bridge.errors import BridgeError, SolveWarning, TraceError
+from bridge.graph import nodes
 from bridge.tracing import session
 
 
-def unbounded_while(u, p, t):
-    x = u[0]
-    while x > 1e-3:  # here
-        x = x / 2
-    return [x, x]
+def growing_while(u, p, t):
+    found = [u[0]]
+    while found[-1] > 1e-3:  # here
+        found.append(found[-1] / 2)
+    return [len(found), 0]
 
 
 def count_from_the_state(u, p, t):
@@ -62,8 +63,8 @@ def unbounded_recursion(u, p, t):
     return [halve(u[0]), 0]
 
 
-def root_finder(u, p, t):
-    return [optimize.brentq(lambda x: x - u[0], -9, 9), 0]  # here
+def minimiser(u, p, t):
+    return [optimize.brent(lambda x: (x - u[0]) ** 2), 0]  # here
 
 
 def matrix_exponential(u, p, t):
@@ -106,14 +107,14 @@ def key_added_in_a_branch(u, p, t):
 @pytest.mark.parametrize(
     ("f", "words"),
     [
-        (unbounded_while, "`while` loop"),
+        (growing_while, "`while` loop"),
         (count_from_the_state, "count"),
         (slice_from_the_time, "slice bound"),
         (length_from_a_mask, "number of entries"),
         (write_through_a_chosen_alias, "branch chose"),
         (write_behind_a_chosen_alias, "branch chose"),
         (unbounded_recursion, "recursion"),
-        (root_finder, "brentq"),
+        (minimiser, "brent"),
         (matrix_exponential, "expm"),
         (rare_random_draw, "random"),
         (numpy_noise, "random"),
@@ -288,6 +289,16 @@ def test_a_model_past_the_size_limit_is_refused(monkeypatch):
     monkeypatch.setattr(session, "MOST_NODES", 2000)
     with pytest.raises(TraceError, match="more than 2,000 operations"):
         Compiled(lambda u, p, t: np.sin(u[:, None] - u).sum(axis=1), np.ones(100))
+
+
+def test_a_loop_past_the_size_limit_is_refused_after_a_few_rounds():
+    def f(u, p, t):
+        return [sum(np.sin(x - y) for y in u) for x in u]
+
+    before = nodes.count()
+    with pytest.raises(TraceError, match="more than 750,000 operations"):
+        Compiled(f, np.ones(1000))
+    assert nodes.count() - before < 10_000
 
 
 def unset_entry(du, u, p, t):

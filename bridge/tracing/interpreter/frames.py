@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from inspect import CO_GENERATOR
 from types import FunctionType
 
+from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.tracing.branches import Branch
 from bridge.tracing.bytecode import decode
+from bridge.tracing.interpreter.carried import Carried
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.merging import merge, mergeable
-from bridge.tracing.refusals import Place, Untraceable
+from bridge.tracing.refusals import Place, Retrace, Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.values import Value
 from bridge.tracing.values.choice import UNBOUND, Choice
 
-# A `while` loop is unrolled until no path goes round again, or this many have left it.
-MOST_TRACED_ROUNDS = 400
+# A `while` loop is unrolled, which shows its switches best, until no path goes round again. It
+# stays a loop if so many paths leave it first, or if a few do and it takes many nodes.
+MOST_TRACED_ROUNDS, FEW_ROUNDS, MANY_NODES = 400, 24, 2000
 
 # Filled by `instructions`. A step that returns True has ended its path.
 STEPS: dict[str, Callable[[Frame, Path, Value], bool | None]] = {}
@@ -50,7 +54,8 @@ class Frame:
         self.waiting: dict[float, list[Path]] = {}
         self.returned: dict[Branch, Value] = {}
         self.raised: list[tuple[Branch, BaseException]] = []
-        self.loop_depths: dict[int, int] = {}
+        self.loop_starts: dict[int, tuple[int, int]] = {}  # the tree's depth, and the nodes made
+        self.last_rounds: set[float] = set()  # by the latches of their loops
         # A generator runs to its end at once, so that what it yields can be merged like a list.
         self.yielded: Value = None
         if function.__code__.co_flags & CO_GENERATOR:
@@ -66,7 +71,7 @@ class Frame:
         earlier, self.session.escaped = self.session.escaped, []
         self._advance(Path(0, [], [*locals, None]))
         while self.waiting:
-            self._advance(self._next_path())
+            self._resume()
         self.session.escaped = earlier + self.raised
         if not self.returned:
             branch, error = self.session.escaped.pop()
@@ -77,6 +82,40 @@ class Frame:
             return result
         entries = heap().resolve(self.yielded)
         return self.tree.created(iter(entries)) if entries is self.yielded else entries
+
+    def _resume(self) -> None:
+        rank = min(self.waiting)
+        if rank in self.last_rounds:
+            self.last_rounds.remove(rank)
+            for path in self.waiting.pop(rank):
+                self.tree.enter(path.branch)
+                self.tree.abandon()
+            return
+        path = self._next_path()
+        if self._is_rolled(path.at) and rank == self.listing[path.at].latch:
+            # One round is done, so all its variables exist. The last is traced like any code, with
+            # its ways out, and the graph's loop does those in between.
+            self._blame_loop(path.at)
+            path.locals = Carried(path.locals, partial(self._one_round, path)).last()
+            self.waiting.setdefault(rank, [])
+            self.last_rounds.add(rank)
+        self._advance(path)
+
+    def _is_rolled(self, head: int) -> bool:
+        return (self.function.__code__, head) in (self.session.rolled or ())
+
+    def _one_round(self, start: Path, locals: list[Value]) -> list[Value] | None:
+        """The variables of the paths that come round again, in their branch."""
+        frame, latch = Frame(self.session, self.function), self.listing[start.at].latch
+        frame.yielded, frame.waiting[latch] = self.yielded, []
+        self.session.frames.append(frame)
+        try:
+            frame._advance(Path(start.at, start.stack.copy(), locals))
+            while min(frame.waiting) < latch:
+                frame._resume()
+            return frame._next_path().locals if frame.waiting[latch] else None
+        finally:
+            self.session.frames.pop()
 
     def _next_path(self) -> Path:
         rank = min(self.waiting)
@@ -110,6 +149,8 @@ class Frame:
                 return
             if listing[path.at].rank <= instruction.rank:
                 self._count_round(path.at)
+                if self._is_rolled(path.at):
+                    return self.suspend(path, self.tree.current)
             if waiting and self._rank(path) >= min(waiting):
                 return self.suspend(path, self.tree.current)
 
@@ -173,17 +214,31 @@ class Frame:
                 self.raised.append((branch, error))
 
     def _count_round(self, head: int) -> None:
-        self.session.count_round()
-        if self.listing[head].name != "FOR_ITER":
-            depth = self.tree.current.depth
-            shallowest = self.loop_depths[head] = min(depth, self.loop_depths.get(head, depth))
-            if depth - shallowest > MOST_TRACED_ROUNDS:
-                # The `while` line is the loop's head or its closing jump, depending on the version.
-                self.instruction = min(self.instruction, self.listing[head], key=lambda x: x.line)
-                raise Untraceable(
-                    "the number of rounds of this `while` loop depends on the state or the time",
-                    "Give it a bound: `for _ in range(20):`, with `if done: break` inside.",
-                )
+        session = self.session
+        session.count_round()
+        if self.listing[head].name == "FOR_ITER" or self._is_rolled(head):
+            return
+        now = self.tree.current.depth, nodes.count()
+        start = self.loop_starts[head] = min(now, self.loop_starts.get(head, now))
+        rounds, made = now[0] - start[0], now[1] - start[1]
+        if rounds <= (FEW_ROUNDS if made > MANY_NODES else MOST_TRACED_ROUNDS):
+            return
+        # A count that comes from p is compiled in, as that of a `for` loop is.
+        slots = session.parameter_slots(self.tree.current.condition)
+        if session.rolled is not None and not (slots and slots <= session.whole):
+            session.rolled.add((self.function.__code__, head))
+            raise Retrace
+        if rounds > MOST_TRACED_ROUNDS:
+            self._blame_loop(head)
+            raise Untraceable(
+                "the number of rounds of this `while` loop depends on the state or the time",
+                "Give it a bound: `for _ in range(20):`, with `if done: break` inside.",
+            )
+
+    def _blame_loop(self, head: int) -> None:
+        """The `while` line is the loop's head or its closing jump, depending on the version."""
+        around = [x for x in self.listing if x.target == head]
+        self.instruction = min(self.listing[head], *around, key=lambda x: x.line)
 
 
 def _unknown(frame: Frame, path: Path, arg: object) -> None:

@@ -8,8 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import CellType, CodeType, FunctionType
 
+import numpy as np
+
 from bridge.graph import nodes
 from bridge.tracing.interpreter import calls, items, operations
+from bridge.tracing.interpreter.carried import LOST, not_carried
 from bridge.tracing.interpreter.frames import STEPS, Frame, Path
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.locations import Cell, Global, before_write
@@ -145,8 +148,10 @@ def swap(frame: Frame, path: Path, depth: int) -> None:
 
 
 def _bound(frame: Frame, value: object, index: int) -> Value:
-    if value is UNBOUND:
+    if value is UNBOUND or value is LOST:
         name = calls.variable_names(frame.function.__code__)[index]
+        if value is LOST:
+            raise not_carried(f"`{name}`")
         raise UnboundLocalError(f"the variable {name!r} has no value here")
     return value
 
@@ -292,19 +297,24 @@ STEPS["BRANCH_OR_POP"] = partial(branch, keep=True)
 class Cursor:
     """A place in an iteration. It never moves, so each path can hold its own."""
 
-    __slots__ = ("_next", "_source")
+    __slots__ = ("_next", "_source", "cost", "left", "made")
 
-    def __init__(self, source: Iterator[Value]) -> None:
-        self._source = source
+    def __init__(self, source: Iterator[Value], left: int, cost: int = 0) -> None:
+        self._source, self.left = source, left
+        self.made, self.cost = nodes.count(), cost  # so far, and in the round before
         self._next: tuple[Value, Cursor] | None = None
 
     @classmethod
     def over(cls, value: object) -> Cursor:
-        return value if type(value) is Cursor else cls(operations.iterate(value, maybe=True))
+        if type(value) is Cursor:
+            return value
+        length = len(value) if isinstance(value, range | list | tuple | np.ndarray) else 0
+        return cls(operations.iterate(value, maybe=True), length)
 
     def advance(self) -> tuple[Value, Cursor]:
         if self._next is None:
-            self._next = next(self._source, NULL), Cursor(self._source)
+            following = Cursor(self._source, self.left - 1, nodes.count() - self.made)
+            self._next = next(self._source, NULL), following
         return self._next
 
 
@@ -316,7 +326,11 @@ def get_iter(frame: Frame, path: Path, _: None) -> None:
 @step
 def for_iter(frame: Frame, path: Path, layout: tuple[int, bool]) -> None:
     depth, popped_later = layout
-    value, path.stack[-depth] = Cursor.over(path.stack[-depth]).advance()
+    cursor = Cursor.over(path.stack[-depth])
+    value, path.stack[-depth] = cursor.advance()
+    if not frame.instruction.breaks:
+        # Too large a loop is refused early. In one over pairs, the later rounds cost half as much.
+        frame.session.reserve(min(cursor.cost, path.stack[-depth].cost) * cursor.left // 2)
     if value is NULL:
         path.stack[-1:] = [path.stack[-1], None] if popped_later else []
         return jump(frame, path, None)

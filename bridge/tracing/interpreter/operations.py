@@ -23,7 +23,16 @@ from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Array, Masked, as_array, dtype_of, is_traced, wrapped
 from bridge.tracing.values.choice import UNBOUND, Choice, options
 from bridge.tracing.values.matrix import Matrix
-from bridge.tracing.values.scalars import COMPARISONS, NUMBERS, OPERATORS, Real, Scalar, truth
+from bridge.tracing.values.scalars import (
+    COMPARISONS,
+    NUMBERS,
+    OPERATORS,
+    Real,
+    Scalar,
+    is_symbolic_number,
+    lift,
+    truth,
+)
 from bridge.tracing.values.sparse import Sparse, is_sparse
 
 _SIMPLE = frozenset({Real, float, int, bool, np.float64})
@@ -105,6 +114,8 @@ def binary(name: str, a: object, b: object) -> Value:
 def _operand(name: str, x: Value, other: Value) -> Value:
     if is_sparse(x):
         return Sparse.of(x)
+    if is_symbolic_number(x):
+        return lift(x)
     if type(x) is Masked and x.is_list and not isinstance(other, np.ndarray):
         raise traced_shape()
     if isinstance(x, np.matrix):

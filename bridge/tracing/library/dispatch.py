@@ -14,16 +14,21 @@ from bridge.tracing.interpreter import calls
 from bridge.tracing.interpreter.heap import heap, owner_of
 from bridge.tracing.interpreter.locations import Attribute, writable
 from bridge.tracing.library import (  # noqa: F401 (these register their functions)
+    bessel,
     containers,
     creation,
     foreign,
+    fourier,
     linear,
     linear_maps,
     maths,
     matrices,
     python,
     reductions,
+    rotations,
+    searches,
     special,
+    surfaces,
     tables,
     ufuncs,
 )

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict, namedtuple
+from collections.abc import Sequence
 from functools import cache, reduce
 
 import numpy as np
 
 from bridge.graph import nodes
+from bridge.graph.nodes import Node
 from bridge.tracing.library.reductions import along, squared, total
 from bridge.tracing.library.registry import replaces
 from bridge.tracing.session import session
@@ -24,13 +27,14 @@ from bridge.tracing.values.arrays import (
     objects,
     type_of,
 )
-from bridge.tracing.values.scalars import ArrayLike, Real
+from bridge.tracing.values.scalars import ArrayLike, Complex, Real, lift, parts
 
 # A product is written out if it has this few terms, or if this small a share of them is not zero.
 # That drops the zeros and shows the Jacobian's pattern, but each term adds to the compile time.
 MOST_UNROLLED_TERMS = 400
 DENSEST_UNROLLED = 0.1
 MOST_SPARSE_TERMS = 30_000
+MOST_FACTORS = 6  # in a sum of constant matrices, each of which then takes a product
 # Expansion by minors needs no pivots, but n 2^n operations.
 LARGEST_DETERMINANT = 8
 
@@ -43,11 +47,73 @@ def _operand(x: ArrayLike) -> Numeric:
     return concrete(x, "as a matrix") if is_constant(x) else x
 
 
-def _pattern(matrix: np.ndarray) -> np.ndarray:
+def _parts(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The real and the imaginary parts, as floats or as nodes."""
     if matrix.dtype != object:
-        return matrix != 0
-    zero = [getattr(number(x), "node", None) is nodes.ZERO for x in objects(matrix).flat]
-    return ~np.array(zero, bool).reshape(matrix.shape)
+        return matrix.real * 1.0, matrix.imag * 1.0
+    both = np.array([parts(lift(x)) for x in objects(matrix).flat], object)
+    return both[:, 0].reshape(matrix.shape), both[:, 1].reshape(matrix.shape)
+
+
+def _pattern(*both: np.ndarray) -> np.ndarray:
+    return np.any([x != np.array(nodes.ZERO if x.dtype == object else 0) for x in both], axis=0)
+
+
+def _real_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Of floats or of nodes. Kernels are quickest along the rows of the second matrix."""
+    if b.shape[1] == 1 < len(a) and a.dtype != object:
+        return _real_product(b.T, a.T).T
+    both = (nodes.pack(x.flat) if x.dtype == object else nodes.table(x) for x in (a, b))
+    found = nodes.matmul(*both, *a.shape, b.shape[1])  # type: ignore[call-arg]
+    return np.array(nodes.items(found), object).reshape(len(a), -1)
+
+
+def _dense_product(left: Sequence[np.ndarray], right: Sequence[np.ndarray]) -> Numeric:
+    """From the parts, by one real product. It is a constant matrix that is written out twice."""
+    (a, a_im), (b, b_im) = left, right
+    if not _pattern(b_im).any():
+        if not _pattern(a_im).any():
+            return as_array(np.frompyfunc(Real, 1, 1)(_real_product(a, b)))
+        re, im = np.split(_real_product(np.vstack(left), b), 2)
+    elif not _pattern(a_im).any():
+        re, im = np.split(_real_product(a, np.hstack(right)), 2, axis=1)
+    elif (a.dtype == object, a.size) < (b.dtype == object, b.size):
+        re, im = np.split(_real_product(np.block([[a, -a_im], [a_im, a]]), np.vstack(right)), 2)
+    else:
+        re, im = np.split(_real_product(np.hstack(left), np.block([[b, b_im], [-b_im, b]])), 2, 1)
+    return as_array(np.frompyfunc(Complex, 2, 1)(re, im))
+
+
+def _combination(both: Sequence[np.ndarray]) -> dict[Node, np.ndarray] | None:
+    """A large matrix like `H + p * W` as constant ones by their factors, if there are few."""
+    if both[0].dtype != object or both[0].size <= MOST_UNROLLED_TERMS or 1 in both[0].shape:
+        return None
+
+    @cache
+    def terms(node: Node, depth: int = 0) -> dict[Node, float]:
+        if node.op == "const":
+            return {nodes.ONE: node.attr}
+        if node.op not in ("add", "sub", "neg", "mul", "div") or depth > 2 * MOST_FACTORS:
+            return {node: 1.0}
+        a, b = terms(node.args[0], depth + 1), terms(node.args[-1], depth + 1)
+        if node.op == "neg":
+            return {x: -c for x, c in a.items()}
+        if node.op == "div":
+            return {x / node.args[1]: c for x, c in a.items()}
+        if node.op == "mul":
+            single = min(len(a), len(b)) == 1
+            return {x * y: a[x] * b[y] for x in a for y in b} if single else {node: 1.0}
+        sign = 1 if node.op == "add" else -1
+        return {x: a.get(x, 0) + sign * b.get(x, 0) for x in a | b}
+
+    found: dict[Node, np.ndarray] = defaultdict(lambda: np.zeros(both[0].shape, complex))
+    for unit, part in zip((1, 1j), both, strict=True):
+        for at in zip(*np.nonzero(_pattern(part)), strict=True):
+            for factor, coefficient in terms(part[at]).items():
+                found[factor][at] += unit * coefficient
+            if len(found) > MOST_FACTORS:
+                return None
+    return {x: c if c.imag.any() else c.real for x, c in found.items() if c.any()}
 
 
 def _product(a: Numeric, b: Numeric) -> Numeric:
@@ -55,27 +121,29 @@ def _product(a: Numeric, b: Numeric) -> Numeric:
     (m, k), n = a.shape, b.shape[1]
     if k != b.shape[0]:
         raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
-    if a.dtype != object and b.dtype != object:
-        return as_array(a @ b)
-    left, right = _pattern(a), _pattern(b)
+    if (a.dtype != object and b.dtype != object) or not m * k * n:
+        return as_array(a @ b if m * k * n else np.zeros((m, n)))
+    of_a, of_b = _parts(a), _parts(b)
+    if n == 1 and (found := _combination(of_a)):
+        return sum(Real(x) * _product(matrix, b) for x, matrix in found.items())
+    if m == 1 and (found := _combination(of_b)):
+        return sum(Real(x) * _product(a, matrix) for x, matrix in found.items())
+    left, right = _pattern(*of_a), _pattern(*of_b)
     terms = int(left.sum(axis=0) @ right.sum(axis=1))
-    if terms <= max(MOST_UNROLLED_TERMS, min(DENSEST_UNROLLED * m * k * n, MOST_SPARSE_TERMS)):
-        session().reserve(2 * terms)
-        result = np.full((m, n), number(0.0), object)
-        columns = [np.flatnonzero(row).tolist() for row in right]
-        for i, j in np.argwhere(left).tolist():
-            x = number(a.item(i, j))
-            for column in columns[j]:
-                term = x * b.item(j, column)
-                result[i, column] += (
-                    Real(term.node, int) if getattr(term, "type", 0) is bool else term
-                )
-        return as_array(result)
-    if type_of(a) is complex:
-        return _product(_operand(a.real), b) + 1j * _product(_operand(a.imag), b)
-    if type_of(b) is complex:
-        return _product(a, _operand(b.real)) + 1j * _product(a, _operand(b.imag))
-    return from_node(nodes.matmul(array_node(a), array_node(b), m, k, n), (m, n))
+    sparse = min(DENSEST_UNROLLED * m * k * n, MOST_SPARSE_TERMS)
+    if min(m, n) > 1 and _pattern(of_a[1]).any() | _pattern(of_b[1]).any():
+        sparse = 0  # An equation for a density matrix has many of these, and is seldom stiff.
+    if terms > max(MOST_UNROLLED_TERMS, sparse):
+        return _dense_product(of_a, of_b)
+    session().reserve(2 * terms)
+    result = np.full((m, n), number(0.0), object)
+    columns = [np.flatnonzero(row).tolist() for row in right]
+    for i, j in np.argwhere(left).tolist():
+        x = number(a.item(i, j))
+        for column in columns[j]:
+            term = x * b.item(j, column)
+            result[i, column] += Real(term.node, int) if getattr(term, "type", 0) is bool else term
+    return as_array(result)
 
 
 def _stacked(function: Function, *operands: Numeric) -> Numeric:
@@ -128,6 +196,16 @@ replaces("numpy.linalg", "multi_dot")(lambda arrays: reduce(dot, arrays))
 
 @replaces("numpy", "einsum")
 def _einsum(subscripts: str, *operands: ArrayLike, optimize: bool | str = False) -> Numeric:
+    given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    if len(operands) == 2 and "." not in given:
+        a, b = given.split(",")
+        summed = [x for x in a if x in b]
+        free = "".join(x for x in a + b if x not in summed)
+        wanted = wanted if arrow else "".join(sorted(free))
+        plain = all(len(set(x)) == len(x) for x in (a, b)) and sorted(wanted) == sorted(free)
+        if summed and plain:  # then it is a matrix product
+            axes = [list(map(letters.index, summed)) for letters in (a, b)]
+            return np.transpose(tensordot(*operands, axes), list(map(free.index, wanted)))[()]
     arrays = [objects(each(number, x)) for x in operands]
     return np.einsum(subscripts, *arrays)
 
@@ -231,6 +309,32 @@ def _cholesky(a: ArrayLike) -> Numeric:
             rest = a[i, j] - total(lower[i, :j] * np.conj(lower[j, :j]))
             lower[i, j] = np.sqrt(rest.real) if i == j else rest / lower[j, j]
     return lower
+
+
+def _qr(a: ArrayLike, mode: str) -> Numeric:
+    """By Householder's reflections, with LAPACK's signs."""
+    r = as_array(a).copy()
+    if r.ndim != 2 or type_of(r) is complex or mode == "raw":
+        raise NotImplementedError
+    q, size = as_array(np.eye(len(r))), min(r.shape)
+    for k in range(min(size, len(r) - 1)):
+        v, below = r[k:, k].copy(), total(r[k + 1 :, k] ** 2)
+        length = np.copysign(np.sqrt(v[0] ** 2 + below), v[0])
+        v[0] += length
+        scaled = np.where(below == 0, 0.0, v / (length * v[0]))
+        r[k:, k:] -= np.outer(scaled, dot(v, r[k:, k:]))
+        q[:, k:] -= np.outer(dot(q[:, k:], v), scaled)
+        r[k + 1 :, k] = 0.0
+    return QRResult(q, r) if mode in ("complete", "full") else QRResult(q[:, :size], r[:size])
+
+
+QRResult = namedtuple("QRResult", "Q R")
+replaces("numpy.linalg", "qr")(
+    lambda a, mode="reduced": _qr(a, mode).R if mode == "r" else _qr(a, mode)
+)
+replaces("scipy.linalg", "qr")(
+    lambda a, *, mode="full": _qr(a, "full")[1:] if mode == "r" else _qr(a, mode)
+)
 
 
 @replaces("scipy.spatial.distance", "cdist")

@@ -1,8 +1,9 @@
-"""Library functions that are linear in their array: transforms, stencils and quadratures."""
+"""Library functions that are linear in their array: stencils, filters and quadratures."""
 
 from __future__ import annotations
 
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Literal
 
@@ -34,13 +35,16 @@ def affine(function: Callable[[np.ndarray], Numeric], x: ArrayLike) -> Numeric:
         matrix[:, k] = (function(probe.copy()) - offset).ravel()
         units[k] = 0
     values = np.stack([x.real.ravel(), x.imag.ravel()], axis=1) if is_complex else x
-    return (matmul(matrix, values.ravel()).reshape(offset.shape) + offset)[()]
+    return (matmul(matrix, values.ravel()) + offset.ravel()).reshape(offset.shape)[()]
 
 
 def _linear_in(module: str, names: str, position: int = 0) -> None:
     def register(name: str) -> None:
         def traced(*args: Value, **keywords: Value) -> Numeric:
             function = getattr(importlib.import_module(module), name)
+            if len(args) <= position:  # It was given by name.
+                bound = inspect.signature(function).bind(*args, **keywords)
+                args, keywords = bound.args, bound.kwargs
             use = f"as a setting of {module}.{name}"
             known = {key: concrete(x, use) for key, x in keywords.items() if key != "output"}
             before, after = concrete(args[:position], use), concrete(args[position + 1 :], use)
@@ -55,10 +59,8 @@ def _linear_in(module: str, names: str, position: int = 0) -> None:
         register(name)
 
 
-_TRANSFORMS = "fft ifft rfft irfft fft2 ifft2 rfft2 irfft2 fftn ifftn"
-_linear_in("numpy.fft", _TRANSFORMS)
-_linear_in("scipy.fft", f"{_TRANSFORMS} dct idct dst idst")
-_linear_in("scipy.fftpack", "fft ifft diff")
+_linear_in("scipy.fft", "dct idct dst idst dctn idctn dstn idstn")
+_linear_in("scipy.fftpack", "dct idct dst idst rfft irfft")
 _linear_in("scipy.ndimage", "laplace convolve correlate convolve1d correlate1d")
 _linear_in("scipy.ndimage", "gaussian_filter gaussian_filter1d uniform_filter uniform_filter1d")
 _linear_in("scipy.signal", "convolve convolve2d correlate2d fftconvolve")

@@ -46,40 +46,6 @@ def _erfcx(x: Numeric) -> Real:
     return where(x < 5, np.exp(x * x) * _erfc(x), 1 / (math.sqrt(math.pi) * tail))
 
 
-def _bessel_j(order: int, x: Numeric) -> Real:
-    """Bessel's integral by the midpoint rule up to 25, and Hankel's expansion beyond that."""
-    if not 0 <= order <= 4:
-        raise NotImplementedError
-    angles = (np.arange(16) + 0.5) * math.pi / 32
-    wave = np.sin if order % 2 else np.cos
-    near = sum(wave(order * a) / 16 * wave(x * math.sin(a)) for a in angles)
-    z, term, sums = abs(x), 1.0, [1.0, 0.0]
-    for k in range(1, 16):
-        term = term * ((4 * order**2 - (2 * k - 1) ** 2) / (8 * k)) / z
-        sums[k % 2] += -term if k % 4 >= 2 else term
-    phase = z - (2 * order + 1) * math.pi / 4
-    far = np.sqrt(2 / (math.pi * z)) * (sums[0] * np.cos(phase) - sums[1] * np.sin(phase))
-    return where(z < 25, near, far * np.sign(x) if order % 2 else far)
-
-
-def _bessel_i_scaled(order: int, x: Numeric) -> Real:
-    """I(x) exp(-|x|), by its power series up to 18 and its asymptotic series beyond that."""
-    if not 0 <= order <= 4:
-        raise NotImplementedError
-    z, near, far = abs(x), 1.0, 1.0
-    for k in range(36, 0, -1):
-        near = 1 + near * (x * x / 4) / (k * (k + order))
-    for k in range(20, 0, -1):
-        far = 1 - far * ((4 * order**2 - (2 * k - 1) ** 2) / (8 * k)) / z
-    near = near * (x / 2) ** order / math.factorial(order) * np.exp(-z)
-    far = far / np.sqrt(2 * math.pi * z)
-    return where(z < 18, near, far * np.sign(x) if order % 2 else far)
-
-
-def _bessel_i(order: int, x: Real) -> Real:
-    return _bessel_i_scaled(order, x) * np.exp(abs(x))
-
-
 def _incomplete_gamma(a: Numeric, x: Numeric) -> tuple[Real, Real]:
     """P(a, x) and Q(a, x): by the series of P below a + 1, and Q's continued fraction above."""
     series, fraction = 1.0, x + 161 - a
@@ -139,15 +105,6 @@ UFUNCS.update(
     ndtr=_normal_cdf,
     sindg=lambda x: call("sin", np.radians(x)),
     cosdg=lambda x: call("cos", np.radians(x)),
-    j0=lambda x: _bessel_j(0, x),
-    j1=lambda x: _bessel_j(1, x),
-    jv=lambda n, x: _bessel_j(_whole(n), x),
-    i0=lambda x: _bessel_i(0, x),
-    i1=lambda x: _bessel_i(1, x),
-    iv=lambda n, x: _bessel_i(_whole(n), x),
-    i0e=lambda x: _bessel_i_scaled(0, x),
-    i1e=lambda x: _bessel_i_scaled(1, x),
-    ive=lambda n, x: _bessel_i_scaled(_whole(n), x),
     eval_legendre=_recurrence(
         lambda x: x, lambda k, x, a, b: ((2 * k + 1) * x * a - k * b) / (k + 1)
     ),
@@ -157,7 +114,6 @@ UFUNCS.update(
         lambda x: 1 - x, lambda k, x, a, b: ((2 * k + 1 - x) * a - k * b) / (k + 1)
     ),
 )
-replaces("numpy", "i0")(lambda x: each(UFUNCS["i0"], x))
 replaces("scipy.special", "softplus")(_softplus)
 replaces("scipy.special", "factorial")(
     lambda n: each(lambda x: where(x < 0, 0.0, _gamma(x + 1)), n)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import itertools
 import math
 from collections.abc import Sequence
 
@@ -11,6 +10,9 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
+from bridge.structure import ArrayPartition
+from bridge.structure.piecewise import piecewise
+from bridge.tracing.interpreter import calls
 from bridge.tracing.interpreter.indexing import gather
 from bridge.tracing.library.registry import replaces
 from bridge.tracing.refusals import Untraceable
@@ -111,14 +113,14 @@ def _spline(x: ArrayLike, breaks: np.ndarray, degree: int, derivative: Function)
     return _polynomials(x, piece, middles, terms)
 
 
-def _outside(x: Numeric, ends: Numeric, result: Numeric, below: Numeric, above: Numeric) -> Numeric:
+def outside(x: Numeric, ends: Numeric, result: Numeric, below: Numeric, above: Numeric) -> Numeric:
     x = _trailing(x, np.ndim(result) - np.ndim(x))
     return each(where, x < ends[0], below, each(where, x > ends[-1], above, result))
 
 
-def _require_inside(x: Numeric, ends: Numeric) -> None:
-    outside = np.any((x < ends[0]) | (x > ends[-1]))
-    session().raise_if(truth(outside), ValueError(_OUT_OF_BOUNDS))
+def require_inside(x: Numeric, ends: Numeric) -> None:
+    beyond = np.any((x < ends[0]) | (x > ends[-1]))
+    session().raise_if(truth(beyond), ValueError(_OUT_OF_BOUNDS))
 
 
 def _placed(result: Numeric, x: Numeric, axis: int) -> Numeric:
@@ -145,7 +147,7 @@ def _piecewise(
         x, breaks, degree - nu, lambda at, n: np.moveaxis(spline(at, n + nu), spline.axis, 0)
     )
     if not extrapolate:
-        result = _outside(x, (low, high), result, math.nan, math.nan)
+        result = outside(x, (low, high), result, math.nan, math.nan)
     return _placed(result, x, spline.axis)
 
 
@@ -166,9 +168,9 @@ def _splev(x: Numeric, tck: Numeric, der: int = 0, ext: int = 0) -> Numeric:
     spline = tck if isinstance(tck, scipy.BSpline) else scipy.BSpline(*concrete(tck, "as a spline"))
     x, ends = as_array(x)[()], (spline.t[spline.k], spline.t[-spline.k - 1])
     if ext == 2:
-        _require_inside(x, ends)
+        require_inside(x, ends)
     result = _b_spline(spline, np.clip(x, *ends) if ext == 3 else x, der)
-    return _outside(x, ends, result, 0.0, 0.0) if ext == 1 else result
+    return outside(x, ends, result, 0.0, 0.0) if ext == 1 else result
 
 
 @replaces("scipy.interpolate.UnivariateSpline", "__call__")
@@ -198,9 +200,9 @@ def _interp1d(self: Value, x: ArrayLike) -> Numeric:
             np.shape(x) + values.shape[1:]
         )[()]
     if self.bounds_error:
-        _require_inside(x, knots)
+        require_inside(x, knots)
     elif self._kind in ("previous", "next") or not self._extrapolate:
-        result = _outside(x, knots, result, self(-math.inf), self(math.inf))
+        result = outside(x, knots, result, self(-math.inf), self(math.inf))
     return _placed(result, x, axis)
 
 
@@ -224,33 +226,28 @@ def _traced_interp1d(
 
     def interpolate(at: ArrayLike) -> Numeric:
         if bounds_error in (None, True):
-            _require_inside(as_array(at)[()], as_array(x))
+            require_inside(as_array(at)[()], as_array(x))
             return _interp(at, x, y)
         return _interp(at, x, y, *fills)
 
     return interpolate
 
 
-@replaces("scipy.interpolate.RegularGridInterpolator", "__call__")
-def _regular_grid(self: Value, xi: ArrayLike) -> Numeric:
-    if self.method != "linear" or self.values.ndim != len(self.grid):
-        raise NotImplementedError
-    points = np.stack(np.broadcast_arrays(*map(objects, xi)), -1) if type(xi) is tuple else xi
-    points = as_array(points) if type(xi) is tuple else np.atleast_2d(as_array(points))
-    coordinates, corners = list(np.moveaxis(as_array(points), -1, 0)), []
-    for x, grid in zip(coordinates, self.grid, strict=True):
-        piece = search(np.r_[grid[1:-1], math.inf], x, "right")
-        share = (x - gather(grid, piece)) / gather(np.diff(grid), piece)
-        corners.append([(piece, 1 - share), (piece + 1, share)])
-    result: Numeric = 0.0
-    for corner in itertools.product(*corners):
-        position = 0
-        for (piece, _), length in zip(corner, self.values.shape, strict=True):
-            position = position * length + piece
-        result = result + math.prod(share for _, share in corner) * gather(self.values, position)
-    for x, grid in zip(coordinates, self.grid, strict=True):
-        if self.bounds_error:
-            _require_inside(x, grid)
-        elif self.fill_value is not None:
-            result = _outside(x, grid, result, self.fill_value, self.fill_value)
-    return result
+@replaces("bridge.results.solutions.Solution", "__call__")
+def _solution(self: Value, t: ArrayLike, idxs: Value = None) -> Numeric:
+    def part(pick: Function) -> Numeric:
+        found = pick(self(self.t_final, idxs))
+        if isinstance(found, dict):
+            return {key: part(lambda x, key=key: pick(x)[key]) for key in found}
+        if isinstance(found, ArrayPartition):
+            return ArrayPartition(*(part(lambda x, k=k: pick(x).x[k]) for k in range(len(found.x))))
+        if (form := piecewise(self, lambda times: pick(self(times, idxs)))) is self:
+            raise NotImplementedError
+        return calls.call(form, [t], {})
+
+    return part(lambda x: x)
+
+
+@replaces("scipy.integrate.common.OdeSolution", "__call__")
+def _dense_output(self: Value, t: ArrayLike) -> Numeric:
+    return calls.call(piecewise(self), [t], {}).T

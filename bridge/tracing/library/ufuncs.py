@@ -36,7 +36,11 @@ from bridge.tracing.values.scalars import (
     where,
 )
 
-_PAIRS = {"divmod": ("floor_divide", "remainder"), "modf": ("fraction", "trunc")}
+_SEVERAL = {
+    "divmod": ("floor_divide", "remainder"),
+    "modf": ("fraction", "trunc"),
+    "ellipj": ("sn", "cn", "dn", "am"),
+}
 
 
 def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Keywords) -> Numeric:
@@ -47,8 +51,8 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Key
         return NotImplemented if method != "__call__" else _on_partition(ufunc, inputs, out)
     if ufunc.signature and f"numpy.{name}" in FUNCTIONS:
         return store(FUNCTIONS[f"numpy.{name}"](*inputs), out)
-    if name in _PAIRS:
-        return tuple(each(UFUNCS[part], *inputs) for part in _PAIRS[name])
+    if name in _SEVERAL:
+        return tuple(each(UFUNCS[part], *inputs) for part in _SEVERAL[name])
     if name not in UFUNCS or method == "reduceat":
         return store(_frozen(ufunc, method, inputs, options), out)
     function = UFUNCS[name]

@@ -208,6 +208,8 @@ def wrapped(value: Value) -> Value:
 
 def number(x: ArrayLike) -> Numeric:
     """`x` lifted, as one of NumPy's numbers."""
+    if type(x) is Real and not x.plain:
+        return x
     lifted = lift(x)
     if lifted is None:
         raise TypeError(f"expected a number, got {type(x).__name__}")
@@ -221,9 +223,11 @@ def each(function: Function, *operands: Numeric) -> Numeric:
     masked = [x for x in operands if type(x) is Masked]
     if masked:
         return _each_masked(function, operands, masked[0])
-    together = np.broadcast(*map(objects, operands))
+    arrays = list(map(objects, operands))
+    together = np.broadcast(*arrays)
     session().reserve(together.size)
-    results = (function(*map(number, entries)) for entries in together)
+    lifted = (np.fromiter(map(number, x.flat), object, x.size).reshape(x.shape) for x in arrays)
+    results = map(function, *(np.broadcast_to(x, together.shape).flat for x in lifted))
     return np.fromiter(results, object, together.size).reshape(together.shape).view(Array)[()]
 
 

@@ -202,7 +202,14 @@ def lift(x: Numeric) -> Numeric:
         return Real(nodes.const(x), kind, not isinstance(x, np.generic))
     if isinstance(x, np.ndarray) and not x.ndim:
         return lift(x.item())
+    if is_symbolic_number(x):
+        return lift(float(x) if x.is_extended_real else complex(x))
     return None
+
+
+def is_symbolic_number(x: Value) -> bool:
+    """Like SymPy's `sqrt(2)`."""
+    return type(x).__module__.startswith("sympy.") and getattr(x, "is_number", False)
 
 
 def parts(x: Number) -> tuple[Node, Node]:

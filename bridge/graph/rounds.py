@@ -1,0 +1,116 @@
+"""A `while` loop, as a count of its rounds and a loop of that many.
+
+The result jumps where the count does. So the count is the floor of a continuous number, which makes
+it a switch like any other: steps and gradients see it. Where it has a closed form, as when an angle
+is wrapped, that form is used, and a jump in time is stepped onto exactly.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+
+from bridge.graph import jumps, loops, nodes
+from bridge.graph.nodes import ONE, ZERO, Node, apply
+
+MOST_ROUNDS = 100_000  # A loop that would go on is taken never to end.
+
+
+def while_loop(
+    first: Mapping[Node, Node],
+    test: Node,
+    following: Mapping[Node, Node],
+    guard: Node,
+    whole: Collection[Node],
+) -> tuple[Node, dict[Node, Node]]:
+    """The count, which is NaN for a loop without end, and the last value of each variable.
+
+    It runs only where the `guard` holds. `whole` has the variables that are whole numbers.
+    """
+    steps = {
+        x: loops.replaced([later], {x: 0})[0]
+        for x, later in following.items()
+        if _rate(later, {x: ONE}, first) is ONE
+    }
+    count = _closed_count(first, test, steps) or _count(first, apply("and", guard, test), following)
+    (done,), roots = loops.unknowns(1), list(following.values())
+    ends = loops.loop(
+        [done, *first],
+        [0, *first.values()],
+        apply("lt", done, apply("select", guard, count, 0)),
+        [done + 1, *roots],
+        "jumping" if jumps_inside(roots, first, whole) else "smooth",
+    )
+    closed = {x: first[x] + count * step for x, step in steps.items()}
+    return count, dict(zip(first, ends[1:], strict=True)) | closed
+
+
+def jumps_inside(
+    roots: Sequence[Node], variables: Collection[Node], whole: Collection[Node] = ()
+) -> bool:
+    """Whether a body has a switch that moves from round to round, and with some real."""
+    roots = jumps.spelled_out(roots)
+    reals = [x for x in nodes.inputs(roots) if x.op == "input" and x not in whole]
+    return bool(loops.reads(jumps.switches(roots, reals), variables))
+
+
+def _rate(node: Node, rates: Mapping[Node, Node], variables: Collection[Node]) -> Node | None:
+    """Its rate, if it is a short sum of the variables that have one, and of what stays the same."""
+    if node in rates or not loops.reads([node], variables):
+        return rates.get(node, ZERO)
+    if node.op not in ("add", "sub", "mul") or len(nodes.ordered([node])) > 200:
+        return None
+    a, b = (_rate(x, rates, variables) for x in node.args)
+    if a is None or b is None:
+        return None
+    if node.op != "mul":
+        return apply(node.op, a, b)
+    return node.args[0] * b if a is ZERO else a * node.args[1] if b is ZERO else None
+
+
+def _closed_count(
+    first: Mapping[Node, Node], test: Node, steps: Mapping[Node, Node]
+) -> Node | None:
+    comparison = test.args[0] if test.op == "not" else test
+    if comparison.op not in ("lt", "le") or not (rate := _rate(_margin(test), steps, first)):
+        return None
+    (start,) = loops.replaced([_margin(test)], first)
+    if all(x.attr[0] == "p" for x in nodes.inputs([start])):
+        return None  # Round numbers tie, and then the rounding of each step counts.
+    strict = (comparison.op == "lt") == (comparison is test)
+    count = apply("ceil", start / -rate) if strict else apply("floor", start / -rate) + 1
+    return apply("select", apply("lt", rate, 0), nodes.larger(count, ZERO), math.nan)
+
+
+def _count(first: Mapping[Node, Node], test: Node, following: Mapping[Node, Node]) -> Node:
+    """The fraction tells how far between the last two rounds the test's margin went through 0."""
+    needed = loops.reads([test], first)
+    while more := loops.reads([following[x] for x in needed], first) - needed:
+        needed |= more
+    variables = [x for x in first if x in needed]
+    exact, done, before = loops.unknowns(3)
+    margin = _margin(test)
+    share = before / (before - margin)
+    count = done + apply("select", apply("le", 0, share), share, 0.5)
+    count = apply("select", apply("lt", count, done + 1), count, count * (1 - 2.0**-23))
+    # With a NaN, a test that is true stays so.
+    hopeful = apply("and", apply("lt", done, MOST_ROUNDS), apply("eq", before, before))
+    found = loops.loop(
+        [exact, done, before, *variables],
+        [math.nan, 0, 1, *(first[x] for x in variables)],
+        apply("and", apply("ne", exact, exact), hopeful),
+        [apply("select", test, math.nan, count), done + 1, margin, *map(following.get, variables)],
+    )
+    return apply("floor", found[0])
+
+
+def _margin(test: Node) -> Node:
+    """A real that is positive where the test holds, and goes through 0 where it flips."""
+    if test.op in ("lt", "le"):
+        return test.args[1] - test.args[0]
+    if test.op == "not":
+        return -_margin(test.args[0])
+    if test.op in ("and", "or"):
+        a, b = map(_margin, test.args)
+        return nodes.larger(a, b) if test.op == "or" else -nodes.larger(-a, -b)
+    return apply("select", test, 1e30, -1e30)  # so that it hides no other part of the test
