@@ -185,6 +185,23 @@ def test_a_stiff_problem_with_many_inputs_and_no_method():
     np.testing.assert_allclose(grad.p, 1 - np.exp(-2 * rates), rtol=1e-6)
 
 
+def test_a_stiff_trajectory_goes_straight_to_forward_mode(monkeypatch):
+    sizes, bound = [], reverse.Reverse.bound
+    monkeypatch.setattr(reverse.Reverse, "bound", lambda *x: sizes.append(len(x[3])) or bound(*x))
+    rates = np.linspace(0.1, 1, 7) * [[1], [1e7], [2]]
+    prob = de.ODEProblem(lambda u, p, t: p * (1 - u), np.zeros(7), 2.0, rates[0])
+    grad = de.value_and_grad(last, de.EnsembleProblem(prob, p=rates), reltol=1e-7)[1]
+    np.testing.assert_allclose(grad.p, 2 * np.exp(-2 * rates), rtol=1e-4, atol=1e-9)
+    assert sizes == [2]
+
+
+@BOTH
+def test_only_the_inputs_of_wrt(mode):
+    prob = de.ODEProblem(lambda u, p, t: p["b"] - p["k"] * u, 1.0, 2.0, {"k": 1.0, "b": 0.0})
+    grad = de.value_and_grad(last, prob, de.Tsit5(), mode=mode, wrt=["k"], **TIGHT)[1]
+    np.testing.assert_allclose([grad.u0, *grad.p.values()], [np.nan, -2 * np.exp(-2), np.nan])
+
+
 def test_algebraic_equations():
     f = de.ODEFunction(lambda u, p, t: [-u[1], p[0] * u[0] - u[1]], mass_matrix=np.diag([1, 0]))
     prob = de.ODEProblem(f, [2.0, 0.0], 1.0, [0.5])

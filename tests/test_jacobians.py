@@ -158,3 +158,31 @@ def test_a_steady_state_and_a_complex_one():
 def test_refusals(keywords, message):
     with pytest.raises(de.BridgeError, match=message):
         de.solve(de.ODEProblem(oral, [1.0, 0.0], 4.0, DRUG), **keywords)
+
+
+def test_repeated_solves_keep_their_own_results():
+    prob = de.ODEProblem(oral, [1.0, 0.0], 4.0, DRUG)
+    solver = de.prepare(prob, de.Tsit5(), saveat=TIMES, wrt="v", observe=level, **TIGHT)
+    cases = [(1.0, TIMES), (2.0, TIMES[:2]), (3.0, TIMES / 2)]
+    found = [solver(p=DRUG | {"v": v}, saveat=times) for v, times in cases]
+    for sol, (v, times) in zip(found, cases, strict=True):
+        right = differences(lambda x, times=times: bateman(times, 1.5, 0.6, *x), [v])
+        np.testing.assert_allclose(sol.u, bateman(times, 1.5, 0.6, v))
+        np.testing.assert_allclose(sol.jacobian, right.T, rtol=1e-6)
+
+
+@pytest.mark.parametrize("start", [1.0, 0.0])
+def test_a_sensitivity_that_sinks_below_abstol_and_grows_back(start):
+    prob = de.ODEProblem(lambda u, p, t: p * (t - 1) * u, start, 2.0, 80.0)
+    sol = de.solve(prob, wrt="u0")
+    np.testing.assert_allclose([sol.u[-1], sol.jacobian[-1, 0]], [start, 1], rtol=1e-3)
+
+
+def test_a_sensitivity_that_is_zero_by_cancellation_costs_no_steps():
+    def f(u, p, t):
+        return [p[0] * (1 - u[0] / p[0]), 1e4 * (u[0] / p[0] - u[1]), u[1] - u[2] * u[1]]
+
+    prob = de.ODEProblem(f, [0.0, 0.0, 0.0], 10.0, [173.0])
+    plain, sol = (de.solve(prob, de.Rodas5P(), wrt=wrt) for wrt in (None, "p"))
+    np.testing.assert_allclose(sol.jacobian[-1, :, 0], [1 - np.exp(-10), 0, 0], 1e-5, 1e-12)
+    assert sol.stats.nf < 1.5 * plain.stats.nf

@@ -309,6 +309,7 @@ class Result:
     ragged: Ragged | None = None
     # As in a Batch, if the engine has lowered any. It is NaN where this precision could not serve.
     abstol: Array | None = None
+    stiff: Array | None = None  # the trajectories that the engine has taken to a stiff method
     known_codes: Array | None = None  # on the host, where `counts` is on a GPU
 
     @classmethod

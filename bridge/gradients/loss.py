@@ -6,28 +6,27 @@ from collections.abc import Callable
 
 import numpy as np
 
-from bridge.engines.interface import Array, distinct
+from bridge.engines.builtin.pointwise import evaluated
+from bridge.engines.interface import Array
 from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, nodes
-from bridge.graph.evaluate import evaluate
+from bridge.graph.model import Model
 from bridge.problems.layout import Layout
 from bridge.sensitivities.effects import refuse
+from bridge.solving.plan import Plan
 from bridge.structure import Structure, state_structure
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, trace, watching
 
 LossFunction = Callable[[Structured, Structured], float]
-MOST_VALUES = 2**24  # that the interpreter holds at once
 
 
 class Losses:
     """A function's traces, one for each shape of the rows. They hold while it is `unchanged`."""
 
-    def __init__(
-        self, function: LossFunction, layout: Layout, parameters: Structure, steady: bool
-    ) -> None:
-        self.function, self.layout, self.parameters = function, layout, parameters
-        self.steady = steady
+    def __init__(self, function: LossFunction, plan: Plan) -> None:
+        self.function, self.layout, self.request = function, plan.layout, plan.request
+        self.parameters, self.steady = plan.base.parameters, plan.request.options.saving.steady
         self._traced: dict[tuple[int, ...], Loss] = {}
 
     @property
@@ -55,7 +54,7 @@ class Losses:
             if (p[:, slot] != value).any():
                 name = self.parameters.names[slot]
                 refuse(f"loss uses {name} as a count or an index, and it varies in the ensemble")
-        return loss(rows, p)
+        return loss(rows, p, self.request.threads)
 
 
 class Loss:
@@ -82,23 +81,16 @@ class Loss:
                 f"loss must return one real number; got {len(traced.nodes)} of them, in shape "
                 f"{traced.structure.shape}. Sum them."
             )
-        self.frozen, self.unchanged = traced.frozen, watch.unchanged
+        self.frozen, self.unchanged, self.root = traced.frozen, watch.unchanged, traced.nodes[0]
         self.u, self.p = (adjoints.slots_read(traced.nodes, name) for name in "up")
         read = [nodes.variable(x, k) for x, slots in (("u", self.u), ("p", self.p)) for k in slots]
-        self.roots = [*traced.nodes, *adjoints.gradient(traced.nodes, [nodes.ONE], read)]
-        self.at_once = max(1, MOST_VALUES // sum(x.size for x in nodes.ordered(self.roots)))
+        roots = [*traced.nodes, *adjoints.gradient(traced.nodes, [nodes.ONE], read)]
+        self.model = Model.build(rows.size, parameters.size, {"rhs": roots})
 
-    def __call__(self, rows: Array, p: Array) -> tuple[Array, Array, Array]:
-        count = len(rows)
-        flat = rows.reshape(count, -1)
-        values = np.empty(count, rows.dtype)
+    def __call__(self, rows: Array, p: Array, threads: int | None) -> tuple[Array, Array, Array]:
+        flat = rows.reshape(len(rows), -1)
+        found = evaluated(self.model, flat[:, self.order], p, threads)
         by_rows, by_p = np.zeros(flat.shape, rows.dtype), np.zeros(p.shape, rows.dtype)
-        for start in range(0, count, self.at_once):
-            part = slice(start, start + self.at_once)
-            # The interpreter works on one slot of all trajectories at a time.
-            u = np.asfortranarray(flat[part][:, self.order], np.float64)
-            found = evaluate(self.roots, {"u": u, "p": distinct(p[part])})
-            values[part] = found[:, 0]
-            by_rows[part, self.order[self.u]] = found[:, 1 : 1 + len(self.u)]
-            by_p[part, self.p] = found[:, 1 + len(self.u) :]
-        return values, by_rows.reshape(rows.shape), by_p
+        by_rows[:, self.order[self.u]] = found[:, 1 : 1 + len(self.u)]
+        by_p[:, self.p] = found[:, 1 + len(self.u) :]
+        return found[:, 0].astype(rows.dtype), by_rows.reshape(rows.shape), by_p

@@ -30,14 +30,14 @@ from bridge.gradients.loss import Loss, Losses, LossFunction
 from bridge.gradients.reverse import Pulled
 from bridge.memory import remember
 from bridge.problems.algorithms import EnsembleAlgorithm
-from bridge.problems.keywords import Keywords, takes_keywords
+from bridge.problems.keywords import Keywords, read_keywords, takes_keywords
 from bridge.sensitivities.effects import refuse
 from bridge.sensitivities.forward import Forward
 from bridge.solving import steady, times
 from bridge.solving.arguments import AnyProblem, Method
 from bridge.solving.chunks import chunks
 from bridge.solving.dispatch import asked_for
-from bridge.solving.observed import counts_among, with_preset_times
+from bridge.solving.observed import Wrt, counts_among, inputs_named, with_preset_times
 from bridge.solving.plan import Plan
 from bridge.solving.reuse import Call, frozen
 from bridge.structure import Structure
@@ -71,6 +71,7 @@ def value_and_grad(
         As in `solve`. With no `saveat`, the two end points are saved.
     mode
         By default reverse where there are many inputs and it applies, and otherwise forward.
+        With `wrt`, only those inputs count, and the others have NaN.
     **keywords
 
     Returns
@@ -90,6 +91,7 @@ def value_and_grad(
         raise BridgeTypeError(f"loss must be a function of (u, p); got {describe(loss)}.")
     if mode not in (None, "forward", "reverse"):
         raise BridgeValueError(f"mode must be 'forward' or 'reverse'; got {describe(mode)}.")
+    wrt = read_keywords("value_and_grad", {"wrt": keywords.pop("wrt", None)}).get("wrt")
     call = Call("value_and_grad", prob, alg, ensemblealg, keywords)
     solver = call.solver(ends_only=True, compiled=True)
     arguments = solver.arguments
@@ -113,9 +115,9 @@ def value_and_grad(
         batch = inputs[:]
         _check_rows(plan, members, batch)
         options = plan.request.options
-        key = solver, mode, len(batch), options.saving, options.span
+        key = solver, mode, wrt, len(batch), options.saving, options.span
         if not (job := _jobs.get(key)) or not job.model.holds_for(plan.base.p):
-            job = _Job(plan, len(batch), mode, arguments.keywords.get("engine"))
+            job = _Job(plan, len(batch), mode, wrt, arguments.keywords.get("engine"))
         losses = remember(_jobs, key, job, MOST_KEPT).losses(loss)
         values, found = job.run(losses, batch, study.batch_size)
     success = found.codes <= ReturnCode.Terminated
@@ -126,7 +128,10 @@ def value_and_grad(
         )
     values[~success] = found.u0[~success] = found.p[~success] = np.nan
     counts = job.model.frozen.keys() | {k for x in losses.traced for k in x.frozen}
-    found.p[:, counts_among(plan.base.parameters, counts)] = np.nan
+    n = plan.base.state.size
+    found.u0[:, job.unwanted[:n]] = found.p[:, job.unwanted[n:]] = np.nan
+    wanted = [slot for slot in counts if not job.unwanted[n + slot]]
+    found.p[:, counts_among(plan.base.parameters, wanted)] = np.nan
     if ensemble:
         study.tally.add(Tally.of(found.codes, range(len(batch))))
         study.warn({slot for x in losses.traced for slot in x.p})
@@ -151,7 +156,7 @@ def _fingerprint(loss: LossFunction, plan: Plan) -> Hashable:
     with suppress(BridgeError):  # It may be defined only near a solution.
         rows = np.ones((request.saves(plan.batch(members_of(base, ())).grid), request.width))
         sample = rows[0] if request.options.saving.steady else rows
-        return Loss(loss, plan.layout, base.parameters, sample, base.p).roots[0]
+        return Loss(loss, plan.layout, base.parameters, sample, base.p).root
     return None
 
 
@@ -199,15 +204,25 @@ def _structured(structure: Structure, rows: Array) -> Structured:
 class _Job:
     """What depends on the model and the mode, but not on the values."""
 
-    def __init__(self, plan: Plan, count: int, mode: Mode | None, engine: str | None) -> None:
+    def __init__(
+        self, plan: Plan, count: int, mode: Mode | None, wrt: Wrt | None, engine: str | None
+    ) -> None:
         self.plan, self.count, self.engine = plan, count, engine
         self.request = request = plan.request
-        slots = range(request.model.parameters)
+        n, m = request.model.states, request.model.parameters
+        wanted = set(inputs_named(plan.base, wrt) if wrt else range(n + m))
+        self.unwanted = np.array([k not in wanted for k in range(n + m)])
+        slots = {k - n for k in wanted if k >= n}
         self.model = with_preset_times(plan.base, request.model, plan.stops, slots)
-        self.parameters = parameters_read(self.model)
+        self.parameters = sorted(slots.intersection(parameters_read(self.model)))
+        # Where the model reads none that is wanted, any one will do.
+        self.inputs = [
+            *sorted(wanted.intersection(range(n))),
+            *(n + k for k in self.parameters),
+        ] or [0]
         self._losses: dict[Hashable, Losses] = {}
         self.free, self.steady = mode is None, request.options.saving.steady
-        many = request.model.states + len(self.parameters) > MOST_INPUTS_FORWARD
+        many = len(self.inputs) > MOST_INPUTS_FORWARD
         self.mode = mode or ("reverse" if self.steady or many else "forward")
         if self.mode == "reverse" and not self.steady:
             reason = "it runs on the built-in engine only" if asked_for(engine) == "julia" else None
@@ -224,14 +239,13 @@ class _Job:
     def losses(self, function: LossFunction) -> Losses:
         key = frozen(function)
         if not (found := self._losses.get(key)) or not found.unchanged():
-            found = Losses(function, self.plan.layout, self.plan.base.parameters, self.steady)
+            found = Losses(function, self.plan)
         return remember(self._losses, key, found, MOST_KEPT)
 
     @cached_property
     def forward(self) -> Forward:
-        n, choose = self.model.states, partial(steady.choose, engine=self.engine)
-        inputs = [*range(n), *(n + slot for slot in self.parameters)]
-        return Forward(replace(self.request, model=self.model), inputs, self.count, choose)
+        choose = partial(steady.choose, engine=self.engine)
+        return Forward(replace(self.request, model=self.model), self.inputs, self.count, choose)
 
     @cached_property
     def reverse(self) -> reverse.Reverse:
@@ -243,7 +257,7 @@ class _Job:
 
     def run(self, losses: Losses, batch: Batch, size: int | None) -> tuple[Array, Pulled]:
         model, dtype, count = self.request.model, self.request.dtype, len(batch)
-        copies = 4 * (model.states + len(self.parameters) if self.mode == "forward" else 1)
+        copies = 4 * (len(self.inputs) if self.mode == "forward" else 1)
         reals = (self.request.saves(batch.grid) + 2) * model.states * copies + 3 * model.parameters
         reals += 4 * model.states**2 * self.steady
         size = size or max(1, CHUNK_BYTES // (reals * 8))
@@ -315,20 +329,28 @@ class _Job:
         request, result = self.request, self._solved(batch)
         saving, codes = request.options.saving, result.counts[:, CODE]
         values, weights, direct = losses(result.saved, batch.p, codes)
-        # With no method named, a stiff trajectory is redone in forward mode, so give up on it soon.
+        found, steps = _blank(len(batch), batch), result.counts[:, ACCEPTED]
+        explicit: slice | Array = slice(None)
+        # With no method named, a stiff trajectory goes to forward mode, as does one that drags on.
         if self.free and request.algorithm is None and request.options.adaptive:
-            request = reverse.limited(request, 100 * int(result.counts[:, ACCEPTED].max()) + 1000)
-        saved = saving.times(batch.tspan, batch.grid)
-        target = self.reverse.target(request, self.count)
-        weights, steps = self._whole_rows(weights), result.counts[:, ACCEPTED]
+            request = reverse.limited(request, 100 * int(steps.max()) + 1000)
+            if result.stiff is not None:
+                explicit = np.setdiff1d(np.arange(len(batch)), result.stiff)
         lowered = result.abstol is not None
-        settled = batch if result.abstol is None else replace(batch, abstol=result.abstol)
-        found = self.reverse.bound(request, target, settled, saved, weights, steps, lowered)()
-        found.p[:] += direct
+        own = (batch if result.abstol is None else replace(batch, abstol=result.abstol))[explicit]
+        if len(own):
+            target, saved = (
+                self.reverse.target(request, self.count),
+                saving.times(own.tspan, own.grid),
+            )
+            given = own, saved, self._whole_rows(weights[explicit]), steps[explicit], lowered
+            found.put(explicit, self.reverse.bound(request, target, *given)())
+            found.p[:] += direct
         # Forward mode can also pass an instant at which a slope is infinite.
         sound = (found.codes == ReturnCode.Success) & np.isfinite(found.u0.sum(1) + found.p.sum(1))
+        found.codes[~sound] = codes[~sound]
+        found.u0[~sound] = found.p[~sound] = np.nan
         again = np.flatnonzero(result.success & ~sound & np.isfinite(values))
-        found.codes[~result.success] = codes[~result.success]
         self._redo(losses, batch, again, values, found)
         return values, found
 

@@ -39,7 +39,10 @@ class Model:
         mass       only for a singular mass matrix: M u, where `rhs` is then M du/dt
         constraint_step
                    with `mass`: a Newton step to subtract from u, towards the algebraic equations
-        and those of noise and of callbacks, which `engines.interface` describes
+        block      only with sensitivities: the states proper, after which come as many again for
+                   each direction
+        and those of noise and of callbacks, which `engines.interface` describes, and those of
+        `observe` and `wrt`, in `sensitivities`
 
     `frozen` holds the entries of `p` that tracing took as constants, with their values.
     """
@@ -87,6 +90,11 @@ class Model:
             data=np.concatenate(pieces),
             frozen={**self.frozen, **frozen},
         )
+
+    @property
+    def block(self) -> int:
+        """The number of states, without any sensitivities."""
+        return len(self.outputs.get("block", ())) or self.states
 
     def holds_for(self, p: NDArray[Any]) -> bool:
         """Whether a row of p has the frozen values."""

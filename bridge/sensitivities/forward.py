@@ -20,12 +20,12 @@ from bridge.engines.interface import (
     SMALLEST_SCALE,
     Array,
     Batch,
-    DType,
     Event,
     Request,
     Result,
     Runner,
     distinct,
+    least_abstol,
     spread,
 )
 from bridge.engines.interface import changed_parameters as changed_by
@@ -36,11 +36,24 @@ from bridge.graph.switches import T
 from bridge.problems.algorithms import StiffAlgorithm
 from bridge.sensitivities.effects import Augmented, Effects, Switches, is_finite, refuse
 
-# More directions than fit in a state of this size take several passes. A stiff method factors a
-# matrix of that size, and so does the test for a steady state.
-LARGEST_EXPLICIT, LARGEST_IMPLICIT = 256, 32
+# One pass takes as many directions as fit in a state of this size, or in a small one if the method
+# may be stiff. The test for a steady state factors the whole of it.
+LARGEST, SMALL = 256, 32
+# Otherwise stiff passes come in whole vectors of lanes. On reaction networks, more directions than
+# this in each lose as much to the processor's cache as they gain by sharing the state's work.
+LANES, MOST_STIFF_DIRECTIONS = 8, 4
 
 Choose = Callable[[Request, int], Runner]  # for so many trajectories
+
+
+def _passes(request: Request, inputs: int) -> int:
+    fitting, few = (max(1, size // request.model.states - 1) for size in (LARGEST, SMALL))
+    if request.options.saving.steady:
+        return -(-inputs // few)
+    if request.algorithm and not isinstance(request.algorithm, StiffAlgorithm):
+        return -(-inputs // fitting)
+    vectors = -(-inputs // (LANES * min(fitting, MOST_STIFF_DIRECTIONS)))
+    return -(-inputs // max(few, -(-inputs // (LANES * vectors))))
 
 
 class Forward:
@@ -59,10 +72,7 @@ class Forward:
     ) -> None:
         self.plain, self.inputs, self.given = request, inputs, (trajectories, choose)
         model = request.model
-        explicit = request.algorithm and not isinstance(request.algorithm, StiffAlgorithm)
-        roomy = explicit and not request.options.saving.steady
-        most = max(1, (LARGEST_EXPLICIT if roomy else LARGEST_IMPLICIT) // model.states - 1)
-        self.passes = -(-len(inputs) // (width or most))
+        self.passes = -(-len(inputs) // width) if width else _passes(request, len(inputs))
         self.width = -(-len(inputs) // self.passes)
         # The input of each direction of each pass, or -1.
         self.chosen = np.full((self.passes, self.width), -1)
@@ -102,7 +112,7 @@ class Forward:
             for name, roots in model.outputs.items()
             if not name.startswith(("condition", "effect", "times", "rhs"))
         }
-        outputs["rhs"] = self._rhs(inputs, span)
+        outputs["rhs"], outputs["block"] = self._rhs(inputs, span), inputs.u
         events: list[Event] = []
         for event, named in Effects(request, inputs, self.switches).callbacks():
             outputs |= {name.format(len(events)): roots for name, roots in named.items()}
@@ -135,30 +145,46 @@ class Forward:
                 found[k] = apply("select", apply("or", is_finite(found[k]), later), found[k], 0)
         return found
 
+    @cached_property
+    def _seeds(self) -> tuple[Array, Array]:
+        """For each pass: the sensitivities at the start, and the last slots of p."""
+        n, chosen = self.plain.model.states, self.chosen
+        headings = np.zeros((self.passes, len(self.switches.on_state)))
+        carried = np.array(self.carried, int)[:, None] + n == chosen[:, None]
+        last = np.hstack([headings, chosen, carried.reshape(self.passes, -1)])
+        return (chosen[..., None] == np.arange(n)).reshape(self.passes, -1), last
+
     def _batch(self, batch: Batch) -> Batch:
         """With a trajectory for each pass of each."""
-        n, dtype, chosen = self.plain.model.states, self.plain.dtype, self.chosen
-        start, end = distinct(batch.tspan).T[:, :, None, None]
-        span = np.where(np.isinf(end), 1, abs(end - start))
-        headings = np.zeros((1, 1, len(self.switches.on_state)))
-        carried = np.array(self.carried, int)[:, None] + n == chosen[:, None]
-        added = start, start, np.where(end < start, -1, 1), span, headings, chosen[None]
-        u0, p, abstol = (distinct(x)[:, None] for x in (batch.u0, batch.p, batch.abstol))
+        count, dtype = len(batch), self.plain.dtype
+        u0, p, abstol, tspan = map(distinct, (batch.u0, batch.p, batch.abstol, batch.tspan))
+
+        def joined(*parts: Array) -> Array:
+            """Side by side, from (trajectory or 1, pass or 1, slot). Shared rows stay shared."""
+            shared = self.passes == 1 and all(len(x) == 1 for x in parts)
+            sizes, at = [x.shape[-1] for x in parts], 0
+            rows = np.empty((1 if shared else count, self.passes, sum(sizes)), dtype)
+            for part, size in zip(parts, sizes, strict=True):
+                rows[..., at : (at := at + size)] = part
+            return spread(rows.reshape(-1, at), count * self.passes)
+
+        start, length = tspan[:, None, :1], tspan[:, None, 1:] - tspan[:, None, :1]
+        times = start, start, np.copysign(1, length), np.where(np.isinf(length), 1, abs(length))
         # A sensitivity is in units of the state over units of the input.
-        values = _joined(dtype, u0, p, np.ones((1, 1, 1)))[:, 0, chosen, None]
-        scaled = abstol[:, None] / np.fmax(abs(values), SMALLEST_SCALE)
-        parts = {
-            "u0": (u0, (chosen[..., None] == np.arange(n))[None]),
-            "p": (p, *added, carried[None]),
-            "abstol": (abstol, np.fmax(scaled, np.finfo(dtype).tiny)),
+        size = max(len(u0), len(p))
+        values = np.concatenate([spread(u0, size), spread(p, size)], axis=1)[:, self.chosen, None]
+        scaled = abstol[:, None, None] / np.fmax(abs(values), SMALLEST_SCALE)
+        scaled = np.fmax(scaled, least_abstol(dtype)).reshape(len(scaled), self.passes, -1)
+        rows = {
+            "u0": joined(u0[:, None], self._seeds[0][None]),
+            "p": joined(p[:, None], *times, self._seeds[1][None]),
+            "abstol": joined(abstol[:, None], scaled),
         }
-        count, rows = len(batch), {}
-        for name, own in parts.items():
-            joined = _joined(dtype, *own)
-            each = joined if self.passes == 1 else spread(joined, count)
-            rows[name] = spread(each.reshape(-1, joined.shape[2]), count * self.passes)
-        copies = batch if self.passes == 1 else batch[np.arange(count).repeat(self.passes)]
-        return replace(copies, **rows)
+        for name in vars(batch).keys() - rows.keys():
+            own = distinct(getattr(batch, name))
+            own = own if 1 in (len(own), self.passes) else own.repeat(self.passes, axis=0)
+            rows[name] = spread(own, count * self.passes)
+        return Batch(**rows)
 
     def solve(self, batch: Batch) -> Result:
         """`saved` is (trajectory, time, 1 + input, column), and `final` (trajectory, 1 + input, u).
@@ -197,13 +223,3 @@ class Forward:
     @cached_property
     def _singly(self) -> Forward:
         return Forward(self.plain, self.inputs, *self.given, width=1)
-
-
-def _joined(dtype: DType, *parts: Array) -> Array:
-    """Side by side, from arrays of (trajectory or 1, pass or 1, ...)."""
-    leading = [max(x.shape[axis] for x in parts) for axis in (0, 1)]
-    sizes = [math.prod(x.shape[2:]) for x in parts]
-    joined, start = np.empty((*leading, sum(sizes)), dtype), 0
-    for part, size in zip(parts, sizes, strict=True):
-        joined[..., start : (start := start + size)] = part.reshape(*part.shape[:2], size)
-    return joined

@@ -121,6 +121,15 @@ class Observer:
                 early = found.counts[:, CODE] == ReturnCode.Terminated
                 out.saved[early, -1] = out.kept[early, 0]
 
+    def bound(self, batch: Batch, out: Result, seed: Array) -> Callable[[], bool]:
+        """As `BuiltinRunner.bound`, for an ODE with a fixed number of rows."""
+
+        def run() -> bool:
+            self.run(batch, out, 0)
+            return bool(out.success.all())
+
+        return run
+
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         states = self.plain.interpolant(self._batch(batch))
         at = {"p": batch.p, "data": self.request.model.data}

@@ -22,6 +22,8 @@ from bridge.structure.fields import Container
 from bridge.tracing import trace
 from bridge.tracing.inputs import whole_slots
 
+Wrt = str | Sequence[str | int]
+
 
 def with_observed(
     base: TracedProblem, keywords: Keywords, stops: Mapping[int, Times]
@@ -42,7 +44,7 @@ def with_observed(
         return model, Layout(base.state, observed=structure)
     if base.noise:
         refuse("an SDEProblem cannot be differentiated")
-    inputs, names = _inputs(base, wrt), [*base.state.names, *base.parameters.names]
+    inputs, names = inputs_named(base, wrt), [*base.state.names, *base.parameters.names]
     slots = [x - n for x in inputs if x >= n]
     model = with_preset_times(base, model, stops, slots)
     counts = counts_among(base.parameters, model.frozen.keys() & slots)
@@ -60,7 +62,7 @@ def check_fixed_times(base: TracedProblem, saveat: Times | float | None, saving:
         refuse("saveat gives times that move with one of wrt. Name only the other inputs")
 
 
-def _inputs(base: TracedProblem, wrt: str | Sequence[str | int]) -> list[int]:
+def inputs_named(base: TracedProblem, wrt: Wrt) -> list[int]:
     """Numbered through u0 and then p."""
     n, p = base.state.size, base.parameters
     numbers = np.arange(n + p.size)

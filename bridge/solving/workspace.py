@@ -29,6 +29,7 @@ from bridge.results.ensembles import EnsembleSolution
 from bridge.results.inputs import labels_of
 from bridge.results.run import Run
 from bridge.results.solutions import Solution
+from bridge.sensitivities.observer import Observer
 from bridge.solving import tolerances
 from bridge.solving.equations import Equations
 from bridge.solving.float32 import check_range
@@ -111,7 +112,9 @@ def is_worthwhile(study: Study, run: Run) -> bool:
     """Whether solves like this one are small, and alike enough to share their times."""
     plan, result, count = study.plan, run.result, study.source.count
     request = plan.request
-    if not isinstance(study.runner, BuiltinRunner) or study.runner.device != "cpu" or run.variants:
+    observed = isinstance(study.runner, Observer) and not (request.noise or result.ragged)
+    bindable = isinstance(study.runner, BuiltinRunner) or (observed and run.engine == "builtin")
+    if not bindable or study.runner.device != "cpu" or run.variants:
         return False
     if study.workers.slots or study.equations.untraced_effects:
         return False
@@ -142,7 +145,7 @@ class Workspace:
         keywords: Keywords,
         idle: list[Workspace | Unbuilt],
     ) -> None:
-        assert isinstance(study.runner, BuiltinRunner)
+        assert isinstance(study.runner, BuiltinRunner | Observer)
         self.plan, self.equations, self.keywords, self.idle = study.plan, equations, keywords, idle
         base, like, request = equations.base, run.batch[:], self.plan.request
         self.count, self.read = len(like), study.variation.read

@@ -261,6 +261,9 @@ class BuiltinRunner:
         self._solve(spec, part, redone, budget)
         redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
         out.put(which, redone)
+        stiff = which if METHODS[spec.method].implicit else None
+        if (stiff := stiff if redone.stiff is None else which[redone.stiff]) is not None:
+            out.stiff = stiff if out.stiff is None else np.union1d(out.stiff, stiff)
         if spec.lowered or redone.abstol is not None:
             _note_abstol(out, whole, which, part.abstol if redone.abstol is None else redone.abstol)
 
@@ -286,7 +289,9 @@ class BuiltinRunner:
     def _program(self, spec: Spec) -> Program:
         method, model = METHODS[spec.method], spec.model
         cost = method.evaluations * (model.cost + 8 * model.states) + 50
-        most = MOST_DOUBLED_STIFF if method.implicit else MOST_DOUBLED
+        # The passes of sensitivities are seldom enough to fill two vectors.
+        wide = method.implicit and model.block == model.states
+        most = MOST_DOUBLED_STIFF if wide else MOST_DOUBLED
         doubled = _live(self.request, spec.method) <= most
         return Program(spec, partial(write_kernel, spec), spec.real, doubled, cost, by_row=BY_ROW)
 

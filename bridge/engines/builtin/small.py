@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import operator
 
+import numpy as np
+
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Tolerant
 from bridge.engines.builtin.growth import Probed, growth_test
@@ -21,6 +23,7 @@ from bridge.engines.builtin.language import (
     constant,
     each,
     elementwise,
+    indices,
     maximum,
     minimum,
     muladd,
@@ -43,6 +46,9 @@ UNLIKE = 0.6  # a power of eps; generated networks in mixed units stalled below 
 # How far abstol falls for a component that grew from below it: after sinking there, to a depth
 # that is not known, or after starting at 0. Once it is lower than that, it is squared.
 AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
+# A sensitivity's peak counts as at least this share of its state's, per relative change of the
+# input. A fainter one is often a difference of equals, and of no weight in a fit.
+FAINT = 1e-4
 
 
 class SmallWatch(Hook):
@@ -67,6 +73,11 @@ class SmallWatch(Hook):
             wide = default_abstol or control.residue or isinstance(self.growth, Probed)
             level = control.abstol * (FEW_DIGITS if wide else JITTER)
             self.level = elementwise(select, self.mask, level, 0)
+
+    def of_state(self, vector: Vector) -> Vector:
+        """With each sensitivity's entry replaced by that of its state."""
+        places = indices(np.arange(self.lane.size) % self.lane.model.block)
+        return Vector(vector.size, lambda k: vector[places[k]])
 
     def unlike(self) -> Value | None:
         """Whether the abstols are too far apart for a linear solve that does not scale by them."""
@@ -115,7 +126,13 @@ class SmallWatch(Hook):
                 self.watch_growth(step, size, lost)
 
     def watch_growth(self, step: Step, size: Vector, lost: Vector) -> None:
-        lane, h = self.lane, abs(step.h)
+        lane, h, n = self.lane, abs(step.h), self.lane.model.block
+        if n < lane.size:
+            # A low sensitivity is often mere rounding. It follows its state, unless that is absent.
+            absent = elementwise(lambda x, u: select(u.eq(0), x, 0), size, self.of_state(step.u))
+            own = Local.of("size", lane.real, absent)
+            own.set(size, 0, n)
+            size = own
 
         low = elementwise(lambda size, level: (size < level) & (size > 0), size, self.level)
         # Once one is lost, the others that are low count with it, as they may hold it back.
@@ -143,7 +160,12 @@ class SmallWatch(Hook):
         """It comes after the hooks that read the last state."""
         lane, abstol = self.lane, self.control.abstol
         wanted = Local.of("wanted", lane.real, abstol)
+        # From a state's units to those of a sensitivity.
+        ratio = abstol / self.of_state(abstol) if lane.model.block < lane.size else None
         if self.default:
+            if ratio:
+                faint = self.of_state(self.peak) * ratio * FAINT
+                self.peak.set(elementwise(maximum, self.peak, Local.of("faint", lane.real, faint)))
             # A peak says little before the end, but a failure may be due to these very errors.
             with when((lane.code <= ReturnCode.Unstable) & lane.code.ne(ReturnCode.MaxIters)):
                 for k in each(lane.size):
@@ -152,6 +174,9 @@ class SmallWatch(Hook):
             with when(self.grew):
                 wanted.set(elementwise(self.for_growth, abstol, self.age))
                 lane.code.set(ReturnCode.FloatingPointLimit)
+        if ratio:
+            following = Local.of("following", lane.real, self.of_state(wanted) * ratio)
+            wanted.set(elementwise(minimum, wanted, following))
         wanted.set(elementwise(maximum, wanted, self.least))
         lowered = elementwise(operator.lt, wanted * 2, abstol)
         with when(lowered.any() | lane.code.eq(AGAIN)):

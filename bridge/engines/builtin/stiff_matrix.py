@@ -1,10 +1,14 @@
-"""The matrix W = M / gamma - h J of a stiff step, and solutions of systems with it."""
+"""The matrix W = M / gamma - h J of a stiff step, and solutions of systems with it.
+
+Where the state holds sensitivities, each direction has the state's own block on the diagonal, so
+one factorisation serves all. Below that block are the second derivatives that couple them to it.
+"""
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +18,7 @@ from bridge.engines.builtin import lu
 from bridge.engines.builtin.lane import Lane, LaneFunction
 from bridge.engines.builtin.language import (
     I32,
+    Indices,
     Local,
     Value,
     Var,
@@ -24,9 +29,10 @@ from bridge.engines.builtin.language import (
     maximum,
     muladd,
     select,
+    subroutine,
     when,
 )
-from bridge.engines.builtin.sparse_lu import SparseLU
+from bridge.engines.builtin.sparse_lu import MOST_UNROLLED, SparseLU
 from bridge.graph import derivatives, nodes, sparsity
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
@@ -47,13 +53,13 @@ class Sparsity(NamedTuple):
 @lru_cache(maxsize=8)
 def sparsity_of(model: Model) -> Sparsity | None:
     """None where the matrix is small or full, and best stored whole. May raise TooDense."""
-    n = model.states
+    n = model.block
     if n <= lu.LARGEST_UNROLLED_LU:
         return None
-    hubs, entries = sparsity.bordered(model.outputs["rhs"])
+    hubs, entries = sparsity.bordered(model.outputs["rhs"][:n])
     mass = [{k} for k in range(len(entries))]
     if "mass" in model.outputs:
-        mass[:n] = sparsity.pattern(model.outputs["mass"])
+        mass[:n] = sparsity.pattern(model.outputs["mass"][:n])
     entries = list(map(operator.or_, entries, mass))
     full = n > 50 and sum(map(len, entries)) > n * n / 2
     return None if full else Sparsity(hubs, sparsity.elimination(entries, mass))
@@ -62,7 +68,7 @@ def sparsity_of(model: Model) -> Sparsity | None:
 def stored(model: Model) -> int:
     """The number of reals in the factors."""
     found = sparsity_of(model)
-    return found.order.entries if found else model.states**2
+    return found.order.entries if found else model.block**2
 
 
 def _jacobian(rhs: Sequence[Node], hubs: Sequence[Node]) -> list[derivatives.Tangent]:
@@ -94,17 +100,25 @@ class StiffMatrix:
     """Sparse, unless the lane asks for `pivoting` or `sparsity_of` finds none."""
 
     def __init__(self, lane: Lane) -> None:
-        self.lane, n, outputs = lane, lane.size, lane.model.outputs
+        n, outputs = lane.model.block, lane.model.outputs
+        self.lane, self.n = lane, n
         found = None if lane.pivoting else sparsity_of(lane.model)
         self.sparse = SparseLU(found.order) if found else None
         self.size = self.sparse.size if self.sparse else n * n
         self.bad_pivots = Var("bad_pivots", I32, 0)
         u = nodes.variables("u", n)
-        entries = self._placed(_jacobian(outputs["rhs"], found.hubs if found else []))
+        entries = self._placed(_jacobian(outputs["rhs"][:n], found.hubs if found else []))
+        # After the factors come the couplings, of one direction after another.
+        below = derivatives.jacobian(outputs["rhs"][n:], u)
+        self.coupled = sorted({(i % n, j) for i, row in enumerate(below) for j in row})
+        self.couplings, self.couple = self.size, subroutine("couple", self._couple)
+        values = [below[k + i].get(j) for k in range(0, len(below), n) for i, j in self.coupled]
+        entries |= {place: x for place, x in enumerate(values, self.size) if x}
+        self.size += len(values)
         self.jacobian = lane.function("jacobian", [*entries.values()], sparse=(entries, self.size))
         self.mass: LaneFunction | None = None
         if "mass" in outputs:
-            entries = self._placed(derivatives.jacobian(outputs["mass"], u))
+            entries = self._placed(derivatives.jacobian(outputs["mass"][:n], u))
             self.mass = lane.function("mass", outputs["mass"])
             self.mass_entries = lane.function("mass_entries", list(entries.values()))
         else:
@@ -114,7 +128,7 @@ class StiffMatrix:
     def _placed(self, rows: Iterable[derivatives.Tangent]) -> dict[int, Node]:
         found: dict[int, Node] = {}
         for i, row in enumerate(rows):
-            whole = (i * self.lane.size + j for j in row)
+            whole = (i * self.n + j for j in row)
             places = self.sparse.places(i, row) if self.sparse else whole
             found.update(zip(places, row.values(), strict=True))
         return found
@@ -123,7 +137,7 @@ class StiffMatrix:
         self.bad_pivots.set(0)
 
     def finish(self) -> None:
-        if self.sparse and self.lane.size <= MOST_PIVOTED:
+        if self.sparse and self.n <= MOST_PIVOTED:
             with when(self.lane.code.eq(ReturnCode.Unstable) & (self.bad_pivots > 0)):
                 self.lane.code.set(PIVOTING)
 
@@ -138,10 +152,30 @@ class StiffMatrix:
         for k in each(self.mass_places.size) if self.mass_places else ():
             at = self.mass_places[k]  # type: ignore[index]
             w[at] = muladd(mass[k], 1 / gamma, w[at]) if mass else w[at] + 1 / gamma
-        return self._in_order(self.sparse, w) if self.sparse else self._pivoted(w, units)
+        solve = self._in_order(self.sparse, w) if self.sparse else self._pivoted(w, units)
+        return solve if self.n == lane.size else partial(self._by_blocks, solve, w)
+
+    def _by_blocks(self, solve: Solve, w: Local, side: Vector) -> Local:
+        n, k = self.n, Local.of("k", self.lane.real, side)
+        k.set(solve(k.part(0, n)), 0, n)
+        if self.coupled:
+            self.couple(w, k)
+        for block in each(1, k.size // n, unroll=1):
+            found = solve(Vector(n, lambda i, block=block: k[block * n + i]))  # type: ignore[misc]
+            for i in each(n):
+                k[block * n + i] = found[i]
+        return k
+
+    def _couple(self, w: Local, k: Local) -> None:
+        """Take the first block, which is solved, out of the equations of the others."""
+        (rows, columns), count = map(Indices, zip(*self.coupled, strict=True)), len(self.coupled)
+        for block in each(1, k.size // self.n, unroll=1):
+            for at in each(count, unroll=MOST_UNROLLED):
+                i, entry = block * self.n + rows[at], block * count + (at + self.couplings - count)
+                k[i] = muladd(-w[entry], k[columns[at]], k[i])
 
     def _in_order(self, sparse: SparseLU, w: Local) -> Solve:
-        lane = self.lane
+        lane, n = self.lane, self.n
         given = Local.of("diagonal", lane.real, abs(sparse.pivots(w)))
         sparse.factor(w)
         # A small pivot shows in the growth of a later one, whatever the units of the states.
@@ -152,27 +186,27 @@ class StiffMatrix:
         w[sparse.pivot[0]] = select(bad, np.nan, w[sparse.pivot[0]])
         with when(bad, rare=True):
             self.bad_pivots.increase()
-            if lane.size <= MOST_PIVOTED:
+            if n <= MOST_PIVOTED:
                 often = self.bad_pivots > MOST_BAD_PIVOTS
                 lane.code.set(select(often & lane.code.eq(0), ReturnCode.Unstable, lane.code))
 
         def solve(side: Vector) -> Local:
             known, k = (Local(name, lane.real, sparse.n) for name in ("side", "k"))
-            known.set(side, 0, lane.size)
-            known.set(0, lane.size, sparse.n - lane.size)
+            known.set(side, 0, n)
+            known.set(0, n, sparse.n - n)
             sparse.solve(w, known, k)
-            return k if sparse.n == lane.size else Local.of("k", lane.real, k.part(0, lane.size))
+            return k if sparse.n == n else Local.of("k", lane.real, k.part(0, n))
 
         return solve
 
     def _pivoted(self, w: Local, units: Vector | None) -> Solve:
-        real, n = self.lane.real, self.lane.size
+        real, n = self.lane.real, self.n
         if not units:
             solve = lu.solver(w, n)
             return lambda side: solve(Local.of("k", real, side))
         # Otherwise pivoting would drown a tiny component in the rounding errors of a large one.
         least = float(np.finfo(real).tiny) ** 0.5 * 10
-        unit = Local.of("unit", real, elementwise(maximum, units, least))
+        unit = Local.of("unit", real, elementwise(maximum, Vector(n, units.__getitem__), least))
         inverse = Local.of("per_unit", real, 1 / unit)
         for i in each(n, unroll=4):
             for j in each(n, unroll=4):

@@ -57,13 +57,16 @@ def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> N
         return select(select(shift < 0, rate, -rate) * lane.direction >= 0, shift, 0)
 
     suspect = elementwise(strayed, lane.u, trial.u)
-    low = trial.u.reduce(minimum, zero) < 0
+    n = lane.model.block  # Sensitivities have no sign to keep.
+    end, start = trial.u.part(0, n), lane.u.part(0, n)
+    low = end.reduce(minimum, zero) < 0
     if leaks:
-        low |= abs(lane.u).reduce(minimum, constant(1, lane.real)).eq(0)
+        low |= abs(start).reduce(minimum, constant(1, lane.real)).eq(0)
     with when(low, rare=True):
         if leaks:
-            leak = abs(trial.u).reduce(maximum, zero) * (MOST_LEAKED * np.finfo(lane.real).eps)
+            leak = abs(end).reduce(maximum, zero) * (MOST_LEAKED * np.finfo(lane.real).eps)
         held = Local.of("held", lane.real, elementwise(select, suspect, trial.u, 0))
+        held.set(0, n, lane.size - n)
         doubt = Var("doubt", BOOL, held.any())
         # One that is free to move may take others with it.
         with loop(doubt.get):
