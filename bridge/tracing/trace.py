@@ -159,8 +159,9 @@ class _Job:
         self.counts = session.counts.copy()
         guarded = [select(session.failure, boundary.NAN, slot) for slot in slots]
         if session.tree.root.log and self.pure:
+            own = "an argument, or " * any(given.persistent for given in self.inputs)
             raise Untraceable(
-                "it changes something outside its arguments, which compiled code cannot do",
+                f"it changes {own}something outside its arguments, which compiled code cannot do",
                 "Keep counts and times in the state, or read them from the solution.",
             )
         if session.tree.root.log:
