@@ -230,6 +230,38 @@ def test_bdf_does_not_trust_factors_from_a_stiffer_time():
     assert_allclose(sol.u, np.sin(sol.t), atol=3e-5)
 
 
+def test_bdf_starts_on_a_slope_that_collapses():
+    prob = de.ODEProblem(lambda u, p, t: p / u, 1.0, (3, 5), 1e40)
+    assert_allclose(de.solve(prob, de.BDF()).final, 2e20, rtol=1e-4)
+
+
+def test_bdf_follows_a_component_down_87_decades_and_back():
+    prob = de.ODEProblem(lambda u, p, t: [400 * u[1] * u[0], 1], [1.0, -1], 2)
+    assert_allclose(de.solve(prob, de.BDF(), abstol=1e-8).final[0], 1, rtol=5e-3)
+
+
+def test_bdf_does_not_step_through_a_floor():
+    def bounce(integrator):
+        integrator.u[1] *= -0.5
+
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -2], [1.0, 0], 50)
+    with pytest.warns(de.SolveWarning, match="events piled up"):
+        sol = de.solve(prob, de.BDF(), callback=de.ContinuousCallback(lambda u, t, i: u[0], bounce))
+    assert_allclose(sol.t[-1], 3, rtol=1e-4)
+
+
+def test_a_mesh_in_three_dimensions_gets_bdf():
+    n = 9
+    line, (mode, rate) = second_difference(n), sine(n)
+    laplacian, u0 = (
+        sp.kronsum(sp.kronsum(line, line), line).tocsr(),
+        np.kron(np.kron(mode, mode), mode),
+    )
+    sol = de.solve(de.ODEProblem(lambda u, p, t: laplacian @ u + u0, 0 * u0, 1000.0))
+    assert_allclose(sol.final, u0 / (-3 * rate), rtol=1e-5)
+    assert sol.stats.nf < 8 * sol.stats.naccept  # Rodas5P makes nine in each step
+
+
 def test_bdf_refuses_fixed_steps():
     with pytest.raises(BridgeValueError, match="BDF chooses its own steps"):
         de.solve(de.ODEProblem(lambda u, p, t: -u, 1.0, 1.0), de.BDF(), dt=0.1, adaptive=False)

@@ -6,6 +6,7 @@ import math
 
 from bridge.engines.builtin import stiff_matrix
 from bridge.engines.interface import Request
+from bridge.graph import jumps
 from bridge.graph.model import Model
 
 # The tolerances below which a higher order is the quicker, on Lorenz, Kepler and Pleiades.
@@ -45,11 +46,10 @@ def stiff_solve(model: Model) -> int:
 
 
 def _suits_bdf(request: Request) -> bool:
-    """After each event it would start again from order 1."""
-    if request.events or not request.options.adaptive:
-        return False
+    """After each event it would start afresh, and at a jump in f its equation may have no root."""
     factoring, stage = _costs(request.model)
-    return factoring > DEAR_FACTORS * stage
+    able = request.options.adaptive and not request.events
+    return able and factoring > DEAR_FACTORS * stage and not jumps.unforeseen(request.model)
 
 
 def _costs(model: Model) -> tuple[int, int]:

@@ -33,16 +33,19 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
-from bridge.engines.builtin.methods.base import Method, Trial, mean_square
+from bridge.engines.builtin.methods.base import Method, Trial, largest, mean_square
 from bridge.engines.builtin.stiff_matrix import Solve, StiffMatrix
 
 HIGHEST = 5  # beyond it, the formulas are hardly stable
 HARMONIC = np.cumsum(1 / np.arange(1, HIGHEST + 1)).tolist()
-# A step aims at this share of the tolerance. It stays as it is within these factors of that aim.
-AIM, SHRINK, GROW = 1 / 6, 0.85, 2.0
-# The factors are renewed when the step has changed by this factor, or Newton's rate is so slow.
-MOST_DRIFT, SLOW = 1.6, 0.35
-MOST_ITERATIONS, CONVERGED = 4, 0.1  # the latter in tolerances
+# A step aims at this share of the tolerance, for about the global error of the other methods.
+# It stays as it is within these factors of that aim.
+AIM, SHRINK, GROW = 1 / 12, 0.85, 1.8
+# The factors are renewed when the step has changed by this factor, when Newton's rate is this slow,
+# and after this many attempts.
+MOST_DRIFT, SLOW, OLDEST = 1.6, 0.35, 50
+FALLING = 1.5  # the least factor from one order's difference to the next, in a smooth solution
+MOST_ITERATIONS, CONVERGED = 4, 0.05  # the latter in tolerances
 # A rate that is not measured is taken to double with each step, from at least this. Factors that
 # are far too stiff give tiny corrections, which only their rate tells from convergence.
 LEAST_RATE = 0.02
@@ -58,11 +61,13 @@ class BDF(Method):
         super().__init__(lane)
         real, n = lane.real, lane.size
         self.matrix = StiffMatrix(lane)
+        self.lowest = 2 if self.knows_slope else 1
         # Entry j is for the difference of order j + 1, and the time back to its earliest point.
         self.differences = [Local("difference", real, n) for _ in range(HIGHEST + 1)]
         self.spans = [Var("span", real, 1) for _ in range(HIGHEST + 1)]
         self.q, self.held = Var("order", I32, 1), Var("held", I32, 0)
         self.begun, self.stale = Var("begun", BOOL, False), Var("stale", BOOL, True)
+        self.age = Var("factors_age", I32, 0)
         self.rate, self.failures = Var("newton_rate", real, 1), Var("failures", I32, 0)
         # Where the factors were made.
         self.state, self.scales = Local("factored", real, n), Local("factored_units", real, n)
@@ -73,13 +78,13 @@ class BDF(Method):
         super().restart()
         self.begun.set(False)
         self.stale.set(True)
-        for counter, value in ((self.q, 1), (self.held, 0), (self.failures, 0)):
+        for counter, value in ((self.q, self.lowest), (self.held, 0), (self.failures, 0)):
             counter.set(value)
 
     def attempt(self, h: Value, t_new: Value) -> Trial:
         lane, real, q = self.lane, self.lane.real, self.q.get()
         with when(~self.begun):
-            self._begin(h)
+            self._begin(h, t_new)
         old = [constant(0, real), *(span.get() for span in self.spans)]
         spans = [h + span for span in old[:-1]]
         stretch = list(accumulate(map(operator.truediv, spans, old[1:]), operator.mul))
@@ -90,17 +95,20 @@ class BDF(Method):
         guess = Local.of("guess", real, combine(used, known))
         rates = [x * pace * share for x, pace in zip(used, paces, strict=False)]
         offset = Local.of("offset", real, combine(rates, known) - guess)
-        renewed = self.stale | ~(maximum(share / self.share, self.share / share) < MOST_DRIFT)
+        drift = maximum(share / self.share, self.share / share)
+        renewed = self.stale | ~(drift < MOST_DRIFT) | (self.age >= OLDEST)
+        self.age.set(select(renewed, 0, self.age + 1))
         # After a change of h, `share` takes q steps to settle. The factors are made for halfway.
         settled = h * _at(q - 1, [constant(1 / x, real) for x in HARMONIC])
-        solve = self._factors(renewed, select(self.failures > 0, share, 0.5 * (share + settled)))
+        aim = select(self.failures > 0, share, 0.5 * (share + settled))
+        solve = self._factors(renewed, aim, lane.u + guess, t_new)
         change = Local.of("change", real, guess)
-        converged = self._newton(solve, share, t_new, offset, change)
+        converged = self._newton(solve, renewed, share, t_new, offset, change)
         u = Local.of("y", real, lane.u + change)
         self.stages.clear()
         slope = self.stage(u, t_new)
         missed = change - guess
-        size = select(converged, h / _at(q, spans), np.inf)
+        size = h / _at(q, spans)
 
         def difference(j: Value) -> Vector:
             weights = [select(j.eq(k), x, 0) for k, x in enumerate(stretch)]
@@ -118,17 +126,23 @@ class BDF(Method):
             self.failures.set(select(accepted, 0, self.failures + 1))
             with when(self.held > q):
                 self.held.set(q - 1)
-                for order, vector, bias in (
-                    (q - 1, missed + difference(q - 1), 1),
-                    (q + 1, missed - difference(q), 1.5),  # its estimate is the rougher
+                lower, higher = (
+                    _norm(x, weight) for x in (missed + difference(q - 1), missed - difference(q))
+                )
+                own = _norm(missed, weight)
+                # Differences that do not fall with their order show a mode that a high order keeps
+                # alive (S. Skelboe, BIT 17, 1977). The estimate for a higher one is the rougher.
+                for order, norm, allowed, forced in (
+                    (q - 1, lower, q > self.lowest, lower < FALLING * own),
+                    (q + 1, 1.5 * higher, (q < HIGHEST) & (FALLING * higher < own), False),
                 ):
-                    norm = _norm(vector, weight) * (h / _at(order, spans) * bias)
-                    other = factor(norm * norm, order)
-                    with when((order >= 1) & (order <= HIGHEST) & (other > best)):
+                    found = norm * h / _at(order, spans)
+                    other = factor(found * found, order)
+                    with when(allowed & ((other > best) | forced)):
                         best.set(other)
                         self.q.set(order)
                         self.held.set(0)
-            self.q.set(maximum(self.q - (self.failures > 1).to(I32), 1))
+            self.q.set(maximum(self.q - (self.failures > 1).to(I32), self.lowest))
             most = 1 + 6 / q.to(real)  # a high order is unstable if its steps grow fast
             grown = select((best > SHRINK) & (best < GROW), 1, minimum(best, most))
             retry = select(converged | renewed, maximum(minimum(best, 0.9), 0.2), 1)
@@ -158,22 +172,28 @@ class BDF(Method):
             self.begun.set(True)
             self.slope.set(slope)
 
-        error = elementwise(lambda x, f: select(converged, x * size + f * 0, size), missed, slope)
+        # The first guess is made from the same slopes as the step, so only its bend tells.
+        seen = largest([missed * size, self.differences[1] * (~self.begun).to(real) * 0.5])
+        error = elementwise(lambda x, f: select(converged, x + f * 0, np.inf), seen, slope)
         return Trial(u, slope, lambda: error, interpolant, commit, damped=solve, resize=resize)
 
-    def _begin(self, h: Value) -> None:
-        """As if it had come along a straight line. With a mass matrix its slope is not known."""
+    def _begin(self, h: Value, t_new: Value) -> None:
+        """As if it had come along a parabola, or with a singular mass matrix from rest."""
         for j, (difference, span) in enumerate(zip(self.differences, self.spans, strict=True)):
-            difference.set(self.slope * h if self.knows_slope and not j else 0)
+            difference.set(0)
             span.set(h * (j + 1))
+        if self.knows_slope:
+            chord, bend = self.differences[:2]
+            bend.set((self.f(self.lane.u + self.slope * h, t_new) - self.slope) * h)
+            chord.set(self.slope * h - bend * 0.5)
+            self.lane.evaluations.increase()
 
-    def _factors(self, renewed: Value, share: Value) -> Solve:
+    def _factors(self, renewed: Value, share: Value, u: Vector, t: Value) -> Solve:
         """Lanes that keep their factors make the same ones again, so none depends on another."""
-        lane = self.lane
         with when(renewed):
-            self.state.set(lane.u)
+            self.state.set(u)
             self.scales.set(self.units or 1)
-            self.when.set(lane.t)
+            self.when.set(t)
             self.share.set(share)
             self.rate.set(1)
             self.stale.set(False)
@@ -181,7 +201,9 @@ class BDF(Method):
             w = self.matrix.jacobian(self.state, self.when, self.w)
             return self.matrix.factor(w, self.share.get(), 1, self.units and self.scales)
 
-    def _newton(self, solve: Solve, share: Value, t: Value, offset: Vector, change: Local) -> Value:
+    def _newton(
+        self, solve: Solve, renewed: Value, share: Value, t: Value, offset: Vector, change: Local
+    ) -> Value:
         """Solve M (offset + change) = share f(u + change)."""
         lane, real = self.lane, self.lane.real
         weight = Local.of("weight", real, self.weights(abs(lane.u) + abs(change)))
@@ -193,13 +215,20 @@ class BDF(Method):
         converged, going = Var("converged", BOOL, False), Var("going", BOOL, True)
         with loop(going.get):
             slope = self.f(lane.u + change, t)
-            step = solve(slope * share - self.matrix.times_mass(offset + change))
+            defect = Local.of(
+                "defect", real, slope * share - self.matrix.times_mass(offset + change)
+            )
+            step = solve(defect)
             change.set(combine([mend], [step], change))
             size = _norm(step, weight)
             self.rate.set(select(count > 0, size / last, self.rate))
             near = (self.rate < 2 * SLOW) & (size * self.rate < CONVERGED * (1 - self.rate))
-            converged.set(near | (size <= rounding))
-            self.stale.set((count > 0) & ~(self.rate < SLOW) & ~(size <= rounding))
+            # A correction that is mere rounding has no rate.
+            exact = Var("exact", BOOL, False)
+            with when(size <= rounding, rare=True):
+                exact.set(renewed | (_norm(defect, weight) < 1))
+            converged.set(near | exact)
+            self.stale.set((count > 0) & ~(self.rate < SLOW) & ~exact)
             count.increase()
             lane.evaluations.increase()
             going.set(~converged & (count < MOST_ITERATIONS) & (size < last))
