@@ -152,3 +152,9 @@ def test_a_problem_sweeps_by_name_or_by_position_and_pickles():
         assert_allclose(sol.final[:, 0], np.cos([1.5, 2]), atol=1e-5)
     other = problem(decay, (0, 1), np.float32(1), args=(2.0,), tfirst=False)
     assert_allclose(de.solve(de.remake(other, p={"rate": 1.0})).final, [np.exp(-1)], rtol=1e-5)
+
+
+def test_dense_output_after_a_high_order_method_has_turned_stiff():
+    call = {"method": "LSODA", "dense_output": True, "rtol": 1e-11, "atol": 1e-13}
+    sol = solve_ivp(lambda t, y: -1e5 * (y - np.cos(t)) - np.sin(t), (0, 10), [1.0], **call)
+    assert_allclose(sol.sol([1, 5])[0], np.cos([1, 5]), rtol=1e-8)

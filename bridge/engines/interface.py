@@ -345,7 +345,9 @@ class Result:
             mine[which] = theirs
         if self.known_codes is not None:
             self.known_codes[which] = other.codes
-        if self.ragged and other.ragged:
+        if self.ragged and other.ragged and len(self.counts) == 1:
+            self.ragged = other.ragged  # The rows of another method's interpolant differ in width.
+        elif self.ragged and other.ragged:
             both, count = Ragged.joined([self.ragged, other.ragged]), len(self.counts)
             both.starts[:count][which] = both.starts[count:]
             self.ragged = replace(both, starts=both.starts[:count]).compact(self.lengths)
