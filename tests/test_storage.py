@@ -294,6 +294,14 @@ def test_a_store_of_format_2(tmp_path):
     assert_allclose(data.u, exact([*RATES, 1e6], T), rtol=1e-6, atol=1e-8)
 
 
+def test_a_store_of_format_1_whose_group_has_zarrs_format_2(tmp_path):
+    zarr, path = pytest.importorskip("zarr"), tmp_path / "store"
+    shutil.unpack_archive(STORED / "unversioned.zarr.zip", path)
+    (path / "zarr.json").unlink()
+    zarr.create_group(path, zarr_format=2, attributes={"bridge_format": 1})
+    close(de.load(path).u.sel(rate=1.5), exact(1.5, T))
+
+
 def test_stores_that_cannot_be_read(tmp_path):
     zarr, path = pytest.importorskip("zarr"), tmp_path / "store"
     shutil.unpack_archive(STORED / "unversioned.zarr.zip", path)

@@ -422,6 +422,24 @@ def test_a_store_is_retried_in_place(keep, path):
         old.final.load()
 
 
+def test_a_retry_that_is_stopped_leaves_its_members_failed(path, monkeypatch):
+    from bridge.results import stores
+
+    def put(array, *rest):
+        if array.name == "final":
+            raise KeyboardInterrupt
+        usual(array, *rest)
+
+    with pytest.warns(de.SolveWarning):
+        de.solve(de.EnsembleProblem(PROB, p={"rate": STIFF[:4]}), store=path, **HASTY)
+    usual = stores.put_members
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(stores, "put_members", put)
+        de.retry(path, de.Rodas5P())
+    assert (de.load(path).retcode == 1).values.tolist() == [True, False, True, False]
+    assert_allclose(de.retry(path, de.Rodas5P()).final, np.exp(-np.array(STIFF[:4])), atol=1e-6)
+
+
 def test_a_retry_keeps_the_tolerances_of_a_complex_state():
     ensemble = de.EnsembleProblem(
         de.ODEProblem(lambda u, p, t: -p * u, [1j, 2], 1, 1.0), p=[1, 1e3]

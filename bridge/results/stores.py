@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
     from zarr import Array as Stored
     from zarr.abc.buffer import Buffer
 
-zarr = require("zarr", "data")
+zarr, buffers = require("zarr", "data"), require("zarr.buffer", "data")
 # Its time of change tells one state of a store from another. Users do not write to it, as they do
 # to the group's when they add a variable.
 STAMP = "retcode/zarr.json"
@@ -45,6 +46,11 @@ class _Checked(zarr.storage.LocalStore):  # type: ignore[name-defined]
                 "was opened. de.load opens what is there now. To keep a result's values whatever "
                 "becomes of its store, call its .load() first."
             )
+        if value is None and key == "zarr.json" and (self.root / ".zattrs").is_file():
+            # Format 1, with Zarr set to its own format 2, has a group of that around arrays of 3.
+            attributes = json.loads((self.root / ".zattrs").read_text())
+            group = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+            return buffers.default_buffer_prototype().buffer.from_bytes(json.dumps(group).encode())
         name, _, rest = key.partition("/")
         if value is None and self.whole and name in OUTPUTS and rest.startswith("c/"):
             raise BridgeValueError(f"The store {self.root} is damaged: it lacks the chunk {key}.")
