@@ -510,7 +510,7 @@ def test_a_solve_takes_little_more_than_its_result():
 def test_a_table_in_p_is_not_copied_for_each_member(members, monkeypatch):
     monkeypatch.setattr("bridge.results.compact.PIECE_REALS", 2**14)
     prob = de.remake(PROB, p={**PROB.p, "table": np.arange(250.0)})
-    rates = np.r_[np.ones(100), np.linspace(1, 2, 1899), 1e7]
+    rates = np.r_[np.ones(100), np.linspace(1, 2, 5899), 1e7]
     given = {
         "columns": {"p": {"rate": rates}},
         "function": {"prob_func": lambda x, i, _: de.remake(x, p=x.p | {"rate": rates[i - 1]})},
@@ -520,13 +520,13 @@ def test_a_table_in_p_is_not_copied_for_each_member(members, monkeypatch):
     def study():
         ensemble = de.EnsembleProblem(prob, **given[members])
         with pytest.warns(de.SolveWarning):
-            sol = de.solve(ensemble, trajectories=2000, saveat=1, batch_size=100, **HASTY)
+            sol = de.solve(ensemble, trajectories=6000, saveat=1, batch_size=300, **HASTY)
         sol = pickle.loads(pickle.dumps(de.retry(sol, de.Rodas5P())))
         return sol, sol.to_xarray()
 
     study()
     (sol, data), peak = peak_of(study)
-    assert peak < 2000 * 250 * 8 / 2
+    assert peak < 6000 * 250 * 8 / 2
     assert_allclose([sol.final, sol(1.0)], [np.exp(-rates)] * 2, atol=1e-5)
     assert_array_equal(data.rate, rates)
     assert sol[1500].p["rate"] == rates[1500] and data.table.shape == (250,)
