@@ -35,7 +35,7 @@ from bridge.graph.enclosures import (
     total,
 )
 from bridge.graph.nodes import FALSE, LARGEST_EXPANDED_POWER, ONE, ZERO, Node, apply
-from bridge.graph.switches import T, is_nudged_time
+from bridge.graph.switches import T
 
 # How far an argument may sweep in a resolved step. With twice these, Tsit5's stages still saw each
 # of 14,000 random pulses, but its estimate was at times 400 times too small; with these, 10 times.
@@ -94,7 +94,8 @@ class Features:
 
     def _paths(self, watched: list[Node]) -> dict[Node, tuple[Range, Line]]:
         """What a network or an iteration gives to a watched term is taken to be smooth."""
-        loose, after = self.shapes.loose, _downstream(self.order, watched)
+        loose, inner = self.shapes.loose, self.shapes.exempt
+        after = _downstream([x for x in self.order if x not in inner], watched)
         pending = [x for node in self.order if node in after for x in node.args]
         smooth: dict[Node, Node] = dict(self.ends)
         while pending and not loose.isdisjoint(watched):
@@ -313,8 +314,7 @@ def _is_low_polynomial(roots: Sequence[Node]) -> bool:
 
 def _prepared(roots: Sequence[Node], inputs: list[Node]) -> list[Node]:
     """Spelled out, with quotients as products, so that only 1 / x is left to watch."""
-    order = nodes.ordered(roots)
-    roots = jumps.spelled_out(nodes.substitute(roots, {x: T for x in order if is_nudged_time(x)}))
+    roots = jumps.spelled_out(jumps.without_nudges(roots))
     order = nodes.ordered(roots)
     moving = dependents(order, inputs)
     new: dict[Node, Node] = {}
@@ -387,7 +387,8 @@ class _Shapes:
             for x in node.args:
                 ahead[x] = max(ahead[x], ahead[node] + bends[node])
         deep, stateful = [x for x in order if depth[x] > DEEPEST], dependents(order, states)
-        layers = [x for x in order if x.op in ("matmul", "solve", "fft", "loop") and x in stateful]
+        layers = [x for x in order if x.op in ("matmul", "solve", "fft") and x in stateful]
+        layers += [x for x in order if x.op == "loop" and x in self.moving]
         within = (x for x in nodes.ordered(deep) if depth[x] > SHALLOW)
         loose = _downstream(order, [*deep, *layers]).union(within)
         return loose, {x for x in loose if ahead[x] > 2 * SHALLOW}

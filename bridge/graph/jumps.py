@@ -15,6 +15,7 @@ from bridge.graph import nodes
 from bridge.graph.adjoints import dependents
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply
+from bridge.graph.switches import T, is_nudged_time
 
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
 
@@ -65,10 +66,16 @@ def switches(roots: Sequence[Node], moving: Collection[Node]) -> list[Node]:
     return [x for x in found if x.kind != "bool" or not _is_kink(x, users)]
 
 
+def without_nudges(roots: Sequence[Node]) -> Sequence[Node]:
+    """With plain time for singular operations, since the few ulps that they add make no jump."""
+    nudged = {x: T for x in nodes.ordered(roots) if is_nudged_time(x)}
+    return nodes.substitute(roots, nudged) if nudged else roots
+
+
 def unforeseen(model: Model) -> list[Node]:
     """The switches in the right-hand side that are no stops: those on u, and uneven ones on t."""
     moving = {*nodes.variables("u", model.states), nodes.variable("t")}
-    return switches(spelled_out(model.outputs["rhs"]), moving)
+    return switches(spelled_out(without_nudges(model.outputs["rhs"])), moving)
 
 
 def sloped(order: Sequence[Node], inputs: Collection[Node]) -> set[Node]:

@@ -7,7 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from tracing import programs
+from tracing import programs, test_loops
 
 from bridge import de
 from bridge.engines.julia import environment
@@ -50,6 +50,14 @@ def test_random_programs(tmp_path):
     given = [(programs.program(seed), *programs.points(seed, 12)) for seed in range(16)]
     for arguments, found in zip(given, in_julia(tmp_path, [case(*x) for x in given]), strict=True):
         assert_allclose(found, in_python(*arguments), rtol=1e-9, atol=1e-11)
+
+
+def test_loops_and_transforms(tmp_path):
+    def f(u, p, t):
+        return test_loops.together(u, p[0], t)
+
+    given = f, np.array([[0.7, 0.4], [0.2, 0.9]]), np.array([[1.3], [0.6]]), np.zeros(2)
+    assert_allclose(in_julia(tmp_path, [case(*given)])[0], in_python(*given), rtol=1e-9)
 
 
 @pytest.mark.parametrize(("real", "rtol"), [("Float64", 1e-14), ("Float32", 1e-6)])

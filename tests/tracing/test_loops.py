@@ -189,6 +189,19 @@ def test_a_loop_on_the_side_not_taken_does_no_harm():
     assert de.solve(de.ODEProblem(f, 1.0, (0, 1), 1.5)).final == pytest.approx(math.e, rel=1e-5)
 
 
+def test_an_unrolled_iteration_on_time_does_not_stall_the_steps():
+    def f(u, p, t):
+        angle = t
+        for _ in range(12):
+            angle -= (step := (angle - p * math.sin(angle) - t) / (1 - p * math.cos(angle)))
+            if abs(step) < 1e-12:
+                break
+        return 1 / (1 - p * math.cos(angle))
+
+    sol = de.solve(de.ODEProblem(f, 0.0, (0, math.pi), 0.6), maxiters=1000)
+    assert sol.final == pytest.approx(math.pi, rel=1e-5)
+
+
 def pulse_by_wrapping(u, p, t):
     while t >= p:
         t -= p

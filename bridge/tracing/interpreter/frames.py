@@ -21,7 +21,7 @@ from bridge.tracing.values.choice import UNBOUND, Choice
 
 # A `while` loop is unrolled, which shows its switches best, until no path goes round again. It
 # stays a loop if so many paths leave it first, or if a few do and it takes many nodes.
-MOST_TRACED_ROUNDS, FEW_ROUNDS, MANY_NODES = 400, 24, 2000
+MOST_TRACED_ROUNDS, FEW_ROUNDS, MANY_NODES = 400, 24, 600
 
 # Filled by `instructions`. A step that returns True has ended its path.
 STEPS: dict[str, Callable[[Frame, Path, Value], bool | None]] = {}

@@ -1,0 +1,47 @@
+"""Products, transforms and look-ups in kernels, against NumPy."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from bridge import de
+from bridge.solving.model import traced
+
+rng = np.random.default_rng(0)
+A, B = rng.normal(size=(2, 30, 30)) + 1j * rng.normal(size=(2, 30, 30))
+KNOTS = np.r_[0, np.cumsum(rng.exponential(size=300) ** 3), 1e4]
+HEIGHTS = rng.normal(size=len(KNOTS))
+
+CASES = {
+    "mixed radices": ((120,), lambda u, p: np.fft.ifft(np.fft.fft(u) ** 2) * p),
+    "a prime, on two axes": ((7, 32), lambda u, p: np.fft.fft2(u * p)),
+    "complex products": ((9, 9), lambda u, p: A[:9, :9] @ u - p * u @ B.real[:9, :9] + u @ u),
+    "a scaled matrix": ((30,), lambda u, p: (A + p * B) @ u),
+    "look-ups": ((9,), lambda u, p: np.interp(u.real * 300 * p, KNOTS, HEIGHTS) + 0j),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_one_step(name, device):
+    shape, f = CASES[name]
+    u0, p = np.random.default_rng(1).normal(size=(*shape, 2)) @ [1, 1j], [0.5, 2.0, 3.0]
+    prob = de.ODEProblem(lambda u, p, t: f(u0 + 0 * u, p), 0 * u0, (0, 1), p[0])
+    sol = de.solve(de.EnsembleProblem(prob, p=p), de.RK4(), dt=1.0)
+    assert_allclose(sol.final, [f(u0, x) for x in p], atol=1e-10)
+    assert_allclose(de.solve(prob, de.RK4(), dt=1.0).final, sol.final[0], rtol=1e-14)
+
+
+def test_a_scaled_matrix_takes_no_node_for_each_entry():
+    prob = de.ODEProblem(lambda u, p, t: p * A.real @ u, np.ones(30), 1, 2.0)
+    assert len(traced(prob).model.listing()[0]) < 100
+
+
+def test_a_soliton_whose_tails_are_below_the_rounding_of_its_transform():
+    x = np.linspace(-60, 60, 256, endpoint=False)
+    k = 2 * np.pi * np.fft.fftfreq(len(x), x[1] - x[0])
+
+    def f(u, p, t):
+        return 1j * (np.fft.ifft(-0.5 * k**2 * np.fft.fft(u)) + abs(u) ** 2 * u)
+
+    sol = de.solve(de.ODEProblem(f, 0.5 / np.cosh(0.5 * x) + 0j, (0, 1)), maxiters=2000)
+    assert_allclose(sol.final, 0.5 / np.cosh(0.5 * x) * np.exp(0.125j), atol=1e-5)
