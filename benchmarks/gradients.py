@@ -1,6 +1,6 @@
-"""Gradients beside torchdiffeq and diffrax, and reverse mode beside the plain solve, on the CPU.
+"""Gradients and Jacobians beside torchdiffeq, diffrax, diffsol and plain solves, on the CPU.
 
-python benchmarks/gradients.py [--cores 1] [--only spiral lorenz reverse]
+python benchmarks/gradients.py [--cores 1] [--only spiral lorenz reverse stiff]
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ import argparse
 import copy
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from itertools import product
 from typing import Any
@@ -207,8 +208,53 @@ def reverse() -> None:
         )
 
 
+def stiff(species: int = 30, reactions: int = 60) -> None:
+    """A random network of reactions A + B -> C + D, whose rates span six decades."""
+    rng = np.random.default_rng(0)
+    a, b, c, d = np.array([rng.choice(species, 4, replace=False) for _ in range(reactions)]).T
+    rates, u0 = 10 ** rng.uniform(-2, 4, reactions), rng.uniform(0.5, 1, species)
+    times = np.linspace(0, 100, 21)
+
+    def f(u: Any, p: Any, t: Any) -> Any:
+        du = [0.0] * species
+        for k in range(reactions):
+            flow = p[k] * u[a[k]] * u[b[k]]
+            for i, change in ((a[k], -flow), (b[k], -flow), (c[k], flow), (d[k], flow)):
+                du[i] += change
+        return du
+
+    prob = de.jit(de.ODEProblem(f, u0, 100.0, rates))
+    keywords: Any = {"saveat": times, "reltol": 1e-6, "abstol": 1e-9}
+    moved = de.EnsembleProblem(prob, p=rates * (1 + 1e-3 * np.kron([[1], [-1]], np.eye(reactions))))
+    calls = {
+        "one solve": partial(de.solve, prob, **keywords),
+        "Jacobian": partial(de.solve, prob, wrt="p", **keywords),
+        "central differences": partial(de.solve, moved, **keywords),
+        "gradient of a loss": partial(de.value_and_grad, distance, prob, **keywords),
+    }
+    with suppress(ImportError):
+        import pydiffsol
+
+        def change(i: int) -> str:
+            signs = ((a, "-"), (b, "-"), (c, "+"), (d, "+"))
+            return "0" + "".join(f"{s}r{k}" for x, s in signs for k in np.flatnonzero(x == i))
+
+        text = [
+            f"in_i {{ {', '.join(f'k{k} = 1' for k in range(reactions))} }}",
+            f"u_i {{ {', '.join(f'x{i} = {x}' for i, x in enumerate(u0))} }}",
+            *(f"r{k} {{ k{k} * x{a[k]} * x{b[k]} }}" for k in range(reactions)),
+            f"F_i {{ {', '.join(map(change, range(species)))} }}",
+        ]
+        peer = pydiffsol.Ode("\n".join(text), matrix_type=pydiffsol.nalgebra_dense)
+        peer.rtol, peer.atol = 1e-6, 1e-9
+        calls["diffsol's Jacobian"] = partial(peer.solve_fwd_sens, rates, times)
+    print(f"A stiff network of {species} species and {reactions} rates, saved at 21 times")
+    for name, seconds in zip(calls, paired(*calls.values()), strict=True):
+        print(f"  {name:28} {seconds * 1e3:7.2f} ms")
+
+
 def main() -> None:
-    parts = {"spiral": spiral, "lorenz": sweep, "reverse": reverse}
+    parts = {"spiral": spiral, "lorenz": sweep, "reverse": reverse, "stiff": stiff}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cores", type=int, default=1, help="that every solver may use")
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
