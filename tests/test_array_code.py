@@ -45,3 +45,12 @@ def test_a_soliton_whose_tails_are_below_the_rounding_of_its_transform():
 
     sol = de.solve(de.ODEProblem(f, 0.5 / np.cosh(0.5 * x) + 0j, (0, 1)), maxiters=2000)
     assert_allclose(sol.final, 0.5 / np.cosh(0.5 * x) * np.exp(0.125j), atol=1e-5)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_a_stiff_spectral_model(method):
+    x, k = np.linspace(0, 2 * np.pi, 128, endpoint=False), np.arange(65)
+    prob = de.ODEProblem(lambda u, p, t: np.fft.irfft(-(k**4) * np.fft.rfft(u)), 2 + np.sin(x), 1)
+    sol = de.solve(prob, method)
+    assert_allclose(sol.final, 2 + np.sin(x) / np.e, atol=1e-4)
+    assert sol.stats.naccept < 1000

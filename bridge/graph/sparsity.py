@@ -20,6 +20,7 @@ Pattern = list[set[int]]  # the columns of each row
 # The entries of a Jacobian, each of which is a node; and the multiply-adds of one factorisation,
 # which then takes seconds.
 MOST_ENTRIES, MOST_OPERATIONS = 4_000_000, 3_000_000_000
+TOO_MANY = f"a Jacobian of {MOST_ENTRIES:,} entries that are not zero"
 
 
 # A value that is used twice and reads more states than this, like a mean, fills the Jacobian with
@@ -89,7 +90,7 @@ def pattern(roots: Sequence[Node], hubs: list[Node] | None = None) -> Pattern:
             hubs.append(node)
         reads[node] = found
         if (entries := entries + len(found) * wanted[node]) > MOST_ENTRIES:
-            raise TooDense(f"a Jacobian of {MOST_ENTRIES:,} entries that are not zero")
+            raise TooDense(TOO_MANY)
     return [set(reads[root]) for root in roots] + border
 
 

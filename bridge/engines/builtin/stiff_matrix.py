@@ -56,6 +56,10 @@ def sparsity_of(model: Model) -> Sparsity | None:
     n = model.block
     if n <= lu.LARGEST_UNROLLED_LU:
         return None
+    if _is_spectral(model):
+        if n * n > sparsity.MOST_ENTRIES:
+            raise sparsity.TooDense(sparsity.TOO_MANY)
+        return None
     hubs, entries = sparsity.bordered(model.outputs["rhs"][:n])
     mass = [{k} for k in range(len(entries))]
     if "mass" in model.outputs:
@@ -63,6 +67,31 @@ def sparsity_of(model: Model) -> Sparsity | None:
     entries = list(map(operator.or_, entries, mass))
     full = n > 50 and sum(map(len, entries)) > n * n / 2
     return None if full else Sparsity(hubs, sparsity.elimination(entries, mass))
+
+
+def _is_spectral(model: Model) -> bool:
+    """Whether it transforms about as many numbers as it has states, which fills the Jacobian."""
+    sizes = (x.size for x in nodes.ordered(model.outputs["rhs"][: model.block]) if x.op == "fft")
+    return 2 * max(sizes, default=0) >= model.block > lu.LARGEST_UNROLLED_LU
+
+
+def _by_columns(lane: Lane) -> Callable[..., Local]:
+    """The Jacobian, from a loop over directions, so that its code is no larger than f's."""
+    n = lane.size
+    rates = dict(zip(nodes.variables("u", n), nodes.variables("du", n), strict=True))
+    column = lane.function("column", derivatives.along(lane.model.outputs["rhs"], rates))
+
+    def jacobian(u: Vector, t: Value, out: Local | None = None) -> Local:
+        out, unit = out or Local("jacobian", lane.real, n * n), Local("unit", lane.real, n)
+        for j in each(n, unroll=0):
+            unit.set(0)
+            unit[j] = 1
+            found = column(u, t, du=unit)
+            for i in each(n):
+                out[i * n + j] = found[i]
+        return out
+
+    return jacobian
 
 
 def stored(model: Model) -> int:
@@ -107,7 +136,9 @@ class StiffMatrix:
         self.size = self.sparse.size if self.sparse else n * n
         self.bad_pivots = Var("bad_pivots", I32, 0)
         u = nodes.variables("u", n)
-        entries = self._placed(_jacobian(outputs["rhs"][:n], found.hubs if found else []))
+        looped = n == lane.size and _is_spectral(lane.model)
+        rows = [] if looped else _jacobian(outputs["rhs"][:n], found.hubs if found else [])
+        entries = self._placed(rows)
         # After the factors come the couplings, of one direction after another.
         below = derivatives.jacobian(outputs["rhs"][n:], u)
         self.coupled = sorted({(i % n, j) for i, row in enumerate(below) for j in row})
@@ -115,7 +146,8 @@ class StiffMatrix:
         values = [below[k + i].get(j) for k in range(0, len(below), n) for i, j in self.coupled]
         entries |= {place: x for place, x in enumerate(values, self.size) if x}
         self.size += len(values)
-        self.jacobian = lane.function("jacobian", [*entries.values()], sparse=(entries, self.size))
+        whole = partial(lane.function, "jacobian", [*entries.values()], sparse=(entries, self.size))
+        self.jacobian = _by_columns(lane) if looped else whole()
         self.mass: LaneFunction | None = None
         if "mass" in outputs:
             entries = self._placed(derivatives.jacobian(outputs["mass"][:n], u))
