@@ -18,6 +18,7 @@ class ReturnCode(IntEnum):
     ConvergenceFailure = 7
     Failure = 8
     FloatingPointLimit = 9
+    NegativeLag = 10
 
     def __str__(self) -> str:
         return self.name
@@ -44,6 +45,7 @@ _REMEDIES = {
     ReturnCode.FloatingPointLimit: (
         "a component grew back after it had underflowed: solve for its logarithm instead"
     ),
+    ReturnCode.NegativeLag: "f asked h for a time that had not yet come",
     ReturnCode.ConvergenceFailure: "the state never came to rest",
     ReturnCode.InitialFailure: "no state near u0 meets the algebraic equations",
 }

@@ -292,7 +292,9 @@ class _Calls(Source):
                 f"For sol[{number}], prob_func must return a problem of the base problem's type, "
                 f"{type(self.prob).__name__}; got {describe(prob)}.{slip}"
             )
-        if name := prob.definition.difference(self.prob.definition):
+        # Lags that were traced need not be declared, so a member's own declaration does no harm.
+        lags = ("constant_lags", "dependent_lags") * ("past_times" in self.base.model.outputs)
+        if name := prob.definition.difference(self.prob.definition, lags):
             raise BridgeValueError(
                 f"For sol[{number}], prob_func changed {name}. It may change only u0, p and tspan: "
                 "put what varies in p."

@@ -184,6 +184,8 @@ def _check_differentiable(plan: Plan) -> None:
     saving = plan.request.options.saving
     if plan.request.whole:
         refuse(f"{plan.request.whole.reason} cannot be differentiated")
+    if "past_times" in plan.request.model.outputs:
+        refuse("a DDEProblem cannot be differentiated")
     if plan.request.noise:
         refuse("an SDEProblem cannot be differentiated")
     if saving.ragged:

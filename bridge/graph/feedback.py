@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, reduce
 from operator import or_
 
-from bridge.graph import derivatives, nodes
+from bridge.graph import derivatives, nodes, past
 from bridge.graph.nodes import ZERO, Node, apply
 
 # A sign is the set of those that a value may have. One that is always zero has neither.
@@ -41,6 +41,8 @@ def _signs(
             name, start = node.attr
             known = name != "u" or all(k in positive for k in range(start, start + node.size))
             sign = 0 if (op, name, start) == ("input", "u", zero) else PLUS if known else EITHER
+        elif past.is_reading(node):
+            sign = PLUS
         elif op in ("add", "pack"):
             sign = reduce(or_, given)
         elif op in ("sub", "neg"):

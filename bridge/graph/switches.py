@@ -22,7 +22,7 @@ from bridge.graph.signs import with_signs
 
 T, HOLD, DIRECTION = (nodes.variable(name) for name in ("t", "hold", "direction"))
 
-_STEADY_INPUTS = ("p", "data")
+_STEADY_INPUTS = ("p", "data", "start", "direction")
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 # These have no value, or no finite one, at the edge of the branch that guards them.
 _SINGULAR = ("div", "sqrt", "log", "log2", "log10", "pow", "asin", "acos")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
 from typing import Any, Never, Self, TypeAlias, TypeVar, Unpack, cast
@@ -35,10 +35,10 @@ class Definition:
     single: bool = False  # set by jit32
     traced: Any = None  # what jit and jit32 leave for solve
 
-    def difference(self, other: Definition) -> str | None:
+    def difference(self, other: Definition, ignored: Collection[str] = ()) -> str | None:
         """The name of something that the two do not share."""
         mine, theirs = self.entries(), other.entries()
-        names = {**mine, **theirs}
+        names = (k for k in {**mine, **theirs} if k not in ignored)
         return next((k for k in names if not checks.same(mine.get(k), theirs.get(k))), None)
 
     def entries(self) -> dict[str, Any]:

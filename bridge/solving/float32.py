@@ -10,6 +10,7 @@ import numpy as np
 from bridge.engines.builtin.stops import WIDTH_ERROR
 from bridge.engines.interface import Array, TracedProblem
 from bridge.errors import BridgeValueError
+from bridge.graph import past
 from bridge.graph.evaluate import evaluate
 
 _LIMITS = np.finfo(np.float32)
@@ -32,6 +33,7 @@ def check_range(base: TracedProblem) -> None:
     u = np.stack([u0, np.where(u0 == 0, abs(u0).max() or 1, u0)])
     time = {"t": start, "hold": start, "direction": 1}
     inputs: dict[str, Array | float] = {"u": u, "du": u, "p": p, "data": model.data, **time}
+    inputs |= {"start": start, "past": past.at_rest(model, u)}
     exact, limited = (evaluate(model.outputs["rhs"], inputs, after) for after in (None, _in_range))
     with np.errstate(all="ignore"):
         allowed = np.maximum(1e-3 * abs(exact), 1e-6 * np.maximum(abs(u), 1e-25) / length)
@@ -70,7 +72,8 @@ def _follow_switches(forcing: _Forcing) -> None:
         return
     model = base.model
     given = {"u": np.where(base.u0 == 0, 1, base.u0), "p": base.p, "data": model.data}
-    given["direction"] = np.ones(1)
+    given |= {"direction": np.ones(1), "start": np.array([start])}
+    given["past"] = past.at_rest(model, given["u"])
     stops = [np.linspace(start, end, STARTS, endpoint=False)[:, None]]
     for _ in range(SWITCHES):
         inputs = {**given, "t": stops[-1]}

@@ -42,6 +42,8 @@ def with_observed(
         model = model.extended({"observed": u}, {})
     if not wrt:
         return model, Layout(base.state, observed=structure)
+    if "past_times" in model.outputs:
+        refuse("a DDEProblem cannot be differentiated")
     if base.noise:
         refuse("an SDEProblem cannot be differentiated")
     inputs, names = inputs_named(base, wrt), [*base.state.names, *base.parameters.names]

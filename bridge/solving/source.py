@@ -53,6 +53,8 @@ def kernel_source(
     if target == "julia":
         from bridge.engines.julia.engine import source
 
+        if "past_times" in request.model.outputs:
+            raise BridgeValueError("The Julia engine has no kernel for a DDEProblem.")
         return source(request)
     runner = BuiltinRunner(request, CPUTarget() if target == "cpu" else CUDATarget())
     return runner.source(plan.batch(members_of(plan.base, range(1024 if many else 1))))

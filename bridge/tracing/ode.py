@@ -45,7 +45,7 @@ def ode_outputs(
             traced = trace(f, [du, *inputs], "f", like=state, writes=0)
         else:
             traced = trace(f, inputs, "f", like=state)
-        rhs = _filled(f, traced.nodes, state, inputs)
+        rhs = filled(f, traced.nodes, state, inputs)
     except BridgeError as error:
         if signature.early_time is not None:
             raise written_for_scipy(f, signature.early_time) from error
@@ -58,7 +58,7 @@ def ode_outputs(
     return {"rhs": rhs} | ({"next_stop": [next_stop]} if next_stop else {}), traced.frozen
 
 
-def _filled(
+def filled(
     f: Callable[..., object], rhs: list[Node], state: Structure, inputs: list[Input]
 ) -> list[Node]:
     """The result without the old contents of du, which no solver defines."""

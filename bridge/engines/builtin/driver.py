@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.constraints import Constraints
 from bridge.engines.builtin.control import Adaptive, Control, Fixed, Tolerant, finite
+from bridge.engines.builtin.delays import Delays
 from bridge.engines.builtin.events import Events
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
@@ -76,6 +77,7 @@ class Spec:
     default_abstol: bool = False
     lowered: bool = False  # whether `small` has lowered abstol
     pivoting: bool = False  # whether a fixed order of elimination has failed
+    history: int = 0  # the steps that a delay equation keeps
 
 
 def write_kernel(spec: Spec) -> Function:
@@ -114,6 +116,9 @@ class _Driver:
         else:
             self.saver = Saver(lane, spec.saving, self.queue, bool(spec.events))
         self.hooks: list[Hook] = [self.saver]
+        self.delays = Delays(self.control, spec.history) if spec.history else None
+        if self.delays:
+            self.hooks.insert(0, self.delays)
         if spec.keep and spec.keep.kind == "over time":
             self.hooks.append(OverTimeHook(lane))
         if isinstance(self.control, Tolerant):
@@ -155,11 +160,12 @@ class _Driver:
 
     def step(self) -> None:
         lane = self.lane
-        t_new = self.control.propose()
+        control = self.delays or self.control
+        t_new = control.propose()
         # The step is what the clock can tell, so rounding in t is no error in u.
         h = t_new - lane.t
         trial = self.method.attempt(h, t_new)
-        accepted = self.control.judge(trial, h, t_new)
+        accepted = control.judge(trial, h, t_new)
         self.attempts.increase()
         with when(accepted, skip=False):
             self.accepted.increase()
@@ -198,8 +204,12 @@ class _Driver:
                 fresh.set(True)
         with when(busy & ~self.stepping):
             self.stops.choose()
+            if self.delays:
+                self.delays.cross()
             self.constraints.meet()
             self.method.restart()
+            if self.delays:
+                self.delays.aim()
             with when(fresh):
                 for hook in self.hooks:
                     hook.start()
@@ -223,6 +233,8 @@ class _Driver:
             self.method.matrix.load()
         self.events.load()
         self.carry.load()
+        if self.delays:
+            self.delays.load()
 
     def finish(self) -> None:
         lane = self.lane

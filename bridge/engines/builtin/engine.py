@@ -12,7 +12,7 @@ import numpy as np
 
 from bridge import memory
 from bridge.codes import ReturnCode
-from bridge.engines.builtin import choice, queue, stiff_matrix, zeros
+from bridge.engines.builtin import choice, history, queue, stiff_matrix, zeros
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.methods import METHODS, NAMED
@@ -21,7 +21,7 @@ from bridge.engines.builtin.small import AGAIN
 from bridge.engines.builtin.stiffness import STIFF
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
-from bridge.engines.builtin.targets.cpu import CPUTarget
+from bridge.engines.builtin.targets.cpu import CPUTarget, cores
 from bridge.engines.interface import (
     CODE,
     EVALUATIONS,
@@ -38,6 +38,7 @@ from bridge.engines.interface import (
     distinct,
     spread,
 )
+from bridge.errors import BridgeValueError
 from bridge.graph.sparsity import TooDense
 from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
 from bridge.structure import to_numpy
@@ -119,6 +120,11 @@ def _live(request: Request, method: str) -> int:
         request.keep.size * (n + 1 if request.keep.kind == "events" else 16) if request.keep else 0
     )
     return n * (2 * stages + 4) + request.model.parameters + matrix + stack + kept
+
+
+def _history_bytes(spec: Spec) -> int:
+    each = spec.history and history.reals_per_step(spec.model, METHODS[spec.method].degree) + 3
+    return spec.history * each * spec.real.itemsize
 
 
 def _as_reals(arrays: Arrays, real: DType) -> Arrays:
@@ -223,6 +229,9 @@ class BuiltinRunner:
             self._again(replace(spec, lowered=True), lower, out, which, batch, budget)
         if (which := np.flatnonzero(codes == stiff_matrix.PIVOTING)).size:
             self._again(replace(spec, pivoting=True), batch[which], out, which, batch, budget)
+        if (which := np.flatnonzero(codes == history.FULL)).size:
+            longer = self._with_longer_history(spec, which.size)
+            self._again(longer, batch[which], out, which, batch, budget)
         lost = codes == ReturnCode.FloatingPointLimit
         if spec.real == np.float32 and (which := np.flatnonzero(lost)).size:
             self._in_float64(spec, batch, out, which, budget)
@@ -230,6 +239,17 @@ class BuiltinRunner:
         if spec.watch_stiffness and (which := np.flatnonzero(failed)).size:
             runner, stiff = self._for_stiffness(spec)
             runner._again(stiff, batch[which], out, which, batch, budget)
+
+    def _with_longer_history(self, spec: Spec, count: int) -> Spec:
+        longer = replace(spec, history=spec.history * history.GROWTH)
+        needed, threads = _history_bytes(longer), min(count, self.request.threads or cores())
+        if needed > (room := min(memory.budget() // threads, INT32_MAX)):
+            raise BridgeValueError(
+                f"A lag reaches back over more than {spec.history:,} steps. A longer history takes "
+                f"{memory.size(needed)} a thread, and there is room for {memory.size(room)}. "
+                "Take longer steps, or use fewer threads."
+            )
+        return longer
 
     def _for_stiffness(self, spec: Spec) -> tuple[BuiltinRunner, Spec]:
         """What a stiff solve costs is known only now: the Jacobian is not studied in vain."""
@@ -284,6 +304,7 @@ class BuiltinRunner:
             keep=request.keep,
             default_abstol=options.default_abstol,
             watch_stiffness=watch and options.adaptive,
+            history=history.FIRST_RING * ("past_times" in model.outputs),
         )
 
     def _program(self, spec: Spec) -> Program:
@@ -293,7 +314,8 @@ class BuiltinRunner:
         wide = method.implicit and model.block == model.states
         most = MOST_DOUBLED_STIFF if wide else MOST_DOUBLED
         doubled = _live(self.request, spec.method) <= most
-        return Program(spec, partial(write_kernel, spec), spec.real, doubled, cost, by_row=BY_ROW)
+        scalar = _history_bytes(spec) > history.MOST_IN_LANES
+        return Program(spec, partial(write_kernel, spec), spec.real, doubled, cost, scalar, BY_ROW)
 
     def _ragged(self, spec: Spec, batch: Batch, out: Result, width: int, budget: int) -> Ragged:
         count, most = len(batch), budget // ((width + 1) * spec.real.itemsize)

@@ -27,7 +27,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Step
-from bridge.graph import derivatives, feedback, jumps, nodes
+from bridge.graph import derivatives, feedback, jumps, nodes, past
 from bridge.graph.nodes import Node
 
 E_FOLDS = 2  # of growth, below which an error stays about the size that it was allowed
@@ -42,7 +42,7 @@ MOST_PEELS = 6  # each takes a link off the chains that are only fed
 
 def growth_test(control: Tolerant) -> Unrolled | Probed:
     outputs, u = control.lane.model.outputs, nodes.variables("u", control.lane.size)
-    rates: Sequence[Node] = outputs["rhs"]
+    rates: Sequence[Node] = _undelayed(control.lane)
     if "noise" in outputs or not feedback.is_small(rates):
         return Probed(control)
     if "mass" in outputs:
@@ -54,6 +54,11 @@ def growth_test(control: Tolerant) -> Unrolled | Probed:
         rates = jumps.replaced(rates, mended)
         rates = [rates[k] / row[k] if row else nodes.ZERO for k, row in enumerate(mass)]
     return Unrolled(control.lane, rates)
+
+
+def _undelayed(lane: Lane) -> list[Node]:
+    """A lost component may feed its growth through a lag."""
+    return past.without_lags(lane.model, nodes.variables("long", lane.size))
 
 
 class Unrolled:
@@ -104,6 +109,9 @@ class Probed:
             (roots := lane.model.outputs.get(x)) and lane.function(f"probed_{x}", roots)
             for x in ("mass", "constraint_step", "noise")
         )
+        delayed = "past_times" in lane.model.outputs
+        self.f = lane.function("undelayed", _undelayed(lane)) if delayed else lane.f
+        self.lost = Local("lost_for", lane.real, lane.size * delayed)
         self.sunk, self.signed = (
             Local("sunk", lane.real, lane.size),
             Var("some_negative", BOOL, False),
@@ -118,7 +126,7 @@ class Probed:
     def rates(self, u: Vector, step: Step) -> Local:
         """Forwards along the solve, and where the algebraic equations hold."""
         u = Local.of("y", self.lane.real, u)
-        rates = self.lane.f(u - self.mend(u, step.t) if self.mend else u, step.t)
+        rates = self.f(u - self.mend(u, step.t) if self.mend else u, step.t, long=self.lost)
         return Local.of("rates", self.lane.real, rates * self.lane.direction)
 
     def weighed(self, change: Vector, step: Step) -> Vector:
@@ -126,6 +134,7 @@ class Probed:
 
     def found(self, step: Step, size: Vector, before: Vector, after: Vector) -> Value:
         grew, abstol = Var("grew", BOOL, False), self.control.abstol
+        self.lost.set(before + after)
         left = elementwise(lambda sunk, age: (sunk > 0) & age.eq(0), self.sunk, after)
         with when(left.any()):
             grew.set(self.shows(step, before))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from bridge.engines.builtin.language import (
     I32,
@@ -25,7 +25,7 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 
 # Inputs that change only at a stop or an event.
-STEADY = ("p", "data", "hold", "direction")
+STEADY = ("p", "data", "hold", "direction", "start")
 
 
 class Lane:
@@ -44,6 +44,8 @@ class Lane:
         self.stop, self.hold = Var("stop", real, 0), Var("hold", real, 0)
         self.origin = Var("origin", real, 0)  # of `t` and `stop`; see `precision.Clock`
         self.direction = Var("direction", real, 1)
+        self.start = Var("first_time", real, 0)
+        self.recall: Callable[[Local, Scalar], Local]  # of a delay equation; see `History`
         self._steady: list[tuple[GraphFunction | RolledFunction, Local]] = []
         self._cursors: dict[Node, Local] = {}
         self.f = self.function("f", model.outputs["rhs"])
@@ -56,6 +58,7 @@ class Lane:
             self.p.set(p.read(parameters, self.index), 0, parameters)
         span = tspan.read(2, self.index)
         self.origin.set(0)
+        self.start.set(span[0])
         self.t.set(span[0])
         self.end.set(span[1])
         self.direction.set(select(self.end < self.t, constant(-1, self.real), 1))
@@ -101,7 +104,8 @@ class Lane:
         return [new[root] for root in roots]
 
     def sources(self) -> dict[str, Source]:
-        steady = dict(zip(STEADY, (self.p, self.data, self.hold, self.direction), strict=True))
+        held = self.p, self.data, self.hold, self.direction, self.start
+        steady = dict(zip(STEADY, held, strict=True))
         return {**steady, **{cursor.name: cursor for cursor in self._cursors.values()}}
 
     def refresh(self) -> None:
@@ -140,6 +144,8 @@ class LaneFunction:
         if self.graph.size < self.size:
             out.set(0)
         given = {"steady": self.steady, "u": state, "t": self.lane.plain(t), **more}
+        if "past" in self.graph.inputs and "past" not in given:
+            given["past"] = self.lane.recall(state, t)
         self.graph(out, {**self.lane.sources(), **given})
         return out
 

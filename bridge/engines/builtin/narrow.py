@@ -89,10 +89,10 @@ class Lookout:
         return self.alarm is not None
 
     @contextmanager
-    def between(self, a: Knot, b: Knot) -> Iterator[Hidden]:
+    def between(self, a: Knot, b: Knot, **inputs: Vector) -> Iterator[Hidden]:
         """The block runs only where something may be hidden."""
         assert self.alarm
-        given, n = {"u": a.u, "du": a.du, "u_end": b.u, "du_end": b.du}, self.size
+        given, n = {"u": a.u, "du": a.du, "u_end": b.u, "du_end": b.du, **inputs}, self.size
 
         def call(function: LaneFunction) -> Local:
             # What a call out of line reads must lie in memory, so it gets copies.

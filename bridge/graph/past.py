@@ -1,0 +1,54 @@
+"""The past of a delay equation, as inputs of the graph.
+
+A Model lists what f reads: the state `past_states[j]` at the time `past_times[j]`, which may use
+earlier readings. An engine gives each reading as FIELDS entries of the input `past`. The graph
+holds the tangent there, so that derivatives, switches and enclosures all see how it moves.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bridge.graph import nodes
+from bridge.graph.model import Model
+from bridge.graph.nodes import ZERO, Node, apply
+from bridge.graph.switches import DIRECTION, T
+
+FIELDS = 4
+VALUE, RATE, TIME, EARLY = range(FIELDS)  # the last is not 0 where the given history serves
+
+
+def field(reading: int, which: int) -> Node:
+    return nodes.variable("past", FIELDS * reading + which)
+
+
+def reading(number: int, time: Node, history: Node) -> Node:
+    """`history` is the state before the start, as a function of `t`. It is never asked beyond."""
+    start = nodes.variable("start")
+    before = apply("select", apply("lt", time * DIRECTION, start * DIRECTION), time, start)
+    tangent = field(number, VALUE) + field(number, RATE) * (time - field(number, TIME))
+    return apply("select", field(number, EARLY), *nodes.substitute([history], {T: before}), tangent)
+
+
+def is_reading(node: Node) -> bool:
+    flag = node.args[0].args[:1] if node.op == "select" else ()
+    return any(x.op == "input" and x.attr[0] == "past" for x in flag)
+
+
+def without_lags(model: Model, chosen: Sequence[Node]) -> list[Node]:
+    """f as if the chosen states had no lag, which shows the feedback that goes through one."""
+    present = {}
+    for j, state in enumerate(model.outputs.get("past_states", ())):
+        for which, new in ((VALUE, state), (EARLY, ZERO)):
+            present[field(j, which)] = apply("select", chosen[state.attr[1]], new, field(j, which))
+    rhs = model.outputs["rhs"]
+    return nodes.substitute(rhs, present) if present else list(rhs)
+
+
+def at_rest(model: Model, u: NDArray[np.float64]) -> NDArray[np.float64]:
+    """The input `past` for states that have always been these rows."""
+    slots = [x.attr[1] for x in model.outputs.get("past_states", ())]
+    return np.kron(u[..., slots], np.arange(FIELDS) == VALUE)

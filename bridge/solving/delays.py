@@ -1,0 +1,46 @@
+"""A delay equation as the outputs of a Model."""
+
+from __future__ import annotations
+
+from functools import partial
+
+import numpy as np
+
+from bridge.engines.interface import Array, TracedProblem
+from bridge.graph.nodes import Node
+from bridge.graph.switches import hold_switches
+from bridge.problems.callbacks import Function
+from bridge.structure import state_structure
+from bridge.structure.arrays import Structured
+from bridge.tracing import Input, trace
+from bridge.tracing.ode import TIME, filled
+from bridge.tracing.past import recall, with_readings
+from bridge.tracing.signatures import fills
+
+
+def delay_outputs(
+    f: Function, h: Function, base: TracedProblem
+) -> tuple[dict[str, list[Node]], dict[int, float]]:
+    """As `ode_outputs`, with those of `graph.past` if f calls h."""
+    state, (start, end), in_place = base.state, base.tspan, fills(f, "u, h, p, t")
+    marks, p = np.append(base.u0, 0), Input("p", base.parameters, base.p, persistent=True)
+    inputs = [
+        Input("marks", state_structure(marks), marks),
+        Input("u", state, base.u0),
+        p,
+        Input("t", TIME, np.array([start]), span=base.tspan),
+    ]
+
+    def call(marks: Array, u: Structured, p: Structured, t: float, *du: Structured) -> Structured:
+        result = f(*du, u, partial(recall, state, marks), p, t)
+        return du[0] if du else result
+
+    du = [Input("du", state, np.full(state.size, np.nan))] * in_place
+    rhs = trace(call, [*inputs, *du], "f", like=state, origin=f)
+    earlier = Input("t", TIME, np.array([start]), span=(start, start - np.sign(end - start)))
+    history = trace(h, [p, earlier], "h", like=state)
+    found = with_readings(filled(f, rhs.nodes, state, inputs), history.nodes)
+    held, stop = hold_switches([*found["rhs"], *found["past_times"]])
+    found |= {"rhs": held[: state.size], "past_times": held[state.size :]}
+    found["next_stop"] = [stop] if stop else []
+    return {name: x for name, x in found.items() if x}, rhs.frozen | history.frozen
