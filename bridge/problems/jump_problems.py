@@ -13,7 +13,7 @@ from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.julia_values import is_julia, through_julia
 from bridge.problems.algorithms import Algorithm
 from bridge.problems.callbacks import Function, check_function
-from bridge.problems.keywords import Keywords, takes_keywords
+from bridge.problems.keywords import Keywords, check_names, takes_keywords
 from bridge.problems.problems import Definition, Problem, TimeSpan
 from bridge.structure.arrays import Structured
 
@@ -231,12 +231,17 @@ class JumpProblem(DiscreteProblem):
     ) -> None:
         if not isinstance(prob, DiscreteProblem):
             raise BridgeTypeError(f"JumpProblem takes a DiscreteProblem; got {describe(prob)}.")
+        check_names("JumpProblem", keywords, ["save_positions"])
         if save_positions is not None:
             keywords.setdefault("save_everystep", bool(np.any(save_positions)))
         f = JumpSet(*(x for x in jumps if not isinstance(x, Direct)))
         Problem.__init__(
             self, prob.definition.changed({"f": f, **keywords}), prob.u0, prob.tspan, prob.p
         )
+
+    @property
+    def prob(self) -> DiscreteProblem:
+        return DiscreteProblem(self.u0, self.tspan, self.p)
 
 
 class JumpAlgorithm(Mirrored, Algorithm):

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from bridge.engines.interface import Noise, TracedProblem
-from bridge.errors import BridgeValueError, suggest
+from bridge.errors import BridgeValueError, TraceError, suggest
 from bridge.graph import derivatives, nodes
 from bridge.graph.adjoints import dependents, slots_read
 from bridge.graph.enclosures import Enclosure, Line, Range, greater, lesser, total
@@ -42,6 +42,8 @@ TERMINATED, NAN = nodes.variable("terminated"), nodes.const(math.nan)
 
 
 def with_jumps(base: TracedProblem, jumps: JumpSet, inputs: Sequence[Input]) -> TracedProblem:
+    if any(leaf.complex for leaf in base.state.leaves):
+        raise BridgeValueError("A JumpProblem's u0 must be real.")
     tracer = _Tracer(base, inputs)
     for jump in jumps.jumps:
         if isinstance(jump, MassActionJump):
@@ -117,21 +119,23 @@ class _Tracer:
 
     def affect(self, affect: Function) -> Changes:
         def call(u: Structured, p: Structured, t: float) -> SimpleNamespace:
-            affect(own := Integrator(u, p, t))
-            return SimpleNamespace(u=own.u, terminated=own.terminated, p=own.p, t=own.t)
+            gave = affect(own := Integrator(u, p, t)) is not None
+            return SimpleNamespace(u=own.u, terminated=own.terminated, gave=gave, p=own.p, t=own.t)
 
         u, p = (x.structure.unflatten(x.sample) for x in self.inputs[:2])
-        like = parameter_structure(SimpleNamespace(u=u, terminated=0.0, p=p, t=0.0), "integrator")
-        new, n = self.trace(call, affect, "affect", like), len(self.u)
+        like = SimpleNamespace(u=u, terminated=0.0, gave=0.0, p=p, t=0.0)
+        new = self.trace(call, affect, "affect", parameter_structure(like, "integrator"))
         # Where it raises, all its results are NaN. It is enough that the state is.
         guard = new[-1].args if NAN in new[-1].args else ()
-        rest = nodes.substitute(new[n:], {guard[0]: nodes.const(guard[2] is NAN)} if guard else {})
-        fixed = [nodes.const(self.frozen.get(k, 0)) for k in range(len(self.p))]
-        pairs = enumerate(zip(rest[1:], [*self.p, T], strict=True))
-        if any(a is not b and not (k in self.frozen and a is fixed[k]) for k, (a, b) in pairs):
-            raise BridgeValueError("A jump may change integrator.u, but not p or t.")
+        works = {guard[0]: nodes.const(guard[2] is NAN)} if guard else {}
+        terminated, gave, *rest = nodes.substitute(new[len(self.u) :], works)
+        for k, (old, x) in enumerate(zip([*self.p, T], rest, strict=True)):
+            if x is not old and not (k in self.frozen and x is nodes.const(self.frozen[k])):
+                raise TraceError("A compiled jump may change integrator.u, but not p or t.")
         changes = {old: x for old, x in zip(self.u, new, strict=False) if x is not old}
-        return changes if rest[0] is ZERO else changes | {TERMINATED: rest[0]}
+        if gave is not ZERO and not changes:
+            raise BridgeValueError("An affect must change integrator.u, and not return a new one.")
+        return changes if terminated is ZERO else changes | {TERMINATED: terminated}
 
     def mass_action(self, jump: MassActionJump) -> None:
         sides = jump.reactant_stoich, jump.net_stoich
@@ -191,6 +195,8 @@ def _slots(name: str, structure: Structure, keys: Iterable[Key]) -> dict[Key, in
             )
         found[key] = named[key] if isinstance(key, str) else -1
     if positions := [key for key in found if not isinstance(key, str)]:
+        if not structure.size:
+            raise BridgeValueError(f"{name} counts through p, but the problem has none.")
         columns = Layout(structure).chosen(name, positions).columns or ()
         found |= zip(positions, columns, strict=True)
     return found

@@ -24,6 +24,7 @@ from bridge.engines.builtin.rates import rates_of
 
 # While a rate's lower bound is negative, the span is searched in this many pieces for a real one.
 SEARCHED = 1024
+FOR_EVER = 1e300
 
 
 class Jumping(Method):
@@ -33,7 +34,8 @@ class Jumping(Method):
 
     def __init__(self, lane: Lane) -> None:
         super().__init__(lane)
-        self.stream, self.dtmax = Stream(lane), argument("dtmax", lane.real)
+        self.stream, dtmax = Stream(lane), argument("dtmax", lane.real)
+        self.dtmax = select(dtmax < FOR_EVER, dtmax, math.inf)
 
     def load(self) -> None:
         self.stream.load()
@@ -110,10 +112,11 @@ class SSAStepper(Jumping):
         total, sound = self.rates.total(select(arrives, t, start + 0.5 * length))
         bounded = (total <= high * (1 + 1e-9)) & (high.finite() | (length > rounding))
         self.sound = (sound & (bounded | ~arrives)) | (~arrives & (length <= rounding))
+        t = select(t < FOR_EVER, t, furthest)
         self.stands = (self.pick < total) | t.eq(furthest)
         doubt = (bounds[2] < 0) & (length > self.piece)
         tight = ((high - bounds[0]) * length <= 1) & ~doubt
-        self.window.set(select(tight, minimum(2 * self.window, 1e300), 0.5 * length))
+        self.window.set(select(tight, minimum(2 * self.window, FOR_EVER), 0.5 * length))
         self.clock.set(t)
         return t
 
