@@ -26,28 +26,30 @@ JULIAS_KEYWORDS = {
 }
 
 
+def namesake(name: str, /, *arguments: object, **keywords: object) -> Any:
+    """Julia's own."""
+    try:
+        return through_julia(name, *arguments, **keywords)
+    except AttributeError:
+        raise BridgeTypeError(
+            f"This {name} needs Julia: python -m bridge install --add JumpProcesses. Without it, "
+            "jumps take Python functions, a DiscreteProblem(u0, tspan, p), and none of that "
+            "package's tuning keywords."
+        ) from None
+
+
 class Mirrored:
     """A call with a Julia value, or with what the built-in engine lacks, makes Julia's namesake."""
 
     __slots__ = ()
 
     def __new__(cls, *arguments: object, **keywords: object) -> Self:
-        name, given = cls.__name__, (*arguments, *keywords.values())
-        lacking = [f"{x}=" for x in JULIAS_KEYWORDS & keywords.keys()]
-        if arguments and issubclass(cls, DiscreteProblem):
-            if callable(arguments[0]):
-                lacking.append("a function")
-            elif isinstance(arguments[0], Problem) and type(arguments[0]) is not DiscreteProblem:
-                lacking.append(f"this {type(arguments[0]).__name__}")
-        if not (lacking or any(map(is_julia, given))):
+        first = arguments[0] if arguments and issubclass(cls, DiscreteProblem) else None
+        other = isinstance(first, Problem) and type(first) is not DiscreteProblem
+        lacking = other or callable(first) or JULIAS_KEYWORDS & keywords.keys()
+        if not (lacking or any(map(is_julia, (*arguments, *keywords.values())))):
             return super().__new__(cls)
-        try:
-            return cast(Self, through_julia(name, *arguments, **keywords))
-        except AttributeError:
-            raise BridgeTypeError(
-                f"{name} with {lacking[0] if lacking else 'a Julia value'} needs Julia's "
-                "JumpProcesses: python -m bridge install --add JumpProcesses"
-            ) from None
+        return cast(Self, namesake(cls.__name__, *arguments, **keywords))
 
 
 @dataclass(frozen=True)
