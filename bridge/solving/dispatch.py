@@ -10,6 +10,7 @@ from bridge.engines.interface import Engine, Request, Runner
 from bridge.errors import BridgeValueError, describe
 from bridge.problems.algorithms import CPU
 from bridge.problems.foreign import JuliaAlgorithm
+from bridge.solving.pilot import piloted
 
 _TITLES = {"builtin": "built-in", "julia": "Julia"}
 
@@ -30,7 +31,10 @@ def choose(request: Request, trajectories: int, engine: Any) -> Runner:
     for candidate in order:
         reason = _only_in_julia(request) if candidate == "builtin" else None
         if not (reason := reason or _engine(candidate).decline(request)):
-            return _engine(candidate).prepare(request, trajectories)
+            runner = _engine(candidate).prepare(request, trajectories)
+            if candidate == "builtin":
+                return runner
+            return piloted(request, runner, lockstep=bool(getattr(runner, "way", None)))
         refusals[candidate] = f"The {_TITLES[candidate]} engine cannot run this: {reason}."
     raise BridgeValueError(" ".join(refusals[x] for x in _TITLES if x in refusals))
 

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 from reference import TIGHT, decay_problem, robertson, scipy_solution
 
-from bridge import de
+from bridge import cuda, de
 from bridge.engines.julia import environment
 
 pytestmark = pytest.mark.julia
@@ -70,3 +70,27 @@ def test_added_packages_have_their_names_in_de():
     exact = scipy_solution(robertson, [1, 0, 0], (0, 100), (0.04, 3e7, 1e4), 100, "LSODA")
     assert_allclose(sol.final, exact, rtol=1e-5)
     assert "CVODE_Adams" in dir(de) and de.seval("IDA") is not None
+
+
+@pytest.mark.parametrize("diagonal", [True, False])
+def test_small_noise_about_a_large_mean(diagonal):
+    noise = 1e-3 * np.array([[1.0, not diagonal], [0, 1]])
+    g, shape = (noise.diagonal(), {}) if diagonal else (noise, {"noise_rate_prototype": noise})
+    prob = de.SDEProblem(lambda u, p, t: 1e4 - u, lambda u, p, t: g, [1e4, 1e4], 20, **shape)
+    sol = de.solve(de.EnsembleProblem(prob), trajectories=600, seed=0, save_everystep=False)
+    assert_allclose(np.cov(sol.final.T), noise @ noise.T / 2, rtol=0.2, atol=7e-8)
+    assert sol.stats.naccept.max() < 2500
+
+
+def test_diffeqgpu_keeps_smooth_forcing_and_is_guided_through_pulses_and_dips():
+    def ends(f, p):
+        members = de.EnsembleProblem(de.ODEProblem(f, 1.0, 2, 1.0), p=p)
+        return de.solve(members, cuda.GPUTsit5(), save_everystep=False)
+
+    p = np.linspace(1, 70, 300)
+    smooth = ends(lambda u, p, t: np.cos(p * t) + np.exp(-t), p)
+    assert_allclose(smooth.final, 2 + np.sin(2 * p) / p - np.exp(-2), rtol=1e-3)
+    assert (smooth.stats.nf == -1).all()
+    pulse = ends(lambda u, p, t: np.exp(-(((t - p / 40) / 1e-5) ** 2)) / 1e-5, p)
+    assert_allclose(pulse.final, 1 + np.sqrt(np.pi), rtol=1e-3)
+    assert_allclose(ends(lambda u, p, t: 2 * p * (t - 1) * u, p).final, 1, rtol=1e-2)

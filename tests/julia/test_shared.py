@@ -4,9 +4,11 @@ import pytest
 import test_ensembles
 import test_events
 import test_methods
+import test_narrow
 import test_noise
 import test_rest
 import test_saving
+import test_scales
 import test_schedules
 import test_stepping
 
@@ -49,6 +51,11 @@ SHARED = {
     test_noise: """
         strong_order noise_that_switches_on_in_time the_seed_and_the_index_fix_a_path
         interpolation_follows_the_path_that_was_saved""",
+    test_narrow: """
+        a_window_between_two_states a_train_of_pulses""",
+    test_scales: """
+        a_trace_product_in_any_units a_component_that_sinks_and_grows_back
+        growing_back_from_underflow_fails""",
 }
 
 for module, names in SHARED.items():

@@ -1,0 +1,134 @@
+"""Giving the Julia engine what the built-in one finds out by solving first.
+
+SciML's steppers do not look out for narrow features, small components or small noise. They get
+them right with the abstol that the built-in engine came to, and with its steps as stops.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from bridge import memory
+from bridge.codes import ReturnCode
+from bridge.engines.builtin import engine as builtin
+from bridge.engines.interface import (
+    CODE,
+    LENGTH,
+    NO_EVENT,
+    Array,
+    Batch,
+    Noise,
+    Ragged,
+    Request,
+    Result,
+    Runner,
+    Saving,
+    spread,
+)
+from bridge.graph.features import Features
+from bridge.problems.algorithms import EnsembleThreads
+
+SAMPLE = 256  # members that speak for a chunk of DiffEqGPU's, which may be far faster than a CPU
+AT_ONCE = 1024  # members whose steps are kept
+# Non-diagonal noise gets Euler's method, whose variance needs steps so much shorter.
+EULER_STEPS = 8
+
+
+def piloted(request: Request, inner: Runner, *, lockstep: bool) -> Runner:
+    """`lockstep` says that DiffEqGPU solves the members, unless they have stops."""
+    if request.whole or not request.options.adaptive:
+        return inner
+    model, noise, n = request.model, request.noise, request.model.states
+    watched = [x for name, x in model.outputs.items() if name.startswith(("rhs", "condition"))]
+    steps = bool(noise) or any(Features(x, n).is_eventful(not lockstep) for x in watched)
+    parts = EULER_STEPS if noise and noise.kind == "general" else 1
+    if noise and parts > 1:
+        g, m = model.outputs["noise"], noise.processes
+        sums = tuple(sum(g[k + 1 : k + m], g[k]) for k in range(0, n * m, m))
+        model, noise = replace(model, outputs={**model.outputs, "noise": sums}), Noise("scalar", 1)
+    pilot = replace(
+        request,
+        model=model,
+        noise=noise,
+        ensemble=EnsembleThreads(),
+        events=tuple(event.unsaved() for event in request.events),
+        options=replace(request.options, saving=Saving(steps, steps, steps=steps, columns=(0,))),
+    )
+    if noise or builtin.decline(pilot):
+        pilot = replace(pilot, algorithm=None)
+    if builtin.decline(pilot):
+        return inner
+    return Piloted(inner, builtin.prepare(pilot, 1), lockstep and not steps, parts)
+
+
+@dataclass(frozen=True)
+class Piloted:
+    inner: Runner
+    pilot: builtin.BuiltinRunner
+    samples: bool
+    parts: int  # of each of the pilot's steps
+
+    @property
+    def engine(self) -> str:
+        return self.inner.engine
+
+    @property
+    def device(self) -> str:
+        return self.inner.device
+
+    def run(self, batch: Batch, out: Result, budget: int) -> None:
+        if self.samples and len(batch) > SAMPLE:
+            sample = np.linspace(0, len(batch) - 1, SAMPLE).astype(int)
+            if self._flown(batch[sample]).abstol is None:
+                return self.inner.run(batch, out, budget)
+        size, pieces = AT_ONCE if self.pilot.request.options.saving.steps else len(batch), []
+        for start in range(0, len(batch), size):
+            part, (guided, hopeless) = out[start : start + size], self._guided(batch[start:][:size])
+            self.inner.run(guided, part, budget)
+            if part.ragged:
+                pieces.append(part.ragged)
+                budget -= part.ragged.nbytes
+            else:
+                part.counts[hopeless, LENGTH] = 0
+            part.counts[hopeless, CODE] = ReturnCode.FloatingPointLimit
+            part.saved[hopeless] = np.nan
+        out.ragged = Ragged.joined(pieces) if pieces else None
+
+    def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
+        return self.inner.interpolant(self._guided(batch)[0])
+
+    def _flown(self, batch: Batch) -> Result:
+        found = Result.empty(self.pilot.request, len(batch), 0)
+        self.pilot.run(batch, found, memory.budget())
+        return found
+
+    def _guided(self, batch: Batch) -> tuple[Batch, Array]:
+        """And which members leave the range of their precision."""
+        found = self._flown(batch)
+        hopeless = found.counts[:, CODE] == ReturnCode.FloatingPointLimit
+        if found.abstol is not None:
+            hopeless |= np.isnan(found.abstol).any(axis=1)
+            batch = replace(batch, abstol=np.where(hopeless[:, None], batch.abstol, found.abstol))
+        return self._with_stops(batch, found) if found.ragged else batch, hopeless
+
+    def _with_stops(self, batch: Batch, found: Result) -> Batch:
+        assert found.ragged
+        count, lengths = len(batch), found.lengths
+        times = np.full((count, lengths.max(initial=1)), np.nan, batch.tspan.dtype)
+        times[np.arange(times.shape[1]) < lengths[:, None]] = found.ragged.times
+        times[~found.success] = np.nan
+        shares = np.arange(self.parts, dtype=times.dtype) / self.parts
+        added = (times[:, :-1, None] + np.diff(times)[..., None] * shares).reshape(count, -1)[:, 1:]
+        # At equal times, stops that belong to no callback come first.
+        stops = np.hstack([added, batch.stops])
+        plain = spread(np.full((1, added.shape[1], 2), NO_EVENT, np.int32), count)
+        labels = np.hstack([plain, batch.labels])
+        order = np.argsort(stops * np.sign(np.diff(batch.tspan)), axis=1, kind="stable")
+        return replace(
+            batch,
+            stops=np.take_along_axis(stops, order, 1),
+            labels=np.take_along_axis(labels, order[..., None], 1),
+        )
