@@ -71,7 +71,7 @@ def forcing(kind, size, seed):
     y = np.random.default_rng(seed).normal(size=size)
     if kind == "solution":
         return de.solve(de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 3), seed + 1.0))
-    if kind in ("linear", "nearest", "previous", "quadratic"):
+    if kind in ("linear", "nearest", "previous", "next", "zero", "quadratic"):
         return interpolate.interp1d(x, y, kind, bounds_error=False, fill_value=(1, 2))
     return getattr(interpolate, kind)(x, y)
 
@@ -79,10 +79,17 @@ def forcing(kind, size, seed):
 KINDS = ["linear", "nearest", "previous", "quadratic", "CubicSpline", "make_interp_spline"]
 
 
-@pytest.mark.parametrize("kind", [*KINDS, "InterpolatedUnivariateSpline", "Akima1DInterpolator"])
+@pytest.mark.parametrize(
+    "kind", [*KINDS, "next", "zero", "InterpolatedUnivariateSpline", "Akima1DInterpolator"]
+)
 def test_an_interpolant_as_numbers_has_the_same_values(kind):
-    function, at = forcing(kind, 9, 0), np.r_[np.linspace(-1, 5, 50), 0, 3**1.2]
-    assert_allclose(piecewise(function)(at[:-1]), function(at[:-1]), atol=1e-10)
+    function, at = forcing(kind, 9, 0), np.r_[np.linspace(-1, 5, 50), np.linspace(0, 3, 9) ** 1.2]
+    assert_allclose(piecewise(function)(at), function(at), atol=1e-10)
+
+
+def test_an_interpolant_as_numbers_has_the_same_axes():
+    function = interpolate.interp1d([0, 1, 3], np.arange(18).reshape(2, 3, 3) ** 2, axis=1)
+    assert_allclose(piecewise(function)([0.5, 1, 2, 3]), function([0.5, 1, 2, 3]))
 
 
 @pytest.mark.parametrize("kinds", [["linear"] * 3, KINDS, ["solution"] * 3], ids=len)

@@ -96,7 +96,7 @@ def _without_outer_products(
         outer = whole.op == "matmul" and whole.attr[1] == 1 and gradient[place].attr == 0
         if outer and gradient[place : place + whole.size] == nodes.items(whole):
             factors += [x for arg in whole.args for x in nodes.items(arg)]
-            outers.append((place, *whole.attr[::2]))
+            outers.append((place, whole.attr[0], whole.attr[2]))
             place += whole.size
         else:
             rest.append(gradient[place])

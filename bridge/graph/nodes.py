@@ -336,7 +336,7 @@ def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list
 def listing(roots: Sequence[Node]) -> tuple[list[Row], list[int]]:
     """A row for each node, and the rows of the roots. It is part of the stored format."""
     at = {node: index for index, node in enumerate(ordered(roots))}
-    rows = [(x.op, [at[arg] for arg in x.args], x.attr, x.kind, x.size) for x in at]
+    rows: list[Row] = [(x.op, [at[arg] for arg in x.args], x.attr, x.kind, x.size) for x in at]
     return rows, [at[root] for root in roots]
 
 

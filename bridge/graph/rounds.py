@@ -88,6 +88,7 @@ def _count(first: Mapping[Node, Node], test: Node, following: Mapping[Node, Node
     while more := loops.reads([following[x] for x in needed], first) - needed:
         needed |= more
     variables = [x for x in first if x in needed]
+    later = [following[x] for x in variables]
     exact, done, before = loops.unknowns(3)
     margin = _margin(test)
     share = before / (before - margin)
@@ -99,7 +100,7 @@ def _count(first: Mapping[Node, Node], test: Node, following: Mapping[Node, Node
         [exact, done, before, *variables],
         [math.nan, 0, 1, *(first[x] for x in variables)],
         apply("and", apply("ne", exact, exact), hopeful),
-        [apply("select", test, math.nan, count), done + 1, margin, *map(following.get, variables)],
+        [apply("select", test, math.nan, count), done + 1, margin, *later],
     )
     return apply("floor", found[0])
 

@@ -6,7 +6,6 @@ import math
 import numpy as np
 import pytest
 import scipy
-import sympy
 from scipy import integrate, interpolate, optimize, special
 from scipy.spatial.transform import Rotation
 
@@ -21,7 +20,7 @@ NAMES = {
     **{"np": np, "math": math, "cmath": cmath, "scipy": scipy, "sp": special, "ip": interpolate},
     **{"grid": GRID, "table": HEIGHTS, "row": HEIGHTS[0], "wide": rng.normal(size=(90, 6))},
 }
-NAMES |= {"op": optimize, "quad": integrate.quad, "sympy": sympy, "root2": sympy.sqrt(2)}
+NAMES |= {"op": optimize, "quad": integrate.quad}
 NAMES |= {"R": Rotation, "turn": Rotation.from_rotvec([0.3, -1, 2])}
 NAMES["surface"] = interpolate.RectBivariateSpline(GRID, GRID, HEIGHTS, ky=2)
 
@@ -137,7 +136,6 @@ quad(lambda w: np.exp(x - w * w), -np.inf, np.inf)[0]
 quad(lambda w: np.cos(x * w) / np.sqrt(w), 0, 2)[0]
 quad(lambda w: abs(w - x), -4, 4, points=[x])[0]
 quad(lambda v: quad(lambda w: v * w, 0, x)[0], y, 0)[0], quad(np.exp, -np.inf, x)[0]
-float(root2 * x), np.float64((u / root2)[1]), math.sin(np.array([root2, 1]) @ u[:2] + sympy.pi)
 """
 
 

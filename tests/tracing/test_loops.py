@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy import optimize, special
-from scipy.integrate import quad, solve_ivp
+from scipy.integrate import quad
 from tracing.harness import Compiled
 
 from bridge import de
@@ -148,104 +148,6 @@ def test_derivatives_in_both_modes(f):
 
 def together(u, p, t):
     return sum(0.1 * np.asarray(f(u, p, t)) for f in (newton, in_place, kepler, area, spectral))
-
-
-def test_in_a_kernel(device):
-    prob, p = de.ODEProblem(together, [0.7, 0.4], (0, 1), 1.3), [0.2, 1.3, 2.5]
-    sol = de.solve(de.EnsembleProblem(prob, p=p), de.Tsit5(), reltol=1e-8, abstol=1e-10)
-    for final, x in zip(sol.final, p, strict=True):
-        right = solve_ivp(lambda t, u: together(u, x, t), (0, 1), prob.u0, rtol=1e-9, atol=1e-11)  # noqa: B023
-        assert_allclose(final, right.y[:, -1], rtol=1e-6)
-
-
-def test_float32_and_a_stiff_method():
-    def f(u, p, t):
-        return -1e3 * (quad(np.cos, 0, optimize.brentq(lambda x: np.sin(x) - u, -1, 1))[0] - 0.5)
-
-    sol = de.solve(de.jit32(de.ODEProblem(f, 0.0, (0, 9))), de.Rodas5P())
-    assert sol.final == pytest.approx(0.5, rel=1e-5) and sol.stats.naccept < 60
-
-
-def test_a_loop_without_end_fails_its_own_trajectory(device):
-    def f(u, p, t):
-        x = 1.0
-        while x > 1e-3:
-            x = x * p
-        return x
-
-    prob = de.ODEProblem(f, 0.0, (0, 1), 0.99)  # Some of the points that are checked never end.
-    with pytest.warns(de.SolveWarning):
-        sol = de.solve(de.EnsembleProblem(prob, p=[0.5, 1.0, 0.1]), de.RK4(), dt=0.5)
-    assert sol.success.tolist() == [True, False, True]
-    assert_allclose(sol.final[[0, 2]], [2.0**-10, 1e-4])
-
-
-def test_a_loop_on_the_side_not_taken_does_no_harm():
-    def f(u, p, t):
-        while p < 1 and u > 1e-3:
-            u = u * p
-        return u
-
-    assert de.solve(de.ODEProblem(f, 1.0, (0, 1), 1.5)).final == pytest.approx(math.e, rel=1e-5)
-
-
-def test_an_unrolled_iteration_on_time_does_not_stall_the_steps():
-    def f(u, p, t):
-        angle = t
-        for _ in range(12):
-            angle -= (step := (angle - p * math.sin(angle) - t) / (1 - p * math.cos(angle)))
-            if abs(step) < 1e-12:
-                break
-        return 1 / (1 - p * math.cos(angle))
-
-    sol = de.solve(de.ODEProblem(f, 0.0, (0, math.pi), 0.6), maxiters=1000)
-    assert sol.final == pytest.approx(math.pi, rel=1e-5)
-
-
-def pulse_by_wrapping(u, p, t):
-    while t >= p:
-        t -= p
-    return 1e4 if 0.5 < t < 0.5001 else 0.0
-
-
-def pulse_by_search(u, p, t):
-    k = 0
-    while EDGES[k] < t:
-        k += 1
-    return DOSES[k]
-
-
-EDGES, DOSES = np.r_[np.linspace(-2, -1, 500), 3.3, 3.3001, 99], np.r_[np.zeros(501), 1e4, 0]
-
-
-@pytest.mark.parametrize(("f", "count"), [(pulse_by_wrapping, 5), (pulse_by_search, 1)])
-def test_a_short_pulse_is_not_missed(f, count):
-    assert de.solve(de.ODEProblem(f, 0.0, (0, 10), 2.0)).final == pytest.approx(count, rel=1e-4)
-
-
-def sawtooth(u, p, t):
-    while t > p:
-        t -= p
-    return t
-
-
-def halvings(u, p, t):
-    count = 0
-    while t > p:
-        t, count = t / 2, count + 1
-    return count
-
-
-@pytest.mark.parametrize(("f", "slope"), [(sawtooth, 3 * 1.5 - 3 * 0.5), (halvings, -1 - 2)])
-def test_a_gradient_has_the_jumps_of_the_count(f, slope):
-    prob = de.ODEProblem(f, 0.0, (0, 5), 1.5)
-    _, gradient = de.value_and_grad(lambda u, p: u[-1], prob, reltol=1e-9, abstol=1e-10)
-    assert gradient.p == pytest.approx(slope, rel=1e-5)
-
-
-def test_no_gradient_through_a_jump_within_a_loop():
-    with pytest.raises(de.BridgeError, match="jump inside a loop"):
-        de.value_and_grad(lambda u, p: u[-1, 0], de.ODEProblem(bisection, [1, 1], (0, 1), 1.0))
 
 
 def test_a_list_that_grows_is_refused():

@@ -104,9 +104,8 @@ class Lane:
         return [new[root] for root in roots]
 
     def sources(self) -> dict[str, Source]:
-        held = self.p, self.data, self.hold, self.direction, self.start
-        steady = dict(zip(STEADY, held, strict=True))
-        return {**steady, **{cursor.name: cursor for cursor in self._cursors.values()}}
+        held: list[Source] = [self.p, self.data, self.hold, self.direction, self.start]
+        return dict(zip(STEADY, held, strict=True)) | {x.name: x for x in self._cursors.values()}
 
     def refresh(self) -> None:
         """After `p` or `hold` has changed."""

@@ -136,7 +136,7 @@ class LU:
             with repeat(k + 1, n) as i, when(matrix[i * n + k].ne(0)):
                 factor = matrix[i * n + k] * inverse
                 matrix[i * n + k] = factor
-                with repeat(k + 1, n) as j:
+                with repeat(k + 1, n, independent=True) as j:
                     matrix[i * n + j] = muladd(-factor, matrix[k * n + j], matrix[i * n + j])
 
     def pivot(self, k: Value) -> None:

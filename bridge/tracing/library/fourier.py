@@ -10,9 +10,12 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.tracing.library.registry import FUNCTIONS, replaces
 from bridge.tracing.session import session
-from bridge.tracing.values import Axis, Numeric, Value
+from bridge.tracing.values import Axis, Function, Numeric, Value
 from bridge.tracing.values.arrays import as_array, concrete, objects, type_of
 from bridge.tracing.values.scalars import ArrayLike, Complex, lift, parts
+
+# The powers of the length that divide a transform and its inverse.
+_NORMS = {"backward": (0, 1), "ortho": (0.5, 0.5), "forward": (1, 0)}
 
 
 def _resized(x: Numeric, n: int, axis: int) -> Numeric:
@@ -45,7 +48,7 @@ def _fftn(
     real: bool,
     x: ArrayLike,
     s: Value = None,
-    axes: Axis = None,
+    axes: Value = None,
     norm: str | None = None,
     **hints: object,
 ) -> Numeric:
@@ -69,9 +72,6 @@ def _fftn(
     return x * math.prod(lengths) ** -_NORMS[norm or "backward"][sign > 0]
 
 
-_NORMS = {"backward": (0, 1), "ortho": (0.5, 0.5), "forward": (1, 0)}
-
-
 def _fft(
     sign: int,
     real: bool,
@@ -90,8 +90,9 @@ def _fft2(
     return _fftn(sign, real, x, s, axes, **more)
 
 
+_FORMS: dict[str, Function] = {"": _fft, "2": _fft2, "n": _fftn}
 for _module in ("numpy.fft", "scipy.fft", "scipy.fftpack"):
-    for _suffix, _function in {"": _fft, "2": _fft2, "n": _fftn}.items():
+    for _suffix, _function in _FORMS.items():
         # fftpack's real transforms have a layout of their own.
         for _prefix in ("", "i") if _module == "scipy.fftpack" else ("", "i", "r", "ir"):
             _form = partial(_function, 1 if "i" in _prefix else -1, "r" in _prefix)

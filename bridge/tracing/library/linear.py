@@ -63,8 +63,8 @@ def _real_product(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Of floats or of nodes. Kernels are quickest along the rows of the second matrix."""
     if b.shape[1] == 1 < len(a) and a.dtype != object:
         return _real_product(b.T, a.T).T
-    both = (nodes.pack(x.flat) if x.dtype == object else nodes.table(x) for x in (a, b))
-    found = nodes.matmul(*both, *a.shape, b.shape[1])  # type: ignore[call-arg]
+    left, right = (nodes.pack(x.flat) if x.dtype == object else nodes.table(x) for x in (a, b))
+    found = nodes.matmul(left, right, len(a), len(b), b.shape[1])
     return np.array(nodes.items(found), object).reshape(len(a), -1)
 
 

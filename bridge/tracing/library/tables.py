@@ -250,4 +250,4 @@ def _solution(self: Value, t: ArrayLike, idxs: Value = None) -> Numeric:
 
 @replaces("scipy.integrate.common.OdeSolution", "__call__")
 def _dense_output(self: Value, t: ArrayLike) -> Numeric:
-    return calls.call(piecewise(self), [t], {}).T
+    return calls.call(piecewise(self), [t], {})
