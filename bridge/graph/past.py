@@ -38,6 +38,14 @@ def is_reading(node: Node) -> bool:
     return any(x.op == "input" and x.attr[0] == "past" for x in flag)
 
 
+def as_states(roots: Sequence[Node], states: int) -> tuple[list[Node], list[Node]]:
+    """The roots with further entries of `u` in place of their readings, and those readings."""
+    sums = (x for x in nodes.ordered(roots) if x.op == "add" and x.args[0].op == "input")
+    found = [x for x in sums if x.args[0].attr[0] == "past"]
+    further = {x: nodes.variable("u", k) for k, x in enumerate(found, states)}
+    return nodes.substitute(roots, further) if found else list(roots), found
+
+
 def without_lags(model: Model, chosen: Sequence[Node]) -> list[Node]:
     """f as if the chosen states had no lag, which shows the feedback that goes through one."""
     present = {}

@@ -26,7 +26,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Interpolant, Method, Trial
-from bridge.graph import nodes
+from bridge.graph import derivatives, nodes, past
 from bridge.graph.features import Features
 from bridge.graph.nodes import Node
 
@@ -72,13 +72,18 @@ class Lookout:
         self.lane, self.size = lane, len(roots)
         # A noisy path is known only at the steps, so there it looks along time alone.
         states = 0 if "noise" in lane.model.outputs else lane.size
-        features = Features(roots, states, max(order / 5, 1))
+        # What a delay equation reads of its past moves as a state does.
+        roots, readings = past.as_states(roots, states)
+        features = Features(roots, states + len(readings), max(order / 5, 1))
         self.hold, function = (
             lane.hold if hold is None else hold,
             partial(lane.function, hoist=hold is None),
         )
-        self.alarm = None
+        self.alarm = self.readings = None
         if features:
+            if readings:
+                moving = [*readings, *derivatives.in_time(readings, states)]
+                self.readings = function(f"{name}_readings", moving)
             self.alarm = function(f"{name}_alarm", [nodes.as_real(features.alarm)])
             ranges = [features.bounds[root] for root in features.roots if bounded]
             bounds = [x for side in zip(*ranges, strict=True) for x in side]
@@ -88,10 +93,22 @@ class Lookout:
     def __bool__(self) -> bool:
         return self.alarm is not None
 
+    def with_readings(self, knot: Knot) -> Knot:
+        if not self.readings:
+            return knot
+        real, n, more = self.lane.real, self.lane.size, self.readings.size // 2
+        found = self.readings(knot.u, knot.t, du=Local.of("du", real, knot.du))
+        u, du = (Local("longer", real, n + more) for _ in range(2))
+        for whole, own, start in ((u, knot.u, 0), (du, knot.du, more)):
+            whole.set(own, 0, n)
+            whole.set(found.part(start, more), n, more)
+        return Knot(knot.t, u, du)
+
     @contextmanager
     def between(self, a: Knot, b: Knot, **inputs: Vector) -> Iterator[Hidden]:
         """The block runs only where something may be hidden."""
         assert self.alarm
+        a, b = self.with_readings(a), self.with_readings(b)
         given, n = {"u": a.u, "du": a.du, "u_end": b.u, "du_end": b.du, **inputs}, self.size
 
         def call(function: LaneFunction) -> Local:

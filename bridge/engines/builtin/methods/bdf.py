@@ -35,6 +35,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Method, Trial, largest, mean_square
 from bridge.engines.builtin.stiff_matrix import Solve, StiffMatrix
+from bridge.graph.past import FIELDS
 
 HIGHEST = 5  # beyond it, the formulas are hardly stable
 HARMONIC = np.cumsum(1 / np.arange(1, HIGHEST + 1)).tolist()
@@ -71,6 +72,9 @@ class BDF(Method):
         self.rate, self.failures = Var("newton_rate", real, 1), Var("failures", I32, 0)
         # Where the factors were made.
         self.state, self.scales = Local("factored", real, n), Local("factored_units", real, n)
+        self.past = Local(
+            "factored_past", real, FIELDS * len(lane.model.outputs.get("past_times", ()))
+        )
         self.when, self.share = Var("factored_t", real, 0), Var("factored_h", real, 1)
         self.w = Local("factors", real, self.matrix.size, loose=True)
 
@@ -194,11 +198,13 @@ class BDF(Method):
             self.state.set(u)
             self.scales.set(self.units or 1)
             self.when.set(t)
+            if self.past.size:
+                self.past.set(self.lane.recall(self.state, t))
             self.share.set(share)
             self.rate.set(1)
             self.stale.set(False)
         with when(any_lane(renewed)), lasting():
-            w = self.matrix.jacobian(self.state, self.when, self.w)
+            w = self.matrix.jacobian(self.state, self.when, self.w, past=self.past)
             return self.matrix.factor(w, self.share.get(), 1, self.units and self.scales)
 
     def _newton(
