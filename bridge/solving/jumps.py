@@ -14,7 +14,7 @@ import numpy as np
 from bridge.engines.interface import Noise, TracedProblem
 from bridge.errors import BridgeValueError, TraceError, suggest
 from bridge.graph import derivatives, nodes
-from bridge.graph.adjoints import dependents, slots_read
+from bridge.graph.adjoints import dependents
 from bridge.graph.enclosures import Enclosure, Line, Range, greater, lesser, total
 from bridge.graph.jumps import spelled_out
 from bridge.graph.model import Model
@@ -39,6 +39,7 @@ from bridge.tracing import Input, is_in_place, trace
 
 Changes = dict[Node, Node]  # the new value of each slot that a jump changes
 TERMINATED, NAN = nodes.variable("terminated"), nodes.const(math.nan)
+MOST_REACTANTS = 100  # their factorial must fit a float
 
 
 def with_jumps(base: TracedProblem, jumps: JumpSet, inputs: Sequence[Input]) -> TracedProblem:
@@ -149,6 +150,8 @@ class _Tracer:
             for counts, side in zip((reactants, net), pair, strict=True):
                 for key, n in side:
                     counts[self.u[species[key]]] += n
+            if reactants.total() > MOST_REACTANTS:
+                raise BridgeValueError(f"A reaction may have up to {MOST_REACTANTS} reactants.")
             if jump.scale_rates:
                 rate /= math.prod(map(math.factorial, reactants.values()))
             for x, n in reactants.items():
@@ -222,16 +225,15 @@ def _vanishes(rate: Node, slot: Node) -> bool:
 
 
 def _leap(rates: list[Node], u: list[Node], changes: list[Node]) -> dict[str, list[Node]]:
-    overdrawn, pace, read = FALSE, ZERO, set(slots_read(rates, "u"))
+    overdrawn, pace = FALSE, ZERO
     steps = derivatives.jacobian(changes, nodes.variables("counts", len(rates)))
-    for k, (x, change, row) in enumerate(zip(u, changes, steps, strict=True)):
+    for x, change, row in zip(u, changes, steps, strict=True):
         losses = [rates[j] for j, step in row.items() if step.op == "const" and step.attr < 0]
         if losses and all(_vanishes(rate, x) for rate in losses):
             crosses = apply("and", apply("le", 1, x), apply("lt", x + change, 0))
             overdrawn = apply("or", overdrawn, crosses)
-        if k in read:
-            turnover = total(*(rates[j] * apply("abs", step) for j, step in row.items()))
-            pace = greater(pace, turnover / greater(apply("abs", x), ONE))
+        turnover = total(*(rates[j] * apply("abs", step) for j, step in row.items()))
+        pace = greater(pace, turnover / greater(apply("abs", x), ONE))
     return {"leap": [*map(total, u, changes), nodes.as_real(overdrawn)], "pace": [pace]}
 
 
