@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 
 class Wrapper:
@@ -32,3 +32,13 @@ def look_up_with(function: Callable[[str], Callable[..., Any]]) -> None:
 def through_julia(name: str, *arguments: Any, **keywords: Any) -> Any:
     """SciML's function of this name, for one of ours that was given a Julia value."""
     return _look_up(name)(*arguments, **keywords)
+
+
+class Namesake:
+    """A call with a Julia value makes SciML's object of the same name."""
+
+    def __new__(cls, *arguments: object, **keywords: object) -> Self:
+        if any(map(is_julia, (*arguments, *keywords.values()))):
+            return through_julia(cls.__name__, *arguments, **keywords)
+        make = super().__new__
+        return make(cls) if make is object.__new__ else make(cls, *arguments, **keywords)

@@ -9,11 +9,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import lorenz_problem, lorenz_sweep, robertson, scipy_solution
 
-from bridge import cuda, de
+from bridge import de
 from bridge.engines.builtin.methods import METHODS
 
 EXPLICIT = {"RK4": (4, 3), "Tsit5": (5, 4), "DP5": (5, 4), "Vern7": (7, 6), "Vern9": (9, 9)}
-STIFF = {"Rosenbrock23": (2, 2), "Rodas4": (4, 3), "Rodas5P": (5, 4)}
+STIFF = {"Rosenbrock23": (2, 2), "Rodas4": (4, 3), "Rodas5": (5, 4), "Rodas5P": (5, 4)}
 ORDERS = EXPLICIT | STIFF  # of the solution and of the interpolant
 
 
@@ -66,15 +66,16 @@ def test_order_conditions_of_explicit_methods(name):
                 assert_allclose(by_power, np.eye(len(by_power))[n - 1] / density(tree), atol=1e-9)
 
 
-@pytest.mark.parametrize("name", ["Rodas4", "Rodas5P"])
+@pytest.mark.parametrize("name", ["Rodas4", "Rodas5", "Rodas5P"])
 def test_order_conditions_of_rosenbrock_methods(name):
     tableau = METHODS[name].tableau
     gamma = np.linalg.inv(np.eye(len(tableau.d)) / tableau.d[0] - square(tableau.c))
     alpha, b = square(tableau.a) @ gamma, np.array([*tableau.a[-1], 1]) @ gamma
-    assert_allclose(alpha.sum(axis=1), tableau.times, atol=1e-13)
-    assert_allclose(gamma.sum(axis=1), tableau.d, atol=1e-13)
+    rounding = 1e-12 if name == "Rodas5" else 1e-13  # it has 16 digits of entries above 300
+    assert_allclose(alpha.sum(axis=1), tableau.times, atol=rounding)
+    assert_allclose(gamma.sum(axis=1), tableau.d, atol=rounding)
     for tree in itertools.chain(*map(trees, range(1, ORDERS[name][0] + 1))):
-        assert abs(b @ stage_weights(tree, alpha, alpha + gamma) - 1 / density(tree)) < 1e-13
+        assert abs(b @ stage_weights(tree, alpha, alpha + gamma) - 1 / density(tree)) < rounding
 
 
 def spiral(u, p, t):
@@ -109,7 +110,7 @@ def test_measured_order(device, name):
 @pytest.mark.parametrize("name", ORDERS)
 @pytest.mark.parametrize(("jit", "tolerance"), [(de.jit, 1e-8), (de.jit32, 1e-4)])
 def test_adaptive_steps_meet_the_tolerance(name, jit, tolerance):
-    sol = de.solve(jit(SPIRAL), getattr(cuda, f"GPU{name}")(), reltol=tolerance, abstol=tolerance)
+    sol = de.solve(jit(SPIRAL), getattr(de, name)(), reltol=tolerance, abstol=tolerance)
     times = np.linspace(0, 4, 333)
     slack = 2000 if name == "Rosenbrock23" else 30  # it advances with its lower order
     assert_allclose(sol(times), spiral_at(times), atol=slack * tolerance, rtol=0)

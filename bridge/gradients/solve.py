@@ -29,7 +29,7 @@ from bridge.gradients.implicit import Implicit
 from bridge.gradients.loss import Loss, Losses, LossFunction
 from bridge.gradients.reverse import Pulled
 from bridge.memory import remember
-from bridge.problems.algorithms import EnsembleAlgorithm
+from bridge.problems.algorithms import Automatic, EnsembleAlgorithm
 from bridge.problems.keywords import Keywords, read_keywords, takes_keywords
 from bridge.sensitivities.effects import refuse
 from bridge.sensitivities.forward import Forward
@@ -334,7 +334,11 @@ class _Job:
         found, steps = _blank(len(batch), batch), result.counts[:, ACCEPTED]
         explicit: slice | Array = slice(None)
         # With no method named, a stiff trajectory goes to forward mode, as does one that drags on.
-        if self.free and request.algorithm is None and request.options.adaptive:
+        if (
+            self.free
+            and isinstance(request.algorithm, Automatic | None)
+            and request.options.adaptive
+        ):
             request = reverse.limited(request, 100 * int(steps.max()) + 1000)
             if result.stiff is not None:
                 explicit = np.setdiff1d(np.arange(len(batch)), result.stiff)

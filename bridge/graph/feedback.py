@@ -56,6 +56,8 @@ def _signs(
         elif op in ("lt", "le"):  # a condition has the signs PLUS for true and MINUS for false
             tie = PLUS if op == "le" else MINUS
             sign = tie if not ((a | _FLIPPED[b]) & (PLUS if op == "le" else MINUS)) else EITHER
+        elif op == "select" and node.args[0].op == "lt" and node.args[0].args == node.args[:0:-1]:
+            sign = (given[1] | b) & PLUS | given[1] & b  # the larger of two
         elif op == "select":
             sign = (given[1] if a & PLUS else 0) | (b if a & MINUS else 0)
         else:

@@ -41,6 +41,9 @@ class Model:
                    with `mass`: a Newton step to subtract from u, towards the algebraic equations
         block      only with sensitivities: the states proper, after which come as many again for
                    each direction
+        outside    only with `isoutofdomain`: not 0 where a step may not end
+        clipped    only with PositiveDomain: u without its negative parts
+        positions  only for an ArrayPartition of two: the second part's entries of u
         and those of noise and of callbacks, which `engines.interface` describes, and those of
         `observe` and `wrt`, in `sensitivities`
 

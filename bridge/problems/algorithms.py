@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from bridge.errors import BridgeTypeError, describe
-from bridge.julia_values import is_julia
+from bridge.julia_values import Namesake, is_julia
 
 
 class Algorithm:
@@ -42,6 +42,36 @@ class StiffAlgorithm(Algorithm):
     """It can take a singular mass matrix."""
 
 
+class _Implicit(Namesake, StiffAlgorithm):
+    def __init__(self, *arguments: object, autodiff: bool = True, **keywords: object) -> None:
+        """`autodiff` has no effect: the Jacobian comes from the traced model."""
+        super().__init__(*arguments, **keywords)
+
+
+class SymplecticAlgorithm(Algorithm):
+    """For a SecondOrderODEProblem or a DynamicalODEProblem, in fixed steps."""
+
+    adaptive = False
+
+
+class Automatic(Namesake, Algorithm):
+    """An explicit method, until the problem is stiff. Only Julia heeds which `stiff` one it is."""
+
+    def __init__(self, stiff: StiffAlgorithm) -> None:
+        if not isinstance(stiff, StiffAlgorithm):
+            raise BridgeTypeError(
+                f"{self.name} takes a stiff method, like de.Rodas5P(); got {describe(stiff)}."
+            )
+        self.stiff = stiff
+
+    @property
+    def method(self) -> str:
+        return self.name.removeprefix("Auto")
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.stiff})"
+
+
 class StochasticAlgorithm(Algorithm):
     """It solves an SDEProblem."""
 
@@ -62,20 +92,44 @@ class Vern9(Algorithm):
     """Verner's explicit pair of orders 9 and 8, for tolerances of 1e-11 or less."""
 
 
-class Rosenbrock23(StiffAlgorithm):
+class Rosenbrock23(_Implicit):
     """A stiff method of order 2, for loose tolerances."""
 
 
-class Rodas4(StiffAlgorithm):
+class Rodas4(_Implicit):
     """A stiff method of order 4."""
 
 
-class Rodas5P(StiffAlgorithm):
+class Rodas5(_Implicit):
+    """A stiff method of order 5, which Rodas5P improves on."""
+
+
+class Rodas5P(_Implicit):
     """A stiff method of order 5: the first choice for a stiff problem or a singular mass matrix."""
 
 
-class BDF(StiffAlgorithm):
+class BDF(_Implicit):
     """A stiff method of orders 1 to 5 that reuses its factors, for large meshes in 2-D or 3-D."""
+
+
+class AutoTsit5(Automatic):
+    """Tsit5, and a stiff method where the problem is stiff: `AutoTsit5(Rodas5P())`."""
+
+
+class AutoVern7(Automatic):
+    """As AutoTsit5, starting with Vern7."""
+
+
+class AutoVern9(Automatic):
+    """As AutoTsit5, starting with Vern9."""
+
+
+class VelocityVerlet(SymplecticAlgorithm):
+    """A symplectic method of order 2, with one evaluation of the force in each step."""
+
+
+class KahanLi8(SymplecticAlgorithm):
+    """A symplectic method of order 8, with 17 evaluations of the force in each step."""
 
 
 class EM(StochasticAlgorithm):
@@ -94,20 +148,24 @@ class SRIW1(StochasticAlgorithm):
     """Strong order 3/2, adaptive, for diagonal or scalar noise."""
 
 
-def _add_example(method: type[Algorithm], prob: str, step: str = "") -> None:
+def _add_example(method: type[Algorithm], prob: str, step: str = "", part: str = "") -> None:
     method.__doc__ = f"""{method.__doc__}
 
     Examples
     --------
     >>> from bridge import de
     >>> prob = de.{prob}, 1.0, (0, 1))
-    >>> print(de.solve(prob, de.{method.__name__}(){step}).final.round(2))
+    >>> print(de.solve(prob, de.{method.__name__}(){step}).final{part}.round(2))
     0.37
     """
 
 
-for _method in (Tsit5, DP5, RK4, Vern7, Vern9, Rosenbrock23, Rodas4, Rodas5P):
+for _method in (Tsit5, DP5, RK4, Vern7, Vern9, Rosenbrock23, Rodas4, Rodas5, Rodas5P):
     _add_example(_method, "ODEProblem(lambda u, p, t: -u")
+for _symplectic in (VelocityVerlet, KahanLi8):
+    _add_example(
+        _symplectic, "SecondOrderODEProblem(lambda v, u, p, t: u, -1.0", ", dt=0.01", "[1]"
+    )
 for _noisy in (EM, SIEA, SRIW1):
     _add_example(_noisy, "SDEProblem(lambda u, p, t: -u, lambda u, p, t: 1e-4", ", dt=0.001")
 

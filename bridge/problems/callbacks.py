@@ -51,6 +51,12 @@ def terminate_b(integrator: Integrator) -> None:
         integrator.terminated = True
 
 
+def u_modified_b(integrator: Integrator, modified: bool) -> None:
+    """SciML must be told whether an effect has changed `u`. Here that is known already."""
+    if is_julia(integrator):
+        through_julia("derivative_discontinuity_b", integrator, modified)
+
+
 def no_effect(integrator: Integrator) -> None:
     """For a callback that only marks its times."""
 
@@ -113,6 +119,7 @@ class ContinuousCallback(Callback):
     affect_neg_b: Function | None = AS_UPWARD
     _: KW_ONLY
     save_positions: tuple[bool, bool] | None = None
+    interp_points: int | None = None  # has no effect: the search follows the condition
 
     def __post_init__(self) -> None:
         if self.affect_b is None and self.affect_neg_b is AS_UPWARD:
@@ -167,6 +174,6 @@ def flattened(given: Any) -> Iterator[Callback]:
             yield from flattened(callback)
     elif given is not None:
         raise BridgeTypeError(
-            "callback must be a DiscreteCallback, a ContinuousCallback, a PresetTimeCallback or a "
+            "callback must be a callback, like a DiscreteCallback, a ContinuousCallback or a "
             f"CallbackSet; got {describe(given)}."
         )

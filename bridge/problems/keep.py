@@ -52,7 +52,7 @@ class OverTime:
 
 @dataclass(frozen=True, eq=False)
 class AtEvents:
-    """The time and state at the `last` firings of a callback, each before its effect.
+    """The time, and the state or `g(u, p, t)`, at a callback's `last` firings, before its effect.
 
     Examples
     --------
@@ -65,10 +65,15 @@ class AtEvents:
 
     callback: Callback
     last: int
+    g: Function | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.callback, Callback):
-            raise BridgeTypeError(f"AtEvents takes one callback; got {describe(self.callback)}.")
+            raise BridgeTypeError(
+                f"AtEvents takes one callback, with one condition; got {describe(self.callback)}."
+            )
+        if self.g is not None:
+            check_function("g", self.g, " of (u, p, t)")
         object.__setattr__(self, "last", checks.whole("last", self.last))
 
 

@@ -22,6 +22,8 @@ F = TypeVar("F", bound=Callable[..., object])
 Numbers: TypeAlias = Sequence[float] | np.ndarray
 Times: TypeAlias = Numbers | Callable[[Any], Numbers]  # a function of p gives each member its own
 Tolerance: TypeAlias = float | Numbers | Mapping[str, float | Numbers] | ArrayPartition
+# SciML's "stratonovich" is no mere hint: it asks for another equation.
+HINTS = {"auto", "stiff", "nonstiff", "interpolant", "memorybound", "additive", "commutative"}
 MOST_STEPS = 2**31 - 1  # kernels count them in 32 bits
 
 
@@ -88,6 +90,14 @@ def _inputs(name: str, value: Any) -> str | tuple[str | int, ...]:
     return tuple(keys)
 
 
+def _hints(name: str, value: Any) -> tuple[str, ...]:
+    listed = value if isinstance(value, list | tuple | set) else [value]
+    hints = tuple(str(x).removeprefix(":") for x in listed)
+    if not HINTS.issuperset(hints):
+        raise BridgeTypeError(f"{name} may hold {', '.join(sorted(HINTS))}; got {describe(value)}.")
+    return hints
+
+
 _for_ensembles = partial(Keyword, ensembles_only=True)
 
 
@@ -111,6 +121,16 @@ class Keywords(TypedDict, total=False):
     maxiters: Annotated[
         int, Keyword("The most steps: a million adaptive ones, or 2**31 - 1 fixed.", _step_count)
     ]
+    isoutofdomain: Annotated[
+        Callable[[Any, Any, Any], object],
+        Keyword(
+            "A step is rejected if this function of `(u, p, t)` is true at its end.", _function
+        ),
+    ]
+    alg_hints: Annotated[
+        Sequence[str], Keyword('With no method named, ["stiff"] starts with a stiff one.', _hints)
+    ]
+    autodiff: Annotated[bool, Keyword("Has no effect: Jacobians are exact.", checks.flag)]
     tstops: Annotated[Times, Keyword("Times to step onto, or a function of `p`.", read_times)]
     saveat: Annotated[
         float | Times, Keyword("A spacing, a list of times, or a function of `p`.", read_saveat)

@@ -23,6 +23,7 @@ from bridge.engines.interface import (
 )
 from bridge.graph.model import Model
 from bridge.problems.layout import Layout
+from bridge.problems.problems import Problem
 from bridge.results.inputs import NO_LABELS, Labels
 from bridge.structure import Structure, to_numpy
 from bridge.structure.arrays import Structured
@@ -110,6 +111,7 @@ class Run:
     labels: Labels = NO_LABELS
     # Once it has been stored or retried: each solve's settings, and the members that it redid.
     history: tuple[tuple[Settings, Sequence[int] | Array], ...] = ()
+    prob: Problem | None = None  # for its functions and keywords; it is not stored
     may_end_early: bool = field(init=False)  # between two of its save times
 
     def __post_init__(self) -> None:
@@ -149,6 +151,9 @@ class Run:
 
     def p(self, index: int) -> Structured:
         row = self.batch.p[index] if type(self.batch) is Batch else self._grid_p(index)
+        return self.unflatten_p(index, row)
+
+    def unflatten_p(self, index: int, row: Array) -> Structured:
         if not self.variants:
             return self.parameters.unflatten(row.copy())
         variant = self.variant(index)

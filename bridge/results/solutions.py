@@ -16,8 +16,10 @@ from bridge.engines.interface import ACCEPTED, CODE, EVALUATIONS, OVER_TIME, REJ
 from bridge.errors import BridgeValueError, require
 from bridge.julia_values import is_julia, through_julia
 from bridge.problems.layout import Components
+from bridge.problems.problems import Problem, remake
 from bridge.results import display, labelled, plots
 from bridge.results.run import Run, Settings
+from bridge.results.sampled import over_time
 from bridge.structure import to_numpy
 from bridge.structure.arrays import Structured
 
@@ -129,8 +131,18 @@ class Solution(Solved):
         run = self._run
         rows = self._rows if run.may_end_early else run.rows(self._row)
         if rows.shape[0] == 1 and run.saving.steady:
-            rows = rows[0]
-        return rows if run.layout.plain else run.layout.unflatten(rows)
+            return run.layout.unflatten(rows[0])
+        return rows if run.layout.plain else over_time(run.layout.unflatten(rows))
+
+    @property
+    def prob(self) -> Problem:
+        """The problem, with the `u0`, `p` and `tspan` of this trajectory."""
+        run = self._run
+        if run.prob is None:
+            raise AttributeError("A solution is stored without its functions. Read sol.p.")
+        own = run.batch[self._row : self._row + 1]
+        u0, tspan = run.layout.state.unflatten(to_numpy(own.u0)[0].copy()), own.tspan[0].tolist()
+        return remake(run.prob, u0=u0, p=self.p, tspan=tuple(tspan))
 
     @property
     def p(self) -> Structured:
@@ -167,8 +179,9 @@ class Solution(Solved):
 
     def __call__(self, t: ArrayLike, idxs: Components = None) -> Structured:
         """The solution at a time or at an array of times, whatever was saved."""
-        layout = self._run.layout.chosen("idxs", idxs)
-        return layout.unflatten(layout.pick(self._states(checks.reals(t, TIMES))))
+        layout, times = self._run.layout.chosen("idxs", idxs), checks.reals(t, TIMES)
+        states = layout.unflatten(layout.pick(self._states(times)))
+        return over_time(states, times) if times.ndim == 1 else states
 
     def _states(self, given: Array) -> Array:
         size, dtype = self._run.layout.shown.size, self._run.result.final.dtype

@@ -8,9 +8,9 @@ import numpy as np
 
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.engines.julia import backends, methods, runtime
-from bridge.engines.julia.native import Native
+from bridge.engines.julia.native import Native, namesake
 from bridge.errors import BridgeTypeError, TraceError
-from bridge.julia_values import Wrapper
+from bridge.julia_values import Namesake, Wrapper
 from bridge.problems import algorithms
 from bridge.problems.callbacks import Callback, CallbackSet, flattened
 from bridge.problems.ensembles import EnsembleProblem
@@ -59,6 +59,12 @@ class Converter:
                     "and cannot be passed to a Julia function."
                 )
             case Callback() | CallbackSet():
+                if (
+                    self.native is None
+                    and isinstance(value, Callback)
+                    and isinstance(value, Namesake)
+                ):
+                    return namesake(value)
                 if self.native is None:
                     raise BridgeTypeError(
                         f"A {type(value).__name__} can go to Julia only along with its problem, "

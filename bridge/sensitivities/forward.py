@@ -33,7 +33,7 @@ from bridge.errors import warn
 from bridge.graph import adjoints, derivatives, nodes
 from bridge.graph.nodes import ONE, ZERO, Node, apply
 from bridge.graph.switches import T
-from bridge.problems.algorithms import StiffAlgorithm
+from bridge.problems.algorithms import Automatic, StiffAlgorithm
 from bridge.sensitivities.effects import Augmented, Effects, Switches, is_finite, refuse
 
 # One pass takes as many directions as fit in a state of this size, or in a small one if the method
@@ -50,7 +50,7 @@ def _passes(request: Request, inputs: int) -> int:
     fitting, few = (max(1, size // request.model.states - 1) for size in (LARGEST, SMALL))
     if request.options.saving.steady:
         return -(-inputs // few)
-    if request.algorithm and not isinstance(request.algorithm, StiffAlgorithm):
+    if not isinstance(request.algorithm, StiffAlgorithm | Automatic | None):
         return -(-inputs // fitting)
     vectors = -(-inputs // (LANES * min(fitting, MOST_STIFF_DIRECTIONS)))
     return -(-inputs // max(few, -(-inputs // (LANES * vectors))))

@@ -110,12 +110,14 @@ class Observer:
             out.ragged = replace(ragged, rows=rows.astype(out.final.dtype))
             return
         times = saving.times(batch.tspan, batch.grid)
-        if saving.end:
+        if self.request.keep:
+            out.kept[:], times = found.kept, found.kept[..., 0]
+        elif saving.end:
             times = np.column_stack([times[:, :-1], found.t_final])
         out.saved[:] = self._rows(found.saved, distinct(batch.p)[:, None], times)
         if not self.as_saved:
             out.saved[np.arange(times.shape[1]) >= found.lengths[:, None]] = np.nan
-        if self.request.events:
+        if self.request.events and not self.request.keep:
             out.kept[:, 0] = self._rows(found.final[..., self.columns], batch.p, found.t_final)
             if saving.end:
                 early = found.counts[:, CODE] == ReturnCode.Terminated

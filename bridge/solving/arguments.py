@@ -16,8 +16,10 @@ from bridge.problems.algorithms import (
     EnsembleDistributed,
     EnsembleGPUKernel,
 )
+from bridge.problems.callback_library import SavingCallback
+from bridge.problems.callbacks import flattened
 from bridge.problems.ensembles import EnsembleProblem
-from bridge.problems.keep import AcrossTrajectories, AtEvents, Keep
+from bridge.problems.keep import AcrossTrajectories, AtEvents, Keep, OverTime
 from bridge.problems.keywords import DEFAULTS, KEYWORDS, Keywords, read_keywords
 from bridge.problems.problems import Problem, SteadyStateProblem
 from bridge.solving import steady
@@ -86,8 +88,13 @@ def read_arguments(
         named = [name for name in keywords if KEYWORDS[name].ensembles_only]
         for thing in filter(None, [*named, where, isinstance(keep, AcrossTrajectories) and keep]):
             raise BridgeTypeError(f"{thing} is for an EnsembleProblem; got {type(prob).__name__}.")
+    saves = any(isinstance(x, SavingCallback) for x in flattened(keywords.get("callback")))
+    if saves and (prob is not base or caller == "value_and_grad"):
+        raise BridgeTypeError("A SavingCallback is for one plain solve. Use observe= in its place.")
+    if isinstance(keep, AtEvents) and keep.g and keywords.setdefault("observe", keep.g) != keep.g:
+        raise BridgeTypeError("observe and AtEvents's g cannot be used together.")
     for name in keywords.keys() & {"observe", "wrt"}:
-        if keep and not isinstance(keep, AcrossTrajectories):
+        if isinstance(keep, OverTime) or (isinstance(keep, AtEvents) and name == "wrt"):
             raise BridgeTypeError(f"{name} and keep={type(keep).__name__} cannot be used together.")
         if sink == "on_device" or (name == "wrt" and sink in RECTANGULAR):
             raise BridgeTypeError(f"{name} and {sink} cannot be used together.")

@@ -16,9 +16,11 @@ import numpy as np
 
 from bridge.engines.interface import NO_EVENT, Array, TracedProblem, Whole, parameters_read
 from bridge.errors import BridgeError, BridgeTypeError, TraceError, warn
+from bridge.graph import nodes
 from bridge.julia_values import is_julia
-from bridge.problems.algorithms import Algorithm, EnsembleGPUArray, EnsembleGPUKernel
-from bridge.problems.callbacks import Callback, PresetTimeCallback, flattened
+from bridge.problems.algorithms import EnsembleGPUArray, EnsembleGPUKernel, SymplecticAlgorithm
+from bridge.problems.callback_library import PeriodicCallback, SavingCallback
+from bridge.problems.callbacks import Callback, Function, PresetTimeCallback, flattened
 from bridge.problems.foreign import JuliaAlgorithm
 from bridge.problems.implicit_and_delay import DAEProblem, DDEProblem
 from bridge.problems.jump_problems import JumpSet
@@ -26,13 +28,15 @@ from bridge.problems.keep import AtEvents, Keep, OverTime
 from bridge.problems.keywords import Keywords, Times, read_times
 from bridge.problems.layout import Layout
 from bridge.problems.problems import ODEFunction, Problem
+from bridge.problems.second_order import Dynamical
 from bridge.solving import dispatch
 from bridge.solving.arguments import Arguments
-from bridge.solving.events import with_callbacks
+from bridge.solving.events import with_callbacks, with_domain
 from bridge.solving.model import inputs_of, jitted_or_traced, traced, untraced
 from bridge.solving.observed import with_observed
 from bridge.solving.summaries import with_kept
 from bridge.structure import Structure
+from bridge.structure.fields import Partition
 from bridge.tracing.scipy_order import check_unread_parameters
 
 
@@ -41,7 +45,7 @@ class Equations:
     """The Model of `base` has the outputs of the callbacks and of the summary too."""
 
     base: TracedProblem
-    stops: Mapping[int, Times]  # by preset callback, or NO_EVENT
+    stops: Mapping[int, Times | PeriodicCallback]  # by preset callback, or NO_EVENT
     callbacks: tuple[Callback, ...] = ()
     keep: Keep | None = None
     kept: Structure | None = None  # of what OverTime's g gives
@@ -50,10 +54,18 @@ class Equations:
     checks_range: bool = False  # whether new values must be checked against Float32's range
     observing: Keywords = field(default_factory=Keywords)  # `observe` and `wrt`
     layout: Layout | None = None  # of the rows, with either of those
+    isoutofdomain: Function | None = None
+    savers: tuple[tuple[SavingCallback, int], ...] = ()  # each with how many callbacks come before
+    prob: Problem | None = None  # of one solve
 
     def on(self, base: TracedProblem) -> Equations:
         """The same callbacks and summary, traced for this problem."""
         model, untraced_effects = with_callbacks(base, self.callbacks)
+        model = with_domain(base, model, self.isoutofdomain)
+        root = base.state.root
+        if "rhs" in model.outputs and isinstance(root, Partition) and len(root.children) == 2:
+            positions = nodes.variables("u", model.states)[root.children[1].start :]
+            model = model.extended({"positions": positions}, {})
         model, kept = with_kept(base, model, self.keep)
         model, layout = with_observed(replace(base, model=model), self.observing, self.stops)
         base = replace(base, model=model)
@@ -90,23 +102,34 @@ def _sample(call: Callable[[], object]) -> bytes | None:
 def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False) -> Equations:
     """With `compiled`, a function that cannot be traced is an error."""
     keywords, keep = arguments.keywords, arguments.keywords.get("keep")
-    callbacks = tuple(flattened(keywords.get("callback")))
-    if isinstance(keep, AtEvents) and keep.callback not in callbacks:
-        callbacks += (keep.callback,)
+    given = list(flattened(keywords.get("callback")))
+    if isinstance(keep, AtEvents) and keep.callback not in given:
+        given.append(keep.callback)
+    callbacks = tuple(x for x in given if not isinstance(x, SavingCallback))
+    savers = tuple(
+        (x, sum(y in callbacks for y in given[:k]))
+        for k, x in enumerate(given)
+        if isinstance(x, SavingCallback)
+    )
     stops = {NO_EVENT: keywords["tstops"]} if "tstops" in keywords else {}
     observing = cast(Keywords, {k: x for k, x in keywords.items() if k in ("observe", "wrt")})
     base = None
     try:
         base = jitted_or_traced(prob)
-        if not (reason := _why_whole(prob, base, arguments.algorithm, callbacks)):
+        if not (reason := _why_whole(prob, base, arguments, callbacks)):
             presets = {
-                k: read_times("PresetTimeCallback's tstops", callback.tstops)
-                for k, callback in enumerate(callbacks)
-                if isinstance(callback, PresetTimeCallback)
+                k: x
+                if isinstance(x, PeriodicCallback)
+                else read_times("PresetTimeCallback's tstops", x.tstops)
+                for k, x in enumerate(callbacks)
+                if isinstance(x, PresetTimeCallback | PeriodicCallback)
             }
             single = base.dtype == np.float32 and not prob.definition.traced
             found = Equations(base, stops | presets, callbacks, keep, checks_range=single)
-            found = replace(found, observing=observing).on(base)
+            domain = keywords.get("isoutofdomain")
+            found = replace(found, observing=observing, isoutofdomain=domain, savers=savers).on(
+                base
+            )
             model, times = found.base.model, (*found.stops.values(), keywords.get("saveat"))
             known = model.frozen or "rates" in model.outputs or any(map(callable, times))
             if not (known or parameters_read(model)):
@@ -122,20 +145,29 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
     if arguments.steady or isinstance(keep, OverTime | AtEvents):
         what = "A SteadyStateProblem" if arguments.steady else "keep=OverTime or AtEvents"
         raise BridgeTypeError(f"{what} cannot be used with {reason}.")
-    for name in observing:
+    for name in keywords.keys() & {*observing, "isoutofdomain"}:
         raise BridgeTypeError(f"{name} cannot be used with {reason}.")
+    if savers and callbacks:  # Nothing would show what they do to p.
+        raise BridgeTypeError(f"With {reason}, a SavingCallback must be the only callback.")
     whole = Whole(prob, base, callbacks, reason)
-    return Equations(base, stops, keep=keep, whole=whole).on(base)
+    return Equations(base, stops, keep=keep, whole=whole, savers=savers).on(base)
 
 
 def _why_whole(
-    prob: Problem, base: TracedProblem, alg: Algorithm | None, callbacks: tuple[Callback, ...]
+    prob: Problem, base: TracedProblem, arguments: Arguments, callbacks: tuple[Callback, ...]
 ) -> str | None:
+    alg = arguments.algorithm
     if isinstance(prob, DAEProblem | DDEProblem):
         return f"a {type(prob).__name__}"
     if "rhs" not in base.model.outputs:
         return "a Julia function"
-    if isinstance(alg, JuliaAlgorithm) and alg.kind == "other":
+    if (
+        isinstance(alg, SymplecticAlgorithm)
+        and dispatch.asked_for(arguments.keywords.get("engine")) == "julia"
+    ):
+        return f"Julia's {alg}"
+    # Julia's methods for second-order problems need the two functions apart.
+    if isinstance(alg, JuliaAlgorithm) and (alg.kind == "other" or isinstance(prob.f, Dynamical)):
         return f"Julia's {alg}"
     return "a Julia callback" if any(map(is_julia, callbacks)) else None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +13,9 @@ from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph import jumps, nodes, switches
 from bridge.graph.model import Model
-from bridge.graph.nodes import Node
+from bridge.graph.nodes import Node, apply
+from bridge.graph.switches import DIRECTION, HOLD, T
+from bridge.problems.callback_library import PeriodicCallback, PositiveDomain, TerminateSteadyState
 from bridge.problems.callbacks import (
     Callback,
     ContinuousCallback,
@@ -21,8 +24,10 @@ from bridge.problems.callbacks import (
     Integrator,
     PresetTimeCallback,
     no_effect,
+    terminate_b,
 )
 from bridge.solving.model import inputs_of
+from bridge.solving.tolerances import per_slot
 from bridge.structure import parameter_structure
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, Traced, trace
@@ -35,7 +40,8 @@ def event_of(callback: Callback, every_step: bool) -> Event:
     if isinstance(callback, ContinuousCallback):
         up, down = callback.affect_b is not None, callback.affect_neg_b is not None
         return Event("continuous", before, after, up, down)
-    return Event("discrete" if isinstance(callback, DiscreteCallback) else "preset", before, after)
+    preset = isinstance(callback, PresetTimeCallback | PeriodicCallback)
+    return Event("preset" if preset else "discrete", before, after)
 
 
 def with_callbacks(
@@ -66,6 +72,13 @@ def with_callbacks(
             ]:
                 others = outputs.get("next_stop") or base.model.outputs.get("next_stop", ())
                 outputs["next_stop"] = [switches.sooner([*others, *stops])]
+        elif isinstance(callback, PeriodicCallback):
+            outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
+        elif isinstance(callback, TerminateSteadyState):
+            outputs[f"condition{k}"] = [nodes.as_real(_at_rest(callback, base))]
+            outputs[f"effect{k}"] = tracer.effect(terminate_b)
+        elif isinstance(callback, PositiveDomain):
+            outputs |= {name.format(k): x for name, x in _positive(base).items()}
         elif isinstance(callback, PresetTimeCallback):
             try:
                 outputs[f"effect{k}"] = tracer.effect(callback.affect_b, preset=True)
@@ -81,6 +94,51 @@ def with_callbacks(
             "index or a setting. It must stay the same throughout a solve."
         )
     return model, silent
+
+
+def _at_rest(callback: TerminateSteadyState, base: TracedProblem) -> Node:
+    if base.noise:
+        raise BridgeTypeError("TerminateSteadyState is for ODEs: a random path has no du/dt.")
+    rhs = nodes.substitute(base.model.outputs["rhs"], {HOLD: T, DIRECTION: nodes.ONE})
+    limits = (per_slot(x, getattr(callback, x), base.state).tolist() for x in ("abstol", "reltol"))
+    tests = [
+        apply("le", apply("abs", rate), nodes.larger(nodes.const(least), share * apply("abs", x)))
+        for rate, x, least, share in zip(rhs, nodes.variables("u", len(rhs)), *limits, strict=True)
+    ]
+    late = nodes.TRUE if callback.min_t is None else apply("le", float(callback.min_t), T)
+    return reduce(partial(apply, "and"), tests, late)
+
+
+def _positive(base: TracedProblem) -> dict[str, Sequence[Node]]:
+    """No rate leads down from 0 (Shampine and others, 2005), and what overshoots is put back."""
+    if any(leaf.complex for leaf in base.state.leaves):
+        raise BridgeTypeError("PositiveDomain needs a real state; got a complex one.")
+    model, u = base.model, nodes.variables("u", base.state.size)
+    rhs = [
+        apply("select", apply("lt", 0, x), f, DIRECTION * nodes.larger(DIRECTION * f, nodes.ZERO))
+        for x, f in zip(u, model.outputs["rhs"], strict=True)
+    ]
+    below = reduce(partial(apply, "or"), (apply("lt", x, 0) for x in u))
+    clipped = [nodes.larger(x, nodes.ZERO) for x in u]
+    return {
+        "rhs": model.outputs["rhs"] if base.noise or "mass" in model.outputs else rhs,
+        "clipped": clipped,
+        "condition{}": [nodes.as_real(below)],
+        "effect{}": [*clipped, *nodes.variables("p", model.parameters), nodes.ZERO],
+    }
+
+
+def with_domain(base: TracedProblem, model: Model, isoutofdomain: Function | None) -> Model:
+    """With the output `outside`, which is not 0 where no step may end."""
+    if isoutofdomain is None:
+        return model
+    traced = trace(isoutofdomain, inputs_of(base), "isoutofdomain")
+    if len(traced.nodes) != 1:
+        raise BridgeValueError(
+            f"isoutofdomain must return True or False, like any(u < 0); got shape "
+            f"{traced.structure.shape}."
+        )
+    return model.extended({"outside": traced.nodes}, traced.frozen)
 
 
 class _Tracer:

@@ -26,7 +26,7 @@ Wrt = str | Sequence[str | int]
 
 
 def with_observed(
-    base: TracedProblem, keywords: Keywords, stops: Mapping[int, Times]
+    base: TracedProblem, keywords: Keywords, stops: Mapping[int, object]
 ) -> tuple[Model, Layout | None]:
     """The Model, and what its rows are. `stops` has the times of each preset callback."""
     model, g, wrt = base.model, keywords.get("observe"), keywords.get("wrt")
@@ -104,7 +104,7 @@ def inputs_named(base: TracedProblem, wrt: Wrt) -> list[int]:
 
 
 def with_preset_times(
-    base: TracedProblem, model: Model, stops: Mapping[int, Times], slots: Collection[int]
+    base: TracedProblem, model: Model, stops: Mapping[int, object], slots: Collection[int]
 ) -> Model:
     """With an output `times{k}` for each preset callback whose times move with these slots of p."""
     for number, given in stops.items():

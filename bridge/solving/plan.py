@@ -25,9 +25,18 @@ from bridge.engines.interface import (
 )
 from bridge.ensemble.members import Members, is_shared
 from bridge.errors import BridgeTypeError, BridgeValueError
+from bridge.graph.adjoints import slots_read
 from bridge.graph.nodes import ZERO
 from bridge.julia_values import is_julia
-from bridge.problems.algorithms import EM, Algorithm, StiffAlgorithm, StochasticAlgorithm
+from bridge.problems.algorithms import (
+    EM,
+    Algorithm,
+    Rodas5P,
+    StiffAlgorithm,
+    StochasticAlgorithm,
+    SymplecticAlgorithm,
+)
+from bridge.problems.callback_library import PeriodicCallback, TerminateSteadyState
 from bridge.problems.jump_problems import JumpAlgorithm, SimpleExplicitTauLeaping, SSAStepper
 from bridge.problems.keep import AtEvents
 from bridge.problems.keywords import MOST_STEPS, Keywords, Times
@@ -56,7 +65,7 @@ class Plan:
     abstol: Array | None
     saveat: float | Times | None
     ends: tuple[bool | None, bool | None]  # save_start and save_end, if they were given
-    stops: Mapping[int, Times]  # by preset callback, or NO_EVENT
+    stops: Mapping[int, Times | PeriodicCallback]  # by preset callback, or NO_EVENT
 
     @cached_property
     def times_vary(self) -> bool:
@@ -99,7 +108,10 @@ class Plan:
         lists = [(NO_EVENT, grid)] if self.request.noise and not exact else []
         for event, given in self.stops.items():
             name = "tstops" if event == NO_EVENT else "PresetTimeCallback's tstops"
-            lists.append((event, times.rows_of(name, given, members)))
+            if isinstance(given, PeriodicCallback):
+                lists.append((event, times.periodic(given, span, self.request.options.maxiters)))
+            else:
+                lists.append((event, times.rows_of(name, given, members)))
         return Timetable(span.rows, grid, *times.schedule(lists, span))
 
     def _check_span(self, members: Members, span: Span, base: tuple[float, float]) -> None:
@@ -172,6 +184,9 @@ def packed(u0: Array, p: Array, abstol: Array, table: Timetable, numbers: Array)
 
 def make_plan(equations: Equations, arguments: Arguments) -> Plan:
     base, keywords, callbacks = equations.base, arguments.keywords, equations.callbacks
+    for callback in callbacks:
+        if isinstance(callback, TerminateSteadyState):
+            keywords = tolerances.to_settle(callback, base) | keywords
     layout = (equations.layout or Layout(base.state)).chosen("save_idxs", keywords.get("save_idxs"))
     saveat, saving = _saving(arguments, bool(callbacks))
     events = tuple(event_of(callback, saving.steps) for callback in callbacks)
@@ -198,6 +213,8 @@ def make_plan(equations: Equations, arguments: Arguments) -> Plan:
     if isinstance(algorithm, SimpleExplicitTauLeaping):
         reltol = np.full_like(reltol, algorithm.epsilon)
     options = _stepping(keywords, algorithm, base, reltol.astype(base.dtype), saving)
+    if "outside" in base.model.outputs and (not options.adaptive or "rates" in base.model.outputs):
+        raise BridgeTypeError("isoutofdomain needs adaptive steps, which can be tried again.")
     watching = any(event.kind != "preset" for event in events)
     if "rates" in base.model.outputs and any(event.kind == "continuous" for event in events):
         raise BridgeTypeError(
@@ -253,7 +270,9 @@ def _suited(
         return jumps.suited(algorithm, base.model)
     if algorithm is None:
         only_em = base.noise and base.noise.kind == "general" and "dt" in keywords
-        return EM() if only_em else None
+        plain = "rhs" in base.model.outputs and not (base.noise or "mass" in base.model.outputs)
+        stiff = plain and "stiff" in keywords.get("alg_hints", ())
+        return EM() if only_em else Rodas5P() if stiff else None
     if isinstance(algorithm, StochasticAlgorithm) != bool(base.noise):
         kind, instead = ("an SDE", "SRIW1() or EM()") if base.noise else ("an ODE", "Tsit5()")
         raise BridgeValueError(
@@ -263,7 +282,23 @@ def _suited(
         raise BridgeValueError(
             f"A singular mass_matrix needs a stiff method, like Rodas5P(); got {algorithm}."
         )
+    if isinstance(algorithm, SymplecticAlgorithm) and "rhs" in base.model.outputs:
+        _check_separable(algorithm, base)
     return algorithm
+
+
+def _check_separable(algorithm: Algorithm, base: TracedProblem) -> None:
+    """Otherwise the method would lose its order, and keep nothing."""
+    outputs, n = base.model.outputs, base.model.states
+    if "positions" not in outputs:
+        raise BridgeValueError(f"{algorithm} needs a SecondOrderODEProblem or DynamicalODEProblem.")
+    first = n - len(outputs["positions"])
+    forces, speeds = (slots_read(x, "u") for x in (outputs["rhs"][:first], outputs["rhs"][first:]))
+    if min(forces, default=n) < first or max(speeds, default=-1) >= first:
+        raise BridgeValueError(
+            f"{algorithm} needs a force that does not depend on the velocity, and a speed that "
+            "does not depend on the position. Name no method, or use Vern9()."
+        )
 
 
 def _stepping(

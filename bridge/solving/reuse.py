@@ -144,6 +144,8 @@ class Call:
                 arrays, prob = prob.arrays, prob.prob
             sol = solver.repeat(prob._u0, prob.p, prob.tspan, self.saveat, self.seed, arrays)
             if sol is not None:
+                if prob.definition.keywords:  # Its saveat and seed are not in the key.
+                    sol._run.prob = prob
                 return sol
         return self.solver().solve(self.prob, self.saveat, self.seed, self.fingerprint)
 

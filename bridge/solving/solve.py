@@ -4,19 +4,30 @@ from __future__ import annotations
 
 from typing import Any, Unpack, overload
 
+from bridge.errors import BridgeTypeError
 from bridge.julia_values import is_julia, through_julia
 from bridge.problems.algorithms import EnsembleAlgorithm
+from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.jump_problems import DiscreteProblem
 from bridge.problems.keywords import Keywords, takes_keywords
-from bridge.problems.problems import Problem
+from bridge.problems.problems import Problem, TimeSpan, remake
 from bridge.results.solutions import Solution
 from bridge.solving.arguments import AnyProblem, Method
 from bridge.solving.dispatch import asked_for
 from bridge.solving.reuse import Call
+from bridge.structure.arrays import Structured
 
 
 @overload
-def solve(prob: Problem, alg: Method = None, **keywords: Unpack[Keywords]) -> Solution: ...
+def solve(
+    prob: Problem,
+    alg: Method = None,
+    *,
+    u0: Structured = None,
+    p: Structured = None,
+    tspan: TimeSpan | None = None,
+    **keywords: Unpack[Keywords],
+) -> Solution: ...
 @overload
 def solve(
     prob: AnyProblem,
@@ -29,6 +40,10 @@ def solve(
     prob: AnyProblem,
     alg: Method = None,
     ensemblealg: EnsembleAlgorithm | None = None,
+    *,
+    u0: Structured = None,
+    p: Structured = None,
+    tspan: TimeSpan | None = None,
     **keywords: Unpack[Keywords],
 ) -> Any:
     """Solve a problem or an ensemble.
@@ -41,6 +56,8 @@ def solve(
         The method, such as `de.Tsit5()`. By default it follows the problem.
     ensemblealg
         Where an ensemble runs. By default, where it is fastest.
+    u0, p, tspan
+        In place of a single problem's own.
     **keywords
 
     Returns
@@ -57,6 +74,11 @@ def solve(
     >>> de.solve(de.EnsembleProblem(prob, p=[1.0, 2.0])).final.round(2)
     array([0.37, 0.14])
     """
+    if not (u0 is p is tspan is None):
+        given = {k: x for k, x in {"u0": u0, "p": p, "tspan": tspan}.items() if x is not None}
+        if isinstance(prob, EnsembleProblem):
+            raise BridgeTypeError(f"For an ensemble, {', '.join(given)} goes to EnsembleProblem.")
+        prob = remake(prob, **given)
     if is_julia(prob) or (isinstance(prob, DiscreteProblem) and _for_julia(alg, keywords)):
         keywords.pop("engine", None)
         return through_julia(

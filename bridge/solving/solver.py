@@ -25,6 +25,7 @@ from bridge.results.ensembles import EnsembleSolution
 from bridge.results.run import Run
 from bridge.results.solutions import Solution
 from bridge.results.summaries import AcrossSolution, OutputSolution, ReducedSolution
+from bridge.solving import saved_values
 from bridge.solving.arguments import AnyProblem, Arguments, base_problem
 from bridge.solving.chunks import Part, solve_into_memory
 from bridge.solving.equations import Equations, equations_of
@@ -154,7 +155,7 @@ class SolverCore:
         plain = not (self.equations.whole or self.equations.observing)
         if sharing and plain and isinstance(prob, EnsembleProblem):
             base = narrowed(base, prob, arguments.keywords.get("trajectories"))
-        equations = replace(self.equations, base=base)
+        equations = replace(self.equations, base=base, prob=remake(single))
         plan, keywords = make_plan(equations, arguments), arguments.keywords
         source: Source = Alone(base, shapes)
         if isinstance(prob, EnsembleProblem):
@@ -211,7 +212,10 @@ class SolverCore:
             values = reduced(prob, study, endings)[0]
             return OutputSolution(values, study.tally.by_code(), endings, plan.base.state)
         run = study.in_memory(on_device=sink == "on_device")
-        if plan.base.parameters is self.equations.base.parameters and is_worthwhile(study, run):
+        for saver, earlier in self.equations.savers:
+            saved_values.fill(saver, earlier, plan, run)
+        as_traced = plan.base.parameters is self.equations.base.parameters
+        if as_traced and not self.equations.savers and is_worthwhile(study, run):
             self._leave_workspace(prob, study, run)
         return (
             Solution(run) if isinstance(prob, Problem) else EnsembleSolution(run, study.source.axes)

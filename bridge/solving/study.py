@@ -130,7 +130,7 @@ class Study:
 
         def run_of(result: Result) -> Run:
             known = plan.layout, structure, engine, device, kept, variants, self.source.labels
-            return Run(job, batch, result, *known)
+            return Run(job, batch, result, *known, prob=self.equations.prob)
 
         return Part(job.request, job.runner, batch, numbers), run_of
 

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from bridge import checks
+from bridge import checks, memory
 from bridge.engines.interface import NO_EVENT, SAME_TIME, Array, DType, spread
 from bridge.ensemble.members import Members, is_shared
 from bridge.errors import BridgeError, BridgeValueError
+from bridge.problems.callback_library import PeriodicCallback
 from bridge.problems.keywords import Times
 
 # A float for all trajectories, or a column with one for each. Formulas are written once for both,
@@ -140,6 +141,23 @@ def spaced(step: float, span: Span, start: bool, end: bool) -> Array:
     if end and k.size:
         times[-1] = span.end
     return times[None]
+
+
+def periodic(callback: PeriodicCallback, span: Span, most: int) -> Array:
+    """Each of its times ends a step, so no trajectory gets beyond the first `most`."""
+    step, rounding = abs(callback.dt), span.rounding()
+    if span.where(step < rounding / 4):
+        raise BridgeValueError(f"A period of {step:g} is finer than {span.dtype} can tell apart.")
+    count = min(span.maths.max(span.length) / step + 1, most + 1)
+    if not memory.fits(count * len(span.rows) * 64):
+        raise BridgeValueError(
+            f"PeriodicCallback would fire {count:,.0f} times, and there is no room to list those. "
+            "Give a shorter tspan, or a lower maxiters."
+        )
+    offsets = callback.phase + step * np.arange(0 if callback.phase else 1, count + 1)[None]
+    inner = span.start + span.direction() * offsets
+    inner = np.where(offsets < span.length - rounding, inner, np.nan)
+    return with_ends(inner, span, callback.initial_affect, callback.final_affect)
 
 
 def with_ends(rows: Array, span: Span, start: bool | None, end: bool | None) -> Array:

@@ -14,7 +14,8 @@ from bridge.engines.interface import (
     spread,
 )
 from bridge.errors import BridgeValueError, describe
-from bridge.problems.keywords import Tolerance
+from bridge.problems.callback_library import TerminateSteadyState
+from bridge.problems.keywords import Keywords, Tolerance
 from bridge.structure import Structure
 
 # By the bytes of a real. At SciML's 1e-3, a hundred orbits of Kepler lose their energy sixfold.
@@ -41,6 +42,20 @@ def per_slot(name: str, value: Tolerance, state: Structure) -> Array:
 def relative(given: Tolerance | None, base: TracedProblem) -> Array:
     default = SDE_RELTOL if base.noise else RELTOL[base.dtype.itemsize]
     return per_slot("reltol", default if given is None else given, base.state)
+
+
+def to_settle(callback: TerminateSteadyState, base: TracedProblem) -> Keywords:
+    """Defaults. An explicit method jitters by its tolerances, and that must pass the test."""
+    least, share = (
+        per_slot(x, getattr(callback, x), base.state).min() for x in ("abstol", "reltol")
+    )
+    finest = 10 * np.finfo(base.dtype).eps
+    return {
+        "abstol": Ceiling(min(STEADY_SHARE * (least or share), PLAIN_ABSTOL)),
+        "reltol": float(
+            np.clip(STEADY_SHARE * (share or least), finest, RELTOL[base.dtype.itemsize])
+        ),
+    }
 
 
 def absolute(given: Array | None, u0: Array, options: Options | None = None) -> Array:

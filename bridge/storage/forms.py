@@ -31,7 +31,9 @@ from bridge.problems import (
     jump_problems,
     keep,
     problems,
+    second_order,
 )
+from bridge.problems import callback_library as library
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.grids import Axis, Grid
 from bridge.problems.layout import Layout
@@ -41,6 +43,7 @@ from bridge.results.compact import Compact, Varied
 from bridge.results.ensembles import EnsembleSolution, Trajectories
 from bridge.results.inputs import NO_LABELS, Labels
 from bridge.results.run import Failures, Run, Variant
+from bridge.results.sampled import Partitions
 from bridge.results.solutions import Solution, Stats
 from bridge.structure import ArrayPartition, Structure, fields, to_numpy
 
@@ -233,23 +236,33 @@ _public("DiscreteCallback", callbacks.DiscreteCallback, "condition affect_b save
 _public(
     "ContinuousCallback",
     callbacks.ContinuousCallback,
-    "condition affect_b affect_neg_b save_positions",
+    "condition affect_b affect_neg_b save_positions interp_points",
 )
 _public("PresetTimeCallback", callbacks.PresetTimeCallback, "tstops affect_b save_positions")
-_public(
-    "CallbackSet",
-    callbacks.CallbackSet,
-    "callbacks",
-    partial(_with_attributes, callbacks.CallbackSet),
-)
+for _class, _names in {
+    callbacks.CallbackSet: "callbacks",
+    library.VectorContinuousCallback: "callbacks",
+    library.PeriodicCallback: "affect_b dt phase initial_affect final_affect save_positions",
+    library.TerminateSteadyState: "abstol reltol min_t",
+    library.PositiveDomain: "u save abstol scalefactor",
+    library.SavingCallback: "save_func saved_values saveat save_everystep save_start save_end tdir",
+    library.SavedValues: "t saveval",
+    Partitions: "x",
+}.items():
+    _public(_class.__name__, _class, _names, partial(_with_attributes, _class))
+for _class in (second_order.Dynamical, second_order.DynamicalInPlace):
+    _public(_class.__name__, _class, "f1 f2")
+_public("ConditionEntry", library.Entry, "condition size k")
+_public("ToldEffect", library.Told, "affect crossed")
 _public("AcrossTrajectories", keep.AcrossTrajectories, "")
 _public("OverTime", keep.OverTime, "g window")
-_public("AtEvents", keep.AtEvents, "callback last")
+_public("AtEvents", keep.AtEvents, "callback last g")
 _public("DynamicSS", algorithms.DynamicSS, "alg")
 for _name, _class in {**vars(algorithms), **vars(foreign)}.items():
     if isinstance(_class, type) and issubclass(_class, algorithms.Algorithm):
         _julia = issubclass(_class, foreign.JuliaAlgorithm)
-        _public(_name, _class, "value name kind adaptive" if _julia else "")
+        _names = "stiff" if issubclass(_class, algorithms.Automatic) else ""
+        _public(_name, _class, "value name kind adaptive" if _julia else _names)
 for _name in ("CPU", "CUDABackend", "EnsembleSerial", "EnsembleThreads"):
     _public(_name, getattr(algorithms, _name), "")
 for _name in ("EnsembleGPUKernel", "EnsembleGPUArray"):

@@ -85,6 +85,15 @@ function ode_problem(f, mass_matrix, u0, tspan, p; keywords...)
     )
 end
 
+"The same for a state whose first `count` entries are velocities, which some methods need apart."
+function dynamical_problem(g::Flat, count::Int, u0, tspan, p; keywords...)
+    parts = u0 isa RecursiveArrayTools.ArrayPartition ? u0.x : (u0[1:count], u0[(count + 1):end])
+    rates(v, x, p, t) = g([flat(v); flat(x)], flat(p), t, Bool[])
+    force!(dv, v, x, p, t) = assign!(dv, rates(v, x, p, t)[1:count])
+    speed!(dx, v, x, p, t) = assign!(dx, rates(v, x, p, t)[(count + 1):end])
+    return SciMLBase.DynamicalODEProblem{true}(force!, speed!, parts..., tspan, parameters(p); keywords...)
+end
+
 "`f` as a function that returns its result, which is shaped like `like`."
 returning(f, like) = SciMLBase.isinplace(f, 4) ? (u, p, t) -> (out = zero(like); f(out, u, p, t); out) : f
 

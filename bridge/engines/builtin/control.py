@@ -42,6 +42,7 @@ SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
 # A transform's rounding errors are relative to its largest entry, so no step can lessen them in a
 # small one. That many units of rounding are allowed for.
 TRANSFORM_ROUNDING = 30
+OUTSIDE = 1e4  # the squared error of a step that leaves the domain; the next is a third as long
 
 
 class Control:
@@ -134,6 +135,8 @@ class Tolerant(Control):
         self.weight = Local("weight", real, self.lane.size, loose=True)  # in the last trial
         self.dt, self.slack = Var("size", real, 1), Var("slack", real, 0)
         self.longest = Var("longest", real, 1)
+        outside = self.lane.model.outputs.get("outside")
+        self.outside = outside and self.lane.function("outside", outside[:1])
         method.weights = self.weights
 
     def expect_residue(self) -> Residue:
@@ -181,10 +184,12 @@ class Tolerant(Control):
         self.estimate = Local.of("estimate", self.lane.real, trial.error())
         hold_zeros(self.method, trial, t_new, self.estimate)
         error = self.error(trial, self.estimate)
-        if not self.residue:
-            return error
-        self.residue.allow(trial, h, t_new, self.estimate, self.weight)
-        return mean_square(self.estimate * self.weight, poison(trial.u))
+        if self.residue:
+            self.residue.allow(trial, h, t_new, self.estimate, self.weight)
+            error = mean_square(self.estimate * self.weight, poison(trial.u))
+        if self.outside:
+            error = select(self.outside(trial.u, t_new)[0].ne(0), error + OUTSIDE, error)
+        return error
 
     def shortest(self) -> Value:
         return maximum(2 * self.eps * abs(self.lane.t), self.dtmin)

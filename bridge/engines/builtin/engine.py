@@ -40,7 +40,7 @@ from bridge.engines.interface import (
 )
 from bridge.errors import BridgeValueError
 from bridge.graph.sparsity import TooDense
-from bridge.problems.algorithms import CPU, CUDABackend, EnsembleSerial
+from bridge.problems.algorithms import CPU, Automatic, CUDABackend, EnsembleSerial
 from bridge.structure import to_numpy
 
 # Below this many trajectories, most of a GPU would idle.
@@ -290,7 +290,8 @@ class BuiltinRunner:
     def _spec(self, batch: Batch) -> Spec:
         request, method = self.request, choice.first_method(self.request)
         model, options = request.model, request.options
-        watch = not (request.algorithm or request.noise or METHODS[method].implicit)
+        free = isinstance(request.algorithm, Automatic | None)
+        watch = free and not (request.noise or METHODS[method].implicit)
         return Spec(
             model=model,
             model_key=model.key,

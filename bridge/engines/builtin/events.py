@@ -66,6 +66,8 @@ class Events:
             for k, event in enumerate(events)
             if event.kind == "discrete"
         }
+        clipped = outputs.get("clipped")
+        self.clipped = clipped and lane.function("clipped", clipped, hoist=False)
         self.stepped, self.due = Var("stepped", BOOL, False), Var("due", BOOL, False)
 
     def load(self) -> None:
@@ -77,6 +79,8 @@ class Events:
 
     def shorten(self, step: Step) -> None:
         """End the step at its first crossing, if it has one."""
+        if self.clipped:  # An effect would come after the step is saved.
+            step.u.set(self.clipped(step.u, step.t), 0, self.clipped.size)
         if not self.crossings:
             return
         lane, curve = self.lane, step.interpolant(keep=True)

@@ -18,7 +18,7 @@ from bridge.engines.julia.safeguards import guarded
 from bridge.engines.julia.source import render
 from bridge.engines.julia.whole import WholeRunner
 from bridge.errors import warn
-from bridge.problems.algorithms import CPU, EnsembleSerial, StiffAlgorithm
+from bridge.problems.algorithms import CPU, Automatic, EnsembleSerial, StiffAlgorithm
 
 ALL_THREADS = 2**20
 
@@ -31,6 +31,8 @@ def decline(request: Request) -> str | None:
         return reason
     if "rates" in request.model.outputs:
         return "it takes a JumpProblem only on its own, in de.solve"
+    if "outside" in request.model.outputs:
+        return "isoutofdomain runs only on the built-in engine"
     if request.keep:
         return "keep=OverTime and keep=AtEvents run only on the built-in engine"
     algorithm, backend = request.algorithm, backends.device_of(request)
@@ -56,7 +58,7 @@ def source(request: Request, *, static: bool = False) -> str:
 
 
 def _implicit(request: Request) -> bool:
-    return isinstance(request.algorithm, StiffAlgorithm | None) and not request.noise
+    return isinstance(request.algorithm, StiffAlgorithm | Automatic | None) and not request.noise
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from bridge.engines.julia import runtime
 from bridge.errors import BridgeTypeError, describe
-from bridge.julia_values import Wrapper, is_julia, unwrapped
+from bridge.julia_values import Wrapper, is_julia, through_julia, unwrapped
 from bridge.problems import algorithms, foreign
 
 # In one process, which is all that Julia has here, these all mean its threads.
@@ -40,6 +40,16 @@ def in_julia(algorithm: algorithms.Algorithm | None) -> Any:
     """The method of OrdinaryDiffEq or its kin, also for a name of DiffEqGPU's."""
     if isinstance(algorithm, foreign.JuliaAlgorithm) and algorithm.kind != "kernel":
         return algorithm.value
+    if isinstance(algorithm, algorithms.Automatic):
+        return through_julia(algorithm.name, algorithm.stiff)
+    if isinstance(algorithm, algorithms.SymplecticAlgorithm):
+        try:
+            return through_julia(algorithm.name)
+        except AttributeError:
+            raise BridgeTypeError(
+                f"In Julia, {algorithm} needs `python -m bridge install --add "
+                "OrdinaryDiffEqSymplecticRK`."
+            ) from None
     return algorithm and runtime.call(
         runtime.package().named, IN_SCIML.get(algorithm.method, algorithm.method)
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,12 +12,15 @@ from bridge import checks
 from bridge.engines.interface import Array, TracedProblem
 from bridge.engines.julia import called_back, runtime
 from bridge.engines.julia.source import Output, render
+from bridge.errors import BridgeTypeError
 from bridge.graph.evaluate import evaluate
 from bridge.graph.sparsity import dense
-from bridge.julia_values import is_julia, unwrapped
+from bridge.julia_values import Namesake, is_julia, through_julia, unwrapped
+from bridge.problems.callback_library import SavingCallback
 from bridge.problems.callbacks import ContinuousCallback, DiscreteCallback
 from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.problems import ODEFunction, Problem
+from bridge.problems.second_order import Dynamical
 from bridge.structure import Structure, fields, state_structure
 
 MOST_SWITCHES = 100_000
@@ -100,6 +104,8 @@ class Native:
         else:
             f = function("rhs", self.f, n, explicit, "f", base, base.state)
             make = engine.ode_problem, f, self.mass_matrix  # type: ignore[assignment]
+            if isinstance(self.f, Dynamical):
+                make = engine.dynamical_problem, f, base.state.root.children[1].start  # type: ignore[assignment, attr-defined]
             if noise := base.noise:
                 like = self._noise_structure()
                 g = function("noise", definition.g, like.size, explicit, "g", base, like)
@@ -135,6 +141,8 @@ class Native:
     def _callback(self, callback: Any, p: Array, every_step: bool) -> Any:
         if is_julia(callback):
             return callback
+        if isinstance(callback, Namesake):
+            return namesake(callback)
         engine, base = self.engine, self.base
         positions = tuple(map(bool, callback.save_positions or (every_step, every_step)))
 
@@ -159,6 +167,20 @@ class Native:
         given = given(base.parameters.unflatten(p.astype(float))) if callable(given) else given
         listed = checks.times("PresetTimeCallback's tstops", given)
         return engine.preset_callback(self.array(listed), up, positions)
+
+
+def namesake(callback: Any) -> Any:
+    """DiffEqCallbacks' own, which calls a Python effect with Julia's integrator."""
+    if isinstance(callback, SavingCallback):
+        raise BridgeTypeError(
+            "For a Julia function to fill them, make SavedValues with Julia's types, like "
+            "de.SavedValues(de.Float64, de.Float64)."
+        )
+    given = [(x, getattr(callback, x.name)) for x in dataclasses.fields(callback)]
+    keywords = {x.name: value for x, value in given if x.kw_only and value is not None}
+    return through_julia(
+        type(callback).__name__, *(v for x, v in given if not x.kw_only), **keywords
+    )
 
 
 def _maybe(function: Any, value: Any) -> Any:
