@@ -25,17 +25,21 @@ def search(table: Vector, x: Value, side: str, cursor: Local | None = None) -> V
     """The number of entries of an ascending table that lie before `x`.
 
     A `cursor` holds the last result and the last `x`. The table's mean spacing then gives a guess,
-    and all lanes look around that at once.
+    and all lanes look around that at once. Where the spacing is uneven, they look near the last.
     """
     if cursor is None:
         return _bisected(table, x, side)
-    last = table.size - 2  # The very last may be infinite.
-    guess = cursor[0] + (x - cursor[1]) * (last / (table[last] - table[0]))
-    start = minimum(minimum(maximum(guess - 1.5, 0), last).to(I32), table.size - WINDOW)
-    entries = [table[start + k] for k in range(WINDOW)]
-    before = [entry <= x if side == "right" else entry < x for entry in entries]
-    found = Var("found", I32, sum((flag.to(I32) for flag in before), start))
-    with when((~before[0] & (start > 0)) | (before[-1] & (start < table.size - WINDOW)), rare=True):
+    found, last = Var("found", I32), table.size - 2  # The very last may be infinite.
+
+    def misses(guess: Value) -> Value:
+        start = minimum(minimum(maximum(guess - 1.5, 0), last).to(I32), table.size - WINDOW)
+        entries = [table[start + k] for k in range(WINDOW)]
+        before = [entry <= x if side == "right" else entry < x for entry in entries]
+        found.set(sum((flag.to(I32) for flag in before), start))
+        return (~before[0] & (start > 0)) | (before[-1] & (start < table.size - WINDOW))
+
+    leap = (x - cursor[1]) * (last / (table[last] - table[0]))
+    with when(misses(cursor[0] + leap), rare=True), when(misses(cursor[0])):
         found.set(_bisected(table, x, side))
     cursor[0], cursor[1] = found.to(x.type), x
     return found.get()

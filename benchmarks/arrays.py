@@ -1,0 +1,88 @@
+"""Array code beside NumPy under solve_ivp, a long table, and a network beside torchdiffeq."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from measure import paired
+from scipy.integrate import solve_ivp
+
+from bridge import de
+
+
+def burgers(n: int = 1024) -> tuple[Callable[..., Any], Any, float]:
+    k = np.fft.rfftfreq(n, 1 / n)
+
+    def f(u: Any, p: None, t: float) -> Any:
+        waves = np.fft.rfft(u)
+        return -u * np.fft.irfft(1j * k * waves) - 1e-3 * np.fft.irfft(k**2 * waves)
+
+    return f, np.sin(np.linspace(0, 2 * np.pi, n, endpoint=False)), 0.7
+
+
+def lindblad(levels: int = 30) -> tuple[Callable[..., Any], Any, float]:
+    a = np.diag(np.sqrt(np.arange(1, levels)), 1) + 0j
+    count, start = a.T @ a, np.diag(np.arange(levels) == 3) + 0j
+
+    def f(rho: Any, p: None, t: float) -> Any:
+        h = count + 0.3 * np.cos(t) * (a + a.T)
+        return -1j * (h @ rho - rho @ h) + 0.1 * (a @ rho @ a.T - (count @ rho + rho @ count) / 2)
+
+    return f, start, 5.0
+
+
+def beside_numpy(f: Callable[..., Any], u0: Any, end: float) -> float:
+    def flat(t: float, y: Any) -> Any:
+        return f(y.reshape(u0.shape), None, t).ravel()
+
+    prob = de.ODEProblem(f, u0, (0, end))
+    ours = partial(de.solve, prob, reltol=1e-6, abstol=1e-8, save_everystep=False)
+    theirs = partial(solve_ivp, flat, (0, end), u0.ravel(), rtol=1e-6, atol=1e-8)
+    np.testing.assert_allclose(ours().final.ravel(), theirs().y[:, -1], atol=1e-4)
+    return float(np.divide(*paired(theirs, ours, rounds=3)))
+
+
+def table(members: int) -> float:
+    """An oscillator driven by 5,000 uneven points, over the same steps with a constant drive."""
+    times = np.sort(np.random.default_rng(0).uniform(0, 50, 5000))
+    heights = np.sin(times)
+
+    def solve(drive: Callable[[float], float], **keywords: Any) -> Callable[[], Any]:
+        prob = de.ODEProblem(lambda u, p, t: [u[1], drive(t) - p * u[0]], [1, 0], (0, 50), 1.0)
+        many = de.EnsembleProblem(prob, p=np.linspace(1, 2, members))
+        return partial(de.solve, many, de.Tsit5(), saveat=[50], threads=1, **keywords)
+
+    calls = solve(lambda t: np.interp(t, times, heights)), solve(lambda t: 0.5, tstops=times)
+    return float(np.divide(*paired(*calls, rounds=3)))
+
+
+def network(width: int, rows: int) -> float:
+    """Forwards and backwards, at the default tolerances."""
+    import torch
+    import torchdiffeq
+
+    from bridge.torch import odeint
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    linear, tanh = torch.nn.Linear, torch.nn.Tanh()
+    net = torch.nn.Sequential(linear(4, width), tanh, linear(width, width), tanh, linear(width, 4))
+    y0, t = torch.randn(rows, 4), torch.linspace(0, 2, 10)
+
+    def step(solve: Callable[..., Any]) -> None:
+        solve(lambda t, y: net(y), y0, t).square().mean().backward()
+
+    calls = (partial(step, solve) for solve in (torchdiffeq.odeint, odeint))
+    return float(np.divide(*paired(*calls, rounds=3)))
+
+
+if __name__ == "__main__":
+    for model in (burgers, lindblad):
+        print(f"{model.__name__}: solve_ivp over bridge, {beside_numpy(*model()):.2f}")
+    for members in (1, 128):
+        print(f"a table, {members} members: with it over without, {table(members):.2f}")
+    for width, rows in ((64, 32), (64, 1000), (256, 200)):
+        print(f"width {width}, {rows} rows: torchdiffeq over bridge, {network(width, rows):.2f}")
