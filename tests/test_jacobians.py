@@ -186,3 +186,16 @@ def test_a_sensitivity_that_is_zero_by_cancellation_costs_no_steps():
     plain, sol = (de.solve(prob, de.Rodas5P(), wrt=wrt) for wrt in (None, "p"))
     np.testing.assert_allclose(sol.jacobian[-1, :, 0], [1 - np.exp(-10), 0, 0], 1e-5, 1e-12)
     assert sol.stats.nf < 1.5 * plain.stats.nf
+
+
+def test_a_list_of_other_lengths_is_no_input():
+    rows = [DRUG | {"notes": [1.0]}, DRUG | {"notes": [1.0, 2.0]}]
+    with pytest.raises(de.BridgeError, match="length differs"):
+        de.solve(de.EnsembleProblem(de.ODEProblem(oral, [1, 0], 1, rows[0]), p=rows), wrt="p")
+
+
+def test_a_plot_shows_what_was_observed():
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    sol = de.solve(de.ODEProblem(oral, [1.0, 0.0], 4.0, DRUG), wrt="v", observe=level)
+    (line,) = sol.plot(ax=figure.add_subplot()).lines
+    np.testing.assert_allclose(line.get_ydata(), bateman(line.get_xdata(), **DRUG), atol=1e-5)

@@ -117,7 +117,7 @@ class _Function:
             for field, vector in _vectors(structure.root, value)
             if field.size
         }
-        rows = self.rows(tuple(parts), *parts.values())
+        rows: Structured = self.rows(tuple(parts), *parts.values())
         rows = rows[0] if self.steady else rows
         keyed = isinstance(self.layout.shown.root, Keyed)
         return self.layout.unflatten(rows) if keyed else self.layout.view(rows)
@@ -155,7 +155,9 @@ class _Function:
             arrays = {"u0": inputs[:, :n]} | ({"p": inputs[:, n:]} if base.p.size else {})
             sol = solver.repeat(None, None, None, None, None, arrays)
             if sol is None:
-                sol = solver.solve(EnsembleProblem(self.prob, **arrays), quiet=True)
+                sol = solver.solve(
+                    EnsembleProblem(self.prob, u0=arrays["u0"], p=arrays.get("p")), quiet=True
+                )
             rows = np.array(sol._run.result.saved, dtype).reshape(len(inputs), *shape)
             # A row beyond a terminating event must not spoil a loss that does not read it.
             np.copyto(rows[:, :, 1:], 0, where=np.isnan(rows[:, :, :1]))

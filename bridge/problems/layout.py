@@ -83,7 +83,7 @@ class Layout:
 
     def view(self, rows: Array) -> Array:
         """(..., width) reals as (..., *state)."""
-        rows = self._values(rows)
+        rows = self.values(rows)
         if self.columns is None:
             return self.shown.view(rows)
         if self.slots_each == 2:
@@ -93,10 +93,11 @@ class Layout:
     def unflatten(self, rows: Array) -> Structured:
         """Like `view`, but a dict or an ArrayPartition comes back as one."""
         if self.columns is None:
-            return self.shown.unflatten(self._values(rows))
+            return self.shown.unflatten(self.values(rows))
         return self.view(rows)[()]
 
-    def _values(self, rows: Array) -> Array:
+    def values(self, rows: Array) -> Array:
+        """The rows without their derivatives."""
         return rows[..., : len(self.columns or range(self.shown.size))] if self.inputs else rows
 
     def jacobian(self, rows: Array, *, flat: bool = False) -> Structured:

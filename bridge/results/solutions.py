@@ -239,8 +239,8 @@ class Solution(Solved):
         start = run.batch.tspan[self._row, 0]
         steps = min(int(self.stats.naccept), 10_000)
         fine = np.linspace(start, self.t_final, max(CURVE_POINTS, 8 * steps))
-        times = np.concatenate([fine, t])
-        rows = np.concatenate([run.layout.pick(self._states(fine)), to_numpy(rows)])
+        times, saved = np.concatenate([fine, t]), run.layout.values(to_numpy(rows))
+        rows = np.concatenate([run.layout.pick(self._states(fine)), saved])
         order = np.argsort(abs(times - start), kind="stable")
         return times[order], rows[order]
 

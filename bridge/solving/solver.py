@@ -179,6 +179,12 @@ class SolverCore:
             )
         with watching() as watch:
             equations = self.equations.on(traced(remake(prob, p=p)))
+        own, usual = equations.layout, self.equations.layout
+        if own and usual and (own.inputs, own.shown.size) != (usual.inputs, usual.shown.size):
+            raise BridgeValueError(
+                "wrt or the result of observe has a list of p whose length differs between "
+                "trajectories. All must have the same inputs and outputs."
+            )
         if not self._pinned:
             self._guards.append(watch.unchanged)
         return equations
