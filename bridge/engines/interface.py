@@ -149,6 +149,7 @@ class Options:
     seed: int  # 63 bits; with `Batch.numbers`, it fixes each path of an SDE
     span: float = 0.0  # the length of the base problem's
     default_abstol: bool = False  # whether an engine may lower it for a component that stays small
+    high_orders: bool = True  # whether a tight tolerance may raise the default method's order
 
 
 @dataclass(frozen=True)

@@ -310,8 +310,10 @@ def _run_form(run: Run, row: int | None = None) -> Form:
 def _run(request: Request, models: tuple[Model | Request, ...], **rest: Any) -> Run:
     from bridge.solving.job import Job  # which brings the engines with it
 
+    if "history" not in rest:  # Format 1. Its sol(t) must take the steps that its solve took.
+        request = replace(request, options=replace(request.options, high_orders=False))
     run = Run(Job(request, rest["engine"], len(rest["batch"]), models), **rest)
-    if not run.history:  # Format 1, whose default method need not be today's.
+    if not run.history:
         method = request.algorithm.name if request.algorithm else "default"
         run.history = ((run.settings()[0] | {"method": method, "bridge_version": "unknown"}, ()),)
     return run
@@ -328,7 +330,7 @@ _internal(
 _internal(
     "Options",
     interface.Options,
-    "adaptive dt dtmin dtmax maxiters reltol saving seed span default_abstol",
+    "adaptive dt dtmin dtmax maxiters reltol saving seed span default_abstol high_orders",
 )
 _internal("NoiseKey", interface.NoiseKey, "seed", interface.NoiseKey.of)
 _internal("Saving", interface.Saving, "start end grid steps effects steady columns")

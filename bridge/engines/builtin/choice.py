@@ -29,7 +29,8 @@ def first_method(request: Request) -> str:
     # A high order gains nothing where events or the user keep the steps short.
     if options.adaptive and options.dtmax == math.inf and not (request.events or request.keep):
         reltol = options.reltol.max()
-        return next((name for most, name in HIGH_ORDERS if reltol <= most), "Tsit5")
+        orders = HIGH_ORDERS if options.high_orders else ()
+        return next((name for most, name in orders if reltol <= most), "Tsit5")
     return "Tsit5"
 
 
