@@ -97,9 +97,18 @@ def parameters_read(model: Model, also: Iterable[Node] = ()) -> list[int]:
 
 @dataclass(frozen=True)
 class Noise:
-    """The Model's output `noise` is g: for each state, `processes` entries if general, else 1."""
+    """The Model's output `noise` is g: for each state, `processes` entries if general, else 1.
 
-    kind: Literal["scalar", "diagonal", "general"]
+    For jumps, `rhs` is 0, and the outputs are these:
+
+    rates    of each of the `processes`
+    jump{k}  in turn, an input that it changes (of u, or `terminated`) and its new value
+    bounds   where rates move with t: up to `t_end`, their least and greatest sum, and their least
+    leap     the new u after `counts` of each, and a real that is not 0 if those overdraw a count
+    pace     the fastest turnover of any count, relative to the count
+    """
+
+    kind: Literal["scalar", "diagonal", "general", "jumps"]
     processes: int
 
 

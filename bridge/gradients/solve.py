@@ -187,7 +187,7 @@ def _check_differentiable(plan: Plan) -> None:
     if "past_times" in plan.request.model.outputs:
         refuse("a DDEProblem cannot be differentiated")
     if plan.request.noise:
-        refuse("an SDEProblem cannot be differentiated")
+        refuse("an SDEProblem or a JumpProblem cannot be differentiated")
     if saving.ragged:
         refuse("save_everystep and save_positions save at times that the solver picks. Give saveat")
     if callable(plan.saveat):

@@ -45,7 +45,7 @@ def with_observed(
     if "past_times" in model.outputs:
         refuse("a DDEProblem cannot be differentiated")
     if base.noise:
-        refuse("an SDEProblem cannot be differentiated")
+        refuse("an SDEProblem or a JumpProblem cannot be differentiated")
     inputs, names = inputs_named(base, wrt), [*base.state.names, *base.parameters.names]
     slots = [x - n for x in inputs if x >= n]
     model = with_preset_times(base, model, stops, slots)

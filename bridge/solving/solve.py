@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Unpack, overload
 
-from bridge.errors import BridgeTypeError
+from bridge.errors import BridgeTypeError, TraceError
 from bridge.julia_values import is_julia, through_julia
 from bridge.problems.algorithms import EnsembleAlgorithm
 from bridge.problems.ensembles import EnsembleProblem
@@ -14,6 +14,7 @@ from bridge.problems.problems import Problem, TimeSpan, remake
 from bridge.results.solutions import Solution
 from bridge.solving.arguments import AnyProblem, Method
 from bridge.solving.dispatch import asked_for
+from bridge.solving.equations import call_back_instead
 from bridge.solving.reuse import Call
 from bridge.structure.arrays import Structured
 
@@ -79,14 +80,23 @@ def solve(
         if isinstance(prob, EnsembleProblem):
             raise BridgeTypeError(f"For an ensemble, {', '.join(given)} goes to EnsembleProblem.")
         prob = remake(prob, **given)
-    if is_julia(prob) or (isinstance(prob, DiscreteProblem) and _for_julia(alg, keywords)):
-        keywords.pop("engine", None)
-        return through_julia(
-            "solve", prob, *(x for x in (alg, ensemblealg) if x is not None), **keywords
-        )
-    return Call("solve", prob, alg, ensemblealg, keywords).solve()
+    jumps = isinstance(prob, DiscreteProblem)
+    if not (is_julia(prob) or (jumps and _for_julia(alg, keywords))):
+        try:
+            return Call("solve", prob, alg, ensemblealg, keywords).solve()
+        except TraceError as error:
+            if not jumps:
+                raise
+            call_back_instead(error, keywords.get("engine"))
+    keywords.pop("engine", None)
+    return through_julia(
+        "solve", prob, *(x for x in (alg, ensemblealg) if x is not None), **keywords
+    )
 
 
 def _for_julia(alg: Method, keywords: Keywords) -> bool:
-    named = asked_for(keywords.get("engine")) == "julia"
-    return named or is_julia(alg) or is_julia(keywords.get("callback"))
+    if asked_for(keywords.get("engine")) == "julia":
+        from bridge.engines.julia import runtime
+
+        return not runtime.unavailable()
+    return is_julia(alg) or is_julia(keywords.get("callback"))

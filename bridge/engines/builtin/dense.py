@@ -18,7 +18,7 @@ class Pieces:
     states: int
     # As `zeros.deepest_dips` has them: a part that is fixed, and a share of the step's larger end.
     dips: tuple[Array, Array]
-    stairs: bool = False  # whether all of a step's change comes at its end, as with jumps
+    stairs: bool  # whether all of a step's change comes at its end, as with jumps
 
     def __call__(self, times: Array) -> Array:
         direction = self.rows[0, 0]

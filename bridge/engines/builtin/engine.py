@@ -115,7 +115,7 @@ def _not_on_gpu(request: Request, method: str | None = None) -> str | None:
 def _live(request: Request, method: str) -> int:
     n, stages = request.model.states, METHODS[method].evaluations
     matrix = stiff_matrix.stored(request.model) if METHODS[method].implicit else 0
-    stack = 64 * request.noise.processes if request.noise and request.options.adaptive else 0
+    stack = 64 * request.noise.processes if request.noise and method == "SRIW1" else 0
     kept = (
         request.keep.size * (n + 1 if request.keep.kind == "events" else 16) if request.keep else 0
     )
@@ -166,7 +166,9 @@ class BuiltinRunner:
         abstol = batch.abstol if out.abstol is None else out.abstol
         depths = zeros.dip_depths(model) * options.adaptive
         dips = depths * abstol[0], depths * options.reltol
-        return Pieces(out.ragged.times, out.ragged.rows, model.states, dips)
+        return Pieces(
+            out.ragged.times, out.ragged.rows, model.states, dips, "rates" in model.outputs
+        )
 
     def bound(self, batch: Batch, out: Result, seed: Array) -> Callable[[], bool]:
         """`run` on these very arrays, to be called many times, by one thread at a time.
