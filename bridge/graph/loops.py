@@ -44,7 +44,7 @@ def loop(
 
     def formal(node: Node) -> Node:
         if node not in inside and node not in outside:
-            own = _formal("x", len(args), node)
+            own = _formal(len(args), node)
             outside[node] = nodes.as_bool(own) if node.kind == "bool" else own
             args.append(nodes.as_real(node))
         return inside.get(node) or outside[node]
@@ -60,9 +60,9 @@ def loop(
     return nodes.items(nodes.intern("loop", tuple(args), body, "array", len(variables)))
 
 
-def _formal(name: str, place: int, arg: Node) -> Node:
+def _formal(place: int, arg: Node) -> Node:
     array = arg.kind == "array"
-    return nodes.span(f"{name}{place}", 0, arg.size) if array else nodes.variable(name, place)
+    return nodes.span(f"x{place}", 0, arg.size) if array else nodes.variable("x", place)
 
 
 @lru_cache(maxsize=64)
@@ -102,7 +102,7 @@ def partials(
     if not wanted:
         return [{}] * size
     own = unknowns(len(given))
-    formals = (x for k, arg in enumerate(node.args) for x in _entries(_formal("x", k, arg)))
+    formals = (x for k, arg in enumerate(node.args) for x in _entries(_formal(k, arg)))
     test, *following = replaced(roots_of(node.attr), dict(zip(formals, own, strict=True)))
     moving = [k for k, x in enumerate(given) if k < size or varies(x)]
     rates = [unknowns(size) for _ in wanted]
