@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.graph.evaluate import evaluate
-from bridge.graph.nodes import Node
+from bridge.graph.nodes import Node, ordered, substitute
+from bridge.structure import Structure
 from bridge.tracing.inputs import POINTS
 from bridge.tracing.refusals import Untraceable
 
@@ -69,7 +70,8 @@ def compare(
     roots: Sequence[Node],
     points: Points,
     expected: NDArray[np.float64],
-    names: Callable[[int], str],
+    slack: Mapping[Node, Node],
+    structure: Structure,
 ) -> None:
     # NaN and inf are not compared: products here drop exact zeros, and Python's do not.
     kept = np.isfinite(expected).any(axis=-1)
@@ -81,6 +83,9 @@ def compare(
         if (miss <= allowed).all():
             return
         allowed += _sensitivity(roots, points, got)
+        for node in slack.keys() & set(ordered(roots)):
+            moved = substitute(roots, {node: node + slack[node]})
+            allowed += 2 * np.nan_to_num(abs(evaluate(moved, points, None, MOST_ROUNDS) - got))
         wrong = np.argwhere(~(miss <= allowed))
     if len(wrong):
         k, slot = wrong[0]
@@ -88,8 +93,8 @@ def compare(
             f"{name} = {np.array2string(x[k], threshold=8)}" for name, x in points.items()
         )
         raise Untraceable(
-            f"its translation gives {got[k, slot]:.9g} for {names(slot)} where Python gives "
-            f"{expected[k, slot]:.9g}, at {at}",
+            f"its translation gives {got[k, slot]:.9g} for {structure.names[slot]} where Python "
+            f"gives {expected[k, slot]:.9g}, at {at}",
             "Look for an array entry that is never set, for an array of integers that is assigned "
             "a fraction, or for library code that changes its argument.",
         )
@@ -99,10 +104,10 @@ def _sensitivity(
     roots: Sequence[Node], points: Points, got: NDArray[np.float64]
 ) -> NDArray[np.float64]:
     """How far rounding could move each result, through cancellation or across a jump."""
-    rng, spread = np.random.default_rng(0), np.zeros_like(got)
-    for _ in range(8):  # Enough draws that one is likely to cross a jump close by.
-        moved = {name: x * (1 + 1e-6 * rng.uniform(-1, 1, x.shape)) for name, x in points.items()}
-        spread = np.fmax(spread, np.abs(evaluate(roots, moved, None, MOST_ROUNDS) - got))
+    # Enough draws that one is likely to cross a jump close by.
+    draw = np.random.default_rng(0).uniform
+    moved = {name: x * (1 + 1e-6 * draw(-1, 1, (8, *x.shape))) for name, x in points.items()}
+    spread = np.fmax.reduce(np.abs(evaluate(roots, moved, None, MOST_ROUNDS) - got))
     # A transform's rounding errors are relative to its largest entry, even in one that is zero.
     # Those of a spline or a root that passes through zero are relative to its usual size.
     sizes = np.where(np.isfinite(got), np.abs(got), 0)

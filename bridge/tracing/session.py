@@ -73,6 +73,7 @@ class Session:
         # What stays a loop, or None if nothing may; and each `while` loop's count of rounds.
         self.rolled: set[Hashable] | None = None
         self.counts: list[Node] = []
+        self.slack: dict[Node, Node] = {}  # by how much SciPy may miss each root and integral
         self.whole: frozenset[int] = frozenset()  # the slots of p that were given as integers
         self._forks: list[Node] = []
         self._rounds = self._baseline = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -87,6 +87,7 @@ class _Job:
     met_foreign: bool = False
     met_output: bool = False
     counts: Sequence[Node] = ()
+    slack: dict[Node, Node] = field(default_factory=dict)
 
     def trace(self) -> Traced:
         """Take both sides of each condition on p. Where that fails, freeze ever more of p."""
@@ -156,7 +157,7 @@ class _Job:
         session.reserve(3 * sum(x.structure.size for x in self.inputs if x.name == "u"))
         args = self._arguments()
         slots, structure = self._run(args)
-        self.counts = session.counts.copy()
+        self.counts, self.slack = session.counts.copy(), session.slack
         guarded = [select(session.failure, boundary.NAN, slot) for slot in slots]
         if session.tree.root.log and self.pure:
             own = "an argument, or " * any(given.persistent for given in self.inputs)
@@ -233,4 +234,4 @@ class _Job:
             if not self.met_foreign:
                 raise reports.own_failure(self.label, error) from error
             expected = check.reference(interpreted, traced.structure.size, endless)
-        check.compare(traced.nodes, points, expected, lambda slot: traced.structure.names[slot])
+        check.compare(traced.nodes, points, expected, self.slack, traced.structure)

@@ -169,3 +169,11 @@ def test_a_bracket_without_a_root_raises_as_in_scipy():
             return -1.0
 
     assert_allclose(Compiled(f, 0.5)([[0.25], [1.5]]), [[0.25], [-1]])
+
+
+def test_scipys_own_tolerance_is_not_taken_for_a_wrong_translation():
+    def f(u, p, t):
+        tail = quad(lambda x: special.k0(u[0] * x) * x, 40, np.inf)[0]
+        return [1e16 * tail, optimize.bisect(lambda x: x - u[1], 0, 9, xtol=0.01)]
+
+    assert_allclose(Compiled(f, [1.0, 0.3])([1.0, 0.3]), [40e16 * special.k1(40), 0.3], rtol=1e-9)

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from bridge.graph import loops
 from bridge.tracing.library.registry import UFUNCS, replaces
 from bridge.tracing.library.searches import integral
 from bridge.tracing.values import Numeric
@@ -93,9 +94,15 @@ def _i_scaled(v: float, x: Numeric) -> Numeric:
 
 
 def _k_scaled(v: float, x: Numeric) -> Numeric:
+    """By the trapezoidal rule, which has all digits with a few steps to the integrand's width."""
     end = _tail(v, x, lambda y: 2 * np.arcsinh(np.sqrt(y / 2)))
-    found = integral(lambda t: np.exp(-2 * x * np.sinh(t / 2) ** 2) * np.cosh(v * t), 0, end)
-    return where(x == 0, math.inf, found)
+    step = 1 / np.hypot(24 / end, 2 * math.sqrt(6 + abs(v)))
+    variables = loops.unknowns(2)
+    t, total = map(Real, variables)
+    term = np.exp(-2 * x * np.sinh(t / 2) ** 2) * np.cosh(v * t)
+    going, later = (t < end) & (t < 750), [(t + step).node, (total + term).node]
+    found = Real(loops.loop(variables, [step.node, 0.5], going.node, later)[1])
+    return where(x == 0, math.inf, found * step)
 
 
 _FAMILIES: dict[str, Family] = {

@@ -82,6 +82,12 @@ def _result(found: list[Node], shape: tuple[int, ...], error: Exception | None =
     return _shaped(found, shape)
 
 
+def _loosely(found: Real, absolute: Numeric, relative: Numeric) -> Real:
+    """With the tolerances that SciPy would stop at."""
+    session().slack[found.node] = (absolute + relative * abs(found)).node
+    return found
+
+
 def _plainly(settings: dict[str, Value]) -> None:
     """Tolerances are met anyway, and derivatives are known."""
     if any(settings.get(x) for x in ("full_output", "weight", "complex_func")):
@@ -95,7 +101,8 @@ def _bracketed(
     _plainly(settings)
     (x,), (value,) = _graph(f, args)
     root = searches.root_between(x, value, *_reals(a), *_reals(b))
-    return _result([root], (), ValueError("f(a) and f(b) must have different signs"))
+    found = _result([root], (), ValueError("f(a) and f(b) must have different signs"))
+    return _loosely(found, settings.get("xtol") or 2e-12, settings.get("rtol") or 0)
 
 
 def _from_guess(f: Function, x0: Numeric, args: Value, error: Exception | None = None) -> Numeric:
@@ -136,7 +143,7 @@ def _root_scalar(
     if bracket is None or method in ("newton", "secant", "halley"):
         root = _from_guess(f, more["x0"], args)
     else:
-        root = _bracketed(f, bracket[0], bracket[1], args)
+        root = _bracketed(f, bracket[0], bracket[1], args, **more)
     return SimpleNamespace(root=root, converged=root == root, flag="")
 
 
@@ -156,7 +163,8 @@ def _quad(func: Function, a: Numeric, b: Numeric, args: Value = (), **settings: 
         within = np.clip(np.sort(as_array(settings["points"])), np.minimum(a, b), np.maximum(a, b))
         ends[1:1] = _reals(np.where(b < a, within[::-1], within))
     first, *rest = (searches.integral(x, value, *pair) for pair in itertools.pairwise(ends))
-    return _result([sum(rest, first)], ()), 0.0
+    tolerances = (settings.get(name, 1.5e-8) for name in ("epsabs", "epsrel"))
+    return _loosely(_result([sum(rest, first)], ()), *tolerances), 0.0
 
 
 @_calls_back("scipy.integrate", "dblquad")
