@@ -327,6 +327,8 @@ def inputs(roots: Iterable[Node], names: Container[str] | None = None) -> list[N
 
 def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
     """The roots with each key of `replacements` replaced by its value."""
+    if not replacements:
+        return list(roots)
     new: dict[Node, Node] = {}
     for node in ordered(roots):
         new[node] = replacements.get(node) or rebuild(node, [new[arg] for arg in node.args])

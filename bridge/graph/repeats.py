@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
@@ -33,8 +34,10 @@ class Task:
     leaves: list[Node] = field(default_factory=list)  # all but constants and arrays, with repeats
 
 
-def runs(order: Sequence[Node], roots: Sequence[Node]) -> Iterator[tuple[list[Task], bool]]:
+@lru_cache(maxsize=2)  # a stiff kernel follows an explicit one
+def runs(roots: tuple[Node, ...]) -> list[tuple[list[Task], bool]]:
     """Tasks in an order in which they can be done, in runs, with whether each run is a loop."""
+    order = nodes.ordered(roots)
     for size in TREE_SIZES:
         tasks = _tasks(order, roots, size)
         alike = Counter(task.shape for task in tasks)
@@ -42,17 +45,13 @@ def runs(order: Sequence[Node], roots: Sequence[Node]) -> Iterator[tuple[list[Ta
             task.shape = task.shape if alike[task.shape] >= SHORTEST_LOOP else None
         if sum(len(task.inner) for task in tasks if task.shape is None) <= MOST_UNROLLED:
             break
-    odd: list[Task] = []
+    found: list[tuple[list[Task], bool]] = []
     for run in _scheduled(tasks):
-        if run[0].shape is None or len(run) < SHORTEST_LOOP:
-            odd += run
-            continue
-        if odd:
-            yield odd, False
-        yield run, True
-        odd = []
-    if odd:
-        yield odd, False
+        is_loop = run[0].shape is not None and len(run) >= SHORTEST_LOOP
+        if is_loop or not found or found[-1][1]:
+            found.append(([], is_loop))
+        found[-1][0].extend(run)
+    return found
 
 
 def _tasks(order: Sequence[Node], roots: Sequence[Node], most: int) -> list[Task]:

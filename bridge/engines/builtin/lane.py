@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache
 
 from bridge.engines.builtin.language import (
     I32,
@@ -77,15 +78,13 @@ class Lane:
         `sparse` gives each root's place, and the size of the result, which is 0 elsewhere.
         """
         roots = self._with_cursors(roots)
-        steady = _steady_parts(roots) if hoist else []
+        steady, roots = _hoisted(tuple(roots)) if hoist else ([], roots)
         kept = Local(f"{name}_steady", self.real, len(steady))
         kept.set(1)
         if steady:
             self._steady.append((graph_function(f"{name}_setup", self.real, steady), kept))
-        slots = zip(steady, nodes.variables("steady", len(steady)), strict=True)
-        read = {node: nodes.as_bool(x) if node.kind == "bool" else x for node, x in slots}
         places, size = sparse or (range(len(roots)), len(roots))
-        graph = graph_function(name, self.real, nodes.substitute(roots, read), list(places))
+        graph = graph_function(name, self.real, roots, list(places))
         return LaneFunction(self, graph, size, kept)
 
     def _with_cursors(self, roots: Sequence[Node]) -> Sequence[Node]:
@@ -147,6 +146,15 @@ class LaneFunction:
             given["past"] = self.lane.recall(state, t)
         self.graph(out, {**self.lane.sources(), **given})
         return out
+
+
+@lru_cache(maxsize=4)  # a stiff kernel follows an explicit one
+def _hoisted(roots: tuple[Node, ...]) -> tuple[list[Node], list[Node]]:
+    """The steady parts, and the roots with the input `steady` in their place."""
+    steady = _steady_parts(roots)
+    slots = zip(steady, nodes.variables("steady", len(steady)), strict=True)
+    read = {node: nodes.as_bool(x) if node.kind == "bool" else x for node, x in slots}
+    return steady, nodes.substitute(roots, read)
 
 
 def _steady_parts(roots: Sequence[Node]) -> list[Node]:

@@ -53,7 +53,7 @@ class RolledFunction:
         self.room = 0
         self.stages: list[tuple[Stage, bool]] = []  # with whether each writes the result
         last: list[Task] = []
-        for run, is_loop in repeats.runs(order, roots):
+        for run, is_loop in repeats.runs(tuple(roots)):
             for node in (task.home[0] for task in run):
                 if node and node not in self.homes:
                     self.homes[node], self.room = self.room, self.room + node.size

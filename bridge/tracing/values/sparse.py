@@ -31,7 +31,8 @@ class Sparse(Traced):
     def of(cls, matrix: Numeric) -> Sparse:
         if type(matrix) is Sparse:
             return matrix
-        triples = matrix.tocoo(copy=True)
+        # SciPy leaves notes on a matrix that it converts, which would look like a change.
+        triples = matrix.copy().tocoo()
         triples.sum_duplicates()
         rows = zip(triples.row.tolist(), triples.col.tolist(), triples.data.tolist(), strict=True)
         is_matrix = isinstance(matrix, sys.modules["scipy.sparse"].spmatrix)

@@ -38,7 +38,8 @@ class Rosenbrock(Method):
         super().__init__(lane)
         self.matrix = StiffMatrix(lane)
         self.times_mass, rhs = self.matrix.times_mass, lane.model.outputs["rhs"]
-        rates = derivatives.along(rhs, {nodes.variable("t"): nodes.ONE})
+        timed = nodes.inputs(rhs, {"t"})
+        rates = derivatives.along(rhs, {nodes.variable("t"): nodes.ONE}) if timed else []
         self.rate = lane.function("rate", rates) if set(rates) - {nodes.ZERO} else None
 
     def time_derivative(self) -> Vector | None:
