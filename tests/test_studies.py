@@ -461,6 +461,16 @@ def test_a_retry_does_not_lose_sight_of_an_sde():
         de.retry(sol, de.SRIW1())
 
 
+def test_a_retry_does_not_run_past_the_listed_doses():
+    def dose(integrator):
+        integrator.u += 1
+
+    with pytest.warns(de.SolveWarning):
+        sol = de.solve(TABLE, callback=de.PeriodicCallback(dose, 0.01), saveat=1, maxiters=20)
+    with pytest.raises(de.BridgeError, match="listed for maxiters=20"):
+        de.retry(sol, maxiters=1000)
+
+
 def test_a_retry_of_an_sde_keeps_each_member_on_its_noise():
     prob = de.SDEProblem(lambda u, p, t: -u, lambda u, p, t: 0.3, 1.0, 1)
     ensemble = de.EnsembleProblem(prob, tspan=[(0, 1), (0, 4), (0, 1), (0, 5)])

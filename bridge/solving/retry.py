@@ -117,6 +117,12 @@ def _solved(
     watched = last.noise and any(event.kind != "preset" for event in last.events)
     if watched and options.adaptive and options.dtmax == np.inf:
         raise BridgeTypeError("Adaptive steps of an SDE that a condition watches need dtmax=.")
+    listed = failed.request.options.maxiters  # A periodic callback lists no more times than that.
+    if last.events and options.maxiters > listed and batch.stops.shape[1] >= listed:
+        raise BridgeValueError(
+            f"The callbacks' times were listed for maxiters={listed:,}, and may go on beyond "
+            "that. Solve the ensemble again with the higher maxiters."
+        )
     if plan.abstol is not None:
         batch = replace(batch, abstol=tolerances.absolute(plan.abstol, batch.u0))
     retried = [replace(x, algorithm=plan.request.algorithm, options=options) for x in requests]
