@@ -48,7 +48,7 @@ from bridge.problems.callbacks import (
 )
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.grids import Grid as grid
-from bridge.problems.implicit_and_delay import DAEProblem, DDEProblem
+from bridge.problems.implicit_and_delay import DAEProblem, DDEProblem, MethodOfSteps
 from bridge.problems.jump_problems import (
     ConstantRateJump,
     Direct,
@@ -137,6 +137,7 @@ __all__ = [
     "JumpSet",
     "KahanLi8",
     "MassActionJump",
+    "MethodOfSteps",
     "ODEFunction",
     "ODEProblem",
     "OverTime",

@@ -1,17 +1,19 @@
-"""Differential-algebraic and delay equations. They run on the Julia engine."""
+"""Differential-algebraic and delay equations."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Any, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from bridge import checks
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.julia_values import is_julia, through_julia
+from bridge.problems.algorithms import Algorithm, StochasticAlgorithm
 from bridge.problems.callbacks import Function, check_function
 from bridge.problems.keywords import Keywords, takes_keywords
 from bridge.problems.problems import Definition, Problem, TimeSpan
@@ -82,15 +84,17 @@ class DDEDefinition(Definition):
 class DDEProblem(Problem):
     """du/dt = f(u, h, p, t), or f(du, u, h, p, t) in place, where `h(p, s)` is the state at time s.
 
-    The given `h` serves times before the start. Declared lags, numbers or functions of
-    `(u, p, t)`, let the solver step onto the kinks that they cause.
+    The given `h` serves times before the start. The built-in engine reads the lags from `f`. Only
+    the Julia engine needs them declared, as numbers or as functions of `(u, p, t)`.
 
     Examples
     --------
     >>> from bridge import de
     >>> def hutchinson(u, h, p, t):
     ...     return u * (1 - h(p, t - 1))
-    >>> prob = de.DDEProblem(hutchinson, 0.5, lambda p, t: 0.5, (0, 20), constant_lags=[1])
+    >>> prob = de.DDEProblem(hutchinson, 0.5, lambda p, t: 0.5, (0, 20))
+    >>> print(de.solve(prob).final.round(2))
+    1.0
     """
 
     __slots__ = ()
@@ -119,3 +123,32 @@ class DDEProblem(Problem):
             f, keywords, h=h, constant_lags=lags, dependent_lags=tuple(dependent_lags)
         )
         super().__init__(definition, u0, tspan, p)
+
+
+class MethodOfSteps(Algorithm):
+    """Solves a DDEProblem with a method for ODEs. To name that method alone means the same.
+
+    With a method of Julia's, or with keywords, this is DelayDiffEq's own.
+
+    Examples
+    --------
+    >>> from bridge import de
+    >>> prob = de.DDEProblem(lambda u, h, p, t: -h(p, t - 1), 1.0, lambda p, t: 1.0, (0, 2))
+    >>> print(de.solve(prob, de.MethodOfSteps(de.Tsit5())).final.round(6))
+    -0.5
+    """
+
+    def __new__(cls, alg: Algorithm | None = None, **keywords: object) -> Any:
+        if keywords or is_julia(alg):
+            return through_julia("MethodOfSteps", alg, **keywords)
+        return super().__new__(cls)
+
+    def __init__(self, alg: Algorithm) -> None:
+        if not isinstance(alg, Algorithm) or isinstance(alg, StochasticAlgorithm | MethodOfSteps):
+            raise BridgeTypeError(
+                f"MethodOfSteps takes a method for ODEs, like de.Tsit5(); got {describe(alg)}."
+            )
+        self.alg = alg
+
+    def __repr__(self) -> str:
+        return f"MethodOfSteps({self.alg})"

@@ -14,6 +14,7 @@ from bridge.julia_values import Namesake, Wrapper
 from bridge.problems import algorithms
 from bridge.problems.callbacks import Callback, CallbackSet, flattened
 from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.implicit_and_delay import DDEProblem
 from bridge.problems.jump_problems import Mirrored
 from bridge.problems.problems import Problem
 from bridge.results.solutions import Solution, stack
@@ -91,7 +92,7 @@ class Converter:
 
     def problem(self, prob: Problem) -> Any:
         try:
-            base = jitted_or_traced(prob)
+            base = untraced(prob) if isinstance(prob, DDEProblem) else jitted_or_traced(prob)
         except TraceError as error:
             call_back_instead(error)
             base = untraced(prob)

@@ -19,6 +19,7 @@ from bridge.problems.algorithms import (
 from bridge.problems.callback_library import SavingCallback
 from bridge.problems.callbacks import flattened
 from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.implicit_and_delay import MethodOfSteps
 from bridge.problems.keep import AcrossTrajectories, AtEvents, Keep, OverTime
 from bridge.problems.keywords import DEFAULTS, KEYWORDS, Keywords, read_keywords
 from bridge.problems.problems import Problem, SteadyStateProblem
@@ -75,6 +76,7 @@ def read_arguments(
     if not isinstance(where, EnsembleAlgorithm | None):
         raise _wrong_type("ensemblealg", where, "like de.EnsembleThreads()")
     base = base_problem(prob)
+    alg = alg.alg if isinstance(alg, MethodOfSteps) else alg
     keywords = read_keywords(caller, {**base.kwargs, **given})
     keep, is_steady = keywords.get("keep"), isinstance(base, SteadyStateProblem)
     if is_steady or isinstance(alg, DynamicSS):

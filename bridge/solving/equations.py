@@ -1,6 +1,6 @@
 """All the functions of a solve, traced: the problem's, the callbacks and the summary.
 
-DAEs, DDEs, Julia's functions and callbacks, and Python functions that cannot be traced go to SciML
+DAEs, Julia's functions and callbacks, and Python functions that cannot be traced go to SciML
 whole. Their Model has no output "rhs", unless only a callback sent them there.
 """
 
@@ -115,7 +115,9 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
     observing = cast(Keywords, {k: x for k, x in keywords.items() if k in ("observe", "wrt")})
     base = None
     try:
-        base = jitted_or_traced(prob)
+        julia = dispatch.asked_for(keywords.get("engine")) == "julia"
+        julia |= isinstance(arguments.algorithm, JuliaAlgorithm) or any(map(is_julia, callbacks))
+        base = untraced(prob) if julia and isinstance(prob, DDEProblem) else jitted_or_traced(prob)
         if not (reason := _why_whole(prob, base, arguments, callbacks)):
             presets = {
                 k: x
@@ -132,7 +134,7 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
             )
             model, times = found.base.model, (*found.stops.values(), keywords.get("saveat"))
             known = model.frozen or "rates" in model.outputs or any(map(callable, times))
-            if not (known or parameters_read(model)):
+            if not (known or isinstance(prob, DDEProblem) or parameters_read(model)):
                 f = prob.f.f if isinstance(prob.f, ODEFunction) else prob.f
                 check_unread_parameters(f, inputs_of(base), model.outputs["rhs"])
             return found
@@ -141,7 +143,8 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
         if compiled or observing or in_kernels or arguments.steady or isinstance(prob.f, JumpSet):
             raise
         call_back_instead(error, keywords.get("engine"))
-        base, reason = base or untraced(prob), "a function that cannot be traced"
+        base = base if base and not isinstance(prob, DDEProblem) else untraced(prob)
+        reason = "a function that cannot be traced"
     if arguments.steady or isinstance(keep, OverTime | AtEvents):
         what = "A SteadyStateProblem" if arguments.steady else "keep=OverTime or AtEvents"
         raise BridgeTypeError(f"{what} cannot be used with {reason}.")
@@ -157,10 +160,10 @@ def _why_whole(
     prob: Problem, base: TracedProblem, arguments: Arguments, callbacks: tuple[Callback, ...]
 ) -> str | None:
     alg = arguments.algorithm
-    if isinstance(prob, DAEProblem | DDEProblem):
-        return f"a {type(prob).__name__}"
+    if isinstance(prob, DAEProblem):
+        return "a DAEProblem"
     if "rhs" not in base.model.outputs:
-        return "a Julia function"
+        return "a DDEProblem in Julia" if isinstance(prob, DDEProblem) else "a Julia function"
     if (
         isinstance(alg, SymplecticAlgorithm)
         and dispatch.asked_for(arguments.keywords.get("engine")) == "julia"

@@ -5,17 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from bridge.engines.interface import Array, DType, TracedProblem
-from bridge.errors import BridgeError, BridgeTypeError, describe
+from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.graph.model import Model
 from bridge.julia_values import is_julia
+from bridge.problems.callbacks import Function
 from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.jump_problems import JumpSet
 from bridge.problems.problems import ODEFunction, P, Problem, time_span
+from bridge.solving.delays import delay_outputs
 from bridge.solving.float32 import check_range
 from bridge.solving.jumps import with_jumps
 from bridge.solving.mass import mass_outputs
@@ -51,6 +53,7 @@ def with_values(base: TracedProblem, prob: Problem) -> TracedProblem:
 def jitted_or_traced(prob: Problem) -> TracedProblem:
     """From the trace that `jit` left, if the problem still fits it; otherwise from a fresh one."""
     jitted = prob.definition.traced
+    jitted = jitted if jitted and jitted.base.model.outputs else None  # a stored DDE may have none
     if jitted and (not jitted.settings_hold or jitted.settings_hold()):
         with suppress(BridgeError):
             base = with_values(jitted.base, prob)
@@ -73,18 +76,23 @@ def untraced(prob: Problem) -> TracedProblem:
 
 
 def traced(prob: Problem) -> TracedProblem:
-    """Julia's functions and those of a DDE stay as they are, for SciML to call."""
+    """Julia's functions stay as they are, for SciML to call."""
     base, definition = untraced(prob), prob.definition
     if isinstance(prob.f, JumpSet):
         return with_jumps(base, prob.f, inputs_of(base))
     f, mass = (prob.f.f, prob.f.mass_matrix) if isinstance(prob.f, ODEFunction) else (prob.f, None)
-    if is_julia(f) or is_julia(definition.g) or isinstance(definition, DDEDefinition):
+    if is_julia(f) or is_julia(definition.g) or is_julia(getattr(definition, "h", None)):
         return base
     if isinstance(definition, DAEDefinition):
         return replace(base, model=_with_residual(base, f, definition.checked(prob.u0)[0]))
-    outputs, frozen = ode_outputs(f, base.state, base.parameters, base.u0, base.p, base.tspan)
+    if isinstance(definition, DDEDefinition):
+        outputs, frozen = delay_outputs(f, cast(Function, definition.h), base)
+    else:
+        outputs, frozen = ode_outputs(f, base.state, base.parameters, base.u0, base.p, base.tspan)
     if mass is not None:
         outputs = {**outputs, **mass_outputs(mass, outputs["rhs"], base.state)}
+    if {"mass", "past_times"} <= outputs.keys():
+        raise BridgeValueError("A DDEProblem takes no singular mass_matrix.")
     model = base.model.extended(outputs, frozen)
     if base.noise and definition.g:
         stop = outputs.get("next_stop", ())

@@ -16,6 +16,7 @@ from bridge.engines.interface import CODE, Result, TracedProblem
 from bridge.ensemble.tally import Tally
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems.algorithms import Algorithm, DynamicSS
+from bridge.problems.implicit_and_delay import MethodOfSteps
 from bridge.problems.keywords import DEFAULTS, Keywords, Tolerance, read_keywords
 from bridge.results import labelled
 from bridge.results.compact import Compact
@@ -70,7 +71,7 @@ def retry(
     >>> sol.success, de.retry(sol, de.Rodas5P()).final.round(3)
     (array([ True, False]), array([0.632, 1.   ]))
     """
-    alg = alg.alg if isinstance(alg, DynamicSS) else alg
+    alg = alg.alg if isinstance(alg, DynamicSS | MethodOfSteps) else alg
     if not isinstance(alg, Algorithm | None):
         raise BridgeTypeError(f"alg must be a method, like de.Rodas5P(); got {describe(alg)}.")
     given = {"reltol": reltol, "abstol": abstol, "adaptive": adaptive, "maxiters": maxiters}

@@ -32,6 +32,7 @@ from bridge.problems.algorithms import (
 )
 from bridge.problems.callbacks import Callback, CallbackSet
 from bridge.problems.ensembles import EnsembleProblem
+from bridge.problems.implicit_and_delay import DDEProblem
 from bridge.problems.jump_problems import JumpProblem
 from bridge.problems.keep import AcrossTrajectories, OverTime
 from bridge.problems.problems import (
@@ -57,7 +58,7 @@ _recent: dict[Hashable, SolverCore] = {}
 
 AT_EACH_CALL = ("saveat", "seed")
 _PLAIN = frozenset({float, int, bool, str, type(None), np.float64, np.int64, range})
-_TRACED = ODEProblem, JumpProblem, SDEProblem, SteadyStateProblem
+_TRACED = ODEProblem, DDEProblem, JumpProblem, SDEProblem, SteadyStateProblem
 _PLACES = {type(None), EnsembleSerial, EnsembleThreads, EnsembleGPUKernel, EnsembleGPUArray}
 # They are what their fields are. AtEvents is not: it matters which callback object it holds.
 _BY_FIELDS = (
@@ -179,7 +180,8 @@ def _model(prob: Problem) -> object:
     mass, noise = (frozen if by_value else _Same)(mass), None
     if definition.g:
         noise = frozen((definition.g, definition.noise, np.shape(definition.noise_rate_prototype)))
-    return frozen(f), mass, noise, definition.single, layout(prob.p)
+    history = frozen(getattr(definition, "h", None))
+    return frozen(f), mass, noise, history, definition.single, layout(prob.p)
 
 
 @dataclass(frozen=True, eq=False)

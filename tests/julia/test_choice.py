@@ -17,7 +17,9 @@ SWEEP = de.EnsembleProblem(decay_problem(), p=[0.5, 1.0, 2.0])
 NOISY = de.SDEProblem(lambda u, p, t: -u, lambda u, p, t: 0.3, 1.0, 1)
 HALF = de.ContinuousCallback(lambda u, t, integrator: u[0] - 0.5, de.terminate_b)
 
+DELAYED = de.DDEProblem(lambda u, h, p, t: -h(p, t - 1), 1.0, lambda p, t: 1.0, 1)
 NOTHING_OF_JULIAS = {
+    "a DDE": lambda: de.solve(DELAYED, de.MethodOfSteps(de.Tsit5())),
     "no method": lambda: de.solve(decay_problem()),
     "Tsit5": lambda: de.solve(de.jit32(decay_problem()), de.Tsit5(), callback=HALF),
     "a stiff method across a jump": lambda: de.solve(JUMP, de.Rodas5P()),
@@ -43,7 +45,11 @@ ASKS_FOR_JULIA = {
     "the keyword": lambda: de.solve(decay_problem(), engine="julia"),
     "a method": lambda: de.KenCarp4(),
     "a DAE": lambda: de.solve(de.DAEProblem(lambda du, u, p, t: du + u, [-1.0], [1.0], 1)),
-    "a DDE": lambda: de.solve(de.DDEProblem(lambda u, h, p, t: -u, 1.0, lambda p, t: 1.0, 1)),
+    "a DDE by the keyword": lambda: de.solve(DELAYED, engine="julia"),
+    "a DDE with no trace": lambda: de.solve(
+        de.remake(DELAYED, h=lambda p, t: untraceable(1, p, t))
+    ),
+    "DelayDiffEq's options": lambda: de.MethodOfSteps(de.Tsit5(), constrained=True),
     "no trace": lambda: de.solve(de.ODEProblem(untraceable, 1.0, 1)),
     "NVIDIA": on_nvidia,
     "AMD": lambda: de.solve(SWEEP, cuda.GPUTsit5(), cuda.EnsembleGPUKernel(amdgpu.ROCBackend())),

@@ -148,7 +148,7 @@ def test_a_dde(form):
         f = lambda u, h, p, t: np.array([-1, 1]) * h(p, t - 1)[0]  # noqa: E731
     prob = de.DDEProblem(f, [1.0, 0.0], h, (0.0, 3.0), constant_lags=[1.0])
     for alg in (None, de.MethodOfSteps(de.Tsit5()), de.Tsit5()):
-        sol = de.solve(prob, alg, saveat=0.1)
+        sol = de.solve(prob, alg, saveat=0.1, engine="julia")
         x = 1 - sol.t + np.maximum(sol.t - 1, 0) ** 2 / 2 - np.maximum(sol.t - 2, 0) ** 3 / 6
         assert_allclose(sol.u, np.column_stack([x, 1 - x]), atol=1e-6)
         assert len(sol.t) == 31 and sol.u[30][0] == sol.final[0]

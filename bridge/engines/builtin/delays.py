@@ -1,7 +1,4 @@
-"""The method of steps: landing on the discontinuities that lags carry, and steps beyond a lag.
-
-A. Bellen and M. Zennaro, Numerical Methods for Delay Differential Equations (2003).
-"""
+"""The method of steps: landing on the discontinuities that lags carry, and steps beyond a lag."""
 
 from __future__ import annotations
 
@@ -111,9 +108,8 @@ class Delays(Hook):
         if self.straight:
             return rounding
         if way is None:
-            way = abs(rate) * minimum(
-                abs(now - time), control.dt if control else self.control.given
-            )
+            step = control.dt if control else self.control.given
+            way = abs(rate) * minimum(abs(now - time), step)
         return rounding + way * self.precision
 
     def slot(self, mark: Scalar) -> Value:
@@ -205,11 +201,7 @@ class Delays(Hook):
         return t_new
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
-        lane, settled, accepted = (
-            self.lane,
-            Var("settled", BOOL, True),
-            Var("accepted", BOOL, False),
-        )
+        settled, accepted = Var("settled", BOOL, True), Var("accepted", BOOL, False)
         with when(self.history.overlaps):
             settled.set(self.repeat(trial, h, t_new))
         with when(settled):
@@ -220,7 +212,7 @@ class Delays(Hook):
                 accepted.set(self.keeps_between(trial, h, t_new))
         with when(~accepted):
             self.control.restart()
-        lane.code.set(select(self.history.lost, FULL, lane.code))
+        self.lane.code.set(select(self.history.lost, FULL, self.lane.code))
         return accepted.get()
 
     def repeat(self, trial: Trial, h: Value, t_new: Value) -> Value:

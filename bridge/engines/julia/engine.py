@@ -33,6 +33,8 @@ def decline(request: Request) -> str | None:
         return "it takes a JumpProblem only on its own, in de.solve"
     if "outside" in request.model.outputs:
         return "isoutofdomain runs only on the built-in engine"
+    if "past_times" in request.model.outputs:
+        return 'it takes a DDEProblem only from solve(..., engine="julia"), and on the CPU'
     if request.keep:
         return "keep=OverTime and keep=AtEvents run only on the built-in engine"
     algorithm, backend = request.algorithm, backends.device_of(request)

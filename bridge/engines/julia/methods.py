@@ -8,6 +8,7 @@ from bridge.engines.julia import runtime
 from bridge.errors import BridgeTypeError, describe
 from bridge.julia_values import Wrapper, is_julia, through_julia, unwrapped
 from bridge.problems import algorithms, foreign
+from bridge.problems.implicit_and_delay import MethodOfSteps
 
 # In one process, which is all that Julia has here, these all mean its threads.
 THREADED = ("EnsembleThreads", "EnsembleSplitThreads", "EnsembleCPUArray")
@@ -38,6 +39,8 @@ def algorithm_of(value: Any) -> algorithms.Algorithm:
 
 def in_julia(algorithm: algorithms.Algorithm | None) -> Any:
     """The method of OrdinaryDiffEq or its kin, also for a name of DiffEqGPU's."""
+    if isinstance(algorithm, MethodOfSteps):
+        return runtime.call(runtime.package().DelayDiffEq.MethodOfSteps, in_julia(algorithm.alg))
     if isinstance(algorithm, foreign.JuliaAlgorithm) and algorithm.kind != "kernel":
         return algorithm.value
     if isinstance(algorithm, algorithms.Automatic):
