@@ -257,6 +257,7 @@ _public("ToldEffect", library.Told, "affect crossed")
 _public("AcrossTrajectories", keep.AcrossTrajectories, "")
 _public("OverTime", keep.OverTime, "g window")
 _public("AtEvents", keep.AtEvents, "callback last g")
+_public("MethodOfSteps", implicit_and_delay.MethodOfSteps, "alg")
 _public("DynamicSS", algorithms.DynamicSS, "alg")
 for _name, _class in {**vars(algorithms), **vars(foreign)}.items():
     if isinstance(_class, type) and issubclass(_class, algorithms.Algorithm):

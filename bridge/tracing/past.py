@@ -32,6 +32,9 @@ def recall(state: Structure, marks: Value, p: Value, t: Value, idxs: Components 
     return value
 
 
+recall.__qualname__ = "h"  # for the error of a wrong call
+
+
 def with_readings(rhs: list[Node], history: list[Node]) -> dict[str, list[Node]]:
     """The outputs that `graph.past` describes, in place of the made-up past."""
     new: dict[Node, Node] = {}

@@ -69,7 +69,7 @@ class History:
                 if depth[time] == level
             ]
             tables = [indices(x) for x in zip(*rows, strict=True)]
-            self.levels.append((lane.function("past_times", own), number[own[0]], *tables))
+            self.levels.append((lane.function("past_times", own), number[own[0]], tables))
         self.stride, self.size = reals_per_step(lane.model, degree), len(self.times)
         self.ring = Local("ring", real, length * self.stride)
         self.cursor, self.first, self.last = (Local("step", I32, self.size) for _ in range(3))
@@ -127,7 +127,7 @@ class History:
         past = Local("past", real, FIELDS * len(lane.model.outputs["past_times"]))
         now, eps = lane.plain(t), float(np.finfo(real).eps)
         latest = now + lane.direction * muladd(8 * eps, abs(now), self.leeway)
-        for function, offset, readings, sources, slots, columns in self.levels:
+        for function, offset, (readings, sources, slots, columns) in self.levels:
             times = function(u, t, past=past)
             places, thetas = Local("place", I32, times.size), Local("theta", real, times.size)
             for k in each(times.size, unroll=2):
