@@ -97,7 +97,7 @@ class VectorContinuousCallback(Namesake, CallbackSet):
         down = affect_b if affect_neg_b is AS_UPWARD else affect_neg_b
         entries = [
             ContinuousCallback(
-                Entry(condition, size, k),
+                cast(Function, Entry(condition, size, k)),
                 Told.of(affect_b, size, k, 1),
                 Told.of(down, size, k, -1) if down or affect_b else AS_UPWARD,
                 save_positions=save_positions,
