@@ -234,7 +234,7 @@ def _logs(integrator, log=[]):  # noqa: B006
         (lambda: de.PresetTimeCallback([np.nan], count), "finite times"),
         (lambda: de.ContinuousCallback(lambda u, t, i: u[0] < 0.5, count), "DiscreteCallback"),
         (lambda: de.ContinuousCallback(lambda u, t, i: [u[0], t], count), "one number"),
-        (lambda: de.ContinuousCallback(fall, count, interp_points=3), "interp_points"),
+        (lambda: de.ContinuousCallback(fall, count, repeat_nudge=3), "repeat_nudge"),
         (lambda: de.DiscreteCallback(fall, None), "affect_b must be a function"),
         (lambda: count, "callback must be"),
     ],
