@@ -32,6 +32,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.language.memory import Index
+from bridge.engines.builtin.targets.vector_math import routine
 
 MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -94,7 +95,7 @@ class Stream(Normals):
 
     def __init__(self, lane: Lane) -> None:
         super().__init__(lane)
-        self.state = Local("stream", I64, 4)
+        self.state, self.ahead = Local("stream", I64, 4), Var("ahead", F64, 1)
         self.state.set(1)
 
     def load(self) -> None:
@@ -104,6 +105,7 @@ class Stream(Normals):
             words = [x.to(I64) for x in philox(counter, (self.seed & LOW, self.seed >> 32))]
             for k in range(2):
                 self.state[2 * block + k] = (words[2 * k] << 32) | (words[2 * k + 1] & LOW)
+        self.exponential()
 
     def uniform(self) -> Value:
         """Strictly between 0 and 1."""
@@ -113,7 +115,10 @@ class Stream(Normals):
         return (bits | (1023 << 52 | 1)).bits_as(F64) - 1
 
     def exponential(self) -> Value:
-        return -together("log", [[self.uniform()]])[0]
+        """It is drawn a call ahead and in line, which hides the logarithm's latency."""
+        drawn = self.ahead.get()
+        self.ahead.set(-routine("log")(self.uniform()))
+        return drawn
 
     def poisson(self, mean: Value) -> Value:
         """By inversion, or from 10 on by transformed rejection (Hormann, Insur. Math. 12, 1993)."""
