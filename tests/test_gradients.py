@@ -490,7 +490,7 @@ WATCH = de.DiscreteCallback(lambda u, t, integrator: u[0] < 0, bounce)
     ("f", "keywords", "message"),
     [
         (falling, {"mode": "sideways"}, "mode must be"),
-        (falling, {"mode": "reverse", "alg": de.Rodas5P()}, "explicit method"),
+        (falling, {"mode": "reverse", "alg": de.BDF()}, "explicit method"),
         (falling, {"mode": "reverse", "callback": DOSE}, "callbacks"),
         (infusion, {"mode": "reverse"}, "time that depends on p"),
         (lambda u, p, t: u * np.sign(u[0]), {"mode": "reverse"}, "condition on the state"),

@@ -10,10 +10,13 @@ from functools import partial
 import numpy as np
 
 from bridge.engines.builtin import engine as builtin
+from bridge.engines.builtin import stiff_matrix
 from bridge.engines.builtin.language import I32
 from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
-from bridge.engines.builtin.reverse import CHECKPOINTS, HEAD, ReverseSpec, stage_rows, write_reverse
+from bridge.engines.builtin.methods.rosenbrock import Rodas
+from bridge.engines.builtin.reverse import write_reverse
+from bridge.engines.builtin.tape import CHECKPOINTS, HEAD, ReverseSpec, stage_rows
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
 from bridge.engines.interface import SMALLEST_SCALE, Array, Batch, Request, distinct, spread
@@ -27,7 +30,8 @@ from bridge.sensitivities.effects import Switches
 from bridge.sensitivities.forward import Forward
 
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
-CPU_TAPE, GPU_TAPE = 2**15, 2**10
+# A stiff step is dearer to repeat than to fetch from beyond the cache.
+CPU_TAPE, STIFF_CPU_TAPE, GPU_TAPE = 2**15, 2**18, 2**10
 FEWEST_TAPED, MOST_TAPED = 4, 256  # steps in a block: fewer would be solved again too often
 MOST_KEPT = 4  # an optimiser brings the same model again and again
 _recent: dict[Hashable, Reverse] = {}
@@ -58,8 +62,10 @@ def pulled(forward: Forward, rows: Array, weights: Array, codes: Array) -> Pulle
 def decline(request: Request, parameters: Sequence[int]) -> str | None:
     """Why reverse mode cannot differentiate this, or None."""
     method = METHODS.get(_method(request))
-    if not method or not issubclass(method, ExplicitRungeKutta) or "mass" in request.model.outputs:
-        return "it needs an explicit method, like Tsit5()"
+    if not method or not issubclass(method, ExplicitRungeKutta | Rodas):
+        return "it needs an explicit method or a Rodas method, like Tsit5() or Rodas5P()"
+    if "mass" in request.model.outputs:
+        return "it does not take a singular mass matrix"
     if request.events:
         return "it does not follow callbacks"
     switches = Switches.of(request, parameters)
@@ -78,7 +84,8 @@ def limited(request: Request, steps: int) -> Request:
 def prepared(request: Request, parameters: Sequence[int], shared: bool = False) -> Reverse:
     """With `shared`, all trajectories have the same p."""
     shared &= request.model.parameters >= sharing.SMALLEST
-    key = request.model.key, tuple(parameters), request.options.adaptive, shared
+    stiff = METHODS[_method(request)].implicit
+    key = request.model.key, tuple(parameters), request.options.adaptive, shared, stiff
     return _recent.get(key) or remember(_recent, key, Reverse(request.model, *key[1:]), MOST_KEPT)
 
 
@@ -108,22 +115,38 @@ class Reverse:
     """Gradients by u0 and by the given slots of p, for requests on models with one key."""
 
     def __init__(
-        self, model: Model, parameters: Sequence[int], adaptive: bool, shared: bool
+        self, model: Model, parameters: Sequence[int], adaptive: bool, shared: bool, stiff: bool
     ) -> None:
         n, rhs = model.states, model.outputs["rhs"]
         self.states, self.parameters = n, np.array(parameters, int)
         u = nodes.variables("u", n * (1 + adaptive))
         p = [nodes.variable("p", slot) for slot in parameters]
-        pullback = adjoints.gradient(rhs, nodes.variables("weight", n), [*u[:n], *p])
-        pullback, factors, self.outers = _without_outer_products(pullback, n)
-        pullback[n:] = map(operator.add, nodes.variables("sum", len(pullback))[n:], pullback[n:])
+
+        def pulled_back(roots: Sequence[Node]) -> list[Node]:
+            return adjoints.gradient(roots, nodes.variables("weight", n), [*u[:n], *p])
+
+        def summed(found: list[Node]) -> list[Node]:
+            return found[:n] + list(
+                map(operator.add, nodes.variables("sum", len(found))[n:], found[n:])
+            )
+
+        outputs: dict[str, Sequence[Node]] = {}
+        pullback, factors = pulled_back(rhs), list[Node]()
+        self.outers: tuple[tuple[int, int, int], ...] = ()
+        if stiff:
+            moves = dict(zip(u, nodes.variables("du", n), strict=False))
+            rate = derivatives.along(rhs, moves | {nodes.variable("t"): nodes.variable("dt")})
+            outputs = {"bend": summed(pulled_back(rate)), "block": u[:n]}
+        else:
+            pullback, factors, self.outers = _without_outer_products(pullback, n)
+        outputs["pullback"] = summed(pullback) + factors
         self.probed = range(min(parameters), max(parameters) + 1) if adaptive and p else range(0)
         if adaptive:
             aim = (model.parameters + slot - self.probed.start for slot in parameters)
             rates = [*u[n:], *(nodes.variable("p", slot) for slot in aim)]
             rhs = (*rhs, *derivatives.along(rhs, dict(zip([*u[:n], *p], rates, strict=True))))
         larger = replace(model, states=len(u), parameters=model.parameters + len(self.probed))
-        self.model = larger.extended({"rhs": rhs, "pullback": pullback + factors}, {})
+        self.model = larger.extended({"rhs": rhs, **outputs}, {})
         self.constants = self.model.data[model.data.size :]  # those that the derivatives add
         self.shared = shared
         if shared:  # p and the probe's direction are data too, which all lanes read as one.
@@ -189,6 +212,7 @@ class Reverse:
     def _live(self, method: str, block: int) -> int:
         model, stages = self.model, len(stage_rows(method))
         tape = block * (HEAD + stages * self.states)
+        tape += 2 * stiff_matrix.stored(model) if METHODS[method].implicit else 0
         return tape + 2 * (CHECKPOINTS + 2 * stages) * model.states + 4 * model.parameters
 
     def _block(self, method: str, reals: int) -> int:
@@ -214,7 +238,8 @@ class Reverse:
         self, request: Request, target: Target, batch: Batch, times: Array, lowered: bool
     ) -> Program:
         method, model, scheduled = _method(request), self.model, batch.stops.shape[1] > 0
-        tape = GPU_TAPE if isinstance(target, cuda.CUDATarget) else CPU_TAPE
+        tape = STIFF_CPU_TAPE if METHODS[method].implicit else CPU_TAPE
+        tape = GPU_TAPE if isinstance(target, cuda.CUDATarget) else tape
         start, end = batch.tspan[:, :1], batch.tspan[:, 1:]
         dense = times.shape[1] > 2 or not ((times == start) | (times == end)).all()
         key = method, request.dtype, scheduled, dense, lowered, self._block(method, tape)

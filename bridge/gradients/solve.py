@@ -17,6 +17,7 @@ from bridge.engines.interface import (
     CODE,
     Array,
     Batch,
+    Request,
     Result,
     Runner,
     parameters_read,
@@ -29,7 +30,7 @@ from bridge.gradients.implicit import Implicit
 from bridge.gradients.loss import Loss, Losses, LossFunction
 from bridge.gradients.reverse import Pulled
 from bridge.memory import remember
-from bridge.problems.algorithms import Automatic, EnsembleAlgorithm
+from bridge.problems.algorithms import Automatic, EnsembleAlgorithm, Rodas5P
 from bridge.problems.keywords import Keywords, read_keywords, takes_keywords
 from bridge.sensitivities.effects import refuse
 from bridge.sensitivities.forward import Forward
@@ -250,10 +251,6 @@ class _Job:
         return Forward(replace(self.request, model=self.model), self.inputs, self.count, choose)
 
     @cached_property
-    def reverse(self) -> reverse.Reverse:
-        return reverse.prepared(self.request, self.parameters)
-
-    @cached_property
     def implicit(self) -> Implicit:
         return Implicit(self.request.model, self.parameters)
 
@@ -332,26 +329,27 @@ class _Job:
         saving, codes = request.options.saving, result.counts[:, CODE]
         values, weights, direct = losses(result.saved, batch.p, codes)
         found, steps = _blank(len(batch), batch), result.counts[:, ACCEPTED]
-        explicit: slice | Array = slice(None)
-        # With no method named, a stiff trajectory goes to forward mode, as does one that drags on.
-        if (
-            self.free
-            and isinstance(request.algorithm, Automatic | None)
-            and request.options.adaptive
-        ):
-            request = reverse.limited(request, 100 * int(steps.max()) + 1000)
-            if result.stiff is not None:
-                explicit = np.setdiff1d(np.arange(len(batch)), result.stiff)
+        groups: list[tuple[Request, slice | Array]] = [(request, slice(None))]
+        if isinstance(request.algorithm, Automatic | None) and request.options.adaptive:
+            if self.free:  # A trajectory that drags on goes to forward mode.
+                request = reverse.limited(request, 100 * int(steps.max()) + 1000)
+            stiff = np.empty(0, int) if result.stiff is None else result.stiff
+            groups = [
+                (request, np.setdiff1d(np.arange(len(batch)), stiff) if stiff.size else slice(None))
+            ]
+            groups.append((replace(request, algorithm=Rodas5P()), stiff))
         lowered = result.abstol is not None
-        own = (batch if result.abstol is None else replace(batch, abstol=result.abstol))[explicit]
-        if len(own):
-            target, saved = (
-                self.reverse.target(request, self.count),
-                saving.times(own.tspan, own.grid),
-            )
-            given = own, saved, self._whole_rows(weights[explicit]), steps[explicit], lowered
-            found.put(explicit, self.reverse.bound(request, target, *given)())
-            found.p[:] += direct
+        whole = batch if result.abstol is None else replace(batch, abstol=result.abstol)
+        for request, which in groups:
+            if len(own := whole[which]):
+                kernel = reverse.prepared(request, self.parameters)
+                target, saved = (
+                    kernel.target(request, self.count),
+                    saving.times(own.tspan, own.grid),
+                )
+                given = own, saved, self._whole_rows(weights[which]), steps[which], lowered
+                found.put(which, kernel.bound(request, target, *given)())
+        found.p[:] += direct
         # Forward mode can also pass an instant at which a slope is infinite.
         sound = (found.codes == ReturnCode.Success) & np.isfinite(found.u0.sum(1) + found.p.sum(1))
         found.codes[~sound] = codes[~sound]

@@ -108,8 +108,22 @@ class Elimination:
     operations: int
 
     @property
+    def T(self) -> Elimination:
+        """The same steps on the transposed matrix."""
+        pivots = [(j, i) for i, j in self.pivots]
+        return Elimination(pivots, _flipped(self.upper), _flipped(self.lower), self.operations)
+
+    @property
     def entries(self) -> int:
         return sum(map(len, self.lower + self.upper)) + len(self.pivots)
+
+
+def _flipped(lines: Sequence[Sequence[int]]) -> list[list[int]]:
+    across: list[list[int]] = [[] for _ in lines]
+    for k, line in enumerate(lines):
+        for j in line:
+            across[j].append(k)
+    return across
 
 
 def elimination(entries: Pattern, preferred: Pattern) -> Elimination:
@@ -148,12 +162,8 @@ def elimination(entries: Pattern, preferred: Pattern) -> Elimination:
             heapq.heappush(heap, (len(rows[i]) * len(columns[i]), depth[i], i))
     order = sorted(range(n), key=depth.__getitem__)
     step = {j: k for k, j in enumerate(order)}
-    lower: list[list[int]] = [[] for _ in range(n)]
-    for k, j in enumerate(order):
-        for i in columns[j]:
-            lower[step[i]].append(k)
-    upper = [sorted(map(step.__getitem__, rows[j])) for j in order]
-    return Elimination([(equation[j], j) for j in order], lower, upper, operations)
+    upper, left = ([sorted(map(step.__getitem__, x[j])) for j in order] for x in (rows, columns))
+    return Elimination([(equation[j], j) for j in order], _flipped(left), upper, operations)
 
 
 class Factors:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import accumulate
 from typing import Any
+
+import numpy as np
 
 from bridge.engines.builtin.language import (
     Indices,
@@ -37,7 +39,6 @@ class SparseLU:
         self.unknown = Indices(columns)
         self.column = Indices(self.unknown.values[self.step.values])
         self.pivot = Indices([starts[k] + len(lower) for k, (lower, _) in lines])
-        self._step_of_row = {row: k for k, row in enumerate(rows)}
         self._unrolled = {
             self._factor: order.operations + self.size <= MOST_UNROLLED,
             self._solve: self.size <= MOST_UNROLLED,
@@ -47,12 +48,15 @@ class SparseLU:
             self._solve if self.size <= MOST_INLINED else subroutine("substitute", self._solve)
         )
 
-    def places(self, row: int, columns: Iterable[int]) -> Iterator[int]:
-        """Where these entries of the matrix go."""
-        k = self._step_of_row[row]
-        span = range(self.start[k], self.start[k + 1])
-        held = dict(zip(self.column.values[span.start : span.stop].tolist(), span, strict=True))
-        return map(held.__getitem__, columns)
+    def places(self, entries: Iterable[tuple[int, int]]) -> list[int]:
+        """Where the matrix's entries in these rows and columns go."""
+        rows = np.repeat(self.row.values, np.diff(self.start.values)).astype(np.int64)
+        held = rows * self.n + self.column.values
+        order = np.argsort(held)
+        wanted = [i * self.n + j for i, j in entries]
+        found = order[np.searchsorted(held, wanted, sorter=order)]
+        assert np.array_equal(held[found], wanted)
+        return list(found.tolist())
 
     def pivots(self, a: Local) -> Vector:
         return Vector(self.n, lambda k: a[self.pivot[k]])

@@ -126,21 +126,24 @@ def finite_part(vector: Vector) -> Vector:
 
 
 class StiffMatrix:
-    """Sparse, unless the lane asks for `pivoting` or `sparsity_of` finds none."""
+    """Sparse, unless the lane asks for `pivoting` or `sparsity_of` finds none.
 
-    def __init__(self, lane: Lane) -> None:
+    With `transposed`, it is the transpose of the state's own block.
+    """
+
+    def __init__(self, lane: Lane, transposed: bool = False) -> None:
         n, outputs = lane.model.block, lane.model.outputs
-        self.lane, self.n = lane, n
+        self.lane, self.n, self.transposed = lane, n, transposed
         found = None if lane.pivoting else sparsity_of(lane.model)
-        self.sparse = SparseLU(found.order) if found else None
+        self.sparse = SparseLU(found.order.T if transposed else found.order) if found else None
         self.size = self.sparse.size if self.sparse else n * n
         self.bad_pivots = Var("bad_pivots", I32, 0)
         u = nodes.variables("u", n)
-        looped = n == lane.size and _is_spectral(lane.model)
+        looped = n == lane.size and not transposed and _is_spectral(lane.model)
         rows = [] if looped else _jacobian(outputs["rhs"][:n], found.hubs if found else [])
         entries = self._placed(rows)
         # After the factors come the couplings, of one direction after another.
-        below = derivatives.jacobian(outputs["rhs"][n:], u)
+        below = [] if transposed else derivatives.jacobian(outputs["rhs"][n:], u)
         self.coupled = sorted({(i % n, j) for i, row in enumerate(below) for j in row})
         self.couplings, self.couple = self.size, subroutine("couple", self._couple)
         values = [below[k + i].get(j) for k in range(0, len(below), n) for i, j in self.coupled]
@@ -158,12 +161,10 @@ class StiffMatrix:
         self.mass_places = indices(list(entries)) if entries else None
 
     def _placed(self, rows: Iterable[derivatives.Tangent]) -> dict[int, Node]:
-        found: dict[int, Node] = {}
-        for i, row in enumerate(rows):
-            whole = (i * self.n + j for j in row)
-            places = self.sparse.places(i, row) if self.sparse else whole
-            found.update(zip(places, row.values(), strict=True))
-        return found
+        entries = {(i, j): x for i, row in enumerate(rows) for j, x in row.items()}
+        places = (at[::-1] for at in entries) if self.transposed else entries
+        placed = self.sparse.places(places) if self.sparse else (i * self.n + j for i, j in places)
+        return dict(zip(placed, entries.values(), strict=True))
 
     def load(self) -> None:
         self.bad_pivots.set(0)
@@ -185,7 +186,8 @@ class StiffMatrix:
             at = self.mass_places[k]  # type: ignore[index]
             w[at] = muladd(mass[k], 1 / gamma, w[at]) if mass else w[at] + 1 / gamma
         solve = self._in_order(self.sparse, w) if self.sparse else self._pivoted(w, units)
-        return solve if self.n == lane.size else partial(self._by_blocks, solve, w)
+        whole = self.n == lane.size or self.transposed
+        return solve if whole else partial(self._by_blocks, solve, w)
 
     def _by_blocks(self, solve: Solve, w: Local, side: Vector) -> Local:
         n, k = self.n, Local.of("k", self.lane.real, side)

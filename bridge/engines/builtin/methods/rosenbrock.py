@@ -118,7 +118,7 @@ class Rodas(Rosenbrock):
         def solved(side: Vector, d: float) -> Local:
             return solve(combine([h * d], [rate], side) if rate and d else side)
 
-        k = [solved(self.slope, tableau.d[0])]
+        k = self.rates = [solved(self.slope, tableau.d[0])]
         change = Local("change", lane.real, lane.size)
         for a, before, c, node, d in zip(
             tableau.a, [None, *tableau.a], tableau.c, tableau.times[1:], tableau.d[1:], strict=False

@@ -1,0 +1,61 @@
+"""Reverse mode through the steps of a Rodas method."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.linalg import expm, expm_frechet
+
+from bridge import de
+
+
+def forced(u, p, t):
+    """It reads t and is not linear, so that W and df/dt both move with the inputs."""
+    own = [-p[k] * (u[k] - 0.5 * np.sin(p[0] * t + u[k - 1])) for k in range(len(u))]
+    return own + 0.1 * u[0] * u
+
+
+@pytest.mark.parametrize("n", [2, 6])
+@pytest.mark.parametrize("name", ["Rodas4", "Rodas5P"])
+def test_it_is_the_adjoint_of_the_steps_that_it_takes(device, name, n):
+    # Steps this long are far from the true solution, but both modes differentiate the same ones.
+    prob = de.ODEProblem(forced, np.linspace(0.3, 0.9, n), 3.0, np.geomspace(1, 1e3, n))
+    options = {"adaptive": False, "dt": 0.5, "saveat": [0.2, 1.0, 2.9, 3.0]}
+
+    def loss(u, p):
+        return np.sum(np.cos(u * np.arange(1, n + 1)))
+
+    def value(p):
+        return loss(de.solve(de.remake(prob, p=p), getattr(de, name)(), **options).u, p)
+
+    grad = de.value_and_grad(loss, prob, getattr(de, name)(), mode="reverse", **options)[1]
+    moves = np.diag(1e-6 * np.asarray(prob.p))
+    differences = [(value(prob.p + x) - value(prob.p - x)) / 2e-6 for x in moves]
+    assert_allclose(grad.p * prob.p, differences, atol=1e-7)
+
+
+def test_a_sweep_that_is_stiff_in_part_against_the_matrix_exponential():
+    n, generator = 5, np.random.default_rng(0)
+    links = generator.uniform(0.2, 1, (n, n)) * (1 - np.eye(n))
+    matrices = np.array([links * np.geomspace(1, top, n) for top in (2, 1e7, 3, 1e5)])
+    matrices -= matrices.sum(axis=1)[:, None] * np.eye(n)
+    u0, weights = np.eye(n)[0], np.arange(n) ** 2.0
+    ensemble = de.EnsembleProblem(de.ODEProblem(lambda u, p, t: p @ u, u0, 2.0, links), p=matrices)
+    grad = de.value_and_grad(lambda u, p: weights @ u[-1], ensemble, mode="reverse", reltol=1e-7)[1]
+    for matrix, by_p, by_u0 in zip(matrices, grad.p, grad.u0, strict=True):
+        exact = 2 * expm_frechet(2 * matrix.T, np.outer(weights, u0))[1]
+        assert_allclose(by_p, exact, atol=1e-4 * abs(exact).max())
+        assert_allclose(by_u0, weights @ expm(2 * matrix), rtol=1e-5)
+
+
+def test_many_blocks_of_steps_a_switch_and_a_mean_field():
+    n = 40
+    rates = np.geomspace(1, 1e5, n)
+
+    def f(u, p, t):
+        return rates * (u.mean() - u) - p[0] * u + p[1] * (t > 1)
+
+    prob = de.ODEProblem(f, np.ones(n), 2.0, [0.5, 3.0])
+    options = {"mode": "reverse", "dtmax": 2e-3, "wrt": "p"}
+    grad = de.value_and_grad(lambda u, p: u[-1, 3], prob, de.Rodas5P(), **options)[1]
+    filled = -np.expm1(-0.5) / 0.5
+    assert_allclose(grad.p, [-2 * np.exp(-1) + 6 * (np.exp(-0.5) - filled), filled], rtol=1e-6)
