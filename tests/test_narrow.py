@@ -331,3 +331,16 @@ def test_the_tip_of_a_throw_above_a_lone_limiter(level):
         lambda u, p, t: [u[2], 1e6 * max(level(u), 0), -2, 0], [1e-4 - 1, 1, 2, 1], 2.9
     )
     assert_allclose(de.solve(prob).final[1], 1 + 4 / 3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("term", "eventful"),
+    [
+        (lambda t: t * nodes.variable("u"), False),
+        (lambda t: nodes.apply("sin", t) + nodes.apply("exp", -t), False),
+        (lambda t: nodes.apply("exp", -(t - 5) * (t - 5)), True),
+        (lambda t: nodes.apply("tanh", t - 5) - nodes.apply("tanh", t - 6), True),
+    ],
+)
+def test_only_peaks_and_windows_keep_a_model_from_diffeqgpu(term, eventful):
+    assert Features([term(nodes.variable("t"))], 1).is_eventful(edges=False) == eventful

@@ -15,8 +15,7 @@ and by its signed `length`, which may be finer than those times.
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from bridge.graph import derivatives, jumps, nodes
@@ -35,30 +34,10 @@ from bridge.graph.enclosures import (
     total,
 )
 from bridge.graph.nodes import FALSE, LARGEST_EXPANDED_POWER, ONE, ZERO, Node, apply
+from bridge.graph.shapes import BLUNT, E_FOLDS, FEW, LIFTED, SWEEPS, WAVES, Shapes, downstream
 from bridge.graph.switches import T
 
-# How far an argument may sweep in a resolved step. With twice these, Tsit5's stages still saw each
-# of 14,000 random pulses, but its estimate was at times 400 times too small; with these, 10 times.
-E_FOLDS = 2
-_SWEEPS = {
-    **dict.fromkeys(("exp", "expm1", "sinh", "cosh"), E_FOLDS),
-    **dict.fromkeys(("tanh", "erf", "erfc"), 1),
-    **dict.fromkeys(("sin", "cos", "tan"), math.pi),
-}
-_WAVES = ("sin", "cos", "tan")
-_BLUNT = ("abs", "sqrt", "cbrt", "log", "log2", "log10", "hypot", "atan2")
-_EDGES = ("exp", "expm1", "tanh", "erf", "erfc", "atan", "abs", "pow", "lt", "le")
-_LIMITING = ("lt", "le", "abs", "div")
 _THIRD = nodes.variable("length") * (1 / 3)
-# Products and quotients, one inside another. Formulas stay well below the first number, which
-# Newton's method reaches in a few rounds. A pulse that feeds an iteration stays within the second.
-DEEPEST, SHALLOW = 20, 2
-MOST_TERMS = 8  # of a sum that is recognised in another order; more would take quadratic time
-FEW = 8  # operations of one kind; to watch more of those that are seldom narrow would double a step
-
-# A folded node can turn back while its inputs go straight on, as a square does. A lifted one has
-# something added after the fold, which gives the peak of its reciprocal a width.
-PLAIN, FOLDED, LIFTED = range(3)
 
 
 class Features:
@@ -74,7 +53,7 @@ class Features:
         self.roots = _prepared(roots, [T, *u])
         self.order = nodes.ordered(self.roots)
         self.jumping = set(jumps.switches(self.roots, [T, *u]))
-        self.shapes = _Shapes(self.order, u, self.jumping)
+        self.shapes = Shapes(self.order, u, self.jumping)
         self.ends = {x: _at_end(x) for x in (T, *u)}
         self.states = set(u)
         self.unresolved: dict[Node, Node] = {}
@@ -95,7 +74,7 @@ class Features:
     def _paths(self, watched: list[Node]) -> dict[Node, tuple[Range, Line]]:
         """What a network or an iteration gives to a watched term is taken to be smooth."""
         loose, inner = self.shapes.loose, self.shapes.exempt
-        after = _downstream([x for x in self.order if x not in inner], watched)
+        after = downstream([x for x in self.order if x not in inner], watched)
         pending = [x for node in self.order if node in after for x in node.args]
         smooth: dict[Node, Node] = dict(self.ends)
         while pending and not loose.isdisjoint(watched):
@@ -113,8 +92,8 @@ class Features:
         paces: dict[Node, Node] = {}  # the greatest, by core: one test then serves many operations
         few = sum(x.kind == "bool" for x in watched) <= FEW
         for node in watched:
-            if node.op in _SWEEPS:
-                sweep = _SWEEPS[node.op] * (self.stretch if node.op in _WAVES else 1)
+            if node.op in SWEEPS:
+                sweep = SWEEPS[node.op] * (self.stretch if node.op in WAVES else 1)
                 core, scale = shapes.affine(node.args[0])
                 pace = apply("abs", scale) * (1 / sweep)
                 paces[core] = greater(paces.get(core, pace), pace)
@@ -137,7 +116,9 @@ class Features:
 
     def is_eventful(self, edges: bool) -> bool:
         """Whether it may have a peak or a window, or with `edges` even one steep edge or corner."""
-        found = [x for x in self.unresolved if x.op not in _WAVES]
+        if not self:
+            return False
+        found = [x for x in self.unresolved if x.op not in WAVES]
         windows = [x for x in found if not self.shapes.is_lone(x)]
         return bool(edges and found) or len(windows) > 1 or any(map(self.shapes.of.get, windows))
 
@@ -147,7 +128,7 @@ class Features:
         for node, unresolved in self.unresolved.items():
             if node.kind == "bool" or node.op in ROUNDINGS:
                 edges.append(unresolved)
-            elif node.op not in _BLUNT and node in self.shapes.timed and self.shapes.of[node]:
+            elif node.op not in BLUNT and node in self.shapes.timed and self.shapes.of[node]:
                 peaks.append(apply("and", unresolved, apply("lt", 0, self.bounds[node].width)))
         return apply("and", _any(peaks), apply("not", _any(edges)))
 
@@ -279,19 +260,6 @@ def _at_end(given: Node) -> Node:
     return nodes.variable(f"{given.attr[0]}_end", given.attr[1])
 
 
-def _downstream(order: list[Node], sources: list[Node]) -> set[Node]:
-    found = set(sources)
-    for node in order:
-        if not found.isdisjoint(node.args):
-            found.add(node)
-    return found
-
-
-def _repeated(some: list[Node]) -> list[Node]:
-    counts = Counter(x.op for x in some)
-    return [x for x in some if counts[x.op] > FEW]
-
-
 def _any(conditions: Iterable[Node]) -> Node:
     return reduce(lambda a, b: apply("or", a, b), conditions, FALSE)
 
@@ -335,171 +303,3 @@ def _path(start: Node, rate: Node, end: Node, end_rate: Node) -> tuple[Range, Li
     bends = (apply("abs", x - half * (2 / 3)) for x in (out, back))
     bounds = Range(reduce(lesser, points), reduce(greater, points))
     return bounds, Line(middle, half, 0.75 * greater(*bends))
-
-
-class _Shapes:
-    """What the graph alone tells of how each moving node can vary."""
-
-    def __init__(self, order: list[Node], states: list[Node], jumping: Collection[Node]) -> None:
-        self.moving, self.timed = dependents(order, [T, *states]), dependents(order, [T])
-        self.stepwise = self.moving - jumps.sloped(order, [T, *states])
-        self.of: dict[Node, int] = dict.fromkeys(order, PLAIN)
-        self.cores: dict[Node, tuple[Node, Node]] = {}
-        self.powers: dict[Node, tuple[Node, int]] = {}
-        self.states, self.monomials = set(states), set(states)
-        self.placed: set[Node] = set()
-        self.loose, inner = self._too_loose(order, states)
-        # Two edges on the same terms can make a window between them.
-        self.terms: dict[Node, frozenset[Node]] = {}
-        self.edges: dict[frozenset[Node], set[object]] = {}
-        for node in order:
-            if node in self.moving and node.args:
-                self._visit(node, [x for x in node.args if x in self.moving])
-        # A corner that is part of a window needs as much care as the rest of it.
-        self.joined: set[Node] = set()
-        self.exempt: set[Node] = set()
-        # A network, an iteration or a flux limiter repeats its operations. The odd one is a term.
-        suspects = [x for x in order if x not in inner and x.args and self.is_watched(x)]
-        levelled = self._levelled(order)
-        limiting = [x for x in suspects if x.op in _LIMITING and x not in levelled]
-        limiting = [x for x in limiting if not (self.is_lone(x) and self.is_contact(x))]
-        self.exempt = inner.union(
-            _repeated([x for x in suspects if x in self.loose]), _repeated(limiting)
-        )
-        windows = [x for x in order if x.args and self.is_watched(x) and not self.is_lone(x)]
-        windows += self._crossed_edges(order, set(jumping) - self.exempt)
-        windows = [x for x in windows if x not in self.loose or self.is_watched(x)]
-        self.joined = _downstream(order, windows).union(nodes.ordered(windows))
-
-    def _too_loose(self, order: list[Node], states: list[Node]) -> tuple[set[Node], set[Node]]:
-        """Where bounds would be far too wide: in an iteration, and after a layer of a network.
-
-        Also those among them that go into yet more rounds.
-        """
-        bends = {
-            x: x.op in ("mul", "div") and self.moving.issuperset(x.args[x.op == "div" :])
-            for x in order
-        }
-        depth, ahead = dict.fromkeys(order, 0), dict.fromkeys(order, 0)
-        for node in order:
-            depth[node] = bends[node] + max((depth[x] for x in node.args), default=0)
-        for node in reversed(order):
-            for x in node.args:
-                ahead[x] = max(ahead[x], ahead[node] + bends[node])
-        deep, stateful = [x for x in order if depth[x] > DEEPEST], dependents(order, states)
-        layers = [x for x in order if x.op in ("matmul", "solve", "fft") and x in stateful]
-        layers += [x for x in order if x.op == "loop" and x in self.moving]
-        within = (x for x in nodes.ordered(deep) if depth[x] > SHALLOW)
-        loose = _downstream(order, [*deep, *layers]).union(within)
-        return loose, {x for x in loose if ahead[x] > 2 * SHALLOW}
-
-    def _levelled(self, order: list[Node]) -> set[Node]:
-        """What depends on time, or on a state against a fixed level, which a window needs.
-
-        A quotient of states has no units, so the numbers that it meets are no levels.
-        """
-        levelled, unitless = set(self.timed), set[Node]()
-        for node in (x for x in order if x in self.moving and x.args):
-            moving = [x for x in node.args if x in self.moving]
-            quotient = node.op == "div" or (node.op == "mul" and "div" in (x.op for x in moving))
-            if quotient or node.kind == "bool" or unitless.issuperset(moving):
-                unitless.add(node)
-            shifts = node.op in ("add", "sub", "lt", "le") and len(moving) == 1
-            shifts &= ZERO not in node.args and moving[0] not in unitless
-            # What is added to a plain denominator only keeps it from 0.
-            guard = node.op == "div" and self.of[moving[0]] == PLAIN
-            if shifts or not (guard or levelled.isdisjoint(moving)):
-                levelled.add(node)
-        return levelled
-
-    def affine(self, node: Node) -> tuple[Node, Node]:
-        """Its core and a scale: it is the core times that, plus a constant."""
-        return self.cores.get(node, (node, ONE))
-
-    def _terms(self, node: Node) -> frozenset[Node]:
-        core = self.affine(node)[0]
-        return self.terms.get(core, frozenset([core]))
-
-    def _crossed_edges(self, order: list[Node], jumping: Collection[Node]) -> list[Node]:
-        """Edges on different states that can make a window too: jumps, and factors of a product."""
-        levels = [x for x in jumping if x.kind == "bool"]
-        grown = _downstream(order, [x for x in order if x.op == "exp" and x in self.moving])
-        rises = [
-            x
-            for x in order
-            if x.op in ("tanh", "erf", "erfc", "atan", "lt", "le") or (x.op == "div" and x in grown)
-            if x in self.moving and x not in self.timed and ZERO not in x.args
-        ]
-        gated = _downstream(order, rises)
-        products = [x for x in order if x.op == "mul" and len(gated.intersection(x.args)) == 2]
-        several = len({frozenset(x.args) for x in levels}) > 1
-        return [*(levels if several else []), *products]
-
-    def _visit(self, node: Node, moving: list[Node]) -> None:
-        op, a, b = node.op, moving[0], moving[-1]
-        if len(moving) == 1 and op in ("add", "sub", "neg", "mul"):
-            core, scale = self.affine(a)
-            factor = node.args[node.args[0] is a] if op == "mul" else ONE
-            self.cores[node] = core, scale * factor
-        if op in ("add", "sub") and len(moving) == 2 and len(self._terms(a)) < MOST_TERMS:
-            self.terms[node] = self._terms(a) | self._terms(b)
-        if op in _EDGES:
-            key = frozenset(node.args) if node.kind == "bool" else node
-            for x in moving:
-                self.edges.setdefault(self._terms(x), set()).add(key)
-        if op in ("mul", "neg", "pow") and self.monomials.issuperset(moving):
-            self.monomials.add(node)
-        folds = op in (*_WAVES, *ROUNDINGS, "abs", "cosh", "hypot", "pow", "load")
-        if op == "mul" and len(moving) == 2:
-            (base, m), (other, n) = (self.powers.get(x, (x, 1)) for x in moving)
-            if base is other:
-                self.powers[node] = base, m + n
-            folds = self.affine(a)[0] is self.affine(b)[0]
-        folds |= op == "select" and len(moving) == 3
-        shapes = [self.of[x] for x in node.args]
-        self.of[node] = max(*shapes, FOLDED if folds else PLAIN)
-        if op in ("add", "sub", "hypot") and self.of[node]:
-            lifts = len(moving) == 1 if op == "hypot" else PLAIN in shapes
-            self.of[node] = LIFTED if lifts or node in self.timed else self.of[node]
-        if (folds and node not in self.monomials) or not self.placed.isdisjoint(moving):
-            self.placed.add(node)
-
-    def is_contact(self, kink: Node) -> bool:
-        """Whether it is on a state or on the gap between two, and so may be a wall in free flight.
-
-        Other lone kinks, if there are many, are limiters and clamps at 0.
-        """
-        if ZERO in kink.args and not self.states.isdisjoint(kink.args):
-            return False
-        cores = [self.affine(x)[0] for x in kink.args if x in self.moving]
-        parts = (y for x in cores for y in (x.args if x.op == "sub" else [x]))
-        return all(self.affine(x)[0] in self.states for x in parts)
-
-    def is_placed(self, node: Node) -> bool:
-        """Whether it may fold anywhere but where a state is 0."""
-        return node in self.placed or node in self.timed
-
-    def is_lone(self, node: Node) -> bool:
-        """Whether it is a single edge on the state, which can make no window."""
-        if node in self.timed or node in self.joined or any(self.of[x] for x in node.args):
-            return False
-        return all(len(self.edges.get(self._terms(x), ())) < 2 for x in node.args)
-
-    def is_watched(self, node: Node) -> bool:
-        op, timed = node.op, node in self.timed
-        if node not in self.moving or node in self.exempt:
-            return False
-        if node.kind == "bool" and self.stepwise.issuperset(node.args):
-            return False  # a table's test of its own points
-        if op in ("lt", "le", "cosh", *ROUNDINGS):
-            return True
-        if op == "div":
-            return self.of[node.args[1]] == LIFTED and node not in self.stepwise
-        if op in _BLUNT and op != "abs":
-            return timed and (len(node.args) > 1 or self.of[node] > PLAIN)
-        if op == "mul":
-            base, power = self.powers.get(node, (node, 1))
-            return power > LARGEST_EXPANDED_POWER and (timed or self.of[base] > PLAIN)
-        if op in _WAVES:
-            return timed
-        return (op in _SWEEPS or op in _EDGES) and not self.is_lone(node)

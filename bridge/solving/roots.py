@@ -36,7 +36,7 @@ class Linearised:
 
     def jacobian(self, u: Array, p: Array, t: Array) -> Array:
         count, n = u.shape
-        flat = np.zeros((count, n * n))
+        flat = np.zeros((n * n, count)).T
         flat[:, list(self.entries)] = self.at(list(self.entries.values()), u, p, t)
         return flat.reshape(count, n, n)
 
@@ -56,7 +56,8 @@ def doubts(
     f: Linearised, u0: Array, u: Array, p: Array, t: Array, abstol: Array, reltol: Array
 ) -> tuple[Array, Array]:
     """Which states are not at a stable root, and the abstol that each component's size asks for."""
-    u, n = u.astype(float), u.shape[1]
+    # With the trajectories running fastest, NumPy is several times as quick on few components.
+    n, (u0, u, abstol) = u.shape[1], (np.asfortranarray(x, float) for x in (u0, u, abstol))
     allowed, ratio = abstol + reltol * abs(u), 4 * float(reltol.min()) ** (-1 / (FILTERS + 1))
 
     def linearised(u: Array) -> tuple[Array, Array, Array]:
@@ -65,7 +66,7 @@ def doubts(
         # The slowest rate that rounding in the matrix does not hide.
         return matrix, _times(abs(matrix), abs(u)), ratio * EPS * fastest + 1e-36
 
-    rate = f.at(f.rhs, u, p, t)
+    rate = np.asfortranarray(f.at(f.rhs, u, p, t))
     # What has never moved is not about to, however unstable it is: a species that is absent.
     awake = (rate != 0) | (u != u0)
     matrix, terms, shift = linearised(u)
@@ -105,7 +106,8 @@ def _distance(matrix: Array, shift: Array, rate: Array, short: Array) -> Array:
             singular = np.linalg.slogdet(shifted).sign == 0
             shifted[singular], rate = eye, np.where(singular[:, None], np.nan, rate)
             step[rows] = np.linalg.solve(shifted, rate[..., None])[..., 0]
-        long = (abs(step[rows]) > short[rows]).any(axis=1)
+        if not (long := np.asarray((abs(step) > short).any(axis=1))[rows]).any():
+            break
         rows, shifted = rows[long], shifted[long]
         rate = -_times(matrix[rows], step[rows])
     return step

@@ -46,6 +46,7 @@ mutable struct Watchdog
     const ahead::Vector{Float64}   # the save times that have no stop yet, the next one last
     steps::Int
     failure::Any
+    proposed::Float64
 end
 
 is_running(integrator) = integrator.sol.retcode in (ReturnCode.Default, ReturnCode.Success)
@@ -58,7 +59,15 @@ function (dog::Watchdog)(u, t, integrator)
         return true
     end
     look_ahead!(dog, integrator)
+    integrator.sol.prob isa SciMLBase.SDEProblem && integrator.opts.adaptive && keep_pace!(dog, integrator)
     return false
+end
+
+# An SDE's steps grow by an eighth at most, so they would be slow to recover from one that a stop cut short.
+function keep_pace!(dog::Watchdog, integrator)
+    stopped = SciMLBase.has_tstop(integrator) && SciMLBase.first_tstop(integrator) <= integrator.tdir * integrator.t
+    dog.proposed = max(abs(integrator.dtpropose), stopped * dog.proposed)
+    stopped && SciMLBase.set_proposed_dt!(integrator, integrator.tdir * dog.proposed)
 end
 
 function look_ahead!(dog::Watchdog, integrator)
@@ -92,7 +101,7 @@ function integrate!(job::Job{R}, i, prob, alg; callback, abstol, heartbeat = Ret
     options, method, T = job.options, suited(prob, alg), eltype(prob.tspan)
     grid, reltol = T.(save_times(job, i)), minimum(job.reltol)
     room = options.ragged ? options.room : typemax(Int)
-    dog = Watchdog(job.cancel, heartbeat, floatmax(R), room, options.adaptive ? reverse(grid) : [], 0, nothing)
+    dog = Watchdog(job.cancel, heartbeat, floatmax(R), room, options.adaptive ? reverse(grid) : [], 0, nothing, 0.0)
     watching = SciMLBase.DiscreteCallback(dog, SciMLBase.terminate!; initialize = start_watching!, save_positions = (false, false))
     # Any odd multiplier gives each number a seed of its own. SciML takes 0 to mean no seed.
     seed = max(options.seed % UInt64 + (column(job.numbers, i)[1] % UInt64) * 0x9e3779b97f4a7c15, 1)
