@@ -373,6 +373,9 @@ REFUSED = {
     "dt=": lambda: de.solve(sir(), de.SimpleTauLeaping()),
     "fixed amounts": lambda: de.solve(one(resets(0)), de.SimpleTauLeaping(), dt=0.1),
     "move with t": lambda: de.solve(arrivals(lambda u, p, t: t), de.SimpleExplicitTauLeaping()),
+    "no bound": lambda: de.solve(
+        arrivals(lambda u, p, t: np.linalg.solve(np.eye(20) + t, np.ones(20))[0])
+    ),
     "not return": lambda: de.solve(one(lambda integrator: integrator.u - 1)),
     "has none": lambda: de.solve(problem([5], 1, de.MassActionJump({}, {1: 1}, param_idxs=1))),
     "not installed": lambda: de.solve(sir(), engine="julia"),

@@ -24,7 +24,7 @@ from bridge.engines.builtin.rates import rates_of
 
 # While a rate's lower bound is negative, the span is searched in this many pieces for a real one.
 SEARCHED = 1024
-FOR_EVER = 1e300
+FOR_EVER = 1e300  # a time beyond this counts as infinite, so that an endless span ends
 
 
 class Jumping(Method):
