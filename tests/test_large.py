@@ -191,6 +191,16 @@ def test_a_fixed_step_that_zeroes_a_pivot():
     assert_allclose(sol.u[1], near.u[1], rtol=1e-3)
 
 
+@pytest.mark.parametrize("name", STIFF)
+def test_a_spectral_model_has_a_full_matrix(name):
+    n = 160
+    x, waves = np.arange(n) * 2 * np.pi / n, np.fft.rfftfreq(n, 1 / n)
+    u0 = np.sin(x) + np.cos(3 * x)
+    prob = de.ODEProblem(lambda u, p, t: np.fft.irfft(-(waves**4) * np.fft.rfft(u)), u0, 0.05)
+    exact = np.exp(-0.05) * np.sin(x) + np.exp(-81 * 0.05) * np.cos(3 * x)
+    assert_allclose(de.solve(prob, getattr(de, name)()).final, exact, atol=2e-5)
+
+
 def test_too_dense_a_jacobian_is_refused_by_name():
     n = 2100
     mixing = np.cos(np.outer(range(n), range(n)))

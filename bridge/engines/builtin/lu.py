@@ -18,6 +18,7 @@ from bridge.engines.builtin.language import (
     combine,
     constant,
     each,
+    elementwise,
     muladd,
     repeat,
     select,
@@ -27,6 +28,7 @@ from bridge.engines.builtin.language.memory import Index
 
 LARGEST_UNROLLED_LU = 4  # states: unrolled code grows as their cube
 LARGEST_MULTIPLIER = 4  # of a row, in an elimination without pivoting
+RUN_BITS, RUN = 5, 32  # entries of a row that are multiplied at once
 
 
 def solver(matrix: Local, n: int) -> Callable[[Local], Local]:
@@ -121,10 +123,7 @@ def _exchange(rows: list[list[Value]], k: int, i: int, wanted: Value) -> None:
 
 
 class LU:
-    """Factors `matrix` in place, with partial pivoting, in loops.
-
-    Rows with nothing to eliminate are skipped, so a banded matrix costs far less than a full one.
-    """
+    """Factors `matrix` in place, with partial pivoting, in loops."""
 
     def __init__(self, matrix: Local, n: int) -> None:
         self.a, self.n = matrix, n
@@ -164,6 +163,15 @@ class LU:
 
         def reduced(i: Value, column: Index, start: Index, stop: Index) -> Value:
             total = Var("sum", x.type, x[i * columns + column])
+            if columns == 1 and n > 4 * RUN:
+                # Several sums side by side, over as much of the row as they fill.
+                sums, runs = Local("sums", x.type, RUN), (stop - constant(start, I32)) >> RUN_BITS
+                sums.set(0)
+                with repeat(0, runs) as run:
+                    at = run * RUN + start
+                    sums.set(elementwise(muladd, a.part(i * n + at, RUN), x.part(at, RUN), sums))
+                total.set(total - sums.reduce(operator.add, constant(0, x.type)))
+                start = runs * RUN + start
             with repeat(start, stop) as j:
                 total.set(muladd(-a[i * n + j], x[j * columns + column], total))
             return total.get()

@@ -28,12 +28,13 @@ from bridge.engines.builtin.language import (
     indices,
     maximum,
     muladd,
+    repeat,
     select,
     subroutine,
     when,
 )
 from bridge.engines.builtin.sparse_lu import MOST_UNROLLED, SparseLU
-from bridge.graph import derivatives, nodes, sparsity
+from bridge.graph import adjoints, derivatives, nodes, sparsity
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 
@@ -75,20 +76,22 @@ def _is_spectral(model: Model) -> bool:
     return 2 * max(sizes, default=0) >= model.block > lu.LARGEST_UNROLLED_LU
 
 
-def _by_columns(lane: Lane) -> Callable[..., Local]:
-    """The Jacobian, from a loop over directions, so that its code is no larger than f's."""
-    n = lane.size
-    rates = dict(zip(nodes.variables("u", n), nodes.variables("du", n), strict=True))
-    column = lane.function("column", derivatives.along(lane.model.outputs["rhs"], rates))
+def _by_rows(lane: Lane, transposed: bool) -> Callable[..., Local]:
+    """The Jacobian, from a loop over its rows, so that its code is no larger than f's."""
+    n = lane.model.block
+    rhs, u, du = lane.model.outputs["rhs"][:n], nodes.variables("u", n), nodes.variables("du", n)
+    rates = dict(zip(u, du, strict=True))
+    roots = derivatives.along(rhs, rates) if transposed else adjoints.gradient(rhs, du, u)
+    row = lane.function("row", roots)
 
-    def jacobian(u: Vector, t: Value, out: Local | None = None) -> Local:
+    def jacobian(u: Vector, t: Value, out: Local | None = None, **more: Local) -> Local:
         out, unit = out or Local("jacobian", lane.real, n * n), Local("unit", lane.real, n)
         for j in each(n, unroll=0):
             unit.set(0)
             unit[j] = 1
-            found = column(u, t, du=unit)
-            for i in each(n):
-                out[i * n + j] = found[i]
+            found = row(u, t, du=unit, **more)
+            with repeat(0, n, independent=True) as i:
+                out[j * n + i] = found[i]
         return out
 
     return jacobian
@@ -139,7 +142,7 @@ class StiffMatrix:
         self.size = self.sparse.size if self.sparse else n * n
         self.bad_pivots = Var("bad_pivots", I32, 0)
         u = nodes.variables("u", n)
-        looped = n == lane.size and not transposed and _is_spectral(lane.model)
+        looped = (n == lane.size or transposed) and _is_spectral(lane.model)
         rows = [] if looped else _jacobian(outputs["rhs"][:n], found.hubs if found else [])
         entries = self._placed(rows)
         # After the factors come the couplings, of one direction after another.
@@ -150,7 +153,7 @@ class StiffMatrix:
         entries |= {place: x for place, x in enumerate(values, self.size) if x}
         self.size += len(values)
         whole = partial(lane.function, "jacobian", [*entries.values()], sparse=(entries, self.size))
-        self.jacobian = _by_columns(lane) if looped else whole()
+        self.jacobian = _by_rows(lane, transposed) if looped else whole()
         self.mass: LaneFunction | None = None
         if "mass" in outputs:
             entries = self._placed(derivatives.jacobian(outputs["mass"][:n], u))
