@@ -85,3 +85,9 @@ def test_jumps_are_told_from_kinks():
     assert jumps.switches(kinks, X) == []
     assert jumps.switches([*kinks, apply("select", below, x, 0)], X) == [below]
     assert jumps.switches([apply("floor", x)], [y]) == []
+
+
+def test_substitution_reaches_an_input_within_a_span():
+    product = nodes.matmul(nodes.table([1, 10]), nodes.pack([x, y]), 1, 2, 1)
+    moved = nodes.substitute(nodes.items(product), {y: 2 * x})
+    assert evaluate(moved, {"x": [1, 100]}) == [21]

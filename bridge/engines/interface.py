@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from bridge.codes import ReturnCode
 from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
-from bridge.graph.nodes import Node, variable
+from bridge.graph.nodes import Node
 from bridge.problems.algorithms import Algorithm, EnsembleAlgorithm
 from bridge.problems.callbacks import Callback
 from bridge.problems.problems import Problem
@@ -78,10 +78,7 @@ class Event:
         return replace(self, save_before=False, save_after=False)
 
 
-def changed_parameters(model: Model, effect: str) -> dict[int, Node]:
-    """The slots of p that an effect may change, with their new values."""
-    new = enumerate(model.outputs[effect][model.states : -1])
-    return {slot: node for slot, node in new if node is not variable("p", slot)}
+changed_parameters = Model.changed_by
 
 
 def parameters_read(model: Model, also: Iterable[Node] = ()) -> list[int]:
@@ -89,7 +86,7 @@ def parameters_read(model: Model, also: Iterable[Node] = ()) -> list[int]:
     roots = list(also)
     for name, outputs in model.outputs.items():
         if name.startswith("effect"):
-            changed = changed_parameters(model, name).values()
+            changed = model.changed_by(name).values()
             outputs = (*outputs[: model.states], *changed, outputs[-1])
         roots += outputs
     return slots_read(roots, "p")

@@ -231,31 +231,20 @@ def padded_model(model: Model, variant: Variant, padded: Structure) -> Model:
         for (own, _), (full, _) in pairs
         if own.size
     }
-    new: dict[Node, Node] = {}
-    for node in nodes.ordered(chain.from_iterable(model.outputs.values())):
-        args = [new[arg] for arg in node.args]
-        if node.op == "input" and node.attr[0] == "p":
-            new[node] = nodes.variable("p", slots[node.attr[1]])
-        elif node.op == "span" and node.attr[0] == "p":
-            new[node] = nodes.pack(
-                nodes.variable("p", x) for x in slots[node.attr[1] :][: node.size]
-            )
-        elif node.op in ("load", "search") and node.args[0] in wide:
-            found, size = nodes.rebuild(node, [wide[node.args[0]], args[1]]), node.args[0].size
-            is_search = node.op == "search"
-            new[node] = (
-                nodes.apply("select", nodes.apply("lt", size, found), size, found)
-                if is_search
-                else found
-            )
-        else:
-            new[node] = nodes.rebuild(node, args)
-    outputs = {name: [new[root] for root in roots] for name, roots in model.outputs.items()}
-    for name, roots in outputs.items():
-        if name.startswith("effect"):
-            roots[model.states : -1] = _padded_effect(
-                roots[model.states : -1], slots, wide, padded.size
-            )
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if node.op in ("input", "span") and node.attr[0] == "p":
+            entries = [nodes.variable("p", slots[node.attr[1] + k]) for k in range(node.size)]
+            return nodes.pack(entries) if node.op == "span" else entries[0]
+        if node.op in ("load", "search") and node.args[0] in wide:
+            found = nodes.rebuild(node, [wide[node.args[0]], args[1]])
+            return nodes.lesser(found, node.args[0].size) if node.op == "search" else found
+        return None
+
+    outputs = model.rewritten(rule)
+    own = slice(model.states, -1)
+    for name in model.effects:
+        outputs[name][own] = _padded_effect(outputs[name][own], slots, wide, padded.size)
     frozen = {slots[slot]: value for slot, value in model.frozen.items()}
     return replace(model, parameters=padded.size, frozen=frozen).extended(outputs, {})
 

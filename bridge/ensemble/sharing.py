@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain
+from itertools import compress
 
 import numpy as np
 
@@ -61,10 +61,7 @@ def _shared(
 ) -> list[Numbers]:
     model, root, given = base.model, base.parameters.root, ensemble.arrays.get("p")
     varied = np.zeros(base.p.size, bool)
-    varied[list(model.frozen)] = True
-    for roots in (roots for name, roots in model.outputs.items() if name.startswith("effect")):
-        pairs = zip(roots[model.states :], nodes.variables("p", varied.size), strict=False)
-        varied |= [new is not old for new, old in pairs]
+    varied[[*model.frozen, *model.changed_slots]] = True
     if ensemble.grid:
         axes = ensemble.grid.resolved({"u0": base.state, "p": base.parameters})
         varied[[axis.place[1] for axis in axes if axis.place[0] == "p"]] = True
@@ -87,22 +84,20 @@ def without(model: Model, mask: bytes) -> Model:
     """It reads the slots of p that are not kept from the end of its data."""
     kept = np.frombuffer(mask, bool)
     places = np.where(kept, np.cumsum(kept), np.cumsum(~kept) + model.data.size) - 1
-    outputs = {name: list(roots) for name, roots in model.outputs.items()}
-    for roots in (roots for name, roots in outputs.items() if name.startswith("effect")):
-        own = slice(model.states, model.states + kept.size)
-        roots[own] = [x for x, stays in zip(roots[own], kept, strict=True) if stays]
 
-    def entry(slot: int) -> nodes.Node:
-        return nodes.variable("p" if kept[slot] else "data", places.item(slot))
+    def rule(node: nodes.Node, _: object) -> nodes.Node | None:
+        if node.op not in ("input", "span") or node.attr[0] != "p":
+            return None
+        slots = range(node.attr[1], node.attr[1] + node.size)
+        entries = [nodes.variable("p" if kept[k] else "data", places.item(k)) for k in slots]
+        return nodes.pack(entries) if node.op == "span" else entries[0]
 
-    roots, new = list(chain(*outputs.values())), {}
-    for x in nodes.inputs(roots, {"p"}):
-        entries = map(entry, range(x.attr[1], x.attr[1] + x.size))
-        new[x] = nodes.pack(entries) if x.op == "span" else next(entries)
-    found = iter(nodes.substitute(roots, new))
+    outputs, own = model.rewritten(rule), slice(model.states, -1)
+    for name in model.effects:
+        outputs[name][own] = compress(outputs[name][own], kept)
     return replace(
         model,
         parameters=int(kept.sum()),
-        outputs={name: tuple(next(found) for _ in roots) for name, roots in outputs.items()},
+        outputs={name: tuple(roots) for name, roots in outputs.items()},
         frozen={places.item(slot): value for slot, value in model.frozen.items()},
     )

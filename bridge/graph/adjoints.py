@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
 
 from bridge.graph import loops, nodes
 from bridge.graph.derivatives import STEEP, jacobian
-from bridge.graph.nodes import ZERO, Node, apply
+from bridge.graph.nodes import ZERO, Node, apply, dependents
 from bridge.graph.ops import OPS
 
 LARGEST_UNROLLED_OUTER = 256  # entries of an outer product; more would swell the code
@@ -22,19 +21,6 @@ def gradient(roots: Sequence[Node], weights: Sequence[Node], inputs: Sequence[No
     for node in reversed(order):
         sweep.visit(node)
     return [sweep.totals.get(x, ZERO) for x in inputs]
-
-
-def dependents(order: Iterable[Node], inputs: Iterable[Node]) -> set[Node]:
-    """The inputs, and those of the ordered nodes that read any of them."""
-    found = set(inputs)
-    names = {x.attr[0] for x in found}
-    for node in order:
-        if node.op == "span":
-            if node.attr[0] in names and not found.isdisjoint(nodes.items(node)):
-                found.add(node)
-        elif not found.isdisjoint(node.args):
-            found.add(node)
-    return found
 
 
 def slots_read(roots: Iterable[Node], name: str) -> list[int]:
@@ -150,12 +136,11 @@ def _scattered(weight: Node, index: Node, size: int) -> Iterator[tuple[int, Node
         tests = [apply("le", place, index)] if place else []
         if place < size - 1:
             tests.append(apply("not", apply("le", place + 1, index)))
-        hit = reduce(lambda a, b: apply("and", a, b), tests, nodes.TRUE)
-        yield place, apply("select", hit, weight, 0)
+        yield place, apply("select", nodes.all_of(tests), weight, 0)
 
 
 def _finite(array: Node) -> Node:
-    return nodes.pack(apply("select", apply("eq", x - x, 0), x, 0) for x in nodes.items(array))
+    return nodes.pack(apply("select", nodes.is_finite(x), x, 0) for x in nodes.items(array))
 
 
 def _transposed(a: Node, rows: int, columns: int) -> Node:

@@ -15,7 +15,7 @@ from itertools import product
 from typing import NamedTuple
 
 from bridge.graph import nodes
-from bridge.graph.nodes import ONE, TRUE, ZERO, Node, Operand, apply
+from bridge.graph.nodes import ONE, TRUE, ZERO, Node, Operand, apply, greater, lesser
 from bridge.graph.ops import OPS
 
 _ALL, _POSITIVE, _UNIT = (-math.inf, math.inf), (0, math.inf), (-1, 1)
@@ -66,16 +66,6 @@ class Line(NamedTuple):
     middle: Node
     slope: Node
     rest: Node
-
-
-def lesser(a: Operand, b: Operand) -> Node:
-    """`a` if either is NaN."""
-    return apply("select", apply("lt", b, a), b, a)
-
-
-def greater(a: Operand, b: Operand) -> Node:
-    """`a` if either is NaN."""
-    return apply("select", apply("lt", a, b), b, a)
 
 
 def times(a: Node, b: Node) -> Node:

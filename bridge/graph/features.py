@@ -19,7 +19,6 @@ from collections.abc import Iterable, Sequence
 from functools import reduce
 
 from bridge.graph import derivatives, jumps, nodes
-from bridge.graph.adjoints import dependents
 from bridge.graph.enclosures import (
     ROUNDINGS,
     Enclosure,
@@ -27,14 +26,23 @@ from bridge.graph.enclosures import (
     Range,
     entries,
     entrywise,
-    greater,
     inverse,
-    lesser,
     times,
     total,
 )
-from bridge.graph.nodes import FALSE, LARGEST_EXPANDED_POWER, ONE, ZERO, Node, apply
-from bridge.graph.shapes import BLUNT, E_FOLDS, FEW, LIFTED, SWEEPS, WAVES, Shapes, downstream
+from bridge.graph.nodes import (
+    FALSE,
+    LARGEST_EXPANDED_POWER,
+    ONE,
+    ZERO,
+    Node,
+    any_of,
+    apply,
+    dependents,
+    greater,
+    lesser,
+)
+from bridge.graph.shapes import BLUNT, E_FOLDS, FEW, LIFTED, SWEEPS, WAVES, Shapes
 from bridge.graph.switches import T
 
 _THIRD = nodes.variable("length") * (1 / 3)
@@ -68,13 +76,13 @@ class Features:
         """For each, its value and rate at the start, and both at the end."""
         n, slopes = len(values), nodes.variables("du", len(self.states))
         start = [*values, *derivatives.in_time(values, len(slopes))]
-        end = jumps.replaced(start, self.ends | {x: _at_end(x) for x in slopes})
+        end = nodes.substitute(start, self.ends | {x: _at_end(x) for x in slopes})
         return zip(start[:n], start[n:], end[:n], end[n:], strict=True)
 
     def _paths(self, watched: list[Node]) -> dict[Node, tuple[Range, Line]]:
         """What a network or an iteration gives to a watched term is taken to be smooth."""
         loose, inner = self.shapes.loose, self.shapes.exempt
-        after = downstream([x for x in self.order if x not in inner], watched)
+        after = dependents([x for x in self.order if x not in inner], watched)
         pending = [x for node in self.order if node in after for x in node.args]
         smooth: dict[Node, Node] = dict(self.ends)
         while pending and not loose.isdisjoint(watched):
@@ -106,13 +114,13 @@ class Features:
                 # As in a Hill function: it can peak only where a state changes sign.
                 read = self.states.intersection(nodes.inputs([node]))
                 ordered = sorted(read, key=lambda x: x.attr)
-                alarms.append(_any(apply("lt", x * self.ends[x], 0) for x in ordered))
+                alarms.append(any_of(apply("lt", x * self.ends[x], 0) for x in ordered))
                 self.unresolved[node] = apply("and", alarms[-1], self._is_unresolved(node))
             else:
                 self.unresolved[node] = self._is_unresolved(node)
                 alarms.append(self.unresolved[node])
         alarms += [apply("lt", 1, self.bounds[core].width * x) for core, x in paces.items()]
-        self.alarm = _any(alarms)
+        self.alarm = any_of(alarms)
 
     def is_eventful(self, edges: bool) -> bool:
         """Whether it may have a peak or a window, or with `edges` even one steep edge or corner."""
@@ -130,7 +138,7 @@ class Features:
                 edges.append(unresolved)
             elif node.op not in BLUNT and node in self.shapes.timed and self.shapes.of[node]:
                 peaks.append(apply("and", unresolved, apply("lt", 0, self.bounds[node].width)))
-        return apply("and", _any(peaks), apply("not", _any(edges)))
+        return apply("and", any_of(peaks), apply("not", any_of(edges)))
 
     def _dips_across(self, node: Node) -> Node:
         """Whether a lone comparison may flip and flip back. A single flip shows in the samples."""
@@ -192,7 +200,7 @@ class Features:
         if not any(given):
             return FALSE if node.kind == "bool" else ZERO
         if node.kind == "bool":
-            return apply("and", self._undecided(node), _any(map(nodes.as_bool, parts)))
+            return apply("and", self._undecided(node), any_of(map(nodes.as_bool, parts)))
         match node.op:
             case "add" | "sub" | "neg":
                 return total(*parts)
@@ -227,7 +235,7 @@ class Features:
         # It is resolved, so its slope is within a few times that of its chord.
         pairs = zip(given, node.args, strict=True)
         share = total(*(times(x, 2 * E_FOLDS / bounds[arg].width) for x, arg in pairs if x))
-        endless = _any(apply("not", apply("lt", x, math.inf)) for x in given if x)
+        endless = any_of(apply("not", apply("lt", x, math.inf)) for x in given if x)
         return times(apply("select", endless, 1, lesser(ONE, share)), bounds[node].width)
 
     def _through_matrices(self, node: Node, left: Node | None, right: Node | None) -> Node:
@@ -260,10 +268,6 @@ def _at_end(given: Node) -> Node:
     return nodes.variable(f"{given.attr[0]}_end", given.attr[1])
 
 
-def _any(conditions: Iterable[Node]) -> Node:
-    return reduce(lambda a, b: apply("or", a, b), conditions, FALSE)
-
-
 def _is_low_polynomial(roots: Sequence[Node]) -> bool:
     """In the state and time. It hides nothing, and a large mesh is spared the rest of the study."""
     degree: dict[Node, int] = {}
@@ -283,14 +287,8 @@ def _is_low_polynomial(roots: Sequence[Node]) -> bool:
 def _prepared(roots: Sequence[Node], inputs: list[Node]) -> list[Node]:
     """Spelled out, with quotients as products, so that only 1 / x is left to watch."""
     roots = jumps.spelled_out(jumps.without_nudges(roots))
-    order = nodes.ordered(roots)
-    moving = dependents(order, inputs)
-    new: dict[Node, Node] = {}
-    for node in order:
-        args = [new[x] for x in node.args]
-        quotient = node.op == "div" and node in moving
-        new[node] = args[0] * (1 / args[1]) if quotient else nodes.rebuild(node, args)
-    return [new[root] for root in roots]
+    quotients = {x for x in dependents(nodes.ordered(roots), inputs) if x.op == "div"}
+    return nodes.rewritten(roots, lambda x, new: new[0] * (1 / new[1]) if x in quotients else None)
 
 
 def _path(start: Node, rate: Node, end: Node, end_rate: Node) -> tuple[Range, Line]:

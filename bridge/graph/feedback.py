@@ -133,7 +133,7 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
             damping = apply("abs", rows[i].get(i, ZERO) + rows[j].get(j, ZERO))
             swing = loops[j] * loops[j] / (damping + nodes.variable("slowest"))
             swings.append(apply("select", apply("lt", loops[j], 0), swing, 0))
-    return [reduce(nodes.larger, x) for x in (rates, swings)]
+    return [reduce(nodes.greater, x) for x in (rates, swings)]
 
 
 def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
@@ -149,11 +149,8 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
     u, size, short, long = (nodes.variables(x, len(rhs)) for x in ("u", "size", "short", "long"))
     rows = derivatives.jacobian(rhs, u)
     order = nodes.ordered(x for row in rows for x in row.values())
-    signs, varying = _signs(order, ()), set[Node]()
-    for node in order:
-        leaf = node.op in ("input", "span") and node.attr[0] not in ("p", "data")
-        if leaf or not varying.isdisjoint(node.args):
-            varying.add(node)
+    moving = (x for x in nodes.inputs(order) if x.attr[0] not in ("p", "data"))
+    signs, varying = _signs(order, ()), nodes.dependents(order, moving)
     feeding = {x for x in order if x in varying or signs[x] & PLUS}
     loops = [
         group
@@ -169,34 +166,34 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
         rest, holds = rhs[i], []
         for j in (j for j in row if j != i):
             rate = _where(short[j], row[j])
-            gains[i][j] = _where(short[i], short[i] * nodes.larger(ZERO, rate))
-            rest = rest - nodes.larger(ZERO, rate) * u[j]
+            gains[i][j] = _where(short[i], short[i] * nodes.greater(ZERO, rate))
+            rest = rest - nodes.greater(ZERO, rate) * u[j]
             # A loss in proportion to u[i] itself, as by mass action, is too weak to count.
             strong = apply("le", size[i], -100 * long[i] * rate * size[j])
             holds.append(apply("and", apply("lt", _where(long[i], rate), 0), strong))
         # What holds it back from outside counts against its own rate.
-        gain = _where(short[i], short[i] * -nodes.larger(-row.get(i, ZERO), -rest / u[i]))
+        gain = _where(short[i], short[i] * -nodes.greater(-row.get(i, ZERO), -rest / u[i]))
         # The margin keeps rounding from making a conserved total grow.
         pivots[i] = 1 - gain + 1e-5 * apply("abs", gain)
-        inhibited.append(_some(holds))
+        inhibited.append(nodes.any_of(holds))
     tests = []
     for group in loops:
         left = _pivots({k: gains[k] for k in group}, pivots)
-        grows = _some([apply("le", x, 0) for x in left])
+        grows = nodes.any_of([apply("le", x, 0) for x in left])
         if len(group) > 1:
-            longest = reduce(nodes.larger, (long[k] for k in group))
+            longest = reduce(nodes.greater, (long[k] for k in group))
             swings = apply("lt", 2, longest * sum((rows[k].get(k, ZERO) for k in group), ZERO))
             saddle = _is_saddle({k: rows[k] for k in group}, short, long)
-            held = _some([inhibited[k] for k in group])
-            grows = apply("select", held, _some([swings, saddle]), grows)
+            held = nodes.any_of([inhibited[k] for k in group])
+            grows = apply("select", held, nodes.any_of([swings, saddle]), grows)
         tests.append(grows)
-    return sorted(k for group in loops for k in group), _some(tests)
+    return sorted(k for group in loops for k in group), nodes.any_of(tests)
 
 
 def _is_saddle(rows: Matrix, short: Sequence[Node], long: Sequence[Node]) -> Node:
     """Whether det(I - time J) < 0, for the time in which none of them has changed its sign."""
     times = (apply("select", apply("lt", 0, long[k]), -short[k], -math.inf) for k in rows)
-    time = -reduce(nodes.larger, times)
+    time = -reduce(nodes.greater, times)
     gains = {i: {j: _where(long[i], time * x) for j, x in row.items()} for i, row in rows.items()}
     own = {k: row.pop(k, ZERO) for k, row in gains.items()}
     left = _pivots(gains, {k: 1 - x + 1e-5 * apply("abs", x) for k, x in own.items()})
@@ -205,10 +202,6 @@ def _is_saddle(rows: Matrix, short: Sequence[Node], long: Sequence[Node]) -> Nod
 
 def _where(time: Node, value: Node) -> Node:
     return apply("select", apply("lt", 0, time), value, 0)
-
-
-def _some(conditions: Sequence[Node]) -> Node:
-    return reduce(lambda a, b: apply("or", a, b), conditions, nodes.FALSE)
 
 
 def _loops(rows: Sequence[derivatives.Tangent]) -> list[list[int]]:

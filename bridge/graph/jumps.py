@@ -12,9 +12,8 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 
 from bridge.graph import nodes
-from bridge.graph.adjoints import dependents
 from bridge.graph.model import Model
-from bridge.graph.nodes import ONE, ZERO, Node, apply
+from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
 from bridge.graph.switches import T, is_nudged_time
 
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
@@ -22,25 +21,24 @@ _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
 
 def spelled_out(roots: Sequence[Node]) -> list[Node]:
     """The same values, with every jump in a comparison, a rounding or a search."""
-    new: dict[Node, Node] = {}
-    for node in nodes.ordered(roots):
-        args = [new[arg] for arg in node.args]
-        if node.op == "mod":
-            new[node] = args[0] - args[1] * apply("floordiv", *args)
-        elif node.op == "fmod":
-            new[node] = args[0] - args[1] * apply("trunc", args[0] / args[1])
-        elif node.op == "copysign":
-            size = apply("abs", args[0])
-            new[node] = apply("select", apply("lt", args[1], 0), -size, size)
-        elif node.op == "load" and not _is_whole(args[1]):
-            new[node] = nodes.load(args[0], apply("floor", args[1]))
-        elif node.op == "atan2":
+    return nodes.rewritten(roots, _spelled_out)
+
+
+def _spelled_out(node: Node, args: list[Node]) -> Node | None:
+    match node.op, args:
+        case "mod", [a, b]:
+            return a - b * apply("floordiv", a, b)
+        case "fmod", [a, b]:
+            return a - b * apply("trunc", a / b)
+        case "copysign", [a, b]:
+            return apply("select", apply("lt", b, 0), -apply("abs", a), apply("abs", a))
+        case "load", [array, index] if not _is_whole(index):
+            return nodes.load(array, apply("floor", index))
+        case "atan2", [y, x]:
             # Its cut along the negative axis is a jump of a whole turn.
-            upper = apply("atan2", apply("abs", args[0]), args[1])
-            new[node] = apply("select", apply("lt", args[0], 0), -upper, upper)
-        else:
-            new[node] = nodes.rebuild(node, args)
-    return [new[root] for root in roots]
+            upper = apply("atan2", apply("abs", y), x)
+            return apply("select", apply("lt", y, 0), -upper, upper)
+    return None
 
 
 def _is_whole(index: Node) -> bool:
@@ -69,7 +67,7 @@ def switches(roots: Sequence[Node], moving: Collection[Node]) -> list[Node]:
 def without_nudges(roots: Sequence[Node]) -> Sequence[Node]:
     """With plain time for singular operations, since the few ulps that they add make no jump."""
     nudged = {x: T for x in nodes.ordered(roots) if is_nudged_time(x)}
-    return nodes.substitute(roots, nudged) if nudged else roots
+    return nodes.substitute(roots, nudged)
 
 
 def unforeseen(model: Model) -> list[Node]:
@@ -176,13 +174,7 @@ def on_sides(
     return [versions[0][root] for root in roots]
 
 
-def replaced(roots: Sequence[Node], inputs: Mapping[Node, Node]) -> list[Node]:
-    """`nodes.substitute` for inputs, which also finds them within spans."""
-    new = dict(inputs)
-    for node in nodes.ordered(roots):
-        if node not in new:
-            new[node] = _rebuilt(node, new)
-    return [new[root] for root in roots]
+replaced = nodes.substitute
 
 
 def _rebuilt(node: Node, new: Mapping[Node, Node]) -> Node:

@@ -8,7 +8,7 @@ the input ("x", j), or the span "x<j>" for an array. So a pass over a graph need
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import lru_cache
 from typing import Literal
 
@@ -71,15 +71,6 @@ def roots_of(body: Body) -> list[Node]:
     return [made[place] for place in body[1]]
 
 
-def replaced(roots: Sequence[Node], inputs: Mapping[Node, Operand]) -> list[Node]:
-    """`nodes.substitute` for inputs, which also finds them within spans."""
-    new = {x: nodes.as_real(value) for x, value in inputs.items()}
-    for span in nodes.inputs(roots, {x.attr[0] for x in inputs}):
-        if span.op == "span" and span not in new:
-            new[span] = nodes.pack(new.get(x, x) for x in nodes.items(span))
-    return nodes.substitute(roots, new)
-
-
 def reads(roots: Iterable[Node], inputs: Collection[Node]) -> set[Node]:
     """Those of the inputs that the roots depend on."""
     found = nodes.inputs(roots, {x.attr[0] for x in inputs})
@@ -103,7 +94,7 @@ def partials(
         return [{}] * size
     own = unknowns(len(given))
     formals = (x for k, arg in enumerate(node.args) for x in _entries(_formal(k, arg)))
-    test, *following = replaced(roots_of(node.attr), dict(zip(formals, own, strict=True)))
+    test, *following = nodes.substitute(roots_of(node.attr), dict(zip(formals, own, strict=True)))
     moving = [k for k, x in enumerate(given) if k < size or varies(x)]
     rates = [unknowns(size) for _ in wanted]
     rows, later = jacobian(following, [own[k] for k in moving]), []
@@ -113,7 +104,7 @@ def partials(
             terms += [row[k] for k in row if k >= size and given[moving[k]] is x]
             later.append(sum(terms[1:], terms[0]) if terms else ZERO)
     known = dict(zip(own[size:], given[size:], strict=True))
-    test, *following = replaced([test, *following, *later], known)
+    test, *following = nodes.substitute([test, *following, *later], known)
     first = [*given[:size], *(ONE if y is x else ZERO for x in wanted for y in given[:size])]
     found = loop([*own[:size], *itertools.chain(*rates)], first, test, following, node.attr[2])
     return [dict(zip(wanted, found[size + k :: size], strict=True)) for k in range(size)]

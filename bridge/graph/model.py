@@ -99,6 +99,30 @@ class Model:
         """The number of states, without any sensitivities."""
         return len(self.outputs.get("block", ())) or self.states
 
+    @property
+    def effects(self) -> list[str]:
+        """The names of the outputs that are callbacks' effects."""
+        return [name for name in self.outputs if name.startswith("effect")]
+
+    def changed_by(self, effect: str) -> dict[int, Node]:
+        """The slots of p that an effect may change, with their new values."""
+        new = enumerate(self.outputs[effect][self.states : -1])
+        return {slot: node for slot, node in new if node is not nodes.variable("p", slot)}
+
+    @property
+    def changed_slots(self) -> list[int]:
+        """Those of p that any effect may change."""
+        return sorted({slot for name in self.effects for slot in self.changed_by(name)})
+
+    @property
+    def may_terminate(self) -> bool:
+        return any(self.outputs[name][-1] is not nodes.ZERO for name in self.effects)
+
+    def rewritten(self, rule: nodes.Rule) -> dict[str, list[Node]]:
+        """All its outputs, through `nodes.rewritten`."""
+        new = iter(nodes.rewritten(list(chain.from_iterable(self.outputs.values())), rule))
+        return {name: [next(new) for _ in roots] for name, roots in self.outputs.items()}
+
     def holds_for(self, p: NDArray[Any]) -> bool:
         """Whether a row of p has the frozen values."""
         return all(p[slot] == value for slot, value in self.frozen.items())

@@ -27,6 +27,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any, SupportsFloat
 from weakref import ref
 
@@ -37,6 +38,7 @@ from bridge.graph.ops import OPS, Kind
 
 # Up to here a few products are much cheaper than pow, and lose only a few ulps.
 LARGEST_EXPANDED_POWER = 8
+LEAVES = ("const", "input", "span")  # which take no work to compute
 
 
 class Table:
@@ -82,6 +84,7 @@ class Node:
 
 Operand = Node | float | bool
 Row = tuple[str, Sequence[int], Any, Kind, int]  # a node, with its arguments by their places
+Rule = Callable[[Node, list[Node]], Node | None]
 _ARITHMETIC = {"add": Node.__add__, "sub": Node.__sub__, "mul": Node.__mul__}
 
 # A WeakValueDictionary would take longer than all the rest of making a node. The entries of dead
@@ -205,9 +208,26 @@ def _power(x: Node, exponent: float) -> Node | None:
     return half * half * x if exponent % 2 else half * half
 
 
-def larger(a: Node, b: Node) -> Node:
-    """Or `a`, if either is NaN."""
+def lesser(a: Operand, b: Operand) -> Node:
+    """`a` if either is NaN."""
+    return apply("select", apply("lt", b, a), b, a)
+
+
+def greater(a: Operand, b: Operand) -> Node:
+    """`a` if either is NaN."""
     return apply("select", apply("lt", a, b), b, a)
+
+
+def any_of(conditions: Iterable[Node]) -> Node:
+    return reduce(partial(apply, "or"), conditions, FALSE)
+
+
+def all_of(conditions: Iterable[Node]) -> Node:
+    return reduce(partial(apply, "and"), conditions, TRUE)
+
+
+def is_finite(x: Node) -> Node:
+    return apply("eq", x - x, 0)
 
 
 def table(values: ArrayLike) -> Node:
@@ -325,14 +345,36 @@ def inputs(roots: Iterable[Node], names: Container[str] | None = None) -> list[N
     return [x for x in found if names is None or x.attr[0] in names]
 
 
-def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
-    """The roots with each key of `replacements` replaced by its value."""
-    if not replacements:
-        return list(roots)
+def dependents(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
+    """The sources, and those of the ordered nodes that read any of them."""
+    found = set(sources)
+    names = {x.attr[0] for x in found if x.op == "input"}
+    for node in order:
+        within = node.op == "span" and node.attr[0] in names
+        if not found.isdisjoint(items(node) if within else node.args):
+            found.add(node)
+    return found
+
+
+def rewritten(roots: Sequence[Node], rule: Rule) -> list[Node]:
+    """The rule is given each node and its new arguments. With None, it leaves the node its op."""
     new: dict[Node, Node] = {}
     for node in ordered(roots):
-        new[node] = replacements.get(node) or rebuild(node, [new[arg] for arg in node.args])
+        args = [new[arg] for arg in node.args]
+        new[node] = rule(node, args) or rebuild(node, args)
     return [new[root] for root in roots]
+
+
+def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
+    """The roots with each key of `replacements` replaced by its value, within spans too."""
+    names = {x.attr[0] for x in replacements if x.op == "input"}
+
+    def rule(node: Node, _: list[Node]) -> Node | None:
+        if node.op == "span" and node.attr[0] in names and node not in replacements:
+            return pack(replacements.get(x, x) for x in items(node))
+        return replacements.get(node)
+
+    return rewritten(roots, rule) if replacements else list(roots)
 
 
 def listing(roots: Sequence[Node]) -> tuple[list[Row], list[int]]:

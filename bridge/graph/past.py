@@ -43,7 +43,7 @@ def as_states(roots: Sequence[Node], states: int) -> tuple[list[Node], list[Node
     sums = (x for x in nodes.ordered(roots) if x.op == "add" and x.args[0].op == "input")
     found = [x for x in sums if x.args[0].attr[0] == "past"]
     further = {x: nodes.variable("u", k) for k, x in enumerate(found, states)}
-    return nodes.substitute(roots, further) if found else list(roots), found
+    return nodes.substitute(roots, further), found
 
 
 def without_lags(model: Model, chosen: Sequence[Node]) -> list[Node]:
@@ -52,8 +52,7 @@ def without_lags(model: Model, chosen: Sequence[Node]) -> list[Node]:
     for j, state in enumerate(model.outputs.get("past_states", ())):
         for which, new in ((VALUE, state), (EARLY, ZERO)):
             present[field(j, which)] = apply("select", chosen[state.attr[1]], new, field(j, which))
-    rhs = model.outputs["rhs"]
-    return nodes.substitute(rhs, present) if present else list(rhs)
+    return nodes.substitute(model.outputs["rhs"], present)
 
 
 def at_rest(model: Model, u: NDArray[np.float64]) -> NDArray[np.float64]:

@@ -12,14 +12,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from bridge.graph import nodes
-from bridge.graph.nodes import Node
+from bridge.graph.nodes import LEAVES, Node
 from bridge.graph.ops import OPS
 
 SHORTEST_LOOP = 8  # rounds; fewer do not repay their tables of indices
 # Large trees keep values in registers, and small ones are more often alike. The first of these
 # sizes is taken that leaves no more than MOST_UNROLLED nodes outside of loops.
 TREE_SIZES, MOST_UNROLLED = (32, 6, 1), 6000
-LEAVES = ("const", "input", "span")
 
 
 @dataclass(eq=False)

@@ -28,7 +28,7 @@ def while_loop(
     It runs only where the `guard` holds. `whole` has the variables that are whole numbers.
     """
     steps = {
-        x: loops.replaced([later], {x: 0})[0]
+        x: nodes.substitute([later], {x: ZERO})[0]
         for x, later in following.items()
         if _rate(later, {x: ONE}, first) is ONE
     }
@@ -74,12 +74,12 @@ def _closed_count(
     comparison = test.args[0] if test.op == "not" else test
     if comparison.op not in ("lt", "le") or not (rate := _rate(_margin(test), steps, first)):
         return None
-    (start,) = loops.replaced([_margin(test)], first)
+    (start,) = nodes.substitute([_margin(test)], first)
     if all(x.attr[0] == "p" for x in nodes.inputs([start])):
         return None  # Round numbers tie, and then the rounding of each step counts.
     strict = (comparison.op == "lt") == (comparison is test)
     count = apply("ceil", start / -rate) if strict else apply("floor", start / -rate) + 1
-    return apply("select", apply("lt", rate, 0), nodes.larger(count, ZERO), math.nan)
+    return apply("select", apply("lt", rate, 0), nodes.greater(count, ZERO), math.nan)
 
 
 def _count(first: Mapping[Node, Node], test: Node, following: Mapping[Node, Node]) -> Node:
@@ -113,5 +113,5 @@ def _margin(test: Node) -> Node:
         return -_margin(test.args[0])
     if test.op in ("and", "or"):
         a, b = map(_margin, test.args)
-        return nodes.larger(a, b) if test.op == "or" else -nodes.larger(-a, -b)
+        return nodes.greater(a, b) if test.op == "or" else nodes.lesser(a, b)
     return apply("select", test, 1e30, -1e30)  # so that it hides no other part of the test

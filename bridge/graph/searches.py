@@ -13,8 +13,7 @@ import numpy as np
 from numpy.polynomial import legendre
 
 from bridge.graph import derivatives, loops, nodes, rounds
-from bridge.graph.enclosures import lesser
-from bridge.graph.nodes import ZERO, Node, Operand, apply
+from bridge.graph.nodes import ZERO, Node, Operand, all_of, apply, lesser
 
 MOST_STEPS, MOST_PANELS = 400, 4000
 # A search ends at a Newton step of this share. Two more then give all the digits of Float64, and
@@ -31,10 +30,6 @@ def _size(*values: Node) -> Node:
     return sum((apply("abs", x) for x in values[1:]), apply("abs", values[0]))
 
 
-def _all(*conditions: Node) -> Node:
-    return reduce(lambda a, b: apply("and", a, b), conditions)
-
-
 def _chosen(condition: Node, a: Sequence[Operand], b: Sequence[Operand]) -> list[Node]:
     return [apply("select", condition, *pair) for pair in zip(a, b, strict=True)]
 
@@ -48,24 +43,24 @@ def _newton_step(x: Sequence[Node], f: Sequence[Node]) -> list[Node]:
 
 def _polished(x: Sequence[Node], step: Sequence[Node], near: list[Node], may: Node) -> list[Node]:
     for _ in range(2):
-        steps = loops.replaced(step, dict(zip(x, near, strict=True)))
+        steps = nodes.substitute(step, dict(zip(x, near, strict=True)))
         near = _chosen(nodes.as_bool(may), list(map(Node.__sub__, near, steps)), near)
     return near
 
 
 def root_between(x: Node, f: Node, a: Node, b: Node) -> Node:
     """By Newton's method, and bisection where that is slow. NaN if f has one sign at both ends."""
-    (step,), ends = _newton_step([x], [f]), [loops.replaced([f], {x: y})[0] for y in (a, b)]
+    (step,), ends = _newton_step([x], [f]), [nodes.substitute([f], {x: y})[0] for y in (a, b)]
     own = start, end, at_a, at_b, last, left, _, _ = loops.unknowns(8)
     beyond = apply("eq", apply("lt", f, 0), apply("lt", at_a, at_b))
     low, high = _chosen(beyond, [x, end], [start, x])
     middle, close = 0.5 * low + 0.5 * high, apply("le", _size(step), CLOSE * _size(x))
     quick = apply("le", (x - step - low) * (x - step - high), 0), apply("lt", _size(step), last)
-    (following,) = _chosen(_all(*quick), [x - step], [middle])
+    (following,) = _chosen(all_of(quick), [x - step], [middle])
     crosses = apply("or", apply("le", apply("copysign", 1, at_a) * at_b, 0), apply("eq", at_a, 0))
-    valid = _all(crosses, apply("eq", f, f))
+    valid = apply("and", crosses, apply("eq", f, f))
     apart = (apply("ne", middle, y) for y in (low, high))
-    going = _all(valid, apply("not", close), apply("ne", f, 0), *apart)
+    going = all_of([valid, apply("not", close), apply("ne", f, 0), *apart])
     (found,) = _chosen(valid, [x], [math.nan])
     smooth = apply("le", _size(step), CLOSE * (_size(x) + _size(b - a)))  # and not at a jump of f
     rest = [apply("select", going, left - 1, 0), found, smooth]
@@ -89,11 +84,11 @@ def root_from(x: Sequence[Node], f: Sequence[Node], guess: Sequence[Node]) -> li
     nudged = (y + 1e-3 * (_size(y) + 1) for y in x)
     onwards = _chosen(sloped, [*map(Node.__sub__, x, step), _size(*f)], [*nudged, math.inf])
     back = [*(0.5 * (y + z) for y, z in zip(x, best, strict=True)), least]
-    close = _all(*(apply("le", _size(d), CLOSE * _size(y)) for d, y in zip(step, x, strict=True)))
+    close = all_of(apply("le", _size(d), CLOSE * _size(y)) for d, y in zip(step, x, strict=True))
     # Rounding keeps a root at 0 from ever being close. The margin is that of SciPy's `newton`.
     near = apply("or", solved, apply("le", _size(*step), CLOSE * _size(*x) + 1.5e-8))
     better = apply("or", apply("lt", _size(*f), least), close)
-    done = apply("or", apply("or", close, solved), _all(near, apply("not", better)))
+    done = apply("or", apply("or", close, solved), apply("and", near, apply("not", better)))
     ends = loops.loop(
         [*x, least, *best, left, *found, smooth],
         [*guess, math.inf, *guess, MOST_STEPS, *[math.nan] * n, 0],
@@ -123,15 +118,16 @@ def integral(x: Node, f: Node, a: Node, b: Node) -> Node:
     s = start + 0.5 * width * (point + 1)
     share, rest = s * s * (3 - 2 * s), (1 - s) * (1 - s) * (1 + 2 * s)
     length = math.copysign(1, b.attr) / rest if high else b - a
-    (value,) = loops.replaced([f], {x: a + length * share})
+    (value,) = nodes.substitute([f], {x: a + length * share})
     value = value * (length / rest if high else length) * (3 * s * (1 - s) * width)
     terms = [value * weight, _size(value * weight), *(value * y for y in tests)]
     _, area, size, *errors = loops.loop(
         [k, *sums], [0] * 5, apply("lt", k, len(_POINTS)), [k + 1, *map(Node.__add__, sums, terms)]
     )
     # The first panel is the whole range, and only finds the scale. Float32 stops at its rounding.
-    size, error = nodes.larger(size, scale), _size(*errors)
-    rough = _all(apply("lt", LAST_COEFFICIENTS * size, error), apply("lt", size, size + error / 64))
+    size, error = nodes.greater(size, scale), _size(*errors)
+    rough = apply("lt", LAST_COEFFICIENTS * size, error)
+    rough = apply("and", rough, apply("lt", size, size + error / 64))
     again = apply("or", rough, apply("eq", width, 1))
     wider = reduce(lesser, [2 * width, nodes.const(WIDEST_PANEL), 1 - (start + width)])
     following = _chosen(again, [start, width / 4, total], [start + width, wider, total + area])
@@ -139,7 +135,7 @@ def integral(x: Node, f: Node, a: Node, b: Node) -> Node:
     return loops.loop(
         [start, width, total, scale, left],
         [0, 1, 0, 0, MOST_PANELS],
-        _all(apply("lt", start, 1), apply("eq", total, total)),
+        apply("and", apply("lt", start, 1), apply("eq", total, total)),
         [*following, size, left - 1],
         slopes,
     )[2]

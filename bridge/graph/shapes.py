@@ -7,11 +7,8 @@ from collections import Counter
 from collections.abc import Collection
 
 from bridge.graph import jumps, nodes
-from bridge.graph.adjoints import dependents
-from bridge.graph.enclosures import (
-    ROUNDINGS,
-)
-from bridge.graph.nodes import LARGEST_EXPANDED_POWER, ONE, ZERO, Node
+from bridge.graph.enclosures import ROUNDINGS
+from bridge.graph.nodes import LARGEST_EXPANDED_POWER, ONE, ZERO, Node, dependents
 from bridge.graph.switches import T
 
 # How far an argument may sweep in a resolved step. With twice these, Tsit5's stages still saw each
@@ -35,14 +32,6 @@ FEW = 8  # operations of one kind; to watch more of those that are seldom narrow
 # A folded node can turn back while its inputs go straight on, as a square does. A lifted one has
 # something added after the fold, which gives the peak of its reciprocal a width.
 PLAIN, FOLDED, LIFTED = range(3)
-
-
-def downstream(order: list[Node], sources: list[Node]) -> set[Node]:
-    found = set(sources)
-    for node in order:
-        if not found.isdisjoint(node.args):
-            found.add(node)
-    return found
 
 
 def _repeated(some: list[Node]) -> list[Node]:
@@ -82,7 +71,7 @@ class Shapes:
         windows = [x for x in order if x.args and self.is_watched(x) and not self.is_lone(x)]
         windows += self._crossed_edges(order, set(jumping) - self.exempt)
         windows = [x for x in windows if x not in self.loose or self.is_watched(x)]
-        self.joined = downstream(order, windows).union(nodes.ordered(windows))
+        self.joined = dependents(order, windows).union(nodes.ordered(windows))
 
     def _too_loose(self, order: list[Node], states: list[Node]) -> tuple[set[Node], set[Node]]:
         """Where bounds would be far too wide: in an iteration, and after a layer of a network.
@@ -103,7 +92,7 @@ class Shapes:
         layers = [x for x in order if x.op in ("matmul", "solve", "fft") and x in stateful]
         layers += [x for x in order if x.op == "loop" and x in self.moving]
         within = (x for x in nodes.ordered(deep) if depth[x] > SHALLOW)
-        loose = downstream(order, [*deep, *layers]).union(within)
+        loose = dependents(order, [*deep, *layers]).union(within)
         return loose, {x for x in loose if ahead[x] > 2 * SHALLOW}
 
     def _levelled(self, order: list[Node]) -> set[Node]:
@@ -136,14 +125,14 @@ class Shapes:
     def _crossed_edges(self, order: list[Node], jumping: Collection[Node]) -> list[Node]:
         """Edges on different states that can make a window too: jumps, and factors of a product."""
         levels = [x for x in jumping if x.kind == "bool"]
-        grown = downstream(order, [x for x in order if x.op == "exp" and x in self.moving])
+        grown = dependents(order, [x for x in order if x.op == "exp" and x in self.moving])
         rises = [
             x
             for x in order
             if x.op in ("tanh", "erf", "erfc", "atan", "lt", "le") or (x.op == "div" and x in grown)
             if x in self.moving and x not in self.timed and ZERO not in x.args
         ]
-        gated = downstream(order, rises)
+        gated = dependents(order, rises)
         products = [x for x in order if x.op == "mul" and len(gated.intersection(x.args)) == 2]
         several = len({frozenset(x.args) for x in levels}) > 1
         return [*(levels if several else []), *products]

@@ -79,10 +79,8 @@ def windows(condition: Node) -> Node | None:
 
     A window around an `abs` has its instant instead.
     """
-    order, folded = nodes.ordered([condition]), set[Node]()
-    for node in order:
-        if node.op == "abs" or not folded.isdisjoint(node.args):
-            folded.add(node)
+    order = nodes.ordered([condition])
+    folded = nodes.dependents(order, (x for x in order if x.op == "abs"))
     edges = [x for x in order if x.op in ("lt", "le") and x not in folded]
     edges = [x for x in edges if not nodes.inputs([x], {"u"})]
     if (switch := hold_switches(edges)[1]) is None:
@@ -95,7 +93,7 @@ def windows(condition: Node) -> Node | None:
     edge = after(T - DIRECTION * _FEW_ULPS)
     near, far = (0.5 * (x + after(x)) for x in (edge, switch))
     pairs = zip(edges, nodes.substitute(edges, {T: near}), strict=True)
-    unseen = reduce(lambda a, b: apply("or", a, b), (apply("ne", *pair) for pair in pairs))
+    unseen = nodes.any_of(apply("ne", *pair) for pair in pairs)
     middle = apply("select", apply("and", unseen, _is_beyond(near)), near, far)
     return apply("select", _is_beyond(middle), middle, DIRECTION * _NEVER)
 

@@ -9,7 +9,6 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial, reduce
 from itertools import chain
 from typing import NoReturn
 
@@ -17,9 +16,9 @@ import numpy as np
 
 from bridge.engines.interface import Event, Request
 from bridge.errors import BridgeValueError
-from bridge.graph import adjoints, derivatives, jumps, nodes
+from bridge.graph import derivatives, jumps, nodes
 from bridge.graph.derivatives import Tangent
-from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply
+from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, is_finite, lesser
 from bridge.graph.switches import DIRECTION, HOLD, T
 
 MOST_WATCHED = 64  # switches on the state, each of which becomes a callback
@@ -116,7 +115,7 @@ class Effects:
                     nudges = self.nudges(outputs["condition{}"], [heading]) if sided else {}
                     side = self.now | {x: x - nudge for x, nudge in nudges.items()}
                     new = self.event_jump(effect, self.shift(number, event, side), side)
-                    outputs[name] = jumps.replaced(new, first | clocks)
+                    outputs[name] = nodes.substitute(new, first | clocks)
             yield event, outputs
         discrete = Event("discrete", False, False)
         if self.timed:
@@ -149,7 +148,7 @@ class Effects:
         return nodes.substitute(self.outputs["next_stop"], at)[0]
 
     def half_way(self, time: Node, most: Node) -> Node:
-        return _smaller(0.5 * _size(self.next_stop(time) - time), most)
+        return lesser(most, 0.5 * _size(self.next_stop(time) - time))
 
     def is_due(self) -> Node:
         direction = self.inputs.direction
@@ -161,7 +160,7 @@ class Effects:
         return self.switches.rhs
 
     def slope(self, point: Point) -> list[Node]:
-        return jumps.replaced(self.rhs(), point)
+        return nodes.substitute(self.rhs(), point)
 
     def rate(self, condition: Node, slope: Sequence[Node]) -> Node:
         rates = dict(zip(self.inputs.u, slope, strict=True))
@@ -182,7 +181,7 @@ class Effects:
         (condition,) = self.outputs[f"condition{number}"]
         order = nodes.ordered([condition])
         if event.kind == "discrete":
-            if condition in adjoints.dependents(order, seeds):
+            if condition in nodes.dependents(order, seeds):
                 refuse(
                     "a DiscreteCallback whose condition reads u or p fires at whichever step comes "
                     "next, so its time has no derivative. Use a ContinuousCallback, or a "
@@ -191,7 +190,7 @@ class Effects:
             return {}
         if jumps.switches(jumps.spelled_out([condition]), [*self.inputs.u, T]):
             refuse("a ContinuousCallback's condition must be continuous, and this one may jump")
-        if condition not in adjoints.dependents(order, seeds):
+        if condition not in nodes.dependents(order, seeds):
             return {}
         return self.delay(condition, self.rate(condition, self.slope(side)))
 
@@ -206,7 +205,7 @@ class Effects:
         leaving = found[:n]
         if shift:
             new = dict(zip([*inputs.u, *inputs.p[: inputs.own]], [*u, *p], strict=True))
-            leaving = _plus(leaving, [-x for x in jumps.replaced(slope, new)], shift)
+            leaving = _plus(leaving, [-x for x in nodes.substitute(slope, new)], shift)
         # The state that a terminating event leaves is at a time that moves.
         pairs = zip(inputs.flat(u, found[:n]), inputs.flat(u, leaving), strict=True)
         state = [apply("select", ends, a, b) for a, b in pairs]
@@ -223,7 +222,7 @@ class Effects:
         if not moving:
             return inputs.tangents()
         near = math.sqrt(self.eps) * (_size(T) + _size(inputs.seen))
-        back, on = _smaller(0.5 * _size(T - inputs.seen), near), self.half_way(T, near)
+        back, on = lesser(near, 0.5 * _size(T - inputs.seen)), self.half_way(T, near)
         points = [
             {HOLD: time, DIRECTION: inputs.direction}
             for time in (T, T - inputs.direction * back, T + inputs.direction * on)
@@ -310,7 +309,7 @@ class Effects:
         for i, old in enumerate(first):
             own = [k for k in range(count) if sides[k][i] is not sides[k + 1][i]]
             for k in own:
-                more = _any([flips[later] for later in own if later > k])
+                more = any_of(flips[later] for later in reversed(own) if later > k)
                 between = sides[k + 1][i]
                 new = apply("select", apply("and", more, is_finite(between)), between, last[i])
                 shares[k][i] = apply("select", flips[k], old - new, 0)
@@ -318,7 +317,7 @@ class Effects:
         tangents = self.inputs.tangents()
         for share, delay in zip(shares, delays, strict=True):
             tangents = _plus(tangents, share, delay)
-        return tangents, _any(flips)
+        return tangents, any_of(reversed(flips))
 
 
 def _plus(tangents: Sequence[Tangent], change: Sequence[Node], delay: Tangent) -> list[Tangent]:
@@ -331,17 +330,5 @@ def _plus(tangents: Sequence[Tangent], change: Sequence[Node], delay: Tangent) -
     return result
 
 
-def is_finite(x: Node) -> Node:
-    return apply("eq", x - x, 0)
-
-
-def _any(tests: Sequence[Node]) -> Node:
-    return reduce(partial(apply, "or"), reversed(tests), FALSE)
-
-
 def _size(x: Node) -> Node:
     return apply("abs", x)
-
-
-def _smaller(a: Node, b: Node) -> Node:
-    return apply("select", apply("lt", a, b), a, b)

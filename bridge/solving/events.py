@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial, reduce
 from types import SimpleNamespace
 from typing import Any
 
@@ -102,11 +101,11 @@ def _at_rest(callback: TerminateSteadyState, base: TracedProblem) -> Node:
     rhs = nodes.substitute(base.model.outputs["rhs"], {HOLD: T, DIRECTION: nodes.ONE})
     limits = (per_slot(x, getattr(callback, x), base.state).tolist() for x in ("abstol", "reltol"))
     tests = [
-        apply("le", apply("abs", rate), nodes.larger(nodes.const(least), share * apply("abs", x)))
+        apply("le", apply("abs", rate), nodes.greater(nodes.const(least), share * apply("abs", x)))
         for rate, x, least, share in zip(rhs, nodes.variables("u", len(rhs)), *limits, strict=True)
     ]
     late = nodes.TRUE if callback.min_t is None else apply("le", float(callback.min_t), T)
-    return reduce(partial(apply, "and"), tests, late)
+    return nodes.all_of([late, *tests])
 
 
 def _positive(base: TracedProblem) -> dict[str, Sequence[Node]]:
@@ -115,11 +114,11 @@ def _positive(base: TracedProblem) -> dict[str, Sequence[Node]]:
         raise BridgeTypeError("PositiveDomain needs a real state; got a complex one.")
     model, u = base.model, nodes.variables("u", base.state.size)
     rhs = [
-        apply("select", apply("lt", 0, x), f, DIRECTION * nodes.larger(DIRECTION * f, nodes.ZERO))
+        apply("select", apply("lt", 0, x), f, DIRECTION * nodes.greater(DIRECTION * f, nodes.ZERO))
         for x, f in zip(u, model.outputs["rhs"], strict=True)
     ]
-    below = reduce(partial(apply, "or"), (apply("lt", x, 0) for x in u))
-    clipped = [nodes.larger(x, nodes.ZERO) for x in u]
+    below = nodes.any_of(apply("lt", x, 0) for x in u)
+    clipped = [nodes.greater(x, nodes.ZERO) for x in u]
     return {
         "rhs": model.outputs["rhs"] if base.noise or "mass" in model.outputs else rhs,
         "clipped": clipped,

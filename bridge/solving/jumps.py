@@ -14,11 +14,10 @@ import numpy as np
 from bridge.engines.interface import Noise, TracedProblem
 from bridge.errors import BridgeValueError, TraceError, suggest
 from bridge.graph import derivatives, nodes
-from bridge.graph.adjoints import dependents
-from bridge.graph.enclosures import Enclosure, Line, Range, greater, lesser, total
+from bridge.graph.enclosures import Enclosure, Line, Range, total
 from bridge.graph.jumps import spelled_out
 from bridge.graph.model import Model
-from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply
+from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply, dependents, greater, lesser
 from bridge.graph.switches import T, hold_switches
 from bridge.problems.algorithms import Algorithm
 from bridge.problems.callbacks import Function, Integrator
@@ -174,11 +173,6 @@ class _Tracer:
         first, own = len(self.rates), nodes.variables("own", each.size)
         counts = nodes.variables("counts", first + each.size)[first:]
         places = dict(zip(own, counts, strict=True))
-        places |= {
-            x: nodes.span("counts", first + x.attr[1], x.size)
-            for x in nodes.inputs(found, {"own"})
-            if x.op == "span"
-        }
         for slot, term in zip(self.u, nodes.substitute(found, places), strict=True):
             self.terms[slot].append(term)
         self.rates += self.trace(

@@ -26,7 +26,6 @@ from bridge.engines.interface import (
 from bridge.ensemble.members import Members, is_shared
 from bridge.errors import BridgeTypeError, BridgeValueError
 from bridge.graph.adjoints import slots_read
-from bridge.graph.nodes import ZERO
 from bridge.julia_values import is_julia
 from bridge.problems.algorithms import (
     EM,
@@ -144,11 +143,10 @@ class Plan:
         """That a trajectory can be given. Beyond it, the steps would run out after minutes."""
         request, options, model = self.request, self.request.options, self.request.model
         foreign = options.saving.steady or (request.whole and request.whole.callbacks)
-        effects = [roots for name, roots in model.outputs.items() if name.startswith("effect")]
         ends = (foreign or request.events) and "noise" not in model.outputs
         endless = math.inf if ends else sys.float_info.max
         # A maxiters of the user's own asks for the code MaxIters.
-        if foreign or any(x[-1] is not ZERO for x in effects) or options.maxiters < MOST_STEPS:
+        if foreign or model.may_terminate or options.maxiters < MOST_STEPS:
             return endless
         return min(endless, MOST_STEPS * (options.dtmax if options.adaptive else options.dt))
 

@@ -7,7 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from bridge.engines.interface import SAME_TIME, Saving, changed_parameters
+from bridge.engines.interface import SAME_TIME, Saving
 from bridge.ensemble.members import members_of
 from bridge.graph import nodes
 from bridge.graph.model import Model
@@ -33,8 +33,7 @@ def fill(saver: SavingCallback, earlier: int, plan: Plan, run: Run) -> None:
 
     model = cast(Model, (*run.job.variants, request.model)[0])
     outputs = {k: x for k, x in model.outputs.items() if k not in ("observed", "wrt", "kept")}
-    effects = [changed_parameters(model, x) for x in outputs if x.startswith("effect")]
-    n, slots = model.states, sorted(set().union(*effects))
+    n, slots = model.states, model.changed_slots
     if slots:
         outputs["observed"] = (*nodes.variables("u", n), *(nodes.variable("p", k) for k in slots))
     events = tuple(

@@ -122,7 +122,7 @@ def _is_steady(model: Model, allowed: list[Node], eps: float) -> Node:
     # Conditions have no `hold`, and time runs forwards.
     rhs = nodes.substitute(model.outputs["rhs"], {HOLD: T, DIRECTION: nodes.ONE})
     rows = [
-        {j: apply("select", apply("eq", x - x, 0), x, 0) for j, x in row.items()}
+        {j: apply("select", nodes.is_finite(x), x, 0) for j, x in row.items()}
         for row in derivatives.jacobian(rhs, u)
     ]
     matrix = [ZERO] * n * n
@@ -143,7 +143,7 @@ def _is_steady(model: Model, allowed: list[Node], eps: float) -> Node:
     if "next_stop" in model.outputs:
         (stop,) = nodes.substitute(model.outputs["next_stop"], {DIRECTION: nodes.ONE})
         tests.append(apply("eq", stop, math.inf))
-    return reduce(lambda a, b: apply("and", a, b), tests)
+    return nodes.all_of(tests)
 
 
 def _shifts(rows: list[dict[int, Node]], allowed: list[Node], eps: float) -> list[Node]:
@@ -167,7 +167,7 @@ def _shifts(rows: list[dict[int, Node]], allowed: list[Node], eps: float) -> lis
             for k in list(groups[j]):
                 groups[k] = groups[i]
     largest = {
-        id(group): reduce(nodes.larger, (own[k] for k in sorted(group)))
+        id(group): reduce(nodes.greater, (own[k] for k in sorted(group)))
         for group in {id(x): x for x in groups}.values()
     }
     return [largest[id(group)] for group in groups]

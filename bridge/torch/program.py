@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from bridge.engines.interface import Array
 from bridge.errors import TraceError
 from bridge.gradients.reverse import Reverse
-from bridge.graph import adjoints, jumps, nodes
+from bridge.graph import adjoints, nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
@@ -141,7 +141,7 @@ def _one_row(rhs: list[Node], rows: int) -> list[Node] | None:
     if max(adjoints.slots_read(first, "u"), default=0) >= n:
         return None
     for start in range(n, len(rhs), n):
-        if jumps.replaced(first, dict(zip(u[:n], u[start:], strict=False))) != rhs[start:][:n]:
+        if nodes.substitute(first, dict(zip(u[:n], u[start:], strict=False))) != rhs[start:][:n]:
             return None
     return first
 

@@ -11,9 +11,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bridge.graph import nodes
-from bridge.graph.adjoints import dependents
 from bridge.graph.evaluate import evaluate
-from bridge.graph.nodes import Node
+from bridge.graph.nodes import Node, dependents
 from bridge.tracing.branches import Branch, BranchTree
 from bridge.tracing.bytecode import Instruction
 from bridge.tracing.refusals import Place, Untraceable

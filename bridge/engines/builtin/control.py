@@ -33,8 +33,8 @@ from bridge.engines.builtin.residue import Residue
 from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import nodes
-from bridge.graph.adjoints import dependents
 from bridge.graph.model import Model
+from bridge.graph.nodes import dependents
 
 # A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
 # size that it was made at, so the next size stays within these factors of that.

@@ -25,7 +25,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Interpolant
 from bridge.engines.builtin.narrow import Knot, Lookout
-from bridge.engines.interface import Event, changed_parameters
+from bridge.engines.interface import Event
 from bridge.graph import adjoints, derivatives, jumps, nodes
 from bridge.graph.model import Model
 
@@ -59,7 +59,7 @@ def feeds_back(model: Model, number: int) -> bool:
         roots = roots + pending
     read = set(adjoints.slots_read(roots, "p"))
     return any(
-        not read.isdisjoint(changed_parameters(model, name))
+        not read.isdisjoint(model.changed_by(name))
         or any(outputs[name][k] is not nodes.variable("u", k) for k in reached)
         for name in (f"effect{number}", f"effect{number}_down")
         if name in outputs

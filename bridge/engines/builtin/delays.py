@@ -33,7 +33,7 @@ from bridge.engines.builtin.methods.base import Step, Trial
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.builtin.stops import WIDTH_ERROR
 from bridge.engines.builtin.zeros import deepest_dips
-from bridge.engines.interface import Event, changed_parameters
+from bridge.engines.interface import Event
 from bridge.graph import derivatives, jumps, nodes
 from bridge.graph.switches import DIRECTION, T
 
@@ -75,8 +75,7 @@ class Delays(Hook):
         self.precision = reltol.reduce(minimum, reltol[0]) * SETTLED if reltol else control.eps**0.5
         few = (k for k in range(self.method.order + 1) if math.comb(self.size + k, k) < MOST_ECHOES)
         self.generations = max([2, *few])
-        effects = (name for name in lane.model.outputs if name.startswith("effect"))
-        self.changes_p = any(changed_parameters(lane.model, name) for name in effects)
+        self.changes_p = bool(lane.model.changed_slots)
         # Of each mark: its time, its step, and how many times more it is carried on.
         self.marks, self.count = Local("marks", real, length), Var("marked", I32, 0)
         self.steps, self.lives = (Local("marks", I32, length) for _ in range(2))

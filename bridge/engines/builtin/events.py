@@ -14,7 +14,7 @@ from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import BOOL, Scalar, Value, Var, constant, loop, select, when
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.stops import Stops
-from bridge.engines.interface import Event, changed_parameters
+from bridge.engines.interface import Event
 from bridge.graph import nodes
 
 
@@ -22,7 +22,7 @@ class _Effect:
     def __init__(self, lane: Lane, name: str) -> None:
         self.lane = lane
         outputs = lane.model.outputs[name]
-        self.changed = changed_parameters(lane.model, name)
+        self.changed = lane.model.changed_by(name)
         roots = [*outputs[: lane.size], *self.changed.values(), outputs[-1]]
         self.function = lane.function(name, roots, hoist=False)
         self.may_terminate = outputs[-1] is not nodes.ZERO
@@ -55,7 +55,7 @@ class Events:
         self.constraints, self.hooks = constraints, hooks
         self.lane = lane = control.lane
         outputs = lane.model.outputs
-        self.effects = {name: _Effect(lane, name) for name in outputs if name.startswith("effect")}
+        self.effects = {name: _Effect(lane, name) for name in lane.model.effects}
         self.crossings = {
             k: Crossings(lane, k, event)
             for k, event in enumerate(events)

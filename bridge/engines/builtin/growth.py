@@ -27,7 +27,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Step
-from bridge.graph import derivatives, feedback, jumps, nodes, past
+from bridge.graph import derivatives, feedback, nodes, past
 from bridge.graph.nodes import Node
 
 E_FOLDS = 2  # of growth, below which an error stays about the size that it was allowed
@@ -51,7 +51,7 @@ def growth_test(control: Tolerant) -> Unrolled | Probed:
             return Probed(control)
         # After a Newton step, the algebraic variables follow the others to first order.
         mended = {x: x - step for x, step in zip(u, outputs["constraint_step"], strict=True)}
-        rates = jumps.replaced(rates, mended)
+        rates = nodes.substitute(rates, mended)
         rates = [rates[k] / row[k] if row else nodes.ZERO for k, row in enumerate(mass)]
     return Unrolled(control.lane, rates)
 

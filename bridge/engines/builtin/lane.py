@@ -19,7 +19,7 @@ from bridge.engines.builtin.language import (
     select,
 )
 from bridge.engines.builtin.linear import WINDOW
-from bridge.engines.builtin.lowering import LEAVES, GraphFunction, Source
+from bridge.engines.builtin.lowering import GraphFunction, Source
 from bridge.engines.builtin.rolling import RolledFunction, graph_function
 from bridge.graph import nodes
 from bridge.graph.model import Model
@@ -89,18 +89,17 @@ class Lane:
 
     def _with_cursors(self, roots: Sequence[Node]) -> Sequence[Node]:
         """Each search of a table gets that table's cursor, as a third argument."""
-        order, new = nodes.ordered(roots), dict[Node, Node]()
-        if all(node.op != "search" for node in order):
-            return roots
-        for node in order:
-            args = [new[arg] for arg in node.args]
-            if node.op == "search" and args[0].op == "span" and args[0].size >= WINDOW:
-                if args[0] not in self._cursors:
-                    self._cursors[args[0]] = Local("cursor", self.real, 2)
-                    self._cursors[args[0]].set(0)
-                args.append(nodes.span(self._cursors[args[0]].name, 0, 2))
-            new[node] = nodes.rebuild(node, args)
-        return [new[root] for root in roots]
+
+        def rule(node: Node, args: list[Node]) -> Node | None:
+            if node.op != "search" or args[0].op != "span" or args[0].size < WINDOW:
+                return None
+            if args[0] not in self._cursors:
+                self._cursors[args[0]] = Local("cursor", self.real, 2)
+                self._cursors[args[0]].set(0)
+            return nodes.rebuild(node, [*args, nodes.span(self._cursors[args[0]].name, 0, 2)])
+
+        searches = any(node.op == "search" for node in nodes.ordered(roots))
+        return nodes.rewritten(roots, rule) if searches else roots
 
     def sources(self) -> dict[str, Source]:
         held: list[Source] = [self.p, self.data, self.hold, self.direction, self.start]
@@ -169,5 +168,5 @@ def _steady_parts(roots: Sequence[Node]) -> list[Node]:
     for node in reversed(order):
         if node in wanted and (node not in steady or node.kind == "array"):
             wanted.update(node.args)
-    scalars = (node for node in order if node.kind != "array" and node.op not in LEAVES)
+    scalars = (node for node in order if node.kind != "array" and node.op not in nodes.LEAVES)
     return [node for node in scalars if node in wanted and node in steady]

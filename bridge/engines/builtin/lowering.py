@@ -27,7 +27,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.graph.loops import roots_of
 from bridge.graph.model import cost_of
-from bridge.graph.nodes import ZERO, Node, items, ordered
+from bridge.graph.nodes import LEAVES, ZERO, Node, items, ordered
 
 # Compilers take more than linear time over one long function.
 MOST_INLINED = 120
@@ -38,7 +38,6 @@ ELEMENTARY = ("exp", "expm1", "log", "pow", "sin", "cos", "tanh")
 # Calls that run side by side hide each other's latency. These bound what is live meanwhile.
 MOST_TOGETHER, MOST_PUT_OFF = 4, 64
 
-LEAVES = ("const", "input", "span")
 Source = Scalar | Local | Buffer
 
 

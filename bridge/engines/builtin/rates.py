@@ -29,8 +29,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.lowering import Scope
 from bridge.graph import nodes
 from bridge.graph.adjoints import slots_read
-from bridge.graph.enclosures import lesser
-from bridge.graph.nodes import ZERO, Node, apply
+from bridge.graph.nodes import ZERO, Node, apply, lesser
 
 Changes = list[list[tuple[Node, Node]]]  # of each jump: slots, with their new values
 # A rate that is recomputed alone, in scalar code, costs as much as this many on SIMD lanes.
@@ -105,6 +104,7 @@ class Formulas:
         for root in roots:
             leaves = [x for x in nodes.inputs([root], {"u", "p", "data"}) if x.op == "input"]
             blanks = dict(zip(leaves, nodes.variables("leaf", len(leaves)), strict=True))
+            blanks |= {x: x for x in nodes.inputs([root]) if x.op == "span"}  # tables stay whole
             form = nodes.substitute([root], blanks)[0], tuple(x.attr[0] for x in leaves)
             kinds.append(self.forms.setdefault(form, len(self.forms)))
             slots.append([x.attr[1] for x in leaves])

@@ -224,8 +224,8 @@ class _Reverse:
             pulled[stage] = Local.of("pulled", real, gained.part(0, n))
             # W and df/dt depend on the start too.
             change = Local.of("change", real, rates[stage] * h)
-            along = {"du": change, "dt": h * tableau.d[stage]}
-            self.bend(start, lane.t, gained, weight=weight, sum=gained, **along)
+            dt = h * tableau.d[stage]
+            self.bend(start, lane.t, gained, weight=weight, sum=gained, du=change, dt=dt)
             moved.set(moved + pulled[stage] + gained.part(0, n))
         self.add(self.total, gained)
         self.add(self.adjoint, moved)

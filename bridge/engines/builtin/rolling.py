@@ -31,7 +31,7 @@ def graph_function(
     name: str, real: Type, roots: Sequence[Node], places: Sequence[int] | None = None
 ) -> GraphFunction | RolledFunction:
     order = nodes.ordered(roots)
-    if sum(node.op not in repeats.LEAVES for node in order) + len(roots) <= MOST_STRAIGHT:
+    if sum(node.op not in nodes.LEAVES for node in order) + len(roots) <= MOST_STRAIGHT:
         return GraphFunction(name, real, roots, places)
     return RolledFunction(name, real, order, roots, places or range(len(roots)))
 
@@ -91,7 +91,7 @@ class RolledFunction:
 
     def _read(self, node: Node) -> Node:
         """A node that an earlier stage has left."""
-        if node.op in repeats.LEAVES:
+        if node.op in nodes.LEAVES:
             return node
         if node.kind == "array":
             return nodes.span(*self._where(node), node.size)

@@ -20,8 +20,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.interface import NO_EVENT, SAME_TIME
 from bridge.graph import jumps, nodes
-from bridge.graph.adjoints import dependents
-from bridge.graph.nodes import Node, apply
+from bridge.graph.nodes import Node, apply, dependents
 from bridge.graph.switches import T
 
 EPS = 2.0**-23

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from bridge.graph import nodes
 from bridge.graph.loops import roots_of
-from bridge.graph.nodes import Node
+from bridge.graph.nodes import LEAVES, Node
 from bridge.graph.ops import OPS
 
 # Julia's compile time grows faster than a function's length, so long ones are split.
@@ -29,7 +29,6 @@ _SPELLED = {
 }
 _ARRAYS = {"u": "u", "p": "x.p", "data": "x.data", "extra": "x.extra"}
 _SCALARS = ("t", "hold", "direction")
-_LEAVES = ("const", "input", "span")
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def render(outputs: Mapping[str, Output], *, split: bool = True) -> str:
 class _Function:
     def __init__(self, name: str, output: Output, split: bool) -> None:
         self.name, self.output = name, output
-        self.order = [n for n in nodes.ordered(output.entries.values()) if n.op not in _LEAVES]
+        self.order = [n for n in nodes.ordered(output.entries.values()) if n.op not in LEAVES]
         self.number = {node: k + 1 for k, node in enumerate(self.order)}
         self.places: dict[Node, list[int]] = {}
         for place, node in output.entries.items():
@@ -66,7 +65,7 @@ class _Function:
 
     def text(self) -> str:
         clear = ["Op.clear!(out)"] * (len(self.output.entries) < self.output.length)
-        leaves = [node for node in self.places if node.op in _LEAVES]
+        leaves = [node for node in self.places if node.op in LEAVES]
         if not self.split:
             self.part = set(self.order)
             lines = [*clear, *self.lines([*self.order, *leaves])]
@@ -78,7 +77,7 @@ class _Function:
         for part in parts:
             inside = set(part)
             for arg in (arg for node in part for arg in node.args):
-                if arg.op not in _LEAVES and arg not in inside and arg not in self.passed:
+                if arg.op not in LEAVES and arg not in inside and arg not in self.passed:
                     counts[arg.kind == "array"] += 1
                     self.passed[arg] = counts[arg.kind == "array"]
         texts, calls = [], []
@@ -95,7 +94,7 @@ class _Function:
 
     def lines(self, part: Sequence[Node]) -> Iterator[str]:
         for node in part:
-            if node.op not in _LEAVES:
+            if node.op not in LEAVES:
                 yield from self.computed(node)
             if node in self.passed:
                 store = "a" if node.kind == "array" else "w"

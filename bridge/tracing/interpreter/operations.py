@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from functools import cached_property, reduce
+from functools import cached_property
 from types import ModuleType
 
 import numpy as np
@@ -73,8 +73,7 @@ def contains(container: object, x: object) -> bool | Node:
     if not isinstance(x, NUMBERS) or not (is_traced(x) or is_traced(container)):
         return x in container
     entries = container.flat if isinstance(container, np.ndarray) else container
-    tests = (truth(x == entry) for entry in entries if isinstance(entry, NUMBERS))
-    return reduce(lambda a, b: nodes.apply("or", a, b), tests, nodes.FALSE)
+    return nodes.any_of(truth(x == entry) for entry in entries if isinstance(entry, NUMBERS))
 
 
 def unary(function: Callable[[Value], Value], value: object) -> Value:

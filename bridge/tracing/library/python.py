@@ -163,14 +163,13 @@ def _fsum(iterable: Iterable[Value]) -> Value:
 
 @always("builtins", "any")
 def _any(iterable: Iterable[Value]) -> Value:
-    tests = [nodes.apply("and", c, _test(x)) for c, x in _entries(iterable)]
-    return _flag(reduce(partial(nodes.apply, "or"), tests, nodes.FALSE))
+    return _flag(nodes.any_of(nodes.apply("and", c, _test(x)) for c, x in _entries(iterable)))
 
 
 @always("builtins", "all")
 def _all(iterable: Iterable[Value]) -> Value:
     fails = [nodes.apply("and", c, nodes.apply("not", _test(x))) for c, x in _entries(iterable)]
-    return _flag(nodes.apply("not", reduce(partial(nodes.apply, "or"), fails, nodes.FALSE)))
+    return _flag(nodes.apply("not", nodes.any_of(fails)))
 
 
 def _best(
