@@ -156,9 +156,8 @@ def test_the_gradient_through_a_dip_beyond_the_range_of_float32():
     prob = de.jit32(de.ODEProblem(dip, [1.0, -1], 2.01, 120.0))
     value, grad = de.value_and_grad(lambda u, p: u[-1, 0], prob)
     assert_allclose([value, grad.u0[0]], np.exp(120 * 0.0201), rtol=0.01)
-    with pytest.warns(de.SolveWarning):
-        _, grad = de.value_and_grad(lambda u, p: u[-1, 0], prob, de.Tsit5(), mode="reverse")
-    assert np.isnan(grad.p)
+    _, grad = de.value_and_grad(lambda u, p: u[-1, 0], prob, de.Tsit5(), mode="reverse")
+    assert_allclose([grad.u0[0], grad.p / 0.0201], np.exp(120 * 0.0201), rtol=0.01)
 
 
 @pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
