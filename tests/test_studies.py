@@ -461,6 +461,15 @@ def test_a_retry_does_not_lose_sight_of_an_sde():
         de.retry(sol, de.SRIW1())
 
 
+def test_a_retry_of_jumps_needs_no_dtmax_and_takes_its_own_epsilon():
+    prob = de.JumpProblem(de.DiscreteProblem([1e9], 1), de.MassActionJump(1.0, {1: 1}, {1: -1}))
+    gone = de.DiscreteCallback(lambda u, t, integrator: u[0] < 1, de.terminate_b)
+    with pytest.warns(de.SolveWarning):
+        sol = de.solve(de.EnsembleProblem(prob, u0=[[1e9], [2e9]]), callback=gone, maxiters=5)
+    leapt = de.retry(sol, de.SimpleExplicitTauLeaping(0.1), maxiters=100)
+    assert_allclose(leapt.final[:, 0], 0.9**10 * np.array([1e9, 2e9]), rtol=1e-3)
+
+
 def test_a_retry_does_not_run_past_the_listed_doses():
     def dose(integrator):
         integrator.u += 1

@@ -393,6 +393,21 @@ class Runner(Protocol):
         """For a batch of one: times within its run -> (time, state), as accurate as the solve."""
 
 
+@dataclass(frozen=True)
+class Around:
+    """A Runner that has another do the solving."""
+
+    inner: Runner
+
+    @property
+    def engine(self) -> str:
+        return self.inner.engine
+
+    @property
+    def device(self) -> str:
+        return self.inner.device
+
+
 class Engine(Protocol):
     def decline(self, request: Request) -> str | None:
         """Why this engine cannot run the request, or None."""

@@ -16,6 +16,7 @@ from bridge.graph import nodes
 from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
+from bridge.results.compact import differing
 
 MOST_NAMED = 5
 _CHOICES = ("select", "load", "search", "copysign")  # operations whose result can ignore a NaN
@@ -44,9 +45,9 @@ class Variation:
             return
         rows = members.u0, members.p, members.tspan
         u0, p, tspan = self.first = self.first or tuple(x[0].copy() for x in rows)
-        self.varied |= _bits(members.p[-1]) != _bits(p)
+        self.varied[differing(members.p[-1:], p)] = True
         if not self._matters():
-            self.varied |= (_bits(distinct(members.p)) != _bits(p)).any(axis=0)
+            self.varied[differing(members.p, p)] = True
             pairs = (members.u0, u0), (members.tspan, tspan)
             self.apart = self.apart or not all((x[0] == y).all() and is_shared(x) for x, y in pairs)
 
@@ -82,11 +83,6 @@ class Variation:
                 f"All {self.source.count:,} trajectories have the same u0, p and tspan, so they "
                 "are all the same. Does prob_func return the result of de.remake?"
             )
-
-
-def _bits(reals: Array) -> Array:
-    """Among which NaN equals itself."""
-    return reals.view(f"i{reals.itemsize}")
 
 
 @lru_cache(maxsize=4)

@@ -38,7 +38,14 @@ from bridge.solving import steady, times
 from bridge.solving.arguments import AnyProblem, Method
 from bridge.solving.chunks import chunks
 from bridge.solving.dispatch import asked_for
-from bridge.solving.observed import Wrt, counts_among, inputs_named, with_preset_times
+from bridge.solving.observed import (
+    Wrt,
+    check_differentiable,
+    check_fixed_times,
+    counts_among,
+    inputs_named,
+    with_preset_times,
+)
 from bridge.solving.plan import Plan
 from bridge.solving.reuse import Call, frozen
 from bridge.structure import Structure
@@ -111,7 +118,7 @@ def value_and_grad(
             lambda x: (call.fingerprint(x), _fingerprint(loss, x)),
         )
         plan, ensemble = study.plan, not arguments.alone
-        _check_differentiable(plan)
+        _check_plan(plan)
         members, _, inputs = study.pack(range(study.source.count))
         batch = inputs[:]
         _check_rows(plan, members, batch)
@@ -181,16 +188,12 @@ def _check_rows(plan: Plan, members: Members, batch: Batch) -> None:
         refuse("the trajectories span different times of saveat, and one loss must fit them all")
 
 
-def _check_differentiable(plan: Plan) -> None:
+def _check_plan(plan: Plan) -> None:
     saving = plan.request.options.saving
     if plan.request.whole:
         refuse(f"{plan.request.whole.reason} cannot be differentiated")
-    if "past_times" in plan.request.model.outputs:
-        refuse("a DDEProblem cannot be differentiated")
-    if plan.request.noise:
-        refuse("an SDEProblem or a JumpProblem cannot be differentiated")
-    if saving.ragged:
-        refuse("save_everystep and save_positions save at times that the solver picks. Give saveat")
+    check_differentiable(plan.base)
+    check_fixed_times(plan.base, None, saving)
     if callable(plan.saveat):
         refuse("saveat is a function of p. Give it a list of times")
     if not (saving.grid or saving.start or saving.end):

@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, reduce
 from operator import or_
 
-from bridge.graph import derivatives, nodes, past
+from bridge.graph import derivatives, nodes, past, sparsity
 from bridge.graph.nodes import ZERO, Node, apply
 
 # A sign is the set of those that a value may have. One that is always zero has neither.
@@ -154,7 +154,7 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
     feeding = {x for x in order if x in varying or signs[x] & PLUS}
     loops = [
         group
-        for group in _loops(rows)
+        for group in sparsity.components(rows)
         if not feeding.isdisjoint(x for i in group for j, x in rows[i].items() if j in group)
     ]
     direction = nodes.variable("direction")
@@ -202,16 +202,6 @@ def _is_saddle(rows: Matrix, short: Sequence[Node], long: Sequence[Node]) -> Nod
 
 def _where(time: Node, value: Node) -> Node:
     return apply("select", apply("lt", 0, time), value, 0)
-
-
-def _loops(rows: Sequence[derivatives.Tangent]) -> list[list[int]]:
-    """The strongly connected components, by Warshall's closure."""
-    reach = [{k, *row} for k, row in enumerate(rows)]
-    for k, through in enumerate(reach):
-        for others in reach:
-            others |= through if k in others else set()
-    groups = [sorted(j for j in others if k in reach[j]) for k, others in enumerate(reach)]
-    return [group for k, group in enumerate(groups) if k == group[0]]
 
 
 def _pivots(gains: Matrix, diagonal: Mapping[int, Node]) -> list[Node]:

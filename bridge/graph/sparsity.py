@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -92,6 +92,18 @@ def pattern(roots: Sequence[Node], hubs: list[Node] | None = None) -> Pattern:
         if (entries := entries + len(found) * wanted[node]) > MOST_ENTRIES:
             raise TooDense(TOO_MANY)
     return [set(reads[root]) for root in roots] + border
+
+
+def components(rows: Sequence[Iterable[int]]) -> list[list[int]]:
+    """The sets of rows that all lead to each other, by Warshall's closure on rows of bits."""
+    reach = [sum(1 << j for j in {k, *row}) for k, row in enumerate(rows)]
+    for k in range(len(reach)):
+        bit, through = 1 << k, reach[k]
+        reach = [x | through if x & bit else x for x in reach]
+    groups = defaultdict[int, list[int]](list)
+    for k, reached in enumerate(reach):
+        groups[reached].append(k)
+    return list(groups.values())
 
 
 @dataclass(frozen=True)

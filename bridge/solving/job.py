@@ -10,7 +10,17 @@ import numpy as np
 
 from bridge import __version__
 from bridge.engines.builtin import choice
-from bridge.engines.interface import Array, Batch, Ragged, Request, Result, Runner, Saving, spread
+from bridge.engines.interface import (
+    Around,
+    Array,
+    Batch,
+    Ragged,
+    Request,
+    Result,
+    Runner,
+    Saving,
+    spread,
+)
 from bridge.errors import BridgeValueError
 from bridge.graph.model import Model
 from bridge.memory import remember
@@ -77,7 +87,11 @@ class Job:
         if not self.variants:
             return choose(self.request, self.trajectories, self.engine)
         requests = map(self.request_of, self.variants)
-        return ByVariant([choose(x, self.trajectories, self.engine) for x in requests])
+        runners = [choose(x, self.trajectories, self.engine) for x in requests]
+        return ByVariant(runners[0], runners)
+
+    def solve(self, batch: Batch) -> Result:
+        return solve_into_memory(Part(self.request, self.runner, batch, range(len(batch))))[0]
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         return self.runner().interpolant(batch)
@@ -99,8 +113,7 @@ class Job:
         options = replace(request.options, saving=saving)
         job = replace(self, request=replace(request, options=options, events=events, keep=None))
         grid = spread(inside[None, order].astype(request.dtype), len(batch))
-        part = Part(job.request, job.runner, replace(batch, grid=grid), range(len(batch)))
-        return solve_into_memory(part)[0].saved[:, np.argsort(order)]
+        return job.solve(replace(batch, grid=grid)).saved[:, np.argsort(order)]
 
 
 def _plain(tolerances: Array) -> float | list[float]:
@@ -111,18 +124,10 @@ def _plain(tolerances: Array) -> float | list[float]:
 
 
 @dataclass(frozen=True)
-class ByVariant:
-    """A Runner that gives each trajectory to the one for its variant."""
+class ByVariant(Around):
+    """A Runner that gives each trajectory to the one for its variant. `inner` is the first."""
 
     runners: Sequence[Runner]
-
-    @property
-    def engine(self) -> str:
-        return self.runners[0].engine
-
-    @property
-    def device(self) -> str:
-        return self.runners[0].device
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
         order = np.argsort(batch.variants, kind="stable")

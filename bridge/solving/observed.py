@@ -42,10 +42,7 @@ def with_observed(
         model = model.extended({"observed": u}, {})
     if not wrt:
         return model, Layout(base.state, observed=structure)
-    if "past_times" in model.outputs:
-        refuse("a DDEProblem cannot be differentiated")
-    if base.noise:
-        refuse("an SDEProblem or a JumpProblem cannot be differentiated")
+    check_differentiable(base)
     inputs, names = inputs_named(base, wrt), [*base.state.names, *base.parameters.names]
     slots = [x - n for x in inputs if x >= n]
     model = with_preset_times(base, model, stops, slots)
@@ -54,6 +51,13 @@ def with_observed(
     listed = [nodes.const(math.nan) if x - n in counts else every[x] for x in inputs]
     layout = Layout(base.state, observed=structure, inputs=tuple(names[x] for x in inputs))
     return model.extended({"wrt": listed}, {}), layout
+
+
+def check_differentiable(base: TracedProblem) -> None:
+    if "past_times" in base.model.outputs:
+        refuse("a DDEProblem cannot be differentiated")
+    if base.noise:
+        refuse("an SDEProblem or a JumpProblem cannot be differentiated")
 
 
 def check_fixed_times(base: TracedProblem, saveat: Times | float | None, saving: Saving) -> None:

@@ -18,6 +18,7 @@ from bridge.engines.interface import (
     CODE,
     LENGTH,
     NO_EVENT,
+    Around,
     Array,
     Batch,
     Noise,
@@ -65,19 +66,10 @@ def piloted(request: Request, inner: Runner, *, lockstep: bool) -> Runner:
 
 
 @dataclass(frozen=True)
-class Piloted:
-    inner: Runner
+class Piloted(Around):
     pilot: builtin.BuiltinRunner
     samples: bool
     parts: int  # of each of the pilot's steps
-
-    @property
-    def engine(self) -> str:
-        return self.inner.engine
-
-    @property
-    def device(self) -> str:
-        return self.inner.device
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
         if self.samples and len(batch) > SAMPLE:

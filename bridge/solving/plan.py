@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -16,6 +16,7 @@ from bridge.engines.interface import (
     NO_EVENT,
     Array,
     Batch,
+    Event,
     NoiseKey,
     Options,
     Request,
@@ -26,6 +27,7 @@ from bridge.engines.interface import (
 from bridge.ensemble.members import Members, is_shared
 from bridge.errors import BridgeTypeError, BridgeValueError
 from bridge.graph.adjoints import slots_read
+from bridge.graph.model import Model
 from bridge.julia_values import is_julia
 from bridge.problems.algorithms import (
     EM,
@@ -213,21 +215,11 @@ def make_plan(equations: Equations, arguments: Arguments) -> Plan:
     options = _stepping(keywords, algorithm, base, reltol.astype(base.dtype), saving)
     if "outside" in base.model.outputs and (not options.adaptive or "rates" in base.model.outputs):
         raise BridgeTypeError("isoutofdomain needs adaptive steps, which can be tried again.")
-    watching = any(event.kind != "preset" for event in events)
     if "rates" in base.model.outputs and any(event.kind == "continuous" for event in events):
         raise BridgeTypeError(
             "Jumps pass over a ContinuousCallback's zero. Use a DiscreteCallback, like u[0] >= 10."
         )
-    if (
-        "noise" in base.model.outputs
-        and options.adaptive
-        and watching
-        and options.dtmax == math.inf
-    ):
-        raise BridgeTypeError(
-            "A condition sees an SDE's path only at the steps, and adaptive steps can be long. "
-            "Say how closely to watch, with dtmax=."
-        )
+    check_watched(base.model, events, options)
     request = Request(
         base.model,
         base.dtype,
@@ -243,6 +235,15 @@ def make_plan(equations: Equations, arguments: Arguments) -> Plan:
     )
     ends = keywords.get("save_start"), keywords.get("save_end")
     return Plan(base, request, layout, abstol, saveat, ends, equations.stops)
+
+
+def check_watched(model: Model, events: Sequence[Event], options: Options) -> None:
+    watched = "noise" in model.outputs and any(event.kind != "preset" for event in events)
+    if watched and options.adaptive and options.dtmax == math.inf:
+        raise BridgeTypeError(
+            "A condition sees an SDE's path only at the steps, and adaptive steps can be long. "
+            "Say how closely to watch, with dtmax=."
+        )
 
 
 def _saving(arguments: Arguments, has_callbacks: bool) -> tuple[float | Times | None, Saving]:

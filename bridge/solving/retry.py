@@ -17,6 +17,7 @@ from bridge.ensemble.tally import Tally
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems.algorithms import Algorithm, DynamicSS
 from bridge.problems.implicit_and_delay import MethodOfSteps
+from bridge.problems.jump_problems import SimpleExplicitTauLeaping
 from bridge.problems.keywords import DEFAULTS, Keywords, Tolerance, read_keywords
 from bridge.results import labelled
 from bridge.results.compact import Compact
@@ -24,10 +25,9 @@ from bridge.results.ensembles import EnsembleSolution
 from bridge.results.run import Failures, Run, Settings
 from bridge.solving import tolerances
 from bridge.solving.arguments import Arguments
-from bridge.solving.chunks import Part, solve_into_memory
 from bridge.solving.equations import Equations
 from bridge.solving.job import Job
-from bridge.solving.plan import make_plan
+from bridge.solving.plan import check_watched, make_plan
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -113,11 +113,10 @@ def _solved(
         Arguments(alg or last.algorithm, None, None, keywords, "memory", False, False),
     )
     names = {*kept, *changes, "maxiters"} - {"abstol"}
+    names |= {"reltol"} if isinstance(alg, SimpleExplicitTauLeaping) else set()  # its epsilon
     new = {name: getattr(plan.request.options, name) for name in names}
     options = replace(options, **new, default_abstol=options.default_abstol and plan.abstol is None)
-    watched = last.noise and any(event.kind != "preset" for event in last.events)
-    if watched and options.adaptive and options.dtmax == np.inf:
-        raise BridgeTypeError("Adaptive steps of an SDE that a condition watches need dtmax=.")
+    check_watched(last.model, last.events, options)
     listed = failed.request.options.maxiters  # A periodic callback lists no more times than that.
     if last.events and options.maxiters > listed and batch.stops.shape[1] >= listed:
         raise BridgeValueError(
@@ -129,7 +128,7 @@ def _solved(
     retried = [replace(x, algorithm=plan.request.algorithm, options=options) for x in requests]
     batch = replace(batch, variants=(len(before) + inverse).astype(np.int32))
     job = replace(job, variants=(*before, *retried))
-    result = solve_into_memory(Part(job.request, job.runner, batch, range(len(batch))))[0]
+    result = job.solve(batch)
     settings = replace(job, request=retried[0]).settings(batch.abstol[0])
     return replace(failed, variants=job.variants, batch=batch), result, settings
 

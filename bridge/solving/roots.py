@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from bridge.engines.interface import Array
-from bridge.graph import derivatives, nodes
+from bridge.graph import derivatives, nodes, sparsity
 from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
 
@@ -27,7 +27,7 @@ class Linearised:
 
     def __init__(self, model: Model) -> None:
         self.model, self.rhs, n = model, model.outputs["rhs"], model.states
-        rows = derivatives.jacobian(self.rhs, nodes.variables("u", n))
+        self.rows = rows = derivatives.jacobian(self.rhs, nodes.variables("u", n))
         self.entries = {i * n + j: x for i, row in enumerate(rows) for j, x in row.items()}
 
     def at(self, roots: Sequence[nodes.Node], u: Array, p: Array, t: Array, **more: Array) -> Array:
@@ -43,13 +43,7 @@ class Linearised:
     @cached_property
     def blocks(self) -> list[Array]:
         """The sets of components that all depend on each other, which share out the eigenvalues."""
-        n = self.model.states
-        reach = np.eye(n, dtype=np.float32)
-        reach.flat[list(self.entries)] = 1
-        for _ in range(n.bit_length()):
-            reach = np.minimum(reach @ reach, 1)
-        first = (reach * reach.T).argmax(axis=1)
-        return [np.flatnonzero(first == k) for k in np.unique(first)]
+        return list(map(np.array, sparsity.components(self.rows)))
 
 
 def doubts(

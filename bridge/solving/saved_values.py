@@ -14,7 +14,6 @@ from bridge.graph.model import Model
 from bridge.problems.callback_library import SavingCallback
 from bridge.problems.callbacks import Integrator
 from bridge.results.run import Run
-from bridge.solving.chunks import Part, solve_into_memory
 from bridge.solving.job import Job
 from bridge.solving.plan import Plan
 from bridge.solving.times import NO_TIMES, Span
@@ -45,7 +44,7 @@ def fill(saver: SavingCallback, earlier: int, plan: Plan, run: Run) -> None:
     job = Job(
         replace(request, model=model, options=options, events=events, keep=None), run.engine, 1
     )
-    found = solve_into_memory(Part(job.request, job.runner, batch, range(1)))[0].ragged
+    found = job.solve(batch).ragged
     assert found is not None
 
     # Of the rows at one time, the last is the one after those effects.

@@ -27,7 +27,6 @@ from bridge.results.solutions import Solution
 from bridge.results.summaries import AcrossSolution, OutputSolution, ReducedSolution
 from bridge.solving import saved_values
 from bridge.solving.arguments import AnyProblem, Arguments, base_problem
-from bridge.solving.chunks import Part, solve_into_memory
 from bridge.solving.equations import Equations, equations_of
 from bridge.solving.float32 import check_range
 from bridge.solving.model import traced, with_values
@@ -202,7 +201,7 @@ class SolverCore:
         if study.runner.engine == "builtin" and not study.workers.slots:
             never = {name: getattr(batch, name) * np.nan for name in ("grid", "stops")}
             batch = replace(batch, tspan=batch.tspan[:, :1].repeat(2, axis=1), **never)
-            solve_into_memory(Part(plan.request, study.job.runner, batch, numbers))
+            study.job.solve(batch)
 
     def _sunk(self, prob: AnyProblem, study: Study) -> Any:
         plan, sink, keywords = study.plan, self.arguments.sink, self.arguments.keywords

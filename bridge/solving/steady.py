@@ -20,6 +20,7 @@ from bridge.engines.interface import (
     CODE,
     EVALUATIONS,
     LENGTH,
+    Around,
     Array,
     Batch,
     Event,
@@ -31,7 +32,7 @@ from bridge.engines.interface import (
     spread,
 )
 from bridge.errors import BridgeTypeError, BridgeValueError
-from bridge.graph import derivatives, nodes
+from bridge.graph import derivatives, nodes, sparsity
 from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.switches import DIRECTION, HOLD, T
@@ -67,7 +68,7 @@ def choose(request: Request, trajectories: int, engine: str | None) -> Runner:
     if not request.options.saving.steady:
         return dispatch.choose(request, trajectories, engine)
     inner = settling(request)
-    return Settling(request, inner, dispatch.choose(inner, trajectories, engine))
+    return Settling(dispatch.choose(inner, trajectories, engine), request, inner)
 
 
 def settling(request: Request) -> Request:
@@ -160,37 +161,26 @@ def _shifts(rows: list[dict[int, Node]], allowed: list[Node], eps: float) -> lis
     if eps > 1e-10:  # In Float32, a neighbour's rounding would hide rates that do occur.
         return own
     # Rounding in one equation can end up in any component that it is linked to.
-    groups = [{i} for i in range(len(rows))]
+    links = [set(row) for row in rows]
     for i, row in enumerate(rows):
-        for j in row.keys() - groups[i]:
-            groups[i] |= groups[j]
-            for k in list(groups[j]):
-                groups[k] = groups[i]
-    largest = {
-        id(group): reduce(nodes.greater, (own[k] for k in sorted(group)))
-        for group in {id(x): x for x in groups}.values()
-    }
-    return [largest[id(group)] for group in groups]
+        for j in row:
+            links[j].add(i)
+    for group in sparsity.components(links):
+        largest = reduce(nodes.greater, (own[k] for k in group))
+        for k in group:
+            own[k] = largest
+    return own
 
 
 _linearised = lru_cache(maxsize=4)(roots.Linearised)
 
 
 @dataclass(frozen=True)
-class Settling:
+class Settling(Around):
     """A Runner that saves one row: the steady state, or NaN."""
 
     request: Request
     settling: Request
-    inner: Runner
-
-    @property
-    def engine(self) -> str:
-        return self.inner.engine
-
-    @property
-    def device(self) -> str:
-        return self.inner.device
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
         result = self._settled(batch, np.zeros((1, 1), batch.p.dtype), 1, budget)

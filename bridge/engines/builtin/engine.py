@@ -54,7 +54,7 @@ MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
 INT32_MAX = 2**31 - 1
 BY_ROW: tuple[str, ...] = ("u0", "ps", "tspan", "abstol", "grid", "stops", "labels", "numbers")
 BY_ROW += ("final", "t_final", "counts", "saved", "kept")
-Arrays = TypeVar("Arrays", Batch, Result, Ragged)
+Arrays = TypeVar("Arrays", Batch, Options, Result, Ragged)
 
 
 def decline(request: Request) -> str | None:
@@ -128,9 +128,9 @@ def _history_bytes(spec: Spec) -> int:
 
 
 def _as_reals(arrays: Arrays, real: DType) -> Arrays:
-    reals = {k: x for k, x in vars(arrays).items() if hasattr(x, "dtype") and x.dtype.kind == "f"}
+    reals = {k: x for k, x in vars(arrays).items() if getattr(x, "ndim", 0) and x.dtype.kind == "f"}
     with np.errstate(all="ignore"):
-        return replace(arrays, **{k: x.astype(real) for k, x in reals.items()})
+        return replace(arrays, **{k: x.astype(real, copy=False) for k, x in reals.items()})
 
 
 def _note_abstol(out: Result, whole: Batch, which: Array, lowered: Array | float) -> None:
@@ -219,28 +219,33 @@ class BuiltinRunner:
         self._redo(spec, batch, out, budget)
 
     def _redo(self, spec: Spec, batch: Batch, out: Result, budget: int) -> None:
-        """Solve again the trajectories that need a lower abstol, Float64, pivots or a stiff method.
+        """Solve again the trajectories whose code has a remedy.
 
         Starting again keeps the code for those out of the hot loop, and unbuilt until needed.
         """
         if distinct(out.codes).max(initial=0) <= ReturnCode.Terminated:
             return
         codes = out.codes.copy()
-        if (which := np.flatnonzero(codes == AGAIN)).size:
-            lower = replace(batch[which], abstol=to_numpy(out.final[which]))
-            self._again(replace(spec, lowered=True), lower, out, which, batch, budget)
-        if (which := np.flatnonzero(codes == stiff_matrix.PIVOTING)).size:
-            self._again(replace(spec, pivoting=True), batch[which], out, which, batch, budget)
-        if (which := np.flatnonzero(codes == history.FULL)).size:
-            longer = self._with_longer_history(spec, which.size)
-            self._again(longer, batch[which], out, which, batch, budget)
-        lost = codes == ReturnCode.FloatingPointLimit
-        if spec.real == np.float32 and (which := np.flatnonzero(lost)).size:
-            self._in_float64(spec, batch, out, which, budget)
-        failed = (codes == STIFF) | (codes == ReturnCode.DtLessThanMin)
-        if spec.watch_stiffness and (which := np.flatnonzero(failed)).size:
-            runner, stiff = self._for_stiffness(spec)
-            runner._again(stiff, batch[which], out, which, batch, budget)
+        for code in np.unique(codes[codes > ReturnCode.Terminated]).tolist():
+            which = np.flatnonzero(codes == code)
+            if remedy := self._remedy(spec, code, which.size):
+                (runner, better), part = remedy, batch[which]
+                if code == AGAIN:
+                    part = replace(part, abstol=to_numpy(out.final[which]))
+                runner._again(better, part, out, which, batch, budget)
+
+    def _remedy(self, spec: Spec, code: int, count: int) -> tuple[BuiltinRunner, Spec] | None:
+        if code == AGAIN:
+            return self, replace(spec, lowered=True)
+        if code == stiff_matrix.PIVOTING:
+            return self, replace(spec, pivoting=True)
+        if code == history.FULL:
+            return self, self._with_longer_history(spec, count)
+        if code == ReturnCode.FloatingPointLimit and spec.real == np.float32:
+            return self._in_float64(spec)
+        if code in (STIFF, ReturnCode.DtLessThanMin) and spec.watch_stiffness:
+            return self._for_stiffness(spec)
+        return None
 
     def _with_longer_history(self, spec: Spec, count: int) -> Spec:
         longer = replace(spec, history=spec.history * history.GROWTH)
@@ -265,24 +270,21 @@ class BuiltinRunner:
             return replace(self, stiff_solve=min(cost, INT32_MAX // 8)), spec
         return self, replace(unwatched, method=method)
 
-    def _in_float64(self, spec: Spec, whole: Batch, out: Result, which: Array, budget: int) -> None:
+    def _in_float64(self, spec: Spec) -> tuple[BuiltinRunner, Spec]:
         real, options = np.dtype(float), self.request.options
-        options = replace(options, reltol=options.reltol.astype(real))
-        wide = replace(self, request=replace(self.request, dtype=real, options=options))
-        part, redone = _as_reals(whole[which], real), _as_reals(out.like(which.size), real)
-        wide._solve(replace(spec, real=real), part, redone, budget)
-        redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
-        redone.ragged = redone.ragged and _as_reals(redone.ragged, spec.real)
-        out.put(which, _as_reals(redone, spec.real))
-        _note_abstol(out, whole, which, np.nan)
+        request = replace(self.request, dtype=real, options=_as_reals(options, real))
+        return replace(self, request=request), replace(spec, real=real)
 
     def _again(
         self, spec: Spec, part: Batch, out: Result, which: Array, whole: Batch, budget: int
     ) -> None:
-        redone = out.like(which.size)
-        self._solve(spec, part, redone, budget)
+        real, redone = part.u0.dtype, _as_reals(out.like(which.size), spec.real)
+        self._solve(spec, _as_reals(part, spec.real), redone, budget)
         redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
-        out.put(which, redone)
+        redone.ragged = redone.ragged and _as_reals(redone.ragged, real)
+        out.put(which, _as_reals(redone, real))
+        if spec.real != real:
+            return _note_abstol(out, whole, which, np.nan)
         stiff = which if METHODS[spec.method].implicit else None
         if (stiff := stiff if redone.stiff is None else which[redone.stiff]) is not None:
             out.stiff = stiff if out.stiff is None else np.union1d(out.stiff, stiff)

@@ -117,8 +117,6 @@ def _jacobian(rhs: Sequence[Node], hubs: Sequence[Node]) -> list[derivatives.Tan
     )
     back = {state: hub for hub, state in z.items()}
     found = [x for row in rows for x in row.values()]
-    for span in (x for x in nodes.inputs(found, {"u"}) if x.op == "span"):
-        back[span] = nodes.pack(back.get(x, x) for x in nodes.items(span))
     entries = iter(nodes.substitute(found, back))
     return [{j: next(entries) for j in row} for row in rows]
 
