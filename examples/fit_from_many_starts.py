@@ -4,6 +4,7 @@ The misfit has many local minima, since a cycle can line up with the data in sev
 ensemble scores 2,000 random starts, and the best of them are then polished together.
 """
 
+import matplotlib.pyplot as plt
 import numpy as np
 from scipy.optimize import minimize
 
@@ -48,3 +49,11 @@ found = np.exp(ends[values.argmin()])
 print(f"{np.sum(values < 1.1 * values.min())} of {len(ends)} starts reached the best fit")
 print("rates:", found.round(3), "truth:", truth)
 assert np.allclose(found, truth, rtol=0.1)
+
+sol = de.solve(prob, p=np.log(found), saveat=0.25)
+ax = sol.plot()
+ax.set_prop_cycle(None)
+ax.plot(sol.t, data, ".")
+ax.legend(["prey", "hunters"])
+ax.figure.set_size_inches(7, 3.5)
+plt.savefig("fit_from_many_starts.png")

@@ -4,6 +4,7 @@ The model has only half of the diffusion. A network with BatchNorm learns the re
 solution, exp(-t) cos(x), along which the missing term is u_xx / 2 = -u / 2.
 """
 
+import matplotlib.pyplot as plt
 import torch
 
 from bridge.torch import odeint
@@ -57,3 +58,11 @@ print(f"largest error: {before:.1e} before training, {after:.1e} after")
 print(f"learned term at u = 0.6: {learned:.3f}, where -u / 2 is -0.300")
 assert after < 2e-3
 assert abs(learned + 0.3) < 0.02
+
+u = torch.linspace(exact.min(), exact.max(), 50)
+figure, ax = plt.subplots(figsize=(6, 3.5), layout="constrained")
+ax.plot(u, -u / 2, label="missing term")
+ax.plot(u, heat.term(u[:, None]).detach(), "--", label="network")
+ax.set(xlabel="u")
+ax.legend()
+figure.savefig("heat_with_learned_term.png")

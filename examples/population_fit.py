@@ -3,6 +3,7 @@
 One solve gives every subject's predictions and their Jacobian, for scipy.optimize.least_squares.
 """
 
+import matplotlib.pyplot as plt
 import numpy as np
 from scipy.optimize import least_squares
 
@@ -69,3 +70,8 @@ errors = np.sqrt(np.diag(np.linalg.inv(fit.jac.T @ fit.jac)) * np.var(fit.fun))
 for name, x, error, true in zip(FITTED, np.exp(fit.x), errors, truth, strict=True):
     print(f"{name:4}{x:7.3f} +- {x * error:.3f}   truth {true:g}")
 assert (abs(fit.x - np.log(truth)) < 3 * errors).all() and errors.max() < 0.1
+
+figure, ax = plt.subplots(figsize=(6, 3.5), layout="constrained")
+ax.loglog(np.exp(data + fit.fun), np.exp(data), ".", markersize=3)
+ax.set(xlabel="fitted, mg/L", ylabel="measured, mg/L")
+figure.savefig("population_fit.png")

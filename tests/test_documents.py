@@ -4,6 +4,7 @@ import doctest
 import importlib.util
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from bridge import de
+from bridge import cuda, de
 
 ROOT = Path(__file__).resolve().parents[1]
 # The page on Julia needs its environment, and tests/julia runs it.
@@ -36,12 +37,17 @@ def run_script(code, folder):
         if f"import {extra}" in code and not importlib.util.find_spec(extra):
             pytest.skip(f"{extra} is not installed")
     (folder / "script.py").write_text(code)
-    assert "SolveWarning" not in run(sys.executable, "script.py", cwd=folder)
+    printed = run(sys.executable, "script.py", cwd=folder)
+    assert "SolveWarning" not in printed
+    return printed
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if code_of(x)], ids=lambda path: path.name)
 def test_the_code_on_a_page_runs(page, tmp_path):
-    run_script(code_of(page), tmp_path)
+    printed = run_script(code_of(page), tmp_path).splitlines()
+    # A comment beside a print is its output, if it starts as a value does.
+    for shown in re.findall(r"^print\(.*\) +# (True|[(\[]?\d.*)$", code_of(page), re.MULTILINE):
+        assert shown in printed
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
@@ -60,6 +66,17 @@ def test_links_between_pages_lead_somewhere():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert (page.parent / link).exists(), (page.name, link)
+
+
+def test_the_reference_lists_every_public_name():
+    listed = set(re.findall(r"`([\w.]+)`", (ROOT / "docs/reference.md").read_text()))
+    own = [x for x in cuda.__all__ if not x.startswith("GPU") and x not in de.__all__]
+    assert not {*(f"de.{x}" for x in de.__all__), *(f"cuda.{x}" for x in own)} - listed
+
+
+def test_the_gallery_is_as_its_script_would_write_it():
+    page = runpy.run_path(str(ROOT / "docs/gallery.py"))["page"]
+    assert page() == (ROOT / "docs/gallery.md").read_text()
 
 
 def test_the_notebook_runs(tmp_path):

@@ -46,8 +46,9 @@ def function(
 
     Returns
     -------
-    A function that gives the saved states, (time, *state), or NaN if the solve fails. Its `u0` and
-    `p` are laid out like the problem's own, which they default to.
+    callable
+        It gives the saved states, (time, *state), or NaN if the solve fails. Its `u0` and `p`
+        are laid out like the problem's own, which they default to.
 
     Examples
     --------

@@ -72,18 +72,22 @@ class Endings:
 
     @property
     def t_final(self) -> Array:
+        """When each ended, whatever was saved."""
         return self._result.t_final
 
     @property
     def retcodes(self) -> Array:
+        """How each ended, as numbers that compare equal to `ReturnCode`'s."""
         return self._result.codes
 
     @property
     def success(self) -> Array:
+        """Whether each reached the end, or a callback ended it."""
         return self._result.success
 
     @property
     def stats(self) -> Stats:
+        """`naccept`, `nreject` and `nf`, with an entry for each trajectory."""
         counts = self._result.counts
         return Stats(counts[:, ACCEPTED], counts[:, REJECTED], counts[:, EVALUATIONS])
 
@@ -117,10 +121,12 @@ class EnsembleSolution(Solved, Endings, Trajectories):
 
     @cached_property
     def lengths(self) -> Array:
+        """The number of rows that each trajectory saved."""
         return self._run.lengths(slice(None))
 
     @cached_property
     def t(self) -> Array:
+        """The saved times: (time,) if all share them, and otherwise (trajectory, time)."""
         ragged = self._run.result.ragged
         times = self._padded(ragged.times) if ragged else self._run.times(slice(None))
         shared = not times.strides[0] or (times == times[0]).all()
@@ -128,6 +134,7 @@ class EnsembleSolution(Solved, Endings, Trajectories):
 
     @cached_property
     def array(self) -> Array:
+        """(trajectory, time, *state), padded with NaN where a trajectory saved fewer rows."""
         result = self._run.result
         return self._run.layout.view(
             self._padded(result.ragged.rows) if result.ragged else result.saved

@@ -109,6 +109,7 @@ class Solution(Solved):
 
     @property
     def t(self) -> Array:
+        """The saved times."""
         if self._t is None:
             run, row = self._run, self._row
             self._t = run.t(row)
@@ -128,6 +129,7 @@ class Solution(Solved):
 
     @property
     def u(self) -> Structured:
+        """The saved states, (time, *state), in the structure of `u0`; or what `observe` gave."""
         run = self._run
         rows = self._rows if run.may_end_early else run.rows(self._row)
         if rows.shape[0] == 1 and run.saving.steady:
@@ -158,18 +160,22 @@ class Solution(Solved):
 
     @property
     def t_final(self) -> float:
+        """When it ended, whatever was saved."""
         return self._run.result.t_final[self._row]
 
     @property
     def retcode(self) -> ReturnCode:
+        """How it ended."""
         return _CODES[self._run.counts(self._row)[CODE]]
 
     @property
     def success(self) -> bool:
+        """Whether it reached the end, or a callback ended it."""
         return self.retcode.successful
 
     @property
     def stats(self) -> Stats:
+        """`naccept`, `nreject` and `nf`: its steps, and its evaluations of `f`."""
         counts = self._run.counts(self._row)
         return Stats(counts[ACCEPTED], counts[REJECTED], counts[EVALUATIONS])
 

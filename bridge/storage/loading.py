@@ -35,7 +35,8 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Returns
     -------
-    What was pickled; for a store, an xarray Dataset that reads its values on demand.
+    object
+        What was pickled; for a store, an xarray Dataset that reads its values on demand.
 
     Examples
     --------

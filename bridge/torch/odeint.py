@@ -44,8 +44,9 @@ def odeint(
 
     Returns
     -------
-    (time, *y0.shape), with the dtype and the device of `y0`. `backward()` reaches `y0`, `t` and
-    every tensor that `func` reads.
+    Tensor or tuple
+        (time, *y0.shape), with the dtype and the device of `y0`. `backward()` reaches `y0`, `t`
+        and every tensor that `func` reads.
 
     Examples
     --------
