@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 
@@ -25,13 +23,12 @@ from bridge.problems.callbacks import (
     no_effect,
     terminate_b,
 )
+from bridge.solving.affect import affected
 from bridge.solving.model import inputs_of
 from bridge.solving.tolerances import per_slot
 from bridge.structure import parameter_structure
 from bridge.structure.arrays import Structured
-from bridge.tracing import Input, Traced, trace
-
-NAN = nodes.const(np.nan)
+from bridge.tracing import Input, trace
 
 
 def event_of(callback: Callback, every_step: bool) -> Event:
@@ -87,7 +84,7 @@ def with_callbacks(
                     raise
                 silent[k], outputs[f"effect{k}"] = error, tracer.effect(no_effect)
     model = base.model.extended(outputs, tracer.frozen)
-    for slot in tracer.changed & model.frozen.keys():
+    for slot in model.frozen.keys() & model.changed_slots:
         raise BridgeValueError(
             f"An effect changes {base.parameters.names[slot]}, which the model uses as a count, an "
             "index or a setting. It must stay the same throughout a solve."
@@ -144,18 +141,13 @@ class _Tracer:
     def __init__(self, base: TracedProblem) -> None:
         self.base = base
         self.frozen: dict[int, float] = {}
-        self.changed: set[int] = set()
-
-    def trace(self, call: Function, label: str, *more: Input, **options: Any) -> Traced:
-        traced = trace(call, [*inputs_of(self.base), *more], label, **options)
-        self.frozen.update(traced.frozen)
-        return traced
 
     def condition(self, condition: Function, *, continuous: bool) -> Sequence[Node]:
         def call(u: Structured, p: Structured, t: float) -> object:
             return condition(u, t, Integrator(u, p, t))
 
-        traced = self.trace(call, "condition", origin=condition)
+        traced = trace(call, inputs_of(self.base), "condition", origin=condition)
+        self.frozen |= traced.frozen
         if len(traced.nodes) != 1:
             raise BridgeValueError(
                 f"A condition must return one number; got shape {traced.structure.shape}. "
@@ -177,35 +169,10 @@ class _Tracer:
         return traced.nodes
 
     def effect(self, affect: Function, *, preset: bool = False) -> Sequence[Node]:
-        def call(u: Structured, p: Structured, t: float, *entry: int) -> SimpleNamespace:
-            integrator = Integrator(u, p, t)
-            if entry:
-                integrator.event_index = entry[0]
-            affect(integrator)
-            return SimpleNamespace(
-                u=integrator.u, p=integrator.p, t=integrator.t, terminated=integrator.terminated
-            )
-
-        base = self.base
-        u, p = base.state.unflatten(base.u0), base.parameters.unflatten(base.p)
-        like = parameter_structure(SimpleNamespace(u=u, p=p, t=0.0, terminated=0.0), "integrator")
         entry = [Input("event_index", parameter_structure(0), np.zeros(1), span=(0, 0))] * preset
-        *new, t, terminated = self.trace(
-            call, "affect_b", *entry, like=like, origin=affect, pure=True
-        ).nodes
-
-        def unguarded(node: Node) -> Node:
-            """Where an effect raises, all its results are NaN. It is enough that the state is."""
-            if node.op == t.op == "select" and node.args[0] is t.args[0] and NAN in t.args:
-                return node.args[3 - t.args.index(NAN)]
-            return node
-
-        if unguarded(t) is not nodes.variable("t"):
+        new = affected(affect, [*inputs_of(self.base), *entry], "affect_b")
+        if new.changes_t:
             raise BridgeValueError("An effect may change integrator.u and integrator.p, but not t.")
-        for slot, node in enumerate(map(unguarded, new[base.state.size :])):
-            old = nodes.variable("p", slot)
-            if node is old or (slot in self.frozen and node is nodes.const(self.frozen[slot])):
-                new[base.state.size + slot] = old
-            else:
-                self.changed.add(slot)
-        return [*new, unguarded(terminated)]
+        self.frozen |= new.frozen
+        p = enumerate(nodes.variables("p", self.base.parameters.size))
+        return [*new.u, *(new.p.get(slot, old) for slot, old in p), new.terminated]

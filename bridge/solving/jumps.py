@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import reduce
-from types import SimpleNamespace
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply, dependents, greater, lesser
 from bridge.graph.switches import T, hold_switches
 from bridge.problems.algorithms import Algorithm
-from bridge.problems.callbacks import Function, Integrator
+from bridge.problems.callbacks import Function
 from bridge.problems.jump_problems import (
     JumpAlgorithm,
     JumpSet,
@@ -32,12 +31,13 @@ from bridge.problems.jump_problems import (
     SSAStepper,
 )
 from bridge.problems.layout import Layout
-from bridge.structure import Structure, parameter_structure, state_structure, tables
+from bridge.solving.affect import affected
+from bridge.structure import Structure, state_structure, tables
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, is_in_place, trace
 
 Changes = dict[Node, Node]  # the new value of each slot that a jump changes
-TERMINATED, NAN = nodes.variable("terminated"), nodes.const(math.nan)
+TERMINATED = nodes.variable("terminated")
 MOST_REACTANTS = 100  # their factorial must fit a float
 
 
@@ -118,24 +118,14 @@ class _Tracer:
         return self.trace(rate, rate, "rate", state_structure(0.0, "rate"))[0]
 
     def affect(self, affect: Function) -> Changes:
-        def call(u: Structured, p: Structured, t: float) -> SimpleNamespace:
-            gave = affect(own := Integrator(u, p, t)) is not None
-            return SimpleNamespace(u=own.u, terminated=own.terminated, gave=gave, p=own.p, t=own.t)
-
-        u, p = (x.structure.unflatten(x.sample) for x in self.inputs[:2])
-        like = SimpleNamespace(u=u, terminated=0.0, gave=0.0, p=p, t=0.0)
-        new = self.trace(call, affect, "affect", parameter_structure(like, "integrator"))
-        # Where it raises, all its results are NaN. It is enough that the state is.
-        guard = new[-1].args if NAN in new[-1].args else ()
-        works = {guard[0]: nodes.const(guard[2] is NAN)} if guard else {}
-        terminated, gave, *rest = nodes.substitute(new[len(self.u) :], works)
-        for k, (old, x) in enumerate(zip([*self.p, T], rest, strict=True)):
-            if x is not old and not (k in self.frozen and x is nodes.const(self.frozen[k])):
-                raise TraceError("A compiled jump may change integrator.u, but not p or t.")
-        changes = {old: x for old, x in zip(self.u, new, strict=False) if x is not old}
-        if gave is not ZERO and not changes:
+        new = affected(affect, self.inputs, "affect")
+        self.frozen |= new.frozen
+        if new.p or new.changes_t:
+            raise TraceError("A compiled jump may change integrator.u, but not p or t.")
+        changes = {old: x for old, x in zip(self.u, new.u, strict=True) if x is not old}
+        if new.returns and not changes:
             raise BridgeValueError("An affect must change integrator.u, and not return a new one.")
-        return changes if terminated is ZERO else changes | {TERMINATED: terminated}
+        return changes if new.terminated is ZERO else changes | {TERMINATED: new.terminated}
 
     def mass_action(self, jump: MassActionJump) -> None:
         sides = jump.reactant_stoich, jump.net_stoich

@@ -19,7 +19,8 @@ from bridge import progress
 from bridge.engines.builtin import queue
 from bridge.engines.builtin.language import F32, F64, I32, I64, Buffer, Type
 from bridge.engines.builtin.targets.base import Arguments, Launch, Program
-from bridge.engines.builtin.targets.llvm_source import ALIGNMENT, Module
+from bridge.engines.builtin.targets.llvm_builder import ALIGNMENT
+from bridge.engines.builtin.targets.llvm_source import Module
 from bridge.engines.interface import Array
 
 # Python takes Ctrl-C only between its own instructions, so a kernel runs on other threads while

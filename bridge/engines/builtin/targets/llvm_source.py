@@ -11,16 +11,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
 from bridge.engines.builtin.language import (
     BOOL,
     F32,
-    F64,
     I32,
     I64,
     Buffer,
-    Indices,
     Local,
     Type,
     Value,
@@ -28,16 +24,15 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.language.control import define
 from bridge.engines.builtin.targets.across import widened
+from bridge.engines.builtin.targets.llvm_builder import ALIGNMENT, SCALARS, Builder
 from bridge.engines.builtin.targets.vector_math import routine
 from bridge.graph.ops import OPS
 
-ALIGNMENT = 64  # a cache line, and the widest vector
 LARGEST_ON_STACK = 64  # entries
 MOST_INLINED_CALLS = 24  # of elementary functions; each copy adds to the compile time
 WIDEST_ROUTINE = 128  # bytes
 ACROSS = 8  # rounds of a loop that a lone trajectory takes at once; LLVM splits them if it must
 
-_SCALARS = {F32: "float", F64: "double", I32: "i32", I64: "i64", BOOL: "i1"}
 _REAL = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTEGER = {op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")} | {"shr": "lshr"}
 _REAL_TESTS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
@@ -61,18 +56,12 @@ class Module:
         self.text = "\n".join([*self.declarations.values(), "", *self.functions.values()])
 
 
-class _Writer:
+class _Writer(Builder):
     """Renders one function."""
 
     def __init__(self, module: Module, function: ir.Function, width: int) -> None:
-        self.module, self.function, self.width = module, function, width
-        self.head: list[str] = []
-        self.lines: list[str] = []
-        self.count = 0
-        self.names: dict[str, str] = {}
-        self.mask: str | None = None  # None where every lane is active
-        self.lane: str | None = None  # set inside each_lane
-        self.captured: dict[str, str] = {}
+        super().__init__(width, module.mask, module.declarations)
+        self.module, self.function = module, function
         # In a short function, elementary functions overlap each other and spill nothing.
         calls = sum(len(x.body) for x in function.body if isinstance(x, ir.Together))
         self.inlining = " alwaysinline" if 0 < calls <= MOST_INLINED_CALLS else ""
@@ -120,89 +109,7 @@ class _Writer:
         strides = parameter.dimensions - 1 if isinstance(parameter, Buffer) else 0
         return [("ptr", name), *(("i64", f"{name}.stride{axis}") for axis in range(strides))]
 
-    # Types and values
-
-    def element(self, type: Type, uniform: bool) -> Type:
-        return self.module.mask if type == BOOL and not uniform else type
-
-    def type(self, type: Type, uniform: bool) -> str:
-        scalar = _SCALARS[self.element(type, uniform)]
-        return scalar if uniform else f"<{self.width} x {scalar}>"
-
-    def add(self, instruction: str) -> str:
-        self.count += 1
-        self.lines.append(f"%.{self.count} = {instruction}")
-        return f"%.{self.count}"
-
-    def temporary(self, type: str) -> str:
-        self.count += 1
-        self.head.append(f"%.{self.count} = alloca {type}")
-        return f"%.{self.count}"
-
-    def value(self, value: Value, uniform: bool) -> str:
-        """The value as a scalar, or as a vector."""
-        if value.literal is not None:
-            element = self.element(value.type, uniform)
-            text = _literal(-value.literal if element != value.type else value.literal, element)
-            return text if uniform else f"splat ({_SCALARS[element]} {text})"
-        if uniform and not value.uniform:
-            return self.load_lane(self.captured[value.name], value.type)
-        name = self.names.get(value.name, f"%{value.name}")
-        if uniform or not value.uniform:
-            return name
-        scalar, vector = _SCALARS[self.element(value.type, False)], self.type(value.type, False)
-        if value.type == BOOL:
-            name = self.add(f"sext i1 {name} to {scalar}")
-        first = self.add(f"insertelement {vector} poison, {scalar} {name}, i32 0")
-        zeros = f"<{self.width} x i32> zeroinitializer"
-        return self.add(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
-
-    def typed(self, value: Value, uniform: bool) -> str:
-        return f"{self.type(value.type, uniform)} {self.value(value, uniform)}"
-
-    def call(self, name: str, returns: str, args: list[tuple[str, str]]) -> str:
-        types = ", ".join(type for type, _ in args)
-        self.module.declarations[name] = f"declare {returns} @{name}({types})"
-        return self.add(f"call {returns} @{name}({', '.join(map(' '.join, args))})")
-
-    # Masks
-
-    def flags(self, mask: str) -> str:
-        test = self.add(f"icmp slt {self.type(BOOL, False)} {mask}, zeroinitializer")
-        return f"<{self.width} x i1> {test}"
-
-    def bits(self, mask: str | None) -> str:
-        if mask is None:
-            return str(np.uint64(2**self.width - 1).view(np.int64))
-        packed = self.add(f"bitcast {self.flags(mask)} to i{self.width}")
-        return packed if self.width == 64 else self.add(f"zext i{self.width} {packed} to i64")
-
-    def within(self, mask: str | None, condition: Value) -> str:
-        own = self.value(condition, False)
-        return own if mask is None else self.add(f"and {self.type(BOOL, False)} {mask}, {own}")
-
-    def any(self, mask: str) -> str:
-        return self.add(f"icmp ne i64 {self.bits(mask)}, 0")
-
     # Statements
-
-    def labels(self, *stems: str) -> list[str]:
-        self.count += 1
-        return [f"{stem}.{self.count}" for stem in stems]
-
-    @contextmanager
-    def branch(self, condition: str, back_to: str = "", rare: bool = False) -> Iterator[None]:
-        then, done = self.labels("then", "done")
-        odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rare else ""
-        self.lines += [f"br i1 {condition}, label %{then}, label %{done}{odds}", f"{then}:"]
-        yield
-        self.lines += [f"br label %{back_to or done}", f"{done}:"]
-
-    def loop_head(self, type: str, initial: str) -> tuple[str, str, str]:
-        """Open a loop that carries one value. Returns its label, the value's cell and the value."""
-        cell, (label,) = self.temporary(type), self.labels("loop")
-        self.lines += [f"store {type} {initial}, ptr {cell}", f"br label %{label}", f"{label}:"]
-        return label, cell, self.add(f"load {type}, ptr {cell}")
 
     def block(self, statements: Sequence[ir.Statement], mask: str | None = None) -> None:
         outer, self.mask = self.mask, mask or self.mask
@@ -242,7 +149,7 @@ class _Writer:
 
     def conditional_loop(self, statement: ir.While) -> None:
         type = self.type(BOOL, False)
-        everyone = f"splat ({_SCALARS[self.module.mask]} -1)"
+        everyone = f"splat ({SCALARS[self.mask_type]} -1)"
         label, cell, looping = self.loop_head(type, self.mask or everyone)
         self.block(statement.test)
         uniform = statement.condition.uniform or self.lane
@@ -303,76 +210,6 @@ class _Writer:
         self.lines.append(f"call fastcc void {call}")
         return ""
 
-    # Memory
-
-    def address(self, memory: Local | Buffer | Indices, index: tuple[Value, ...]) -> str:
-        *rows, offset = [self.offset(value) for value in index]
-        address, type = f"%{memory.name}", self.type(memory.type, memory.uniform)
-        if isinstance(memory, Indices):
-            address, data = f"@{memory.name}", memory.values.tobytes()
-            text = "\\" * bool(data) + data.hex("\\")
-            definition = f'{address} = private constant [{len(data)} x i8] c"{text}", align 4'
-            self.module.declarations[address] = definition
-        for axis, row in enumerate(rows):
-            step = self.add(f"mul i64 {row}, %{memory.name}.stride{axis}")
-            address = self.add(f"getelementptr {type}, ptr {address}, i64 {step}")
-        return self.add(f"getelementptr {type}, ptr {address}, i64 {offset}")
-
-    def offset(self, index: Value) -> str:
-        text = self.value(index, True)
-        ready = index.type == I64 or index.literal is not None
-        return text if ready else self.add(f"sext i32 {text} to i64")
-
-    def lane_address(self, vector: str, type: Type) -> tuple[str, str]:
-        element = _SCALARS[self.element(type, False)]
-        return element, self.add(f"getelementptr {element}, ptr {vector}, i64 {self.lane}")
-
-    def load_lane(self, vector: str, type: Type) -> str:
-        element, address = self.lane_address(vector, type)
-        loaded = self.add(f"load {element}, ptr {address}")
-        return self.add(f"icmp slt {element} {loaded}, 0") if type == BOOL else loaded
-
-    def alignment(self, memory: Local | Buffer) -> int:
-        size = self.element(memory.type, memory.uniform).itemsize
-        return size if memory.uniform else min(size * self.width, ALIGNMENT)
-
-    def load(self, memory: Local | Buffer, address: str) -> str:
-        if self.lane and not memory.uniform:
-            return self.load_lane(address, memory.type)
-        type = self.type(memory.type, memory.uniform)
-        return self.add(f"load {type}, ptr {address}, align {self.alignment(memory)}")
-
-    def gather(self, memory: Local | Buffer, index: Value) -> str:
-        vector, start = self.type(memory.type, False), f"ptr %{memory.name}"
-        element, pointers = self.type(memory.type, memory.uniform), f"<{self.width} x ptr>"
-        lanes = ", ".join(f"i32 {k}" for k in range(self.width))
-        own = "" if memory.uniform else f", <{self.width} x i32> <{lanes}>"
-        places = self.add(f"getelementptr {element}, {start}, {self.typed(index, False)}{own}")
-        flags = self.flags(self.mask or f"splat ({_SCALARS[self.module.mask]} -1)").rsplit(" ", 1)
-        args = [(pointers, places), ("i32", "4"), (flags[0], flags[1]), (vector, "zeroinitializer")]
-        return self.call(
-            f"llvm.masked.gather.v{self.width}f{8 * memory.type.itemsize}", vector, args
-        )
-
-    def store(self, statement: ir.Store) -> None:
-        memory = statement.memory
-        address = self.address(memory, statement.index)
-        if self.lane and not memory.uniform:
-            element, address = self.lane_address(address, memory.type)
-            new = self.value(statement.value, True)
-            if memory.type == BOOL:
-                new = self.add(f"sext i1 {new} to {element}")
-            self.lines.append(f"store {element} {new}, ptr {address}")
-            return
-        type, new = (
-            self.type(memory.type, memory.uniform),
-            self.value(statement.value, memory.uniform),
-        )
-        if statement.masked and self.mask:
-            old = self.load(memory, address)
-            new = self.add(f"select {self.flags(self.mask)}, {type} {new}, {type} {old}")
-        self.lines.append(f"store {type} {new}, ptr {address}, align {self.alignment(memory)}")
-
     # Expressions
 
     def expression(self, op: str, target: Value, args: tuple[Any, ...]) -> str:
@@ -393,7 +230,7 @@ class _Writer:
                 return ""
             case "only_lane":
                 lane = self.add(f"extractelement {self.typed(args[0], False)}, i32 0")
-                mask = _SCALARS[self.module.mask]
+                mask = SCALARS[self.mask_type]
                 return self.add(f"icmp slt {mask} {lane}, 0") if target.type == BOOL else lane
             case "poll":
                 address = self.address(args[0], args[1:])
@@ -461,7 +298,7 @@ class _Writer:
         """A power of two of them at a time, as one call on a wider vector."""
         self.block([x for x in lets if x.target.uniform])
         lets = [x for x in lets if not x.target.uniform]
-        most = max(WIDEST_ROUTINE // (self.width * self.module.mask.itemsize), 1)
+        most = max(WIDEST_ROUTINE // (self.width * self.mask_type.itemsize), 1)
         while lets:
             size = 1 << min(len(lets), most).bit_length() - 1
             now, lets = lets[:size], lets[size:]
@@ -476,7 +313,7 @@ class _Writer:
             _Writer(self.module, function, width).subroutine()
 
         def vector(size: int) -> str:
-            return f"<{size} x {_SCALARS[type]}>"
+            return f"<{size} x {SCALARS[type]}>"
 
         def picked(a: str, b: str, size: int, places: range) -> str:
             mask = f"<{len(places)} x i32> <{', '.join(f'i32 {k}' for k in places)}>"
@@ -493,12 +330,6 @@ class _Writer:
         whole = self.add(f"call fastcc {vector(width)} {call}{self.inlining}")
         starts = range(0, width, self.width)
         return [picked(whole, "poison", width, range(k, k + self.width)) for k in starts]
-
-
-def _literal(x: float, type: Type) -> str:
-    if type == BOOL:
-        return "true" if x else "false"
-    return f"0x{int(np.float64(x).view(np.uint64)):016X}" if type.kind == "f" else str(int(x))
 
 
 def _conversion(source: Type, target: Type) -> str:
