@@ -8,8 +8,8 @@ from functools import lru_cache
 import numpy as np
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.fast_log import FastLogs, fast_power
-from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.language import (
     I32,
     Buffer,
@@ -229,7 +229,7 @@ class Adaptive(Tolerant):
 
     def __init__(self, method: Method) -> None:
         super().__init__(method)
-        self.jumps = JumpWatch(method)
+        self.jumps = DiscontinuityWatch(method)
         self.narrow = NarrowWatch(method, self.jumps)
         method.clamped = clamped(method)
         self.logs = FastLogs(self.lane.real)

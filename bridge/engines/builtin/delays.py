@@ -8,9 +8,9 @@ import numpy as np
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive, Control, finite
+from bridge.engines.builtin.discontinuities import SLIDING
 from bridge.engines.builtin.history import FULL, History, Index
 from bridge.engines.builtin.hooks import Hook
-from bridge.engines.builtin.jumps import SLIDING
 from bridge.engines.builtin.language import (
     BOOL,
     F32,

@@ -18,9 +18,9 @@ from bridge.engines.builtin.language import (
     constant,
     select,
 )
-from bridge.engines.builtin.linear import WINDOW
 from bridge.engines.builtin.lowering import GraphFunction, Source
 from bridge.engines.builtin.rolling import RolledFunction, graph_function
+from bridge.engines.builtin.tables import WINDOW
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node

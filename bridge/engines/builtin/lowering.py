@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from bridge.engines.builtin import arrays, linear, lu
+from bridge.engines.builtin import arrays, lu, tables
 from bridge.engines.builtin.language import (
     BOOL,
     I32,
@@ -185,12 +185,12 @@ class Scope:
                 return args[0][_place(*args)]
             case "extreme", which:
                 first, last = (_place(args[0], x) for x in args[1:])
-                return linear.fold(args[0], first, last, minimum if which == "least" else maximum)
+                return tables.fold(args[0], first, last, minimum if which == "least" else maximum)
             case "sizes", _:
                 return abs(args[0])
             case "search", side:
                 cursor: Any = self.sources[node.args[2].attr[0]] if args[2:] else None
-                return linear.search(args[0], args[1], side, cursor).to(real)
+                return tables.search(args[0], args[1], side, cursor).to(real)
             case "matmul", (m, k, n):
                 return arrays.product(real, args[0], args[1], m, k, n)
             case "solve", (n, columns):

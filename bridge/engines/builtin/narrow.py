@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bridge.codes import ReturnCode
-from bridge.engines.builtin.jumps import JumpWatch
+from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.lane import Lane, LaneFunction
 from bridge.engines.builtin.language import (
     BOOL,
@@ -142,7 +142,7 @@ class NarrowWatch:
     The feature lies somewhere within that step, so the next ones close in on it by bisection.
     """
 
-    def __init__(self, method: Method, jumps: JumpWatch) -> None:
+    def __init__(self, method: Method, jumps: DiscontinuityWatch) -> None:
         self.method, self.jumps, lane = method, jumps, method.lane
         self.lookout = Lookout(lane, "f", lane.model.outputs["rhs"], order=method.order)
         if self:

@@ -13,7 +13,6 @@ from itertools import islice
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive, Fixed
-from bridge.engines.builtin.jumps import JumpWatch
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     I32,
@@ -35,7 +34,6 @@ from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
 from bridge.engines.builtin.methods.rosenbrock import Rodas
-from bridge.engines.builtin.narrow import NarrowWatch
 from bridge.engines.builtin.precision import Carry, Clock
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.stops import Stops
@@ -106,8 +104,9 @@ class Tape:
         self.taped = Var("taped", I32, 0, uniform=True)
         self.attempts = Var("attempts", I32, 0)
         # All that the next step depends on, so that a block repeats to the bit.
-        watches = [x for x in vars(self.control).values() if isinstance(x, JumpWatch | NarrowWatch)]
-        held = (x for part in (self.control, *watches) for x in vars(part).values())
+        control = self.control
+        watches = [control.jumps, control.narrow] if isinstance(control, Adaptive) else []
+        held = (x for part in (control, *watches) for x in vars(part).values())
         own = [x for x in held if isinstance(x, Var)]
         own += [self.stops.cursor] if spec.scheduled else []
         own += [lane.origin, self.clock.stuck, self.clock.reason, self.carry.next_look]

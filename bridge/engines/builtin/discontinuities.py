@@ -28,7 +28,7 @@ from bridge.graph import jumps, nodes
 CROSSING, SLIDING = 8, 24
 
 
-class JumpWatch:
+class DiscontinuityWatch:
     def __init__(self, method: Method) -> None:
         self.method, lane = method, method.lane
         self.switches = jumps.unforeseen(lane.model)
