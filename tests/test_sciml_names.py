@@ -186,6 +186,13 @@ def test_terminate_steady_state():
         assert sol.retcode == de.ReturnCode.Terminated and end <= sol.t[-1] <= end + 0.011
 
 
+def test_a_state_that_is_held_at_zero_is_at_rest():
+    tank = de.ODEProblem(lambda u, p, t: -1, 1.0, 100)
+    sol = de.solve(tank, callback=[de.TerminateSteadyState(), de.PositiveDomain()], dtmax=0.1)
+    assert sol.retcode == de.ReturnCode.Terminated and sol.final == 0
+    assert_allclose(sol.t_final, 1, atol=0.11)
+
+
 def test_default_steps_settle_on_a_steady_state():
     prob = de.ODEProblem(lambda u, p, t: [1 - u[0], -5 * u[1]], [0, 1], 40)
     for callback in (de.TerminateSteadyState(), de.TerminateSteadyState(1e-8, 1e-8)):

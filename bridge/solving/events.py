@@ -52,6 +52,9 @@ def with_callbacks(
         return base.model, silent
     tracer = _Tracer(base)
     outputs: dict[str, Sequence[Node]] = {}
+    rhs: Sequence[Node] = base.model.outputs.get("rhs", ())
+    if any(isinstance(x, PositiveDomain) for x in callbacks):
+        rhs = outputs["rhs"] = _held_at_zero(base)
     for k, callback in enumerate(callbacks):
         if isinstance(callback, ContinuousCallback):
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=True)
@@ -71,10 +74,13 @@ def with_callbacks(
         elif isinstance(callback, PeriodicCallback):
             outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
         elif isinstance(callback, TerminateSteadyState):
-            outputs[f"condition{k}"] = [nodes.as_real(_at_rest(callback, base))]
+            outputs[f"condition{k}"] = [nodes.as_real(_at_rest(callback, base, rhs))]
             outputs[f"effect{k}"] = tracer.effect(terminate_b)
         elif isinstance(callback, PositiveDomain):
-            outputs |= {name.format(k): x for name, x in _positive(base).items()}
+            u, p = nodes.variables("u", base.state.size), nodes.variables("p", base.parameters.size)
+            outputs["clipped"] = [nodes.greater(x, nodes.ZERO) for x in u]
+            outputs[f"condition{k}"] = [nodes.as_real(nodes.any_of(apply("lt", x, 0) for x in u))]
+            outputs[f"effect{k}"] = [*outputs["clipped"], *p, nodes.ZERO]
         elif isinstance(callback, PresetTimeCallback):
             try:
                 outputs[f"effect{k}"] = tracer.effect(callback.affect_b, preset=True)
@@ -92,10 +98,10 @@ def with_callbacks(
     return model, silent
 
 
-def _at_rest(callback: TerminateSteadyState, base: TracedProblem) -> Node:
+def _at_rest(callback: TerminateSteadyState, base: TracedProblem, rhs: Sequence[Node]) -> Node:
     if base.noise:
         raise BridgeTypeError("TerminateSteadyState is for ODEs: a random path has no du/dt.")
-    rhs = nodes.substitute(base.model.outputs["rhs"], {HOLD: T, DIRECTION: nodes.ONE})
+    rhs = nodes.substitute(rhs, {HOLD: T, DIRECTION: nodes.ONE})
     limits = (per_slot(x, getattr(callback, x), base.state).tolist() for x in ("abstol", "reltol"))
     tests = [
         apply("le", apply("abs", rate), nodes.greater(nodes.const(least), share * apply("abs", x)))
@@ -105,23 +111,17 @@ def _at_rest(callback: TerminateSteadyState, base: TracedProblem) -> Node:
     return nodes.all_of([late, *tests])
 
 
-def _positive(base: TracedProblem) -> dict[str, Sequence[Node]]:
-    """No rate leads down from 0 (Shampine and others, 2005), and what overshoots is put back."""
+def _held_at_zero(base: TracedProblem) -> Sequence[Node]:
+    """No rate leads down from 0 (Shampine and others, 2005). An effect puts back an overshoot."""
     if any(leaf.complex for leaf in base.state.leaves):
         raise BridgeTypeError("PositiveDomain needs a real state; got a complex one.")
     model, u = base.model, nodes.variables("u", base.state.size)
-    rhs = [
+    if base.noise or "mass" in model.outputs:
+        return model.outputs["rhs"]
+    return [
         apply("select", apply("lt", 0, x), f, DIRECTION * nodes.greater(DIRECTION * f, nodes.ZERO))
         for x, f in zip(u, model.outputs["rhs"], strict=True)
     ]
-    below = nodes.any_of(apply("lt", x, 0) for x in u)
-    clipped = [nodes.greater(x, nodes.ZERO) for x in u]
-    return {
-        "rhs": model.outputs["rhs"] if base.noise or "mass" in model.outputs else rhs,
-        "clipped": clipped,
-        "condition{}": [nodes.as_real(below)],
-        "effect{}": [*clipped, *nodes.variables("p", model.parameters), nodes.ZERO],
-    }
 
 
 def with_domain(base: TracedProblem, model: Model, isoutofdomain: Function | None) -> Model:

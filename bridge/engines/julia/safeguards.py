@@ -1,6 +1,6 @@
 """Settings that keep SciML's steppers from being silently wrong where f jumps.
 
-The built-in engine has its own way, in `jumps`.
+The built-in engine has its own way, in `discontinuities`.
 """
 
 from __future__ import annotations
