@@ -84,8 +84,10 @@ def value_and_grad(
 
     Returns
     -------
-    value : float, or an array with one for each trajectory
+    value : float or ndarray
+        The loss; for an ensemble, one for each trajectory.
     grad : Gradient
+        Its derivatives, in the structures of `u0` and `p`.
 
     Examples
     --------

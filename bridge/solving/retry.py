@@ -59,7 +59,8 @@ def retry(
 
     Returns
     -------
-    A new EnsembleSolution. A store is changed in place, and opened again.
+    EnsembleSolution or Dataset
+        A solution is a new one. A store is changed in place, and opened again.
 
     Examples
     --------
