@@ -33,7 +33,10 @@ def pytest_make_collect_report(collector):
 
 @pytest.fixture(scope="session", autouse=True)
 def _own_cache(tmp_path_factory):
-    os.environ["BRIDGE_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """Empty at the start of a run, and shared by its workers."""
+    own = tmp_path_factory.getbasetemp()
+    run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    os.environ["BRIDGE_CACHE_DIR"] = str(run / "cache")
 
 
 @pytest.fixture(autouse=True)

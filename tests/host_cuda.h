@@ -1,6 +1,8 @@
 // What CUDA C has built in, so that a kernel's text compiles for the host unchanged.
 #undef _FORTIFY_SOURCE  // which allows no jump to another stack
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS  // C++'s own math.h takes longer to read than a kernel
 #include <math.h>
+#undef _GLIBCXX_INCLUDE_NEXT_C_HEADERS
 #include <setjmp.h>
 #include <string.h>
 #include <ucontext.h>

@@ -167,7 +167,7 @@ def compile_using_nvrtc(code, options):
     arguments = ", ".join(f"*({type}*)a[{k}]" for k, type in enumerate(types))
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
-        flags = ["-O1", "-march=native", "-ffp-contract=off", "-fno-semantic-interposition"]
+        flags = ["-Og", "-march=native", "-ffp-contract=off", "-fno-semantic-interposition"]
         flags += ["-std=c++17", "-shared", "-fPIC", "-x", "c++"]
         subprocess.run(
             ["c++", *flags, "-include", Path(__file__).with_suffix(".h"), "-", "-o", library],
