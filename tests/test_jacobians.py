@@ -199,3 +199,17 @@ def test_a_plot_shows_what_was_observed():
     sol = de.solve(de.ODEProblem(oral, [1.0, 0.0], 4.0, DRUG), wrt="v", observe=level)
     (line,) = sol.plot(ax=figure.add_subplot()).lines
     np.testing.assert_allclose(line.get_ydata(), bateman(line.get_xdata(), **DRUG), atol=1e-5)
+
+
+@pytest.mark.parametrize("states", [1, 200], ids=["one pass", "several passes"])
+def test_repeats_follow_every_input(states):
+    start = np.ones(states)
+    prob = de.ODEProblem(lambda u, p, t: p[1] - p[0] * u, start, 4.0, [1.0, 0.0])
+    solver = de.prepare(prob, de.Tsit5(), saveat=TIMES, wrt="p", **TIGHT)
+    repeats = [(1, 1.0, TIMES), (1, 2.0, TIMES), (3, 2.0, TIMES), (3, 0.5, [3.0]), (2, 1.0, TIMES)]
+    solved = [solver(u0=x * start, p=[rate, 0.0], saveat=t) for x, rate, t in repeats]
+    for sol, (x, rate, t) in zip(solved, repeats, strict=True):
+        decay = np.exp(-rate * np.array(t))
+        np.testing.assert_allclose(sol.u[:, -1], x * decay, rtol=1e-7)
+        right = np.column_stack([-x * decay * t, (1 - decay) / rate])
+        np.testing.assert_allclose(sol.jacobian[:, -1], right, rtol=1e-7)

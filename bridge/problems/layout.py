@@ -106,6 +106,10 @@ class Layout:
             raise AttributeError("A solution has a jacobian only with wrt=.")
         axis, blocks = rows.ndim - 1, 1 + len(self.inputs)
         slopes = rows.reshape(*rows.shape[:-1], blocks, rows.shape[-1] // blocks)[..., 1:, :]
+
+        def last(x: Array) -> Array:  # np.moveaxis takes as long as a small solve
+            return x.transpose(*range(axis), *range(axis + 1, x.ndim), axis)
+
         if flat or self.columns or not isinstance(self.shown.root, Keyed):
-            return np.moveaxis(self.view(slopes), axis, -1)
-        return self.shown.root.build(lambda leaf: np.moveaxis(leaf.view(slopes), axis, -1))
+            return last(self.view(slopes))
+        return self.shown.root.build(lambda leaf: last(leaf.view(slopes)))

@@ -15,6 +15,7 @@ from itertools import chain, islice
 import numpy as np
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.engine import BuiltinRunner
 from bridge.engines.interface import (
     CODE,
     SMALLEST_SCALE,
@@ -154,6 +155,13 @@ class Forward:
         last = np.hstack([headings, chosen, carried.reshape(self.passes, -1)])
         return (chosen[..., None] == np.arange(n)).reshape(self.passes, -1), last
 
+    def _abstols(self, u0: Array, p: Array, abstol: Array) -> Array:
+        """A sensitivity is in units of the state over units of the input."""
+        size = max(len(u0), len(p))
+        values = np.concatenate([spread(u0, size), spread(p, size)], axis=1)[:, self.chosen, None]
+        scaled = abstol[:, None, None] / np.fmax(abs(values), SMALLEST_SCALE)
+        return np.fmax(scaled, least_abstol(u0.dtype)).reshape(len(scaled), self.passes, -1)
+
     def _batch(self, batch: Batch) -> Batch:
         """With a trajectory for each pass of each."""
         count, dtype = len(batch), self.plain.dtype
@@ -170,15 +178,10 @@ class Forward:
 
         start, length = tspan[:, None, :1], tspan[:, None, 1:] - tspan[:, None, :1]
         times = start, start, np.copysign(1, length), np.where(np.isinf(length), 1, abs(length))
-        # A sensitivity is in units of the state over units of the input.
-        size = max(len(u0), len(p))
-        values = np.concatenate([spread(u0, size), spread(p, size)], axis=1)[:, self.chosen, None]
-        scaled = abstol[:, None, None] / np.fmax(abs(values), SMALLEST_SCALE)
-        scaled = np.fmax(scaled, least_abstol(dtype)).reshape(len(scaled), self.passes, -1)
         rows = {
             "u0": joined(u0[:, None], self._seeds[0][None]),
             "p": joined(p[:, None], *times, self._seeds[1][None]),
-            "abstol": joined(abstol[:, None], scaled),
+            "abstol": joined(abstol[:, None], self._abstols(u0, p, abstol)),
         }
         for name in vars(batch).keys() - rows.keys():
             own = distinct(getattr(batch, name))
@@ -191,24 +194,11 @@ class Forward:
 
         The state comes first, and then its derivatives. Those that could not be had are NaN.
         """
-        count, passes, saves = len(batch), self.passes, self.plain.saves(batch.grid)
-        each = Result.empty(self.request, count * passes, saves)
+        count, passes = len(batch), self.passes
+        each = Result.empty(self.request, count * passes, self.plain.saves(batch.grid))
         self.runner.run(self._batch(batch), each, 0)
-        codes, failed = each.counts[:, CODE].reshape(count, passes), ~each.success
-        best = np.arange(count) * passes + codes.argmin(axis=1) if passes > 1 else slice(None)
-
-        def gathered(array: Array) -> Array:
-            blocks = array.reshape(*array.shape[:2], 1 + self.width, -1)
-            if passes == 1:
-                return blocks
-            blocks[failed, :, 1:] = np.nan
-            slopes = blocks[:, :, 1:].reshape(count, passes, -1, *blocks[0, 0, 1:].shape)
-            slopes = slopes.swapaxes(1, 2).reshape(count, -1, self.chosen.size, blocks.shape[3])
-            return np.concatenate([blocks[best, :, :1], slopes[:, :, : len(self.inputs)]], axis=2)
-
-        final, saved = gathered(each.final[:, None])[:, 0], gathered(each.saved)
-        result = Result(final, each.t_final[best], each.counts[best], saved, each.kept[best])
-        lost = failed.reshape(count, passes).any(axis=1)
+        result, codes = self._gathered(each), each.counts[:, CODE].reshape(count, passes)
+        lost = ~each.success.reshape(count, passes).all(axis=1)
         if self.steep and self.width > 1 and lost.any():
             # One infinite derivative must not take the others of its pass with it.
             result.put(np.flatnonzero(lost), self._singly.solve(batch[np.flatnonzero(lost)]))
@@ -219,6 +209,46 @@ class Forward:
                 "of a root is at 0."
             )
         return result
+
+    def bound(self, like: Batch, seed: Array) -> Callable[[Batch], Result | None]:
+        """`solve` for batches of this shape, in memory that it keeps. It gives only successes."""
+        assert isinstance(self.runner, BuiltinRunner)
+        own = Batch(**{name: rows.copy() for name, rows in vars(self._batch(like)).items()})
+        each = Result.empty(self.request, len(own), self.plain.saves(like.grid))
+        launch, n, m = self.runner.bound(own, each, seed), like.u0.shape[1], like.p.shape[1]
+        u0, p, abstol = (x.reshape(len(like), self.passes, -1) for x in (own.u0, own.p, own.abstol))
+        loaded: list[bytes] = []
+
+        def solve(batch: Batch) -> Result | None:
+            times = [x.tobytes() for x in (batch.tspan, batch.grid, batch.stops, batch.labels)]
+            if times != loaded:
+                for name, rows in vars(self._batch(batch)).items():
+                    getattr(own, name)[:] = rows
+                loaded[:] = times
+            u0[..., :n], p[..., :m] = batch.u0[:, None], batch.p[:, None]
+            abstol[..., :n] = batch.abstol[:, None]
+            abstol[..., n:] = self._abstols(batch.u0, batch.p, batch.abstol)
+            return self._gathered(each) if launch() else None
+
+        return solve
+
+    def _gathered(self, each: Result) -> Result:
+        """The passes of each trajectory as one. Its state is from a pass that succeeded."""
+        passes, count, blocks = self.passes, len(each.final) // self.passes, 1 + self.width
+        final = each.final.reshape(len(each.final), 1, blocks, -1)
+        saved = each.saved.reshape(*each.saved.shape[:2], blocks, -1)
+        if passes == 1:
+            return Result(final[:, 0], each.t_final, each.counts, saved, each.kept)
+        best = np.arange(count) * passes + each.codes.reshape(count, passes).argmin(axis=1)
+
+        def joined(blocks: Array) -> Array:
+            blocks[~each.success, :, 1:] = np.nan
+            slopes = blocks[:, :, 1:].reshape(count, passes, -1, *blocks[0, 0, 1:].shape)
+            slopes = slopes.swapaxes(1, 2).reshape(count, -1, self.chosen.size, blocks.shape[3])
+            return np.concatenate([blocks[best, :, :1], slopes[:, :, : len(self.inputs)]], axis=2)
+
+        ends = joined(final)[:, 0], each.t_final[best]
+        return Result(*ends, each.counts[best], joined(saved), each.kept[best])
 
     @cached_property
     def _singly(self) -> Forward:

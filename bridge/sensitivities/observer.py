@@ -95,13 +95,17 @@ class Observer:
         return rows.reshape(*rows.shape[:-2], self.request.width)
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
-        saving, batch = self.request.options.saving, self._batch(batch)
+        batch = self._batch(batch)
         if self.forward:
             found = self.forward.solve(batch)
         else:
             found = Result.empty(self.inner, len(batch), out.saved.shape[1])
             self.plain.run(batch, found, budget)
             found.final, found.saved = found.final[:, None], found.saved[:, :, None]
+        self._read(batch, found, out)
+
+    def _read(self, batch: Batch, found: Result, out: Result) -> None:
+        saving = self.request.options.saving
         out.final[:] = found.final[:, 0, : out.final.shape[1]]
         out.t_final[:], out.counts[:] = found.t_final, found.counts
         if ragged := found.ragged:
@@ -125,10 +129,15 @@ class Observer:
 
     def bound(self, batch: Batch, out: Result, seed: Array) -> Callable[[], bool]:
         """As `BuiltinRunner.bound`, for an ODE with a fixed number of rows."""
+        solve = self.forward and self.forward.bound(self._batch(batch), seed)
 
         def run() -> bool:
-            self.run(batch, out, 0)
-            return bool(out.success.all())
+            if not solve:
+                self.run(batch, out, 0)
+                return bool(out.success.all())
+            if found := solve(given := self._batch(batch)):
+                self._read(given, found, out)
+            return bool(found)
 
         return run
 
