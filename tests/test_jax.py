@@ -1,4 +1,6 @@
 import doctest
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -92,3 +94,20 @@ def test_the_docstring():
     names = {"function": function, "jax": jax}
     examples = doctest.DocTestParser().get_doctest(function.__doc__, names, "function", "", 0)
     assert not doctest.DocTestRunner().run(examples).failed
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="sets which cores it may use")
+def test_a_large_vmap_on_one_core_does_not_wait_for_itself():
+    script = """
+import os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+import jax, numpy as np
+from bridge import de
+from bridge.jax import function
+solve = function(de.ODEProblem(lambda u, p, t: -u, 1.0, 1.0))
+many = jax.jit(jax.vmap(lambda u0: solve(u0=u0)[-1]))
+for size in range(50_000, 50_004):
+    for _ in range(20):
+        np.testing.assert_allclose(many(np.ones(size)), np.exp(-1), rtol=1e-4)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
+from jax.experimental.buffer_callback import Buffer, buffer_callback
 
 from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
@@ -165,7 +166,13 @@ class _Function:
             rows[~sol._run.result.success] = np.nan
             return rows.reshape(*leading, *shape)
 
+        def in_place(context: object, out: Buffer, *given: Buffer) -> None:
+            np.asarray(out)[...] = on_host(*map(np.asarray, given))
+
         result = jax.ShapeDtypeStruct(shape, dtype)
+        # `pure_callback` copies large inputs on the CPU's threads, which may all be waiting for it.
+        if jax.default_backend() == "cpu":
+            return buffer_callback(in_place, result, vmap_method="broadcast_all")(*vectors)
         return jax.pure_callback(on_host, result, *vectors, vmap_method="broadcast_all")
 
 
