@@ -158,3 +158,18 @@ def test_dense_output_after_a_high_order_method_has_turned_stiff():
     call = {"method": "LSODA", "dense_output": True, "rtol": 1e-11, "atol": 1e-13}
     sol = solve_ivp(lambda t, y: -1e5 * (y - np.cos(t)) - np.sin(t), (0, 10), [1.0], **call)
     assert_allclose(sol.sol([1, 5])[0], np.cos([1, 5]), rtol=1e-8)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda y: np.roll(y, 1),
+        lambda y: np.linspace(y[0], y[1], 3),
+        lambda y: np.linalg.cholesky(np.eye(3) + np.outer(y, y))[2],
+    ],
+    ids=["roll", "linspace", "cholesky"],
+)
+def test_a_library_function_that_fills_an_array_of_its_own_is_compiled(change):
+    given = lambda t, y: change(y) - y, (0, 1), [1.0, 2.0, 3.0]
+    found, right = (solve(*given, **TIGHT).y[:, -1] for solve in (solve_ivp, integrate.solve_ivp))
+    assert_allclose(found, right, rtol=1e-7)

@@ -112,10 +112,10 @@ def _linspace(
     if not is_traced((start, stop)):
         return np.linspace(start, stop, num, endpoint, retstep)
     start, step = as_array(start)[()], np.subtract(stop, start) / max(num - endpoint, 1)
-    points = as_array([start + k * step for k in range(num)])
+    points = [start + k * step for k in range(num)]
     if endpoint and num > 1:
         points[-1] = stop
-    return (points, step) if retstep else points
+    return (as_array(points), step) if retstep else as_array(points)
 
 
 @replaces("numpy", "where")

@@ -158,7 +158,10 @@ def _with_traced(
 
 
 def apply_function(function: Function, args: Sequence[Value], keywords: Keywords) -> Value:
-    """A NumPy function that was given a traced value by code that runs natively."""
+    """A NumPy function that was given a traced value by code that runs natively.
+
+    That code may go on to write to the result, as `np.roll` does to its `empty_like`.
+    """
 
     def default(*args: object, **keywords: object) -> Value:
         if Masked in map(type, args):
@@ -166,7 +169,9 @@ def apply_function(function: Function, args: Sequence[Value], keywords: Keywords
         return _NO_ARRAY.__array_function__(function, (np.ndarray,), args, keywords)
 
     name = public_name(function)
-    return _attempt(FUNCTIONS.get(name, default), name in FUNCTIONS, function, name, args, keywords)
+    form = FUNCTIONS.get(name, default)
+    result = _attempt(form, name in FUNCTIONS, function, name, args, keywords)
+    return _noted(result, name, [*args, *keywords.values()])
 
 
 def _attempt(

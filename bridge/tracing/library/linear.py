@@ -11,6 +11,7 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
+from bridge.tracing.interpreter.calls import note_created
 from bridge.tracing.library.reductions import along, squared, total
 from bridge.tracing.library.registry import replaces
 from bridge.tracing.session import session
@@ -303,7 +304,7 @@ def _matrix_power(a: Numeric, n: Numeric) -> Numeric:
 @replaces("numpy.linalg", "cholesky")
 def _cholesky(a: ArrayLike) -> Numeric:
     a = as_array(a)
-    lower = as_array(np.zeros(a.shape))
+    lower = note_created(as_array(np.zeros(a.shape)))
     for i in range(len(a)):
         for j in range(i + 1):
             rest = a[i, j] - total(lower[i, :j] * np.conj(lower[j, :j]))
