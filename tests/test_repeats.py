@@ -283,3 +283,24 @@ def test_a_function_of_times_may_count_its_calls(how):
         ensemble = de.EnsembleProblem(prob, lambda prob, i, _: de.remake(prob, p=rows[i - 1]))
         totals = de.solve(ensemble, trajectories=2, callback=doses).final
     assert list(totals) == [1, 2] and calls
+
+
+@pytest.mark.parametrize("jit", [de.jit, lambda prob: prob], ids=["jitted", "plain"])
+def test_a_repeat_with_a_prob_func_traces_nothing_and_still_sees_it_change_the_model(
+    jit, monkeypatch
+):
+    rate, after = [1.0], [1.0]
+
+    def prob_func(prob, i, repeat):
+        rate[0] = after[0]
+        return de.remake(prob, u0=i)
+
+    ensemble = de.EnsembleProblem(jit(de.ODEProblem(lambda u, p, t: -rate[0] * u, 1, 1)), prob_func)
+    de.solve(ensemble, trajectories=2)
+    with monkeypatch.context() as patch:
+        patch.setattr("bridge.solving.equations.traced", None)
+        found = de.solve(ensemble, trajectories=2).final
+    np.testing.assert_allclose(found, np.exp(-1) * np.array([1, 2]), rtol=1e-5)
+    after[0] = 2.0
+    with pytest.raises(ValueError, match="prob_func changed something"):
+        de.solve(ensemble, trajectories=2)

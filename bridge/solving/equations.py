@@ -37,6 +37,7 @@ from bridge.solving.observed import with_observed
 from bridge.solving.summaries import with_kept
 from bridge.structure import Structure
 from bridge.structure.fields import Partition
+from bridge.tracing import watching
 from bridge.tracing.scipy_order import check_unread_parameters
 
 
@@ -57,6 +58,10 @@ class Equations:
     isoutofdomain: Function | None = None
     savers: tuple[tuple[SavingCallback, int], ...] = ()  # each with how many callbacks come before
     prob: Problem | None = None  # of one solve
+    # For `fingerprint`: what it last traced, whether that still holds, and what it found.
+    last_trace: list[tuple[tuple[object, bytes], Callable[[], bool], Hashable]] = field(
+        default_factory=list
+    )
 
     def on(self, base: TracedProblem) -> Equations:
         """The same callbacks and summary, traced for this problem."""
@@ -77,8 +82,16 @@ class Equations:
         p = base.parameters.unflatten(base.p)
         marks = [_sample(partial(x, p)) for x in (saveat, *self.stops.values()) if callable(x)]
         if base.model.outputs:
-            model = self.on(traced(prob)).base.model
-            return *marks, model.key, model.data.tobytes()
+            key = prob.definition, base.p.tobytes()
+            for (definition, row), unchanged, found in self.last_trace[:]:
+                if definition is key[0] and row == key[1] and unchanged():
+                    return *marks, found
+            with watching() as watch:
+                watch.include(getattr(prob.f, "mass_matrix", None))
+                model = self.on(traced(prob)).base.model
+            found = model.key, model.data.tobytes()
+            self.last_trace[:] = [(key, watch.unchanged, found)]
+            return *marks, found
         if isinstance(prob, DAEProblem | DDEProblem) or is_julia(getattr(prob.f, "f", prob.f)):
             return tuple(marks)
         from bridge.engines.julia.called_back import explicit
