@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 from measure import best_time, error_of, paired, reference
-from solvers import NO_ROWS, compiled, make_bridge, make_diffrax, make_heyoka, make_yardstick
+from solvers import NO_ROWS, compiled, make_bridge, make_yardstick
 from workloads import LORENZ, WORKLOADS, lorenz
 
 from bridge import cuda, de
@@ -122,24 +122,6 @@ def bound() -> None:
         (f"{steps:.1f} steps of {products} products, at the peak", steps * products / peak),
     ):
         show(name, f"{1e9 * seconds:.0f} ns a trajectory")
-
-
-def vmapped() -> None:
-    """diffrax as it is usually written, one jit and one vmap, at the yardstick's error."""
-    rows = LORENZ.rows(LORENZ.count)
-    sample = rows[LORENZ.sample(len(rows))]
-    exact, calls = reference(LORENZ, sample), []
-    with one_core():
-        for make, setting in (
-            (make_diffrax, ("Tsit5", len(rows))),
-            (make_bridge, "Tsit5"),
-            (make_bridge, "Vern7"),
-        ):
-            tolerance = loosest(make(LORENZ, sample, setting), exact, 1.5e-4)
-            calls.append(partial(make(LORENZ, rows, setting), tolerance))
-        theirs, *ours = paired(*calls, rounds=2, budget=2)
-    for method, time in zip(("Tsit5", "Vern7"), ours, strict=True):
-        show(f"diffrax with jit and vmap against {method}", ratio(theirs, time))
 
 
 def cores() -> None:
@@ -252,25 +234,6 @@ def from_scipy() -> None:
             show(f"SciPy's {name} against ours, to {t[-1]:g}", ratio(*paired(*pair, budget=0.05)))
 
 
-def prepared() -> None:
-    """Beside heyoka.py, at the error of the workload of one Lorenz trajectory."""
-    workload = WORKLOADS["lorenz-1"]
-    rows = workload.rows(1)
-    exact, theirs, p = reference(workload, rows), make_heyoka(workload, rows, 1), rows[0]
-    tolerance = loosest(make_bridge(workload, rows, "Vern7"), exact, workload.error)
-    prob = de.remake(PROBLEM, p=p)
-    solver = de.prepare(prob, de.Vern7(), reltol=tolerance, abstol=tolerance, save_everystep=False)
-    time, *ours = paired(
-        partial(theirs, loosest(theirs, exact, workload.error)),
-        lambda: solver().final,
-        lambda: solver(p=p).final,
-        rounds=20,
-        budget=0.02,
-    )
-    for name, own in zip(("solver()", "solver(p=p)"), ours, strict=True):
-        show(f"heyoka.py against {name}", ratio(time, own))
-
-
 def schedules() -> None:
     """Patients with 1 to 14 doses and as many samples, which is 196 combinations of lengths."""
     random = np.random.default_rng(0)
@@ -368,41 +331,6 @@ def first(f, n, method):
         )
 
 
-def brownian() -> None:
-    """Both take the same Euler-Maruyama steps, so their errors are the same."""
-    import diffrax
-    import jax
-
-    count, steps = 2**15, 256
-    prob = de.jit32(de.SDEProblem(lambda u, p, t: 0.05 * u, lambda u, p, t: 0.2 * u, 1.0, 1))
-
-    def one(key: Any) -> Any:
-        noise = diffrax.ControlTerm(lambda t, u, p: 0.2 * u, diffrax.UnsafeBrownianPath((), key))
-        terms = diffrax.MultiTerm(diffrax.ODETerm(lambda t, u, p: 0.05 * u), noise)
-        return diffrax.diffeqsolve(
-            terms, diffrax.Euler(), 0, 1, 1 / steps, 1.0, adjoint=diffrax.ForwardMode()
-        ).ys
-
-    def ours() -> Any:
-        return de.solve(
-            de.EnsembleProblem(prob), de.EM(), ON_CPU, dt=1 / steps, trajectories=count
-        ).final
-
-    with one_core():
-        keys = jax.random.split(jax.random.key(0), count)
-        solves = [
-            jax.jit(lambda keys, size=size: jax.lax.map(one, keys, batch_size=size))
-            for size in (1024, count)
-        ]
-        *others, time = paired(
-            *(lambda solve=solve: np.asarray(solve(keys)) for solve in solves), ours
-        )
-    means = (
-        f"means {float(solves[0](keys).mean()):.4f}, {ours().mean():.4f}; exact {np.exp(0.05):.4f}"
-    )
-    show("diffrax against an SDE ensemble", f"{ratio(min(others), time)} ({means})")
-
-
 def study(count: int, where: Any = ON_CPU, **options: Any) -> Any:
     axes = de.grid(p={0: np.linspace(9, 11, count // 10_000), 1: np.linspace(0, 21, 10_000)})
     ensemble = de.EnsembleProblem(de.jit32(PROBLEM), axes)
@@ -456,14 +384,11 @@ FIGURES = (
     single,
     repeats,
     from_scipy,
-    prepared,
     schedules,
     packing,
     looping,
     first_solves,
     dask,
-    brownian,
-    vmapped,
 )
 
 if __name__ == "__main__":

@@ -35,16 +35,27 @@ def paired(*calls: Callable[[], Any], rounds: int = 5, budget: float = 0.2) -> l
 
 
 def reference(workload: Workload, rows: Any) -> Any:
-    """From SciPy, at the tightest tolerance that it takes."""
+    """From SciPy, at a millionth of the workload's error or at its tightest tolerance."""
     from solvers import make_scipy
 
+    if workload.fit or workload.noise:
+        return rows[:, None]
     workload = replace(workload, abstol=float(np.min(workload.scale)))
-    return make_scipy(workload, rows.astype(float), "LSODA" if workload.stiff else "DOP853")(3e-14)
+    solve = make_scipy(workload, rows.astype(float), "odeint" if workload.stiff else "DOP853")
+    return solve(max(1e-6 * workload.error, 3e-14))
 
 
 def error_of(workload: Workload, found: Any, exact: Any) -> float:
     """The root mean square over the sample, the saved times and the components."""
-    return float(np.sqrt(np.mean(((found - exact) / workload.scale) ** 2)))
+    return float(np.sqrt(np.mean(((found.reshape(exact.shape) - exact) / workload.scale) ** 2)))
+
+
+def has_its_moments(workload: Workload, ends: Any) -> bool:
+    """Whether these ends of geometric Brownian motion are within five standard errors."""
+    logs, spread = np.log(ends, dtype=float), workload.noise * workload.end**0.5
+    centre = workload.rows(1).item() * workload.end - spread**2 / 2
+    slack = 5 * spread / ends.size**0.5 + workload.error
+    return bool(abs(logs.mean() - centre) < slack and abs(logs.std() - spread) < slack)
 
 
 @dataclass
@@ -93,16 +104,16 @@ def curve(
         error = measure(call())
         found.first_call = found.first_call or time.perf_counter() - start
         if error < errors[0]:
-            found.points.append(Point(call, count, error, best_time(call, 0.1, 1, True) / count))
+            found.points.append(Point(call, count, error, best_time(call, 0.03, 1, True) / count))
         if error < errors[1]:
             break
     return found
 
 
-def in_turns(curves: Iterable[tuple[Curve, float]], rounds: int = 4) -> None:
+def in_turns(curves: Iterable[tuple[Curve, float]], rounds: int = 8) -> None:
     """Time again the runs that each curve's time at its error rests on, taking turns."""
     points = {id(x): x for found, error in curves for x in found.around(error)}.values()
     for point, seconds in zip(
-        points, paired(*(x.call for x in points), rounds=rounds), strict=True
+        points, paired(*(x.call for x in points), rounds=rounds, budget=0.03), strict=True
     ):
         point.time = seconds / point.count

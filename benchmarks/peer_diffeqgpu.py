@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from workloads import Workload
+from text import names, written
+from workloads import EULER_STEPS, Run, Workload
 
 from bridge import de
 from bridge.engines.julia import runtime
@@ -19,15 +19,27 @@ def peer() -> Any:
     return de.seval(Path(__file__).with_name("julia_peer.jl").read_text())
 
 
+@cache
+def _function(text: str) -> Any:
+    """Julia would compile its kernel anew for each copy."""
+    peer()
+    return de.seval(text)
+
+
 def sweep(workload: Workload, rows: Any, method: str) -> Any:
     """The Julia function of (reltol, abstol)."""
     if reason := runtime.start():
         raise NotImplementedError(reason)
     u0 = tuple(map(float, workload.u0))
-    return peer().sweep(workload.model, method, u0, rows.T, workload.end, workload.saves)
+    lines, slopes = written(workload)
+    inputs = f"{names('x', len(u0))}, = u; {names('p', rows.shape[1])}, = p"
+    body = "; ".join([inputs, *(f"{name} = {x}" for name, x in lines)])
+    f = _function(f"(u, p, t) -> begin {body}; Peer.SVector({', '.join(slopes)}) end")
+    steps = EULER_STEPS, workload.noise
+    return peer().sweep(f, method, u0, rows.T, workload.end, workload.saves, workload.dose, *steps)
 
 
-def make(workload: Workload, rows: Any, method: str) -> Callable[[float], Any]:
+def make(workload: Workload, rows: Any, method: str) -> Run:
     """tolerance -> (trajectory, time, state), for a method like "GPUTsit5"."""
     solve = sweep(workload, rows, method)
 

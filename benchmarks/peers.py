@@ -10,6 +10,7 @@ import importlib.util
 import os
 import warnings
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -27,34 +28,48 @@ def arguments() -> Any:
 def sweep(workload: Any, name: str, solver: Any, exact: Any) -> list[Any]:
     """A curve for each of the solver's settings."""
     import numpy as np
-    from measure import TOLERANCES, curve, error_of
+    from measure import TOLERANCES, curve, error_of, has_its_moments
+    from solvers import fitting
     from workloads import SAMPLE
 
     count = workload.count
-    count = max(count // solver.fraction, SAMPLE) if count > 100 else count
+    if count > 100:
+        count = max(count // solver.fraction, 2**13 if workload.noise else SAMPLE)
     rows, sample = workload.rows(count), workload.sample(count)
+    make = partial(fitting, solver.make) if workload.fit else solver.make
+
+    def measure(found: Any) -> float:
+        if workload.noise:  # The same steps have the same error.
+            return workload.error if has_its_moments(workload, found) else np.inf
+        return error_of(workload, found.reshape(count, -1)[sample], exact)
+
     # Robertson's errors are far below its tolerances, so stiff solvers start from the loosest.
-    loosest, floor = 1 if workload.stiff else 1e3 * workload.error, 5 * np.finfo(rows.dtype).eps
+    loosest = 1 if workload.stiff and not workload.band else 1e3 * workload.error
+    floor = max(1e-4 * workload.error, 5 * np.finfo(rows.dtype).eps)
     tolerances = [x for x in TOLERANCES.tolist() if floor <= x <= loosest]
+    tolerances = tolerances[:1] if workload.noise else tolerances
     # bridge goes further, to meet a peer that has no coarse run.
     errors = 100 * workload.error, workload.error / (20 if name == "bridge" else 2)
     curves = []
     for setting, abstol in product(solver.settings(workload), workload.abstols):
         try:
-            run = solver.make(replace(workload, abstol=abstol), rows, setting)
+            run = make(replace(workload, abstol=abstol), rows, setting)
         except NotImplementedError as reason:
             print(f"  {name} {setting}: {reason}")
             continue
         label = f"{setting}" + f", abstol {abstol:g} of reltol" * (abstol != 1)
-        measure = lambda found: error_of(workload, found[sample], exact)  # noqa: E731
         curves.append(curve(run, measure, label, count, tolerances, errors))
     return [found for found in curves if found.around(workload.error)]
 
 
 def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, Any]:
     """Each solver's best curve."""
+    import numpy as np
     from measure import in_turns, reference
 
+    if workload.published:
+        final = reference(workload, np.ones((1, 1))).ravel()
+        np.testing.assert_allclose(final, workload.published, rtol=1e-8)
     exact = reference(workload, workload.rows(workload.count)[workload.sample(workload.count)])
     found = {name: sweep(workload, name, solver, exact) for name, solver in solvers.items()}
 
@@ -66,8 +81,8 @@ def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, Any]:
         theirs, ours = (x.time_at(error) for x, error in curves)
         return float(theirs / ours)
 
-    # A slow spell of the machine must not choose the setting: the best three are timed again.
-    found = {k: sorted(curves, key=lambda x: ratio(pair(x)))[:3] for k, curves in found.items()}
+    # A slow spell of the machine must not choose the setting: the best two are timed again.
+    found = {k: sorted(curves, key=lambda x: ratio(pair(x)))[:2] for k, curves in found.items()}
     in_turns(
         (x, theirs.matched(workload.error))
         for curves in found.values()
@@ -92,12 +107,12 @@ def draw(results: dict[str, dict[str, Any]], path: str) -> None:
     from matplotlib import pyplot
     from workloads import WORKLOADS
 
-    columns = min(len(results), 3)
+    columns = min(len(results), 4)
     rows = -(-len(results) // columns)
     figure, axes = pyplot.subplots(
         rows,
         columns,
-        figsize=(3.6 * columns, 2.9 * rows + 0.4),
+        figsize=(3.2 * columns, 2.6 * rows + 0.4),
         layout="constrained",
         squeeze=False,
     )

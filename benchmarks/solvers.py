@@ -1,6 +1,8 @@
 """Each solver as `make(workload, rows, setting)`, which returns `run(tolerance)`.
 
-`run` is the whole call, from NumPy arrays to a NumPy array of (trajectory, time, state).
+`run` is the whole call, from NumPy arrays to a NumPy array of (trajectory, time, state), in which
+axes of length 1 may be left out. For a fit, `rows` changes in place between calls, and `run` may
+give the states together with their Jacobian.
 """
 
 from __future__ import annotations
@@ -11,151 +13,149 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
-from workloads import Workload
+import peer_cvode
+import peer_diffeqgpu
+import peer_diffrax
+import peer_diffsol
+import peer_heyoka
+import peer_numbalsoda
+from workloads import EULER_STEPS, Run, Workload
 
 from bridge import cuda, de
 
-Run = Callable[[float], Any]
-NO_ROWS = {"save_start": False, "save_end": False}
+Make = Callable[[Workload, Any, Any], Run]
+NO_ROWS = {"save_start": False, "save_end": False, "save_everystep": False}
 
 
 @dataclass(frozen=True)
 class Solver:
     module: str  # what must be installed
-    make: Callable[[Workload, Any, Any], Run]
+    make: Make
     settings: Callable[[Workload], list[Any]]  # the best of these counts
     # A slow solver gets fewer trajectories, and is compared per trajectory.
     fraction: int = 1
 
 
-def make_bridge(workload: Workload, rows: Any, method: str, gpu: bool = False) -> Run:
+def make_bridge(workload: Workload, rows: Any, method: str | None, gpu: bool = False) -> Run:
+    given = lambda u, p, t: workload.f(u, p, t), workload.u0, workload.end, rows[0]
     jit = de.jit32 if workload.dtype is np.float32 else de.jit
-    prob = jit(
-        de.ODEProblem(lambda u, p, t: workload.f(u, p, t), workload.u0, workload.end, rows[0])
-    )
-    alg, options = getattr(de, method)(), {"engine": "builtin"}
-    if len(rows) == 1:
-        return lambda tolerance: de.solve(
-            prob, alg, reltol=tolerance, abstol=tolerance, save_everystep=False, engine="builtin"
-        ).final[None, None]
-    ensemble = de.EnsembleProblem(prob, p=rows)
-    where = cuda.EnsembleGPUKernel(cuda.CUDABackend() if gpu else cuda.CPU())
+    alg, where = method and getattr(de, method)(), cuda.CUDABackend() if gpu else cuda.CPU()
     # Like the peers, it keeps no copy of the two ends beside the final state.
-    options |= {"saveat": workload.times} if workload.saves else NO_ROWS
+    options = {"engine": "builtin"} | ({"saveat": workload.times} if workload.saves else NO_ROWS)
+    if workload.noise:
+        prob = jit(de.SDEProblem(given[0], lambda u, p, t: workload.noise * u, *given[1:]))
+        options["dt"] = workload.end / EULER_STEPS
+    else:
+        prob = jit(de.ODEProblem(*given))
+    if workload.fit:
+        options["wrt"] = "p"
+    if dose := workload.dose:
 
-    def run(tolerance: float) -> Any:
-        abstol = tolerance * workload.abstol
-        sol = de.solve(ensemble, alg, where, reltol=tolerance, abstol=abstol, **options)
-        return sol.array if workload.saves else sol.final[:, None]
+        def give(integrator: Any) -> None:
+            integrator.u[0] += dose
 
-    return run
+        options["callback"] = de.PresetTimeCallback(workload.times[1:-1], give)
+
+    def keywords(tolerance: float) -> dict[str, Any]:
+        tolerances = {"reltol": tolerance, "abstol": tolerance * workload.abstol}
+        return options if workload.noise else options | tolerances
+
+    prepared = cache(lambda tolerance: de.prepare(prob, alg, **keywords(tolerance)))
+    ensemble, p = de.EnsembleProblem(prob, p=rows), rows[0]
+
+    def one(tolerance: float) -> Any:
+        sol = prepared(tolerance)(p=p)
+        return (sol.u, sol.jacobian) if workload.fit else sol.u if workload.saves else sol.final
+
+    def many(tolerance: float) -> Any:
+        sol = de.solve(ensemble, alg, cuda.EnsembleGPUKernel(where), **keywords(tolerance))
+        return sol.array if workload.saves else sol.final
+
+    return one if len(rows) == 1 else many
 
 
-def _bridge_methods(workload: Workload) -> list[str]:
+def _methods(workload: Workload) -> list[str]:
+    if workload.noise:
+        return ["EM"]
     if workload.stiff:
-        return ["Rodas5P"]
+        return ["Rodas5P"] + ["BDF"] * bool(workload.band)
     return ["Tsit5", "Vern7"] + ["Vern9"] * (workload.dtype is np.float64)
 
 
-def make_diffrax(workload: Workload, rows: Any, setting: tuple[str, int]) -> Run:
-    import diffrax
-    import jax
-    import jax.numpy as jnp
-
-    jax.config.update("jax_enable_x64", workload.dtype is np.float64)
-    method, batch = setting
-    term = diffrax.ODETerm(lambda t, u, p: jnp.stack(workload.f(u, p, t, jnp)))
-    saveat = diffrax.SaveAt(ts=workload.times) if workload.saves else diffrax.SaveAt(t1=True)
-    u0 = jnp.asarray(workload.u0, workload.dtype)
-
-    def one(p: Any, tolerance: Any) -> Any:
-        controller = diffrax.PIDController(rtol=tolerance, atol=tolerance * workload.abstol)
-        return diffrax.diffeqsolve(
-            term, getattr(diffrax, method)(), 0.0, workload.end, None, u0, p, saveat=saveat,
-            stepsize_controller=controller, max_steps=8192, adjoint=diffrax.ForwardMode(),
-            throw=False,
-        ).ys  # fmt: skip
-
-    # In batches that fit the processor's caches; on a GPU, all at once.
-    solve = jax.jit(
-        lambda ps, tol: jax.lax.map(lambda p: one(p, tol), ps, batch_size=min(batch, len(rows)))
-    )
-    return lambda tolerance: np.asarray(solve(rows, workload.dtype(tolerance)))
-
-
-def _diffrax_settings(workload: Workload) -> list[tuple[str, int]]:
-    if workload.stiff:
-        return [("Kvaerno5", 1024)]
-    methods = ["Tsit5"] + ["Dopri8"] * (workload.error < 1e-4)
-    return [
-        (method, batch)
-        for method in methods
-        for batch in ([64, 1024] if workload.count > 100 else [100])
-    ]
-
-
-def make_heyoka(workload: Workload, rows: Any, batch: int) -> Run:
-    import heyoka
-
-    real, n = workload.dtype, len(workload.u0)
-    variables = heyoka.make_vars(*(f"u{k}" for k in range(n)))
-    slopes = workload.f(
-        variables, [heyoka.par[k] for k in range(rows.shape[1])], heyoka.time, heyoka
-    )
-    system = list(zip(variables, slopes, strict=True))
-    u0 = np.array(workload.u0, real)[:, None].repeat(batch, 1)
-    grid = workload.times.astype(real)[:, None].repeat(batch, 1)
-    start, end = real(0), real(workload.end)
-
-    @cache
-    def integrator(tolerance: float) -> Any:
-        return heyoka.taylor_adaptive_batch(
-            system, u0, tol=real(tolerance), fp_type=real, fast_math=True, compact_mode=n > 10
-        )
-
-    def run(tolerance: float) -> Any:
-        taylor = integrator(tolerance)
-        state, parameters = taylor.state, taylor.pars
-        out = np.empty((len(rows), len(grid), n), real)
-        for first in range(0, len(rows), batch):
-            state[:], parameters[:] = u0, rows[first : first + batch].T
-            taylor.set_time(start)
-            if workload.saves:
-                out[first : first + batch] = taylor.propagate_grid(grid)[1].transpose(2, 0, 1)
-            else:
-                taylor.propagate_until(end)
-                out[first : first + batch, 0] = state.T
-        return out
-
-    return run
-
-
-def _heyoka_batches(workload: Workload) -> list[int]:
-    if workload.stiff:
-        return []  # Taylor methods are explicit
-    return {1: [1], 100: [4, 20]}.get(
-        workload.count, [8, 16] if len(workload.u0) > 3 else [8, 32, 64]
-    )
-
-
 def make_scipy(workload: Workload, rows: Any, method: str) -> Run:
-    from scipy.integrate import solve_ivp
+    """`odeint` is LSODA with the least Python around it."""
+    from scipy.integrate import odeint, solve_ivp
+
+    f, grid = workload.f, np.union1d(0, workload.times)
+    bands = {"ml": workload.band, "mu": workload.band} if workload.band else {}
+
+    def path(u0: Any, times: Any, p: Any, tolerance: float) -> Any:
+        tolerances = {"rtol": tolerance, "atol": tolerance * workload.abstol}
+        # Python's floats are quicker than NumPy's scalars.
+        slope = lambda t, u: f(u if bands else u.tolist(), p, t)  # noqa: E731
+        if method == "odeint":
+            return odeint(slope, u0, times, mxstep=10**6, tfirst=True, **bands, **tolerances)
+        jac = {"jac": lambda t, u: workload.jacobian(u, p)} if workload.jacobian else {}
+        return solve_ivp(slope, times[[0, -1]], u0, method, times, **jac, **tolerances).y.T
 
     def one(p: Any, tolerance: float) -> Any:
-        sol = solve_ivp(
-            lambda t, u: workload.f(u, p, t), (0, workload.end), workload.u0, method,
-            t_eval=workload.times if workload.saves else None,
-            rtol=tolerance, atol=tolerance * workload.abstol,
-        )  # fmt: skip
-        return sol.y.T[-len(workload.times) :]
+        if not workload.dose:
+            return path(workload.u0, grid, p, tolerance)[-len(workload.times) :]
+        states, u = [workload.u0], np.array(workload.u0, float)
+        for span in pairwise(grid):
+            states.append(path(u, np.array(span), p, tolerance)[-1])
+            u[:] = states[-1]
+            u[0] += workload.dose
+        return states
 
+    def euler(tolerance: float) -> Any:
+        u, dt = np.ones(len(rows), rows.dtype), workload.end / EULER_STEPS
+        draw, p = np.random.default_rng(0).standard_normal, rows.T
+        for _ in range(EULER_STEPS):
+            u += f([u], p, 0)[0] * dt + workload.noise * dt**0.5 * u * draw(len(u), u.dtype)
+        return u
+
+    if workload.noise:
+        return euler
     return lambda tolerance: np.array([one(p, tolerance) for p in rows.tolist()])
+
+
+def _scipy_methods(workload: Workload) -> list[str]:
+    if workload.noise:
+        return ["Euler's steps in NumPy"]
+    return ["odeint"] + ["BDF"] * bool(workload.jacobian) + ["DOP853"] * (workload.error < 1e-8)
+
+
+def fitting(make: Make, workload: Workload, rows: Any, setting: Any) -> Run:
+    """MINPACK finds `rows` from a guess. A solver with no Jacobian gets finite differences."""
+    from scipy.optimize import leastsq
+
+    data, now = make_scipy(workload, rows, "DOP853")(3e-14).ravel(), rows.copy()
+    solve, guess = make(workload, now, setting), rows[0] * [1.1, 0.9, 0.9, 1.1]
+    has_jacobian = isinstance(solve(1e-3), tuple)
+
+    def run(tolerance: float) -> Any:
+        @lru_cache(1)
+        def at(*p: float) -> Any:
+            now[0] = p
+            return solve(tolerance) if has_jacobian else (solve(tolerance),)
+
+        def jacobian(p: Any) -> Any:
+            return at(*p.tolist())[1].reshape(len(data), -1)
+
+        return leastsq(
+            lambda p: at(*p.tolist())[0].ravel() - data, guess,
+            Dfun=jacobian if has_jacobian else None, xtol=workload.error,
+        )[0]  # fmt: skip
+
+    return run
 
 
 def compiled(source: str) -> Any:
@@ -184,12 +184,6 @@ def _yardstick_lanes(workload: Workload) -> list[int]:
     return [16, 8] if workload.name == "lorenz32" and shutil.which("gcc") else []
 
 
-def make_diffeqgpu(workload: Workload, rows: Any, method: str) -> Run:
-    import peer_diffeqgpu
-
-    return peer_diffeqgpu.make(workload, rows, method)
-
-
 def make_torchdiffeq(workload: Workload, rows: Any, method: str) -> Run:
     import torch
     from torchdiffeq import odeint
@@ -213,7 +207,7 @@ def make_gradsolve(workload: Workload, rows: Any, device: str) -> Run:
     import jax.numpy as jnp
 
     problem = SimpleNamespace(
-        name=f"bench_{workload.model}",
+        name=f"bench_{workload.f.__name__}",
         dim=len(workload.u0),
         t0=0.0,
         t1=workload.end,
@@ -232,20 +226,25 @@ def make_gradsolve(workload: Workload, rows: Any, device: str) -> Run:
     return run
 
 
+def _kernels(workload: Workload) -> list[str]:
+    return [] if workload.band or workload.fit else [f"GPU{x}" for x in _methods(workload)]
+
+
 CPU_SOLVERS = {
-    "bridge": Solver("bridge", make_bridge, _bridge_methods),
+    "bridge": Solver("bridge", make_bridge, _methods),
     "yardstick": Solver("ctypes", make_yardstick, _yardstick_lanes),
-    "heyoka": Solver("heyoka", make_heyoka, _heyoka_batches, 4),
-    "DiffEqGPU": Solver(
-        "juliacall", make_diffeqgpu, lambda w: [f"GPU{x}" for x in _bridge_methods(w)], 16
-    ),
-    "diffrax": Solver("diffrax", make_diffrax, _diffrax_settings, 32),
-    "SciPy": Solver("scipy", make_scipy, lambda w: ["LSODA"] + ["DOP853"] * (not w.stiff), 2**20),
+    "heyoka": Solver("heyoka", peer_heyoka.make, peer_heyoka.settings, 4),
+    "DiffEqGPU": Solver("juliacall", peer_diffeqgpu.make, _kernels, 16),
+    "diffrax": Solver("diffrax", peer_diffrax.make, peer_diffrax.settings, 32),
+    "numbalsoda": Solver("numbalsoda", peer_numbalsoda.make, peer_numbalsoda.settings, 128),
+    "diffsol": Solver("pydiffsol", peer_diffsol.make, peer_diffsol.settings, 2**20),
+    "CVODE": Solver("roadrunner", peer_cvode.make, peer_cvode.settings, 2**20),
+    "SciPy": Solver("scipy", make_scipy, _scipy_methods, 2**20),
 }
 GPU_SOLVERS = {
-    "bridge": Solver("cupy", lambda *given: make_bridge(*given, gpu=True), _bridge_methods),
+    "bridge": Solver("cupy", lambda *given: make_bridge(*given, gpu=True), _methods),
     "diffrax": Solver(
-        "diffrax", make_diffrax, lambda w: [(x, 2**30) for x in dict(_diffrax_settings(w))]
+        "diffrax", peer_diffrax.make, lambda w: [(x, 2**30) for x in dict(peer_diffrax.settings(w))]
     ),
     "gradsolve": Solver("gradsolve", make_gradsolve, lambda w: ["cuda"]),
     "torchdiffeq": Solver("torchdiffeq", make_torchdiffeq, lambda w: ["dopri5"] * (not w.stiff)),
