@@ -7,9 +7,11 @@ using BridgeEngine: DiffEqGPU, SciMLBase, SVector
 using .SciMLBase: ODEProblem
 using Base.CoreLogging: NullLogger, with_logger
 
+define(text) = (Core.eval(Peer, Meta.parse(text)); nothing)
+
 "The sweep as a function of the two tolerances. It gives an array of (state, time, trajectory)."
-function sweep(f, method, u0, rows, stop, saves, dose, steps, noise)
-    T = eltype(rows)
+function sweep(name, method, u0, rows, stop, saves, dose, steps, noise)
+    T, f = eltype(rows), getglobal(Peer, Symbol(name))
     start, span, size_ = SVector{length(u0), T}(u0), (zero(T), T(stop)), T(noise)
     ps = collect(vec(reinterpret(SVector{size(rows, 1), T}, Array(rows))))
     base, alg = ODEProblem{false}(f, start, span, ps[1]), getfield(DiffEqGPU, Symbol(method))()
@@ -28,7 +30,8 @@ end
 # The lower-level interface is the fastest that DiffEqGPU has: it makes no solution objects.
 function run(base, alg, u0s, span, ps, saveat, reltol::T, abstol) where {T}
     probs = ((u0, p) -> SciMLBase.ImmutableODEProblem{false}(base.f, u0, span, p)).(u0s, ps)
-    return DiffEqGPU.vectorized_asolve(probs, probs[1], alg; dt = T(0.01), saveat, reltol, abstol)[2]
+    like = ODEProblem{false}(base.f, base.u0, span, base.p)
+    return DiffEqGPU.vectorized_asolve(probs, like, alg; dt = T(0.01), saveat, reltol, abstol)[2]
 end
 
 # From dose to dose, since the kernel loses its accuracy at `tstops`.

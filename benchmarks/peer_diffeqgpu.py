@@ -20,10 +20,11 @@ def peer() -> Any:
 
 
 @cache
-def _function(text: str) -> Any:
-    """Julia would compile its kernel anew for each copy."""
-    peer()
-    return de.seval(text)
+def _function(body: str) -> str:
+    """Its name. Julia would compile its kernel anew for each copy."""
+    name = f"model{_function.cache_info().currsize}"
+    peer().define(f"{name}(u, p, t) = begin {body} end")
+    return name
 
 
 def sweep(workload: Workload, rows: Any, method: str) -> Any:
@@ -34,7 +35,7 @@ def sweep(workload: Workload, rows: Any, method: str) -> Any:
     lines, slopes = written(workload)
     inputs = f"{names('x', len(u0))}, = u; {names('p', rows.shape[1])}, = p"
     body = "; ".join([inputs, *(f"{name} = {x}" for name, x in lines)])
-    f = _function(f"(u, p, t) -> begin {body}; Peer.SVector({', '.join(slopes)}) end")
+    f = _function(f"{body}; SVector({', '.join(slopes)})")
     steps = EULER_STEPS, workload.noise
     return peer().sweep(f, method, u0, rows.T, workload.end, workload.saves, workload.dose, *steps)
 

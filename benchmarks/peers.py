@@ -12,6 +12,7 @@ import warnings
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from statistics import median
 from typing import Any
 
 
@@ -43,8 +44,7 @@ def sweep(workload: Any, name: str, solver: Any, exact: Any) -> list[Any]:
             return workload.error if has_its_moments(workload, found) else np.inf
         return error_of(workload, found.reshape(count, -1)[sample], exact)
 
-    # Robertson's errors are far below its tolerances, so stiff solvers start from the loosest.
-    loosest = 1 if workload.stiff and not workload.band else 1e3 * workload.error
+    loosest = workload.loosest or 1e3 * workload.error
     floor = max(1e-4 * workload.error, 5 * np.finfo(rows.dtype).eps)
     tolerances = [x for x in TOLERANCES.tolist() if floor <= x <= loosest]
     tolerances = tolerances[:1] if workload.noise else tolerances
@@ -59,11 +59,14 @@ def sweep(workload: Any, name: str, solver: Any, exact: Any) -> list[Any]:
             continue
         label = f"{setting}" + f", abstol {abstol:g} of reltol" * (abstol != 1)
         curves.append(curve(run, measure, label, count, tolerances, errors))
-    return [found for found in curves if found.around(workload.error)]
+    accurate = [found for found in curves if found.around(workload.error)]
+    if curves and not accurate:
+        print(f"{workload.name:<15} {name:<11} does not reach the error")
+    return accurate
 
 
-def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, Any]:
-    """Each solver's best curve."""
+def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, tuple[Any, float]]:
+    """Each solver's best curve, and its time over bridge's."""
     import numpy as np
     from measure import in_turns, reference
 
@@ -93,11 +96,12 @@ def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, Any]:
     for name, curves in found.items():
         if curves:
             chosen = min(map(pair, curves), key=ratio)
-            best[name], error = chosen[0]
+            theirs, error = chosen[0]
+            best[name] = theirs, ratio(chosen)
             print(
-                f"{workload.name:<15} {name:<11} {1e6 * best[name].time_at(error):10.3f} us each "
-                f"{ratio(chosen):8.2f}x at {error:.0e}   first call {best[name].first_call:4.1f} s"
-                f"   {best[name].setting}",
+                f"{workload.name:<15} {name:<11} {1e6 * theirs.time_at(error):10.3f} us each "
+                f"{ratio(chosen):8.2f}x at {error:.0e}   first call {theirs.first_call:4.1f} s"
+                f"   {theirs.setting}",
                 flush=True,
             )
     return best
@@ -119,7 +123,7 @@ def draw(results: dict[str, dict[str, Any]], path: str) -> None:
     names = list(dict.fromkeys(name for found in results.values() for name in found))
     lines = {}
     for ax, (title, found) in zip(axes.flat, results.items(), strict=False):
-        for name, best in found.items():
+        for name, (best, _) in found.items():
             errors, micro = [x.error for x in best.points], [1e6 * x.time for x in best.points]
             style = {
                 "color": f"C{names.index(name)}",
@@ -153,6 +157,10 @@ def main() -> None:
         and importlib.util.find_spec(solver.module)
     }
     results = {name: compare(WORKLOADS[name], solvers) for name in options.only or WORKLOADS}
+    peers = solvers.keys() - {"bridge", "yardstick"}
+    rivals = ([found[name][1] for name in peers & found.keys()] for found in results.values())
+    if leads := [min(ratios) for ratios in rivals if ratios]:
+        print(f"Fastest peers: {min(leads):.2f}x to {max(leads):.1f}x, median {median(leads):.1f}x")
     if options.plot:
         draw(results, options.plot)
 

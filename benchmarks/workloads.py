@@ -34,6 +34,7 @@ class Workload:
     scale: Any = 1.0  # of each component: errors are divided by it
     abstol: float = 1.0  # over reltol
     abstols: tuple[float, ...] = (1.0,)  # those that each solver may choose from
+    loosest: float = 0.0  # tolerance to try, where errors are far below the tolerance
     dose: float = 0.0  # added to u[0] at each saved time between the ends
     noise: float = 0.0  # times u dW. All solvers take the same EULER_STEPS.
     fit: bool = False  # whether to recover p from the saved states, in place of solving once
@@ -232,21 +233,22 @@ WORKLOADS = {
         Workload(
             "robertson", robertson, (1, 0, 0), 1e5, lambda x: (0.02 + 0.04 * x,),
             2**15, np.float64, 1e-6, stiff=True, scale=np.array([1, 1e-5, 1]),
-            abstols=(1, 1e-2, 1e-4),
+            abstols=(1, 1e-2, 1e-4), loosest=1,
         ),
         Workload(
             "pleiades", pleiades, STARS, 3.0, lambda x: (1 + 0.002 * x,), 2**11,
             np.float64, 1e-6,
         ),
         Workload(
-            "hires", hires, (1, 0, 0, 0, 0, 0, 0, 0.0057), 321.8122, lambda x: (0.5 + x,), 2**12,
+            "hires", hires, (1, 0, 0, 0, 0, 0, 0, 0.0057), 321.8122, lambda x: (0.5 + x,), 2**11,
             np.float64, 1e-5, stiff=True, scale=np.array(HIRES_END), abstols=(1e-2, 1e-4),
-            published=HIRES_END,
+            published=HIRES_END, loosest=1e-2,
         ),
         Workload(
             "pollu", pollu, tuple(POLLUTANTS.get(x, 0) for x in SPECIES), 60.0,
-            lambda x: (0.5 + x,), 2**12, np.float64, 1e-6, stiff=True,
+            lambda x: (0.5 + x,), 2**11, np.float64, 1e-6, stiff=True,
             scale=np.array(POLLU_END) + 1e-6, abstols=(1e-2, 1e-4), published=POLLU_END,
+            loosest=1e-1,
         ),
         Workload(
             "brusselator", brusselator,

@@ -225,9 +225,10 @@ class BuiltinRunner:
         """
         if distinct(out.codes).max(initial=0) <= ReturnCode.Terminated:
             return
-        codes = out.codes.copy()
-        for code in np.unique(codes[codes > ReturnCode.Terminated]).tolist():
-            which = np.flatnonzero(codes == code)
+        failed = np.flatnonzero(out.codes > int(ReturnCode.Terminated))
+        codes = out.codes[failed]
+        for code in np.unique(codes).tolist():
+            which = failed[codes == code]
             if remedy := self._remedy(spec, code, which.size):
                 (runner, better), part = remedy, batch[which]
                 if code == AGAIN:
