@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bridge.graph import adjoints, derivatives, jumps, nodes
+from bridge.graph import adjoints, derivatives, discontinuities, nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import ZERO, apply
 from bridge.graph.ops import OPS
@@ -82,9 +82,9 @@ def test_what_is_zero_by_structure_is_not_built():
 def test_jumps_are_told_from_kinks():
     below = apply("lt", x, y)
     kinks = [apply("select", below, a, b) for a, b in [(x, y), (0, X[2] * (x - y)), (x / y, 1)]]
-    assert jumps.switches(kinks, X) == []
-    assert jumps.switches([*kinks, apply("select", below, x, 0)], X) == [below]
-    assert jumps.switches([apply("floor", x)], [y]) == []
+    assert discontinuities.switches(kinks, X) == []
+    assert discontinuities.switches([*kinks, apply("select", below, x, 0)], X) == [below]
+    assert discontinuities.switches([apply("floor", x)], [y]) == []
 
 
 def test_substitution_reaches_an_input_within_a_span():

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from scipy.special import erf, expit, gammaln, i0e
 
 from bridge import de
-from bridge.graph import jumps, nodes
+from bridge.graph import discontinuities, nodes
 from bridge.graph.enclosures import Enclosure, Line, Range
 from bridge.graph.evaluate import evaluate
 from bridge.graph.features import Features
@@ -240,7 +240,7 @@ def test_an_enclosure_holds_every_value(op):
     bounds = [Range(*ends) for ends in ranges]
     given = {v: (b, Line(b.middle, nodes.ZERO, b.width)) for v, b in zip(x, bounds, strict=True)}
     args = [nodes.apply("lt", x[2], 0), *x[:2]] if op == "select" else x[: OPS[op].arity]
-    (root,) = jumps.spelled_out([nodes.as_real(nodes.apply(op, *args))])
+    (root,) = discontinuities.spelled_out([nodes.as_real(nodes.apply(op, *args))])
     low = rng.normal(size=(300, 1, 3)) * 3
     low[..., 1] = abs(low[..., 1]) if op in ("floordiv", "mod", "fmod") else low[..., 1]
     high = low + 10 ** rng.uniform(-2, 1, low.shape)

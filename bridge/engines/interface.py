@@ -78,9 +78,6 @@ class Event:
         return replace(self, save_before=False, save_after=False)
 
 
-changed_parameters = Model.changed_by
-
-
 def parameters_read(model: Model, also: Iterable[Node] = ()) -> list[int]:
     """The slots of p that the solution, or one of the other nodes, may depend on."""
     roots = list(also)

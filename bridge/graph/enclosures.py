@@ -95,7 +95,7 @@ def entrywise(op: str, *arrays: Node) -> Node:
 class Enclosure:
     """`self[node]` is its Range. Inputs that are not given stay as they are.
 
-    Nodes must be spelled out, as by `jumps.spelled_out`.
+    Nodes must be spelled out, as by `discontinuities.spelled_out`.
     """
 
     def __init__(self, given: Mapping[Node, tuple[Range, Line]]) -> None:

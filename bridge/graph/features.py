@@ -18,7 +18,7 @@ import math
 from collections.abc import Iterable, Sequence
 from functools import reduce
 
-from bridge.graph import derivatives, jumps, nodes
+from bridge.graph import derivatives, discontinuities, nodes
 from bridge.graph.enclosures import (
     ROUNDINGS,
     Enclosure,
@@ -60,7 +60,7 @@ class Features:
             return
         self.roots = _prepared(roots, [T, *u])
         self.order = nodes.ordered(self.roots)
-        self.jumping = set(jumps.switches(self.roots, [T, *u]))
+        self.jumping = set(discontinuities.switches(self.roots, [T, *u]))
         self.shapes = Shapes(self.order, u, self.jumping)
         self.ends = {x: _at_end(x) for x in (T, *u)}
         self.states = set(u)
@@ -286,7 +286,7 @@ def _is_low_polynomial(roots: Sequence[Node]) -> bool:
 
 def _prepared(roots: Sequence[Node], inputs: list[Node]) -> list[Node]:
     """Spelled out, with quotients as products, so that only 1 / x is left to watch."""
-    roots = jumps.spelled_out(jumps.without_nudges(roots))
+    roots = discontinuities.spelled_out(discontinuities.without_nudges(roots))
     quotients = {x for x in dependents(nodes.ordered(roots), inputs) if x.op == "div"}
     return nodes.rewritten(roots, lambda x, new: new[0] * (1 / new[1]) if x in quotients else None)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-from bridge.graph import jumps, loops, nodes
+from bridge.graph import discontinuities, loops, nodes
 from bridge.graph.nodes import ONE, ZERO, Node, apply
 
 MOST_ROUNDS = 100_000  # A loop that would go on is taken never to end.
@@ -49,9 +49,9 @@ def jumps_inside(
     roots: Sequence[Node], variables: Collection[Node], whole: Collection[Node] = ()
 ) -> bool:
     """Whether a body has a switch that moves from round to round, and with some real."""
-    roots = jumps.spelled_out(roots)
+    roots = discontinuities.spelled_out(roots)
     reals = [x for x in nodes.inputs(roots) if x.op == "input" and x not in whole]
-    return bool(loops.reads(jumps.switches(roots, reals), variables))
+    return bool(loops.reads(discontinuities.switches(roots, reals), variables))
 
 
 def _rate(node: Node, rates: Mapping[Node, Node], variables: Collection[Node]) -> Node | None:

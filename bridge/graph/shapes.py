@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection
 
-from bridge.graph import jumps, nodes
+from bridge.graph import discontinuities, nodes
 from bridge.graph.enclosures import ROUNDINGS
 from bridge.graph.nodes import LARGEST_EXPANDED_POWER, ONE, ZERO, Node, dependents
 from bridge.graph.switches import T
@@ -44,7 +44,7 @@ class Shapes:
 
     def __init__(self, order: list[Node], states: list[Node], jumping: Collection[Node]) -> None:
         self.moving, self.timed = dependents(order, [T, *states]), dependents(order, [T])
-        self.stepwise = self.moving - jumps.sloped(order, [T, *states])
+        self.stepwise = self.moving - discontinuities.sloped(order, [T, *states])
         self.of: dict[Node, int] = dict.fromkeys(order, PLAIN)
         self.cores: dict[Node, tuple[Node, Node]] = {}
         self.powers: dict[Node, tuple[Node, int]] = {}

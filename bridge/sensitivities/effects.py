@@ -16,8 +16,9 @@ import numpy as np
 
 from bridge.engines.interface import Event, Request
 from bridge.errors import BridgeValueError
-from bridge.graph import derivatives, jumps, nodes
+from bridge.graph import derivatives, discontinuities, nodes
 from bridge.graph.derivatives import Tangent
+from bridge.graph.discontinuities import on_sides, sloped, spelled_out
 from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, is_finite, lesser
 from bridge.graph.switches import DIRECTION, HOLD, T
 
@@ -41,17 +42,17 @@ class Switches:
     def of(cls, request: Request, parameters: Sequence[int]) -> Switches:
         model = request.model
         u = nodes.variables("u", model.states)
-        rhs = jumps.spelled_out(model.outputs["rhs"])
+        rhs = spelled_out(model.outputs["rhs"])
         moving = [*u, *(nodes.variable("p", slot) for slot in parameters)]
         every = nodes.ordered(chain(*model.outputs.values()))
-        if any(x.op == "loop" and x.attr[2] == "jumping" for x in jumps.sloped(every, moving)):
+        if any(x.op == "loop" and x.attr[2] == "jumping" for x in sloped(every, moving)):
             refuse(
                 "the model may jump inside a loop, as a bisection does. Use a root finder of "
                 "SciPy's, split an integral at its jumps, or write a `for` loop"
             )
-        found = jumps.switches(rhs, moving)
+        found = discontinuities.switches(rhs, moving)
         order = nodes.ordered(found)
-        free, held = jumps.sloped(order, [*u, T]), jumps.sloped(order, [HOLD])
+        free, held = sloped(order, [*u, T]), sloped(order, [HOLD])
         on_state = [x for x in found if not free.isdisjoint(x.args)]
         on_time = [x for x in found if free.isdisjoint(x.args) and not held.isdisjoint(x.args)]
         return cls(rhs, on_time, on_state)
@@ -127,7 +128,7 @@ class Effects:
                 f"{MOST_WATCHED} can be watched. Write kinks with np.maximum, np.minimum or abs"
             )
         # These only note their crossings. One effect then passes all that fall together.
-        guards = nodes.substitute(list(map(jumps.guard, switches.on_state)), self.now)
+        guards = nodes.substitute(list(map(discontinuities.guard, switches.on_state)), self.now)
         for guard, slot in zip(guards, inputs.headings, strict=True):
             rise, fall = (self.effect(self.flat(inputs.tangents()), {slot: x}) for x in (ONE, -ONE))
             outputs = {"condition{}": [guard], "effect{}": rise, "effect{}_down": fall}
@@ -188,7 +189,7 @@ class Effects:
                     "PresetTimeCallback whose times are a function of p"
                 )
             return {}
-        if jumps.switches(jumps.spelled_out([condition]), [*self.inputs.u, T]):
+        if discontinuities.switches(spelled_out([condition]), [*self.inputs.u, T]):
             refuse("a ContinuousCallback's condition must be continuous, and this one may jump")
         if condition not in nodes.dependents(order, seeds):
             return {}
@@ -227,12 +228,12 @@ class Effects:
             {HOLD: time, DIRECTION: inputs.direction}
             for time in (T, T - inputs.direction * back, T + inputs.direction * on)
         ]
-        still, delays = set(jumps.switches(self.rhs(), [HOLD])) - set(moving), []
+        still, delays = set(discontinuities.switches(self.rhs(), [HOLD])) - set(moving), []
         for count, switch in enumerate(moving):
-            level = jumps.argument(switch)
+            level = discontinuities.argument(switch)
             delay = self.delay(level, derivatives.along([level], {HOLD: ONE})[0])
             passed, ahead = {*still, *moving[:count]}, set(moving[count:])
-            there = jumps.on_sides(list(delay.values()), passed, ahead, *points)
+            there = on_sides(list(delay.values()), passed, ahead, *points)
             delays.append(dict(zip(delay, there, strict=True)))
         return self.across(moving, still, points, [self.is_due()] * len(moving), delays)[0]
 
@@ -297,7 +298,7 @@ class Effects:
         ends = points[1:]
 
         def side(k: int, here: Point) -> list[Node]:
-            return jumps.on_sides(roots, {*passed, *switches[:k]}, {*switches[k:]}, here, *ends)
+            return on_sides(roots, {*passed, *switches[:k]}, {*switches[k:]}, here, *ends)
 
         sides = [side(k, points[0]) for k in range(count + 1)]
         flips = [

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 
@@ -29,13 +29,12 @@ from bridge.engines.interface import (
     least_abstol,
     spread,
 )
-from bridge.engines.interface import changed_parameters as changed_by
 from bridge.errors import warn
 from bridge.graph import adjoints, derivatives, nodes
-from bridge.graph.nodes import ONE, ZERO, Node, apply
+from bridge.graph.nodes import ONE, ZERO, Node, apply, is_finite
 from bridge.graph.switches import T
 from bridge.problems.algorithms import Automatic, StiffAlgorithm
-from bridge.sensitivities.effects import Augmented, Effects, Switches, is_finite, refuse
+from bridge.sensitivities.effects import Augmented, Effects, Switches, refuse
 
 # One pass takes as many directions as fit in a state of this size, or in a small one if the method
 # may be stiff. The test for a steady state factors the whole of it.
@@ -78,8 +77,7 @@ class Forward:
         # The input of each direction of each pass, or -1.
         self.chosen = np.full((self.passes, self.width), -1)
         self.chosen.flat[: len(inputs)] = inputs
-        effects = (name for name in model.outputs if name.startswith("effect"))
-        self.carried = sorted(set(chain.from_iterable(changed_by(model, x) for x in effects)))
+        self.carried = model.changed_slots
         for name, roots in model.outputs.items():
             if name.startswith("times") and set(self.carried) & {*adjoints.slots_read(roots, "p")}:
                 refuse("an effect changes a parameter that a PresetTimeCallback's times come from")
@@ -133,10 +131,9 @@ class Forward:
         closes in on the instant. If it lasts there is no derivative, and the solve fails.
         """
         rhs = self.plain.model.outputs["rhs"]
-        order, steep = nodes.ordered(rhs), set[Node]()
-        for node in filter(adjoints.dependents(order, inputs.seeds).__contains__, order):
-            if node.op in derivatives.STEEP or not steep.isdisjoint(node.args):
-                steep.add(node)
+        order = nodes.ordered(rhs)
+        moving = nodes.dependents(order, inputs.seeds)
+        steep = nodes.dependents(order, (x for x in moving if x.op in derivatives.STEEP))
         self.steep = bool(steep)
         # Within sqrt(eps) of the span. With `<`, the engines would take this for a switch.
         lapse = (T - inputs.settled) * math.sqrt(np.finfo(self.plain.dtype).eps)

@@ -20,12 +20,11 @@ from bridge.engines.interface import (
     Request,
     Result,
     Runner,
-    changed_parameters,
     distinct,
     spread,
 )
 from bridge.errors import BridgeValueError
-from bridge.graph import derivatives, jumps, nodes
+from bridge.graph import derivatives, nodes
 from bridge.graph.adjoints import slots_read
 from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
@@ -40,7 +39,10 @@ class Observer:
         self.wrt, options = request.model.outputs.get("wrt", ()), request.options
         model, self.whole, clock = _with_records(request.model)
         if request.noise and model.states > request.model.states:
-            raise BridgeValueError("For an SDE, observe cannot read what an effect changes in p.")
+            raise BridgeValueError(
+                "With noise or jumps, neither observe nor a SavingCallback can follow what an "
+                "effect changes in p. Keep that value in the state."
+            )
         self.g = [self.whole[k] for k in options.saving.columns or range(len(self.whole))]
         self.columns = sorted({*slots_read([*self.g, *clock], "u")}) or [0]
         reltol = np.pad(options.reltol, (0, model.states - request.model.states), "edge")
@@ -60,7 +62,7 @@ class Observer:
         rates[T] = rates[clock[0]] if clock else ZERO
         seeds = {x: {0: rate} for x, rate in rates.items()}
         slopes = [x.get(0, ZERO) for x in derivatives.tangents(self.g, seeds, limits=True)]
-        self.g, self.slopes = jumps.replaced(self.g, places), jumps.replaced(slopes, places)
+        self.g, self.slopes = (nodes.substitute(x, places) for x in (self.g, slopes))
         self.as_saved = self.g == list(places.values())
         inputs = [x.attr[1] + model.states * (x.attr[0] == "p") for x in known]
         self.forward = Forward(self.inner, inputs, trajectories, choose) if inputs else None
@@ -155,10 +157,9 @@ def _with_records(model: Model) -> tuple[Model, list[Node], Sequence[Node]]:
     """
     outputs = {k: list(x) for k, x in model.outputs.items() if k not in ("observed", "wrt")}
     g, n = model.outputs["observed"], model.states
-    effects = {x: changed_parameters(model, x) for x in outputs if x.startswith("effect")}
-    slots = [k for k in slots_read(g, "p") if any(k in changed for changed in effects.values())]
-    ends = any(outputs[name][-1] is not ZERO for name in effects)
-    timed = ends and "wrt" in model.outputs and bool(slots_read(g, "t"))
+    effects = {name: model.changed_by(name) for name in model.effects}
+    slots = sorted({*slots_read(g, "p")}.intersection(model.changed_slots))
+    timed = model.may_terminate and "wrt" in model.outputs and bool(slots_read(g, "t"))
     added = nodes.variables("u", n + 2 * len(slots) + timed)[n:]
     records = dict(zip(slots, zip(added[::2], added[1::2], strict=False), strict=False))
     clock = added[2 * len(slots) :]
@@ -172,4 +173,4 @@ def _with_records(model: Model) -> tuple[Model, list[Node], Sequence[Node]]:
     p = nodes.variables("p", model.parameters)
     now = {p[k]: apply("select", is_set, value, p[k]) for k, (value, is_set) in records.items()}
     larger = replace(model, states=n + len(added), outputs={})
-    return larger.extended(outputs, {}), jumps.replaced(g, now), clock
+    return larger.extended(outputs, {}), nodes.substitute(g, now), clock

@@ -8,7 +8,7 @@ import numpy as np
 
 from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
-from bridge.graph import jumps, nodes, switches
+from bridge.graph import discontinuities, nodes, switches
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node, apply
 from bridge.graph.switches import DIRECTION, HOLD, T
@@ -160,7 +160,7 @@ class _Tracer:
                 "u[0] - 1; got True or False. For that, use a DiscreteCallback."
             )
         moving = [*nodes.variables("u", self.base.state.size), nodes.variable("t")]
-        if not continuous and node in jumps.sloped(nodes.ordered([node]), moving):
+        if not continuous and node in discontinuities.sloped(nodes.ordered([node]), moving):
             raise BridgeTypeError(
                 "A DiscreteCallback's condition must return True or False, like u[0] < 1; got a "
                 "number that moves with u or t. For one that crosses zero, use a "

@@ -13,8 +13,8 @@ import numpy as np
 from bridge.engines.interface import Noise, TracedProblem
 from bridge.errors import BridgeValueError, TraceError, suggest
 from bridge.graph import derivatives, nodes
+from bridge.graph.discontinuities import spelled_out
 from bridge.graph.enclosures import Enclosure, Line, Range, total
-from bridge.graph.jumps import spelled_out
 from bridge.graph.model import Model
 from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply, dependents, greater, lesser
 from bridge.graph.switches import T, hold_switches

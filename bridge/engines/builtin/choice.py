@@ -6,7 +6,7 @@ import math
 
 from bridge.engines.builtin import stiff_matrix
 from bridge.engines.interface import Request
-from bridge.graph import jumps
+from bridge.graph.discontinuities import unforeseen
 from bridge.graph.model import Model
 
 # The tolerances below which a higher order is the quicker, on Lorenz, Kepler and Pleiades.
@@ -50,7 +50,7 @@ def _suits_bdf(request: Request) -> bool:
     """After each event it would start afresh, and at a jump in f its equation may have no root."""
     factoring, stage = _costs(request.model)
     able = request.options.adaptive and not request.events
-    return able and factoring > DEAR_FACTORS * stage and not jumps.unforeseen(request.model)
+    return able and factoring > DEAR_FACTORS * stage and not unforeseen(request.model)
 
 
 def _costs(model: Model) -> tuple[int, int]:

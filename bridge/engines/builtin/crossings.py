@@ -26,7 +26,8 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Interpolant
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.interface import Event
-from bridge.graph import adjoints, derivatives, jumps, nodes
+from bridge.graph import adjoints, derivatives, nodes
+from bridge.graph.discontinuities import spelled_out, switches
 from bridge.graph.model import Model
 
 MOST_HALVINGS = 2**16  # in one step, however small maxiters is
@@ -96,7 +97,7 @@ class Crossings:
         self.sway = lane.function(f"sway{number}", derivatives.sways(condition, lane.size))
         self.slots = adjoints.slots_read(condition, "u")
         moving = [nodes.variable("t"), *nodes.variables("u", lane.size)]
-        self.may_jump = bool(jumps.switches(jumps.spelled_out(condition), moving))
+        self.may_jump = bool(switches(spelled_out(condition), moving))
         self.feeds_back = feeds_back(lane.model, number)
         self.lookout = Lookout(lane, f"condition{number}", condition, bounded=True)
         self.time, self.side = Var("crossing", real, 0), Var("side", real, 0)

@@ -34,7 +34,7 @@ from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.builtin.stops import WIDTH_ERROR
 from bridge.engines.builtin.zeros import deepest_dips
 from bridge.engines.interface import Event
-from bridge.graph import derivatives, jumps, nodes
+from bridge.graph import derivatives, discontinuities, nodes
 from bridge.graph.switches import DIRECTION, T
 
 # Each lag carries a discontinuity on, one derivative higher, and many lags multiply them. Those
@@ -67,7 +67,7 @@ class Delays(Hook):
         self.straight = not (
             nodes.inputs(times, {"u", "past"})
             or nodes.inputs(rates, {"t"})
-            or jumps.switches(jumps.spelled_out(times), [T])
+            or discontinuities.switches(discontinuities.spelled_out(times), [T])
         )
         sides = [nodes.apply("lt", x, nodes.variable("bound", k)) for k, x in enumerate(onward)]
         self.lookout = Lookout(lane, "lag", [nodes.as_real(x) for x in sides if not self.straight])

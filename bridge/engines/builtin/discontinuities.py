@@ -21,7 +21,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Trial, largest
-from bridge.graph import jumps, nodes
+from bridge.graph import discontinuities, nodes
 
 # A state that slides along a switch crosses it all the time, and is pushed back to it whatever the
 # error. A crossing counts this much, any other step takes 1 off, and at SLIDING the check rests.
@@ -31,7 +31,7 @@ CROSSING, SLIDING = 8, 24
 class DiscontinuityWatch:
     def __init__(self, method: Method) -> None:
         self.method, lane = method, method.lane
-        self.switches = jumps.unforeseen(lane.model)
+        self.switches = discontinuities.unforeseen(lane.model)
         if self.switches:
             self.sides = lane.function("sides", list(map(nodes.as_real, self.switches)))
             self.lately, self.flips = Var("lately", I32, 0), Var("flips", I32, 0)

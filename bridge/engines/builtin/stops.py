@@ -19,7 +19,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.interface import NO_EVENT, SAME_TIME
-from bridge.graph import jumps, nodes
+from bridge.graph import discontinuities, nodes
 from bridge.graph.nodes import Node, apply, dependents
 from bridge.graph.switches import T
 
@@ -34,7 +34,7 @@ def _absorbs(next_stop: Node) -> Node:
     """
     order, found = nodes.ordered([next_stop]), nodes.FALSE
     lengths = dependents(order, nodes.inputs([next_stop], {"p"})) - dependents(order, [T])
-    sloped = jumps.sloped(order, [T])
+    sloped = discontinuities.sloped(order, [T])
     for node in (x for x in order if x.op in ("add", "sub") and x not in sloped):
         for length, other in (node.args, node.args[::-1]):
             if length in lengths:

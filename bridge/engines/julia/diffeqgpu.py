@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 
 from bridge.engines.interface import Request
-from bridge.graph import jumps
+from bridge.graph import discontinuities
 from bridge.problems.algorithms import EnsembleGPUArray, EnsembleGPUKernel, StiffAlgorithm
 
 # The types in julia/src that stand for EnsembleGPUKernel and EnsembleGPUArray.
@@ -60,7 +60,7 @@ def _in_the_model(request: Request) -> str | None:
         return "ties an SDE's path to its thread, and cannot end a step on a given time"
     if request.events:
         return "misses events, and reports success after one that terminates"
-    if "next_stop" in model.outputs or jumps.unforeseen(model):
+    if "next_stop" in model.outputs or discontinuities.unforeseen(model):
         return "loses accuracy at a switch or a jump in f"
     most = MOST_STIFF_STATES if isinstance(request.algorithm, StiffAlgorithm) else MOST_STATES
     numbers = model.parameters + model.data.size

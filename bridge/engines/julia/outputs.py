@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from bridge.engines.interface import Event
 from bridge.engines.julia.source import Output
-from bridge.graph import derivatives, jumps, nodes
+from bridge.graph import derivatives, discontinuities, nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 
@@ -28,7 +28,7 @@ def outputs_of(
             found["jacobian"] = _jacobian(rhs, u)
     if "mass" in model.outputs:
         found["mass"] = _jacobian(model.outputs["mass"], u)
-    if switches := jumps.unforeseen(model):
+    if switches := discontinuities.unforeseen(model):
         found["switches"] = Output.of(
             [nodes.apply("select", x, 1, 0) if x.kind == "bool" else x for x in switches]
         )

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from bridge.engines.interface import Request
-from bridge.graph import jumps
+from bridge.graph import discontinuities
 
 # How much too small an embedded error estimate can be, on a step across a jump in f.
 UNDERESTIMATE = 1000
@@ -20,7 +20,7 @@ def guarded(request: Request) -> Request:
     options, model = request.options, request.model
     if not options.adaptive or request.noise:
         return request
-    if jumps.unforeseen(model):
+    if discontinuities.unforeseen(model):
         floor = np.minimum(options.reltol, 8 * np.finfo(request.dtype).eps)
         options = replace(options, reltol=np.maximum(options.reltol / UNDERESTIMATE, floor))
     return replace(request, options=options)

@@ -174,9 +174,6 @@ def on_sides(
     return [versions[0][root] for root in roots]
 
 
-replaced = nodes.substitute
-
-
 def _rebuilt(node: Node, new: Mapping[Node, Node]) -> Node:
     if node.op == "span" and node.attr[0] != "data":
         return nodes.pack(new.get(x, x) for x in nodes.items(node))
