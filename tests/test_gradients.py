@@ -185,14 +185,14 @@ def test_a_stiff_problem_with_many_inputs_and_no_method():
     np.testing.assert_allclose(grad.p, 1 - np.exp(-2 * rates), rtol=1e-6)
 
 
-def test_a_stiff_trajectory_goes_straight_to_forward_mode(monkeypatch):
+def test_a_stiff_trajectory_gets_a_reverse_kernel_of_its_own(monkeypatch):
     sizes, bound = [], reverse.Reverse.bound
     monkeypatch.setattr(reverse.Reverse, "bound", lambda *x: sizes.append(len(x[3])) or bound(*x))
     rates = np.linspace(0.1, 1, 7) * [[1], [1e7], [2]]
     prob = de.ODEProblem(lambda u, p, t: p * (1 - u), np.zeros(7), 2.0, rates[0])
     grad = de.value_and_grad(last, de.EnsembleProblem(prob, p=rates), reltol=1e-7)[1]
     np.testing.assert_allclose(grad.p, 2 * np.exp(-2 * rates), rtol=1e-4, atol=1e-9)
-    assert sizes == [2]
+    assert sizes == [2, 1]
 
 
 @BOTH

@@ -338,20 +338,17 @@ class _Job:
         if isinstance(request.algorithm, Automatic | None) and request.options.adaptive:
             if self.free:  # A trajectory that drags on goes to forward mode.
                 request = reverse.limited(request, 100 * int(steps.max()) + 1000)
-            stiff = np.empty(0, int) if result.stiff is None else result.stiff
-            groups = [
-                (request, np.setdiff1d(np.arange(len(batch)), stiff) if stiff.size else slice(None))
-            ]
-            groups.append((replace(request, algorithm=Rodas5P()), stiff))
+            groups = [(request, slice(None))]
+            if (stiff := result.stiff) is not None:
+                explicit = np.setdiff1d(np.arange(len(batch)), stiff)
+                groups = [(request, explicit), (replace(request, algorithm=Rodas5P()), stiff)]
         lowered = result.abstol is not None
         whole = batch if result.abstol is None else replace(batch, abstol=result.abstol)
         for request, which in groups:
             if len(own := whole[which]):
                 kernel = reverse.prepared(request, self.parameters)
-                target, saved = (
-                    kernel.target(request, self.count),
-                    saving.times(own.tspan, own.grid),
-                )
+                target = kernel.target(request, self.count)
+                saved = saving.times(own.tspan, own.grid)
                 given = own, saved, self._whole_rows(weights[which]), steps[which], lowered
                 found.put(which, kernel.bound(request, target, *given)())
         found.p[:] += direct

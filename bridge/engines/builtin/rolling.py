@@ -24,6 +24,7 @@ from bridge.graph.repeats import Task
 
 # Up to this many nodes, straight code is quicker to run, and compiles in a fraction of a second.
 MOST_STRAIGHT = 1500
+_LENGTHS = {"search": 40, "load": 5}  # of these operations' code, in nodes
 Stage = Callable[[Local, Mapping[str, Source]], None]
 
 
@@ -31,7 +32,8 @@ def graph_function(
     name: str, real: Type, roots: Sequence[Node], places: Sequence[int] | None = None
 ) -> GraphFunction | RolledFunction:
     order = nodes.ordered(roots)
-    if sum(node.op not in nodes.LEAVES for node in order) + len(roots) <= MOST_STRAIGHT:
+    length = sum(_LENGTHS.get(node.op, node.op not in nodes.LEAVES) for node in order)
+    if length + len(roots) <= MOST_STRAIGHT:
         return GraphFunction(name, real, roots, places)
     return RolledFunction(name, real, order, roots, places or range(len(roots)))
 
