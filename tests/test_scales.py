@@ -133,6 +133,22 @@ def test_an_oscillation_that_dies_down_and_grows_back(method):
     assert_allclose(sol.final[:2], [np.cos(100), np.sin(100)], atol=1e-3)
 
 
+@pytest.mark.parametrize("method", [None, de.BDF()], ids=str)
+def test_an_oscillation_grows_back_within_a_large_stiff_model(method):
+    rates = np.geomspace(1, 1e5, 60)
+
+    def f(u, p, t):
+        (x, y), rest, push = u[:2], u[2:], (t - 10) * p[1] - 10 * (1 - p[1])
+        ring = rates * (np.roll(rest, 1) - 2 * rest + 1 + x * x)
+        return [push * x - p[0] * y, p[0] * x + push * y, *ring]
+
+    prob = de.ODEProblem(f, [1.0, 0, *np.ones(60)], 20, [5.0, 1.0])
+    ensemble = de.EnsembleProblem(prob, p=[[5, 1], [50, 1], [50, 0]])
+    sol = de.solve(ensemble, method, reltol=1e-3)
+    assert_allclose(np.hypot(*sol.final[:, :2].T), [1, 1, 0], rtol=0.15, atol=1e-6)
+    assert 10 * sol.stats.nf[2] < sol.stats.nf[1]  # a true decay is left alone
+
+
 @pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
 def test_stable_systems_with_unstable_parts_are_left_to_decay(method):
     matrices = np.random.default_rng(0).normal(size=(200, 4, 4))

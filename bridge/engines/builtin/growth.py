@@ -8,6 +8,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Sequence
 
+import numpy as np
+
 from bridge.engines.builtin.control import Tolerant
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
@@ -27,6 +29,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.stiff_matrix import StiffMatrix
 from bridge.graph import derivatives, feedback, nodes, past
 from bridge.graph.nodes import Node
 
@@ -37,6 +40,8 @@ ALIKE = 0.8  # the ratio of two entries' rates of growth in one mode
 # A probe costs up to a step. It is made at each while the time lost is within so many steps, and
 # otherwise at one of so many.
 SHORT_STEPS, LOOK_EVERY = 16, 4
+POWERS = 6  # of a step's matrix: four fit a recurrence, and two check it
+WATCHFUL = 0.25  # of the time for which an oscillation has been lost: the longest step
 MOST_PEELS = 6  # each takes a link off the chains that are only fed
 
 
@@ -148,8 +153,43 @@ class Probed:
         self.steps.increase()
         long = abs(step.h) * SHORT_STEPS > after.reduce(maximum, 0 * step.h)
         with when(self.sunk.any() & (long | (self.steps & (LOOK_EVERY - 1)).eq(0))):
-            grew.set(grew | self.hides(step, Local.of("age", self.lane.real, after)))
+            age = Local.of("age", self.lane.real, after)
+            grew.set(grew | self.hides(step, age))
+            if matrix := self.control.method.matrix:
+                with when(self.signed & ~grew):
+                    grew.set(self.swells(step, age, matrix))
         return grew.get()
+
+    def swells(self, step: Step, age: Vector, matrix: StiffMatrix) -> Value:
+        """Whether some component is in an oscillation that grows, which long steps would damp.
+
+        Powers of W's inverse take the faster modes out of a vector. Where two modes are left, an
+        entry obeys a recurrence of two terms (Prony's method), whose roots give their rates.
+        """
+        real = self.lane.real
+        powers = [Local.of("y", real, elementwise(lambda t: (t > 0).to(real), age))]
+        for _ in range(POWERS):
+            side = Local.of("seed", real, self.weighed(powers[-1], step))
+            powers.append(Local.of("y", real, step.trial.damped(side)))
+        purity = float(np.finfo(real).eps) ** 0.35
+
+        def rise(*b: Value) -> Value:
+            """The real part of h lambda, less its doubt, or NaN where there is no such pair."""
+            spread = b[0] * b[2] - b[1] * b[1]
+            trace, det = (b[0] * b[3] - b[1] * b[2]) / spread, (b[1] * b[3] - b[2] * b[2]) / spread
+            size = operation("sqrt", det)
+            first, second = (abs(b[k + 2] - trace * b[k + 1] + det * b[k]) for k in (2, 3))
+            pure = first * size + second < purity * det * (abs(b[3]) * size + abs(b[4]))
+            # A root is 1 / (1 / gamma - h lambda).
+            found = 1 / matrix.gamma - 0.5 * trace / det - 10 * purity / size
+            return select(pure & (trace * trace < 4 * det), found, np.nan)
+
+        rises = Local.of("rises", real, elementwise(rise, *powers[-6:]))
+        # W tells of the start of a step alone, so the steps must not pass over the growth.
+        swinging = elementwise(lambda x, t: select(x.eq(x), t, 0), rises, age)
+        longest = swinging.reduce(maximum, constant(0, real)) * WATCHFUL
+        self.control.limit(select(longest > 0, longest, np.nan))
+        return elementwise(lambda x: x > E_FOLDS * abs(matrix.h), rises * age).any()
 
     def shows(self, step: Step, age: Vector) -> Value:
         """One has risen from the depths. Whether the lost ones got next to nothing from others."""

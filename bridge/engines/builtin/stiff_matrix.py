@@ -139,6 +139,7 @@ class StiffMatrix:
         self.sparse = SparseLU(found.order.T if transposed else found.order) if found else None
         self.size = self.sparse.size if self.sparse else n * n
         self.bad_pivots = Var("bad_pivots", I32, 0)
+        self.h, self.gamma = Var("factored_step", lane.real, 1), 1.0  # of the last factors
         u = nodes.variables("u", n)
         looped = (n == lane.size or transposed) and _is_spectral(lane.model)
         rows = [] if looped else _jacobian(outputs["rhs"][:n], found.hubs if found else [])
@@ -181,6 +182,8 @@ class StiffMatrix:
     def factor(self, w: Local, h: Value, gamma: float, units: Vector | None) -> Solve:
         """`w` holds what `jacobian` gave, and is overwritten. See `Method.units`."""
         lane = self.lane
+        self.h.set(h)
+        self.gamma = gamma
         w.set(finite_part(w) * -h)
         mass = self.mass and self.mass_entries(lane.u, lane.t)
         for k in each(self.mass_places.size) if self.mass_places else ():

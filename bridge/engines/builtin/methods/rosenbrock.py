@@ -47,7 +47,7 @@ class Rosenbrock(Method):
         return Local.of("rate", lane.real, finite_part(rate(lane.u, lane.t))) if rate else None
 
     def factor(self, h: Value, gamma: float) -> Solve:
-        self.gamma, lane = gamma, self.lane
+        lane = self.lane
         return self.matrix.factor(self.matrix.jacobian(lane.u, lane.t), h, gamma, self.units)
 
     def trial(
@@ -73,7 +73,7 @@ class Rosenbrock(Method):
 
         def stiff(weight: Vector) -> Value:
             """By W, h J times `between` is the difference here."""
-            pull = norm(between * (1 / self.gamma) - defect, weight)
+            pull = norm(between * (1 / self.matrix.gamma) - defect, weight)
             return pull > STIFF_STEP * norm(between, weight)
 
         terms = [combine(row, k) * h for row in self.curve]
