@@ -29,6 +29,29 @@ def test_float32_and_a_stiff_method():
     assert sol.final == pytest.approx(0.5, rel=1e-5) and sol.stats.naccept < 60
 
 
+def test_an_iteration_on_the_state_whose_count_has_no_bound_over_a_step():
+    def f(u, p, t):
+        root = 1.0
+        while abs(root * root - (1 + u * u)) > 1e-15 * (1 + u * u):
+            root = (root + (1 + u * u) / root) / 2
+        return root
+
+    sol = de.solve(de.ODEProblem(f, 0.0, 3.0), de.Rodas5P())
+    assert sol.final == pytest.approx(np.sinh(3), rel=1e-5) and sol.stats.naccept < 500
+
+
+def test_a_count_in_closed_form_that_is_far_too_large_fails_at_once():
+    def f(u, p, t):
+        x, y = u, 1.0
+        while x < p:
+            x, y = x + 1, np.cos(y)
+        return 0 * y
+
+    with pytest.warns(de.SolveWarning):
+        sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, 0.5, 1.0, 3.0), p=[3, 1e15, np.inf]))
+    assert sol.success.tolist() == [True, False, False]
+
+
 def test_a_loop_without_end_fails_its_own_trajectory(device):
     def f(u, p, t):
         x = 1.0

@@ -34,15 +34,18 @@ def while_loop(
     }
     count = _closed_count(first, test, steps) or _count(first, apply("and", guard, test), following)
     (done,), roots = loops.unknowns(1), list(following.values())
+    # A closed form may give any count, and so may a bound on it over a step.
+    left = apply("select", guard, count, 0) - done
     ends = loops.loop(
         [done, *first],
         [0, *first.values()],
-        apply("lt", done, apply("select", guard, count, 0)),
+        apply("and", apply("lt", 0, left), apply("le", left, MOST_ROUNDS)),
         [done + 1, *roots],
         "jumping" if jumps_inside(roots, first, whole) else "smooth",
     )
     closed = {x: first[x] + count * step for x, step in steps.items()}
-    return count, dict(zip(first, ends[1:], strict=True)) | closed
+    last = (apply("select", apply("lt", MOST_ROUNDS, count), math.nan, x) for x in ends[1:])
+    return count, dict(zip(first, last, strict=True)) | closed
 
 
 def jumps_inside(

@@ -3,6 +3,7 @@
 import random
 from collections import namedtuple
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
 import pytest
@@ -216,10 +217,9 @@ def test_a_large_stiff_model_is_differentiated_in_julia():
 
 
 def untraceable(u, p, t):
-    root = 1.0
-    while abs(root * root - (1 + u[0] ** 2)) > 1e-15 * (1 + u[0] ** 2):
-        root = (root + (1 + u[0] ** 2) / root) / 2
-    return np.array(robertson(u, p, t)) * root**2 / (1 + u[0] ** 2)
+    square = 1 + u[0] ** 2
+    root = float(Decimal(square).sqrt())
+    return np.array(robertson(u, p, t)) * root**2 / square
 
 
 class TestFunctionsThatCannotBeTraced:
@@ -256,7 +256,7 @@ class TestFunctionsThatCannotBeTraced:
 
     def test_its_own_exception_comes_through(self):
         def f(u, p, t):
-            while t > 0.95:
+            if t > 0.95:
                 raise KeyError("late")
             return untraceable(u, p, t)
 
