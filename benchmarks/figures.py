@@ -25,11 +25,10 @@ from workloads import LORENZ, WORKLOADS, lorenz
 
 from bridge import cuda, de
 from bridge.engines.builtin.methods.vern7 import Vern7
-from bridge.ensemble.sources import source_of
 from bridge.solving import reuse
-from bridge.solving.model import jitted_or_traced
 
 os.environ["BRIDGE_ENGINE"] = "builtin"
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # pip compiles what it installs
 CORES = sorted(os.sched_getaffinity(0))
 ON_CPU = cuda.EnsembleGPUKernel(cuda.CPU())
 PROBLEM = de.ODEProblem(lambda u, p, t: lorenz(u, p, t), [1, 0, 0], 1, [10, 28, 8 / 3])
@@ -147,25 +146,6 @@ def shuffled() -> None:
         )
 
 
-def single() -> None:
-    from scipy.integrate import solve_ivp
-
-    prob, p = de.jit(PROBLEM), PROBLEM.p
-    for name, ours, theirs in (
-        ("1e-3", {"reltol": 1e-3}, {}),
-        (
-            "1e-8",
-            {"reltol": 1e-8, "abstol": 1e-8},
-            {"rtol": 1e-8, "atol": 1e-8, "method": "DOP853"},
-        ),
-    ):
-        times = paired(
-            lambda: solve_ivp(lambda t, u: lorenz(u, p, t), (0, 1), [1, 0, 0], **theirs).y,
-            lambda: de.solve(prob, **ours).u,
-        )
-        show(f"SciPy against one solve, {name} tolerance", ratio(*times))
-
-
 def predators(u: Any, p: Any, t: Any) -> Any:
     return [u[0] * (p[0] - u[1]), u[1] * (u[0] - p[1])]
 
@@ -198,6 +178,7 @@ def repeats() -> None:
         ),
         "an SDE in 100 Euler steps": with_new_p(sde, alg=de.EM(), dt=0.03),
         "an adaptive SDE": with_new_p(sde),
+        "a Jacobian": with_new_p(prob, wrt="p"),
     }
     base, *others = paired(with_new_p(prob), *calls.values(), rounds=20, budget=0.02)
     for name, time in zip(calls, others, strict=True):
@@ -260,26 +241,6 @@ def schedules() -> None:
     show("ragged schedules, traced against kept", ratio(*paired(afresh, solve)))
 
 
-def packing() -> None:
-    count, prob = 200_000, de.jit32(PROBLEM)
-
-    def draw(i: int) -> Any:
-        return [1.0 / i, 0.0, 0.0], [10.0, 28.0 / i, 8 / 3]
-
-    def prob_func(prob: Any, i: int, repeat: int) -> Any:
-        u0, p = draw(i)
-        return de.remake(prob, u0=u0, p=p)
-
-    def draw_all() -> None:
-        for i in range(1, count + 1):
-            draw(i)
-
-    source = source_of(de.EnsembleProblem(prob, prob_func), jitted_or_traced(prob), count, tuple)
-    whole, own = paired(lambda: source.take(range(count)), draw_all, rounds=8)
-    extra = whole - own
-    show("remake and packing", f"{1e6 * extra / count:.2f} us a trajectory")
-
-
 def looping() -> None:
     count = 20_000
     sol = de.solve(de.EnsembleProblem(PROBLEM, p=LORENZ.rows(count)), de.Tsit5(), saveat=0.1)
@@ -299,7 +260,6 @@ def fresh(setup: str, timed: str) -> float:
     for _ in range(3):
         with tempfile.TemporaryDirectory() as cache:
             environment = {**os.environ, "BRIDGE_CACHE_DIR": cache}
-            environment.pop("PYTHONDONTWRITEBYTECODE", None)  # pip compiles what it installs
             times.append(
                 float(subprocess.check_output([sys.executable, "-c", script], env=environment))
             )
@@ -329,6 +289,19 @@ def first(f, n, method):
             f"first solve, {n} states, {method}",
             f"{fresh(setup, f'first({f}, {n}, de.{method}())'):.2f} s",
         )
+
+
+def second_run() -> None:
+    """A whole process that makes one small solve, with its kernel in the cache."""
+    slopes = "[u[0] * (1.5 - u[1]), u[1] * (u[0] - 3)]"
+    ivp = f"import solve_ivp\nsolve_ivp(lambda t, u: {slopes}, (0, 10), [1, 1])"
+    ours = f"from bridge import de\nde.solve(de.ODEProblem(lambda u, p, t: {slopes}, [1, 1], 10))"
+    scripts = f"from scipy.integrate {ivp}", ours, f"from bridge.scipy {ivp}"
+    theirs, *times = paired(
+        *(partial(subprocess.check_call, [sys.executable, "-c", x]) for x in scripts)
+    )
+    for name, time in zip(("de", "bridge.scipy"), times, strict=True):
+        show(f"a script on {name} against SciPy", ratio(time, theirs))
 
 
 def study(count: int, where: Any = ON_CPU, **options: Any) -> Any:
@@ -381,13 +354,12 @@ FIGURES = (
     bound,
     cores,
     shuffled,
-    single,
     repeats,
     from_scipy,
     schedules,
-    packing,
     looping,
     first_solves,
+    second_run,
     dask,
 )
 

@@ -110,7 +110,7 @@ def curve(
     return found
 
 
-def in_turns(curves: Iterable[tuple[Curve, float]], rounds: int = 8) -> None:
+def in_turns(curves: Iterable[tuple[Curve, float]], rounds: int = 4) -> None:
     """Time again the runs that each curve's time at its error rests on, taking turns."""
     points = {id(x): x for found, error in curves for x in found.around(error)}.values()
     for point, seconds in zip(

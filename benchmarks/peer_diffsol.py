@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -69,18 +70,26 @@ def make(workload: Workload, rows: Any, setting: tuple[str, str, str]) -> Run:
     method, matrix, linear = (getattr(pydiffsol, name) for name in setting)
     inputs = _tensor("in_i", (f"p{k} = 1" for k in range(rows.shape[1])))
     text = "\n".join([inputs, *(_mesh if workload.band else _small)(workload)])
-    ode = pydiffsol.Ode(text, matrix_type=matrix, linear_solver=linear, ode_solver=method)
     times, rows, n = workload.times, rows.astype(float, copy=False), len(workload.u0)
     order = np.arange(n).reshape(2, -1).T.ravel() if workload.band == 2 else slice(None)
 
-    def run(tolerance: float) -> Any:
+    @cache
+    def compiled(tolerance: float) -> Any:
+        """One for each, since one that has panicked stays locked."""
+        ode = pydiffsol.Ode(text, matrix_type=matrix, linear_solver=linear, ode_solver=method)
         ode.rtol, ode.atol = tolerance, tolerance * workload.abstol
+        return ode
+
+    def run(tolerance: float) -> Any:
+        ode = compiled(tolerance)
         if workload.fit:
             sol = ode.solve_fwd_sens(rows[0], times)
             return sol.ys.T, np.array(sol.sens).T
         try:
             return np.array([ode.solve_dense(p, times).ys[order].T for p in rows])
-        except RuntimeError:
+        except BaseException as error:  # as a panic in Rust is, at some loose tolerances
+            if type(error).__name__ not in ("RuntimeError", "PanicException"):
+                raise
             return np.full((len(rows), len(times), n), np.nan)
 
     return run

@@ -35,16 +35,19 @@ def make(workload: Workload, rows: Any, method: str) -> Run:
 
     @numba.njit
     def solve(rows: Any, tolerance: float) -> Any:
-        out, limits = np.empty((len(rows), saves, n)), (tolerance, tolerance * abstol, 10**6)
+        out, limits = np.empty((len(rows), saves, n)), (tolerance, tolerance * abstol, 10**5)
         for i in range(len(rows)):
             if dose:
                 u, out[i, 0] = u0.copy(), u0
                 for k in range(1, saves):
-                    u = integrate(address, u, grid[k - 1 : k + 1], rows[i], *limits)[0][1]
-                    out[i, k] = u
+                    path, success = integrate(address, u, grid[k - 1 : k + 1], rows[i], *limits)
+                    out[i, k] = u = path[1]
                     u[0] += dose
             else:
-                out[i] = integrate(address, u0.copy(), grid, rows[i], *limits)[0][-saves:]
+                path, success = integrate(address, u0.copy(), grid, rows[i], *limits)
+                out[i] = path[-saves:]
+            if not (success and np.abs(path).max() < 1e6):  # or it prints warnings for each
+                return out * np.nan
         return out
 
     rows = rows.astype(float, copy=False)

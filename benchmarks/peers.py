@@ -84,8 +84,12 @@ def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, tuple[Any, floa
         theirs, ours = (x.time_at(error) for x, error in curves)
         return float(theirs / ours)
 
-    # A slow spell of the machine must not choose the setting: the best two are timed again.
-    found = {k: sorted(curves, key=lambda x: ratio(pair(x)))[:2] for k, curves in found.items()}
+    def closest(curves: list[Any]) -> list[Any]:
+        """A slow spell of the machine must not choose the setting: a close second is timed too."""
+        ranked = sorted(curves, key=lambda x: ratio(pair(x)))[:2]
+        return [x for x in ranked if ratio(pair(x)) <= 1.4 * ratio(pair(ranked[0]))]
+
+    found = {name: closest(curves) for name, curves in found.items()}
     in_turns(
         (x, theirs.matched(workload.error))
         for curves in found.values()
@@ -156,7 +160,9 @@ def main() -> None:
         if name in ["bridge", *(options.solvers or [name])]
         and importlib.util.find_spec(solver.module)
     }
-    results = {name: compare(WORKLOADS[name], solvers) for name in options.only or WORKLOADS}
+    plain = [k for k, x in WORKLOADS.items() if not (x.band or x.dose or x.noise or x.fit)]
+    names = options.only or (plain if options.gpu else WORKLOADS)
+    results = {name: compare(WORKLOADS[name], solvers) for name in names}
     peers = solvers.keys() - {"bridge", "yardstick"}
     rivals = ([found[name][1] for name in peers & found.keys()] for found in results.values())
     if leads := [min(ratios) for ratios in rivals if ratios]:

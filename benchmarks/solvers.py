@@ -227,7 +227,10 @@ def make_gradsolve(workload: Workload, rows: Any, device: str) -> Run:
 
 
 def _kernels(workload: Workload) -> list[str]:
-    return [] if workload.band or workload.fit else [f"GPU{x}" for x in _methods(workload)]
+    """They have no limit on steps, and on HIRES one never returns at some tolerances."""
+    if workload.band or workload.fit or workload.published:
+        return []
+    return [f"GPU{x}" for x in _methods(workload)]
 
 
 CPU_SOLVERS = {

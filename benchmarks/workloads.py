@@ -264,6 +264,7 @@ WORKLOADS = {
         Workload(
             "dosing", oral, (100, 0, 0), 168.0, lambda x: (0.5 + x, 20 + 20 * (7 * x % 1)), 2**14,
             np.float64, 1e-6, saves=15, dose=100.0, scale=np.array([np.inf, 100, 100]),
+            loosest=1e-1,
         ),
         Workload(
             "brownian", lambda u, p, t, m=np: [p[0] * u[0]], (1,), 1.0, lambda x: (0.5 + 0 * x,),
