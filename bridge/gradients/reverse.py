@@ -261,5 +261,6 @@ class Reverse:
             # Only the step at hand counts towards the choice of vector width, and not the tape.
             live = (2 * METHODS[method].evaluations + 4) * model.states + 2 * model.parameters
             write, doubled = partial(write_reverse, spec), 2 * live <= builtin.MOST_DOUBLED
-            self.programs[key] = Program(spec, write, spec.real, doubled, model.cost + 50)
+            stages = METHODS[method].evaluations if METHODS[method].implicit else 1
+            self.programs[key] = Program(spec, write, spec.real, doubled, stages * model.cost + 50)
         return self.programs[key]
