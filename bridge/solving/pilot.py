@@ -104,23 +104,31 @@ class Piloted(Around):
         if found.abstol is not None:
             hopeless |= np.isnan(found.abstol).any(axis=1)
             batch = replace(batch, abstol=np.where(hopeless[:, None], batch.abstol, found.abstol))
-        return self._with_stops(batch, found) if found.ragged else batch, hopeless
+        if found.stiff is not None and batch.grid.size:
+            # SciML may turn stiff just before a long step, over which it interpolates badly.
+            saves = np.full(batch.grid.shape, np.nan, batch.grid.dtype)
+            saves[found.stiff] = batch.grid[found.stiff]
+            batch = _with_stops(batch, np.where(saves == batch.tspan[:, :1], np.nan, saves))
+        return _with_stops(batch, self._steps(batch, found)) if found.ragged else batch, hopeless
 
-    def _with_stops(self, batch: Batch, found: Result) -> Batch:
+    def _steps(self, batch: Batch, found: Result) -> Array:
         assert found.ragged
         count, lengths = len(batch), found.lengths
         times = np.full((count, lengths.max(initial=1)), np.nan, batch.tspan.dtype)
         times[np.arange(times.shape[1]) < lengths[:, None]] = found.ragged.times
         times[~found.success] = np.nan
         shares = np.arange(self.parts, dtype=times.dtype) / self.parts
-        added = (times[:, :-1, None] + np.diff(times)[..., None] * shares).reshape(count, -1)[:, 1:]
-        # At equal times, stops that belong to no callback come first.
-        stops = np.hstack([added, batch.stops])
-        plain = spread(np.full((1, added.shape[1], 2), NO_EVENT, np.int32), count)
-        labels = np.hstack([plain, batch.labels])
-        order = np.argsort(stops * np.sign(np.diff(batch.tspan)), axis=1, kind="stable")
-        return replace(
-            batch,
-            stops=np.take_along_axis(stops, order, 1),
-            labels=np.take_along_axis(labels, order[..., None], 1),
-        )
+        return (times[:, :-1, None] + np.diff(times)[..., None] * shares).reshape(count, -1)[:, 1:]
+
+
+def _with_stops(batch: Batch, added: Array) -> Batch:
+    # At equal times, stops that belong to no callback come first.
+    stops = np.hstack([added, batch.stops])
+    plain = spread(np.full((1, added.shape[1], 2), NO_EVENT, np.int32), len(batch))
+    labels = np.hstack([plain, batch.labels])
+    order = np.argsort(stops * np.sign(np.diff(batch.tspan)), axis=1, kind="stable")
+    return replace(
+        batch,
+        stops=np.take_along_axis(stops, order, 1),
+        labels=np.take_along_axis(labels, order[..., None], 1),
+    )

@@ -164,11 +164,12 @@ def test_saves_between_a_kernels_long_stiff_steps(name):
     assert_allclose(sol.array, [np.sin(sol.t)] * 2, atol=4e-3)
 
 
-def test_a_kernel_finds_a_smooth_pulse_after_a_long_calm(kernel):
+@pytest.mark.filterwarnings("ignore:.* were solved on the CPU")
+def test_a_smooth_pulse_after_a_long_calm_is_kept_from_the_kernel(kernel):
     prob = de.ODEProblem(lambda u, p, t: np.exp(-((t - p) ** 2)), 1.0, 100, 50.0)
     sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(10, 90, 200)), cuda.GPUTsit5(), kernel)
-    assert all(by_the_kernel(sol))
-    assert_allclose(sol.final, 1 + np.sqrt(np.pi), rtol=0.02)
+    assert not any(by_the_kernel(sol))
+    assert_allclose(sol.final, 1 + np.sqrt(np.pi), rtol=1e-4)
 
 
 @pytest.mark.parametrize(
