@@ -39,7 +39,8 @@ from bridge.solving.study import SharedTimes, Study
 
 FILE_BYTES = 2**24  # few enough files for a large store, and little to read for one value
 # A stop loses the chunk in hand, so a study has this many, if each can still keep its device busy.
-FEWEST_CHUNKS, FEWEST_FOR_A_CORE, FEWEST_FOR_A_GPU = 32, 64, 2**17
+# Each costs some milliseconds of Zarr's time.
+FEWEST_CHUNKS, FEWEST_FOR_A_CORE, FEWEST_FOR_A_GPU = 12, 64, 2**17
 
 
 @dataclass(frozen=True)
