@@ -22,7 +22,7 @@ from bridge.graph import nodes, repeats
 from bridge.graph.nodes import Node
 from bridge.graph.repeats import Task
 
-# Up to this many nodes, straight code is quicker to run, and compiles in a fraction of a second.
+# Up to this many nodes, straight code needs no tables, and compiles in a fraction of a second.
 MOST_STRAIGHT = 1500
 _LENGTHS = {"search": 40, "load": 5}  # of these operations' code, in nodes
 Stage = Callable[[Local, Mapping[str, Source]], None]

@@ -21,7 +21,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.language.memory import Index
 from bridge.graph.sparsity import Elimination
 
-# Multiply-adds. Straight code is about twice as fast as loops, until it outgrows the processor's
+# Multiply-adds. Straight code reads no tables of indices, but must fit the processor's
 # cache of instructions. Still less is written in place, where the vectors are in registers.
 MOST_UNROLLED, MOST_INLINED = 2500, 40
 
@@ -39,10 +39,7 @@ class SparseLU:
         self.unknown = Indices(columns)
         self.column = Indices(self.unknown.values[self.step.values])
         self.pivot = Indices([starts[k] + len(lower) for k, (lower, _) in lines])
-        self._unrolled = {
-            self._factor: order.operations + self.size <= MOST_UNROLLED,
-            self._solve: self.size <= MOST_UNROLLED,
-        }
+        self._operations = order.operations
         self.factor = subroutine("factor", self._factor)
         self.solve = (
             self._solve if self.size <= MOST_INLINED else subroutine("substitute", self._solve)
@@ -63,7 +60,7 @@ class SparseLU:
 
     def _factor(self, a: Local) -> None:
         """In place, a row at a time, which is spread out by column meanwhile."""
-        unrolled = self._unrolled[self._factor]
+        unrolled = self._operations + self.size <= MOST_UNROLLED
         row: Any = {} if unrolled else Local("row", a.type, self.n)
         most = self.size if unrolled else 0
         for i in each(self.n, unroll=most):
@@ -81,7 +78,7 @@ class SparseLU:
                 a[at] = row[self.step[at]]
 
     def _solve(self, a: Local, side: Local, x: Local) -> None:
-        most = self.size if self._unrolled[self._solve] else 0
+        most = self.size if self.size <= MOST_UNROLLED else 0
 
         def reduced(total: Value, first: Index, end: Index) -> Value:
             left = Var("sum", a.type, total)
