@@ -8,6 +8,7 @@ give the states together with their Jacobian.
 from __future__ import annotations
 
 import ctypes
+import importlib.util
 import shutil
 import subprocess
 import tempfile
@@ -26,7 +27,7 @@ import peer_diffrax
 import peer_diffsol
 import peer_heyoka
 import peer_numbalsoda
-from workloads import EULER_STEPS, Run, Workload
+from workloads import EULER_STEPS, Run, Workload, lorenz
 
 from bridge import cuda, de
 
@@ -202,12 +203,20 @@ def make_torchdiffeq(workload: Workload, rows: Any, method: str) -> Run:
     return run
 
 
-def make_gradsolve(workload: Workload, rows: Any, device: str) -> Run:
+def _gradsolve_engines(workload: Workload) -> list[str]:
+    """It has a CUDA kernel written for Lorenz. Its kernels for other models need Warp."""
+    own = workload.f is lorenz and not workload.saves
+    return ["cuda_tsit5"] * own + ["auto"] * bool(importlib.util.find_spec("warp"))
+
+
+def make_gradsolve(workload: Workload, rows: Any, engine: str) -> Run:
     import gradsolve
+    import jax
     import jax.numpy as jnp
 
+    jax.config.update("jax_enable_x64", workload.dtype is np.float64)
     problem = SimpleNamespace(
-        name=f"bench_{workload.f.__name__}",
+        name=f"bench_{workload.f.__name__}" if engine == "auto" else "diffeqgpu_lorenz",
         dim=len(workload.u0),
         t0=0.0,
         t1=workload.end,
@@ -215,11 +224,12 @@ def make_gradsolve(workload: Workload, rows: Any, device: str) -> Run:
         f_jax=lambda t, u, p: jnp.stack(workload.f(u, p, t, jnp)),
     )
     u0 = np.tile(np.array(workload.u0, rows.dtype), (len(rows), 1))
-    options = {"saveat": workload.times} if workload.saves else {"fused": True}
+    options = {"saveat": workload.times} if workload.saves else {"fused": engine == "auto"}
+    p = rows if engine == "auto" else rows[:, 1:2].copy()
 
     def run(tolerance: float) -> Any:
         sol = gradsolve.solve(
-            problem, u0, rows, rtol=tolerance, atol=tolerance, device=device, **options
+            problem, u0, p, engine=engine, rtol=tolerance, atol=tolerance, device="cuda", **options
         )
         return np.asarray(sol.y_saved if workload.saves else sol.y_final[:, None])
 
@@ -249,6 +259,6 @@ GPU_SOLVERS = {
     "diffrax": Solver(
         "diffrax", peer_diffrax.make, lambda w: [(x, 2**30) for x in dict(peer_diffrax.settings(w))]
     ),
-    "gradsolve": Solver("gradsolve", make_gradsolve, lambda w: ["cuda"]),
+    "gradsolve": Solver("gradsolve", make_gradsolve, _gradsolve_engines),
     "torchdiffeq": Solver("torchdiffeq", make_torchdiffeq, lambda w: ["dopri5"] * (not w.stiff)),
 }
