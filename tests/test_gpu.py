@@ -154,6 +154,7 @@ def test_pieces_on_several_streams_give_the_same_bits(cuda_device, monkeypatch, 
     wholes = {saveat: de.solve(ensemble, saveat=saveat) for saveat in (0.5, 0.003)}
     monkeypatch.setattr(target, "PIECE_BYTES", 1000)
     monkeypatch.setattr(pinned, "SMALLEST", 1000)
+    monkeypatch.setattr(pinned, "SHARE_BYTES", 700)
     for saveat, whole in wholes.items():
         assert_array_equal(de.solve(ensemble, saveat=saveat).array, whole.array)
         assert_allclose(whole.array, exact(5 * RATES[::7], whole.t), rtol=1e-3)

@@ -136,7 +136,5 @@ def _copied(values: Array, dtype: DType) -> Array:
     if cuda.on_gpu(values):
         copy = cuda.cupy().array(values, dtype, order="C")
     else:
-        copy = pinned.empty(cuda.cupy(), values.shape, dtype)
-        with np.errstate(over="ignore"):
-            copy[...] = values
+        copy = pinned.copy(cuda.cupy(), values, dtype)
     return copy.reshape(len(values), math.prod(values.shape[1:]))

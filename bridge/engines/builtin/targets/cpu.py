@@ -80,12 +80,12 @@ def _width(program: Program, count: int) -> int:
 
 
 @cache
-def _pool() -> ThreadPoolExecutor:
+def pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="bridge")
 
 
 if os.name == "posix":
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+    os.register_at_fork(after_in_child=pool.cache_clear)
 
 
 class _Kernel:
@@ -142,7 +142,7 @@ class _Kernel:
         arguments = {**given, **sharing, "shared": shared}
         packed = self.packed(arguments)
         try:
-            futures = [_pool().submit(self.worker(packed, k, arguments)) for k in range(workers)]
+            futures = [pool().submit(self.worker(packed, k, arguments)) for k in range(workers)]
             while wait(futures, timeout=0.1).not_done:
                 progress.within_chunk(min(shared.item(queue.CLAIMED), count))
             for future in futures:

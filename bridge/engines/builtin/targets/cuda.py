@@ -196,7 +196,8 @@ class _Call:
                 with piece.stream:
                     piece.stream.wait_event(ready)
                     self.start(piece, places | {"shared": [np.uint64(shared.data.ptr)]})
-            outcomes = [self.finish(*pair) for pair in zip(pieces, flags, strict=True)]
+            for pair in zip(pieces, flags, strict=True):
+                self.finish(*pair)
             for piece in pieces:
                 _wait(piece.stream)
         except BaseException:
@@ -207,7 +208,8 @@ class _Call:
                     stream.synchronize()
             raise
         del held
-        return max(outcomes)
+        entries = flags.get().max(axis=0)
+        return int(entries[queue.CANCEL] or entries[queue.UNSUCCESSFUL] * queue.SOME_UNSUCCESSFUL)
 
     def placed(self) -> tuple[object, dict[str, list[np.generic]]]:
         """Sends the common inputs in one copy. Returns its memory, and where all arrays lie."""
@@ -253,17 +255,15 @@ class _Call:
         if not kernel.pauses:
             piece.launch()
 
-    def finish(self, piece: _Piece, shared: Any) -> int:
+    def finish(self, piece: _Piece, shared: Any) -> None:
         """Wait for its kernel, and start the copies back."""
         with piece.stream:
             if self.kernel.pauses:
                 self.take_turns(piece, shared)
             _wait(piece.stream)
-            entries = shared.get()
             for window, host in piece.outputs:
                 if window.size:
                     window.get(out=host, blocking=False)
-        return int(entries[queue.CANCEL] or entries[queue.UNSUCCESSFUL] * queue.SOME_UNSUCCESSFUL)
 
     def take_turns(self, piece: _Piece, shared: Any) -> None:
         """Each turn goes on where the last has paused, for as many steps as its time allows."""

@@ -12,11 +12,14 @@ from types import ModuleType
 import numpy as np
 
 from bridge.engines.builtin.language import Type
+from bridge.engines.builtin.targets.cpu import pool
 from bridge.engines.interface import Array
 
 # In bytes. A small copy gains nothing, and the system cannot swap pinned memory out.
 SMALLEST, MOST_IN_ALL = 2**18, 2**30
 FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
+# One core copies far more slowly than the bus does. A thread's share must outlast waking it.
+COPIERS, SHARE_BYTES = 8, 2**21
 
 _sizes: list[int] = []  # of all blocks; pinning takes longer than a copy, so they are used again
 _idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
@@ -39,3 +42,17 @@ def empty(cp: ModuleType, shape: tuple[int, ...], dtype: Type) -> Array:
     array: Array = np.ndarray(shape, dtype, block)
     weakref.finalize(array, _idle[size].append, block)
     return array
+
+
+def copy(cp: ModuleType, values: Array, dtype: Type) -> Array:
+    made = empty(cp, values.shape, dtype)
+    size = -(-len(made) // min(max(made.nbytes // SHARE_BYTES, 1), COPIERS)) or 1
+
+    def fill(start: int) -> None:
+        with np.errstate(over="ignore"):
+            made[start : start + size] = values[start : start + size]
+
+    others = pool().map(fill, range(size, len(made), size))
+    fill(0)
+    list(others)
+    return made
