@@ -7,7 +7,7 @@ a broadcast view, with stride 0.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -231,7 +231,7 @@ class Batch:
         return len(self.u0)
 
     def __getitem__(self, which: slice | Array) -> Batch:
-        return Batch(**{f.name: take(getattr(self, f.name), which) for f in fields(self)})
+        return Batch(*[take(rows, which) for rows in vars(self).values()])
 
 
 def distinct(rows: Array) -> Array:
@@ -247,7 +247,7 @@ def spread(rows: Array, count: int) -> Array:
     assert len(rows) == 1
     row = np.ascontiguousarray(rows)
     view = np.ndarray((count, *row.shape[1:]), row.dtype, row, 0, (0, *row.strides[1:]))
-    view.flags.writeable = False
+    view.setflags(False)
     return view
 
 

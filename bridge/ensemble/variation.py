@@ -64,11 +64,11 @@ class Variation:
             )
 
     def _matters(self) -> bool:
-        return bool(self.varied.take(self.read).any()) if self.read else False
+        return any(map(self.varied.item, self.read))
 
     def warn(self, also_read: Collection[int] = ()) -> None:
         """`also_read` has the slots that something reads after the solve, such as a loss."""
-        varied = np.flatnonzero(self.varied).tolist()
+        varied = self.varied.nonzero()[0].tolist()
         unread = sorted(set(varied).difference(self.read, also_read))
         # Rows of p may carry labels or data beside what is swept. An axis has no other purpose.
         if unread and (unread == varied or self.source.axes):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from types import FunctionType
 from typing import Never
 
 from bridge import checks
@@ -120,6 +121,11 @@ def takes_context(prob_func: object) -> bool:
     expected = "prob_func must be a function of (prob, i, repeat) or of (prob, ctx)"
     if not callable(prob_func):
         raise BridgeTypeError(f"{expected}; got {describe(prob_func)}.")
+    if type(prob_func) is FunctionType and not (prob_func.__defaults__ or vars(prob_func)):
+        code = prob_func.__code__  # A signature takes a tenth of a small ensemble's time.
+        starred = code.co_flags & inspect.CO_VARARGS
+        if code.co_argcount in (2, 3) and not (code.co_kwonlyargcount or starred):
+            return code.co_argcount == 2
     signature = inspect.signature(prob_func)
     counts = [count for count in (2, 3) if _accepts(signature, count)]
     if not counts:

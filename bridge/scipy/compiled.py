@@ -82,7 +82,8 @@ def solve(
         u0 = _start(events, span[0], y0) if events else y0
         if isinstance(sol := core.repeat(u0, args, span, times, None), Solution):
             return sol
-        core = core if prob and core.fits(prob := remake(prob, u0=u0, p=args, tspan=span)) else None
+        prob = prob and remake(prob, u0=u0, p=args, tspan=span)
+        core = core if prob and core.fitted(prob) else None
     elif key in _declined:
         raise Declined
     else:

@@ -72,6 +72,12 @@ class Plan:
     def times_vary(self) -> bool:
         return any(map(callable, (self.saveat, *self.stops.values())))
 
+    def on(self, base: TracedProblem) -> Plan:
+        """For other values of u0 and p. Unlike `replace`, it keeps the cached properties."""
+        plan = object.__new__(Plan)
+        vars(plan).update(vars(self), base=base)
+        return plan
+
     def batch(self, members: Members, repeat: int = 1) -> Batch:
         request, count = self.request, len(members)
         table = self.timetable(members, Span(members.tspan, request.dtype), self.saveat)
@@ -177,9 +183,9 @@ class Plan:
 
 def packed(u0: Array, p: Array, abstol: Array, table: Timetable, numbers: Array) -> Batch:
     """For as many trajectories as `numbers`. The others have that many rows, or one."""
-    tspan, grid, stops = (x.astype(u0.dtype, copy=False) for x in table[:3])
+    tspan, grid, stops = [x.astype(u0.dtype, copy=False) for x in table[:3]]
     parts = u0, p, tspan, abstol, grid, stops, table.labels, numbers, np.zeros(1, np.int32)
-    return Batch(*(spread(part, len(numbers)) for part in parts))
+    return Batch(*[spread(part, len(numbers)) for part in parts])
 
 
 def make_plan(equations: Equations, arguments: Arguments) -> Plan:

@@ -83,7 +83,7 @@ NO_KEY = _Unknown, BridgeError, TypeError, ValueError, RecursionError
 class Call:
     """The arguments of one call of a front. `kept` is the solver that an equal call has left."""
 
-    __slots__ = ("given", "kept", "key", "prob", "saveat", "seed", "solvers")
+    __slots__ = ("base", "given", "kept", "key", "prob", "saveat", "seed", "solvers")
 
     def __init__(
         self,
@@ -148,7 +148,8 @@ class Call:
                 if prob.definition.keywords:  # Its saveat and seed are not in the key.
                     sol._run.prob = prob
                 return sol
-        return self.solver().solve(self.prob, self.saveat, self.seed, self.fingerprint)
+        solver = self.solver()
+        return solver.solve(self.prob, self.saveat, self.seed, self.fingerprint, base=self.base)
 
     def fingerprint(self, plan: Plan) -> object:
         """Of this call's own keywords. A kept solver holds those of an earlier call."""
@@ -158,7 +159,8 @@ class Call:
 
     def solver(self, *, ends_only: bool = False, compiled: bool = False) -> SolverCore:
         """The one that was kept, if the problem's values fit it; otherwise a new one."""
-        if self.kept and self.kept.fits(base_problem(self.prob)):
+        self.base = self.kept and self.kept.fitted(base_problem(self.prob))
+        if self.kept and self.base:
             return self.kept
         arguments = read_arguments(*self.given, ends_only=ends_only)
         solver = SolverCore(base_problem(self.prob), arguments, compiled=compiled)

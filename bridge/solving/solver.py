@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from operator import call
 from typing import Any
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from bridge import progress
-from bridge.engines.interface import Result
+from bridge.engines.interface import Result, TracedProblem
 from bridge.ensemble.members import members_of
 from bridge.ensemble.ragged import Shapes
 from bridge.ensemble.sharing import narrowed
@@ -44,6 +44,15 @@ Fingerprint = Callable[[Plan], object]  # of what else a prob_func must not chan
 MOST_WORKSPACES = 8  # for threads, and for sizes of ensemble; each may hold a few MiB
 
 
+@dataclass
+class _Planned:
+    """What one call has worked out, for the next that differs only in u0, p and its members."""
+
+    key: Hashable
+    plan: Plan
+    engine: str | None  # once a solve has found it, which may take a look into Julia's folder
+
+
 class SolverCore:
     """A problem's functions, traced, with its method and its keywords. It is given the values.
 
@@ -66,6 +75,7 @@ class SolverCore:
             self._guards.append(self._watch.unchanged)
         self._could_tell = pinned and self.unchanged()
         self._variants = Variants()
+        self._last: _Planned | None = None
         # Workspaces, by the names and lengths of an ensemble's arrays.
         self.alike: list[Workspace | Unbuilt] = []  # for solves with no arrays
         self._idle: dict[Hashable, list[Workspace | Unbuilt]] = {(): self.alike}
@@ -74,12 +84,12 @@ class SolverCore:
         """Whether all that the traced functions read is still as it was."""
         return not self._guards or all(map(call, self._guards))
 
-    def fits(self, prob: Problem) -> bool:
-        """Whether the problem's u0 and p are laid out as they were traced."""
-        base = self.equations.base
+    def fitted(self, prob: Problem) -> TracedProblem | None:
+        """With the problem's values, if those are laid out as they were traced."""
         with suppress(BridgeError):
-            return base.model.holds_for(with_values(base, prob).p)
-        return False
+            base = with_values(self.equations.base, prob)
+            return base if base.model.holds_for(base.p) else None
+        return None
 
     def repeat(
         self,
@@ -104,12 +114,15 @@ class SolverCore:
         seed: int | None = None,
         watched: Fingerprint = lambda plan: None,
         *,
+        base: TracedProblem | None = None,
         quiet: bool = False,
     ) -> Any:
         """The problem's values and members, with the functions as they were traced."""
         with progress.watched() as clock:
-            study = self.study(prob, saveat, seed, watched, sharing=True)
+            study = self.study(prob, saveat, seed, watched, base=base, sharing=True)
             sol = self._sunk(prob, study)
+            if (last := self._last) and last.plan.request is study.plan.request:
+                last.engine = study.runner.engine
             if self.arguments.sink != "store":
                 sol.engine, sol.device = study.runner.engine, ", ".join(sorted(study.devices))
                 sol.timing = clock.seconds()
@@ -134,17 +147,21 @@ class SolverCore:
         seed: int | None = None,
         watched: Fingerprint = lambda plan: None,
         *,
+        base: TracedProblem | None = None,
         sharing: bool = False,
     ) -> Study:
-        """With `sharing`, the rows of p may leave out large arrays that all members have."""
+        """`base` is what `fitted` gave, if it was asked.
+
+        With `sharing`, the rows of p may leave out large arrays that all members have.
+        """
         single, given = base_problem(prob), read_keywords("", {"saveat": saveat, "seed": seed})
-        arguments = self.arguments.with_keywords(given)
-        base, shapes = self.equations.base, None
+        arguments, shapes = self.arguments.with_keywords(given) if given else self.arguments, None
         try:
-            base = with_values(base, single)
+            base = base or with_values(self.equations.base, single)
         except BridgeError:
             if prob is not single:
                 raise
+            base = self.equations.base
             # Like a member of an ensemble, it may have lists of other lengths.
             shapes = Shapes(base.parameters, base.p)
             shapes.add(0, single.p)
@@ -155,7 +172,7 @@ class SolverCore:
         if sharing and plain and isinstance(prob, EnsembleProblem):
             base = narrowed(base, prob, arguments.keywords.get("trajectories"))
         equations = replace(self.equations, base=base, prob=remake(single))
-        plan, keywords = make_plan(equations, arguments), arguments.keywords
+        (plan, engine), keywords = self._planned(equations, arguments), arguments.keywords
         source: Source = Alone(base, shapes)
         if isinstance(prob, EnsembleProblem):
             source = source_of(
@@ -168,7 +185,19 @@ class SolverCore:
                 plan.check_room(source.count, 1)
             progress.expect(source.count if keywords["progress"] else 0)
         assign = partial(self._variants.assigned, trace=partial(self._variant, single))
-        return Study(arguments, equations, plan, source, assign)
+        return Study(arguments, equations, plan, source, assign, engine)
+
+    def _planned(self, equations: Equations, arguments: Arguments) -> tuple[Plan, str | None]:
+        base, keywords = equations.base, arguments.keywords
+        saveat, seed = keywords.get("saveat"), keywords.get("seed")
+        listed = saveat.tobytes() if isinstance(saveat, np.ndarray) else saveat
+        key = base.model, base.tspan, listed, seed
+        # Fresh noise needs a new key, and a function of p is checked at each p.
+        lasts = not ((base.noise and seed is None) or (callable(saveat) and equations.observing))
+        if lasts and (last := self._last) and last.key == key:
+            return last.plan.on(base), last.engine
+        self._last = last = _Planned(key, make_plan(equations, arguments), keywords.get("engine"))
+        return last.plan, last.engine
 
     def _variant(self, prob: Problem, p: Structured) -> Equations:
         if self._could_tell and not self.unchanged():

@@ -60,12 +60,14 @@ class Study:
         plan: Plan,
         source: Source,
         assign: AssignVariants,
+        engine: str | None,
     ) -> None:
         self.equations, self.plan, self.source, self.assign = equations, plan, source, assign
         self.workers, self.keywords = _workers(arguments.distributed), arguments.keywords
         self.batch_size = arguments.keywords.get("batch_size")
-        engine = arguments.keywords.get("engine")
-        request = replace(plan.request, threads=plan.request.threads or self.workers.threads)
+        request = plan.request
+        if self.workers.threads and not request.threads:
+            request = replace(request, threads=self.workers.threads)
         if request.keep and engine == "julia":
             raise BridgeValueError(
                 "keep=OverTime and keep=AtEvents run only on the built-in engine."
@@ -125,8 +127,8 @@ class Study:
         engine, device, plan = self.runner.engine, self.runner.device, self.plan
         for_gpu = is_gpu(self.runner) and not self.workers.slots
         members, job, batch = self.pack(numbers, repeat, for_gpu, compact=True)
-        job, kept = replace(job, engine=engine), self.equations.kept
-        structure, variants = members.parameters, members.variants
+        job = job if job.engine else replace(job, engine=engine)
+        structure, variants, kept = members.parameters, members.variants, self.equations.kept
 
         def run_of(result: Result) -> Run:
             known = plan.layout, structure, engine, device, kept, variants, self.source.labels
@@ -147,7 +149,9 @@ class Study:
             self.plan.check_room(len(numbers), part.request.saves(part.batch.grid))
         result, self.devices = solve_into_memory(part, self.batch_size, self.workers, on_device)
         self.tally.add(Tally.of(result.codes, numbers))
-        return replace(run_of(result), device=", ".join(sorted(self.devices)))
+        run = run_of(result)
+        run.device = ", ".join(sorted(self.devices))
+        return run
 
     @cached_property
     def saves(self) -> int:

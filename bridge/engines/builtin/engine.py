@@ -51,7 +51,7 @@ BOUND_REALS = 2**15  # the room for ragged rows that a bound launch holds on to
 # Two vectors at a time hide the latency of each, until an unrolled step outgrows the processor's
 # cache of instructions. A stiff step is mostly loops. Both limits are in reals, as `_live` counts.
 MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
-INT32_MAX = 2**31 - 1
+INT32_MAX, TERMINATED = 2**31 - 1, int(ReturnCode.Terminated)
 BY_ROW: tuple[str, ...] = ("u0", "ps", "tspan", "abstol", "grid", "stops", "labels", "numbers")
 BY_ROW += ("final", "t_final", "counts", "saved", "kept")
 Arrays = TypeVar("Arrays", Batch, Options, Result, Ragged)
@@ -191,7 +191,6 @@ class BuiltinRunner:
         launch = self.target.bound(self._program(spec), len(batch), arguments)
         codes = out.counts[:, CODE].data
         successes = np.full(len(batch), ReturnCode.Success, np.int32).data
-        worst = int(ReturnCode.Terminated)
 
         def run() -> bool:
             if launch():
@@ -200,11 +199,11 @@ class BuiltinRunner:
                 if (length := counts[0, LENGTH]) > most:
                     return False
                 out.ragged = Ragged(times[:length].copy(), rows[:length].copy(), start)
-            if codes == successes or max(codes) <= worst:
+            if codes == successes or max(codes) <= TERMINATED:
                 return True
             with suppress(OutOfRoom):
                 self._redo(spec, batch, out, memory.budget())
-            return max(codes) <= worst
+            return max(codes) <= TERMINATED
 
         return run
 
@@ -223,9 +222,9 @@ class BuiltinRunner:
 
         Starting again keeps the code for those out of the hot loop, and unbuilt until needed.
         """
-        if distinct(out.codes).max(initial=0) <= ReturnCode.Terminated:
+        if not np.count_nonzero(distinct(out.codes) > TERMINATED):
             return
-        failed = np.flatnonzero(out.codes > int(ReturnCode.Terminated))
+        failed = np.flatnonzero(out.codes > TERMINATED)
         codes = out.codes[failed]
         for code in np.unique(codes).tolist():
             which = failed[codes == code]

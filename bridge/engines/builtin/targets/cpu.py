@@ -7,7 +7,7 @@ import os
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from ctypes import c_void_p
+from ctypes import c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from types import ModuleType
@@ -67,6 +67,7 @@ def cores() -> int:
     return int(joblib.cpu_count())
 
 
+@cache
 def _compiler() -> ModuleType:
     return importlib.import_module("bridge.engines.builtin.targets.llvm_compile")  # not for a GPU
 
@@ -107,15 +108,16 @@ class _Kernel:
             value = arguments[parameter.name]
             if isinstance(parameter, Buffer):
                 arguments[parameter.name] = value = _checked(parameter, value)
-                words.append(value.ctypes.data)
-                words += [stride // value.itemsize for stride in value.strides[:-1]]
+                words.append(_address(value))
+                for stride in value.strides[:-1]:
+                    words.append(stride // value.itemsize)
             else:
                 words.append(value)
         return self.layout.pack(*words)
 
     def worker(self, packed: bytes, number: int, arrays: object) -> Callable[[], None]:
         work = np.zeros(self.work + ALIGNMENT, np.uint8)
-        address = work.ctypes.data
+        address = _address(work)
         call: Any = partial(self.entry, packed, c_void_p(address + -address % ALIGNMENT), number)
         call.memory = work, arrays  # a thread may outlast a caller that is interrupted
         return call
@@ -153,9 +155,14 @@ class _Kernel:
         return shared.item(queue.CANCEL)
 
 
+def _address(array: Array) -> int:
+    """`array.ctypes.data`, in a fifth of the time. NumPy's ABI has it first, after the header."""
+    return c_size_t.from_address(id(array) + object.__basicsize__).value
+
+
 def _checked(buffer: Buffer, array: Array) -> Array:
     assert array.dtype == buffer.type and array.ndim == buffer.dimensions, buffer.name
-    if array.size and array.shape[-1] > 1 and array.strides[-1] != array.itemsize:
+    if array.strides[-1] != array.itemsize and array.size and array.shape[-1] > 1:
         assert not buffer.output, buffer.name
         return np.ascontiguousarray(array)
     return array

@@ -6,7 +6,7 @@ import ctypes
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from threading import Lock
 from typing import Any
 
@@ -30,7 +30,7 @@ class Machine:
     processor: str
     features: str
 
-    @property
+    @cached_property
     def vector_bytes(self) -> int:
         features = self.features.split(",")
         return 64 if "+avx512f" in features else 32 if "+avx" in features else 16
