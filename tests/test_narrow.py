@@ -17,6 +17,7 @@ from bridge.graph.enclosures import Enclosure, Line, Range
 from bridge.graph.evaluate import evaluate
 from bridge.graph.features import Features
 from bridge.graph.ops import OPS
+from bridge.solving.model import jitted_or_traced
 
 LONG = "BRIDGE_TEST_DRAWS" in os.environ
 DRAWS = int(os.environ.get("BRIDGE_TEST_DRAWS", "24"))
@@ -50,6 +51,8 @@ SHAPES = {
     "squares": (squared_again, 8 * ROOT_PI * math.gamma(65) / math.gamma(65.5)),
     "hypot": (lambda x: np.hypot(x, 1) ** -5, 4 / 3),
     "dome": (lambda x: np.sqrt(1 - x * x) if x * x < 1 else 0.0, math.pi / 2),
+    "slope of tanh": (lambda x: 1 - np.tanh(x) ** 2, 2),
+    "slope of logistic": (lambda x: expit(x) * (1 - expit(x)), 1),
 }
 METHODS = [None, de.Vern7(), de.Rodas5P(), de.DP5(), de.Vern9(), de.Rodas4(), de.Rosenbrock23()]
 
@@ -211,6 +214,30 @@ def test_pulses_in_the_drift_and_the_noise_of_an_sde():
     assert_allclose([sol.final.mean(), sol.final.std()], [2, 0.1], rtol=0.05)
 
 
+@pytest.mark.parametrize("name", ["gaussian", "window"])
+def test_the_time_that_a_noisy_path_spends_in_a_window(name):
+    # With unit drift, the local time at a level has the mean 1, and is exponential if it is narrow.
+    shape, area = SHAPES[name]
+
+    def f(u, p, t):
+        return [1, shape((u[0] - 11.7) / 0.01) / (0.01 * area)]
+
+    prob = de.SDEProblem(f, lambda u, p, t: [p, 0], [0, 1.0], 50, 1.0)
+    ensemble = de.EnsembleProblem(prob, p=np.repeat([1e-3, 1], 400))
+    steady, rough = de.solve(ensemble, seed=0).final[:, 1].reshape(2, -1) - 1
+    assert_allclose(steady, 1, rtol=0.05)
+    assert_allclose([rough.mean(), rough.std()], 1, rtol=0.15)
+
+
+def test_a_noisy_path_does_not_pass_a_thin_wall():
+    def force(u, p, t):
+        x = (u - 0.3) / 0.01
+        return 20 * x * np.exp(-x * x) / 0.01  # of a potential 10 exp(-x**2), or 20 kT
+
+    prob = de.SDEProblem(force, lambda u, p, t: 1, 0.0, 1)
+    assert de.solve(de.EnsembleProblem(prob), trajectories=50, seed=0).final.max() < 0.3
+
+
 @pytest.mark.parametrize(
     "f",
     [
@@ -323,6 +350,66 @@ def test_a_narrow_term_after_a_large_computation(source, name):
 
     sol = de.solve(de.ODEProblem(f, np.ones(41), 5), de.Tsit5())
     assert_allclose(sol.final[0], 2, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["gaussian", "box"])
+def test_a_narrow_term_in_each_cell_of_a_network(name):
+    rng, (shape, area) = np.random.default_rng(0), SHAPES[name]
+    mix, levels = rng.dirichlet(np.ones(30), 30), rng.uniform(2, 9, 30)
+
+    def f(u, p, t):
+        return [*np.ones(30), *(shape(x / 1e-3) / (1e-3 * area) for x in mix @ u[:30] - levels)]
+
+    assert_allclose(de.solve(de.ODEProblem(f, np.ones(60), 10)).final[30:], 2, rtol=1e-3)
+
+
+def watched(f):
+    model = jitted_or_traced(de.ODEProblem(f, np.linspace(1, 2, 24), 1)).model
+    return bool(Features(model.outputs["rhs"], 24))
+
+
+def test_of_repeated_terms_only_bumps_are_watched():
+    mix = np.random.default_rng(0).normal(size=(24, 24))
+
+    def layer(unit):
+        return lambda u, p, t: mix @ np.array([unit(x) for x in mix @ u + t])
+
+    def limited(limiter):
+        return lambda u, p, t: [limiter(x) for x in (u - np.roll(u, 1)) / (np.roll(u, -1) - u)]
+
+    names = SHAPES if LONG else ("two tanh", "rational", "cusp", "ramps", "slope of tanh")
+    assert all(watched(layer(lambda x, f=SHAPES[name][0]: f(x / 1e-3))) for name in names)
+    assert watched(limited(lambda r: 1.0 * (abs(r - 1) < 1e-3)))
+    units = np.tanh, lambda x: max(x, 0.1 * x), lambda x: np.logaddexp(0, x), lambda x: x * expit(x)
+    assert not any(watched(layer(x)) for x in units)
+    limiters = lambda r: (r + abs(r)) / (1 + abs(r)), lambda r: max(0, min(2 * r, 1), min(r, 2))
+    assert not any(watched(limited(x)) for x in limiters)
+
+
+@pytest.mark.parametrize(("name", "in_time"), [("gaussian", True), ("window", False)])
+def test_pulses_inside_a_loop(device, name, in_time):
+    shape, area = SHAPES[name]
+
+    def f(u, doses, t):
+        since, given, rate = (t if in_time else u[0]) - 11.3, 0, 0.0
+        while given < doses:
+            rate += shape(since / 1e-3) / (1e-3 * area)
+            since, given = since - 17, given + 1
+        return [1, max(rate, 0)]
+
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, [0, 1.0], 100, 1.0), p=[1.0, 3, 5])
+    assert_allclose(de.solve(ensemble).final[:, 1], [2, 4, 6], rtol=1e-3)
+
+
+def test_the_tests_of_a_bisection_are_not_watched():
+    def f(u, p, t):
+        low, high = 0.0, 4.0
+        while high - low > 1e-12:
+            middle = (low + high) / 2
+            low, high = (middle, high) if middle**2 < 1 + t else (low, middle)
+        return low
+
+    assert not Features(jitted_or_traced(de.ODEProblem(f, 1.0, 8)).model.outputs["rhs"], 1).in_loops
 
 
 @pytest.mark.parametrize("level", [lambda u: u[0], lambda u: u[0] * u[3]], ids=["state", "product"])

@@ -95,10 +95,14 @@ def entrywise(op: str, *arrays: Node) -> Node:
 class Enclosure:
     """`self[node]` is its Range. Inputs that are not given stay as they are.
 
-    Nodes must be spelled out, as by `discontinuities.spelled_out`.
+    Nodes must be spelled out, as by `discontinuities.spelled_out`. A loop counts as monotone, but
+    for the `margins` of its variables.
     """
 
-    def __init__(self, given: Mapping[Node, tuple[Range, Line]]) -> None:
+    def __init__(
+        self, given: Mapping[Node, tuple[Range, Line]], margins: Mapping[Node, Node] | None = None
+    ) -> None:
+        self._margins = margins or {}
         self._ranges = {node: bounds for node, (bounds, _) in given.items()}
         self._lines = {node: line for node, (_, line) in given.items()}
         self._counts: set[Node] = set()  # what moves in jumps alone
@@ -133,6 +137,8 @@ class Enclosure:
         if node.op in ROUNDINGS or self._counts.issuperset(moving):
             self._counts.add(node)
         bounds = _scalar(node, args)
+        if margin := self._margins.get(node):
+            return Range(bounds.low - margin, bounds.high + margin)
         lines = [self._line(x) for x in node.args if x.kind == "real"]
         sloped = sum(line.slope is not ZERO for line in lines)
         if sloped and (line := self._combined(node, lines, bounds)):
@@ -199,7 +205,7 @@ class Enclosure:
     def _array(self, node: Node, args: list[Range]) -> Range:
         if node.op == "pack":
             return _packed(args)
-        if node.op == "loop":  # It counts as monotone.
+        if node.op == "loop":
             ends = (nodes.items(nodes.rebuild(node, x)) for x in zip(*args, strict=True))
             return _packed(map(hull, zip(*ends, strict=True)))
         if node.op == "fft":

@@ -15,10 +15,10 @@ and by its signed `length`, which may be finer than those times.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 
-from bridge.graph import derivatives, discontinuities, nodes
+from bridge.graph import derivatives, discontinuities, loops, nodes, rounds
 from bridge.graph.enclosures import (
     ROUNDINGS,
     Enclosure,
@@ -52,25 +52,61 @@ class Features:
     """`alarm` is cheap, and where it is false nothing is hidden. It is FALSE if nothing can be.
 
     `stretch` lets a method of high order, with its many stages, take more of a wave in one step.
+    A `noisy` path crosses a lone threshold back and forth at any step size, and its samples are
+    fair to that. `carried` is for the body of a loop, as in `Shapes`.
     """
 
-    def __init__(self, roots: Sequence[Node], states: int, stretch: float = 1) -> None:
+    def __init__(
+        self,
+        roots: Sequence[Node],
+        states: int,
+        stretch: float = 1,
+        noisy: bool = False,
+        carried: Mapping[Node, bool] | None = None,
+    ) -> None:
         u, self.stretch, self.alarm = nodes.variables("u", states), stretch, FALSE
+        self.noisy = noisy
         if _is_low_polynomial(roots):
             return
         self.roots = _prepared(roots, [T, *u])
         self.order = nodes.ordered(self.roots)
         self.jumping = set(discontinuities.switches(self.roots, [T, *u]))
-        self.shapes = Shapes(self.order, u, self.jumping)
+        self.shapes = Shapes(self.order, u, self.jumping, carried or {})
         self.ends = {x: _at_end(x) for x in (T, *u)}
         self.states = set(u)
         self.unresolved: dict[Node, Node] = {}
-        if watched := [x for x in self.order if self.shapes.is_watched(x)]:
-            self.bounds = Enclosure(self._paths(watched))
+        self.in_loops: dict[Node, Node] = {}  # what each variable of a loop may hide
+        whiles = [x for x in self.order if x in self.shapes.moving and rounds.is_while(x)]
+        alarms = {x: alarm for x in whiles if (alarm := self._look_into(x))}
+        watched = [x for x in self.order if self.shapes.is_watched(x)]
+        if watched or alarms:
+            self.bounds = Enclosure(self._paths([*watched, *alarms]), self.in_loops)
             self._watch(watched)
+            self.alarm = any_of([self.alarm, *alarms.values()])
 
     def __bool__(self) -> bool:
         return self.alarm is not FALSE
+
+    def _look_into(self, loop: Node) -> Node | None:
+        """Its alarm, if it has one. It hides as much as the rounds' hidden parts would move it."""
+        own, first, test, following = rounds.opened(loop)
+        order, later = nodes.ordered(following), dict(zip(own, following, strict=True))
+        moving = {x for x, y in zip(own, first, strict=True) if y in self.shapes.moving}
+        moving = dependents(order, [T, *self.states, *moving])
+        while more := [x for x in own if later[x] in moving and x not in moving]:
+            moving = dependents(order, [*moving, *more])
+        carried = {x: x in moving for x in own}
+        inner = Features(following, len(self.states), self.stretch, self.noisy, carried)
+        if not (inner and loops.reads([inner.alarm], own)):
+            return None
+        # Every round goes as it would at the start of the step.
+        (flag,) = loops.unknowns(1)
+        flagged = [*following, apply("or", flag, inner.alarm)]
+        *plain, alarm = loops.loop([*own, flag], [*first, ZERO], test, flagged)
+        moved = loops.loop(own, first, test, list(map(total, following, inner.hidden())))
+        for item, a, b in zip(nodes.items(loop), moved, plain, strict=True):
+            self.in_loops[item] = apply("abs", a - b)
+        return nodes.as_bool(alarm)
 
     def _at_ends(self, values: Sequence[Node]) -> Iterable[tuple[Node, ...]]:
         """For each, its value and rate at the start, and both at the end."""
@@ -107,7 +143,7 @@ class Features:
                 paces[core] = greater(paces.get(core, pace), pace)
                 self.unresolved[node] = apply("lt", 1, self.bounds[core].width * pace)
             elif node.kind == "bool" and shapes.is_lone(node):
-                if few or node in self.jumping or shapes.is_contact(node):
+                if not self.noisy and (few or node in self.jumping or shapes.is_contact(node)):
                     self.unresolved[node] = self._dips_across(node)
                     alarms.append(self.unresolved[node])
             elif node.op == "div" and not shapes.is_placed(node):
@@ -128,7 +164,8 @@ class Features:
             return False
         found = [x for x in self.unresolved if x.op not in WAVES]
         windows = [x for x in found if not self.shapes.is_lone(x)]
-        return bool(edges and found) or len(windows) > 1 or any(map(self.shapes.of.get, windows))
+        peaked = bool(self.in_loops) or any(map(self.shapes.of.get, windows))
+        return bool(edges and found) or len(windows) > 1 or peaked
 
     def peaks_in_time(self) -> Node:
         """Whether a smooth peak in time is unresolved, as against a rise to another level."""
@@ -193,6 +230,8 @@ class Features:
                 elif own:
                     passed = apply("select", own, self.bounds[node].width, passed)
                 found[node] = passed
+            if node in self.in_loops:
+                found[node] = total(found.get(node, ZERO), self.in_loops[node])
         return [nodes.as_real(found.get(root, ZERO)) for root in self.roots]
 
     def _passed_on(self, node: Node, given: list[Node | None]) -> Node:

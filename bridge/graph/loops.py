@@ -81,6 +81,17 @@ def _entries(node: Node) -> list[Node]:
     return nodes.items(node) if node.kind == "array" else [node]
 
 
+def given_to(node: Node) -> list[Node]:
+    """A loop's arguments, with arrays entry by entry."""
+    return [x for arg in node.args for x in _entries(arg)]
+
+
+def body_on(node: Node, values: Sequence[Node]) -> list[Node]:
+    """Its test and its next values, with these in the place of `given_to(node)`."""
+    formals = (x for k, arg in enumerate(node.args) for x in _entries(_formal(k, arg)))
+    return nodes.substitute(roots_of(node.attr), dict(zip(formals, values, strict=True)))
+
+
 def partials(
     node: Node, varies: Callable[[Node], object], jacobian: Jacobian
 ) -> list[dict[Node, Node]]:
@@ -88,13 +99,12 @@ def partials(
 
     They come from a loop that carries them beside the variables.
     """
-    size, given = node.size, [x for arg in node.args for x in _entries(arg)]
+    size, given = node.size, given_to(node)
     wanted = list(dict.fromkeys(filter(varies, given))) if node.attr[2] != "none" else []
     if not wanted:
         return [{}] * size
     own = unknowns(len(given))
-    formals = (x for k, arg in enumerate(node.args) for x in _entries(_formal(k, arg)))
-    test, *following = nodes.substitute(roots_of(node.attr), dict(zip(formals, own, strict=True)))
+    test, *following = body_on(node, own)
     moving = [k for k, x in enumerate(given) if k < size or varies(x)]
     rates = [unknowns(size) for _ in wanted]
     rows, later = jacobian(following, [own[k] for k in moving]), []

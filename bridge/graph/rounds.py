@@ -27,11 +27,7 @@ def while_loop(
 
     It runs only where the `guard` holds. `whole` has the variables that are whole numbers.
     """
-    steps = {
-        x: nodes.substitute([later], {x: ZERO})[0]
-        for x, later in following.items()
-        if _rate(later, {x: ONE}, first) is ONE
-    }
+    steps = _steps(following)
     count = _closed_count(first, test, steps) or _count(first, apply("and", guard, test), following)
     (done,), roots = loops.unknowns(1), list(following.values())
     # A closed form may give any count, and so may a bound on it over a step.
@@ -46,6 +42,32 @@ def while_loop(
     closed = {x: first[x] + count * step for x, step in steps.items()}
     last = (apply("select", apply("lt", MOST_ROUNDS, count), math.nan, x) for x in ends[1:])
     return count, dict(zip(first, last, strict=True)) | closed
+
+
+def is_while(node: Node) -> bool:
+    """Whether it is the loop of `while_loop`, whose first variable counts the rounds."""
+    if node.op != "loop" or node.args[0] is not ZERO or ONE not in node.args[node.size :]:
+        return False
+    one = nodes.variable("x", node.args.index(ONE, node.size))
+    return loops.roots_of(node.attr)[1] is nodes.variable("x") + one
+
+
+def opened(loop: Node) -> tuple[list[Node], list[Node], Node, list[Node]]:
+    """Its variables, their first values, its test and their next values, in what is outside it.
+
+    A variable that goes in even steps is read from the count, which shows what moves it.
+    """
+    own, first = loops.unknowns(loop.size), list(loop.args[: loop.size])
+    test, *following = loops.body_on(loop, [*own, *loops.given_to(loop)[loop.size :]])
+    steps = _steps(dict(zip(own, following, strict=True)))
+    even = {x: y + own[0] * steps[x] for x, y in zip(own[1:], first[1:], strict=True) if x in steps}
+    return own, first, test, nodes.substitute(following, even)
+
+
+def _steps(following: Mapping[Node, Node]) -> dict[Node, Node]:
+    """Of the variables that change by the same amount in every round."""
+    even = (x for x, later in following.items() if _rate(later, {x: ONE}, following) is ONE)
+    return {x: nodes.substitute([following[x]], {x: ZERO})[0] for x in even}
 
 
 def jumps_inside(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from bridge.graph import discontinuities, nodes
 from bridge.graph.enclosures import ROUNDINGS
@@ -21,8 +21,10 @@ SWEEPS = {
 }
 WAVES = ("sin", "cos", "tan")
 BLUNT = ("abs", "sqrt", "cbrt", "log", "log2", "log10", "hypot", "atan2")
-_EDGES = ("exp", "expm1", "tanh", "erf", "erfc", "atan", "abs", "pow", "lt", "le")
-_LIMITING = ("lt", "le", "abs", "div")
+_RISES = ("exp", "expm1", "tanh", "erf", "erfc", "atan")
+_TESTS = ("lt", "le")
+_EDGES = (*_RISES, *_TESTS, "abs", "pow")
+_LIMITING = (*_TESTS, "abs", "div")
 # Products and quotients, one inside another. Formulas stay well below the first number, which
 # Newton's method reaches in a few rounds. A pulse that feeds an iteration stays within the second.
 DEEPEST, SHALLOW = 20, 2
@@ -40,9 +42,18 @@ def _repeated(some: list[Node]) -> list[Node]:
 
 
 class Shapes:
-    """What the graph alone tells of how each moving node can vary."""
+    """What the graph alone tells of how each moving node can vary.
 
-    def __init__(self, order: list[Node], states: list[Node], jumping: Collection[Node]) -> None:
+    In the body of a loop, `carried` has the variables, with whether each is the iteration's own.
+    """
+
+    def __init__(
+        self,
+        order: list[Node],
+        states: list[Node],
+        jumping: Collection[Node],
+        carried: Mapping[Node, bool],
+    ) -> None:
         self.moving, self.timed = dependents(order, [T, *states]), dependents(order, [T])
         self.stepwise = self.moving - discontinuities.sloped(order, [T, *states])
         self.of: dict[Node, int] = dict.fromkeys(order, PLAIN)
@@ -50,33 +61,39 @@ class Shapes:
         self.powers: dict[Node, tuple[Node, int]] = {}
         self.states, self.monomials = set(states), set(states)
         self.placed: set[Node] = set()
-        self.loose, inner = self._too_loose(order, states)
+        self.loose, inner, iterated = self._too_loose(order, states)
         # Two edges on the same terms can make a window between them.
         self.terms: dict[Node, frozenset[Node]] = {}
-        self.edges: dict[frozenset[Node], set[object]] = {}
+        self.edges: dict[frozenset[Node], dict[object, str]] = {}
+        uses = Counter(x for node in order for x in node.args)
         for node in order:
             if node in self.moving and node.args:
                 self._visit(node, [x for x in node.args if x in self.moving])
+                if node.op == "mul" and self._turns(node):
+                    self._note_return(node, uses)
         # A corner that is part of a window needs as much care as the rest of it.
-        self.joined: set[Node] = set()
+        # The rounds of a loop can add up single edges to one.
+        self.joined = dependents(order, carried)
         self.exempt: set[Node] = set()
         # A network, an iteration or a flux limiter repeats its operations. The odd one is a term.
         suspects = [x for x in order if x not in inner and x.args and self.is_watched(x)]
         levelled = self._levelled(order)
         limiting = [x for x in suspects if x.op in _LIMITING and x not in levelled]
         limiting = [x for x in limiting if not (self.is_lone(x) and self.is_contact(x))]
-        self.exempt = inner.union(
-            _repeated([x for x in suspects if x in self.loose]), _repeated(limiting)
-        )
+        repeated = _repeated([x for x in suspects if x in self.loose]) + _repeated(limiting)
+        self.exempt = inner.union(repeated) - (self._bumps(order) - (inner & iterated))
+        # The tests of a bisection flip all the time, to no effect.
+        searching = dependents(order, [x for x in carried if carried[x]])
+        self.exempt.update(x for x in searching if x.op not in SWEEPS)
         windows = [x for x in order if x.args and self.is_watched(x) and not self.is_lone(x)]
         windows += self._crossed_edges(order, set(jumping) - self.exempt)
         windows = [x for x in windows if x not in self.loose or self.is_watched(x)]
-        self.joined = dependents(order, windows).union(nodes.ordered(windows))
+        self.joined |= dependents(order, windows).union(nodes.ordered(windows))
 
-    def _too_loose(self, order: list[Node], states: list[Node]) -> tuple[set[Node], set[Node]]:
+    def _too_loose(self, order: list[Node], states: list[Node]) -> tuple[set[Node], ...]:
         """Where bounds would be far too wide: in an iteration, and after a layer of a network.
 
-        Also those among them that go into yet more rounds.
+        Also those among them that go into yet more rounds, and those of the iterations alone.
         """
         bends = {
             x: x.op in ("mul", "div") and self.moving.issuperset(x.args[x.op == "div" :])
@@ -92,8 +109,50 @@ class Shapes:
         layers = [x for x in order if x.op in ("matmul", "solve", "fft") and x in stateful]
         layers += [x for x in order if x.op == "loop" and x in self.moving]
         within = (x for x in nodes.ordered(deep) if depth[x] > SHALLOW)
-        loose = dependents(order, [*deep, *layers]).union(within)
-        return loose, {x for x in loose if ahead[x] > 2 * SHALLOW}
+        iterated = dependents(order, deep).union(within)
+        loose = dependents(order, layers) | iterated
+        return loose, {x for x in loose if ahead[x] > 2 * SHALLOW}, iterated
+
+    def _bumps(self, order: list[Node]) -> set[Node]:
+        """What makes a bump or a window of its own argument, as no activation or limiter does.
+
+        That is a function of a distance, a table, or one of two like edges. But a bare distance,
+        with no width, is in softplus and van Leer's limiter, and minmod compares two distances.
+        """
+        found, bare = set(), dict[Node, bool]()  # for each distance
+        for node in (x for x in order if x in self.moving and x.args):
+            op, moving = node.op, [x for x in node.args if x in self.moving and x.kind != "bool"]
+            if not moving:
+                continue
+            (core, scale), given = self.affine(moving[0]), [bare[x] for x in moving if x in bare]
+            like = list(self.edges.get(self._terms(core), {}).values())
+            twin = like.count(op) > 1 and (op in _RISES or node in self.loose)
+            wide = not all(given) or (op == "exp" and core.op == "mul" and core in bare)
+            if twin or op in ("cosh", *ROUNDINGS) or (len(given) == 1 if op in _TESTS else wide):
+                found.add(node)
+            scales = op == "mul" and (len(moving) == 1 or any(x.op == "div" for x in moving))
+            if op in ("abs", "hypot", "pow", *WAVES) or self._turns(node):
+                bare[node] = scale.op == "const" and all(given) and op not in ("pow", *WAVES)
+            elif given and (scales or op in ("add", "sub", "neg", "sqrt") or len(given) == 2):
+                fixed = (x for x in node.args if x not in self.moving)
+                bare[node] = all(given) and all(x.op == "const" for x in fixed)
+        return found
+
+    def _turns(self, node: Node) -> bool:
+        """Whether it is a product of two lines in one core, or after a layer a choice of them."""
+        cores = [self.affine(x)[0] for x in node.args[-2:] if x in self.moving]
+        joins = node.op == "mul" or (node.op == "select" and node in self.loose)
+        return joins and len(cores) == 2 and cores[0] is cores[1]
+
+    def _note_return(self, product: Node, uses: Counter[Node]) -> None:
+        """An edge that serves only to come down again, as in 1 - tanh(x)**2, counts as two."""
+        rise = core = self.affine(product.args[0])[0]
+        if core.op == "div" and product.args[0] is not product.args[1]:
+            rise = self.affine(core.args[1])[0]
+        if rise.op in _RISES and uses[core] == 2:
+            # With no width of its own, it may be the slope of an activation.
+            kind = "slope" if self.affine(rise.args[0])[1].op == "const" else rise.op
+            self.edges[self._terms(rise.args[0])][product] = kind
 
     def _levelled(self, order: list[Node]) -> set[Node]:
         """What depends on time, or on a state against a fixed level, which a window needs.
@@ -148,7 +207,7 @@ class Shapes:
         if op in _EDGES:
             key = frozenset(node.args) if node.kind == "bool" else node
             for x in moving:
-                self.edges.setdefault(self._terms(x), set()).add(key)
+                self.edges.setdefault(self._terms(x), {})[key] = op
         if op in ("mul", "neg", "pow") and self.monomials.issuperset(moving):
             self.monomials.add(node)
         folds = op in (*WAVES, *ROUNDINGS, "abs", "cosh", "hypot", "pow", "load")
@@ -156,7 +215,7 @@ class Shapes:
             (base, m), (other, n) = (self.powers.get(x, (x, 1)) for x in moving)
             if base is other:
                 self.powers[node] = base, m + n
-            folds = self.affine(a)[0] is self.affine(b)[0]
+            folds = self._turns(node)
         folds |= op == "select" and len(moving) == 3
         shapes = [self.of[x] for x in node.args]
         self.of[node] = max(*shapes, FOLDED if folds else PLAIN)

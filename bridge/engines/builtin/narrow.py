@@ -20,7 +20,6 @@ from bridge.engines.builtin.language import (
     Value,
     Var,
     Vector,
-    each,
     elementwise,
     select,
     when,
@@ -70,11 +69,10 @@ class Lookout:
         hold: Scalar | None = None,
     ) -> None:
         self.lane, self.size = lane, len(roots)
-        # A noisy path is known only at the steps, so there it looks along time alone.
-        states = 0 if "noise" in lane.model.outputs else lane.size
+        states, noisy = lane.size, "noise" in lane.model.outputs
         # What a delay equation reads of its past moves as a state does.
         roots, readings = past.as_states(roots, states)
-        features = Features(roots, states + len(readings), max(order / 5, 1))
+        features = Features(roots, states + len(readings), max(order / 5, 1), noisy)
         self.hold, function = (
             lane.hold if hold is None else hold,
             partial(lane.function, hoist=hold is None),
@@ -123,17 +121,6 @@ class Lookout:
             yield Hidden(
                 amount, found.part(n, n), found.part(2 * n, n), found[found.size - 1].ne(0)
             )
-
-    def missed(self, t_new: Scalar) -> Local:
-        """From the lane's time on, for each state, summed over its share of the roots."""
-        lane, share = self.lane, self.size // self.lane.size
-        found = Local("missed", lane.real, lane.size)
-        found.set(0)
-        with self.between(Knot(lane.t, lane.u, lane.u), Knot(t_new, lane.u, lane.u)) as hidden:
-            for k in each(lane.size):
-                for j in each(share):
-                    found[k] += hidden.amount[k * share + j]
-        return found
 
 
 class NarrowWatch:

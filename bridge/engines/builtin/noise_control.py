@@ -27,7 +27,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Trial
 from bridge.engines.builtin.methods.ssa import Jumping
 from bridge.engines.builtin.methods.stochastic import Stochastic
-from bridge.engines.builtin.narrow import Lookout
+from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.builtin.randomness import Normals
 from bridge.graph import feedback
 from bridge.graph.nodes import ZERO
@@ -38,6 +38,9 @@ DEEPEST = 29  # halvings, so that the number of an interval fits 32 bits
 MOST_DECAY = 0.3
 # A step adds (h omega)**4 / 4 to an oscillation's variance. Over its life, that may come to this.
 MOST_GAIN = 0.02
+# Of a step's noise. A hidden wall whose push is less changes the density behind it by under 2%.
+DROWNED = 0.01
+STRAYS = 2  # deviations of a step's noise; one Brownian bridge in 3,000 goes further from its ends
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -199,12 +202,30 @@ class BrownianTree(Tolerant):
         last = (self.place + 1).eq(constant(1, I32) << self.level)
         return select(last | lane.reached(t, lane.stop), lane.stop, t)
 
+    def missed(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        """The squared error from what f and g may hide, wherever the path strays within the step.
+
+        A cubic stands in for the path. It starts and ends against the trend, and its bounds reach
+        about STRAYS deviations beyond both ends.
+        """
+        lane, root = self.lane, operation("sqrt", abs(h))
+        deviation = Local.of("deviation", lane.real, abs(self.method.g(lane.u, lane.t)) * root)
+        strays = deviation * (3 * STRAYS)
+        slope = elementwise(lambda x, d: (x + select(x < 0, d, -d)) / h, trial.u - lane.u, strays)
+        slope, worst = Local.of("slope", lane.real, slope), Var("missed", lane.real, 0)
+        for lookout, span in zip(self.lookouts, (abs(h), root), strict=True):
+            if lookout:
+                ends = Knot(lane.t, lane.u, slope), Knot(t_new, trial.u, slope)
+                with lookout.between(*ends) as hidden:
+                    beyond = hidden.amount * span - deviation * DROWNED
+                    error = self.error(trial, elementwise(maximum, 0, beyond))
+                    worst.set(maximum(select(error.eq(error), error, math.inf), worst))
+        return worst.get()
+
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         error, width = self.own_error(trial, h, t_new), self.method.variance.get()
-        for lookout, span in zip(self.lookouts, (width, operation("sqrt", width)), strict=True):
-            if lookout:
-                missed = lookout.missed(t_new) * span
-                error = select(self.divisible(), maximum(self.error(trial, missed), error), error)
+        if any(self.lookouts):
+            error = select(self.divisible(), maximum(self.missed(trial, h, t_new), error), error)
         accepted = error <= 1
         with when(~accepted & ~self.divisible(), rare=True):
             self.give_up(error)
