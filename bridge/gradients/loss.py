@@ -12,9 +12,10 @@ from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, nodes
 from bridge.graph.model import Model
 from bridge.problems.layout import Layout
+from bridge.results.sampled import Partitions
 from bridge.sensitivities.effects import refuse
 from bridge.solving.plan import Plan
-from bridge.structure import Structure, state_structure
+from bridge.structure import ArrayPartition, Structure, state_structure
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, trace, watching
 
@@ -74,8 +75,17 @@ class Loss:
         self.order = structure.flatten(places).astype(np.intp)
         sample = np.nan_to_num(rows.ravel()[self.order].astype(np.float64), nan=1)
         inputs = [Input("u", structure, sample), Input("p", parameters, p.astype(np.float64))]
+
+        def as_in_a_solution(u: ArrayPartition, p: Structured) -> float:
+            return function(Partitions(*u.x), p)
+
         with watching() as watch:
-            traced = trace(function, inputs, "loss")
+            called = (
+                as_in_a_solution
+                if isinstance(places, ArrayPartition) and rows.ndim > 1
+                else function
+            )
+            traced = trace(called, inputs, "loss", origin=function)
         if len(traced.nodes) != 1:
             raise BridgeValueError(
                 f"loss must return one real number; got {len(traced.nodes)} of them, in shape "

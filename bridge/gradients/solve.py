@@ -129,7 +129,7 @@ def value_and_grad(
         if not (job := _jobs.get(key)) or not job.model.holds_for(plan.base.p):
             job = _Job(plan, len(batch), mode, wrt, arguments.keywords.get("engine"))
         losses = remember(_jobs, key, job, MOST_KEPT).losses(loss)
-        values, found = job.run(losses, batch, study.batch_size)
+        values, found, mode_used = job.run(losses, batch, study.batch_size)
     success = found.codes <= ReturnCode.Terminated
     if (blank := np.flatnonzero(success & np.isnan(values))).size:
         warn(
@@ -154,7 +154,7 @@ def value_and_grad(
         _structured(plan.base.parameters, found.p[row]),
         found.codes if ensemble else ReturnCode(found.codes[0]),
         success if ensemble else bool(success[0]),
-        job.mode,
+        mode_used,
         job.runner.engine,
         job.runner.device,
     )
@@ -259,7 +259,8 @@ class _Job:
     def implicit(self) -> Implicit:
         return Implicit(self.request.model, self.parameters)
 
-    def run(self, losses: Losses, batch: Batch, size: int | None) -> tuple[Array, Pulled]:
+    def run(self, losses: Losses, batch: Batch, size: int | None) -> tuple[Array, Pulled, str]:
+        """The losses, their gradients, and the modes that gave those."""
         model, dtype, count = self.request.model, self.request.dtype, len(batch)
         copies = 4 * (len(self.inputs) if self.mode == "forward" else 1)
         reals = (self.request.saves(batch.grid) + 2) * model.states * copies + 3 * model.parameters
@@ -269,16 +270,25 @@ class _Job:
             if (batch.p[:, slot] != value).any():
                 name = self.plan.base.parameters.names[slot]
                 refuse(f"a callback's times use {name} as a count, and it varies in the ensemble")
-        values, whole = np.empty(count, dtype), _blank(count, batch)
-        backwards = self._steady if self.steady else self._reverse
-        work = self._forward if self.mode == "forward" else backwards
+        values, whole, forward = np.empty(count, dtype), _blank(count, batch), 0
         with np.errstate(all="ignore"):
-            for which, (own, found) in chunks(
-                count, size, lambda x: partial(work, losses, batch[x])
+            for which, (own, found, taken) in chunks(
+                count, size, lambda x: partial(self._chunk, losses, batch[x])
             ):
-                values[which] = own
+                values[which], forward = own, forward + taken
                 whole.put(which, found)
-        return values, whole
+        modes = ["reverse"] * (forward < count) + ["forward"] * (forward > 0)
+        return values, whole, ", ".join(modes)
+
+    def _chunk(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled, int]:
+        """With the number of trajectories that took forward mode."""
+        if self.mode == "forward":
+            return *self._forward(losses, batch), len(batch)
+        values, found, left = (self._steady if self.steady else self._reverse)(losses, batch)
+        if left.size:
+            values[left], redone = self._forward(losses, batch[left])
+            found.put(left, redone)
+        return values, found, left.size
 
     def _whole_rows(self, weights: Array) -> Array:
         """Weights of the saved columns, as weights of the whole state."""
@@ -329,7 +339,8 @@ class _Job:
                 rows = result.saved[which]
             yield which, rows
 
-    def _reverse(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled]:
+    def _reverse(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled, Array]:
+        """With the trajectories that it leaves to forward mode, as `_steady` does too."""
         request, result = self.request, self._solved(batch)
         saving, codes = request.options.saving, result.counts[:, CODE]
         values, weights, direct = losses(result.saved, batch.p, codes)
@@ -356,11 +367,9 @@ class _Job:
         sound = (found.codes == ReturnCode.Success) & np.isfinite(found.u0.sum(1) + found.p.sum(1))
         found.codes[~sound] = codes[~sound]
         found.u0[~sound] = found.p[~sound] = np.nan
-        again = np.flatnonzero(result.success & ~sound & np.isfinite(values))
-        self._redo(losses, batch, again, values, found)
-        return values, found
+        return values, found, np.flatnonzero(result.success & ~sound & np.isfinite(values))
 
-    def _steady(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled]:
+    def _steady(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled, Array]:
         result = self._solved(batch)
         values, found = np.empty(len(batch), self.request.dtype), _blank(len(batch), batch)
         found.codes[:] = result.counts[:, CODE]
@@ -372,15 +381,7 @@ class _Job:
             found.p[which] = direct + self.implicit.pull(
                 u, own.p, t, self._whole_rows(weights)[:, 0]
             )
-        self._redo(losses, batch, np.flatnonzero(~isolated & result.success), values, found)
-        return values, found
-
-    def _redo(
-        self, losses: Losses, batch: Batch, which: Array, values: Array, found: Pulled
-    ) -> None:
-        if which.size:
-            values[which], redone = self._forward(losses, batch[which])
-            found.put(which, redone)
+        return values, found, np.flatnonzero(~isolated & result.success)
 
 
 def _blank(count: int, like: Batch) -> Pulled:

@@ -96,10 +96,13 @@ def _mean(values: Array) -> Array:
 
 
 def _median(values: Array) -> Array:
-    return _over(np.nanmedian, values)
+    return _quantile(values, 0.5) if values.dtype.kind == "c" else _over(np.nanmedian, values)
 
 
 def _quantile(values: Array, q: ArrayLike) -> Array:
+    """Complex numbers have no order, so each of their parts has its own."""
+    if values.dtype.kind == "c":
+        return _quantile(values.real, q) + 1j * _quantile(values.imag, q)
     expected = "A quantile must lie between 0 and 1"
     if not ((levels := checks.reals(q, expected)) >= 0).all() or (levels > 1).any():
         raise BridgeValueError(f"{expected}; got {describe(q)}.")

@@ -200,6 +200,7 @@ class EnsembleSolution(Solved, Endings, Trajectories):
     ) -> Axes:
         """The median in a band of quantiles or, for `idxs=(1, 2)`, a phase portrait.
 
+        With `AtEvents` it is a section or, for one component, a bifurcation diagram.
         A large ensemble is drawn from a fixed random sample. Returns the axes.
         """
         run, good = self._run, np.flatnonzero(self.success)
@@ -211,8 +212,14 @@ class EnsembleSolution(Solved, Endings, Trajectories):
             return np.sort(drawn)
 
         if run.at_events:
-            points = np.concatenate(to_numpy(self._result.saved)[sample(MOST_IN_A_BAND)])
-            return plots.portrait(run.layout, [points], idxs or (1, 2), ax, {**DOTS, **style})
+            chosen, dots = sample(MOST_IN_A_BAND), {**DOTS, **style}
+            points = np.concatenate(to_numpy(self._result.saved)[chosen])
+            if isinstance(idxs, tuple) or (idxs is None and points.shape[1] > 1):
+                idxs = idxs or (1, 2)[: 3 - run.layout.slots_each]
+                return plots.portrait(run.layout, [points], idxs, ax, dots)
+            name, values = labelled.swept(run, self._axes)
+            swept = values[chosen].repeat(len(points) // len(chosen))
+            return plots.series(run.layout, swept, points, idxs, ax, dots, name)
         if isinstance(idxs, tuple):
             paths = [self[k]._curve()[1] for k in sample(MOST_IN_A_PORTRAIT)]
             return plots.portrait(run.layout, paths, idxs, ax, style)

@@ -218,6 +218,14 @@ def members(run: Run, axes: Sequence[Axis]) -> DataFrame:
     return frame.set_index(index) if index else frame
 
 
+def swept(run: Run, axes: Sequence[Axis]) -> tuple[str, Array]:
+    """The name and the values of the one input that varies, or else the members' numbers."""
+    numbers = range(len(run.batch))
+    found = list(zip(leading(axes, 0), columns(axes, numbers), strict=False))
+    found += [(k, x) for k, x, _ in _varied(run, axes) if x.ndim == 1 and (x != x[0]).any()]
+    return found[0] if len(found) == 1 else ("trajectory", np.array(numbers))
+
+
 def table(layout: Layout, times: Array, rows: Array, beside: DataFrame | None = None) -> DataFrame:
     """A row for each saved row, indexed as `beside` is, and then by time."""
     pandas = require("pandas", "data")

@@ -36,6 +36,17 @@ class Sampled(_AtTimes, np.ndarray):
         return repr(np.asarray(self))
 
 
+class Named(_AtTimes, dict[object, Structured]):
+    """A dict of arrays with `t` and `u`. It pickles as a plain dict."""
+
+    @property
+    def u(self) -> Structured:
+        return dict(self)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return dict, (self.u,)
+
+
 class Partitions(_AtTimes, ArrayPartition):
     """Each of `x` has time first, and `[k]` is the ArrayPartition at one time."""
 
@@ -68,6 +79,8 @@ def over_time(states: Structured, t: Array | None = None) -> Structured:
         states = Partitions(*states.x)
     elif t is not None and isinstance(states, np.ndarray):
         states = states.view(Sampled)
+    elif t is not None and isinstance(states, dict):
+        states = Named(states)
     if t is not None and isinstance(states, _AtTimes):
         states.t = t
     return states

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -141,7 +142,10 @@ class Solution(Solved):
         """The problem, with the `u0`, `p` and `tspan` of this trajectory."""
         run = self._run
         if run.prob is None:
-            raise AttributeError("A solution is stored without its functions. Read sol.p.")
+            raise AttributeError(
+                "A pickle or a copy of a solution has no prob, since it keeps none of your "
+                "functions. It has sol.p, so de.remake(prob, p=sol.p) gives the problem again."
+            )
         own = run.batch[self._row : self._row + 1]
         u0, tspan = run.layout.state.unflatten(to_numpy(own.u0)[0].copy()), own.tspan[0].tolist()
         return remake(run.prob, u0=u0, p=self.p, tspan=tuple(tspan))
@@ -261,7 +265,7 @@ class Solution(Solved):
         return plots.series(self._run.layout, t, rows, idxs, ax, style)
 
 
-def stack(states: ArrayLike) -> Array:
+def stack(states: Structured) -> Array:
     """Julia's `stack`: the first axis becomes the last, so `stack(sol.u)` is (*state, time).
 
     Examples
@@ -272,6 +276,9 @@ def stack(states: ArrayLike) -> Array:
     """
     if is_julia(states):
         return np.asarray(through_julia("stack", states))
+    if isinstance(states, dict):
+        parts = (stack(part) for part in states.values())
+        return np.vstack([x.reshape(math.prod(x.shape[:-1]), x.shape[-1]) for x in parts])
     return np.moveaxis(np.asarray(states), 0, -1)
 
 

@@ -185,8 +185,9 @@ class Effects:
             if condition in nodes.dependents(order, seeds):
                 refuse(
                     "a DiscreteCallback whose condition reads u or p fires at whichever step comes "
-                    "next, so its time has no derivative. Use a ContinuousCallback, or a "
-                    "PresetTimeCallback whose times are a function of p"
+                    "next, as do PositiveDomain and TerminateSteadyState, so its time has no "
+                    "derivative. Use a ContinuousCallback, a PresetTimeCallback whose times are a "
+                    "function of p, isoutofdomain or a SteadyStateProblem"
                 )
             return {}
         if discontinuities.switches(spelled_out([condition]), [*self.inputs.u, T]):

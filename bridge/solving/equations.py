@@ -32,6 +32,7 @@ from bridge.problems.second_order import Dynamical
 from bridge.solving import dispatch
 from bridge.solving.arguments import Arguments
 from bridge.solving.events import with_callbacks, with_domain
+from bridge.solving.float32 import with_enough_digits
 from bridge.solving.model import inputs_of, jitted_or_traced, traced, untraced
 from bridge.solving.observed import with_observed
 from bridge.solving.summaries import with_kept
@@ -73,7 +74,7 @@ class Equations:
             model = model.extended({"positions": positions}, {})
         model, kept = with_kept(base, model, self.keep)
         model, layout = with_observed(replace(base, model=model), self.observing, self.stops)
-        base = replace(base, model=model)
+        base = with_enough_digits(replace(base, model=model))
         return replace(self, base=base, kept=kept, untraced_effects=untraced_effects, layout=layout)
 
     def fingerprint(self, prob: Problem, saveat: float | Times | None) -> Hashable:

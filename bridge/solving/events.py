@@ -54,7 +54,8 @@ def with_callbacks(
     outputs: dict[str, Sequence[Node]] = {}
     rhs: Sequence[Node] = base.model.outputs.get("rhs", ())
     if any(isinstance(x, PositiveDomain) for x in callbacks):
-        rhs = outputs["rhs"] = _held_at_zero(base)
+        outputs |= _held_at_zero(base)
+        rhs = outputs.get("rhs", rhs)
     for k, callback in enumerate(callbacks):
         if isinstance(callback, ContinuousCallback):
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=True)
@@ -111,17 +112,22 @@ def _at_rest(callback: TerminateSteadyState, base: TracedProblem, rhs: Sequence[
     return nodes.all_of([late, *tests])
 
 
-def _held_at_zero(base: TracedProblem) -> Sequence[Node]:
+def _held_at_zero(base: TracedProblem) -> dict[str, list[Node]]:
     """No rate leads down from 0 (Shampine and others, 2005). An effect puts back an overshoot."""
     if any(leaf.complex for leaf in base.state.leaves):
         raise BridgeTypeError("PositiveDomain needs a real state; got a complex one.")
     model, u = base.model, nodes.variables("u", base.state.size)
+    if "noise" in model.outputs:
+        # A stage may lie below 0, where a root is NaN: full truncation (Lord and others, 2010).
+        inside = {x: nodes.greater(x, nodes.ZERO) for x in u}
+        return {name: nodes.substitute(model.outputs[name], inside) for name in ("rhs", "noise")}
     if base.noise or "mass" in model.outputs:
-        return model.outputs["rhs"]
-    return [
+        return {}
+    held = [
         apply("select", apply("lt", 0, x), f, DIRECTION * nodes.greater(DIRECTION * f, nodes.ZERO))
         for x, f in zip(u, model.outputs["rhs"], strict=True)
     ]
+    return {"rhs": held}
 
 
 def with_domain(base: TracedProblem, model: Model, isoutofdomain: Function | None) -> Model:

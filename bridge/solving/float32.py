@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import chain
 
 import numpy as np
 
 from bridge.engines.builtin.stops import WIDTH_ERROR
 from bridge.engines.interface import Array, TracedProblem
 from bridge.errors import BridgeValueError
-from bridge.graph import past
+from bridge.graph import nodes, past
 from bridge.graph.evaluate import evaluate
 
 _LIMITS = np.finfo(np.float32)
@@ -44,6 +45,18 @@ def check_range(base: TracedProblem) -> None:
             f"entry {slot} of f comes out as {limited[point, slot]:g}, not {exact[point, slot]:g}. "
             "Solve in Float64, or change units."
         )
+
+
+def with_enough_digits(base: TracedProblem) -> TracedProblem:
+    """In Float64 if it has a `while` whose rounds are counted by running it (`graph.rounds`).
+
+    Such a loop waits for a tolerance that suits Python's floats, and in Float32 may never end.
+    """
+    if base.dtype == np.float32:
+        loops = (x for x in nodes.ordered(chain(*base.model.outputs.values())) if x.op == "loop")
+        if any(x.args[0] is nodes.const(np.nan) for x in loops):
+            return replace(base, dtype=np.dtype(float))
+    return base
 
 
 def check_pulses(base: TracedProblem, tspan: tuple[float, float]) -> None:

@@ -47,7 +47,7 @@ from bridge.solving.arguments import RECTANGULAR, Arguments
 from bridge.solving.equations import Equations
 from bridge.solving.events import event_of
 from bridge.solving.observed import check_fixed_times
-from bridge.solving.summaries import kept_of
+from bridge.solving.summaries import kept_of, refuse_complex
 from bridge.solving.times import Span, Timetable
 
 ADAPTIVE_MAXITERS = 1_000_000  # SciML's default
@@ -194,6 +194,8 @@ def make_plan(equations: Equations, arguments: Arguments) -> Plan:
         if isinstance(callback, TerminateSteadyState):
             keywords = tolerances.to_settle(callback, base) | keywords
     layout = (equations.layout or Layout(base.state)).chosen("save_idxs", keywords.get("save_idxs"))
+    if arguments.sink == "AcrossTrajectories":
+        refuse_complex(layout.shown)
     saveat, saving = _saving(arguments, bool(callbacks))
     events = tuple(event_of(callback, saving.steps) for callback in callbacks)
     if isinstance(keywords.get("keep"), AtEvents):

@@ -19,11 +19,11 @@ from bridge.tracing import trace
 MOST_EVENT_REALS = 2**20  # which each lane or thread holds
 
 
-def _refuse_complex(structure: Structure) -> None:
+def refuse_complex(structure: Structure) -> None:
     if any(leaf.complex for leaf in structure.leaves):
         raise BridgeValueError(
-            "Complex numbers have no minimum or maximum. Keep something real, as with "
-            "OverTime(lambda u, p, t: abs(u))."
+            "Complex numbers have no minimum or maximum. Keep something real, like "
+            "lambda u, p, t: abs(u), as OverTime's g or, for AcrossTrajectories, as observe=."
         )
 
 
@@ -41,16 +41,15 @@ def with_kept(
     base: TracedProblem, model: Model, keep: Keep | None
 ) -> tuple[Model, Structure | None]:
     """The Model with OverTime's function as its output `kept`, and that function's structure."""
-    if isinstance(keep, AtEvents):
-        if keep.last > (most := MOST_EVENT_REALS // (base.state.size + 1)):
-            raise BridgeValueError(f"last may be up to {most:,} for this state; got {keep.last:,}.")
-    elif keep and not (isinstance(keep, OverTime) and keep.g):
-        _refuse_complex(base.state)
+    most = MOST_EVENT_REALS // (base.state.size + 1)
+    if isinstance(keep, AtEvents) and keep.last > most:
+        raise BridgeValueError(f"last may be up to {most:,} for this state; got {keep.last:,}.")
     if not isinstance(keep, OverTime):
         return model, None
     if keep.g is None:
+        refuse_complex(base.state)
         return model.extended({"kept": nodes.variables("u", model.states)}, {}), base.state
     traced = trace(keep.g, inputs_of(base), "OverTime's g")
-    _refuse_complex(traced.structure)
+    refuse_complex(traced.structure)
     structure = state_structure(traced.structure.unflatten(np.zeros(len(traced.nodes))), "g")
     return model.extended({"kept": traced.nodes}, traced.frozen), structure

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from bridge.errors import TraceError
 from bridge.graph import nodes, past
 from bridge.graph.nodes import Node
 from bridge.problems.layout import Components, Layout
@@ -40,6 +41,12 @@ def with_readings(rhs: list[Node], history: list[Node]) -> dict[str, list[Node]]
     new: dict[Node, Node] = {}
     times, states = list[Node](), list[Node]()
     for node in nodes.ordered(rhs):
+        if node.op == "loop" and any(x.op == "input" and x.attr[0] == "marks" for x in node.args):
+            raise TraceError(
+                "f cannot be compiled: it calls h inside quad, a root finder or a `while`, at "
+                "times that are not known beforehand. Write a distributed delay as a sum over "
+                "fixed lags, such as those of np.polynomial.legendre.leggauss."
+            )
         if node.op == "mul" and node.args[0].op == "input" and node.args[0].attr[0] == "marks":
             sine = next(x for x in reversed(nodes.ordered([node])) if x.op == "sin")
             slot, time = node.args[0].attr[1], new[sine.args[0].args[0]]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import lru_cache
 
 from bridge.engines.builtin import stiff_matrix
 from bridge.engines.interface import Request
@@ -48,9 +49,13 @@ def stiff_solve(model: Model) -> int:
 
 def _suits_bdf(request: Request) -> bool:
     """After each event it would start afresh, and at a jump in f its equation may have no root."""
-    factoring, stage = _costs(request.model)
-    able = request.options.adaptive and not request.events
-    return able and factoring > DEAR_FACTORS * stage and not unforeseen(request.model)
+    return request.options.adaptive and not request.events and _dear_and_smooth(request.model)
+
+
+@lru_cache(maxsize=8)  # It walks the graph, and a solve asks several times.
+def _dear_and_smooth(model: Model) -> bool:
+    factoring, stage = _costs(model)
+    return factoring > DEAR_FACTORS * stage and not unforeseen(model)
 
 
 def _costs(model: Model) -> tuple[int, int]:

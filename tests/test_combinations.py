@@ -1,0 +1,92 @@
+"""Features where they meet, against closed forms."""
+
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy.integrate import quad
+
+from bridge import de
+
+
+def test_a_dict_state_at_several_times_has_u_and_t_and_stacks():
+    prob = de.ODEProblem(lambda u, p, t: {"x": 1, "v": [2, 3]}, {"x": 0, "v": [0, 0]}, 2)
+    sol = de.solve(prob, saveat=[1, 2])
+    found = sol([1, 2])
+    assert_allclose(found.u["v"], [[2, 3], [4, 6]])
+    assert_array_equal(found.t, [1, 2])
+    assert type(pickle.loads(pickle.dumps(found))) is dict
+    assert_allclose(de.stack(sol.u), [[1, 2], [2, 4], [3, 6]])
+    with pytest.raises(AttributeError, match="A pickle"):
+        _ = pickle.loads(pickle.dumps(sol)).prob
+
+
+def test_complex_states_have_summaries():
+    rates = np.array([1 + 3j, 2 + 1j, 3 + 2j])
+    ensemble = de.EnsembleProblem(de.ODEProblem(lambda u, p, t: p, 0j, 1, 1j), p=rates)
+    assert_allclose(de.EnsembleSummary(de.solve(ensemble, saveat=[1])).med.u, [2 + 2j])
+    across = {"saveat": [1], "keep": de.AcrossTrajectories()}
+    sol = de.solve(ensemble, observe=lambda u, p, t: abs(u), **across)
+    assert_allclose(sol.mean, [abs(rates).mean()])
+    with pytest.raises(de.BridgeError, match="observe="):
+        de.solve(ensemble, **across)
+
+
+@pytest.mark.parametrize(
+    "members", [de.grid(k=[1.0, 2.0]), {"k": [1.0, 2.0]}], ids=["grid", "rows"]
+)
+def test_one_number_at_events_is_drawn_against_the_swept_input(members):
+    ax = pytest.importorskip("matplotlib.figure").Figure().add_subplot()
+    prob = de.ODEProblem(lambda u, p, t: [1, p["k"]], [0, 0], 2.5, {"k": 1.0})
+    keep = de.AtEvents(de.PeriodicCallback(lambda integrator: None, 1), 2, lambda u, p, t: u[1])
+    de.solve(de.EnsembleProblem(prob, p=members), keep=keep).plot(ax=ax)
+    assert ax.get_xlabel() == "k"
+    assert_allclose(ax.lines[0].get_xydata(), [[1, 1], [1, 2], [2, 2], [2, 4]])
+
+
+def test_a_loss_indexes_a_partition_by_time_as_a_solution_does():
+    spring = de.SecondOrderODEProblem(lambda v, x, p, t: -p * x, 0.0, 1.0, 2, 1.0)
+    value, grad = de.value_and_grad(lambda u, p: u[-1].x[1] + u[0, 0], spring, saveat=[1, 2])
+    assert value == pytest.approx(np.cos(2) - np.sin(1), rel=1e-5)
+    assert grad.p == pytest.approx(-np.sin(2) - (np.sin(1) + np.cos(1)) / 2, rel=1e-5)
+
+
+def test_the_mode_is_the_one_that_gave_the_gradient():
+    def exchange(u, p, t):  # With no leak, the total is conserved.
+        return [u[1] - u[0] - p * (u[0] - 1), u[0] - u[1]]
+
+    prob = de.SteadyStateProblem(exchange, [3.0, 1.0], 0.0)
+    assert de.value_and_grad(lambda u, p: u[0], prob, wrt="u0")[1].mode == "forward"
+    both = de.EnsembleProblem(prob, p=[0.0, 1.0])
+    grad = de.value_and_grad(lambda u, p: u[0], both, wrt="u0")[1]
+    assert grad.mode == "reverse, forward"
+    assert_allclose(grad.u0, [[0.5, 0.5], [0, 0]], atol=1e-5)
+
+
+def test_a_loop_with_a_tolerance_that_float32_cannot_meet():
+    def kepler(u, e, t):
+        angle, step = t, 1.0
+        while abs(step) > 1e-12:
+            step = (angle - e * np.sin(angle) - t) / (1 - e * np.cos(angle))
+            angle -= step
+        return np.cos(angle)
+
+    sol = de.solve(de.jit32(de.ODEProblem(kepler, 0.0, 2 * np.pi, 0.4)), maxiters=500)
+    assert sol.final == pytest.approx(-0.4 * np.pi, rel=1e-4)
+
+
+def test_a_delay_inside_quad_is_refused_with_a_way_out():
+    def f(u, h, p, t):
+        return -quad(lambda s: h(p, t - s), 0.5, 1)[0]
+
+    with pytest.raises(de.BridgeError, match="sum over fixed lags"):
+        de.solve(de.DDEProblem(f, 1.0, lambda p, t: 1.0, 2), engine="builtin")
+
+
+def test_positive_domain_lets_noise_take_a_root():
+    cir = de.SDEProblem(lambda u, p, t: 0.4 - u, lambda u, p, t: np.sqrt(u), 0.4, 2)
+    how = {"trajectories": 2000, "seed": 1, "dtmax": 0.005, "saveat": [2]}
+    sol = de.solve(de.EnsembleProblem(cir), callback=de.PositiveDomain(), **how)
+    assert sol.success.all() and sol.final.min() >= 0
+    assert sol.final.mean() == pytest.approx(0.4, abs=0.04)
