@@ -26,6 +26,19 @@ def _double():
     torch.set_default_dtype(torch.float32)
 
 
+@pytest.fixture
+def uncompiled(monkeypatch):
+    """Small functions take the way of those that are too large to compile."""
+    monkeypatch.setattr("bridge.torch.program._outlined", {})
+    monkeypatch.setattr("bridge.torch.program.MOST_COMPILED", 0)
+
+
+@pytest.fixture(params=["compiled", "uncompiled"])
+def either_way(request):
+    if request.param == "uncompiled":
+        request.getfixturevalue("uncompiled")
+
+
 class Field(nn.Module):
     def __init__(self, *layers):
         super().__init__()
@@ -85,6 +98,7 @@ def test_a_large_batch():
     assert rows_of(func, y0) == 300
 
 
+@pytest.mark.usefixtures("either_way")
 def test_gradcheck_by_the_state_the_times_and_a_matrix():
     def solve(y0, t, a):
         return odeint(lambda t, y: torch.tanh(y @ a) * torch.cos(t), y0, t)
@@ -134,6 +148,7 @@ def test_training_recompiles_nothing_and_is_never_stale(monkeypatch):
     check(func, y0)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_several_solves_before_one_backward_pass():
     rates, t = [torch.tensor(x, requires_grad=True) for x in (1.0, 2.0, 3.0)], torch.arange(2.0)
     ends = [odeint(lambda t, y, x=x: -x * y, x.detach().repeat(3, 1), t)[1] for x in rates]
@@ -143,6 +158,7 @@ def test_several_solves_before_one_backward_pass():
         np.testing.assert_allclose([end[0, 0].item(), x.grad], [exact, -3 * exact], rtol=1e-6)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_float32_tuples_and_reversed_time():
     def func(t, y):
         return -y[0], y[0].sum(1)
@@ -166,6 +182,7 @@ def test_float32_with_kinks(start):
     np.testing.assert_allclose(*found, atol=1e-5)
 
 
+@pytest.mark.usefixtures("either_way")
 def test_a_learned_time_in_a_python_branch():
     start = torch.tensor(0.4, requires_grad=True)
     y = odeint(lambda t, y: 1 - y if t > start else -y, torch.zeros(1), torch.tensor([0.0, 1.0]))
@@ -182,6 +199,7 @@ def test_a_learned_time_in_a_python_branch():
         {"options": {"step_t": torch.tensor([0.5]), "max_step": 0.1}, "adjoint_rtol": 1e-9},
     ],
 )
+@pytest.mark.usefixtures("either_way")
 def test_methods_and_options(keywords):
     rate, fixed = torch.ones(2, requires_grad=True), torch.ones((), requires_grad=True)
     t = torch.linspace(0, 1, 50)
@@ -330,3 +348,76 @@ def test_the_gradient_of_large_weight_matrices(rows):
         found, right = (torch.autograd.grad(y.square().sum(), (a, b)) for y in (ours, exact))
         torch.testing.assert_close(found, right, rtol=1e-5, atol=1e-5)
         a.data *= 0.5
+
+
+def test_a_wide_network_is_not_compiled(monkeypatch):
+    monkeypatch.setattr(llvm_compile, "load", lambda *args: pytest.fail("it compiled"))
+    layers = nn.Linear(2, 300), nn.Tanh(), nn.Linear(300, 300), nn.GroupNorm(3, 300), nn.SiLU()
+    check(Field(*layers, nn.Linear(300, 2)), 0.5 * torch.randn(3, 2))
+
+
+def test_a_large_coupled_state_is_not_compiled(monkeypatch):
+    monkeypatch.setattr(llvm_compile, "load", lambda *args: pytest.fail("it compiled"))
+    wave = torch.sin(torch.arange(50_000) * (2 * np.pi / 5))
+    y = odeint(lambda t, y: y.roll(1) - 2 * y + y.roll(-1), wave, torch.arange(2.0))
+    torch.testing.assert_close(
+        y[1], wave * np.exp(2 * np.cos(2 * np.pi / 5) - 2), rtol=0, atol=1e-6
+    )
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("solve", [odeint, odeint_adjoint])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_uncompiled_derivatives_of_a_state_at_rest(solve, dtype):
+    y0, gain = (torch.zeros(2, dtype=dtype, requires_grad=True) for _ in range(2))
+    t, turn = torch.tensor([0, 3], dtype=dtype), torch.tensor([[0, 4], [-4, 0]], dtype=dtype)
+    solve(lambda t, y: y @ turn, y0, t)[1, 0].backward()
+    np.testing.assert_allclose(y0.grad, [np.cos(12), -np.sin(12)], atol=1e-4)
+    solve(lambda t, y: gain * torch.cos(9 * t), y0.detach(), t)[1].sum().backward()
+    np.testing.assert_allclose(gain.grad, np.sin(27) / 9, atol=1e-5)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize(
+    ("drive", "area"),
+    [
+        (lambda t: torch.exp(-(((t - 6.3) / 0.01) ** 2)), 0.01 * np.sqrt(np.pi)),
+        (lambda t: ((t > 4) & (t < 4.002)).double(), 0.002),
+        (lambda t: 1.0 if 4 < t < 4.002 else 0.0, 0.002),
+    ],
+    ids=["bell", "mask", "branch"],
+)
+def test_uncompiled_steps_miss_no_pulse(drive, area):
+    gain, t = torch.ones(2, requires_grad=True), torch.tensor([0.0, 10.0])
+    for times, sign in (t, 1), (t.flip(0), -1):
+        end = odeint(lambda t, y: gain * drive(t), torch.ones(2), times)[1]
+        (slope,) = torch.autograd.grad(end.sum(), gain)
+        np.testing.assert_allclose([end.detach() - 1, slope], sign * area, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_an_uncompiled_adjoint_takes_its_steps_again():
+    func, y0, t = network(), torch.randn(3, 2), torch.linspace(0, 1, 4)
+    losses = [solve(func, y0, t).square().sum() for solve in (odeint, *[odeint_adjoint] * 2)]
+    found = [torch.autograd.grad(loss, list(func.parameters())) for loss in losses[:2]]
+    torch.testing.assert_close(*found)
+    func.gain = 2.0
+    with pytest.raises(de.BridgeError, match="has changed"):
+        losses[2].backward()
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize(
+    ("func", "message"),
+    [
+        (lambda t, y: F.dropout(y), "eval"),
+        (lambda t, y: y * float(t), "Python number"),
+        (lambda t, y: torch.where(y > 2, -y, y), "may jump at aten.gt"),
+        (lambda t, y: y * y * 9, "failed with"),
+        (lambda t, y: y.repeat(2), "shape of y0"),
+    ],
+)
+def test_uncompiled_refusals(monkeypatch, func, message):
+    monkeypatch.setattr("bridge.torch.program.MOST_COMPILED_WITH_JUMPS", 0)
+    with pytest.raises(de.BridgeError, match=message):
+        odeint(func, torch.ones(9, requires_grad=True), torch.arange(2.0), rtol=1e-4)

@@ -13,9 +13,11 @@ import torch
 from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph.evaluate import evaluate
+from bridge.torch import eager
 from bridge.torch.passes import Passes
 from bridge.torch.program import Program, as_array, flat, program_of
 from bridge.torch.settings import Settings
+from bridge.torch.survey import Survey
 
 State = TypeVar("State", torch.Tensor, tuple[torch.Tensor, ...])
 
@@ -57,7 +59,7 @@ def odeint(
     0.368 -0.368
     """
     settings = Settings.of(method, rtol, atol, options)
-    return _solve(func, y0, t, event_fn, settings, settings, None)
+    return _solve(func, y0, t, event_fn, settings, None, None)
 
 
 def odeint_adjoint(
@@ -111,7 +113,7 @@ def _solve(
     t: torch.Tensor,
     event_fn: object,
     forward: Settings,
-    backward: Settings,
+    backward: Settings | None,
     chosen: set[int] | None,
 ) -> State:
     if event_fn is not None:
@@ -131,9 +133,11 @@ def _solve(
         return parts.split(joined)
     times = _times(t)
     program, inputs = program_of(func, (times[0], times[-1]), y0)
-    if chosen is not None:
-        inputs = [x if id(x) in chosen or not x.is_leaf else x.detach() for x in inputs]
-    return _Solve.apply(_Call(program, times, forward, backward), y0, t, *inputs)
+    fixed = {id(x) for x in inputs if chosen is not None and x.is_leaf and id(x) not in chosen}
+    if isinstance(program, Survey):
+        return eager.solve(func, program, y0, t, forward, fixed, backward is not None)
+    inputs = [x.detach() if id(x) in fixed else x for x in inputs]
+    return _Solve.apply(_Call(program, times, forward, backward or forward), y0, t, *inputs)
 
 
 def _times(t: torch.Tensor) -> Array:

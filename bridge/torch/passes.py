@@ -11,6 +11,7 @@ import numpy as np
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin import engine as builtin
+from bridge.engines.builtin.language import F64
 from bridge.engines.interface import CODE, Array, DType, spread
 from bridge.errors import BridgeError
 from bridge.gradients import reverse
@@ -120,7 +121,13 @@ class Passes:
                 if not sol.success.all():
                     continue
             return sol.array.swapaxes(0, 1).copy()
-        raise _failure("The solve", sol.retcodes)
+        raise failure("The solve", sol.retcodes)
+
+    def steps(self, settings: Settings) -> Array:
+        """The times that the first row steps onto, in Float64."""
+        prob, keywords = self._ensemble(F64, self.u0).prob, settings.keywords(self.times, F64)
+        arguments = read_arguments("odeint", prob, settings.method, None, keywords)
+        return np.array(SolverCore(prob, arguments).solve(prob, quiet=True).t)
 
     def backward(
         self, settings: Settings, weights: Array, sizes: Sequence[int], wanted: Flags
@@ -150,10 +157,10 @@ class Passes:
             codes = np.concatenate([part.codes for part in parts])
             if not np.count_nonzero(codes != SUCCESS):
                 return np.concatenate([x.u0 for x in parts]), reduce(np.add, [x.p for x in parts])
-        raise _failure("The gradient's solve", codes)
+        raise failure("The gradient's solve", codes)
 
 
-def _failure(what: str, codes: Array) -> SolveError:
+def failure(what: str, codes: Array) -> SolveError:
     row = int(np.argmax(codes != SUCCESS))
     code, place = ReturnCode(codes[row]), f" for y0[{row}]" if len(codes) > 1 else ""
     return SolveError(f"{what} failed{place} with {code} ({code.remedy}).")

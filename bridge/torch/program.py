@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -28,10 +29,15 @@ from bridge.torch.operations import EACH, name_of
 from bridge.torch.outline import Outline
 from bridge.torch.record import Field, Recording, record
 from bridge.torch.replay import replay
+from bridge.torch.survey import Survey
 
 MOST_CACHED = 64  # programs, for a process that trains several models or sizes of batch
 # A larger batch is traced on a few of its rows, and the result is then checked on all.
 MOST_ROWS_TRACED, ROWS_SAMPLED = 64, 7
+# Beyond this many weights and entries for each row, torch's matrix products are faster than a
+# kernel's. A function that may jump needs a kernel, and gets one while that takes under a minute.
+MOST_COMPILED, MOST_COMPILED_WITH_JUMPS = 2**13, 2**18
+MOST_COUPLED = 2**17  # entries that are computed for a y that does not split into rows
 
 
 @dataclass(eq=False)
@@ -54,7 +60,7 @@ class Program:
         return prob.redefined(traced=Jitted(replace(untraced(prob), model=model)))
 
 
-_programs: dict[Hashable, Program] = {}
+_programs: dict[Hashable, Program | None] = {}
 _outlined: dict[Hashable, tuple[Program, list[int]]] = {}
 
 
@@ -68,32 +74,43 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def program_of(
-    func: Field, span: tuple[float, float], y0: torch.Tensor
-) -> tuple[Program, list[torch.Tensor]]:
-    """The function as it is now, and the tensors that it reads."""
-    differentiated = torch.is_grad_enabled()
+    func: Field, span: tuple[float, float], y0: torch.Tensor, *, any_size: bool = False
+) -> tuple[Program | Survey, list[torch.Tensor]]:
+    """The function as it is now, and the tensors that it reads. A large one is only surveyed."""
     with torch.no_grad():
         t, y = torch.scalar_tensor(span[0], dtype=y0.dtype), y0.cpu()
         outline = Outline(func, t, y)
-        if known := _outlined.get(outline.key):
-            program, inputs = known[0], [outline.inputs[place] for place in known[1]]
-        else:
+    if known := _outlined.get(outline.key):
+        program, inputs = known[0], [outline.inputs[place] for place in known[1]]
+    else:
+        survey = None
+        with suppress(Exception):  # A recording reports it, or brings all tensors to one device.
+            survey = None if any_size else Survey(func, t.to(y0.device), y0)
+        most = MOST_COMPILED_WITH_JUMPS if survey and survey.jump else MOST_COMPILED
+        if survey and survey.weights + survey.computed / len(torch.atleast_1d(y)) > most:
+            return survey, survey.inputs
+        large = bool(survey and survey.computed > MOST_COUPLED)
+        with torch.no_grad():
             recording = record(func, t, y)
             key, inputs = (y.shape, y.dtype, recording.paths), recording.inputs
-            program = _programs.get(key) or _built(func, recording, span, y)
-            remember(_programs, key, program, MOST_CACHED)
-            if outline.key and (order := outline.order(recording)) is not None:
-                remember(_outlined, outline.key, (program, order), MOST_CACHED)
+            found = _programs[key] if key in _programs else _built(func, recording, span, y, large)
+        if not remember(_programs, key, found, MOST_CACHED) and survey:
+            return survey, survey.inputs
+        assert found
+        program = found
+        if outline.key and (order := outline.order(recording)) is not None:
+            remember(_outlined, outline.key, (program, order), MOST_CACHED)
     wanted = (y0.requires_grad, *(x.requires_grad for x in inputs))
-    if differentiated and any(wanted) and wanted not in program.checked:
+    if torch.is_grad_enabled() and any(wanted) and wanted not in program.checked:
         _check_gradient(func, program, span, y0)
         program.checked.add(wanted)
     return program, inputs
 
 
 def _built(
-    func: Field, recording: Recording, span: tuple[float, float], y: torch.Tensor
-) -> Program:
+    func: Field, recording: Recording, span: tuple[float, float], y: torch.Tensor, large: bool
+) -> Program | None:
+    """None if it is `large` and does not split into rows."""
     t, rows = torch.scalar_tensor(span[0], dtype=y.dtype), len(y) if y.ndim else 1
     size = sum(x.numel() for x in recording.inputs)
 
@@ -105,8 +122,10 @@ def _built(
         return Program(Model.build(len(rhs), size, outputs), rows, rhs)
 
     program = None
-    if rows > MOST_ROWS_TRACED:
+    if rows > (ROWS_SAMPLED if large else MOST_ROWS_TRACED):
         program = checked(_sampled_row(func, recording, t, y[:ROWS_SAMPLED]), rows)
+        if program is None and large:
+            return None
     if program is None:
         whole = replay(recording, y.shape)
         program = checked(_one_row(whole, rows), rows) or checked(whole, 1)

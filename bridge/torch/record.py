@@ -63,7 +63,7 @@ def record(func: Field, t: torch.Tensor, y: torch.Tensor) -> Recording:
                 raise
             paths.append(Path(tuple(recorder.steps), None))
         else:
-            _check_result(result, y)
+            check_result(result, y)
             ref = recorder.ref(result)
             paths.append(Path(tuple(recorder.steps), ref))
             value = result if recorder.natural else value
@@ -75,7 +75,7 @@ def record(func: Field, t: torch.Tensor, y: torch.Tensor) -> Recording:
     return Recording(tuple(paths), inputs, value)
 
 
-def _check_result(result: object, y: torch.Tensor) -> None:
+def check_result(result: object, y: torch.Tensor) -> None:
     if not isinstance(result, torch.Tensor):
         raise BridgeTypeError(f"func must return a tensor, like y0; got {describe(result)}.")
     if result.shape != y.shape and result.numel() not in (1, y.numel()):

@@ -1,0 +1,86 @@
+"""One call of a torch function, on its own device: how large it is, and what may be sharp in it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from bridge.torch.operations import ITEM, MOVING, SHAPED, name_of
+from bridge.torch.record import Field, check_result
+
+CONSTANT, TIME, STATE = range(3)  # what a tensor depends on
+_JUMPS = {"lt", "le", "gt", "ge", "sign", "sgn", "copysign", "heaviside", "atan2", "frac"}
+_JUMPS |= {"floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod"}
+_GENTLE = MOVING | {"add", "sub", "rsub", "mul", "neg", "sin", "cos"}  # these make no pulse
+# What a layer makes of time, and a large array of times, count as the state does.
+_LAYERS, MOST_TIMED = {"mm", "addmm", "bmm", "convolution"}, 4096
+
+
+class Survey(TorchDispatchMode):
+    """`inputs` are the tensors from outside, and `computed` counts the entries that it makes.
+
+    `jump` is an operation that may make it jump at a place that moves with y or with a weight.
+    """
+
+    def __init__(self, func: Field, t: torch.Tensor, y: torch.Tensor) -> None:
+        super().__init__()
+        self.t, y = t.clone(), y.detach().clone()
+        self.tensors = {id(x): x for x in (self.t, y)}  # held, so that no address is used twice
+        self.reads = {id(self.t): TIME, id(y): STATE}  # by id, and after a write by memory too
+        self.inputs: list[torch.Tensor] = []
+        self.timed: list[tuple[OpOverload, Any, torch.Tensor]] = []  # the operations on t alone
+        self.branches: list[bool] = []  # how Python's conditions on time came out
+        self.computed, self.jump = 0, ""
+        with self:
+            check_result(func(self.t, y), y)
+        self.weights = sum(x.numel() for x in self.inputs)
+        self.sharp = [made for op, _, made in self.timed if name_of(op) not in _GENTLE]
+        self.tensors.clear()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __torch_dispatch__(
+        self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name, result = name_of(func), func(*args, **(kwargs := kwargs or {}))
+        given, made = (
+            [x for x in tree_leaves(side) if isinstance(x, torch.Tensor)]
+            for side in ((args, kwargs), result)
+        )
+        self.inputs += {id(x): x for x in given if id(x) not in self.tensors}.values()
+        self.tensors.update((id(x), x) for x in given + made)
+        size = sum(x.numel() for x in made)
+        self.computed += 0 if func.is_view else size
+        places = [key for x in given if name not in SHAPED for key in (id(x), _memory(x))]
+        reads, writes = max([0, *(self.reads.get(x, 0) for x in places)]), func._schema.is_mutable
+        if reads and (name in _LAYERS or writes or len(made) > 1 or size > MOST_TIMED):
+            reads = STATE
+        self.reads.update((key, reads) for x in made for key in (id(x), _memory(x))[: 1 + writes])
+        number = func is ITEM and not isinstance(result, bool)
+        whole = made and not (made[0].is_floating_point() or made[0].dtype == torch.bool)
+        moves = reads == STATE or (reads and any(x.requires_grad for x in given))
+        if moves and (name in _JUMPS or number or whole or kwargs.get("rounding_mode")):
+            self.jump = str(func)
+        if reads == TIME and (made or number):
+            self.timed.append((func, (args, kwargs), (made or given)[0]))
+        elif reads == TIME:
+            self.branches.append(result)
+        return result
+
+    def sharp_at(self, t: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """All functions of time alone that may have a switch or a pulse, side by side."""
+        new = {id(self.t): t.to(self.t.dtype)}
+        for func, given, made in self.timed:
+            args, kwargs = tree_map(lambda x: new.get(id(x), x), given)
+            new[id(made)] = torch.as_tensor(func(*args, **kwargs))
+        return torch.cat([new[id(x)].reshape(1, -1).to(like) for x in self.sharp], dim=1)
+
+
+def _memory(x: torch.Tensor) -> int:
+    return x.untyped_storage().data_ptr() if x.layout == torch.strided else id(x)
