@@ -88,6 +88,21 @@ def test_a_repeated_ensemble_still_warns_and_refuses():
         solve([[1, 2], [3, 4]])
 
 
+def test_a_repeat_with_a_prob_func_has_its_own_values_times_and_noise():
+    def solve(prob, **keywords):
+        ensemble = de.EnsembleProblem(prob, lambda prob, i, repeat: de.remake(prob, u0=[i]))
+        return de.solve(ensemble, trajectories=2, **keywords)
+
+    prob = de.jit(decay_problem())
+    for rate, end, first in [(1.0, 1, 0.5), (2.0, 1, 0.5), (2.0, 1, 0.25), (2.0, 3, 0.25)]:
+        sol = solve(de.remake(prob, p=[rate], tspan=end), saveat=[first, 1], **TIGHT)
+        assert_allclose(sol.array[..., 0], np.outer([1, 2], np.exp(-rate * np.array([first, 1]))))
+        assert sol.t_final.tolist() == [end, end]
+    sde = de.jit(de.SDEProblem(lambda u, p, t: -u, lambda u, p, t: 1.0, [1.0], 1))
+    ends = [solve(sde, seed=seed).final[0, 0] for seed in (None, None, 1, 2, 1, 1)]
+    assert len(set(ends)) == 4 and ends[2] == ends[4] == ends[5]
+
+
 def test_a_changed_setting_takes_effect():
     prob, times = de.jit(decay_problem()), np.array([0.5])
     for times[0] in (0.5, 0.5, 0.7):

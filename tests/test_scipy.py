@@ -106,6 +106,27 @@ def test_nothing_is_stale_and_a_closure_is_traced_once(monkeypatch):
     assert_allclose(end(2.0, scales), np.exp(-3), rtol=1e-6)
 
 
+def test_a_repeat_reads_its_times_its_start_and_its_nested_args_afresh():
+    def fun(t, y, rates, more):
+        return -rates * more["gain"] * more["factors"][1] * y
+
+    t, rates, more = np.array([0.5, 1.0]), np.ones(2), {"gain": 1.0, "factors": [0.0, 1.0]}
+    for t[0], end, start, rates[1], more["factors"][1] in [
+        *[(0.5, 1, 1.0, 1.0, 1.0)] * 3,
+        (0.2, 1, 1.0, 2.0, 1.0),
+        (0.2, 2, 3.0, 2.0, 4.0),
+        (0.2, 2, 1e-12, 2.0, 4.0),  # It needs a lower atol than the one before.
+    ]:
+        sol = solve_ivp(fun, (0, end), [start] * 2, t_eval=t, args=(rates, more), rtol=1e-6)
+        exact = start * np.exp(-np.outer(rates * more["factors"][1], t))
+        assert_allclose(sol.y, exact, rtol=0, atol=1e-5 * start)
+        assert_array_equal(sol.t, t)
+        sol.t[:] = sol.y[:] = np.nan
+    t[0] = 1.0
+    with pytest.raises(ValueError, match="not properly sorted"):
+        solve_ivp(fun, (0, end), [start] * 2, t_eval=t, args=(rates, more), rtol=1e-6)
+
+
 def test_what_a_kernel_cannot_do_runs_on_scipy_with_one_warning():
     log = []
 

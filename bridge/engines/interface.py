@@ -135,7 +135,8 @@ class NoiseKey(int):
 
     @classmethod
     def of(cls, seed: int) -> NoiseKey:
-        key = cls(np.random.SeedSequence(seed).generate_state(1, np.uint64).item() >> 1)
+        low, high = np.random.SeedSequence(seed).generate_state(2).tolist()
+        key = cls((high << 32 | low) >> 1)
         key.seed = seed
         return key
 
@@ -247,7 +248,7 @@ def spread(rows: Array, count: int) -> Array:
     assert len(rows) == 1
     row = np.ascontiguousarray(rows)
     view = np.ndarray((count, *row.shape[1:]), row.dtype, row, 0, (0, *row.strides[1:]))
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 
@@ -258,7 +259,7 @@ def take(array: Array, which: slice | Array) -> Array:
     return np.broadcast_to(array[0], (len(which), *array.shape[1:]))
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ragged:
     """Trajectory k saved `times` and `rows` from `starts[k]` on, as many as its length."""
 

@@ -32,7 +32,7 @@ class Layout:
     observed: Structure | None = None
     inputs: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def shown(self) -> Structure:
         return self.observed or self.state
 
@@ -98,7 +98,7 @@ class Layout:
 
     def values(self, rows: Array) -> Array:
         """The rows without their derivatives."""
-        return rows[..., : len(self.columns or range(self.shown.size))] if self.inputs else rows
+        return rows[..., : len(self.columns or ()) or self.shown.size] if self.inputs else rows
 
     def jacobian(self, rows: Array, *, flat: bool = False) -> Structured:
         """(..., *output, input). Unless it must be `flat`, a dict comes back as one."""
@@ -106,6 +106,8 @@ class Layout:
             raise AttributeError("A solution has a jacobian only with wrt=.")
         axis, blocks = rows.ndim - 1, 1 + len(self.inputs)
         slopes = rows.reshape(*rows.shape[:-1], blocks, rows.shape[-1] // blocks)[..., 1:, :]
+        if self.columns is None and self.shown.vector:
+            return slopes.swapaxes(-1, -2)
 
         def last(x: Array) -> Array:  # np.moveaxis takes as long as a small solve
             return x.transpose(*range(axis), *range(axis + 1, x.ndim), axis)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from xarray import Dataset
 
 MOST_IN_A_BAND, MOST_IN_A_PORTRAIT = 10_000, 50  # trajectories
+_blank = object.__new__
 
 
 class Trajectories(Sequence[Solution]):
@@ -56,7 +57,9 @@ class Trajectories(Sequence[Solution]):
             ) from None
         if type(rows) is range:
             return [Solution(self._run, row) for row in rows]
-        return Solution(self._run, rows)
+        sol = _blank(Solution)  # `Solution(self._run, rows)`, in half the time
+        sol._run, sol._row = self._run, rows
+        return sol
 
 
 class Endings:

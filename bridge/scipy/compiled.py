@@ -6,14 +6,15 @@ Only a success is ever given. All else is left to SciPy, so that errors and fail
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from types import CellType, FunctionType
 from typing import Any
 
 import numpy as np
 
 from bridge.engines.builtin.dense import Pieces
+from bridge.engines.interface import DType
 from bridge.errors import BridgeError, warn
 from bridge.memory import remember
 from bridge.problems.algorithms import Algorithm
@@ -24,7 +25,7 @@ from bridge.results.solutions import Solution
 from bridge.scipy.events import Events
 from bridge.solving.arguments import read_arguments
 from bridge.solving.model import inputs_of, untraced
-from bridge.solving.reuse import MOST_KEPT, NO_KEY, frozen, layout, rebinds
+from bridge.solving.reuse import MOST_KEPT, NO_KEY, frozen, function_key, layout, rebinds
 from bridge.solving.solver import SolverCore
 from bridge.structure.arrays import REAL_TYPES, Array, Structured
 from bridge.tracing import trace
@@ -34,9 +35,11 @@ Choice = tuple[Algorithm | None, dict[str, Any]]
 Settings = Callable[[Structured, Array, tuple[float, float]], Choice]
 MOST_STEPS = 10**7  # SciPy has no limit, and would take ten minutes over so many
 MOST_DECLINED = 256
+MOST_REMEMBERED = 2**12  # times. Beyond that, to hash them takes longer than to check them.
 MOST_LIFTED = 64  # numbers in one captured array. A longer one is a table, and seldom changes.
 _kept: dict[Hashable, tuple[SolverCore, ODEProblem]] = {}
 _declined: dict[Hashable, tuple[str, object]] = {}  # why, and what the ids in the key belong to
+_interned = lru_cache(maxsize=8)(lambda span: span)  # A workspace knows its times by identity.
 
 
 class Declined(Exception):
@@ -67,20 +70,22 @@ def solve(
     events: Events | None = None,
 ) -> Solution:
     """`form` has the flags of a SciPyFunction."""
-    count = len(args)
+    given = args
     places: tuple[int, ...] = ()
-    if type(fun) is FunctionType and fun.__closure__:
-        fun, places, args = _lifted(fun, args)
     try:
-        model = frozen(fun), form, places, events and frozen(events.each), layout(args)
-        marks = frozen(options) if options else None
-        key: Hashable = model, y0.shape, y0.dtype, times is None, settings, marks
+        if type(fun) is FunctionType and fun.__closure__:
+            model, places, args = _lifted(fun, args)
+        else:
+            model = frozen(fun)
+        marks = settings, form, frozen(options) if options else None, events and events.key()
+        key: Hashable = model, args and layout(args), y0.shape, y0.dtype, times is None, marks
         core, prob = _kept.get(key, (None, None))
     except NO_KEY:
         key = core = prob = None
     if core and core.unchanged():
         u0 = _start(events, span[0], y0) if events else y0
-        if isinstance(sol := core.repeat(u0, args, span, times, None), Solution):
+        sol: Any = core.repeat(u0, args or None, _interned(span), times, None)
+        if sol is not None:
             return sol
         prob = prob and remake(prob, u0=u0, p=args, tspan=span)
         core = core if prob and core.fitted(prob) else None
@@ -88,10 +93,11 @@ def solve(
         raise Declined
     else:
         core = None
+    fun = _with_values(fun, dict.fromkeys(places)) if places else fun  # out of the watch's sight
     try:
         if not (core and prob):
             method, keywords = settings(options, y0, span)
-            f: Any = SciPyFunction(_restored(fun, places, count) if places else fun, *form)
+            f: Any = SciPyFunction(_restored(fun, places, len(given)) if places else fun, *form)
             prob = ODEProblem(f, y0.astype(np.result_type(y0, float)), span, args)
             _check_effects(prob, fun, events)
             if events:
@@ -129,21 +135,21 @@ def _check_effects(prob: ODEProblem, fun: Function, events: Events | None) -> No
 
 def _lifted(
     fun: FunctionType, args: tuple[Structured, ...]
-) -> tuple[FunctionType, tuple[int, ...], tuple[Structured, ...]]:
-    """The function without the numbers in its closure, their places, and `args` with them added.
+) -> tuple[object, tuple[int, ...], tuple[Structured, ...]]:
+    """Its key without the numbers in its closure, their places, and `args` with them added.
 
     A fit makes such a closure for each guess, and to trace each would be slower than SciPy is.
     """
-    cells, places = list(fun.__closure__ or ()), []
-    for place, cell in enumerate(() if fun.__kwdefaults__ or rebinds(fun.__code__) else cells):
-        with suppress(ValueError):  # The variable has no value yet.
-            if _is_numbers(value := cell.cell_contents):
-                places.append(place)
-                cells[place], args = _BLANK, (*args, value)
-    return (_with_cells(fun, cells) if places else fun), tuple(places), args
-
-
-_BLANK = CellType(None)
+    held: list[object] = []
+    places: tuple[int, ...] = ()
+    if fun.__kwdefaults__ or rebinds(fun.__code__):
+        return fun, places, args
+    for cell in fun.__closure__ or ():
+        if _is_numbers(value := cell.cell_contents):
+            places, args = (*places, len(places) + len(held)), (*args, value)
+        else:
+            held.append(value)
+    return (function_key(fun, held), places), places, args
 
 
 def _is_numbers(value: Structured) -> bool:
@@ -156,19 +162,39 @@ def _is_numbers(value: Structured) -> bool:
     return cls is float or cls is np.float64
 
 
-def _with_cells(fun: FunctionType, cells: list[CellType]) -> FunctionType:
+def _with_values(fun: Any, values: dict[int, object]) -> FunctionType:
+    """At these places of its closure."""
+    cells = [CellType(values[k]) if k in values else x for k, x in enumerate(fun.__closure__)]
     return FunctionType(fun.__code__, fun.__globals__, None, fun.__defaults__, tuple(cells))
 
 
-def _restored(fun: Any, places: tuple[int, ...], count: int) -> Function:
+def _restored(fun: Function, places: tuple[int, ...], count: int) -> Function:
     """It takes what `_lifted` took out, after its `count` other `args`."""
 
     def whole(*given: Structured) -> Structured:
         own = dict(zip(places, given[2 + count :], strict=True))
-        cells = [CellType(own[k]) if k in own else x for k, x in enumerate(fun.__closure__)]
-        return _with_cells(fun, cells)(*given[: 2 + count])
+        return _with_values(fun, own)(*given[: 2 + count])
 
     return whole
+
+
+def read_times(t: Array, span: tuple[float, float], strictly: bool) -> Array:
+    """In Float64, if they are in order and within the span. A loop gives the same again."""
+    if t.ndim != 1 or t.dtype.kind not in "fiu":
+        raise Declined
+    read = _in_order if len(t) <= MOST_REMEMBERED else _in_order.__wrapped__
+    return read(t.tobytes(), t.dtype, span, strictly)
+
+
+@lru_cache(maxsize=8)
+def _in_order(raw: bytes, dtype: DType, span: tuple[float, float], strictly: bool) -> Array:
+    """As a view of bytes, which cannot change, so that a workspace need not read it again."""
+    t = np.frombuffer(np.frombuffer(raw, dtype).astype(float).tobytes())
+    onward, (low, high) = (t, span) if span[0] < span[1] else (t[::-1], span[::-1])
+    rising = onward[:-1] < onward[1:] if strictly else onward[:-1] <= onward[1:]
+    if np.count_nonzero(rising) != len(t) - 1 or not (low <= onward[0] and onward[-1] <= high):
+        raise Declined
+    return t
 
 
 def pieces_of(sol: Solution) -> Pieces:

@@ -7,13 +7,14 @@ which event fired, however often that is, and `terminal=3` needs nothing else.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from bridge.problems.callbacks import ContinuousCallback, Function, Integrator, terminate_b
 from bridge.problems.problems import ODEProblem, remake
+from bridge.solving.reuse import frozen
 from bridge.solving.tolerances import Ceiling
 from bridge.structure.arrays import Array, Structured
 
@@ -41,6 +42,9 @@ class Events:
     ) -> None:
         self.each = [_read(g) for g in ([given] if callable(given) else given)]
         self.args, self.first_step = args, first_step
+
+    def key(self) -> Hashable:
+        return tuple([(frozen(g), direction, most) for g, direction, most in self.each])
 
     def conditions(self) -> list[Function]:
         """As functions of (u, p, t), where p begins with `args`."""
@@ -84,7 +88,7 @@ class Events:
 
         In SciPy an event that starts at zero fires there, if the first step goes its way.
         """
-        self.t0, self.u0 = t0, np.concatenate([y0, np.zeros(len(self.each))])
+        self.t0, self.u0 = t0, np.array(y0.tolist() + [0.0] * len(self.each))
         for k, (g, direction, most) in enumerate(self.each, len(y0)):
             at_zero = g(t0, self.u0[: len(y0)], *self.args) == 0
             if at_zero and not (direction and direction * g(*self.first_step(), *self.args) < 0):
@@ -95,16 +99,22 @@ class Events:
 
     def split(self, t: Array, rows: Array) -> dict[str, Any]:
         """The fields of the result that the saved rows hold."""
-        size = rows.shape[1] - len(self.each)
-        t, rows = np.concatenate([[self.t0], t]), np.concatenate([self.u0[None], rows])
-        counts, states = rows[:, size:].real.round(), rows[:, :size]
-        fired = counts.astype(bool)
-        fired[1:] = counts[1:] > counts[:-1]
-        plain = np.flatnonzero(~fired[1:].any(axis=1)) + 1
-        return {
-            "t": t[plain] if plain.size else [],
-            "y": states[plain].T if plain.size else [],
-            "t_events": [t[x] for x in fired.T],
-            "y_events": [states[x] if x.any() else np.empty(0) for x in fired.T],
-            "status": int(any(counts[-1] >= [most for _, _, most in self.each])),
-        }
+        size, plain = len(self.u0) - len(self.each), np.ones(len(t), bool)
+        times: list[Array] = []
+        states: list[Array] = []
+        fields: dict[str, Any] = {"t_events": times, "y_events": states}
+        for k, (_, _, most) in enumerate(self.each, size):
+            counter, at_start = rows[:, k].real, self.u0.item(k) != 0
+            count = round(counter.item(-1)) if len(t) else at_start
+            fired = counter.searchsorted(np.arange(at_start + 0.5, count))  # where it goes up
+            plain[fired] = False
+            times.append(t[fired])
+            states.append(rows.take(fired, 0)[:, :size] if count else np.empty(0))
+            if at_start:
+                times[-1] = np.append(self.t0, times[-1])
+                states[-1] = np.vstack([self.u0[:size], states[-1]])
+            if count >= most:
+                fields |= {"status": 1, "message": "A termination event occurred."}
+        t = t[plain]
+        fields["t"], fields["y"] = (t, rows.compress(plain, 0)[:, :size].T) if len(t) else ([], [])
+        return fields

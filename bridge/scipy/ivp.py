@@ -29,11 +29,13 @@ METHODS: dict[str, Algorithm | None] = {
 }
 _NAMES = {method: name for name in METHODS for method in (name, getattr(integrate, name))}
 _STEPS = {"first_step": "dt", "max_step": "dtmax", "min_step": "dtmin"}
-_HINTS = ("jac", "jac_sparsity")  # The trace has both.
-_MESSAGES = (
-    "The solver successfully reached the end of the integration interval.",
-    "A termination event occurred.",
-)
+_HINTS = {"jac", "jac_sparsity"}  # The trace has both.
+_USUAL = {
+    **dict.fromkeys(("t", "y", "sol", "t_events", "y_events")),
+    **dict.fromkeys(("nfev", "njev", "nlu", "status"), 0),
+    "message": "The solver successfully reached the end of the integration interval.",
+    "success": True,
+}
 
 
 def solve_ivp(
@@ -63,52 +65,37 @@ def solve_ivp(
             start, end = t_span
             span, name, state = (float(start), float(end)), _NAMES[method], np.asarray(y0)
             extra = () if args is None else tuple(args)
-            t = None if t_eval is None else _in_order(np.array(t_eval), *span)
+            t = None if t_eval is None else np.array(t_eval)
         except (TypeError, ValueError, KeyError):
             raise compiled.Declined from None
         if state.ndim != 1 or not state.size or start == end:
             raise compiled.Declined
-        own = options and {k: None if k in _HINTS else x for k, x in options.items()}
-        form, watch = (True, vectorized), None
+        times = None if t is None else compiled.read_times(t, span, True)
+        own, form, watch = options, (True, vectorized), None
+        if options and not _HINTS.isdisjoint(options):
+            own = {k: None if k in _HINTS else x for k, x in options.items()}
         if events is not None:
             step = partial(_first_step, SciPyFunction(fun, *form), extra, name, own, state, span)
             watch = Events(events, extra, step)
-        sol = compiled.solve(fun, form, state, extra, span, t, _SETTINGS[name], own, watch)
+        sol = compiled.solve(fun, form, state, extra, span, times, _SETTINGS[name], own, watch)
     except compiled.Declined as why:
         declined = why
     else:
-        stats = sol.stats
-        solves = stats.naccept + stats.nreject if name in ("Radau", "BDF") else 0
-        result = OptimizeResult(
-            t=sol.t if t is None else t,
-            y=sol.u.T,
-            sol=DenseSolution(sol, len(state)) if dense_output else None,
-            t_events=None,
-            y_events=None,
-            nfev=stats.nf,
-            njev=solves,
-            nlu=solves,
-            status=0,
-            message=_MESSAGES[0],
-            success=True,
-        )
+        run, result = sol._run, OptimizeResult(_USUAL)
+        _, accepted, rejected, result["nfev"], _ = run.counts(0)
+        if name in ("Radau", "BDF"):
+            result["njev"] = result["nlu"] = accepted + rejected
+        if dense_output:
+            result["sol"] = DenseSolution(sol, len(state))
         if watch:
-            result |= watch.split(sol.t, result["y"].T)
-            result["message"] = _MESSAGES[result["status"]]
+            result |= watch.split(run.t(0), run.layout.unflatten(run.rows(0)))
+        else:
+            result["t"], result["y"] = run.t(0) if t is None else t, sol.u.T
         return result
     given = fun, t_span, y0, method, t_eval, dense_output, events, vectorized, args
     result = integrate.solve_ivp(*given, **options)
     declined.report(result.success)
     return result
-
-
-def _in_order(t: Array, start: float, end: float) -> Array:
-    onward = t if start < end else t[::-1]
-    if t.ndim != 1 or not t.size or np.count_nonzero(onward[:-1] < onward[1:]) < len(t) - 1:
-        raise ValueError
-    if not (min(start, end) <= onward.item(0) and onward.item(-1) <= max(start, end)):
-        raise ValueError
-    return t
 
 
 def _settings(

@@ -61,9 +61,9 @@ def odeint(
         if state.dtype.kind == "c" or times.dtype.kind not in "fiu" or not isinstance(args, tuple):
             raise compiled.Declined
         span = float(times.item(0)), float(times.item(-1))
-        onward = times if span[0] < span[1] else times[::-1]
-        if span[0] == span[1] or np.count_nonzero(onward[:-1] <= onward[1:]) < len(times) - 1:
+        if span[0] == span[1]:
             raise compiled.Declined
+        times = compiled.read_times(times, span, False)
         options = rtol, atol, tcrit, h0, hmax, hmin, mxstep * len(times)
         sol = compiled.solve(func, (tfirst, False), state, args, span, times, _settings, options)
     except compiled.Declined as why:
@@ -98,7 +98,7 @@ def _settings(
 
 def _info(sol: Solution, times: Array) -> dict[str, Any]:
     """What has a meaning only in LSODA is zero."""
-    ends, onward = compiled.step_ends(sol), np.sign(times[-1] - times[0].astype(float))
+    ends, onward = compiled.step_ends(sol), np.sign(times[-1] - times[0])
     steps = np.searchsorted(onward * ends, onward * times[1:]).clip(1, len(ends) - 1)
     evaluations = np.ceil(steps * (sol.stats.nf / (len(ends) - 1)))
     return {

@@ -152,12 +152,10 @@ class Forward:
         last = np.hstack([headings, chosen, carried.reshape(self.passes, -1)])
         return (chosen[..., None] == np.arange(n)).reshape(self.passes, -1), last
 
-    def _abstols(self, u0: Array, p: Array, abstol: Array) -> Array:
-        """A sensitivity is in units of the state over units of the input."""
-        size = max(len(u0), len(p))
-        values = np.concatenate([spread(u0, size), spread(p, size)], axis=1)[:, self.chosen, None]
-        scaled = abstol[:, None, None] / np.fmax(abs(values), SMALLEST_SCALE)
-        return np.fmax(scaled, least_abstol(u0.dtype)).reshape(len(scaled), self.passes, -1)
+    def _abstols(self, inputs: Array, abstol: Array, out: Array | None = None) -> Array:
+        """A sensitivity is in units of the state over units of the input, which is of u0 or p."""
+        sizes = np.fmax(abs(inputs.take(self.chosen[..., None], axis=1)), SMALLEST_SCALE)
+        return np.fmax(abstol[:, None, None] / sizes, least_abstol(inputs.dtype), out)
 
     def _batch(self, batch: Batch) -> Batch:
         """With a trajectory for each pass of each."""
@@ -175,10 +173,12 @@ class Forward:
 
         start, length = tspan[:, None, :1], tspan[:, None, 1:] - tspan[:, None, :1]
         times = start, start, np.copysign(1, length), np.where(np.isinf(length), 1, abs(length))
+        size = max(len(u0), len(p))
+        own = self._abstols(np.concatenate([spread(u0, size), spread(p, size)], axis=1), abstol)
         rows = {
             "u0": joined(u0[:, None], self._seeds[0][None]),
             "p": joined(p[:, None], *times, self._seeds[1][None]),
-            "abstol": joined(abstol[:, None], self._abstols(u0, p, abstol)),
+            "abstol": joined(abstol[:, None], own.reshape(len(own), self.passes, -1)),
         }
         for name in vars(batch).keys() - rows.keys():
             own = distinct(getattr(batch, name))
@@ -213,7 +213,15 @@ class Forward:
         own = Batch(**{name: rows.copy() for name, rows in vars(self._batch(like)).items()})
         each = Result.empty(self.request, len(own), self.plain.saves(like.grid))
         launch, n, m = self.runner.bound(own, each, seed), like.u0.shape[1], like.p.shape[1]
-        u0, p, abstol = (x.reshape(len(like), self.passes, -1) for x in (own.u0, own.p, own.abstol))
+        count, passes = len(like), self.passes
+        u0, p = (
+            own.u0.reshape(count, passes, -1)[..., :n],
+            own.p.reshape(count, passes, -1)[..., :m],
+        )
+        abstols = own.abstol.reshape(count, passes, -1, n)
+        abstol, of_slopes = abstols[:, :, 0], abstols[:, :, 1:]
+        u0, p, abstol = (x.swapaxes(0, 1) for x in (u0, p, abstol))  # for a row to broadcast
+        views = self._gathered(each) if passes == 1 else None
         loaded: list[bytes] = []
 
         def solve(batch: Batch) -> Result | None:
@@ -222,10 +230,9 @@ class Forward:
                 for name, rows in vars(self._batch(batch)).items():
                     getattr(own, name)[:] = rows
                 loaded[:] = times
-            u0[..., :n], p[..., :m] = batch.u0[:, None], batch.p[:, None]
-            abstol[..., :n] = batch.abstol[:, None]
-            abstol[..., n:] = self._abstols(batch.u0, batch.p, batch.abstol)
-            return self._gathered(each) if launch() else None
+            u0[...], p[...], abstol[...] = batch.u0, batch.p, batch.abstol
+            self._abstols(np.concatenate((batch.u0, batch.p), 1), batch.abstol, of_slopes)
+            return (views or self._gathered(each)) if launch() else None
 
         return solve
 

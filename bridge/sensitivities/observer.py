@@ -115,6 +115,9 @@ class Observer:
             rows = self._rows(ragged.rows[:, None], p, ragged.times)
             out.ragged = replace(ragged, rows=rows.astype(out.final.dtype))
             return
+        if self.as_saved and not (self.blank or self.request.events):
+            out.saved[:] = found.saved.reshape(out.saved.shape)
+            return
         times = saving.times(batch.tspan, batch.grid)
         if self.request.keep:
             out.kept[:], times = found.kept, found.kept[..., 0]

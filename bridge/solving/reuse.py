@@ -159,7 +159,7 @@ class Call:
 
     def solver(self, *, ends_only: bool = False, compiled: bool = False) -> SolverCore:
         """The one that was kept, if the problem's values fit it; otherwise a new one."""
-        self.base = self.kept and self.kept.fitted(base_problem(self.prob))
+        self.base = self.kept.fitted(base_problem(self.prob)) if self.kept else None
         if self.kept and self.base:
             return self.kept
         arguments = read_arguments(*self.given, ends_only=ends_only)
@@ -202,18 +202,22 @@ class _Same:
 def frozen(value: Structured) -> object:
     cls = type(value)
     if cls is FunctionType:
-        return _function(value)
+        if not (cells := value.__closure__):
+            return function_key(value, [])
+        # The next call of one that rebinds changes what it holds.
+        held = [cell.cell_contents for cell in cells]
+        return value if rebinds(value.__code__) else function_key(value, held)
     if cls is MethodType:
         return value
     if cls in _PLAIN:
         return cls, value
     if cls is tuple or cls is list:
         types = tuple(map(type, value))
-        return (types, *value) if _PLAIN.issuperset(types) else tuple(map(frozen, value))
+        return (types, tuple(value)) if _PLAIN.issuperset(types) else tuple(map(frozen, value))
     if cls is np.ndarray and value.dtype.kind in "fiu":
         return value.dtype, value.shape, value.tobytes()
     if cls is dict:
-        return tuple(value), frozen(list(value.values()))
+        return tuple(value), frozen(tuple(value.values()))
     if cls in _PLACES:
         return value
     if isinstance(value, _BY_FIELDS):
@@ -225,23 +229,21 @@ def frozen(value: Structured) -> object:
     raise _Unknown
 
 
-def _function(function: FunctionType) -> object:
+def function_key(function: FunctionType, held: list[object]) -> object:
     """A lambda in a call is a new object each time, but the same function if it holds the same.
 
-    The solver's watch keeps the objects with these ids alive, and looks after their contents.
+    `held` is in its closure. The solver's watch keeps the objects with these ids alive, and looks
+    after their contents.
     """
     if function.__kwdefaults__:
         return function
-    held = list(function.__defaults__ or ())
+    held += function.__defaults__ or ()
     if attributes := function.__dict__:  # as SciPy's events have
         held += [*attributes, *attributes.values()]
-    if cells := function.__closure__:
-        if rebinds(function.__code__):  # Its next call changes what it holds.
-            return function
-        held += [cell.cell_contents for cell in cells]
-    # Zero has a sign.
-    marks = [(type(x), x or repr(x)) if type(x) in _PLAIN else id(x) for x in held] if held else ()
-    return id(function.__code__), id(function.__globals__), *marks
+    key: tuple[object, ...] = id(function.__code__), id(function.__globals__)
+    for x in held:
+        key += (type(x), x or repr(x)) if type(x) in _PLAIN else (id(x),)  # Zero has a sign.
+    return key
 
 
 @lru_cache(maxsize=256)
@@ -260,15 +262,15 @@ def _state_layout(u0: Structured) -> object:
 def layout(value: Structured) -> object:
     """Equal for values that are traced alike: with the same containers, shapes and dtypes."""
     cls = type(value)
+    if cls is tuple or cls is list or cls is dict:
+        entries = value.values() if cls is dict else value
+        if not _PLAIN.issuperset(parts := tuple(map(type, entries))):
+            parts = tuple(map(layout, entries))  # type: ignore[arg-type]
+        return cls, cls is dict and tuple(value), parts
     if cls is np.ndarray:
         return value.dtype, value.shape
     if cls in _PLAIN:
         return cls
-    if cls is list or cls is tuple or cls is dict:
-        entries = value.values() if cls is dict else value
-        if not _PLAIN.issuperset(types := tuple(map(type, entries))):
-            return cls, cls is dict and tuple(value), *map(layout, entries)
-        return cls, cls is dict and tuple(value), *types
     return _outline(parameter_structure(value).root)
 
 

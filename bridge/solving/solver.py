@@ -6,7 +6,6 @@ from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from operator import call
 from typing import Any
 
 import numpy as np
@@ -82,7 +81,10 @@ class SolverCore:
 
     def unchanged(self) -> bool:
         """Whether all that the traced functions read is still as it was."""
-        return not self._guards or all(map(call, self._guards))
+        for holds in self._guards:  # noqa: SIM110, since `all` takes as long as a guard
+            if not holds():
+                return False
+        return True
 
     def fitted(self, prob: Problem) -> TracedProblem | None:
         """With the problem's values, if those are laid out as they were traced."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from operator import le
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -25,6 +26,7 @@ from bridge.problems.keywords import Times
 Each: TypeAlias = Any
 _FLOATS = SimpleNamespace(minimum=min, maximum=max, ceil=math.ceil, max=float)
 _EPSILON = {4: 2.0**-23, 8: 2.0**-52}  # by the size of a real
+_ALL = slice(None)
 NO_TIMES, NO_LABELS = np.empty((1, 0)), np.empty((1, 0, 2), np.int32)
 
 
@@ -108,20 +110,24 @@ def reached(times: Array, span: Span) -> tuple[Array, slice | Array]:
 
     Times that are equal in the solve's precision keep their order.
     """
-    if span.shared and len(times) == 1 and span.start <= span.end:
-        row = times[0]
-        if row.size < 2 or np.count_nonzero(row[:-1] <= row[1:]) == row.size - 1:
-            # In order already, as most lists are: those within the span are a slice.
-            if not row.size or (span.start <= row.item(0) and row.item(-1) <= span.end):
-                return times, slice(None)
-            slack = span.rounding()
-            first = row.searchsorted(span.start - slack)
-            places = slice(first, row.searchsorted(span.end + slack, "right"))
-            return np.minimum(np.maximum(times[:, places], span.start), span.end), places
+    if span.shared and len(times) == 1 and span.start <= span.end and _is_sorted(row := times[0]):
+        # In order already, as most lists are: those within the span are a slice.
+        if not row.size or (span.start <= row.item(0) and row.item(-1) <= span.end):
+            return times, _ALL
+        slack = span.rounding()
+        first = row.searchsorted(span.start - slack)
+        places = slice(first, row.searchsorted(span.end + slack, "right"))
+        return np.minimum(np.maximum(times[:, places], span.start), span.end), places
     rows = within(times, span)
     keys = rows.astype(span.dtype, copy=False) * span.direction()
     order = keys.argsort(axis=1, kind="stable")[:, : (rows == rows).sum(axis=1).max()]
     return np.take_along_axis(rows, order, 1), order
+
+
+def _is_sorted(row: Array) -> bool:
+    if len(row) <= 32:  # which Python goes through sooner than NumPy sets out
+        return all(map(le, listed := row.tolist(), listed[1:]))
+    return bool(np.count_nonzero(row[:-1] <= row[1:]) == len(row) - 1)
 
 
 def spaced(step: float, span: Span, start: bool, end: bool) -> Array:
@@ -194,7 +200,7 @@ def schedule(lists: Sequence[tuple[int, Array]], span: Span) -> tuple[Array, Arr
     labels = _labels(*[(event, times.shape[1]) for event, times in lists])
     stops, places = reached(joined, span)
     if isinstance(places, slice):
-        return stops, labels[:, places]
+        return stops, labels if places is _ALL else labels[:, places]
     return stops, np.where(np.isnan(stops)[..., None], np.int32(NO_EVENT), labels[0, places])
 
 

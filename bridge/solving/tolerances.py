@@ -68,9 +68,18 @@ def absolute(given: Array | None, u0: Array, options: Options | None = None) -> 
     return spread(np.maximum(rows, least_abstol(u0.dtype)).astype(u0.dtype), len(u0))
 
 
+def is_ordinary(u0: Array) -> bool:
+    """Whether it is one row, with no say in abstol."""
+    row = u0.tolist()[0] if len(u0) == 1 else ()
+    for x in row:
+        if x and not abs(x) >= SMALL:
+            return False
+    return any(row)
+
+
 def _default(u0: Array) -> Array:
     """`u0` may be on a GPU, so this keeps to what CuPy has."""
-    if len(u0) == 1 and min(filter(None, map(abs, u0[0].tolist())), default=0) >= SMALL:
+    if is_ordinary(u0):
         return np.array([[PLAIN_ABSTOL] * u0.size])  # as below, in a fifth of the time
     size = abs(u0)
     small, zero = (size < SMALL) & (size > 0), size == 0

@@ -8,12 +8,13 @@ A workspace only ever gives a success. It leaves each error and warning to a Stu
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+import struct
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from time import perf_counter
 from types import MappingProxyType
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -43,7 +44,8 @@ from bridge.structure.tables import Table
 # Beyond either of these, setting up is a small part of a solve.
 MOST_BYTES, MOST_OPERATIONS = 2**20, 10**8
 NO_ARRAYS: Mapping[str, Table] = MappingProxyType({})
-INPUTS, OUTPUTS = ("u0", "p", "abstol"), ("final", "t_final", "counts", "saved", "kept")
+INPUTS, OUTPUTS = ("u0", "p", "abstol"), ("saved", "final", "t_final", "counts", "kept")
+_COUNTS = struct.Struct("5i")  # a row of `Result.counts`
 _RELOAD = object()  # in place of the last tspan, where the times must be worked out anyway
 Place = tuple[tuple[int, ...], DType, int]  # an array's shape and dtype, and its offset in a block
 
@@ -56,10 +58,11 @@ class Snapshot(Run):
     """
 
     _places: ClassVar[Mapping[str, Place]]
-    _states: ClassVar[int]
+    _room: ClassVar[int]  # for the saved rows of each trajectory
+    _first_final: ClassVar[int | None]  # its row in the block, if a state is as wide as a saved row
     _numbers: ClassVar[Array]
     _job: ClassVar[Job]
-    _block: Array  # of reals, beginning with `final`
+    _block: Array  # of reals, in rows like those of `saved`, with which it begins
     _table: Timetable
     _ragged: Ragged | None
     _seed: int
@@ -83,22 +86,25 @@ class Snapshot(Run):
 
     @cached_property
     def result(self) -> Result:  # type: ignore[override]
-        final, t_final, counts, saved, kept = map(self._view, OUTPUTS)
+        saved, final, t_final, counts, kept = map(self._view, OUTPUTS)
         saves = self._job.request.saves(self._table.grid)
         return Result(final, t_final, counts, saved[:, :saves], kept, self._ragged)
 
     # What a loop most often reads needs neither of those.
 
     def final(self, index: int) -> Array:
-        return self._block[index * self._states : (index + 1) * self._states]
+        first = self._first_final
+        return self._view("final")[index] if first is None else self._block[first + index]
 
-    def counts(self, index: int) -> list[int]:
-        return self._view("counts")[index].tolist()
+    def counts(self, index: int) -> Sequence[int]:
+        offset = self._places["counts"][2] + index * _COUNTS.size
+        return _COUNTS.unpack_from(self._block, offset)  # type: ignore[arg-type]
 
     def rows(self, index: int) -> Array:
         if self._ragged:
             return self._ragged.rows
-        return self._view("saved")[index, : self._view("counts").item(index, LENGTH)]
+        first = index * self._room
+        return self._block[first : first + self.counts(index)[LENGTH]]
 
     def t(self, index: int) -> Array:
         if self._ragged:
@@ -164,14 +170,16 @@ class Workspace:
 
         # The base problem's values are read in Float64, and straight into the batch if they can be.
         self.direct = base.dtype == np.float64 and not varied
+        self.checks_rows = bool(not self.direct or base.model.frozen or base.model.table_points)
         self.base_u0 = self.u0 if self.direct else np.empty((1, base.state.size))
         self.base_p = self.p if self.direct else np.empty((1, base.parameters.size))
         self.write_u0 = base.state.writer(self.base_u0)
         self.write_p = base.parameters.writer(self.base_p)
 
         shared = {x.name: getattr(run, x.name) for x in fields(Run)}
-        shared |= {"_places": places, "_states": base.state.size, "_numbers": like.numbers}
-        shared["_job"] = run.job
+        shared |= {"_places": places, "_numbers": like.numbers, "_job": run.job}
+        shared["_room"], alike = out.saved.shape[1], request.width == request.model.states
+        shared["_first_final"] = self.count * shared["_room"] if alike else None
         for name in ("batch", "result", *["job"] * bool(request.noise)):
             del shared[name]
         self.new_run: Callable[[], Snapshot] = type("Snapshot", (Snapshot,), shared)
@@ -180,7 +188,8 @@ class Workspace:
         # What the last solve has left in the arrays.
         self.other_p = self.reload_rows = True
         self.tspan: object = _RELOAD
-        self.u0_key: object = None
+        self.saveat: object = None
+        self.u0_key, self.ordinary = b"", False
         self.times_key: object = None
         self.table, self.span, self.seed = self.room, Span(base.tspan, base.dtype), 0
 
@@ -200,9 +209,17 @@ class Workspace:
                 self.other_p = True
             elif self.other_p:
                 self.base_p[0], self.other_p = self.equations.base.p, False
-            if (u0 is not None or self.reload_rows) and not self._load_rows(u0, arrays):
-                return None
-            as_before = tspan is self.tspan and saveat is None and seed is None
+            if u0 is not None or self.reload_rows:
+                if u0 is None:
+                    self.base_u0[0] = self.equations.base.u0
+                else:
+                    self.write_u0(0, u0)
+                self.reload_rows = u0 is not None or self.checks_rows
+                if self.checks_rows and not self._load_rows(arrays):
+                    return None
+                if (key := self.u0.tobytes()) != self.u0_key:
+                    self._load_abstol(key)
+            as_before = tspan is self.tspan and saveat is self.saveat and seed is None
             if not (as_before or self._load_times(tspan, saveat, seed)):
                 return None
         except BridgeError:
@@ -221,14 +238,14 @@ class Workspace:
         sol.timing = 0.0, perf_counter() - started
         return sol
 
-    def _load_rows(self, u0: Structured, arrays: Mapping[str, Table]) -> bool:
+    def _load_abstol(self, key: bytes) -> None:
+        if not ((ordinary := tolerances.is_ordinary(self.u0)) and self.ordinary):
+            options = self.plan.request.options
+            self.abstol[:] = tolerances.absolute(self.plan.abstol, self.u0, options)
+        self.u0_key, self.ordinary = key, ordinary
+
+    def _load_rows(self, arrays: Mapping[str, Table]) -> bool:
         base = self.equations.base
-        if u0 is None:
-            self.base_u0[0] = base.u0
-        else:
-            self.write_u0(0, u0)
-        checks_p = base.model.frozen or base.model.table_points
-        self.reload_rows = u0 is not None or not self.direct or bool(checks_p)
         if base.dtype.itemsize == 4:
             with np.errstate(over="ignore"):
                 self._spread(arrays)
@@ -236,13 +253,8 @@ class Workspace:
             self._spread(arrays)
         if base.model.frozen and not all(map(base.model.holds_for, (*self.base_p, *self.p))):
             return False
-        if checks_p and base.model.out_of_order(self.p):
+        if base.model.table_points and base.model.out_of_order(self.p):
             return False
-        if (key := self.u0.tobytes()) != self.u0_key:
-            self.abstol[:] = tolerances.absolute(
-                self.plan.abstol, self.u0, self.plan.request.options
-            )
-            self.u0_key = key
         return self.count == 1 or self._differ(arrays)
 
     def _spread(self, arrays: Mapping[str, Table]) -> None:
@@ -258,8 +270,8 @@ class Workspace:
         return [first[slot] for slot in self.read] != [last[slot] for slot in self.read]
 
     def _load_times(self, tspan: object, saveat: object, seed: int | None) -> bool:
-        plan, base, room = self.plan, self.equations.base, self.room
-        span = base.tspan if tspan is None else time_span(tspan)
+        plan, base, room, ends = self.plan, self.equations.base, self.room, self.span.ends
+        span: Any = base.tspan if tspan is None else tspan if tspan is ends else time_span(tspan)
         times = self.keywords.get("saveat") if saveat is None else read_saveat("saveat", saveat)
         seed = self.keywords.get("seed") if seed is None else checks.whole("seed", seed, least=0)
         if base.noise:
@@ -267,15 +279,17 @@ class Workspace:
         if self.equations.checks_range:
             check_range(replace(base, u0=self.base_u0[0], p=self.base_p[0], tspan=span))
         follows_p = plan.times_vary or callable(times)
-        lasts = saveat is None and not (follows_p or base.noise or self.equations.checks_range)
-        # `time_span` gives back only what cannot change.
+        # These objects cannot change, and `time_span` gives back only a tuple that cannot.
+        fixed = saveat is None or type(saveat) is float or type(getattr(saveat, "base", 0)) is bytes
+        lasts = fixed and not (follows_p or base.noise or self.equations.checks_range)
         self.tspan = tspan if lasts and (tspan is None or tspan is span) else _RELOAD
+        self.saveat = saveat
         listed = times.tobytes() if isinstance(times, np.ndarray) else times
         if (span, listed) == self.times_key and not follows_p:
             return True
         if bool(listed) != plan.request.options.saving.grid or (follows_p and self.count > 1):
             return False
-        if span != self.span.ends:
+        if span != ends:
             self.span = Span(span, base.dtype)
         table, last = plan.timetable(self.members, self.span, times, span), self.table
         saves, stops = table.grid.shape[1], table.stops.shape[1]
@@ -289,7 +303,9 @@ class Workspace:
         if saves:
             room.grid[:, :saves] = table.grid
         if stops:
-            room.stops[:, :stops], room.labels[:, :stops] = table.stops, table.labels
+            room.stops[:, :stops] = table.stops
+        if stops and table.labels is not last.labels:
+            room.labels[:, :stops] = table.labels
         self.table, self.times_key = table, (span, listed)
         return True
 
@@ -310,9 +326,10 @@ def _room_for_times(like: Batch, spare: bool) -> Timetable:
 
 
 def _block(arrays: Mapping[str, Array]) -> tuple[Array, dict[str, Place]]:
-    """Room for arrays like these, side by side, in reals like the first one's."""
-    places, size, real = {}, 0, next(iter(arrays.values())).dtype
+    """Room for arrays like these, side by side, in rows like the first one's."""
+    places, size, first = {}, 0, next(iter(arrays.values()))
     for name, array in arrays.items():
         places[name] = array.shape, array.dtype, size
-        size += -(-array.nbytes // 8) * 8
-    return np.zeros(size // real.itemsize, real), places
+        size += -(-array.nbytes // first.itemsize) * first.itemsize
+    width = first.shape[-1]
+    return np.zeros((-(-size // (width * first.itemsize)), width), first.dtype), places

@@ -77,47 +77,7 @@ class Structure:
 
     def writer(self, rows: NDArray[np.float64]) -> Callable[[int, Structured], None]:
         """`write(k, value)`, which is `rows[k] = flatten(value)`, and fast for plain values."""
-        root, size, general = self.root, self.size, self.root.write
-        if not size:
-            return lambda k, value: general(rows[k], value)
-        pack, stride = struct.Struct(f"{size}d").pack_into, 8 * size
-        buffer, all_real = rows.data, REAL_TYPES.issuperset
-
-        if self.flat and isinstance(root, Keyed | Record) and size > 1:
-            cls, get, is_dict = root.cls, itemgetter(*root.children), isinstance(root, Keyed)
-            keys = root.children.keys()
-
-            def write_keyed(k: int, value: Structured) -> None:
-                if type(value) is cls:
-                    entries = value if is_dict else getattr(value, "__dict__", None)
-                    if type(entries) is dict and entries.keys() == keys:
-                        numbers = get(entries)
-                        if all_real(map(type, numbers)):
-                            return pack(buffer, k * stride, *numbers)
-                general(rows[k], value)
-
-            return write_keyed
-
-        is_array = isinstance(root, Numbers) and not root.complex
-        if not is_array and not (self.flat and isinstance(root, Items)):
-            return lambda k, value: general(rows[k], value)
-        shape, shaped = self.shape, self.view(rows)
-        sequences = {list, tuple, getattr(root, "cls", list)} if len(shape) == 1 else ()
-
-        def write_array(k: int, value: Structured) -> None:
-            cls = type(value)
-            if cls in sequences:
-                if len(value) == size and all_real(map(type, value)):
-                    return pack(buffer, k * stride, *value)
-            elif cls is np.ndarray:
-                if value.shape == shape and value.dtype.kind in "fiub":
-                    shaped[k] = value
-                    return None
-            elif not shape and cls in REAL_TYPES:
-                return pack(buffer, k * stride, value)
-            general(rows[k], value)
-
-        return write_array
+        return _writer(self.root, rows)
 
     def copy(self, value: Structured) -> Structured:
         """A copy that shares no mutable numbers with `value`."""
@@ -184,8 +144,9 @@ class Structure:
             return self.root.view(array)[()]
         if array.ndim > 1:
             return self.root.build(lambda leaf: leaf.view(array))
-        if self.flat and self._all_floats:
-            return self.root.join(list(array))  # type: ignore[attr-defined]
+        if self.flat:
+            parts = array if self._all_floats else map(_as_given, self.leaves, array)
+            return self.root.join(list(parts))  # type: ignore[attr-defined]
         return self.root.build(lambda leaf: _as_given(leaf, leaf.view(array)))
 
     def each(self, rows: Array) -> Iterator[Structured]:
@@ -197,8 +158,67 @@ class Structure:
         return (self.root.build(lambda leaf: next(parts[leaf])) for _ in rows)
 
 
+def _writer(field: Field, rows: NDArray[np.float64]) -> Callable[[int, Structured], None]:
+    size, general = field.size, field.write
+    if not size:
+        return lambda k, value: general(rows[k], value)
+    pack, stride, start = struct.Struct(f"{size}d").pack_into, 8 * rows.shape[1], 8 * field.start
+    buffer, all_real = rows.data, REAL_TYPES.issuperset
+    flat = isinstance(field, Container) and field.flat
+
+    if flat and isinstance(field, Keyed | Record) and size > 1:
+        cls, get, is_dict = field.cls, itemgetter(*field.children), isinstance(field, Keyed)
+        keys = field.children.keys()
+
+        def write_keyed(k: int, value: Structured) -> None:
+            if type(value) is cls:
+                entries = value if is_dict else getattr(value, "__dict__", None)
+                if type(entries) is dict and entries.keys() == keys:
+                    numbers = get(entries)
+                    if all_real(map(type, numbers)):
+                        return pack(buffer, k * stride + start, *numbers)
+            general(rows[k], value)
+
+        return write_keyed
+
+    if isinstance(field, Numbers) and not field.complex:
+        shape, shaped = field.shape, field.view(rows)
+    elif flat and isinstance(field, Items):
+        shape, shaped = (size,), rows[:, field.start : field.start + size]
+    elif isinstance(field, Container):
+        writers, parts = [_writer(x, rows) for x in field.children.values()], field.parts
+        plain = tuple if isinstance(field, Items) else None
+
+        def write_parts(k: int, value: Structured) -> None:
+            as_is = type(value) is plain and len(value) == len(writers)
+            for place, part in enumerate(value if as_is else parts(value)):
+                writers[place](k, part)
+
+        return write_parts
+    else:
+        return lambda k, value: general(rows[k], value)
+    sequences = {list, tuple, getattr(field, "cls", list)} if len(shape) == 1 else ()
+
+    def write_array(k: int, value: Structured) -> None:
+        cls = type(value)
+        if cls is np.ndarray:
+            if value.shape == shape and value.dtype.kind in "fiub":
+                shaped[k] = value
+                return None
+        elif cls in sequences:
+            if len(value) == size and all_real(map(type, value)):
+                return pack(buffer, k * stride + start, *value)
+        elif not shape and cls in REAL_TYPES:
+            return pack(buffer, k * stride + start, value)
+        general(rows[k], value)
+
+    return write_array
+
+
 def _as_given(leaf: Numbers, part: Array) -> Structured:
     """Integers and bools come back as such where they still are: they may be counts or indices."""
+    if leaf.dtype == np.int64 and not part.ndim:  # as below, in a tenth of the time
+        return int(x) if (x := float(part)).is_integer() and abs(x) < 2**63 else part[()]
     if leaf.dtype.kind in "biu":
         with np.errstate(invalid="ignore"):
             whole = part.astype(leaf.dtype)
