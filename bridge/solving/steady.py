@@ -222,6 +222,10 @@ class Settling(Around):
                 lower = own < part.abstol / 2
                 part = replace(part, abstol=np.where(lower, own, part.abstol).astype(t.dtype))
                 wanting |= lower.any(axis=1)
+                if not self.request.events:
+                    # One that is beside its stable root goes on from there.
+                    span = np.c_[np.where(early, part.tspan[:, 0], t), part.tspan[:, 1]]
+                    part = replace(part, u0=np.where(early[:, None], part.u0, u), tspan=span)
             if tries == MOST_TRIES:
                 result.counts[which[early], CODE] = ReturnCode.ConvergenceFailure
             elif (again := np.flatnonzero(wanting)).size:

@@ -136,7 +136,8 @@ def _as_reals(arrays: Arrays, real: DType) -> Arrays:
 def _note_abstol(out: Result, whole: Batch, which: Array, lowered: Array | float) -> None:
     """Only gradients and interpolants read it, and their results are on the host."""
     if out.known_codes is None:
-        out.abstol = to_numpy(whole.abstol).copy() if out.abstol is None else out.abstol
+        if out.abstol is None:  # By columns, one row is spread many times as quickly.
+            out.abstol = to_numpy(whole.abstol).copy(order="F")
         out.abstol[which] = to_numpy(lowered)
 
 
