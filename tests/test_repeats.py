@@ -104,9 +104,10 @@ def test_a_repeat_with_a_prob_func_has_its_own_values_times_and_noise():
 
 
 def test_a_changed_setting_takes_effect():
-    prob, times = de.jit(decay_problem()), np.array([0.5])
-    for times[0] in (0.5, 0.5, 0.7):
-        assert_allclose(de.solve(prob, saveat=times, **TIGHT).u[0], np.exp(-times))
+    # An unpickled array of this size lies in a bytes object, and can change all the same.
+    prob, times = de.jit(decay_problem()), pickle.loads(pickle.dumps(np.linspace(0.8, 1, 200), 4))
+    for times[0] in (0.5, 0.5, 0.5, 0.7):
+        assert_allclose(de.solve(prob, saveat=times, **TIGHT).u[:, 0], np.exp(-times))
     assert repeated([de.solve(prob, adaptive=True) for _ in range(2)][1])
     with pytest.raises(de.BridgeError, match="adaptive"):
         de.solve(prob, adaptive=1.0)

@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from xarray import Dataset
 
 MOST_IN_A_BAND, MOST_IN_A_PORTRAIT = 10_000, 50  # trajectories
-_blank = object.__new__
 
 
 class Trajectories(Sequence[Solution]):
@@ -57,9 +56,7 @@ class Trajectories(Sequence[Solution]):
             ) from None
         if type(rows) is range:
             return [Solution(self._run, row) for row in rows]
-        sol = _blank(Solution)  # `Solution(self._run, rows)`, in half the time
-        sol._run, sol._row = self._run, rows
-        return sol
+        return Solution(self._run, rows)
 
 
 class Endings:

@@ -180,7 +180,7 @@ def _restored(fun: Function, places: tuple[int, ...], count: int) -> Function:
 
 def read_times(t: Array, span: tuple[float, float], strictly: bool) -> Array:
     """In Float64, if they are in order and within the span. A loop gives the same again."""
-    if t.ndim != 1 or t.dtype.kind not in "fiu":
+    if t.ndim != 1 or t.dtype.kind not in "fiu" or span[0] == span[1]:
         raise Declined
     read = _in_order if len(t) <= MOST_REMEMBERED else _in_order.__wrapped__
     return read(t.tobytes(), t.dtype, span, strictly)

@@ -82,15 +82,16 @@ def solve_ivp(
         declined = why
     else:
         run, result = sol._run, OptimizeResult(_USUAL)
+        rows = run.rows(0) if run.layout.plain else run.layout.view(run.rows(0))
         _, accepted, rejected, result["nfev"], _ = run.counts(0)
         if name in ("Radau", "BDF"):
             result["njev"] = result["nlu"] = accepted + rejected
         if dense_output:
             result["sol"] = DenseSolution(sol, len(state))
         if watch:
-            result |= watch.split(run.t(0), run.layout.unflatten(run.rows(0)))
+            result |= watch.split(run.t(0), rows)
         else:
-            result["t"], result["y"] = run.t(0) if t is None else t, sol.u.T
+            result["t"], result["y"] = run.t(0) if t is None else t, rows.T
         return result
     given = fun, t_span, y0, method, t_eval, dense_output, events, vectorized, args
     result = integrate.solve_ivp(*given, **options)

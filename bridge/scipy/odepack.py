@@ -61,8 +61,6 @@ def odeint(
         if state.dtype.kind == "c" or times.dtype.kind not in "fiu" or not isinstance(args, tuple):
             raise compiled.Declined
         span = float(times.item(0)), float(times.item(-1))
-        if span[0] == span[1]:
-            raise compiled.Declined
         times = compiled.read_times(times, span, False)
         options = rtol, atol, tcrit, h0, hmax, hmin, mxstep * len(times)
         sol = compiled.solve(func, (tfirst, False), state, args, span, times, _settings, options)

@@ -72,12 +72,6 @@ class Plan:
     def times_vary(self) -> bool:
         return any(map(callable, (self.saveat, *self.stops.values())))
 
-    def on(self, base: TracedProblem) -> Plan:
-        """For other values of u0 and p. Unlike `replace`, it keeps the cached properties."""
-        plan = object.__new__(Plan)
-        vars(plan).update(vars(self), base=base)
-        return plan
-
     def batch(self, members: Members, repeat: int = 1) -> Batch:
         request, count = self.request, len(members)
         table = self.timetable(members, Span(members.tspan, request.dtype), self.saveat)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -43,15 +43,6 @@ Fingerprint = Callable[[Plan], object]  # of what else a prob_func must not chan
 MOST_WORKSPACES = 8  # for threads, and for sizes of ensemble; each may hold a few MiB
 
 
-@dataclass
-class _Planned:
-    """What one call has worked out, for the next that differs only in u0, p and its members."""
-
-    key: Hashable
-    plan: Plan
-    engine: str | None  # once a solve has found it, which may take a look into Julia's folder
-
-
 class SolverCore:
     """A problem's functions, traced, with its method and its keywords. It is given the values.
 
@@ -74,7 +65,8 @@ class SolverCore:
             self._guards.append(self._watch.unchanged)
         self._could_tell = pinned and self.unchanged()
         self._variants = Variants()
-        self._last: _Planned | None = None
+        self._planned: tuple[Hashable, Plan | None] = None, None
+        self._engine: tuple[object, str | None] = None, None  # choosing one may read the disk
         # Workspaces, by the names and lengths of an ensemble's arrays.
         self.alike: list[Workspace | Unbuilt] = []  # for solves with no arrays
         self._idle: dict[Hashable, list[Workspace | Unbuilt]] = {(): self.alike}
@@ -123,8 +115,7 @@ class SolverCore:
         with progress.watched() as clock:
             study = self.study(prob, saveat, seed, watched, base=base, sharing=True)
             sol = self._sunk(prob, study)
-            if (last := self._last) and last.plan.request is study.plan.request:
-                last.engine = study.runner.engine
+            self._engine = study.plan.request, study.runner.engine
             if self.arguments.sink != "store":
                 sol.engine, sol.device = study.runner.engine, ", ".join(sorted(study.devices))
                 sol.timing = clock.seconds()
@@ -152,10 +143,7 @@ class SolverCore:
         base: TracedProblem | None = None,
         sharing: bool = False,
     ) -> Study:
-        """`base` is what `fitted` gave, if it was asked.
-
-        With `sharing`, the rows of p may leave out large arrays that all members have.
-        """
+        """`base` is from `fitted`. With `sharing`, rows of p may omit large arrays common to all."""
         single, given = base_problem(prob), read_keywords("", {"saveat": saveat, "seed": seed})
         arguments, shapes = self.arguments.with_keywords(given) if given else self.arguments, None
         try:
@@ -174,7 +162,7 @@ class SolverCore:
         if sharing and plain and isinstance(prob, EnsembleProblem):
             base = narrowed(base, prob, arguments.keywords.get("trajectories"))
         equations = replace(self.equations, base=base, prob=remake(single))
-        (plan, engine), keywords = self._planned(equations, arguments), arguments.keywords
+        plan, keywords = self._plan(equations, arguments), arguments.keywords
         source: Source = Alone(base, shapes)
         if isinstance(prob, EnsembleProblem):
             source = source_of(
@@ -187,19 +175,22 @@ class SolverCore:
                 plan.check_room(source.count, 1)
             progress.expect(source.count if keywords["progress"] else 0)
         assign = partial(self._variants.assigned, trace=partial(self._variant, single))
+        chosen_for, engine = self._engine
+        engine = engine if chosen_for is plan.request else keywords.get("engine")
         return Study(arguments, equations, plan, source, assign, engine)
 
-    def _planned(self, equations: Equations, arguments: Arguments) -> tuple[Plan, str | None]:
-        base, keywords = equations.base, arguments.keywords
+    def _plan(self, equations: Equations, arguments: Arguments) -> Plan:
+        """The last call's, where this one differs only in u0, p and its members."""
+        base, keywords, (known, last) = equations.base, arguments.keywords, self._planned
         saveat, seed = keywords.get("saveat"), keywords.get("seed")
         listed = saveat.tobytes() if isinstance(saveat, np.ndarray) else saveat
-        key = base.model, base.tspan, listed, seed
         # Fresh noise needs a new key, and a function of p is checked at each p.
-        lasts = not ((base.noise and seed is None) or (callable(saveat) and equations.observing))
-        if lasts and (last := self._last) and last.key == key:
-            return last.plan.on(base), last.engine
-        self._last = last = _Planned(key, make_plan(equations, arguments), keywords.get("engine"))
-        return last.plan, last.engine
+        fresh = (base.noise and seed is None) or (callable(saveat) and equations.observing)
+        if (key := (base.model, base.tspan, listed, seed)) != known or fresh or not last:
+            self._planned = key, (last := make_plan(equations, arguments))
+        plan = object.__new__(Plan)  # `replace` would drop its cached properties
+        vars(plan).update(vars(last), base=base)
+        return plan
 
     def _variant(self, prob: Problem, p: Structured) -> Equations:
         if self._could_tell and not self.unchanged():

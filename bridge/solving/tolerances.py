@@ -71,10 +71,7 @@ def absolute(given: Array | None, u0: Array, options: Options | None = None) -> 
 def is_ordinary(u0: Array) -> bool:
     """Whether it is one row, with no say in abstol."""
     row = u0.tolist()[0] if len(u0) == 1 else ()
-    for x in row:
-        if x and not abs(x) >= SMALL:
-            return False
-    return any(row)
+    return any(row) and min(map(abs, filter(None, row))) >= SMALL
 
 
 def _default(u0: Array) -> Array:

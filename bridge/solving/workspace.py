@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from time import perf_counter
@@ -169,10 +170,10 @@ class Workspace:
         self.members = Members(batch.u0, batch.p, batch.tspan, (), base.parameters)
 
         # The base problem's values are read in Float64, and straight into the batch if they can be.
-        self.direct = base.dtype == np.float64 and not varied
-        self.checks_rows = bool(not self.direct or base.model.frozen or base.model.table_points)
-        self.base_u0 = self.u0 if self.direct else np.empty((1, base.state.size))
-        self.base_p = self.p if self.direct else np.empty((1, base.parameters.size))
+        direct = base.dtype == np.float64 and not varied
+        self.checks_rows = bool(not direct or base.model.frozen or base.model.table_points)
+        self.base_u0 = self.u0 if direct else np.empty((1, base.state.size))
+        self.base_p = self.p if direct else np.empty((1, base.parameters.size))
         self.write_u0 = base.state.writer(self.base_u0)
         self.write_p = base.parameters.writer(self.base_p)
 
@@ -245,22 +246,15 @@ class Workspace:
         self.u0_key, self.ordinary = key, ordinary
 
     def _load_rows(self, arrays: Mapping[str, Table]) -> bool:
-        base = self.equations.base
-        if base.dtype.itemsize == 4:
-            with np.errstate(over="ignore"):
-                self._spread(arrays)
-        elif not self.direct:
-            self._spread(arrays)
-        if base.model.frozen and not all(map(base.model.holds_for, (*self.base_p, *self.p))):
+        base, u0, p = self.equations.base, self.base_u0, self.base_p
+        with np.errstate(over="ignore") if base.dtype.itemsize == 4 else nullcontext():
+            self.u0[:] = base.state.rows(arrays["u0"], u0[0], base.dtype) if "u0" in arrays else u0
+            self.p[:] = base.parameters.rows(arrays["p"], p[0], base.dtype) if "p" in arrays else p
+        if base.model.frozen and not all(map(base.model.holds_for, (*p, *self.p))):
             return False
         if base.model.table_points and base.model.out_of_order(self.p):
             return False
         return self.count == 1 or self._differ(arrays)
-
-    def _spread(self, arrays: Mapping[str, Table]) -> None:
-        base, u0, p = self.equations.base, self.base_u0, self.base_p
-        self.u0[:] = base.state.rows(arrays["u0"], u0[0], base.dtype) if "u0" in arrays else u0
-        self.p[:] = base.parameters.rows(arrays["p"], p[0], base.dtype) if "p" in arrays else p
 
     def _differ(self, arrays: Mapping[str, Table]) -> bool:
         """Whether the first and last members are enough to show that `Variation` has no warning."""
@@ -269,7 +263,7 @@ class Workspace:
         first, last = self.p[0].tolist(), self.p[-1].tolist()
         return [first[slot] for slot in self.read] != [last[slot] for slot in self.read]
 
-    def _load_times(self, tspan: object, saveat: object, seed: int | None) -> bool:
+    def _load_times(self, tspan: object, saveat: Any, seed: int | None) -> bool:
         plan, base, room, ends = self.plan, self.equations.base, self.room, self.span.ends
         span: Any = base.tspan if tspan is None else tspan if tspan is ends else time_span(tspan)
         times = self.keywords.get("saveat") if saveat is None else read_saveat("saveat", saveat)
@@ -280,7 +274,8 @@ class Workspace:
             check_range(replace(base, u0=self.base_u0[0], p=self.base_p[0], tspan=span))
         follows_p = plan.times_vary or callable(times)
         # These objects cannot change, and `time_span` gives back only a tuple that cannot.
-        fixed = saveat is None or type(saveat) is float or type(getattr(saveat, "base", 0)) is bytes
+        sealed = type(saveat) is np.ndarray and type(saveat.base) is bytes
+        fixed = not saveat.flags.writeable if sealed else saveat is None or type(saveat) is float
         lasts = fixed and not (follows_p or base.noise or self.equations.checks_range)
         self.tspan = tspan if lasts and (tspan is None or tspan is span) else _RELOAD
         self.saveat = saveat
