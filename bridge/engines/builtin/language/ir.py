@@ -135,7 +135,8 @@ class Builder:
     def active(self) -> Iterator[None]:
         token = _current.set(self)
         try:
-            yield
+            with np.errstate(over="ignore"):  # a constant may be infinite in Float32
+                yield
         finally:
             _current.reset(token)
 

@@ -30,6 +30,7 @@ SIDE_BY_SIDE = 4
 # SIMD width, so that all give the same bits.
 PARTIAL_TOTALS = 32
 Fold = Callable[[Value, Value], Value]
+_FIRST = Value("", I32, True, 0)
 
 
 def _lifted(
@@ -139,7 +140,7 @@ def combine(
 
 
 def _as_index(index: Index) -> Value:
-    return index.get() if isinstance(index, Scalar) else constant(index, I32)
+    return index.get() if isinstance(index, Scalar) else Value("", I32, True, int(index))
 
 
 def _load(memory: Local | Buffer | Indices, index: tuple[Value, ...]) -> Value:
@@ -246,7 +247,7 @@ class Var(Scalar):
             self.set(initial)
 
     def get(self) -> Value:
-        return self._cell[0]
+        return emit("load", self.type, self._cell, _FIRST)
 
     def set(self, value: Operand) -> None:
         self._cell[0] = value
@@ -254,7 +255,7 @@ class Var(Scalar):
     def increase(self, amount: Operand = 1) -> None:
         """`set(self + amount)` for a counter. Idle lanes add 0, which is cheaper than a blend."""
         added = select(emit("active", BOOL, self._cell), constant(amount, self.type), 0)
-        builder().block.append(Store(self._cell, (_as_index(0),), self + added, False))
+        builder().block.append(Store(self._cell, (_FIRST,), self + added, False))
 
 
 class Buffer:

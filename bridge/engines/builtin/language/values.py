@@ -84,17 +84,18 @@ def constant(value: Operand, type: Type) -> Value:
         if value.type != type:
             raise TypeError(f"expected {type}, got {value.type}")
         return value.get()
-    with np.errstate(over="ignore"):
-        return Value("", type, True, type.type(value).item())
+    return Value("", type, True, type.type(value).item())
 
 
 def is_uniform(*values: Any) -> bool:
     """Whether the values are the same on all lanes that run here; notes those that a lane reads."""
-    varying = [value for value in values if not value.uniform]
     lanes = builder().lanes
-    if lanes is None:
-        return not varying
-    lanes.captured.update((value.name, value) for value in varying if isinstance(value, Value))
+    for value in values:
+        if not value.uniform:
+            if lanes is None:
+                return False
+            if isinstance(value, Value):
+                lanes.captured[value.name] = value
     return True
 
 
@@ -106,8 +107,10 @@ def emit(op: str, type: Type, *args: Any, uniform: bool = False) -> Value:
 
 
 def _alike(operands: Sequence[Operand]) -> list[Value]:
-    type = next(operand.type for operand in operands if isinstance(operand, Scalar))
-    return [constant(operand, type) for operand in operands]
+    for first in operands:
+        if isinstance(first, Scalar):
+            return [constant(operand, first.type) for operand in operands]
+    raise TypeError("one operand must be a kernel value")
 
 
 def operation(op: str, *operands: Operand) -> Value:

@@ -23,13 +23,7 @@ def widened(loop: ir.For) -> list[tuple[bool, ir.Statement]] | None:
         return [isinstance(x, Value) and x.name in names for x in args]
 
     def spread(x: Any) -> Value:
-        if x.name in wide:
-            return Value(x.name, x.type, False)
-        if x.uniform:
-            return x
-        alone = Value(f"{x.name}.alone", x.type, True)
-        body.append((False, ir.Let(alone, "only_lane", (x,))))
-        return alone
+        return Value(x.name, x.type, x.name not in wide, x.literal)
 
     def is_run(memory: Any, *index: Any) -> bool:
         flags = memory.type == BOOL and memory.uniform  # which are not stored as masks

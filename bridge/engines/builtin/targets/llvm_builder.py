@@ -1,11 +1,13 @@
-"""LLVM text for values, masks, branches and memory, with a SIMD lane per trajectory."""
+"""LLVM text for values, masks, branches and memory, with a SIMD lane per trajectory.
+
+At a width of 1, all values are scalars and all branches are jumps, so there are no masks.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import struct
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-import numpy as np
 
 from bridge.engines.builtin.language import (
     BOOL,
@@ -34,6 +36,7 @@ class Builder:
         self.lines: list[str] = []
         self.count = 0
         self.names: dict[str, str] = {}
+        self.known: dict[str, str] = {}  # results in the present basic block
         self.mask: str | None = None  # None where every lane is active
         self.lane: str | None = None  # set inside each_lane
         self.captured: dict[str, str] = {}
@@ -41,16 +44,27 @@ class Builder:
     # Types and values
 
     def element(self, type: Type, uniform: bool) -> Type:
-        return self.mask_type if type == BOOL and not uniform else type
+        return self.mask_type if not uniform and type.kind == "b" else type
 
     def type(self, type: Type, uniform: bool) -> str:
-        scalar = SCALARS[self.element(type, uniform)]
-        return scalar if uniform else f"<{self.width} x {scalar}>"
+        if uniform or self.width == 1:
+            return SCALARS[type]
+        return f"<{self.width} x {SCALARS[self.element(type, False)]}>"
+
+    def is_scalar(self, value: Value) -> bool:
+        return value.uniform or self.width == 1 or self.lane is not None
 
     def add(self, instruction: str) -> str:
         self.count += 1
-        self.lines.append(f"%.{self.count} = {instruction}")
-        return f"%.{self.count}"
+        name = f"%.{self.count}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def once(self, instruction: str) -> str:
+        """`add` for one that is often repeated, and whose result depends on its operands alone."""
+        if instruction not in self.known:
+            self.known[instruction] = self.add(instruction)
+        return self.known[instruction]
 
     def temporary(self, type: str) -> str:
         self.count += 1
@@ -60,20 +74,22 @@ class Builder:
     def value(self, value: Value, uniform: bool) -> str:
         """The value as a scalar, or as a vector."""
         if value.literal is not None:
-            element = self.element(value.type, uniform)
-            text = _literal(-value.literal if element != value.type else value.literal, element)
-            return text if uniform else f"splat ({SCALARS[element]} {text})"
-        if uniform and not value.uniform:
-            return self.load_lane(self.captured[value.name], value.type)
-        name = self.names.get(value.name, f"%{value.name}")
-        if uniform or not value.uniform:
+            if uniform or self.width == 1:
+                return _literal(value.literal, value.type)
+            element = self.element(value.type, False)
+            text = _literal(value.literal if element is value.type else -value.literal, element)
+            return f"splat ({SCALARS[element]} {text})"
+        name = self.names.get(value.name) or f"%{value.name}"
+        if uniform == value.uniform or self.width == 1:
             return name
+        if uniform:
+            return self.load_lane(self.captured[value.name], value.type)
         scalar, vector = SCALARS[self.element(value.type, False)], self.type(value.type, False)
         if value.type == BOOL:
-            name = self.add(f"sext i1 {name} to {scalar}")
-        first = self.add(f"insertelement {vector} poison, {scalar} {name}, i32 0")
+            name = self.once(f"sext i1 {name} to {scalar}")
+        first = self.once(f"insertelement {vector} poison, {scalar} {name}, i32 0")
         zeros = f"<{self.width} x i32> zeroinitializer"
-        return self.add(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
+        return self.once(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
 
     def typed(self, value: Value, uniform: bool) -> str:
         return f"{self.type(value.type, uniform)} {self.value(value, uniform)}"
@@ -86,12 +102,12 @@ class Builder:
     # Masks
 
     def flags(self, mask: str) -> str:
-        test = self.add(f"icmp slt {self.type(BOOL, False)} {mask}, zeroinitializer")
+        test = self.once(f"icmp slt {self.type(BOOL, False)} {mask}, zeroinitializer")
         return f"<{self.width} x i1> {test}"
 
     def bits(self, mask: str | None) -> str:
         if mask is None:
-            return str(np.uint64(2**self.width - 1).view(np.int64))
+            return str(2**self.width - 1)
         packed = self.add(f"bitcast {self.flags(mask)} to i{self.width}")
         return packed if self.width == 64 else self.add(f"zext i{self.width} {packed} to i64")
 
@@ -108,43 +124,70 @@ class Builder:
         self.count += 1
         return [f"{stem}.{self.count}" for stem in stems]
 
+    def jump(self, where: str, following: str) -> None:
+        """End a basic block, and begin the following one."""
+        self.lines.append(f"br {where}\n{following}:")
+        self.known = {}
+
     @contextmanager
     def branch(self, condition: str, back_to: str = "", rare: bool = False) -> Iterator[None]:
         then, done = self.labels("then", "done")
         odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rare else ""
-        self.lines += [f"br i1 {condition}, label %{then}, label %{done}{odds}", f"{then}:"]
+        self.jump(f"i1 {condition}, label %{then}, label %{done}{odds}", then)
         yield
-        self.lines += [f"br label %{back_to or done}", f"{done}:"]
+        self.jump(f"label %{back_to or done}", done)
 
     def loop_head(self, type: str, initial: str) -> tuple[str, str, str]:
         """Open a loop that carries one value. Returns its label, the value's cell and the value."""
         cell, (label,) = self.temporary(type), self.labels("loop")
-        self.lines += [f"store {type} {initial}, ptr {cell}", f"br label %{label}", f"{label}:"]
+        self.lines.append(f"store {type} {initial}, ptr {cell}")
+        self.jump(f"label %{label}", label)
         return label, cell, self.add(f"load {type}, ptr {cell}")
+
+    @contextmanager
+    def do_while(
+        self, type: str, initial: str, advanced: Callable[[str], str], test: str, limit: str
+    ) -> Iterator[str]:
+        """At least one round. LLVM would take long to move the test to the end by itself."""
+        label, cell, now = self.loop_head(type, initial)
+        yield now
+        new, (done,) = self.add(advanced(now)), self.labels("done")
+        self.lines.append(f"store {type} {new}, ptr {cell}")
+        going = self.add(f"icmp {test} {type} {new}, {limit}")
+        self.jump(f"i1 {going}, label %{label}, label %{done}", done)
 
     # Memory
 
+    def stored(self, memory: Local | Buffer | Indices) -> str:
+        """The type of an entry. A lone lane's flags are masks too, to be read several at once."""
+        return self.type(self.element(memory.type, memory.uniform), memory.uniform)
+
     def address(self, memory: Local | Buffer | Indices, index: tuple[Value, ...]) -> str:
         *rows, offset = [self.offset(value) for value in index]
-        address, type = f"%{memory.name}", self.type(memory.type, memory.uniform)
-        if isinstance(memory, Indices):
-            address, data = f"@{memory.name}", memory.values.tobytes()
+        address, type = f"%{memory.name}", self.stored(memory)
+        if isinstance(memory, Indices) and (address := f"@{memory.name}") not in self.declarations:
+            data = memory.values.tobytes()
             text = "\\" * bool(data) + data.hex("\\")
             definition = f'{address} = private constant [{len(data)} x i8] c"{text}", align 4'
             self.declarations[address] = definition
         for axis, row in enumerate(rows):
-            step = self.add(f"mul i64 {row}, %{memory.name}.stride{axis}")
-            address = self.add(f"getelementptr {type}, ptr {address}, i64 {step}")
-        return self.add(f"getelementptr {type}, ptr {address}, i64 {offset}")
+            step = self.once(f"mul i64 {row}, %{memory.name}.stride{axis}")
+            address = self.entry_at(type, address, step)
+        return self.entry_at(type, address, offset)
+
+    def entry_at(self, type: str, start: str, offset: str | None) -> str:
+        if offset in ("0", None):
+            return start
+        return self.once(f"getelementptr {type}, ptr {start}, i64 {offset}")
 
     def offset(self, index: Value) -> str:
         text = self.value(index, True)
         ready = index.type == I64 or index.literal is not None
-        return text if ready else self.add(f"sext i32 {text} to i64")
+        return text if ready else self.once(f"sext i32 {text} to i64")
 
     def lane_address(self, vector: str, type: Type) -> tuple[str, str]:
         element = SCALARS[self.element(type, False)]
-        return element, self.add(f"getelementptr {element}, ptr {vector}, i64 {self.lane}")
+        return element, self.entry_at(element, vector, self.lane)
 
     def load_lane(self, vector: str, type: Type) -> str:
         element, address = self.lane_address(vector, type)
@@ -156,7 +199,7 @@ class Builder:
         return size if memory.uniform else min(size * self.width, ALIGNMENT)
 
     def load(self, memory: Local | Buffer, address: str) -> str:
-        if self.lane and not memory.uniform:
+        if (self.lane or self.width == 1) and not memory.uniform:
             return self.load_lane(address, memory.type)
         type = self.type(memory.type, memory.uniform)
         return self.add(f"load {type}, ptr {address}, align {self.alignment(memory)}")
@@ -176,7 +219,7 @@ class Builder:
     def store(self, statement: ir.Store) -> None:
         memory = statement.memory
         address = self.address(memory, statement.index)
-        if self.lane and not memory.uniform:
+        if (self.lane or self.width == 1) and not memory.uniform:
             element, address = self.lane_address(address, memory.type)
             new = self.value(statement.value, True)
             if memory.type == BOOL:
@@ -194,6 +237,6 @@ class Builder:
 
 
 def _literal(x: float, type: Type) -> str:
-    if type == BOOL:
+    if type.kind == "b":
         return "true" if x else "false"
-    return f"0x{int(np.float64(x).view(np.uint64)):016X}" if type.kind == "f" else str(int(x))
+    return f"0x{struct.pack('>d', x).hex()}" if type.kind == "f" else str(int(x))

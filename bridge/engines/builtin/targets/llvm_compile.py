@@ -48,7 +48,7 @@ class Machine:
         return llvm.Target.from_triple(triple).create_target_machine(
             cpu=self.processor,
             features=self.features,
-            opt=2,
+            opt=1,  # 2 adds only a pass of scheduling, which takes long and gains nothing
             reloc="static" if self.windows else "pic",
             codemodel="large" if self.windows else "small",
             jit=True,
@@ -69,7 +69,6 @@ class Machine:
         passes.add_always_inliner_pass()
         passes.add_sroa_pass()
         passes.add_aggressive_dce_pass()
-        passes.add_loop_rotate_pass()
         passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
         return module, target
 

@@ -8,7 +8,7 @@ for each number, and for each buffer its address and then its strides but the la
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import nullcontext
 from typing import Any
 
 from bridge.engines.builtin.language import (
@@ -33,6 +33,7 @@ MOST_INLINED_CALLS = 24  # of elementary functions; each copy adds to the compil
 WIDEST_ROUTINE = 128  # bytes
 ACROSS = 8  # rounds of a loop that a lone trajectory takes at once; LLVM splits them if it must
 
+_TRUE = Value("", BOOL, True, True)
 _REAL = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTEGER = {op: op for op in ("add", "sub", "mul", "and", "or", "xor", "shl")} | {"shr": "lshr"}
 _REAL_TESTS = {"lt": "fcmp olt", "le": "fcmp ole", "eq": "fcmp oeq", "ne": "fcmp une"}
@@ -86,14 +87,14 @@ class _Writer(Builder):
         self.block(self.function.body)
         result = self.function.result
         self.lines.append(f"ret {'void' if result is None else self.typed(result, False)}")
-        body = "\n".join(x if x.endswith(":") else f"  {x}" for x in self.head + self.lines)
+        body = "\n  ".join(self.head + self.lines)
         # Without the width, LLVM halves 512-bit vectors on Intel's processors.
         attributes = 'nounwind "min-legal-vector-width"="512" "probe-stack"="inline-asm"'
-        self.module.functions[self.function] = f"define {signature} {attributes} {{\n{body}\n}}\n"
+        self.module.functions[self.function] = f"define {signature} {attributes} {{\n  {body}\n}}\n"
 
     def allocate(self, local: Local) -> None:
         if local.size <= LARGEST_ON_STACK:
-            array = f"[{local.size} x {self.type(local.type, local.uniform)}]"
+            array = f"[{local.size} x {self.stored(local)}]"
             self.head.append(f"%{local.name} = alloca {array}")
         else:
             self.head.append(
@@ -136,8 +137,8 @@ class _Writer(Builder):
         self.mask = outer
 
     def conditional(self, statement: ir.If) -> None:
-        if statement.condition.uniform or self.lane:
-            with self.branch(self.value(statement.condition, True)):
+        if self.is_scalar(statement.condition):
+            with self.branch(self.value(statement.condition, True), rare=statement.rare):
                 self.block(statement.body)
             return
         mask = self.within(self.mask, statement.condition)
@@ -149,53 +150,63 @@ class _Writer(Builder):
 
     def conditional_loop(self, statement: ir.While) -> None:
         type = self.type(BOOL, False)
-        everyone = f"splat ({SCALARS[self.mask_type]} -1)"
-        label, cell, looping = self.loop_head(type, self.mask or everyone)
+        label, cell, looping = self.loop_head(type, self.mask or self.value(_TRUE, False))
         self.block(statement.test)
-        uniform = statement.condition.uniform or self.lane
-        mask = None if uniform else self.within(looping, statement.condition)
-        with self.branch(self.any(mask) if mask else self.value(statement.condition, True), label):
+        condition = statement.condition
+        mask = None if self.is_scalar(condition) else self.within(looping, condition)
+        with self.branch(self.any(mask) if mask else self.value(condition, True), label):
             if mask:
                 self.lines.append(f"store {type} {mask}, ptr {cell}")
             self.block(statement.body, mask)
 
     def counted_loop(self, statement: ir.For) -> None:
         start, stop = (self.value(x, True) for x in (statement.start, statement.stop))
-        wide = self.width == 1 and not self.lane and widened(statement)
-        if wide:
-            last = self.add(f"sub i32 {stop}, {ACROSS - 1}")
-            outer, self.mask = self.mask, None
-            active = self.any(outer) if outer else "true"
-            with self.branch(active), self.counting(statement.counter, start, last, ACROSS):
+        if wide := self.width == 1 and widened(statement):
+            if start.isdigit() and stop.isdigit():
+                rest = str(int(start) + (max(int(stop) - int(start), 0) & -ACROSS))
+            else:
+                length = self.add(f"sub i32 {stop}, {start}")
+                length = self.call("llvm.smax.i32", "i32", [("i32", length), ("i32", "0")])
+                rest = self.add(f"add i32 {start}, {self.add(f'and i32 {length}, {-ACROSS}')}")
+            for _ in self.counting(statement.counter, start, rest, ACROSS):
                 for is_wide, step in wide:
                     self.width = ACROSS if is_wide else 1
                     self.block([step])
                 self.width = 1
-            self.mask, length = outer, self.add(f"sub i32 {stop}, {start}")
-            length = self.call("llvm.smax.i32", "i32", [("i32", length), ("i32", "0")])
-            start = self.add(f"add i32 {start}, {self.add(f'and i32 {length}, {-ACROSS}')}")
-        with self.counting(statement.counter, start, stop, 1):
+            start = rest
+        for _ in self.counting(statement.counter, start, stop, 1):
             self.block(statement.body)
 
-    @contextmanager
     def counting(self, counter: Value, start: str, stop: str, step: int) -> Iterator[None]:
-        label, cell, now = self.loop_head("i32", start)
-        self.names[counter.name] = now
-        with self.branch(self.add(f"icmp slt i32 {now}, {stop}"), label):
+        """Yields in the loop's body, unless it is known to be empty."""
+        known = start.isdigit() and stop.isdigit()
+        if known and int(start) >= int(stop):
+            return
+        with (
+            nullcontext() if known else self.branch(self.add(f"icmp slt i32 {start}, {stop}")),
+            self.do_while("i32", start, lambda k: f"add nsw i32 {k}, {step}", "slt", stop) as now,
+        ):
+            self.names[counter.name] = now
             yield
-            self.lines.append(f"store i32 {self.add(f'add nsw i32 {now}, {step}')}, ptr {cell}")
 
     def lanes(self, statement: ir.Lanes) -> None:
+        if self.width == 1:
+            return self.block(statement.body)
         for name, value in statement.captured.items():
             self.captured[name] = self.temporary(self.type(value.type, False))
             self.lines.append(f"store {self.typed(value, False)}, ptr {self.captured[name]}")
-        label, cell, left = self.loop_head("i64", self.bits(self.mask))
-        with self.branch(self.add(f"icmp ne i64 {left}, 0"), label):
+
+        def others(left: str) -> str:
+            return f"and i64 {left}, {self.add(f'sub i64 {left}, 1')}"
+
+        active = self.bits(self.mask)
+        with (
+            self.branch(self.add(f"icmp ne i64 {active}, 0")),
+            self.do_while("i64", active, others, "ne", "0") as left,
+        ):
             self.lane = self.call("llvm.cttz.i64", "i64", [("i64", left), ("i1", "true")])
             self.block(statement.body)
             self.lane = None
-            others = self.add(f"and i64 {left}, {self.add(f'sub i64 {left}, 1')}")
-            self.lines.append(f"store i64 {others}, ptr {cell}")
 
     def invoke(self, function: ir.Function, args: tuple[Any, ...]) -> str:
         if function not in self.module.functions:
@@ -214,7 +225,7 @@ class _Writer(Builder):
 
     def expression(self, op: str, target: Value, args: tuple[Any, ...]) -> str:
         match op:
-            case "load" if not (args[-1].uniform or self.lane):
+            case "load" if not self.is_scalar(args[-1]):
                 return self.gather(*args)
             case "load":
                 return self.load(args[0], self.address(args[0], args[1:]))
@@ -228,10 +239,6 @@ class _Writer(Builder):
                     return self.add(f"load {self.type(memory.type, False)}, {place}")
                 self.lines.append(f"store {self.typed(args[-1], False)}, {place}")
                 return ""
-            case "only_lane":
-                lane = self.add(f"extractelement {self.typed(args[0], False)}, i32 0")
-                mask = SCALARS[self.mask_type]
-                return self.add(f"icmp slt {mask} {lane}, 0") if target.type == BOOL else lane
             case "poll":
                 address = self.address(args[0], args[1:])
                 return self.add(f"load atomic i32, ptr {address} monotonic, align 4")
@@ -242,11 +249,14 @@ class _Writer(Builder):
                 return self.add(f"icmp eq i64 %{args[0].name}.stride0, 0")
             case "worker":
                 return "%.worker"
+            case "any" if self.width == 1:
+                return self.value(args[0], True)
             case "any":
                 return self.any(self.within(self.mask, args[0]))
             case "active":
-                everyone = Value("", BOOL, True, True)
-                return (not target.uniform and self.mask) or self.value(everyone, target.uniform)
+                return (not target.uniform and self.mask) or self.value(_TRUE, target.uniform)
+            case "share" if self.width == 1:
+                return self.add(f"select {self.typed(args[0], True)}, i32 64, i32 0")
             case "share":
                 lanes = self.bits(self.value(args[0], False))
                 count = self.call("llvm.ctpop.i64", "i64", [("i64", lanes)])
@@ -254,7 +264,7 @@ class _Writer(Builder):
                     f"mul i32 {self.add(f'trunc i64 {count} to i32')}, {64 // self.width}"
                 )
             case "select":
-                own = args[0].uniform or target.uniform
+                own = self.is_scalar(args[0])
                 test = self.typed(args[0], True) if own else self.flags(self.value(args[0], False))
                 a, b = (self.typed(arg, target.uniform) for arg in args[1:])
                 return self.add(f"select {test}, {a}, {b}")
@@ -270,7 +280,9 @@ class _Writer(Builder):
         both = f"{type} {', '.join(operands)}"
         if op in _REAL_TESTS:
             test = self.add(f"{(_REAL_TESTS if real else _INTEGER_TESTS)[op]} {both}")
-            return test if uniform else self.add(f"sext <{self.width} x i1> {test} to {result}")
+            if self.is_scalar(target):
+                return test
+            return self.add(f"sext <{self.width} x i1> {test} to {result}")
         if instruction := (_REAL if real else _INTEGER).get(op):
             return self.add(f"{instruction} {both}")
         if op == "neg":
@@ -278,7 +290,7 @@ class _Writer(Builder):
                 f"fneg {both}" if real else f"sub {type} zeroinitializer, {operands[0]}"
             )
         if op == "not":
-            return self.add(f"xor {both}, {self.value(Value('', BOOL, True, True), uniform)}")
+            return self.add(f"xor {both}, {self.value(_TRUE, uniform)}")
         if op == "bitcast":
             return self.add(f"bitcast {both} to {result}")
         if op == "convert":
@@ -286,7 +298,7 @@ class _Writer(Builder):
             # An idle lane may hold NaN, whose integer would be poison.
             return self.add(f"freeze {result} {converted}")
         if op in _INTRINSICS:
-            lanes = "" if uniform else f"v{self.width}"
+            lanes = "" if self.is_scalar(target) else f"v{self.width}"
             name = f"llvm.{_INTRINSICS[op]}.{lanes}f{8 * source.itemsize}"
         else:
             name = f"{OPS[op].c}{'f' if source == F32 else ''}"
@@ -313,9 +325,16 @@ class _Writer(Builder):
             _Writer(self.module, function, width).subroutine()
 
         def vector(size: int) -> str:
-            return f"<{size} x {SCALARS[type]}>"
+            return SCALARS[type] if size == 1 else f"<{size} x {SCALARS[type]}>"
 
         def picked(a: str, b: str, size: int, places: range) -> str:
+            if len(places) == size:
+                return a
+            if len(places) == 1:
+                return self.add(f"extractelement {vector(size)} {a}, i32 {places[0]}")
+            if size == 1:
+                a = self.add(f"insertelement {vector(2)} poison, {vector(1)} {a}, i32 0")
+                return self.add(f"insertelement {vector(2)} {a}, {vector(1)} {b}, i32 1")
             mask = f"<{len(places)} x i32> <{', '.join(f'i32 {k}' for k in places)}>"
             return self.add(f"shufflevector {vector(size)} {a}, {vector(size)} {b}, {mask}")
 
