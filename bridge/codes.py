@@ -36,7 +36,10 @@ class ReturnCode(IntEnum):
 
 
 _REMEDIES = {
-    ReturnCode.MaxIters: "out of steps: raise maxiters, or use a stiff method",
+    ReturnCode.MaxIters: (
+        "out of steps: raise maxiters, use a stiff method, or smooth a jump in f along which the "
+        "state slides"
+    ),
     ReturnCode.DtLessThanMin: (
         "steps shrank to nothing, or events piled up: the solution may blow up or need Float64, "
         "and endless bounces need an effect that ends them"

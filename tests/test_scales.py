@@ -94,6 +94,11 @@ def test_a_component_that_sinks_and_grows_back(device, method, abstol, keywords,
     assert_allclose(sol.final[:, 0], 1, rtol=5 * bound)
 
 
+def test_bdf_does_not_drift_at_a_loose_tolerance():
+    sol = de.solve(de.ODEProblem(dip, [1.0, -1], 2, 200.0), de.BDF(), **LOOSE)
+    assert_allclose(sol.final[0], 1, rtol=0.05)
+
+
 def test_a_dip_backwards_in_time():
     assert_allclose(de.solve(de.ODEProblem(dip, [1.0, 1], (2, 0), 70.0)).final[0], 1, rtol=1e-3)
     assert de.solve(de.ODEProblem(lambda u, p, t: u, 1.0, (0, -2000))).success
@@ -200,7 +205,7 @@ def test_a_saturated_sink_does_not_drain_below_zero(method):
     assert sol[20](np.linspace(0, 3, 5000)).min() >= 0
 
 
-@pytest.mark.parametrize("method", [de.Tsit5(), de.Rodas5P(), de.Rodas4()], ids=str)
+@pytest.mark.parametrize("method", [de.Tsit5(), de.Rodas5P(), de.Rodas4(), de.BDF()], ids=str)
 @pytest.mark.parametrize("level", [0, 4])
 def test_a_rate_that_is_cut_off_at_a_level(method, level):
     prob = de.ODEProblem(lambda u, p, t: -p[0] if u > p[1] else 0, 10.0, 2, [20.0, level])

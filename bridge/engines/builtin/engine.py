@@ -15,7 +15,7 @@ from bridge.codes import ReturnCode
 from bridge.engines.builtin import choice, history, queue, stiff_matrix, zeros
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
-from bridge.engines.builtin.methods import METHODS, NAMED
+from bridge.engines.builtin.methods import METHODS, NAMED, bdf
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.small import AGAIN
 from bridge.engines.builtin.stiffness import STIFF
@@ -351,7 +351,9 @@ class BuiltinRunner:
     def _arguments(self, spec: Spec, batch: Batch, out: Result) -> dict[str, Array | float]:
         options, keep = self.request.options, self.request.keep
         tolerance = options.reltol.min() if keep and options.adaptive else 1e-7
+        loosest = bdf.LOOSEST_RELTOL if spec.method == "BDF" else None
         return stepping_arguments(spec.model.data, options, batch) | {
+            "reltol": np.minimum(options.reltol, loosest) if loosest else options.reltol,
             "stiff_solve": self.stiff_solve,
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],

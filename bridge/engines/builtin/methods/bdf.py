@@ -35,6 +35,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Method, Trial, largest, mean_square
 from bridge.engines.builtin.stiff_matrix import Solve, StiffMatrix
+from bridge.graph.discontinuities import unforeseen
 from bridge.graph.past import FIELDS
 
 HIGHEST = 5  # beyond it, the formulas are hardly stable
@@ -50,6 +51,8 @@ MOST_ITERATIONS, CONVERGED = 4, 0.05  # the latter in tolerances
 # A rate that is not measured is taken to double with each step, from at least this. Factors that
 # are far too stiff give tiny corrections, which only their rate tells from convergence.
 LEAST_RATE = 0.02
+# Its steps are many and their errors add up: at 1e-3, to 20% over 400 e-folds, and at this to 3%.
+LOOSEST_RELTOL = 1e-4
 
 
 class BDF(Method):
@@ -62,6 +65,7 @@ class BDF(Method):
         super().__init__(lane)
         real, n = lane.real, lane.size
         self.matrix = StiffMatrix(lane)
+        self.jumps = self.knows_slope and bool(unforeseen(lane.model))
         self.lowest = 2 if self.knows_slope else 1
         # Entry j is for the difference of order j + 1, and the time back to its earliest point.
         self.differences = [Local("difference", real, n) for _ in range(HIGHEST + 1)]
@@ -108,6 +112,9 @@ class BDF(Method):
         solve = self._factors(renewed, aim, lane.u + guess, t_new)
         change = Local.of("change", real, guess)
         converged = self._newton(solve, renewed, share, t_new, offset, change)
+        if self.jumps:
+            # At a jump in f the equation may have no root, however short the step. Euler's arrives.
+            change.set(elementwise(select, converged, change, self.slope * h))
         u = Local.of("y", real, lane.u + change)
         self.stages.clear()
         slope = self.stage(u, t_new)
@@ -178,7 +185,8 @@ class BDF(Method):
 
         # The first guess is made from the same slopes as the step, so only its bend tells.
         seen = largest([missed * size, self.differences[1] * (~self.begun).to(real) * 0.5])
-        error = elementwise(lambda x, f: select(converged, x + f * 0, np.inf), seen, slope)
+        failed = (slope - self.slope) * (2 * h) if self.jumps else np.inf
+        error = elementwise(select, converged, seen + slope * 0, failed)
         return Trial(u, slope, lambda: error, interpolant, commit, damped=solve, resize=resize)
 
     def _begin(self, h: Value, t_new: Value) -> None:
