@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.integrate import quad
+from scipy.interpolate import CubicSpline, interp1d
 
 from bridge import de
 
@@ -90,3 +91,37 @@ def test_positive_domain_lets_noise_take_a_root():
     sol = de.solve(de.EnsembleProblem(cir), callback=de.PositiveDomain(), **how)
     assert sol.success.all() and sol.final.min() >= 0
     assert sol.final.mean() == pytest.approx(0.4, abs=0.04)
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        lambda u, t, integrator: np.interp(u, [0, 1, 3], [-2, -1, 1]),
+        lambda u, t, integrator: u - 2 if t > 0.5 else -1,
+        lambda u, t, integrator: np.floor(u) - 1.5,
+        lambda u, t, integrator: np.floor(u / 2) - 1,
+        lambda u, t, integrator: 3 - u if t > 2 / integrator.p else -1,
+    ],
+    ids=["table", "late", "across", "onto", "time"],
+)
+def test_a_gradient_through_a_condition_with_jumps(condition):
+    prob = de.ODEProblem(lambda u, p, t: p, 0.0, 3, 1.25)
+    stop = de.ContinuousCallback(condition, de.terminate_b)
+    sol = de.solve(prob, callback=stop, observe=lambda u, p, t: t, wrt="p")
+    assert_allclose([sol.u[-1], sol.jacobian[-1, 0]], [2 / 1.25, -2 / 1.25**2])
+
+
+def test_only_a_table_with_steps_makes_a_gradient_jump():
+    def speed(table):
+        return de.ODEProblem(lambda u, p, t: p * table(u), 0.0, 1, 1.5)
+
+    # Time and p enter as their product, so the derivative by p is t f / p at the end.
+    knots = [-1, 0.5, 1, 9]
+    for table, mode in [
+        (interp1d(knots, [1, 1, 2, 2]), "reverse"),
+        (CubicSpline(knots, [1, 1, 1.2, 2]), "reverse"),
+        (interp1d(knots, [1, 2, 3, 3], "previous"), "forward"),
+        (lambda u: np.interp(u, [0, 1, 1, 9], [1, 1, 2, 2]), "forward"),
+    ]:
+        value, grad = de.value_and_grad(lambda u, p: u[-1], speed(table), mode=mode)
+        assert grad.p == pytest.approx(table(value), rel=1e-3)

@@ -11,7 +11,11 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
 from bridge.graph import nodes
+from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
 from bridge.graph.switches import T, is_nudged_time
@@ -47,10 +51,13 @@ def _is_whole(index: Node) -> bool:
     return index.op in (*_SWITCHES, "const") or (index.op == "input" and index.attr[0] == "data")
 
 
-def switches(roots: Sequence[Node], moving: Collection[Node]) -> list[Node]:
+def switches(
+    roots: Sequence[Node], moving: Collection[Node], data: NDArray[np.float64] | None = None
+) -> list[Node]:
     """Those that may make the roots jump as the `moving` inputs change, inner ones first.
 
     The roots are spelled out. A mere kink, as in max(x, 0), is left out where that can be shown.
+    With the model's `data`, so are the knots of continuous tables, and tests that make a root NaN.
     """
     order = nodes.ordered(roots)
     smooth = sloped(order, moving)
@@ -61,7 +68,11 @@ def switches(roots: Sequence[Node], moving: Collection[Node]) -> list[Node]:
     for node in order:
         for arg in node.args:
             users.setdefault(arg, []).append(node)
-    return [x for x in found if x.kind != "bool" or not _is_kink(x, users)]
+    found = [x for x in found if x.kind != "bool" or not _is_kink(x, users, data is not None)]
+    if data is None:
+        return found
+    places = {node: k for k, node in enumerate(order)}
+    return [x for x in found if x.op != "search" or not _is_seamless(x, users, places, roots, data)]
 
 
 def without_nudges(roots: Sequence[Node]) -> Sequence[Node]:
@@ -85,7 +96,7 @@ def sloped(order: Sequence[Node], inputs: Collection[Node]) -> set[Node]:
     return found
 
 
-def _is_kink(comparison: Node, users: Mapping[Node, list[Node]]) -> bool:
+def _is_kink(comparison: Node, users: Mapping[Node, list[Node]], or_nan: bool) -> bool:
     """Whether all that it chooses between is equal where its two sides are."""
     a, b = comparison.args
     pending = list(users.get(comparison, ()))
@@ -93,11 +104,45 @@ def _is_kink(comparison: Node, users: Mapping[Node, list[Node]]) -> bool:
         user = pending.pop()
         if user.kind == "bool":
             pending += users.get(user, ())
+        elif or_nan and user not in users and nodes.const(math.nan) in user.args[1:]:
+            continue
         elif set(user.args[1:]) != {a, b} and not (
             _meet(user.args[1:], a, b) or _meet(user.args[1:], b, a)
         ):
             return False
     return True
+
+
+def _is_seamless(
+    search: Node,
+    users: Mapping[Node, list[Node]],
+    places: Mapping[Node, int],
+    roots: Collection[Node],
+    data: NDArray[np.float64],
+) -> bool:
+    """Whether all that is made of a table's piece is the same from both sides of each knot."""
+    knots, x = search.args
+    own, pending = {search, x}, {*users.get(search, ())}
+
+    def is_data(node: Node) -> bool:
+        if node.op in ("input", "span"):
+            return node.attr[0] == "data"
+        return node.op in ("const", "pack") and all(map(is_data, node.args))
+
+    if not is_data(knots):
+        return False
+    while pending:
+        pending.remove(node := min(pending, key=places.__getitem__))
+        if node.op in ("add", "sub", "mul", "load") and all(map(is_data, {*node.args} - own)):
+            own.add(node)
+            pending.update(users.get(node, ()))
+    made = [y for y in own - {x} if y in roots or not own.issuperset(users[y])]
+    made = nodes.substitute(made, {x: nodes.variable("at"), search: nodes.variable("piece")})
+    points = evaluate(nodes.items(knots), {"data": data})
+    at = points[np.isfinite(points), None]
+    pieces = [np.searchsorted(points, at, "left"), np.searchsorted(points, at, "right")]
+    left, right = evaluate(made, {"data": data, "at": at, "piece": pieces})
+    return bool((abs(left - right) <= 1e-12 * abs(left).max(axis=0, initial=0)).all())
 
 
 def _meet(arms: Sequence[Node], old: Node, new: Node) -> bool:
@@ -143,9 +188,10 @@ def guard(switch: Node) -> Node:
         return apply("cos" if switch.op == "rint" else "sin", math.pi * argument(switch))
     knots, x = switch.args
     above = nodes.search(knots, x)
-    since = apply("select", apply("lt", 0, above), x - nodes.load(knots, above - 1), 1)
-    until = apply("select", apply("lt", above, knots.size), nodes.load(knots, above) - x, 1)
-    return since * until * (1 - 2 * apply("mod", above, 2))
+    since = apply("select", apply("lt", 0, above), x - nodes.load(knots, above - 1), 1e30)
+    until = apply("select", apply("lt", above, knots.size), nodes.load(knots, above) - x, 1e30)
+    # It rises through each knot and falls in between, so a knot that is given twice counts once.
+    return nodes.lesser(since, nodes.greater(0.5 * (until - since), -until))
 
 
 def on_sides(

@@ -50,7 +50,7 @@ class Switches:
                 "the model may jump inside a loop, as a bisection does. Use a root finder of "
                 "SciPy's, split an integral at its jumps, or write a `for` loop"
             )
-        found = discontinuities.switches(rhs, moving)
+        found = discontinuities.switches(rhs, moving, model.data)
         order = nodes.ordered(found)
         free, held = sloped(order, [*u, T]), sloped(order, [HOLD])
         on_state = [x for x in found if not free.isdisjoint(x.args)]
@@ -190,11 +190,27 @@ class Effects:
                     "function of p, isoutofdomain or a SteadyStateProblem"
                 )
             return {}
-        if discontinuities.switches(spelled_out([condition]), [*self.inputs.u, T]):
-            refuse("a ContinuousCallback's condition must be continuous, and this one may jump")
         if condition not in nodes.dependents(order, seeds):
             return {}
-        return self.delay(condition, self.rate(condition, self.slope(side)))
+        (condition,), slope = spelled_out([condition]), self.slope(side)
+        rate = self.rate(condition, slope)
+        delay, moving = self.delay(condition, rate), [*self.inputs.u, T]
+        jumps = discontinuities.switches([condition], moving, self.request.model.data)
+        if not jumps:
+            return delay
+        # Unless it has run into zero, it has jumped across, at the switch that is nearest in time.
+        reach = derivatives.sways([condition], len(slope))[0] + _size(rate * T)
+        met = apply("le", _size(condition), math.sqrt(self.eps) * reach)
+        least = apply("select", apply("and", met, apply("ne", rate, 0)), -1, math.inf)
+        for guard in map(discontinuities.guard, jumps):
+            rate = self.rate(guard, slope)
+            nearer, own = apply("lt", _size(guard / rate), least), self.delay(guard, rate)
+            least = apply("select", nearer, _size(guard / rate), least)
+            delay = {
+                d: apply("select", nearer, own.get(d, ZERO), delay.get(d, ZERO))
+                for d in own | delay
+            }
+        return delay
 
     def event_jump(self, effect: Sequence[Node], shift: Tangent, side: Point) -> list[Node]:
         inputs, n = self.inputs, len(self.inputs.u)
