@@ -214,6 +214,24 @@ def from_scipy() -> None:
             pair = (partial(call, module, t) for module in (integrate, scipy))
             show(f"SciPy's {name} against ours, to {t[-1]:g}", ratio(*paired(*pair, budget=0.05)))
 
+    def pendulum(module: Any) -> Any:
+        pull = 2 + new()
+        return module.solve_ivp(lambda t, y: [y[1], -pull * np.sin(y[0])], (0, 5), np.ones(2))
+
+    def styled(module: Any, end: float = 3, **keywords: Any) -> Any:
+        return module.solve_ivp(fun, (0, end), [1.0, 1.0], args=(1.5 + new(), 3.0), **keywords)
+
+    for name, style in {
+        "every step": styled,
+        "a closure": pendulum,
+        "a new span": lambda module: styled(module, 3 + new()),
+        "rtol=1e-6": partial(styled, rtol=1e-6),
+        "an event": partial(styled, events=lambda t, y, growth, death: y[0] - 2),
+        "dense output, read": lambda module: styled(module, dense_output=True).sol([1, 2]),
+    }.items():
+        pair = (partial(style, module) for module in (integrate, scipy))
+        show(f"SciPy's solve_ivp against ours, {name}", ratio(*paired(*pair, budget=0.05)))
+
 
 def schedules() -> None:
     """Patients with 1 to 14 doses and as many samples, which is 196 combinations of lengths."""
@@ -244,12 +262,14 @@ def schedules() -> None:
 def looping() -> None:
     count = 20_000
     sol = de.solve(de.EnsembleProblem(PROBLEM, p=LORENZ.rows(count)), de.Tsit5(), saveat=0.1)
-    rows, times = paired(
+    rows, finals, times = paired(
         lambda: [sol[i].u[-1] for i in range(count)],
+        lambda: [sol[i].final for i in range(count)],
         lambda: [(member.t, member.u) for member in sol],
         rounds=20,
     )
     show("sol[i].u[-1] in a loop", f"{1e6 * rows / count:.2f} us a trajectory")
+    show("sol[i].final in a loop", f"{1e6 * finals / count:.2f} us a trajectory")
     show("t and u of each member", f"{1e6 * times / count:.2f} us a trajectory")
 
 

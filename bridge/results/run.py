@@ -146,7 +146,7 @@ class Run:
     def final(self, index: int) -> Array:
         return self.result.final[index]
 
-    def counts(self, index: int) -> Sequence[int]:
+    def counts(self, index: int) -> list[int]:
         return self.result.counts[index].tolist()
 
     def p(self, index: int) -> Structured:

@@ -27,12 +27,14 @@ from bridge.solving.arguments import read_arguments
 from bridge.solving.model import inputs_of, untraced
 from bridge.solving.reuse import MOST_KEPT, NO_KEY, frozen, function_key, layout, rebinds
 from bridge.solving.solver import SolverCore
+from bridge.solving.workspace import NO_ARRAYS
 from bridge.structure.arrays import REAL_TYPES, Array, Structured
 from bridge.tracing import trace
 
 # The method and the keywords of a new solver, from a front's options, y0 and the span.
 Choice = tuple[Algorithm | None, dict[str, Any]]
 Settings = Callable[[Structured, Array, tuple[float, float]], Choice]
+Args = tuple[Structured, ...]
 MOST_STEPS = 10**7  # SciPy has no limit, and would take ten minutes over so many
 MOST_DECLINED = 256
 MOST_REMEMBERED = 2**12  # times. Beyond that, to hash them takes longer than to check them.
@@ -62,33 +64,30 @@ def solve(
     fun: Function,
     form: tuple[bool, bool],
     y0: Array,
-    args: tuple[Structured, ...],
+    args: Args,
     span: tuple[float, float],
     times: Array | None,
     settings: Settings,
     options: Structured,
-    events: Events | None = None,
-) -> Solution:
-    """`form` has the flags of a SciPyFunction."""
+    events: Events | None,
+    bare: bool,
+) -> Any:
+    """A Solution, or if `bare`, what `parts` gives. `form` has the flags of a SciPyFunction."""
     given = args
     places: tuple[int, ...] = ()
     try:
-        if type(fun) is FunctionType and fun.__closure__:
-            model, places, args = _lifted(fun, args)
-        else:
-            model = frozen(fun)
-        marks = settings, form, frozen(options) if options else None, events and events.key()
-        key: Hashable = model, args and layout(args), y0.shape, y0.dtype, times is None, marks
+        model, places, args = _lifted(fun, args)
+        how = settings, frozen(options) if options else None, events and frozen(events.each), form
+        key: Hashable = model, places, args and layout(args), y0.shape, y0.dtype, times is None, how
         core, prob = _kept.get(key, (None, None))
     except NO_KEY:
         key = core = prob = None
-    if core and core.unchanged():
+    if core and prob and core.unchanged():
         u0 = _start(events, span[0], y0) if events else y0
-        sol: Any = core.repeat(u0, args or None, _interned(span), times, None)
+        sol = core.repeat(u0, args or None, _interned(span), times, None, NO_ARRAYS, bare)
         if sol is not None:
             return sol
-        prob = prob and remake(prob, u0=u0, p=args, tspan=span)
-        core = core if prob and core.fitted(prob) else None
+        core = core if core.fitted(prob := remake(prob, u0=u0, p=args, tspan=span)) else None
     elif key in _declined:
         raise Declined
     else:
@@ -98,7 +97,7 @@ def solve(
         if not (core and prob):
             method, keywords = settings(options, y0, span)
             f: Any = SciPyFunction(_restored(fun, places, len(given)) if places else fun, *form)
-            prob = ODEProblem(f, y0.astype(np.result_type(y0, float)), span, args)
+            prob = ODEProblem(f, y0.astype(complex if y0.dtype.kind == "c" else float), span, args)
             _check_effects(prob, fun, events)
             if events:
                 prob, keywords = events.added(prob, keywords, times is None)
@@ -115,7 +114,11 @@ def solve(
             f"the compiled solve failed at t={sol.t_final:g} with {sol.retcode} "
             f"({sol.retcode.remedy}). Check SciPy's result from there on."
         )
-    return sol
+    return parts(sol) if bare else sol
+
+
+def parts(sol: Solution) -> tuple[Array, Array, list[int]]:
+    return sol._run.t(0), sol._run.rows(0), sol._run.counts(0)
 
 
 def _start(events: Events, t0: float, y0: Array) -> Array:
@@ -133,23 +136,22 @@ def _check_effects(prob: ODEProblem, fun: Function, events: Events | None) -> No
         trace(g, inputs, "an event", origin=event[0], pure=True)
 
 
-def _lifted(
-    fun: FunctionType, args: tuple[Structured, ...]
-) -> tuple[object, tuple[int, ...], tuple[Structured, ...]]:
+def _lifted(fun: Any, args: Args) -> tuple[object, tuple[int, ...], Args]:
     """Its key without the numbers in its closure, their places, and `args` with them added.
 
     A fit makes such a closure for each guess, and to trace each would be slower than SciPy is.
     """
     held: list[object] = []
     places: tuple[int, ...] = ()
-    if fun.__kwdefaults__ or rebinds(fun.__code__):
-        return fun, places, args
+    plain = type(fun) is FunctionType and not fun.__kwdefaults__
+    if not plain or (fun.__closure__ and rebinds(fun.__code__)):
+        return frozen(fun), places, args
     for cell in fun.__closure__ or ():
         if _is_numbers(value := cell.cell_contents):
             places, args = (*places, len(places) + len(held)), (*args, value)
         else:
             held.append(value)
-    return (function_key(fun, held), places), places, args
+    return function_key(fun, held), places, args
 
 
 def _is_numbers(value: Structured) -> bool:

@@ -7,14 +7,13 @@ which event fired, however often that is, and `terminal=3` needs nothing else.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from bridge.problems.callbacks import ContinuousCallback, Function, Integrator, terminate_b
 from bridge.problems.problems import ODEProblem, remake
-from bridge.solving.reuse import frozen
 from bridge.solving.tolerances import Ceiling
 from bridge.structure.arrays import Array, Structured
 
@@ -42,9 +41,6 @@ class Events:
     ) -> None:
         self.each = [_read(g) for g in ([given] if callable(given) else given)]
         self.args, self.first_step = args, first_step
-
-    def key(self) -> Hashable:
-        return tuple([(frozen(g), direction, most) for g, direction, most in self.each])
 
     def conditions(self) -> list[Function]:
         """As functions of (u, p, t), where p begins with `args`."""
@@ -100,9 +96,8 @@ class Events:
     def split(self, t: Array, rows: Array) -> dict[str, Any]:
         """The fields of the result that the saved rows hold."""
         size, plain = len(self.u0) - len(self.each), np.ones(len(t), bool)
-        times: list[Array] = []
-        states: list[Array] = []
-        fields: dict[str, Any] = {"t_events": times, "y_events": states}
+        fields: dict[str, Any] = {"t_events": [], "y_events": []}
+        times, states = fields.values()
         for k, (_, _, most) in enumerate(self.each, size):
             counter, at_start = rows[:, k].real, self.u0.item(k) != 0
             count = round(counter.item(-1)) if len(t) else at_start

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from scipy import integrate
 from scipy.optimize import OptimizeResult
 
+from bridge.engines.interface import ACCEPTED, EVALUATIONS, REJECTED
 from bridge.errors import BridgeTypeError, describe
 from bridge.problems.algorithms import DP5, Algorithm, Rodas5P, Vern9
 from bridge.problems.callbacks import Function, check_function
@@ -71,27 +72,26 @@ def solve_ivp(
         if state.ndim != 1 or not state.size or start == end:
             raise compiled.Declined
         times = None if t is None else compiled.read_times(t, span, True)
-        own, form, watch = options, (True, vectorized), None
-        if options and not _HINTS.isdisjoint(options):
-            own = {k: None if k in _HINTS else x for k, x in options.items()}
+        own = options and options | dict.fromkeys(_HINTS.intersection(options))
+        form, watch = (True, vectorized), None
         if events is not None:
             step = partial(_first_step, SciPyFunction(fun, *form), extra, name, own, state, span)
             watch = Events(events, extra, step)
-        sol = compiled.solve(fun, form, state, extra, span, times, _SETTINGS[name], own, watch)
+        settings, bare = _SETTINGS[name], not dense_output
+        sol = compiled.solve(fun, form, state, extra, span, times, settings, own, watch, bare)
     except compiled.Declined as why:
         declined = why
     else:
-        run, result = sol._run, OptimizeResult(_USUAL)
-        rows = run.rows(0) if run.layout.plain else run.layout.view(run.rows(0))
-        _, accepted, rejected, result["nfev"], _ = run.counts(0)
+        (steps, rows, counts), result = sol if bare else compiled.parts(sol), OptimizeResult(_USUAL)
+        rows = rows.view(complex) if state.dtype.kind == "c" else rows
+        result["t"], result["y"] = steps if t is None else t, rows.T
+        result["nfev"] = counts[EVALUATIONS]
         if name in ("Radau", "BDF"):
-            result["njev"] = result["nlu"] = accepted + rejected
+            result["njev"] = result["nlu"] = counts[ACCEPTED] + counts[REJECTED]
         if dense_output:
             result["sol"] = DenseSolution(sol, len(state))
         if watch:
-            result |= watch.split(run.t(0), rows)
-        else:
-            result["t"], result["y"] = run.t(0) if t is None else t, rows.T
+            result |= watch.split(steps, rows)
         return result
     given = fun, t_span, y0, method, t_eval, dense_output, events, vectorized, args
     result = integrate.solve_ivp(*given, **options)

@@ -56,20 +56,20 @@ def odeint(
     """
     try:
         state, times = np.array(y0, ndmin=1), np.asarray(t)
-        if not (state.ndim == times.ndim == 1 and state.size and times.size):
-            raise compiled.Declined
-        if state.dtype.kind == "c" or times.dtype.kind not in "fiu" or not isinstance(args, tuple):
+        usual = state.ndim == 1 and state.size and times.size and isinstance(args, tuple)
+        if not usual or state.dtype.kind == "c" or times.dtype.kind not in "fiu":
             raise compiled.Declined
         span = float(times.item(0)), float(times.item(-1))
         times = compiled.read_times(times, span, False)
         options = rtol, atol, tcrit, h0, hmax, hmin, mxstep * len(times)
-        sol = compiled.solve(func, (tfirst, False), state, args, span, times, _settings, options)
+        form, bare = (tfirst, False), not full_output
+        sol = compiled.solve(func, form, state, args, span, times, _settings, options, None, bare)
     except compiled.Declined as why:
         declined = why
     else:
         if printmessg:
             warnings.warn(SUCCESS, integrate.ODEintWarning, stacklevel=2)
-        return (sol.u, _info(sol, times)) if full_output else sol.u
+        return (sol.u, _info(sol, times)) if full_output else sol[1]
     steps = tcrit, h0, hmax, hmin, ixpr, mxstep, mxhnil, mxordn, mxords
     full = full_output or bool(declined.reason)
     result = integrate.odeint(

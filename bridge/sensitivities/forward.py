@@ -213,15 +213,11 @@ class Forward:
         own = Batch(**{name: rows.copy() for name, rows in vars(self._batch(like)).items()})
         each = Result.empty(self.request, len(own), self.plain.saves(like.grid))
         launch, n, m = self.runner.bound(own, each, seed), like.u0.shape[1], like.p.shape[1]
-        count, passes = len(like), self.passes
-        u0, p = (
-            own.u0.reshape(count, passes, -1)[..., :n],
-            own.p.reshape(count, passes, -1)[..., :m],
-        )
-        abstols = own.abstol.reshape(count, passes, -1, n)
-        abstol, of_slopes = abstols[:, :, 0], abstols[:, :, 1:]
-        u0, p, abstol = (x.swapaxes(0, 1) for x in (u0, p, abstol))  # for a row to broadcast
-        views = self._gathered(each) if passes == 1 else None
+        u0, p, abstol = (x.reshape(len(like), self.passes, -1) for x in (own.u0, own.p, own.abstol))
+        of_slopes = abstol.reshape(len(like), self.passes, -1, n)[:, :, 1:]
+        # With the passes first, so that a batch's rows broadcast over them.
+        u0, p, abstol = (x.swapaxes(0, 1) for x in (u0[..., :n], p[..., :m], abstol[..., :n]))
+        views = self._gathered(each) if self.passes == 1 else None
         loaded: list[bytes] = []
 
         def solve(batch: Batch) -> Result | None:

@@ -84,11 +84,9 @@ class Job:
         return {name: value for name, value in found.items() if value is not None}
 
     def runner(self) -> Runner:
-        if not self.variants:
-            return choose(self.request, self.trajectories, self.engine)
-        requests = map(self.request_of, self.variants)
+        requests = [*map(self.request_of, self.variants)] or [self.request]
         runners = [choose(x, self.trajectories, self.engine) for x in requests]
-        return ByVariant(runners[0], runners)
+        return ByVariant(runners[0], runners) if self.variants else runners[0]
 
     def solve(self, batch: Batch) -> Result:
         return solve_into_memory(Part(self.request, self.runner, batch, range(len(batch))))[0]

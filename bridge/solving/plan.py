@@ -116,7 +116,7 @@ class Plan:
         return Timetable(span.rows, grid, *times.schedule(lists, span))
 
     def _check_span(self, members: Members, span: Span, base: tuple[float, float]) -> None:
-        request = self.request
+        request, model = self.request, self.request.model
         if request.dtype.itemsize == 4:
             # Rounding the ends must leave the length of the span nearly as it was.
             with np.errstate(over="ignore", invalid="ignore"):
@@ -128,9 +128,7 @@ class Plan:
                     "Count time from the start of the span, or solve in Float64."
                 )
             float32.check_pulses(self.base, span.hull(base).bounds())
-        for row, ends in (
-            span.where(span.end < span.start) if "rates" in request.model.outputs else ()
-        ):
+        for row, ends in span.where(span.end < span.start) if "rates" in model.outputs else ():
             raise BridgeValueError(f"{members.label(row)}Jumps cannot run backwards; got {ends}.")
         if span.maths.max(span.length) > self._longest_span:
             for row, ends in span.where(span.length > self._longest_span):

@@ -202,11 +202,9 @@ class _Same:
 def frozen(value: Structured) -> object:
     cls = type(value)
     if cls is FunctionType:
-        if not (cells := value.__closure__):
-            return function_key(value, [])
-        # The next call of one that rebinds changes what it holds.
-        held = [cell.cell_contents for cell in cells]
-        return value if rebinds(value.__code__) else function_key(value, held)
+        if (cells := value.__closure__) and rebinds(value.__code__):
+            return value  # Its next call changes what it holds.
+        return function_key(value, [cell.cell_contents for cell in cells] if cells else [])
     if cls is MethodType:
         return value
     if cls in _PLAIN:

@@ -93,13 +93,14 @@ class SolverCore:
         saveat: object,
         seed: int | None,
         arrays: Mapping[str, tables.Table] = NO_ARRAYS,
-    ) -> Solution | EnsembleSolution | None:
-        """A solve in the workspace that one like it has left, or None."""
+        bare: bool = False,
+    ) -> Any:
+        """`Workspace.solve` in one that a solve like it has left, or None."""
         try:
             workspace = (self._idle[_shape(arrays)] if arrays else self.alike).pop()
         except LookupError:
             return None
-        return workspace.solve(u0, p, tspan, saveat, seed, arrays)
+        return workspace.solve(u0, p, tspan, saveat, seed, arrays, bare)
 
     def solve(
         self,
@@ -143,7 +144,7 @@ class SolverCore:
         base: TracedProblem | None = None,
         sharing: bool = False,
     ) -> Study:
-        """`base` is from `fitted`. With `sharing`, rows of p may omit large arrays common to all."""
+        """`base` is from `fitted`. With `sharing`, rows of p may omit large shared arrays."""
         single, given = base_problem(prob), read_keywords("", {"saveat": saveat, "seed": seed})
         arguments, shapes = self.arguments.with_keywords(given) if given else self.arguments, None
         try:
@@ -244,16 +245,13 @@ class SolverCore:
         as_traced = plan.base.parameters is self.equations.base.parameters
         if as_traced and not self.equations.savers and is_worthwhile(study, run):
             self._leave_workspace(prob, study, run)
-        return (
-            Solution(run) if isinstance(prob, Problem) else EnsembleSolution(run, study.source.axes)
-        )
+        alone = isinstance(prob, Problem)
+        return Solution(run) if alone else EnsembleSolution(run, study.source.axes)
 
     def _leave_workspace(self, prob: AnyProblem, study: Study, run: Run) -> None:
-        arrays = NO_ARRAYS
-        if isinstance(prob, EnsembleProblem):
-            arrays = prob.arrays
-            if prob.prob_func or prob.grid or "tspan" in arrays:
-                return
+        arrays = prob.arrays if isinstance(prob, EnsembleProblem) else NO_ARRAYS
+        if isinstance(prob, EnsembleProblem) and (prob.prob_func or prob.grid or "tspan" in arrays):
+            return
         if len(self._idle) >= MOST_WORKSPACES:
             self._idle = {(): self.alike}
         if len(idle := self._idle.setdefault(_shape(arrays), [])) < MOST_WORKSPACES:

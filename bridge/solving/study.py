@@ -65,8 +65,7 @@ class Study:
         self.equations, self.plan, self.source, self.assign = equations, plan, source, assign
         self.workers, self.keywords = _workers(arguments.distributed), arguments.keywords
         self.batch_size = arguments.keywords.get("batch_size")
-        request = plan.request
-        if self.workers.threads and not request.threads:
+        if not (request := plan.request).threads and self.workers.threads:
             request = replace(request, threads=self.workers.threads)
         if request.keep and engine == "julia":
             raise BridgeValueError(

@@ -26,8 +26,7 @@ from bridge.problems.keywords import Times
 Each: TypeAlias = Any
 _FLOATS = SimpleNamespace(minimum=min, maximum=max, ceil=math.ceil, max=float)
 _EPSILON = {4: 2.0**-23, 8: 2.0**-52}  # by the size of a real
-_ALL = slice(None)
-NO_TIMES, NO_LABELS = np.empty((1, 0)), np.empty((1, 0, 2), np.int32)
+NO_TIMES, NO_LABELS, _ALL = np.empty((1, 0)), np.empty((1, 0, 2), np.int32), slice(None)
 
 
 class Timetable(NamedTuple):

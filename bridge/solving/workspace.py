@@ -8,8 +8,7 @@ A workspace only ever gives a success. It leaves each error and warning to a Stu
 from __future__ import annotations
 
 import math
-import struct
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import fields, replace
 from functools import cached_property, partial
@@ -45,9 +44,8 @@ from bridge.structure.tables import Table
 # Beyond either of these, setting up is a small part of a solve.
 MOST_BYTES, MOST_OPERATIONS = 2**20, 10**8
 NO_ARRAYS: Mapping[str, Table] = MappingProxyType({})
-INPUTS, OUTPUTS = ("u0", "p", "abstol"), ("saved", "final", "t_final", "counts", "kept")
-_COUNTS = struct.Struct("5i")  # a row of `Result.counts`
-_RELOAD = object()  # in place of the last tspan, where the times must be worked out anyway
+INPUTS, OUTPUTS = ("u0", "p", "abstol"), ("final", "t_final", "counts", "saved", "kept")
+_RELOAD = object()  # in place of what was last loaded, where it must be worked out anyway
 Place = tuple[tuple[int, ...], DType, int]  # an array's shape and dtype, and its offset in a block
 
 
@@ -59,11 +57,10 @@ class Snapshot(Run):
     """
 
     _places: ClassVar[Mapping[str, Place]]
-    _room: ClassVar[int]  # for the saved rows of each trajectory
-    _first_final: ClassVar[int | None]  # its row in the block, if a state is as wide as a saved row
+    _states: ClassVar[int]
     _numbers: ClassVar[Array]
     _job: ClassVar[Job]
-    _block: Array  # of reals, in rows like those of `saved`, with which it begins
+    _block: Array  # of reals, beginning with `final`
     _table: Timetable
     _ragged: Ragged | None
     _seed: int
@@ -87,25 +84,22 @@ class Snapshot(Run):
 
     @cached_property
     def result(self) -> Result:  # type: ignore[override]
-        saved, final, t_final, counts, kept = map(self._view, OUTPUTS)
+        final, t_final, counts, saved, kept = map(self._view, OUTPUTS)
         saves = self._job.request.saves(self._table.grid)
         return Result(final, t_final, counts, saved[:, :saves], kept, self._ragged)
 
     # What a loop most often reads needs neither of those.
 
     def final(self, index: int) -> Array:
-        first = self._first_final
-        return self._view("final")[index] if first is None else self._block[first + index]
+        return self._block[index * self._states : (index + 1) * self._states]
 
-    def counts(self, index: int) -> Sequence[int]:
-        offset = self._places["counts"][2] + index * _COUNTS.size
-        return _COUNTS.unpack_from(self._block, offset)  # type: ignore[arg-type]
+    def counts(self, index: int) -> list[int]:
+        return self._view("counts")[index].tolist()
 
     def rows(self, index: int) -> Array:
         if self._ragged:
             return self._ragged.rows
-        first = index * self._room
-        return self._block[first : first + self.counts(index)[LENGTH]]
+        return self._view("saved")[index, : self._view("counts").item(index, LENGTH)]
 
     def t(self, index: int) -> Array:
         if self._ragged:
@@ -165,6 +159,7 @@ class Workspace:
         live = {name: np.ndarray(*x[:2], self.block, x[2]) for name, x in places.items()}
         self.u0, self.p, self.abstol = (live.pop(name) for name in INPUTS)
         self.out, self.seeds = Result(**live, ragged=None), np.zeros(1, np.int64)
+        self.rows, self.counts = self.out.saved[0], self.out.counts[0].data
         batch = packed(self.u0, self.p, self.abstol, self.room, like.numbers)
         self.launch = study.runner.bound(batch, self.out, self.seeds)
         self.members = Members(batch.u0, batch.p, batch.tspan, (), base.parameters)
@@ -178,20 +173,16 @@ class Workspace:
         self.write_p = base.parameters.writer(self.base_p)
 
         shared = {x.name: getattr(run, x.name) for x in fields(Run)}
-        shared |= {"_places": places, "_numbers": like.numbers, "_job": run.job}
-        shared["_room"], alike = out.saved.shape[1], request.width == request.model.states
-        shared["_first_final"] = self.count * shared["_room"] if alike else None
+        shared |= {"_places": places, "_states": base.state.size, "_numbers": like.numbers}
+        shared["_job"] = run.job
         for name in ("batch", "result", *["job"] * bool(request.noise)):
             del shared[name]
         self.new_run: Callable[[], Snapshot] = type("Snapshot", (Snapshot,), shared)
         self.new_solution = Solution if request.alone else EnsembleSolution
 
         # What the last solve has left in the arrays.
-        self.other_p = self.reload_rows = True
-        self.tspan: object = _RELOAD
-        self.saveat: object = None
-        self.u0_key, self.ordinary = b"", False
-        self.times_key: object = None
+        self.other_p, self.reload_rows, self.ordinary = True, True, False
+        self.tspan = self.saveat = self.times_key = self.u0_key = _RELOAD
         self.table, self.span, self.seed = self.room, Span(base.tspan, base.dtype), 0
 
     def solve(
@@ -202,7 +193,9 @@ class Workspace:
         saveat: object,
         seed: int | None,
         arrays: Mapping[str, Table] = NO_ARRAYS,
-    ) -> Solution | EnsembleSolution | None:
+        bare: bool = False,
+    ) -> Any:
+        """A solution, or None. If `bare`, only its times (where ragged), rows and counts."""
         started = perf_counter()
         try:
             if p is not None:
@@ -219,7 +212,10 @@ class Workspace:
                 if self.checks_rows and not self._load_rows(arrays):
                     return None
                 if (key := self.u0.tobytes()) != self.u0_key:
-                    self._load_abstol(key)
+                    ordinary, options = tolerances.is_ordinary(self.u0), self.plan.request.options
+                    if not (ordinary and self.ordinary):
+                        self.abstol[:] = tolerances.absolute(self.plan.abstol, self.u0, options)
+                    self.u0_key, self.ordinary = key, ordinary
             as_before = tspan is self.tspan and saveat is self.saveat and seed is None
             if not (as_before or self._load_times(tspan, saveat, seed)):
                 return None
@@ -229,6 +225,11 @@ class Workspace:
             return None
         if not self.launch():
             return None
+        if bare:
+            counts, ragged = self.counts.tolist(), self.out.ragged
+            rows = ragged.rows if ragged else self.rows[: counts[LENGTH]].copy()
+            self.idle.append(self)
+            return ragged and ragged.times, rows, counts
         run = self.new_run()
         run._block, run._ragged = self.block.copy(), self.out.ragged
         run._table, run._seed = self.table, self.seed
@@ -239,12 +240,6 @@ class Workspace:
         sol.timing = 0.0, perf_counter() - started
         return sol
 
-    def _load_abstol(self, key: bytes) -> None:
-        if not ((ordinary := tolerances.is_ordinary(self.u0)) and self.ordinary):
-            options = self.plan.request.options
-            self.abstol[:] = tolerances.absolute(self.plan.abstol, self.u0, options)
-        self.u0_key, self.ordinary = key, ordinary
-
     def _load_rows(self, arrays: Mapping[str, Table]) -> bool:
         base, u0, p = self.equations.base, self.base_u0, self.base_p
         with np.errstate(over="ignore") if base.dtype.itemsize == 4 else nullcontext():
@@ -252,9 +247,7 @@ class Workspace:
             self.p[:] = base.parameters.rows(arrays["p"], p[0], base.dtype) if "p" in arrays else p
         if base.model.frozen and not all(map(base.model.holds_for, (*p, *self.p))):
             return False
-        if base.model.table_points and base.model.out_of_order(self.p):
-            return False
-        return self.count == 1 or self._differ(arrays)
+        return not base.model.out_of_order(self.p) and (self.count == 1 or self._differ(arrays))
 
     def _differ(self, arrays: Mapping[str, Table]) -> bool:
         """Whether the first and last members are enough to show that `Variation` has no warning."""
@@ -308,7 +301,7 @@ class Workspace:
 class Unbuilt(partial[Workspace]):
     """A workspace that is built when it is first needed, since many solves are never repeated."""
 
-    def solve(self, *values: Structured) -> Solution | EnsembleSolution | None:
+    def solve(self, *values: Structured) -> Any:
         return self().solve(*values)
 
 
@@ -321,10 +314,9 @@ def _room_for_times(like: Batch, spare: bool) -> Timetable:
 
 
 def _block(arrays: Mapping[str, Array]) -> tuple[Array, dict[str, Place]]:
-    """Room for arrays like these, side by side, in rows like the first one's."""
-    places, size, first = {}, 0, next(iter(arrays.values()))
+    """Room for arrays like these, side by side, in reals like the first one's."""
+    places, size, real = {}, 0, next(iter(arrays.values())).dtype
     for name, array in arrays.items():
         places[name] = array.shape, array.dtype, size
-        size += -(-array.nbytes // first.itemsize) * first.itemsize
-    width = first.shape[-1]
-    return np.zeros((-(-size // (width * first.itemsize)), width), first.dtype), places
+        size += -(-array.nbytes // 8) * 8
+    return np.zeros(size // real.itemsize, real), places

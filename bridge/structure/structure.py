@@ -160,7 +160,7 @@ class Structure:
 
 def _writer(field: Field, rows: NDArray[np.float64]) -> Callable[[int, Structured], None]:
     size, general = field.size, field.write
-    if not size:
+    if not size or (isinstance(field, Numbers) and field.complex):
         return lambda k, value: general(rows[k], value)
     pack, stride, start = struct.Struct(f"{size}d").pack_into, 8 * rows.shape[1], 8 * field.start
     buffer, all_real = rows.data, REAL_TYPES.issuperset
@@ -181,11 +181,12 @@ def _writer(field: Field, rows: NDArray[np.float64]) -> Callable[[int, Structure
 
         return write_keyed
 
-    if isinstance(field, Numbers) and not field.complex:
+    if isinstance(field, Numbers):
         shape, shaped = field.shape, field.view(rows)
     elif flat and isinstance(field, Items):
         shape, shaped = (size,), rows[:, field.start : field.start + size]
-    elif isinstance(field, Container):
+    else:
+        assert isinstance(field, Container)
         writers, parts = [_writer(x, rows) for x in field.children.values()], field.parts
         plain = tuple if isinstance(field, Items) else None
 
@@ -195,8 +196,6 @@ def _writer(field: Field, rows: NDArray[np.float64]) -> Callable[[int, Structure
                 writers[place](k, part)
 
         return write_parts
-    else:
-        return lambda k, value: general(rows[k], value)
     sequences = {list, tuple, getattr(field, "cls", list)} if len(shape) == 1 else ()
 
     def write_array(k: int, value: Structured) -> None:
