@@ -26,6 +26,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, reduce
 from typing import Any, SupportsFloat
@@ -91,6 +92,8 @@ _ARITHMETIC = {"add": Node.__add__, "sub": Node.__sub__, "mul": Node.__mul__}
 # nodes are swept out whenever as many have been made as were left by the last sweep.
 _interned: dict[tuple[object, ...], ref[Node]] = {}
 _made, _next_sweep = 0, 0
+# Dozens of passes go over one graph, and most take less time than finding its order.
+_large_orders: deque[tuple[tuple[Node, ...], list[Node]]] = deque(maxlen=4)
 
 
 def intern(
@@ -108,7 +111,7 @@ def intern(
     _interned[key] = ref(node)
     _made += 1
     if _made > _next_sweep:
-        for key, known in list(_interned.items()):
+        for key, known in _interned.copy().items():
             if not known():
                 _interned.pop(key, None)
         _next_sweep = _made + max(len(_interned), 20_000)
@@ -321,6 +324,17 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
 
 def ordered(roots: Iterable[Node]) -> list[Node]:
     """Every node that the roots need, each after its arguments."""
+    wanted = tuple(roots)
+    for earlier, order in tuple(_large_orders):
+        if earlier == wanted:
+            return order.copy()
+    order = _walked(wanted)
+    if len(order) > 1000:
+        _large_orders.append((wanted, order.copy()))
+    return order
+
+
+def _walked(roots: Iterable[Node]) -> list[Node]:
     done: dict[Node, None] = {}
     path: list[Node] = []
     pending = [iter(roots)]  # for the roots, and then for the arguments of each node on the path
@@ -359,10 +373,16 @@ def dependents(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
 def rewritten(roots: Sequence[Node], rule: Rule) -> list[Node]:
     """The rule is given each node and its new arguments. With None, it leaves the node its op."""
     new: dict[Node, Node] = {}
+    changed = new.keys()
     for node in ordered(roots):
-        args = [new[arg] for arg in node.args]
-        new[node] = rule(node, args) or rebuild(node, args)
-    return [new[root] for root in roots]
+        if changed.isdisjoint(node.args):
+            found = rule(node, list(node.args)) or node
+        else:
+            args = [new.get(arg, arg) for arg in node.args]
+            found = rule(node, args) or rebuild(node, args)
+        if found is not node:
+            new[node] = found
+    return [new.get(root, root) for root in roots]
 
 
 def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:
