@@ -142,3 +142,11 @@ def test_a_member_whose_products_underflow_in_float32(device, options):
     members = de.EnsembleProblem(prob, u0=np.c_[sizes, 0 * sizes], p=1 / sizes)
     sol = de.solve(members, de.Tsit5(), save_everystep=False, **options)
     assert_allclose(sol.final / sizes[:, None], [[0.25, 0.75]] * 15, rtol=1e-3)
+
+
+def test_a_large_member_whose_products_underflow_in_float32(device):
+    mix, sizes = np.random.default_rng(0).dirichlet(np.ones(60), 60), np.logspace(-28, 0, 15)
+    prob = de.jit32(de.ODEProblem(lambda u, k, t: -k * (mix @ (u * u)), np.ones(60), 3, 1.0))
+    sol = de.solve(de.EnsembleProblem(prob, u0=np.outer(sizes, np.ones(60)), p=1 / sizes))
+    assert_allclose(sol.final / sizes[:, None], 0.25, rtol=1e-3)
+    assert sol.stats.nf[-1] < 7 * (sol.stats.naccept + sol.stats.nreject)[-1] + 3  # one pass

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
@@ -29,7 +31,8 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Step
-from bridge.graph import derivatives, feedback
+from bridge.graph import derivatives, feedback, nodes
+from bridge.graph.nodes import Node
 
 # So many steps lose at most 6e-5 of a Float32 state. A change above the second number's share of
 # the state loses at most 5e-4 of itself.
@@ -38,6 +41,8 @@ LOOK_EVERY = 128  # steps, while no change is small; to look at each would cost 
 TINY = float(np.finfo(np.float32).tiny)
 NOTICED = 1e-4  # of a component
 MOST_CHECKED = 3000  # as `feedback.is_small` counts; the check compiles like four copies of f
+# Beyond that, only the largest factor is known. This share leaves room for another one of 1e12.
+WARY, CUBE_OVERFLOWS = 1e-16, 1e12
 
 
 class Clock:
@@ -126,32 +131,50 @@ class Carry:
 class Underflow(Hook):
     """Asks for Float64 where a product leaves Float32's range, and that could matter.
 
-    It looks once, where each component is as large as it is known to have been.
+    It looks once, where each component is as large as it is known to have been. A large model is
+    judged by its scales alone, since Float64 then costs less than compiling the check.
     """
 
     def __init__(self, lane: Lane, peak: Vector | None) -> None:
         self.lane, self.peak, rhs = lane, peak, lane.model.outputs["rhs"]
-        self.lost = None
-        if lane.real == F32 and feedback.is_small(rhs, MOST_CHECKED):
-            self.lost = lane.function("lost", derivatives.underflows(rhs, TINY), hoist=False)
+        self.check = None
+        if lane.real == F32:
+            self.exact = feedback.is_small(rhs, MOST_CHECKED)
+            roots = derivatives.underflows(rhs, TINY) if self.exact else [_largest_factor(rhs)]
+            self.check = lane.function("lost", roots, hoist=False)
             self.first, self.begun = Local("first", F32, lane.size, cold=True), Var("t0", F32, 0)
 
     def start(self) -> None:
-        if self.lost:
+        if self.check:
             self.begun.set(self.lane.t)
             if not self.peak:
                 self.first.set(abs(self.lane.u))
 
     def finish(self) -> None:
-        if not self.lost:
+        if not self.check:
             return
-        lane = self.lane
+        lane, span = self.lane, abs(self.lane.t - self.begun)
         size = self.peak or elementwise(maximum, self.first, abs(lane.u))
         u = Local.of("y", F32, elementwise(lambda x, u: select(u < 0, -x, x), size, lane.u))
-        found = self.lost(u, lane.t, shift=constant(0, F32))
-        lost = abs(found.part(0, lane.size)) * abs(lane.t - self.begun)
+        found = self.check(u, lane.t, shift=constant(0, F32))
+        if self.exact:
+            lost, share, overflows = abs(found.part(0, lane.size)), NOTICED, found[lane.size] > 0
+        else:
+            most = abs(u).reduce(maximum, constant(0, F32))
+            gain = found[0] * maximum(1, select(most > 0, 1 / most, 1))
+            lost, share, overflows = Vector(lane.size, lambda _: gain), WARY, most > CUBE_OVERFLOWS
         # In units of TINY, since arithmetic on numbers near underflow is slow.
-        room = elementwise(muladd, abs(u), NOTICED / TINY, 1 / NOTICED**2)
-        with when(elementwise(operator.gt, lost, room).any() | (found[lane.size] > 0), rare=True):
+        room = elementwise(muladd, abs(u), share / TINY, 1 / NOTICED**2)
+        with when(elementwise(operator.gt, lost * span, room).any() | overflows, rare=True):
             ended = lane.code <= ReturnCode.Terminated
             lane.code.set(select(ended, ReturnCode.FloatingPointLimit, lane.code))
+
+
+def _largest_factor(rhs: Sequence[Node]) -> Node:
+    """Of those that do not depend on the state, with a divisor turned over."""
+    order = nodes.ordered(rhs)
+    moving = nodes.dependents(order, nodes.inputs(order, ("u", "past")))
+    factors = [x for node in order if node.op == "mul" for x in node.args if x not in moving]
+    factors += [1 / x.args[1] for x in order if x.op == "div" and x.args[1] not in moving]
+    sizes = (nodes.apply("abs", x) for x in dict.fromkeys(factors))
+    return reduce(nodes.greater, sizes, nodes.ONE)
