@@ -17,6 +17,7 @@ from bridge.problems.callbacks import Function
 from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.jump_problems import JumpSet
 from bridge.problems.problems import ODEFunction, P, Problem, time_span
+from bridge.progress import uncollected
 from bridge.solving.delays import delay_outputs
 from bridge.solving.float32 import check_range
 from bridge.solving.jumps import with_jumps
@@ -75,6 +76,7 @@ def untraced(prob: Problem) -> TracedProblem:
     return TracedProblem(model, state, parameters, _precision(prob, state), u0, p, tspan, noise)
 
 
+@uncollected()
 def traced(prob: Problem) -> TracedProblem:
     """Julia's functions stay as they are, for SciML to call."""
     base, definition = untraced(prob), prob.definition

@@ -41,6 +41,7 @@ from bridge.engines.interface import (
 from bridge.errors import BridgeValueError
 from bridge.graph.sparsity import TooDense
 from bridge.problems.algorithms import CPU, Automatic, CUDABackend, EnsembleSerial
+from bridge.progress import uncollected
 from bridge.structure import to_numpy
 
 # Below this many trajectories, most of a GPU would idle.
@@ -92,6 +93,7 @@ def target_of(runner: Runner) -> Target:
     return first.target if isinstance(first, BuiltinRunner) else CPUTarget()
 
 
+@uncollected()
 def _too_dense(request: Request) -> str | None:
     try:
         stiff_matrix.sparsity_of(request.model)
@@ -292,6 +294,7 @@ class BuiltinRunner:
         if spec.lowered or redone.abstol is not None:
             _note_abstol(out, whole, which, part.abstol if redone.abstol is None else redone.abstol)
 
+    @uncollected()  # for the key
     def _spec(self, batch: Batch) -> Spec:
         request, method = self.request, choice.first_method(self.request)
         model, options = request.model, request.options
