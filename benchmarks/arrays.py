@@ -59,7 +59,7 @@ def table(members: int) -> float:
     return float(np.divide(*paired(*calls, rounds=3)))
 
 
-def network(width: int, rows: int) -> float:
+def network(width: int, rows: int, activation: str) -> float:
     """Forwards and backwards, at the default tolerances."""
     import torch
     import torchdiffeq
@@ -68,8 +68,8 @@ def network(width: int, rows: int) -> float:
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    linear, tanh = torch.nn.Linear, torch.nn.Tanh()
-    net = torch.nn.Sequential(linear(4, width), tanh, linear(width, width), tanh, linear(width, 4))
+    linear, bend = torch.nn.Linear, getattr(torch.nn, activation)()
+    net = torch.nn.Sequential(linear(4, width), bend, linear(width, width), bend, linear(width, 4))
     y0, t = torch.randn(rows, 4), torch.linspace(0, 2, 10)
 
     def step(solve: Callable[..., Any]) -> None:
@@ -84,5 +84,8 @@ if __name__ == "__main__":
         print(f"{model.__name__}: solve_ivp over bridge, {beside_numpy(*model()):.2f}")
     for members in (1, 128):
         print(f"a table, {members} members: with it over without, {table(members):.2f}")
-    for width, rows in ((64, 32), (64, 1000), (256, 200)):
-        print(f"width {width}, {rows} rows: torchdiffeq over bridge, {network(width, rows):.2f}")
+    sizes = (64, 1), (64, 32), (64, 1000), (64, 10_000), (256, 200), (1024, 1), (1024, 200)
+    for case in [(*size, "Tanh") for size in sizes] + [(64, 32, "ReLU"), (256, 200, "ReLU")]:
+        print(
+            "width {}, {} rows, {}:".format(*case), f"torchdiffeq over bridge, {network(*case):.2f}"
+        )

@@ -12,6 +12,7 @@ torch = pytest.importorskip("torch")
 nn, F = torch.nn, torch.nn.functional
 
 from bridge.engines.builtin.targets import llvm_compile  # noqa: E402
+from bridge.graph import nodes  # noqa: E402
 from bridge.graph.evaluate import evaluate  # noqa: E402
 from bridge.torch import odeint, odeint_adjoint  # noqa: E402
 from bridge.torch.program import flat, program_of  # noqa: E402
@@ -30,7 +31,7 @@ def _double():
 def uncompiled(monkeypatch):
     """Small functions take the way of those that are too large to compile."""
     monkeypatch.setattr("bridge.torch.program._outlined", {})
-    monkeypatch.setattr("bridge.torch.program.MOST_COMPILED", 0)
+    monkeypatch.setattr("bridge.torch.survey.MOST_COMPILED", 0)
 
 
 @pytest.fixture(params=["compiled", "uncompiled"])
@@ -418,6 +419,20 @@ def test_an_uncompiled_adjoint_takes_its_steps_again():
     ],
 )
 def test_uncompiled_refusals(monkeypatch, func, message):
-    monkeypatch.setattr("bridge.torch.program.MOST_COMPILED_WITH_JUMPS", 0)
+    monkeypatch.setattr("bridge.torch.survey.MOST_WITH_JUMPS", 0)
     with pytest.raises(de.BridgeError, match=message):
         odeint(func, torch.ones(9, requires_grad=True), torch.arange(2.0), rtol=1e-4)
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_one_fast_row_among_many_uncompiled_ones():
+    y0 = torch.ones(40_000, 1)
+    y0[7] = 50
+    y = odeint(lambda t, y: -((y - 1) ** 2), y0, torch.arange(2.0), rtol=1e-5)
+    assert y[1, 7].item() == pytest.approx(1 + 49 / 50, rel=2e-4)
+
+
+def test_softplus_has_no_switch():
+    """Reverse mode would close in on each one, as it must on a kink."""
+    rhs = program_of(lambda t, y: F.softplus(y), (0.0, 1.0), torch.ones(1, 1))[0].rhs
+    assert not {"lt", "le"} & {node.op for node in nodes.ordered(rhs)}

@@ -13,7 +13,7 @@ import torch
 from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph.evaluate import evaluate
-from bridge.torch import eager
+from bridge.torch.eager import Steps
 from bridge.torch.passes import Passes
 from bridge.torch.program import Program, as_array, flat, program_of
 from bridge.torch.settings import Settings
@@ -78,7 +78,7 @@ def odeint_adjoint(
     adjoint_options: Mapping[str, object] | None = None,
     adjoint_params: Iterable[torch.Tensor] | None = None,
 ) -> State:
-    """`odeint`, with settings of its own for the backward pass. Both have bounded memory.
+    """`odeint`, with settings of its own for the backward pass. It keeps no activations.
 
     Examples
     --------
@@ -135,7 +135,8 @@ def _solve(
     program, inputs = program_of(func, (times[0], times[-1]), y0)
     fixed = {id(x) for x in inputs if chosen is not None and x.is_leaf and id(x) not in chosen}
     if isinstance(program, Survey):
-        return eager.solve(func, program, y0, t, forward, fixed, backward is not None)
+        adjoint = backward is not None and torch.is_grad_enabled()
+        return Steps(program, times, forward, fixed).solve(y0, t, adjoint)
     inputs = [x.detach() if id(x) in fixed else x for x in inputs]
     return _Solve.apply(_Call(program, times, forward, backward or forward), y0, t, *inputs)
 

@@ -89,12 +89,11 @@ def _sigmoid(x: Node) -> Node:
 
 
 def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
-    scaled = beta * x
-    negative = apply("lt", scaled, 0)
-    rest = apply("log1p", apply("exp", _where(negative, scaled, -scaled)))
-    # From the default threshold on, the jump there is below 2e-9, and not worth a switch.
-    rest = rest if threshold >= 20 else _where(apply("lt", threshold, scaled), 0, rest)
-    return (_where(negative, 0, scaled) + rest) / beta
+    """It has no switch at 0, which derivatives would take for a jump. From the default threshold
+    on, the jump there is below 2e-9, and not worth one either."""
+    odds = apply("exp", scaled := beta * x)
+    linear = apply("eq", odds, odds + 1) if threshold >= 20 else apply("lt", threshold, scaled)
+    return _where(linear, x, apply("log1p", odds) / beta)
 
 
 def _softplus_slope(x: Node, threshold: float) -> Node:

@@ -8,10 +8,10 @@ from functools import partial, reduce
 from typing import Any
 
 import numpy as np
+import torch
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin import engine as builtin
-from bridge.engines.builtin.language import F64
 from bridge.engines.interface import CODE, Array, DType, spread
 from bridge.errors import BridgeError
 from bridge.gradients import reverse
@@ -26,12 +26,14 @@ from bridge.solving.arguments import read_arguments
 from bridge.solving.chunks import chunks
 from bridge.solving.solver import SolverCore
 from bridge.solving.study import Study
-from bridge.torch.program import Program, slots_wanted
+from bridge.torch.program import Program, flat, program_of, slots_wanted
 from bridge.torch.settings import Settings
+from bridge.torch.survey import Survey
 
 CHUNK = 2**24  # reals of the rows' gradients by p, before they are summed
 # Setting up a small backward pass takes longer than running it, so training keeps its last few.
 MOST_KEPT, MOST_KEPT_REALS = 8, 2**18
+RESOLVING = {"reltol": 1e-3, "abstol": 1e-6, "engine": "builtin", "progress": False}
 SUCCESS = int(ReturnCode.Success)
 Flags = tuple[bool, ...]  # which of the tensors in p need their gradient
 
@@ -123,12 +125,6 @@ class Passes:
             return sol.array.swapaxes(0, 1).copy()
         raise failure("The solve", sol.retcodes)
 
-    def steps(self, settings: Settings) -> Array:
-        """The times that the first row steps onto, in Float64."""
-        prob, keywords = self._ensemble(F64, self.u0).prob, settings.keywords(self.times, F64)
-        arguments = read_arguments("odeint", prob, settings.method, None, keywords)
-        return np.array(SolverCore(prob, arguments).solve(prob, quiet=True).t)
-
     def backward(
         self, settings: Settings, weights: Array, sizes: Sequence[int], wanted: Flags
     ) -> tuple[Array, Array]:
@@ -158,6 +154,30 @@ class Passes:
             if not np.count_nonzero(codes != SUCCESS):
                 return np.concatenate([x.u0 for x in parts]), reduce(np.add, [x.p for x in parts])
         raise failure("The gradient's solve", codes)
+
+
+def resolving(first: Survey, times: Array) -> Array:
+    """Times to step onto, so as to miss no switch or pulse: a kernel's, as it integrates them.
+
+    The survey gains the tensors and the jumps of every way through its branches on time.
+    """
+    stops, surveys, span = times[[0, -1]], [first], (times[0], times[-1])
+    for survey in (x for x in surveys if x.sharp):  # which grow meanwhile
+        start = torch.zeros(1, sum(x.numel() for x in survey.sharp), dtype=torch.float64)
+        with torch.no_grad():
+            program, inputs = program_of(survey.sharp_at, span, start, any_size=True)
+        assert isinstance(program, Program)
+        prob = remake(program.problem, p=flat(inputs), tspan=span)
+        arguments = read_arguments(
+            "odeint", prob, None, None, RESOLVING | {"dt": np.ptp(times) or 1}
+        )
+        stops = np.union1d(stops, SolverCore(prob, arguments).solve(prob, quiet=True).t)
+        for middle in (stops[1:] + stops[:-1]) / 2 if survey.branches else ():
+            other = Survey(first.func, first.y.new_full((), middle), first.y)
+            if all(other.branches != x.branches for x in surveys):
+                surveys.append(other)
+                first.inputs, first.jump = first.inputs | other.inputs, first.jump or other.jump
+    return stops
 
 
 def failure(what: str, codes: Array) -> SolveError:

@@ -34,9 +34,6 @@ from bridge.torch.survey import Survey
 MOST_CACHED = 64  # programs, for a process that trains several models or sizes of batch
 # A larger batch is traced on a few of its rows, and the result is then checked on all.
 MOST_ROWS_TRACED, ROWS_SAMPLED = 64, 7
-# Beyond this many weights and entries for each row, torch's matrix products are faster than a
-# kernel's. A function that may jump needs a kernel, and gets one while that takes under a minute.
-MOST_COMPILED, MOST_COMPILED_WITH_JUMPS = 2**13, 2**18
 MOST_COUPLED = 2**17  # entries that are computed for a y that does not split into rows
 
 
@@ -86,16 +83,15 @@ def program_of(
         survey = None
         with suppress(Exception):  # A recording reports it, or brings all tensors to one device.
             survey = None if any_size else Survey(func, t.to(y0.device), y0)
-        most = MOST_COMPILED_WITH_JUMPS if survey and survey.jump else MOST_COMPILED
-        if survey and survey.weights + survey.computed / len(torch.atleast_1d(y)) > most:
-            return survey, survey.inputs
-        large = bool(survey and survey.computed > MOST_COUPLED)
+        if survey and survey.is_large():
+            return survey, list(survey.inputs)
+        large = bool(survey and survey.computed > MOST_COUPLED and not survey.jump)
         with torch.no_grad():
             recording = record(func, t, y)
             key, inputs = (y.shape, y.dtype, recording.paths), recording.inputs
             found = _programs[key] if key in _programs else _built(func, recording, span, y, large)
         if not remember(_programs, key, found, MOST_CACHED) and survey:
-            return survey, survey.inputs
+            return survey, list(survey.inputs)
         assert found
         program = found
         if outline.key and (order := outline.order(recording)) is not None:

@@ -7,14 +7,22 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from bridge.torch.operations import ITEM, MOVING, SHAPED, name_of
 from bridge.torch.record import Field, check_result
 
 CONSTANT, TIME, STATE = range(3)  # what a tensor depends on
+# In weights and entries for each row. Beyond the first, compiling takes seconds and gains little.
+# Only a kernel can differentiate across a jump, and it is built while that takes under a minute.
+MOST_COMPILED, MOST_WITH_JUMPS = 2**13, 2**18
+# With more work than this over all rows, a network's shared steps and torch's products are faster.
+# One with kinks still gets a kernel, whose gradient is then far more accurate.
+FEW_WEIGHTS, MOST_WORK = 2**9, 2**19
 _JUMPS = {"lt", "le", "gt", "ge", "sign", "sgn", "copysign", "heaviside", "atan2", "frac"}
 _JUMPS |= {"floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod"}
+_KINKS = {"relu", "leaky_relu", "_prelu_kernel", "hardtanh", "abs", "maximum", "minimum", "max"}
+_KINKS |= {"min", "amax", "amin", "clamp", "clamp_min", "clamp_max"}
 _GENTLE = MOVING | {"add", "sub", "rsub", "mul", "neg", "sin", "cos"}  # these make no pulse
 # What a layer makes of time, and a large array of times, count as the state does.
 _LAYERS, MOST_TIMED = {"mm", "addmm", "bmm", "convolution"}, 4096
@@ -28,16 +36,15 @@ class Survey(TorchDispatchMode):
 
     def __init__(self, func: Field, t: torch.Tensor, y: torch.Tensor) -> None:
         super().__init__()
-        self.t, y = t.clone(), y.detach().clone()
+        self.func, self.t, self.y, y = func, t.clone(), y, y.detach().clone()
         self.tensors = {id(x): x for x in (self.t, y)}  # held, so that no address is used twice
         self.reads = {id(self.t): TIME, id(y): STATE}  # by id, and after a write by memory too
-        self.inputs: list[torch.Tensor] = []
+        self.inputs: set[torch.Tensor] = set()
         self.timed: list[tuple[OpOverload, Any, torch.Tensor]] = []  # the operations on t alone
         self.branches: list[bool] = []  # how Python's conditions on time came out
-        self.computed, self.jump = 0, ""
+        self.rows, self.computed, self.jump, self.kinked = len(y) if y.ndim else 1, 0, "", False
         with self:
             check_result(func(self.t, y), y)
-        self.weights = sum(x.numel() for x in self.inputs)
         self.sharp = [made for op, _, made in self.timed if name_of(op) not in _GENTLE]
         self.tensors.clear()
 
@@ -49,11 +56,8 @@ class Survey(TorchDispatchMode):
         self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, result = name_of(func), func(*args, **(kwargs := kwargs or {}))
-        given, made = (
-            [x for x in tree_leaves(side) if isinstance(x, torch.Tensor)]
-            for side in ((args, kwargs), result)
-        )
-        self.inputs += {id(x): x for x in given if id(x) not in self.tensors}.values()
+        given, made = _tensors([*args, *kwargs.values()]), _tensors([result])
+        self.inputs.update(x for x in given if id(x) not in self.tensors)
         self.tensors.update((id(x), x) for x in given + made)
         size = sum(x.numel() for x in made)
         self.computed += 0 if func.is_view else size
@@ -67,11 +71,18 @@ class Survey(TorchDispatchMode):
         moves = reads == STATE or (reads and any(x.requires_grad for x in given))
         if moves and (name in _JUMPS or number or whole or kwargs.get("rounding_mode")):
             self.jump = str(func)
+        self.kinked |= reads == STATE and name in _KINKS
         if reads == TIME and (made or number):
             self.timed.append((func, (args, kwargs), (made or given)[0]))
         elif reads == TIME:
             self.branches.append(result)
         return result
+
+    def is_large(self) -> bool:
+        weights = sum(x.numel() for x in self.inputs)
+        size = weights + self.computed / self.rows
+        heavy = weights > FEW_WEIGHTS and size * self.rows > MOST_WORK and not self.kinked
+        return size > MOST_WITH_JUMPS if self.jump else size > MOST_COMPILED or heavy
 
     def sharp_at(self, t: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         """All functions of time alone that may have a switch or a pulse, side by side."""
@@ -80,6 +91,11 @@ class Survey(TorchDispatchMode):
             args, kwargs = tree_map(lambda x: new.get(id(x), x), given)
             new[id(made)] = torch.as_tensor(func(*args, **kwargs))
         return torch.cat([new[id(x)].reshape(1, -1).to(like) for x in self.sharp], dim=1)
+
+
+def _tensors(values: list[Any]) -> list[torch.Tensor]:
+    parts = (x for value in values for x in (value if type(value) in (list, tuple) else [value]))
+    return [x for x in parts if isinstance(x, torch.Tensor)]
 
 
 def _memory(x: torch.Tensor) -> int:

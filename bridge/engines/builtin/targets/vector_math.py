@@ -1,7 +1,7 @@
 """Elementary functions for SIMD lanes, in both precisions and within a few ulp.
 
 LLVM would call the scalar libm once per lane. Each routine here reduces its argument to a short
-interval and sums a Taylor series there. Lanes with rare arguments, and only those, go to libm, so
+interval and sums a power series there. Lanes with rare arguments, and only those, go to libm, so
 a result never depends on its neighbours.
 """
 
@@ -76,43 +76,60 @@ def _shift(type: Type) -> float:
     return 1.5 * 2.0 ** np.finfo(type).nmant
 
 
-def _two_to(n: Value) -> Value:
-    info = np.finfo(n.type)
-    biased = n + (_shift(n.type) + info.maxexp - 1)
-    return (biased.bits_as(_integer(n.type)) << info.nmant).bits_as(n.type)
+def _economised(taylor: list[float], count: int, low: float, high: float) -> list[float]:
+    """The `count` terms that agree with a longer series at the Chebyshev points of an interval."""
+    points = low + (high - low) * np.cos(np.pi * (np.arange(count) + 0.5) / (2 * count)) ** 2
+    terms, vanishing = np.array(taylor), np.poly(points)[::-1]
+    for k in reversed(range(len(terms) - count)):
+        terms[k : k + count + 1] -= terms[k + count] * vanishing
+    return [*terms[:count]]
 
 
-def _exp_reduced(x: Value, tail: Value | None = None) -> tuple[Value, Value]:
-    """n and m such that exp(x + tail) = 2**n * (1 + m)."""
-    n = muladd(x, float(1 / LN2), _shift(x.type)) - _shift(x.type)
-    high, low = _split(LN2, x.type, 2)
+def _exp_reduced(x: Value, bias: int, tail: Value | None = None) -> tuple[Value, Value]:
+    """A word that ends in n + bias, and m, such that exp(x + tail) = 2**n * (1 + m)."""
+    shifted = muladd(x, float(1 / LN2), _shift(x.type) + bias)
+    n, (high, low) = shifted - (_shift(x.type) + bias), _split(LN2, x.type, 2)
     r = muladd(n, -low, _fma(n, -high, x))
     if tail is not None:
         r += tail
-    terms = [1 / math.factorial(k) for k in range(2, 8 if x.type == F32 else 14)]
-    square = r * r
+    taylor = [1 / math.factorial(k) for k in range(2, 16)]
+    terms, square = _economised(taylor, 5 if x.type == F32 else 10, -0.347, 0.347), r * r
     series = muladd(polynomial(square, terms[1::2]), r, polynomial(square, terms[::2]))
-    return n, muladd(square, series, r)
+    return shifted.bits_as(_integer(x.type)), muladd(square, series, r)
 
 
 def _exp(x: Value, tail: Value | None = None) -> Value:
-    limit = 110 if x.type == F32 else 760
-    n, m = _exp_reduced(minimum(limit, maximum(-limit, x)), tail)
+    info, limit = np.finfo(x.type), 110 if x.type == F32 else 760
+    n, m = _exp_reduced(minimum(limit, maximum(-limit, x)), 2 * info.maxexp - 2, tail)
     # Two factors, so that overflow and denormals come out right by themselves.
-    half = muladd(n, 0.5, _shift(x.type)) - _shift(x.type)
-    first = _two_to(half)
-    return muladd(m, first, first) * _two_to(n - half)
+    half = (n >> 1) << info.nmant
+    first, second = half.bits_as(x.type), ((n << info.nmant) - half).bits_as(x.type)
+    return muladd(m, first, first) * second
+
+
+def _half_expm1(x: Value) -> Value:
+    """For an x from -50 to where the result overflows."""
+    info = np.finfo(x.type)
+    n, m = _exp_reduced(x, info.maxexp - 2)
+    half = (n << info.nmant).bits_as(x.type)
+    return muladd(half, m, half - 0.5)
 
 
 def _expm1(x: Value) -> Value:
-    n, m = _exp_reduced(minimum(89 if x.type == F32 else 710, maximum(-50, x)))
-    half = _two_to(n - 1)
-    return select(abs(x) < 1e-18, x, 2 * muladd(half, m, half - 0.5))
+    half = _half_expm1(minimum(89 if x.type == F32 else 710, maximum(-50, x)))
+    return select(abs(x) < 1e-18, x, half + half)
 
 
 def _tanh(x: Value) -> Value:
-    m = _expm1(2 * minimum(20, abs(x)))
-    return operation("copysign", m / (m + 2), x)
+    half = _half_expm1(2 * minimum(20, abs(x)))
+    return operation("copysign", half / (half + 1), x)
+
+
+def _hyperbolic(op: str, x: Value) -> Value:
+    half = _half_expm1(abs(x))
+    rest = half / (2 * half + 1)
+    value = operation("copysign", half + rest, x) if op == "sinh" else muladd(2 * half, rest, 1)
+    return _unless_rare((abs(x) < 80) & ((abs(x) > 1e-30) | x.eq(0)), value, op, x)
 
 
 def _log_reduced(x: Value) -> tuple[Value, Value]:
@@ -128,7 +145,8 @@ def _log_reduced(x: Value) -> tuple[Value, Value]:
 
 def _atanh_tail(z: Value) -> Value:
     """2 atanh(s) / s - 2, where z is s squared."""
-    return z * polynomial(z, [2 / (2 * k + 3) for k in range(5 if z.type == F32 else 11)])
+    taylor = [2 / (2 * k + 3) for k in range(14)]
+    return z * polynomial(z, _economised(taylor, 4 if z.type == F32 else 8, 0, 0.0295))
 
 
 def _log(x: Value) -> Value:
@@ -141,6 +159,12 @@ def _log(x: Value) -> Value:
     value = muladd(e, high, muladd(e, low, muladd(s, _atanh_tail(s * s) - f, f)))
     special = select(x.eq(0), -math.inf, select(x < 0, math.nan, x))
     return select((x > 0) & (x < math.inf), value, special)
+
+
+def _log1p(x: Value) -> Value:
+    whole = x + 1
+    lost = select((whole > 0) & (whole < math.inf), (x - (whole - 1)) / whole, 0)
+    return operation("copysign", _log(whole) + lost, x)
 
 
 def _pow(x: Value, y: Value) -> Value:
@@ -199,6 +223,9 @@ ROUTINES: dict[str, Callable[..., Value]] = {
     "expm1": _expm1,
     "tanh": _tanh,
     "log": _log,
+    "log1p": _log1p,
+    "sinh": partial(_hyperbolic, "sinh"),
+    "cosh": partial(_hyperbolic, "cosh"),
     "pow": _pow,
     "sin": partial(_sine, "sin"),
     "cos": partial(_sine, "cos"),
