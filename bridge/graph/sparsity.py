@@ -153,6 +153,7 @@ def elimination(entries: Pattern, preferred: Pattern) -> Elimination:
     heap = [(len(rows[k]) * len(columns[k]), 0, k) for k in range(n)]
     heapq.heapify(heap)
     right, below = set[int](), set[int]()
+    supernodes: list[list[int]] = []  # steps that differ only by each other, and stay together
     while heap:
         cost, level, k = heapq.heappop(heap)
         if done[k] or (cost, level) != (len(rows[k]) * len(columns[k]), depth[k]):
@@ -162,6 +163,9 @@ def elimination(entries: Pattern, preferred: Pattern) -> Elimination:
         if operations + cost**1.5 / 3 > MOST_OPERATIONS:
             raise TooDense(f"{MOST_OPERATIONS:,} operations to factor the Jacobian")
         fills = not (rows[k] <= right and columns[k] <= below)  # beyond what the last step did
+        if not (k in right and k in below and (rows[k], columns[k]) == (right - {k}, below - {k})):
+            supernodes.append([])
+        supernodes[-1].append(k)
         right, below = rows[k], columns[k]
         for lines, near, across in ((rows, below, right), (columns, right, below)):
             for i in near:
@@ -172,7 +176,7 @@ def elimination(entries: Pattern, preferred: Pattern) -> Elimination:
         for i in right | below:
             depth[i] = max(depth[i], level + 1)
             heapq.heappush(heap, (len(rows[i]) * len(columns[i]), depth[i], i))
-    order = sorted(range(n), key=depth.__getitem__)
+    order = [k for steps in sorted(supernodes, key=lambda x: depth[x[-1]]) for k in steps]
     step = {j: k for k, j in enumerate(order)}
     upper, left = ([sorted(map(step.__getitem__, x[j])) for j in order] for x in (rows, columns))
     return Elimination([(equation[j], j) for j in order], _flipped(left), upper, operations)

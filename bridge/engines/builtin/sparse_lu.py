@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from bridge.engines.builtin.language import (
+    I32,
     Indices,
     Local,
     Value,
     Var,
     Vector,
     each,
+    loop,
+    minimum,
     muladd,
+    repeat,
     subroutine,
+    when,
 )
 from bridge.engines.builtin.language.memory import Index
 from bridge.graph.sparsity import Elimination
@@ -24,26 +30,60 @@ from bridge.graph.sparsity import Elimination
 # Multiply-adds. Straight code reads no tables of indices, but must fit the processor's
 # cache of instructions. Still less is written in place, where the vectors are in registers.
 MOST_UNROLLED, MOST_INLINED = 2500, 40
+# The rows of a supernode have the same columns, so this many are subtracted in one pass over those.
+PANELS = (1, 2, 4)
+
+
+def less_products(
+    totals: Sequence[Value],
+    a: Local,
+    first: Index,
+    end: Index,
+    partners: Callable[[Index], Sequence[Value]],
+) -> list[Value]:
+    """Each total, less these entries of `a` times its partner of each."""
+    sums = [Var("sum", a.type, total) for total in totals]
+
+    def subtract(start: Index, count: int) -> None:
+        for at in (start + k for k in range(count)):
+            entry = -a[at]
+            for total, partner in zip(sums, partners(at), strict=True):
+                total.set(muladd(entry, partner, total))
+
+    if isinstance(count := end - first, int):
+        subtract(first, count)
+    else:  # A loop's own instructions would outnumber those of a single term.
+        with when((count & 1).ne(0)):
+            subtract(first, 1)
+        with when((count & 2).ne(0)):
+            subtract(first + (count & 1), 2)
+        with repeat(0, count >> 2) as k:
+            subtract(first + (count & 3) + k * 4, 4)
+    return [total.get() for total in sums]
 
 
 class SparseLU:
-    """The factors lie row after row, in the order of elimination, with each pivot inverted."""
+    """L D U, with ones on the diagonals of L and U, and D inverted.
+
+    They lie row after row, in the order of elimination. U's rows run backwards, so that a
+    substitution comes last to the unknown that it has just found.
+    """
 
     def __init__(self, order: Elimination) -> None:
         self.n, self.size = len(order.pivots), order.entries
         rows, columns = zip(*order.pivots, strict=True)
         lines = list(enumerate(zip(order.lower, order.upper, strict=True)))
-        steps = [x for k, (lower, upper) in lines for x in (*lower, k, *upper)]
+        steps = [x for k, (lower, upper) in lines for x in (*lower, k, *reversed(upper))]
         starts = [0, *accumulate(len(lower) + 1 + len(upper) for _, (lower, upper) in lines)]
         self.row, self.start, self.step = Indices(rows), Indices(starts), Indices(steps)
         self.unknown = Indices(columns)
         self.column = Indices(self.unknown.values[self.step.values])
         self.pivot = Indices([starts[k] + len(lower) for k, (lower, _) in lines])
-        self._operations = order.operations
+        alike = [1] * self.n  # rows from each one to the end of its supernode
+        for k in reversed(range(self.n - 1)):
+            alike[k] += alike[k + 1] * (order.upper[k] == [k + 1, *order.upper[k + 1]])
+        self.alike, self._operations = Indices(alike), order.operations
         self.factor = subroutine("factor", self._factor)
-        self.solve = (
-            self._solve if self.size <= MOST_INLINED else subroutine("substitute", self._solve)
-        )
 
     def places(self, entries: Iterable[tuple[int, int]]) -> list[int]:
         """Where the matrix's entries in these rows and columns go."""
@@ -63,32 +103,70 @@ class SparseLU:
         unrolled = self._operations + self.size <= MOST_UNROLLED
         row: Any = {} if unrolled else Local("row", a.type, self.n)
         most = self.size if unrolled else 0
+
+        def eliminate(at: Index, count: int) -> None:
+            """So many entries of the row, whose pivots are of one supernode."""
+            k, found = self.step[at], list[Value]()
+            for j in range(count):
+                left = row[k + j]
+                for i, earlier in enumerate(found):
+                    left = muladd(-earlier, a[self.start[k + i + 1] - (j - i)], left)
+                found.append(left)
+                a[at + j] = left * a[self.pivot[k + j]]
+            above = [self.pivot[k + j] + 1 for j in range(count)]
+            for offset in each(self.start[k + count] - above[-1], unroll=most):
+                left = row[column := self.step[above[0] + offset]]
+                for multiple, first in zip(found, above, strict=True):
+                    left = muladd(-multiple, a[first + offset], left)
+                row[column] = left
+
         for i in each(self.n, unroll=most):
             first, pivot, end = self.start[i], self.pivot[i], self.start[i + 1]
             for at in each(first, end, unroll=most):
                 row[self.step[at]] = a[at]
-            for at in each(first, pivot, unroll=most):
-                k = self.step[at]
-                a[at] = multiplier = row[k] * a[self.pivot[k]]
-                for above in each(self.pivot[k] + 1, self.start[k + 1], unroll=most):
-                    j = self.step[above]
-                    row[j] = muladd(-multiplier, a[above], row[j])
-            a[pivot] = 1 / row[i]
+            if unrolled or self._operations < PANELS[-1] * self.size:  # rows too short to gain
+                for at in each(first, pivot, unroll=most):
+                    eliminate(at, 1)
+            else:
+                place = Var("place", I32, first, uniform=True)
+                with loop(partial(place.__lt__, pivot)):
+                    at = place.get()
+                    ready = minimum(minimum(self.alike[self.step[at]], pivot - at), PANELS[-1])
+                    for count in PANELS:
+                        with when((ready >= count) & (ready < 2 * count)):
+                            eliminate(at, count)
+                            place.set(at + count)
+            a[pivot] = inverse = 1 / row[i]
             for at in each(pivot + 1, end, unroll=most):
-                a[at] = row[self.step[at]]
+                a[at] = row[self.step[at]] * inverse
 
-    def _solve(self, a: Local, side: Local, x: Local) -> None:
-        most = self.size if self.size <= MOST_UNROLLED else 0
+    def solver(self, starts: Sequence[int]) -> Callable[[Local, Local, Local], None]:
+        """Of the factors, the right sides and the unknowns, which begin at each of `starts`.
 
-        def reduced(total: Value, first: Index, end: Index) -> Value:
-            left = Var("sum", a.type, total)
-            for at in each(first, end, unroll=most):
-                left.set(muladd(-a[at], x[self.column[at]], left))
-            return left.get()
+        Systems that are solved side by side hide each other's latency.
+        """
+        solve, work = partial(self._solve, starts), self.size * len(starts)
+        return solve if work <= MOST_INLINED else subroutine("substitute", solve)
+
+    def _solve(self, starts: Sequence[int], a: Local, side: Local, x: Local) -> None:
+        most = self.size if self.size * len(starts) <= MOST_UNROLLED else 0
+        held: Any = {} if most else x
+
+        def partners(at: Index) -> list[Value]:
+            j = self.column[at]
+            return [held[j + start] for start in starts]
 
         for i in each(self.n, unroll=most):
-            x[self.unknown[i]] = reduced(side[self.row[i]], self.start[i], self.pivot[i])
+            given = [side[self.row[i] + start] for start in starts]
+            found = less_products(given, a, self.start[i], self.pivot[i], partners)
+            for start, value in zip(starts, found, strict=True):
+                held[self.unknown[i] + start] = value
         for back in each(self.n, unroll=most):
             i = self.n - 1 - back
             j, pivot = self.unknown[i], self.pivot[i]
-            x[j] = reduced(x[j], pivot + 1, self.start[i + 1]) * a[pivot]
+            given = [held[j + start] * a[pivot] for start in starts]
+            found = less_products(given, a, pivot + 1, self.start[i + 1], partners)
+            for start, value in zip(starts, found, strict=True):
+                held[j + start] = value
+                if most:
+                    x[j + start] = value

@@ -9,6 +9,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -33,7 +34,7 @@ from bridge.engines.builtin.language import (
     subroutine,
     when,
 )
-from bridge.engines.builtin.sparse_lu import MOST_UNROLLED, SparseLU
+from bridge.engines.builtin.sparse_lu import MOST_UNROLLED, SparseLU, less_products
 from bridge.graph import adjoints, derivatives, nodes, sparsity
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
@@ -144,13 +145,17 @@ class StiffMatrix:
         looped = (n == lane.size or transposed) and _is_spectral(lane.model)
         rows = [] if looped else _jacobian(outputs["rhs"][:n], found.hubs if found else [])
         entries = self._placed(rows)
-        # After the factors come the couplings, of one direction after another.
+        # After the factors come the couplings, row after row.
         below = [] if transposed else derivatives.jacobian(outputs["rhs"][n:], u)
-        self.coupled = sorted({(i % n, j) for i, row in enumerate(below) for j in row})
-        self.couplings, self.couple = self.size, subroutine("couple", self._couple)
-        values = [below[k + i].get(j) for k in range(0, len(below), n) for i, j in self.coupled]
-        entries |= {place: x for place, x in enumerate(values, self.size) if x}
-        self.size += len(values)
+        self.coupled, self.couple = below, subroutine("couple", self._couple)
+        self.couplings = Indices([*accumulate(map(len, below), initial=self.size)])
+        entries |= dict(enumerate((x for row in below for x in row.values()), self.size))
+        self.size = self.couplings[len(below)]
+        # Where each block begins among the unknowns, which include the hubs.
+        stride = self.sparse.n if self.sparse else n
+        self.starts = range(0, stride * (1 + len(below) // n), stride)
+        if self.sparse:
+            self.solvers = [self.sparse.solver(x) for x in (self.starts[:1], self.starts[1:]) if x]
         whole = partial(lane.function, "jacobian", [*entries.values()], sparse=(entries, self.size))
         self.jacobian = _by_rows(lane, transposed) if looped else whole()
         self.mass: LaneFunction | None = None
@@ -189,28 +194,30 @@ class StiffMatrix:
         for k in each(self.mass_places.size) if self.mass_places else ():
             at = self.mass_places[k]  # type: ignore[index]
             w[at] = muladd(mass[k], 1 / gamma, w[at]) if mass else w[at] + 1 / gamma
-        solve = self._in_order(self.sparse, w) if self.sparse else self._pivoted(w, units)
-        whole = self.n == lane.size or self.transposed
-        return solve if whole else partial(self._by_blocks, solve, w)
+        if self.sparse:
+            return self._in_order(self.sparse, w)
+        solve = self._pivoted(w, units)
+        return partial(self._by_blocks, solve, w) if self.coupled else solve
 
     def _by_blocks(self, solve: Solve, w: Local, side: Vector) -> Local:
         n, k = self.n, Local.of("k", self.lane.real, side)
         k.set(solve(k.part(0, n)), 0, n)
-        if self.coupled:
-            self.couple(w, k)
+        self.couple(w, k, k)
         for block in each(1, k.size // n, unroll=1):
             found = solve(Vector(n, lambda i, block=block: k[block * n + i]))  # type: ignore[misc]
             for i in each(n):
                 k[block * n + i] = found[i]
         return k
 
-    def _couple(self, w: Local, k: Local) -> None:
-        """Take the first block, which is solved, out of the equations of the others."""
-        (rows, columns), count = map(Indices, zip(*self.coupled, strict=True)), len(self.coupled)
-        for block in each(1, k.size // self.n, unroll=1):
-            for at in each(count, unroll=MOST_UNROLLED):
-                i, entry = block * self.n + rows[at], block * count + (at + self.couplings - count)
-                k[i] = muladd(-w[entry], k[columns[at]], k[i])
+    def _couple(self, w: Local, side: Local, k: Local) -> None:
+        """Take the first block, which `k` has solved, out of the equations of the others."""
+        first, count = self.couplings[0], len(self.coupled)
+        columns = Indices([j for row in self.coupled for j in row])
+        rows = Indices([start + i for start in self.starts[1:] for i in range(self.n)])
+        for i in each(count, unroll=count * (columns.size <= MOST_UNROLLED)):
+            span = self.couplings[i], self.couplings[i + 1]
+            found = less_products([side[rows[i]]], w, *span, lambda at: [k[columns[at - first]]])
+            side[rows[i]] = found[0]
 
     def _in_order(self, sparse: SparseLU, w: Local) -> Solve:
         lane, n = self.lane, self.n
@@ -228,12 +235,27 @@ class StiffMatrix:
                 often = self.bad_pivots > MOST_BAD_PIVOTS
                 lane.code.set(select(often & lane.code.eq(0), ReturnCode.Unstable, lane.code))
 
+        # All solves share it, so that it stays in the cache.
+        known = Local("side", lane.real, self.starts.stop, loose=True)
+
         def solve(side: Vector) -> Local:
-            known, k = (Local(name, lane.real, sparse.n) for name in ("side", "k"))
-            known.set(side, 0, n)
-            known.set(0, n, sparse.n - n)
-            sparse.solve(w, known, k)
-            return k if sparse.n == n else Local.of("k", lane.real, k.part(0, n))
+            k = Local("k", lane.real, known.size)
+            if sparse.n == n:
+                known.set(side, 0, known.size)
+            else:
+                known.set(0)
+                for block, start in enumerate(self.starts):
+                    known.set(side.part(block * n, n), start, n)
+            self.solvers[0](w, known, k)
+            if self.coupled:
+                self.couple(w, known, k)
+                self.solvers[1](w, known, k)
+            if sparse.n == n:
+                return k
+            found = Local("k", lane.real, n * len(self.starts))
+            for block, start in enumerate(self.starts):
+                found.set(k.part(start, n), block * n, n)
+            return found
 
         return solve
 
