@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from ctypes import c_size_t, c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from time import perf_counter
 from types import ModuleType
 from typing import Any
 
@@ -27,6 +28,10 @@ from bridge.engines.interface import Array
 # the caller waits. That costs more than a small solve, which gets this many instructions (a
 # fraction of a millisecond) on the caller's thread first.
 PATIENCE = 1_000_000
+# Those are lost if it then starts afresh. So where a kernel's last such run says that a launch
+# will outlast them, it goes to the threads at once. If it will be BRIEF, in seconds, and needs only
+# one, it stays, with so many times the patience.
+OUTLASTING, BRIEF, MORE_PATIENCE = 1e-3, 1e-2, 64
 _WORDS = {F32: "f4x", F64: "d", I32: "i4x", I64: "q"}
 
 
@@ -54,9 +59,15 @@ class CPUTarget:
             # Small enough to keep the threads level, large enough to keep them off each other's
             # pages.
             grain = kernel.width * max(1, min(64, vectors // (16 * workers)))
-            return kernel.on_threads(arguments, count, workers, grain)
+            started = perf_counter()
+            outcome = kernel.on_threads(arguments, count, workers, grain)
+            kernel.seconds = (perf_counter() - started) * workers / vectors
+            return outcome
 
-        short = 8 * vectors < patience
+        expected = kernel.seconds * vectors
+        if 0 < expected < BRIEF and 1 in (vectors, self.threads):
+            return kernel.here(arguments, count, (patience + 1) * MORE_PATIENCE, on_threads)
+        short = 8 * vectors < patience and expected < OUTLASTING
         return kernel.here(arguments, count, patience, on_threads) if short else on_threads
 
 
@@ -96,6 +107,7 @@ class _Kernel:
             module = Module(function, program.real, width)
             self.entry = _compiler().load(module.text, function.name)
         self.width, self.work, self.parameters = width, module.work, function.parameters
+        self.seconds = 0.0  # for a vector of trajectories, when it last ran on threads
         words = (
             "q" * x.dimensions if isinstance(x, Buffer) else _WORDS[x.type] for x in self.parameters
         )
