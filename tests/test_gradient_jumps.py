@@ -9,6 +9,7 @@ from scipy.integrate import quad
 from test_gradients import TIGHT, flat, last
 
 from bridge import de
+from bridge.gradients import reverse
 
 STEPS = {  # each is a below the level, and b above it
     "masks": lambda x, level, a, b: a * (x < level) + b * (x >= level),
@@ -107,22 +108,46 @@ def test_reverse_mode_across_many_switches_on_time():
     np.testing.assert_allclose(grad.p, 30)
 
 
+@pytest.mark.parametrize("method", ["Tsit5", "Rodas5P"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_reverse_mode_across_switches_that_move(device, method, sign, monkeypatch):
+    """Blocks are solved again, and two stops lie within rounding of a switch."""
+
+    def f(u, p, t):
+        return sign * ((p[0] if p[1] <= sign * t < p[2] else 0) - u)
+
+    monkeypatch.setattr(reverse, "MOST_TAPED", 4)
+    p = np.array([[2, 0.3, 1.2], [1, 0.9, 1.7], [3, 0.5, 2.5]])
+    stops = sign * np.nextafter([0.3, 1.2], [1, 0])
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, 0.0, (0, 2.0 * sign), p[0]), p=p)
+    options = {"mode": "reverse", "tstops": stops, "reltol": 1e-8, "abstol": 1e-10}
+    grad = de.value_and_grad(last, ensemble, getattr(de, method)(), **options)[1]
+    on, off = np.exp(np.minimum(p[:, 1:], 2) - 2).T
+    right = np.transpose([off - on, -p[:, 0] * on, p[:, 0] * off * (p[:, 2] < 2)])
+    np.testing.assert_allclose(grad.p, right, atol=1e-6)
+
+
 def generated(seed, moving, spellings):
-    """Two states and five parameters. Unless they are `moving`, switches keep to fixed times.
+    """Two states and five parameters. What is `moving` with them: "nothing", "times" or "all".
 
     The first state always rises, so nothing slides along a threshold in it.
     """
-    chance = random.Random(seed)
+    chance, anything = random.Random(seed), moving == "all"
 
     def number(low, high):
-        value, slot = chance.uniform(low, high), chance.randrange(5) if moving else None
+        value, slot = (
+            chance.uniform(low, high),
+            None if moving == "nothing" else chance.randrange(5),
+        )
         return lambda p: value if slot is None else value * p[slot]
 
     def switch():
         step, level = STEPS[spellings[int(chance.random() * len(spellings))]], number(0.4, 1.6)
         arguments = [lambda u, t: t, lambda u, t: t * t, lambda u, t: 1 + np.sin(3 * t)]
         on_state = [lambda u, t: u[0], lambda u, t: u[0] + t / 3, lambda u, t: np.exp(u[0]) / 2]
-        argument = chance.choice(arguments + 2 * on_state * moving)
+        if moving == "times":  # One that moves unevenly is watched as those on the state are.
+            arguments = [lambda u, t: t, lambda u, t: 2.5 - t, lambda u, t: 2 * (t % 0.9)]
+        argument = chance.choice(arguments + 2 * on_state * anything)
         a, b, j, k = chance.uniform(0.3, 1), chance.uniform(1, 2), *chance.sample(range(5), 2)
         return lambda u, p, t: step(argument(u, t), level(p), a * p[j], b * p[k])
 
@@ -142,11 +167,11 @@ def generated(seed, moving, spellings):
         de.PresetTimeCallback(lambda p: [time(p)], chance.choice([kick, jump])),
         de.ContinuousCallback(lambda u, t, integrator: u[0] - height(integrator.p), kick),
     ]
-    return f, chance.sample(callbacks, chance.randrange(3) * moving)
+    return f, chance.sample(callbacks, chance.randrange(3) * anything)
 
 
 @pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize("moving", [False, True])
+@pytest.mark.parametrize("moving", ["nothing", "times", "all"])
 def test_generated_models_against_differences(seed, moving):
     f, callbacks = generated(seed, moving, ["masks"])
     x = np.array([0.1, 0.5, *np.random.default_rng(seed).uniform(0.8, 1.2, 5)])
@@ -157,6 +182,6 @@ def test_generated_models_against_differences(seed, moving):
     right = np.subtract(*np.sum(paths**2, axis=(1, 2)).reshape(2, 7)) / 2e-5
     f = generated(seed, moving, list(STEPS))[0]
     prob = de.ODEProblem(f, x[:2], 2.0, x[2:], saveat=[0.77, 2.0], callback=callbacks)
-    for mode in ["forward"] if moving else ["forward", "reverse"]:
+    for mode in ["forward"] if moving == "all" else ["forward", "reverse"]:
         grad = de.value_and_grad(lambda u, p: np.sum(u**2), prob, de.Tsit5(), mode=mode, **TIGHT)[1]
         np.testing.assert_allclose(flat(grad), right, rtol=1e-4, atol=1e-4, err_msg=mode)

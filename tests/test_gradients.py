@@ -492,7 +492,6 @@ WATCH = de.DiscreteCallback(lambda u, t, integrator: u[0] < 0, bounce)
         (falling, {"mode": "sideways"}, "mode must be"),
         (falling, {"mode": "reverse", "alg": de.BDF()}, "explicit method"),
         (falling, {"mode": "reverse", "callback": DOSE}, "callbacks"),
-        (infusion, {"mode": "reverse"}, "time that depends on p"),
         (lambda u, p, t: u * np.sign(u[0]), {"mode": "reverse"}, "condition on the state"),
         (falling, {"callback": WATCH}, "DiscreteCallback"),
         (falling, {"save_everystep": True}, "Give saveat"),

@@ -23,16 +23,16 @@ from bridge.engines.interface import SMALLEST_SCALE, Array, Batch, Request, dist
 from bridge.ensemble import sharing
 from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, derivatives, nodes
-from bridge.graph.model import Model
 from bridge.graph.nodes import Node
+from bridge.graph.switches import DIRECTION
 from bridge.memory import remember
-from bridge.sensitivities.effects import Switches
+from bridge.sensitivities.effects import Augmented, Effects, Switches
 from bridge.sensitivities.forward import Forward
 
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
 # A stiff step is dearer to repeat than to fetch from beyond the cache.
-CPU_TAPE, STIFF_CPU_TAPE, GPU_TAPE = 2**15, 2**18, 2**10
-FEWEST_TAPED, MOST_TAPED = 4, 256  # steps in a block: fewer would be solved again too often
+CPU_TAPE, STIFF_CPU_TAPE, GPU_TAPE = 2**15, 2**20, 2**10
+FEWEST_TAPED, MOST_TAPED = 4, 1024  # steps in a block: fewer would be solved again too often
 MOST_KEPT = 4  # an optimiser brings the same model again and again
 _recent: dict[Hashable, Reverse] = {}
 
@@ -68,10 +68,7 @@ def decline(request: Request, parameters: Sequence[int]) -> str | None:
         return "it does not take a singular mass matrix"
     if request.events:
         return "it does not follow callbacks"
-    switches = Switches.of(request, parameters)
-    if switches.on_time:
-        return "f switches at a time that depends on p"
-    if switches.on_state:
+    if Switches.of(request, parameters).on_state:
         return "f may jump at a condition on the state"
     return None
 
@@ -85,8 +82,15 @@ def prepared(request: Request, parameters: Sequence[int], shared: bool = False) 
     """With `shared`, all trajectories have the same p."""
     shared &= request.model.parameters >= sharing.SMALLEST
     stiff = METHODS[_method(request)].implicit
-    key = request.model.key, tuple(parameters), request.options.adaptive, shared, stiff
-    return _recent.get(key) or remember(_recent, key, Reverse(request.model, *key[1:]), MOST_KEPT)
+    key = (
+        request.model.key,
+        request.dtype,
+        tuple(parameters),
+        request.options.adaptive,
+        shared,
+        stiff,
+    )
+    return _recent.get(key) or remember(_recent, key, Reverse(request, *key[2:]), MOST_KEPT)
 
 
 def _method(request: Request) -> str:
@@ -111,12 +115,25 @@ def _without_outer_products(
     return rest, factors, tuple(outers)
 
 
+def _jump(request: Request, switches: Switches, p: list[Node]) -> list[Node]:
+    """What the switches that fall now add to the gradient by p, as their times move with it."""
+    u, seen = nodes.variables("u", request.model.states), nodes.variable("seen")
+    seeds = {x: derivatives.Tangent() for x in u} | {x: {k: nodes.ONE} for k, x in enumerate(p)}
+    inputs = Augmented(u, p, len(p), seeds, len(p), (), seen, DIRECTION, seen, ())
+    found, jumps = [nodes.ZERO] * len(p), Effects(request, inputs, switches).time_jump()
+    for weight, tangent in zip(nodes.variables("weight", len(u)), jumps, strict=True):
+        for k, change in tangent.items():
+            found[k] += weight * change
+    return found
+
+
 class Reverse:
     """Gradients by u0 and by the given slots of p, for requests on models with one key."""
 
     def __init__(
-        self, model: Model, parameters: Sequence[int], adaptive: bool, shared: bool, stiff: bool
+        self, request: Request, parameters: Sequence[int], adaptive: bool, shared: bool, stiff: bool
     ) -> None:
+        model = request.model
         n, rhs = model.states, model.outputs["rhs"]
         self.states, self.parameters = n, np.array(parameters, int)
         u = nodes.variables("u", n * (1 + adaptive))
@@ -140,6 +157,8 @@ class Reverse:
         else:
             pullback, factors, self.outers = _without_outer_products(pullback, n)
         outputs["pullback"] = summed(pullback) + factors
+        if (switches := Switches.of(request, parameters)).on_time:
+            outputs["jump"] = [nodes.ZERO] * n + _jump(request, switches, p)
         self.probed = range(min(parameters), max(parameters) + 1) if adaptive and p else range(0)
         if adaptive:
             aim = (model.parameters + slot - self.probed.start for slot in parameters)
@@ -217,7 +236,7 @@ class Reverse:
 
     def _block(self, method: str, reals: int) -> int:
         steps = reals // (HEAD + len(stage_rows(method)) * self.states)
-        return 1 << min(max(steps, FEWEST_TAPED), MOST_TAPED).bit_length() - 1
+        return min(max(steps, FEWEST_TAPED), MOST_TAPED)
 
     def target(self, request: Request, trajectories: int) -> Target:
         """Where the plain solve would run, unless a GPU thread has too little memory."""

@@ -351,8 +351,12 @@ class _Job:
                 request = reverse.limited(request, 100 * int(steps.max()) + 1000)
             groups = [(request, slice(None))]
             if (stiff := result.stiff) is not None:
-                explicit = np.setdiff1d(np.arange(len(batch)), stiff)
-                groups = [(request, explicit), (replace(request, algorithm=Rodas5P()), stiff)]
+                groups = [(replace(request, algorithm=Rodas5P()), slice(None))]
+                if stiff.size < len(batch):
+                    groups = [
+                        (request, np.delete(np.arange(len(batch)), stiff)),
+                        (groups[0][0], stiff),
+                    ]
         lowered = result.abstol is not None
         whole = batch if result.abstol is None else replace(batch, abstol=result.abstol)
         for request, which in groups:

@@ -85,6 +85,9 @@ class _Reverse:
         self.total = self.whole = Local("total", real, small)  # by u0, and then by p
         if spec.outers:
             self.whole = Local("whole", real, small + sum(m * k for _, m, k in spec.outers))
+        jump = spec.model.outputs.get("jump")
+        self.jump = jump and lane.function("jump", jump, hoist=False)
+        self.jumped = Local("jumped", real, len(jump or ()))
         self.cursor, self.next = Var("cursor", I32, 0), Var("next_save", real, 0)
         self.busy, self.many_steps = Var("busy", BOOL, False), Var("many_steps", BOOL, False)
         sums = (self.adjoint, self.total) if real == F32 else ()
@@ -120,7 +123,7 @@ class _Reverse:
         if isinstance(self.forward.control, Adaptive):
             self.aim_probe(self.forward.control)
         self.adjoint.set(0)
-        for total in dict.fromkeys([self.total, self.whole, *self.lost.values()]):
+        for total in dict.fromkeys([self.total, self.whole, self.jumped, *self.lost.values()]):
             total.set(0)
         self.cursor.set(self.saves)
         self.seek()
@@ -192,6 +195,10 @@ class _Reverse:
                 self.back_through_rodas(method, at, h, t_new)
             else:
                 self.back_through_explicit(method, at, h, t_new)
+        if self.jump:
+            with when((seen := tape[at + 4]).eq(seen)):
+                gain = self.jump(self.taped(at, 0), lane.t, weight=self.adjoint, seen=seen)
+                self.jumped.set(self.jumped + gain)
 
     def taped(self, at: Value, row: int) -> Vector:
         n = self.spec.states
@@ -331,5 +338,5 @@ class _Reverse:
             places = indices([j for j in range(self.whole.size) if j not in taken])
             for j in each(self.total.size):
                 self.whole[places[j]] = self.total[j]
-        self.result.write(self.whole, lane.index)
+        self.result.write(self.whole + self.jumped if self.jump else self.whole, lane.index)
         self.codes[lane.index] = code

@@ -7,6 +7,7 @@ growth of temporal and spatial complexity in reverse automatic differentiation",
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -40,7 +41,9 @@ from bridge.engines.builtin.stops import Stops
 from bridge.graph.model import Model
 
 CHECKPOINTS = 32  # one for each bit of a block's number; the last is the start
-HEAD = 4  # a taped step has its start, its end, `hold` and `origin`, and then its `stage_rows`
+# A taped step has its start, its end, `hold`, `origin`, the time of the switch before if it starts
+# at one, and then its `stage_rows`.
+HEAD = 5
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,9 @@ class ReverseSpec:
     the whole gradient, and its shape.
 
     For a stiff method, `bend` is the same as `pullback` for the rate of rhs along `du` and `dt`.
+
+    Where f switches at times that move with p, `jump` is the gain in the whole gradient at one,
+    from the adjoint as `weight`, and the time `seen` of the switch before it or of the start.
     """
 
     model: Model = field(compare=False)
@@ -67,7 +73,7 @@ class ReverseSpec:
     adaptive: bool
     scheduled: bool
     dense: bool  # whether it saves between the two ends, and so needs the interpolant
-    block: int  # steps on the tape, a power of 2
+    block: int  # steps on the tape
     lowered: bool  # whether the plain solve has lowered abstol
     outers: tuple[tuple[int, int, int], ...]
 
@@ -103,12 +109,14 @@ class Tape:
         self.tape = Local("tape", real, spec.block * self.stride, loose=True)
         self.taped = Var("taped", I32, 0, uniform=True)
         self.attempts = Var("attempts", I32, 0)
+        self.seen = Var("seen", real, 0) if "jump" in spec.model.outputs else None
         # All that the next step depends on, so that a block repeats to the bit.
         control = self.control
         watches = [control.jumps, control.narrow] if isinstance(control, Adaptive) else []
         held = (x for part in (control, *watches) for x in vars(part).values())
         own = [x for x in held if isinstance(x, Var)]
         own += [self.stops.cursor] if spec.scheduled else []
+        own += [] if self.seen is None else [self.seen]
         own += [lane.origin, self.clock.stuck, self.clock.reason, self.carry.next_look]
         self.kept = [lane.t, lane.stop, lane.hold, lane.code, self.attempts, *own]
         self.scalars = [Local("kept", x.type, CHECKPOINTS) for x in self.kept]
@@ -148,6 +156,8 @@ class Tape:
         lane = self.lane
         self.taped.set(0)
         with loop(lambda: any_lane(self.running()) & (self.taped < self.spec.block) & going):
+            at = self.taped * self.stride
+            self.note_switch(at)
             with when(self.running() & (lane.t.eq(lane.stop) | self.clock.stuck)):
                 self.stops.pass_plain()
                 self.stops.choose()
@@ -156,7 +166,6 @@ class Tape:
                     self.control.begin()
                 self.control.restart()
                 self.clock.refine()
-            at = self.taped * self.stride
             self.tape[at], self.tape[at + 2] = lane.t, lane.hold
             self.tape[at + 3], running = lane.origin, self.running()
             with when(running, skip=False):
@@ -167,6 +176,17 @@ class Tape:
                 lane.code.set(select(lane.t.eq(lane.end), ReturnCode.Success, lane.code))
             self.taped.set(self.taped + 1)
             going.set(queue.may_go_on(constant(1, I32)))
+
+    def note_switch(self, at: Value) -> None:
+        if self.seen is None or not self.stops.switch:
+            return
+        lane, before = self.lane, Var("switch_before", self.lane.real, math.nan)
+        with when(self.running() & lane.t.eq(lane.stop)):
+            self.seen.set(select(self.attempts.eq(0), lane.t, self.seen))
+            with when(lane.reached(lane.t, self.stops.switch(lane.u, self.seen)[0])):
+                before.set(self.seen)
+                self.seen.set(lane.t)
+        self.tape[at + 4] = before
 
     def step(self, at: Value) -> None:
         lane, f = self.lane, self.lane.f
