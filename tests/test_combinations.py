@@ -125,3 +125,31 @@ def test_only_a_table_with_steps_makes_a_gradient_jump():
     ]:
         value, grad = de.value_and_grad(lambda u, p: u[-1], speed(table), mode=mode)
         assert grad.p == pytest.approx(table(value), rel=1e-3)
+
+
+def halvings(x):
+    count = 0
+    while x > 0.25:
+        x, count = x / 2, count + 1
+    return count
+
+
+@pytest.mark.parametrize(
+    ("g", "on_time"),
+    [
+        (lambda x: 2.0 * (np.maximum(x - 1, 0) > 0), False),
+        (lambda x: [1, 3, 2][int(np.clip(2 * x - 1, 0, 2))], False),
+        (lambda x: 1 + (np.interp(x, [0.5, 1, 1.5], [0, 1, 0]) > 0), False),
+        (lambda x: 2.0 * (np.clip(x, 0.5, 1.2) == x), False),
+        (lambda x: 2.0 if max(x - 1, 0) else 0.5, True),
+        (lambda x: np.arctan(1 / (x - 1.05)), False),
+        (halvings, False),
+    ],
+    ids=["excess", "index", "table", "equal", "truth", "pole", "rounds"],
+)
+def test_a_gradient_through_a_jump_that_is_spelled_indirectly(g, on_time):
+    def f(u, p, t):
+        return [1, g(p + (t if on_time else u[0]))]
+
+    sol = de.solve(de.ODEProblem(f, [0, 0], 2.1, 0.125), wrt="p")
+    assert sol.jacobian[-1, 1, 0] == pytest.approx(g(2.225) - g(0.125), abs=1e-4)

@@ -21,6 +21,7 @@ from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
 from bridge.graph.switches import T, is_nudged_time
 
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
+MOST_KINKS_AT_REST = 8  # More are a sum or a maximum over a mesh, and too many to watch.
 
 
 def spelled_out(roots: Sequence[Node]) -> list[Node]:
@@ -42,6 +43,11 @@ def _spelled_out(node: Node, args: list[Node]) -> Node | None:
             # Its cut along the negative axis is a jump of a whole turn.
             upper = apply("atan2", apply("abs", y), x)
             return apply("select", apply("lt", y, 0), -upper, upper)
+        case "atan", [ratio] if ratio.op == "div":
+            right = apply("atan2", ratio.args[0], apply("abs", ratio.args[1]))
+            return apply("select", apply("lt", ratio.args[1], 0), -right, right)
+        case "atan", [ratio] if ratio.op == "tan":
+            return ratio.args[0] - math.pi * apply("rint", ratio.args[0] / math.pi)
     return None
 
 
@@ -68,11 +74,28 @@ def switches(
     for node in order:
         for arg in node.args:
             users.setdefault(arg, []).append(node)
-    found = [x for x in found if x.kind != "bool" or not _is_kink(x, users, data is not None)]
-    if data is None:
-        return found
-    places = {node: k for k, node in enumerate(order)}
-    return [x for x in found if x.op != "search" or not _is_seamless(x, users, places, roots, data)]
+    kinks = {x for x in found if x.kind == "bool" and _is_kink(x, users, data is not None)}
+    if data is not None:
+        places, tables = (
+            {node: k for k, node in enumerate(order)},
+            {x for x in found if x.op == "search"},
+        )
+        kinks |= {x for x in tables if _is_seamless(x, users, places, roots, data)}
+        kinks -= _tested(order, kinks, {*found} - kinks)
+    return [x for x in found if x not in kinks]
+
+
+def _tested(order: Sequence[Node], kinks: set[Node], jumps: Collection[Node]) -> set[Node]:
+    """The kinks in what a switch or `==` reads, which may rest on its level: `max(x, 0) > 0`."""
+    behind: dict[Node, set[Node]] = {}
+    found: set[Node] = set()
+    for node in order:
+        own = set[Node]().union(*(behind.get(x, ()) for x in node.args))
+        if node in jumps or (node.op in ("eq", "ne") and node.args[0] is not node.args[1]):
+            found |= own
+        elif len(own := own | ({node} & kinks)) <= MOST_KINKS_AT_REST:
+            behind[node] = own
+    return found
 
 
 def without_nudges(roots: Sequence[Node]) -> Sequence[Node]:

@@ -118,7 +118,7 @@ def _count(first: Mapping[Node, Node], test: Node, following: Mapping[Node, Node
     margin = _margin(test)
     share = before / (before - margin)
     count = done + apply("select", apply("le", 0, share), share, 0.5)
-    count = apply("select", apply("lt", count, done + 1), count, count * (1 - 2.0**-23))
+    count = apply("select", apply("lt", count, done + 1), count, count * (1 - 2.0**-52))
     # With a NaN, a test that is true stays so.
     hopeful = apply("and", apply("lt", done, MOST_ROUNDS), apply("eq", before, before))
     found = loops.loop(

@@ -122,7 +122,7 @@ def _held(roots: Sequence[Node], order: list[Node], finder: _Finder) -> list[Nod
         at_hold[node] = nodes.rebuild(node, held_args)
         # A line meets a level for an instant only, even if `hold` happens to be that instant.
         if node.op in ("eq", "ne") and node in finder.switches:
-            flat = apply(node.op, finder.switches[node], 0)
+            (flat,) = nodes.substitute([apply(node.op, finder.switches[node], 0)], {T: HOLD})
             at_hold[node] = apply("and" if node.op == "eq" else "or", at_hold[node], flat)
         for version in (nudged, result):
             args = [version.get(arg, arg) for arg in node.args]

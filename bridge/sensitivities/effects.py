@@ -261,6 +261,12 @@ class Effects:
         before = self.now | {x: x - nudge for x, nudge in nudges.items()}
         after = self.now | {x: x + nudge for x, nudge in nudges.items()}
         first, last, crossing, delays = self.slope(before), self.slope(after), [], []
+        points, watched = [self.now, before, after], self.switches.on_state
+        # Each as it is once the switches inside it have been passed.
+        guards = [
+            on_sides([discontinuities.guard(x)], {*watched[:k]}, (), *points)[0]
+            for k, x in enumerate(watched)
+        ]
         for guard, change in zip(guards, derivatives.along(guards, nudges), strict=True):
             rate = self.rate(guard, first)
             # An effect of the user's, such as a bounce, may have turned the state back.
@@ -269,8 +275,7 @@ class Effects:
             # jumps do not describe that. NaN ends the trajectory.
             slides = apply("lt", rate * self.rate(guard, last), 0)
             delays.append(self.delay(guard, apply("select", slides, math.nan, rate)))
-        points = [self.now, before, after]
-        tangents, crossed = self.across(self.switches.on_state, (), points, crossing, delays)
+        tangents, crossed = self.across(watched, (), points, crossing, delays)
         # The state goes just beyond the surface, so that no other spelling of it is met again.
         moves = apply("and", crossed, is_finite(sum(last, ZERO)))
         *u, t = (apply("select", moves, after.get(x, x), x) for x in (*inputs.u, T))
