@@ -1,3 +1,4 @@
+import gc
 import itertools
 import math
 import os
@@ -37,6 +38,14 @@ def _own_cache(tmp_path_factory):
     own = tmp_path_factory.getbasetemp()
     run = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
     os.environ["BRIDGE_CACHE_DIR"] = str(run / "cache")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_repeated_work():
+    """Each process that a test starts would compile its libraries again, and each full collection
+    would go through all that the test modules have imported."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -264,13 +264,16 @@ class BuiltinRunner:
     def _for_stiffness(self, spec: Spec) -> tuple[BuiltinRunner, Spec]:
         """What a stiff solve costs is known only now: the Jacobian is not studied in vain."""
         request, unwatched = self.request, replace(spec, watch_stiffness=False)
+        endless = INT32_MAX // 8
         if _too_dense(request):
+            if self.stiff_solve < endless:  # which spares a second kernel, unless maxiters is near
+                return replace(self, stiff_solve=endless), spec
             return self, unwatched
         method, cost = choice.stiff_method(request), choice.stiff_solve(request.model)
         if isinstance(self.target, cuda.CUDATarget) and _not_on_gpu(request, method):
             return self, unwatched
         if cost > 4 * self.stiff_solve:
-            return replace(self, stiff_solve=min(cost, INT32_MAX // 8)), spec
+            return replace(self, stiff_solve=min(cost, endless)), spec
         return self, replace(unwatched, method=method)
 
     def _in_float64(self, spec: Spec) -> tuple[BuiltinRunner, Spec]:

@@ -48,6 +48,10 @@ def _store(path: Path, entry: bytes) -> None:
     with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".kernel", delete=False) as file:
         file.write(entry)
     os.replace(file.name, path)
+    # Listing a full cache takes as long as compiling. So it is done by chance, which the digest
+    # supplies, about once for each 64th of the limit that is written.
+    if int.from_bytes(entry[:8]) * LIMIT > len(entry) * 64 << 64:
+        return
     entries = [(other.stat(), other) for other in path.parent.glob("*.kernel")]
     total = 0
     for status, other in sorted(entries, key=lambda entry: -entry[0].st_mtime):
