@@ -66,6 +66,33 @@ def test_a_shared_array_follows_changes_and_leaves_effects_alone():
         assert_allclose(de.solve(ensemble, callback=dose, saveat=[2.0]).final, 3.5 * scale * RATES)
 
 
+def test_derivatives_share_an_array_that_they_are_not_by():
+    prob = de.remake(PROB, p={"table": X.copy(), "k": 1.0})
+    ensemble = de.EnsembleProblem(prob, p={"k": RATES})
+
+    def loss(u, p):
+        return u[-1] * p["table"][-1]
+
+    for scale in (1, 5):
+        prob.p["table"] *= scale
+        sol = de.solve(ensemble, wrt=["k"], observe=lambda u, p, t: u * p["table"][-1])
+        assert len(pickle.dumps(sol)) < 10 * X.nbytes
+        assert_allclose(sol.jacobian[:, -1, 0], 4 * scale**2)
+        value, grad = de.value_and_grad(loss, ensemble, wrt=["k"])
+        assert_allclose([value / RATES, grad.p["k"]], 4 * scale**2)
+        assert np.isnan(grad.p["table"]).all() and grad.p["table"].shape == (100, 1001)
+        assert not any(grad.p["table"].strides)
+    sol = de.solve(ensemble, wrt=["p['table'][0]"])
+    assert_allclose(sol.jacobian[:, -1, 0], RATES * X[1] / 2)
+
+
+def test_a_member_with_its_own_array_has_its_own_derivatives():
+    members = [{"table": X * (3 if i == 49 else 1), "k": k} for i, k in enumerate(RATES)]
+    ensemble, right = de.EnsembleProblem(PROB, p=members), np.where(np.arange(100) == 49, 6, 2)
+    assert_allclose(de.solve(ensemble, wrt=["k"]).jacobian[:, -1, 0], right)
+    assert_allclose(de.value_and_grad(lambda u, p: u[-1], ensemble, wrt=["k"])[1].p["k"], right)
+
+
 def forcing(kind, size, seed):
     x = np.linspace(0, 3, size) ** 1.2
     y = np.random.default_rng(seed).normal(size=size)

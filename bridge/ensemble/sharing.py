@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -25,9 +25,19 @@ from bridge.structure.fields import Container, Field, Numbers, Setting
 SMALLEST, FEWEST_COPIED = 256, 2**16
 
 
-def narrowed(base: TracedProblem, ensemble: EnsembleProblem, count: int | None) -> TracedProblem:
-    """With such arrays out of its rows of p. A member that has its own after all is a variant."""
+def narrowed(
+    base: TracedProblem,
+    ensemble: EnsembleProblem,
+    count: int | None,
+    inputs: Callable[[], list[int]],
+) -> TracedProblem:
+    """With such arrays out of its rows of p. A member that has its own after all is a variant.
+
+    `inputs` gives those to differentiate by, numbered through u0 and then p. They stay.
+    """
     large = [x for x in base.parameters.leaves if x.size >= SMALLEST and x.dtype.kind in "fc"]
+    moving = {k - base.state.size for k in inputs()} if large else set()
+    large = [x for x in large if moving.isdisjoint(range(x.start, x.start + x.size))]
     found: list[Numbers] = []
     with suppress(BridgeError):  # which the source of the members will raise
         found = large and _shared(large, base, ensemble, count)

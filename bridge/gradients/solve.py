@@ -31,6 +31,7 @@ from bridge.gradients.loss import Loss, Losses, LossFunction
 from bridge.gradients.reverse import Pulled
 from bridge.memory import remember
 from bridge.problems.algorithms import Automatic, EnsembleAlgorithm, Rodas5P
+from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.keywords import Keywords, read_keywords, takes_keywords
 from bridge.sensitivities.effects import refuse
 from bridge.sensitivities.forward import Forward
@@ -50,6 +51,7 @@ from bridge.solving.plan import Plan
 from bridge.solving.reuse import Call, frozen
 from bridge.structure import Structure
 from bridge.structure.arrays import Structured
+from bridge.structure.fields import Numbers
 
 MOST_INPUTS_FORWARD = 12  # by default; forward mode's cost grows with their number
 CHUNK_BYTES = 2**27  # of the rows and sensitivities that are held at once
@@ -118,6 +120,8 @@ def value_and_grad(
             call.saveat,
             call.seed,
             lambda x: (call.fingerprint(x), _fingerprint(loss, x)),
+            sharing=bool(wrt) and _has_no_variants(call.prob),
+            wrt=wrt,
         )
         plan, ensemble = study.plan, not arguments.alone
         _check_plan(plan)
@@ -125,7 +129,7 @@ def value_and_grad(
         batch = inputs[:]
         _check_rows(plan, members, batch)
         options = plan.request.options
-        key = solver, mode, wrt, len(batch), options.saving, options.span
+        key = solver, mode, wrt, len(batch), options.saving, options.span, plan.base.model.content
         if not (job := _jobs.get(key)) or not job.model.holds_for(plan.base.p):
             job = _Job(plan, len(batch), mode, wrt, arguments.keywords.get("engine"))
         losses = remember(_jobs, key, job, MOST_KEPT).losses(loss)
@@ -150,8 +154,8 @@ def value_and_grad(
         warn(f"The solve or its derivatives failed with {code} ({code.remedy}).")
     row = slice(None) if ensemble else 0
     return values[row], Gradient(
-        _structured(plan.base.state, found.u0[row]),
-        _structured(plan.base.parameters, found.p[row]),
+        _structured(plan.base.state, plan.base.state, found.u0[row]),
+        _structured(solver.equations.base.parameters, plan.base.parameters, found.p[row]),
         found.codes if ensemble else ReturnCode(found.codes[0]),
         success if ensemble else bool(success[0]),
         mode_used,
@@ -202,11 +206,26 @@ def _check_plan(plan: Plan) -> None:
         refuse("nothing is saved")
 
 
-def _structured(structure: Structure, rows: Array) -> Structured:
+def _structured(structure: Structure, held: Structure, rows: Array) -> Structured:
+    """The rows are laid out as `held`, which may lack large arrays that were not asked for."""
     if rows.ndim > 1 and structure.flat and getattr(structure.root, "cls", None) in (list, tuple):
         return rows  # a row per trajectory, as the ensemble's own p has
+    leaves = {leaf.path: leaf for leaf in held.leaves}
+
+    def part(leaf: Numbers) -> Array:
+        if leaf.path in leaves:
+            return leaves[leaf.path].view(rows)[()]
+        return np.broadcast_to(rows.dtype.type(np.nan), rows.shape[:-1] + leaf.shape)
+
     # Not `unflatten`, which would turn a whole number back into an integer or a bool.
-    return structure.root.build(lambda leaf: leaf.view(rows)[()])
+    return structure.root.build(part)
+
+
+def _has_no_variants(prob: AnyProblem) -> bool:
+    """Whether no member can bring an array of its own in place of one that seems shared."""
+    if not isinstance(prob, EnsembleProblem):
+        return False
+    return not (prob.prob_func or isinstance(prob.arrays.get("p"), list | tuple))
 
 
 class _Job:

@@ -154,6 +154,11 @@ class Model:
         return hashlib.sha256(repr(shape).encode()).hexdigest()
 
     @cached_property
+    def content(self) -> tuple[str, bytes]:
+        """Equal for models that compute the same."""
+        return self.key, self.data.tobytes()
+
+    @cached_property
     def cost(self) -> int:
         """Of evaluating every output once: roughly, in arithmetic instructions."""
         return sum(map(cost_of, nodes.ordered(chain.from_iterable(self.outputs.values()))))

@@ -89,8 +89,7 @@ class Equations:
                     return *marks, found
             with watching() as watch:
                 watch.include(getattr(prob.f, "mass_matrix", None))
-                model = self.on(traced(prob)).base.model
-            found = model.key, model.data.tobytes()
+                found = self.on(traced(prob)).base.model.content
             self.last_trace[:] = [(key, watch.unchanged, found)]
             return *marks, found
         if isinstance(prob, DAEProblem | DDEProblem) or is_julia(getattr(prob.f, "f", prob.f)):

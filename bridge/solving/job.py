@@ -40,7 +40,8 @@ def choose(request: Request, trajectories: int, engine: str | None) -> Runner:
         return steady.choose(request, trajectories, engine)
     options = {**vars(request.options), "reltol": request.options.reltol.tobytes()}
     where = repr((request.algorithm, request.ensemble)), request.threads, trajectories, engine
-    key = request.model, request.events, request.keep, *options.values(), *where
+    parts = request.model.content, request.noise, request.events, request.keep, request.alone
+    key = *parts, *options.values(), *where
     inner = partial(steady.choose, engine=engine)
     found = _observers.get(key) or Observer(request, trajectories, inner)
     return remember(_observers, key, found, MOST_OBSERVERS)

@@ -29,6 +29,7 @@ from bridge.solving.arguments import AnyProblem, Arguments, base_problem
 from bridge.solving.equations import Equations, equations_of
 from bridge.solving.float32 import check_range
 from bridge.solving.model import traced, with_values
+from bridge.solving.observed import Wrt, inputs_named
 from bridge.solving.outputs import reduced
 from bridge.solving.plan import Plan, make_plan
 from bridge.solving.store import write_store
@@ -143,8 +144,9 @@ class SolverCore:
         *,
         base: TracedProblem | None = None,
         sharing: bool = False,
+        wrt: Wrt | None = None,
     ) -> Study:
-        """`base` is from `fitted`. With `sharing`, rows of p may omit large shared arrays."""
+        """`base` is from `fitted`. With `sharing`, p may omit shared arrays outside `wrt`."""
         single, given = base_problem(prob), read_keywords("", {"saveat": saveat, "seed": seed})
         arguments, shapes = self.arguments.with_keywords(given) if given else self.arguments, None
         try:
@@ -159,9 +161,10 @@ class SolverCore:
             base = with_values(base, remake(single, p=base.parameters.unflatten(base.p)))
         if self.equations.checks_range:
             check_range(base)
-        plain = not (self.equations.whole or self.equations.observing)
-        if sharing and plain and isinstance(prob, EnsembleProblem):
-            base = narrowed(base, prob, arguments.keywords.get("trajectories"))
+        if sharing and not self.equations.whole and isinstance(prob, EnsembleProblem):
+            wrt = wrt or arguments.keywords.get("wrt")
+            own = partial(inputs_named, base, wrt) if wrt else list
+            base = narrowed(base, prob, arguments.keywords.get("trajectories"), own)
         equations = replace(self.equations, base=base, prob=remake(single))
         plan, keywords = self._plan(equations, arguments), arguments.keywords
         source: Source = Alone(base, shapes)

@@ -44,8 +44,7 @@ class Variants:
                 self._padded[key] = padded_model(equations.base.model, variant, members.parameters)
             model = self._padded[key]
             check_parameters(members, model, variant.rows)
-            code = model.key, model.data.tobytes()
-            chosen[variant.rows] = numbers.setdefault(code, (len(numbers), model))[0]
+            chosen[variant.rows] = numbers.setdefault(model.content, (len(numbers), model))[0]
         if len(self._padded) > 2 * MOST_VARIANTS:
             self._traced, self._padded = {}, {}
         return replace(batch, variants=chosen), tuple(model for _, model in numbers.values())
