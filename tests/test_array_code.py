@@ -54,3 +54,21 @@ def test_a_stiff_spectral_model(method):
     sol = de.solve(prob, method)
     assert_allclose(sol.final, 2 + np.sin(x) / np.e, atol=1e-4)
     assert sol.stats.naccept < 1000
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_searches_that_follow_each_other(side, device):
+    """In a fixed table, and in one that changes as a lane takes its next member."""
+    generator = np.random.default_rng(2)
+    fixed = np.r_[np.geomspace(1e-9, 1, 400).round(6), np.inf]
+    own = np.sort(generator.choice(fixed[:-1], (100, 12)))
+    sought = generator.choice(np.r_[fixed[:-1], 1.1 * fixed[:-1], -1e300, 1e300], (100, 4))
+    sought[:, [0, 3]] = 1e-4
+
+    def f(u, p, t):
+        return np.searchsorted(fixed, p[12:], side) + 1000 * np.searchsorted(p[:12], p[12:], side)
+
+    p = np.hstack([own, sought])
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, np.zeros(4), 1, p[0]), p=p)
+    sol = de.solve(ensemble, de.RK4(), dt=1.0)
+    assert_allclose(sol.final, [f(None, row, 0) for row in p], rtol=1e-14)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
@@ -94,9 +95,11 @@ class Lane:
             if node.op != "search" or args[0].op != "span" or args[0].size < WINDOW:
                 return None
             if args[0] not in self._cursors:
-                self._cursors[args[0]] = Local("cursor", self.real, 2)
-                self._cursors[args[0]].set(0)
-            return nodes.rebuild(node, [*args, nodes.span(self._cursors[args[0]].name, 0, 2)])
+                self._cursors[args[0]] = Local("cursor", self.real, WINDOW + 1)
+                self._cursors[args[0]].set(math.nan)
+            return nodes.rebuild(
+                node, [*args, nodes.span(self._cursors[args[0]].name, 0, WINDOW + 1)]
+            )
 
         searches = any(node.op == "search" for node in nodes.ordered(roots))
         return nodes.rewritten(roots, rule) if searches else roots

@@ -190,7 +190,8 @@ class Scope:
                 return abs(args[0])
             case "search", side:
                 cursor: Any = self.sources[node.args[2].attr[0]] if args[2:] else None
-                return tables.search(args[0], args[1], side, cursor).to(real)
+                fixed = cursor is not None and node.args[0].attr[0] == "data"
+                return tables.search(args[0], args[1], side, cursor, fixed).to(real)
             case "matmul", (m, k, n):
                 return arrays.product(real, args[0], args[1], m, k, n)
             case "solve", (n, columns):

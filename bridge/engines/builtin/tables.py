@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from bridge.engines.builtin.language import (
+    BOOL,
     I32,
     Local,
     Value,
@@ -19,29 +20,42 @@ from bridge.engines.builtin.language import (
 )
 
 WINDOW = 4  # entries: they settle a guess that is out by 1
+MOST_GUESSES = 4  # for all lanes at once; they cost about as much as bisection for three lanes
 
 
-def search(table: Vector, x: Value, side: str, cursor: Local | None = None) -> Value:
+def search(table: Vector, x: Value, side: str, cursor: Local | None, fixed: bool) -> Value:
     """The number of entries of an ascending table that lie before `x`.
 
-    A `cursor` holds the last result and the last `x`. The table's mean spacing then gives a guess,
-    and all lanes look around that at once. Where the spacing is uneven, they look near the last.
+    A `cursor` holds a window of entries and then its place, at first NaN. If `x` lies outside, the
+    window moves by its own spacing for a short way, and by the table's mean spacing for a long one.
+    Unless the table is `fixed`, an old window is only a hint.
     """
     if cursor is None:
         return _bisected(table, x, side)
-    found, last = Var("found", I32), table.size - 2  # The very last may be infinite.
+    found, missed, last = Var("found", x.type), Var("missed", BOOL), table.size - WINDOW
+    guesses = Var("guesses", I32, 0)
 
-    def misses(guess: Value) -> Value:
-        start = minimum(minimum(maximum(guess - 1.5, 0), last).to(I32), table.size - WINDOW)
-        entries = [table[start + k] for k in range(WINDOW)]
+    def look() -> None:
+        *entries, start = (cursor[k] for k in range(WINDOW + 1))
         before = [entry <= x if side == "right" else entry < x for entry in entries]
-        found.set(sum((flag.to(I32) for flag in before), start))
-        return (~before[0] & (start > 0)) | (before[-1] & (start < table.size - WINDOW))
+        found.set(sum((flag.to(x.type) for flag in before), start))
+        missed.set((~before[0] & start.ne(0)) | (before[-1] & start.ne(last)))
 
-    leap = (x - cursor[1]) * (last / (table[last] - table[0]))
-    with when(misses(cursor[0] + leap), rare=True), when(misses(cursor[0])):
-        found.set(_bisected(table, x, side))
-    cursor[0], cursor[1] = found.to(x.type), x
+    look()
+    missed.set(missed | (not fixed))
+    with loop(lambda: missed & (guesses <= MOST_GUESSES)):
+        width, away = cursor[3] - cursor[0], x - 0.5 * (cursor[0] + cursor[3])
+        mean = (table[last + 2] - table[0]) / (last + 2)  # The very last may be infinite.
+        guess = cursor[WINDOW] + 0.5 + away / select(abs(away) < width, width / 3, mean)
+        start = Var("start", I32, minimum(maximum(guess, 0), last).to(I32))
+        with when(guesses.eq(MOST_GUESSES), rare=True):
+            start.set(maximum(_bisected(table, x, side) - 2, 0))
+        start.set(minimum(start, last))
+        for k in range(WINDOW):
+            cursor[k] = table[start + k]
+        cursor[WINDOW] = start.to(x.type)
+        guesses.increase()
+        look()
     return found.get()
 
 
