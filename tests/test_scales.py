@@ -154,6 +154,20 @@ def test_an_oscillation_grows_back_within_a_large_stiff_model(method):
     assert 10 * sol.stats.nf[2] < sol.stats.nf[1]  # a true decay is left alone
 
 
+@pytest.mark.parametrize("states", [3, 40])
+def test_an_oscillation_grows_back_among_other_modes(device, states):
+    random, rates = np.random.default_rng(1), np.geomspace(3, 1e4, states)
+    turn = np.linalg.qr(random.normal(size=(states, states)))[0]
+    modes = np.diag([0, 0, *-rates[2:]])
+    modes[0, 1], modes[1, 0] = -20, 20
+    fixed, gain = turn @ modes @ turn.T, turn[:, :2] @ turn[:, :2].T
+    u0 = turn[:, 0] + turn[:, 2]
+    prob = de.ODEProblem(lambda u, p, t: fixed @ u + (p * t - 7) * (gain @ u), u0, 14, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=[1.0, 0]), de.Rodas5P())
+    assert_allclose(sol.final, [turn[:, :2] @ [np.cos(280), np.sin(280)], 0 * u0], atol=2e-3)
+    assert 10 * sol.stats.nf[1] < sol.stats.nf[0]  # a true decay is left alone
+
+
 @pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
 def test_stable_systems_with_unstable_parts_are_left_to_decay(method):
     matrices = np.random.default_rng(0).normal(size=(200, 4, 4))

@@ -136,8 +136,9 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
     return [reduce(nodes.greater, x) for x in (rates, swings)]
 
 
-def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
-    """The components that may feed their own growth, and whether some do at one point.
+def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node, Node]:
+    """The components that may feed their own growth, whether some do at one point, and whether
+    an oscillation might unseen, as the trace of more than two has other modes in it too.
 
     Two inputs have a time for each component, which is 0 to leave it out. Those that do not inhibit
     each other have a Jacobian J that is negative only on its diagonal. They grow e-fold within
@@ -176,7 +177,7 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
         # The margin keeps rounding from making a conserved total grow.
         pivots[i] = 1 - gain + 1e-5 * apply("abs", gain)
         inhibited.append(nodes.any_of(holds))
-    tests = []
+    tests, doubts = [], []
     for group in loops:
         left = _pivots({k: gains[k] for k in group}, pivots)
         grows = nodes.any_of([apply("le", x, 0) for x in left])
@@ -185,9 +186,10 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node]:
             swings = apply("lt", 2, longest * sum((rows[k].get(k, ZERO) for k in group), ZERO))
             saddle = _is_saddle({k: rows[k] for k in group}, short, long)
             held = nodes.any_of([inhibited[k] for k in group])
+            doubts += [held] * (len(group) > 2)
             grows = apply("select", held, nodes.any_of([swings, saddle]), grows)
         tests.append(grows)
-    return sorted(k for group in loops for k in group), nodes.any_of(tests)
+    return sorted(k for group in loops for k in group), nodes.any_of(tests), nodes.any_of(doubts)
 
 
 def _is_saddle(rows: Matrix, short: Sequence[Node], long: Sequence[Node]) -> Node:

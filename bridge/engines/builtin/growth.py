@@ -6,7 +6,7 @@ Both tests get, for each component, how long it had been lost before a step and 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from bridge.engines.builtin.language import (
     Vector,
     constant,
     elementwise,
+    indices,
     loop,
     maximum,
     minimum,
@@ -42,6 +43,7 @@ ALIKE = 0.8  # the ratio of two entries' rates of growth in one mode
 SHORT_STEPS, LOOK_EVERY = 16, 4
 POWERS = 6  # of a step's matrix: four fit a recurrence, and two check it
 WATCHFUL = 0.25  # of the time for which an oscillation has been lost: the longest step
+FOLLOWED = 1e-40  # an abstol below this has been lowered for growth already
 MOST_PEELS = 6  # each takes a link off the chains that are only fed
 
 
@@ -58,7 +60,7 @@ def growth_test(control: Tolerant) -> Unrolled | Probed:
         mended = {x: x - step for x, step in zip(u, outputs["constraint_step"], strict=True)}
         rates = nodes.substitute(rates, mended)
         rates = [rates[k] / row[k] if row else nodes.ZERO for k, row in enumerate(mass)]
-    return Unrolled(control.lane, rates)
+    return Unrolled(control, rates)
 
 
 def _undelayed(lane: Lane) -> list[Node]:
@@ -66,23 +68,70 @@ def _undelayed(lane: Lane) -> list[Node]:
     return past.without_lags(lane.model, nodes.variables("long", lane.size))
 
 
+class Revival:
+    """Suspects an oscillation that has died away, once J has changed enough to revive it.
+
+    Among other modes, nothing cheap can tell whether it has. So this calls for one repeat only.
+    """
+
+    def __init__(self, control: Tolerant) -> None:
+        lane, self.abstol = control.lane, control.abstol
+        self.first = Local("first_response", lane.real, lane.size, cold=True)  # or NaN
+        # Uneven, so that differences do not vanish.
+        uneven = indices(np.arange(lane.size) * 5 % 8 + 1)
+        shares = Vector(lane.size, lambda k: constant(uneven[k], I32).to(lane.real))
+        self.seed = self.abstol * shares
+
+    def start(self) -> None:
+        self.first.set(np.nan)
+
+    def found(
+        self, swings: Vector | Value, size: Vector, age: Vector, response: Callable[[], Vector]
+    ) -> Value:
+        """`response` is J seed over the seed. It is kept from when a lost one first `swings`."""
+        grew, abstol = Var("grew", BOOL, False), self.abstol
+        self.first.set(elementwise(lambda x, t: select(t > 0, x, np.nan), self.first, age))
+        due = elementwise(lambda x, t, new: x.eq(x) | ((t > 0) & new), self.first, age, swings)
+
+        def revives(folds: Value, size: Value, abstol: Value) -> Value:
+            return (folds > E_FOLDS) & (size < SUNK * abstol) & (abstol > FOLLOWED)
+
+        with when(due.any()):
+            now = Local.of("now", abstol.type, response())
+            first = elementwise(lambda x, y, z: select(x.ne(x) & z, y, x), self.first, now, due)
+            self.first.set(first)
+            grew.set(elementwise(revives, abs(now - self.first) * age, size, abstol).any())
+        return grew.get()
+
+
 class Unrolled:
     """By `feedback.amplification`, which tells from the Jacobian before anything shows."""
 
-    def __init__(self, lane: Lane, rates: Sequence[Node]) -> None:
-        self.lane = lane
-        watched, grows = feedback.amplification(rates)
+    def __init__(self, control: Tolerant, rates: Sequence[Node]) -> None:
+        self.lane = lane = control.lane
+        watched, grows, doubt = feedback.amplification(rates)
+        # What stays positive does not swing about 0.
+        signed = set(watched) - set(feedback.kept_positive(lane.model.outputs["rhs"]))
+        self.revival = Revival(control) if signed and doubt is not nodes.FALSE else None
+        if self.revival:
+            u, seed = (nodes.variables(x, lane.size) for x in ("u", "seed"))
+            moved = derivatives.along(rates, dict(zip(u, seed, strict=True)))
+            self.response = lane.function("response", moved, hoist=False)
         mask = Local("watched", lane.real, lane.size, uniform=True)
         mask.set(0)
         for k in watched:
             mask[k] = 1
         self.any_watched, self.watched = bool(watched), elementwise(lambda x: x > 0, mask)
         if watched:
-            self.grows = lane.function("grows", [nodes.as_real(grows)], hoist=False)
+            self.grows = lane.function(
+                "grows", list(map(nodes.as_real, (grows, doubt))), hoist=False
+            )
             self.one_sided = Local("one_sided", lane.real, lane.size, cold=True)  # for how long
 
     def start(self) -> None:
         self.one_sided.set(0)
+        if self.revival:
+            self.revival.start()
 
     def found(self, step: Step, size: Vector, before: Vector, after: Vector) -> Value:
         lane, grew = self.lane, Var("grew", BOOL, False)
@@ -95,7 +144,15 @@ class Unrolled:
                 Local.of("time", lane.real, x * (1 / E_FOLDS)) for x in (self.one_sided, after)
             )
             size = Local.of("size", lane.real, size)
-            grew.set(self.grows(step.u, step.t, size=size, short=short, long=long)[0] > 0)
+            found = self.grows(step.u, step.t, size=size, short=short, long=long)
+            grew.set(found[0] > 0)
+            if revival := self.revival:
+
+                def response() -> Vector:
+                    seed = Local.of("seed", lane.real, revival.seed)
+                    return self.response(step.u, step.t, seed=seed, long=long) / seed
+
+                grew.set(grew | revival.found(found[1] > 0, size, after, response))
         return grew.get()
 
 
@@ -122,11 +179,26 @@ class Probed:
             Var("some_negative", BOOL, False),
         )
         self.steps = Var("steps_lost", I32, 0)
+        # An explicit method keeps an oscillation alive, so that its growth shows.
+        self.revival = Revival(control) if control.method.implicit else None
+        self.swung = Local("swung", lane.real, lane.size * control.method.implicit)
 
     def start(self) -> None:
         self.sunk.set(0)
         self.signed.set(False)
         self.steps.set(0)
+        if self.revival:
+            self.revival.start()
+            self.swung.set(0)
+
+    def note_swings(self, step: Step) -> None:
+        """At every step, since a slower mode may outlast them."""
+
+        def swung(was: Value, old: Value, new: Value, abstol: Value) -> Value:
+            return select(((old < 0) ^ (new < 0)) & (abs(new - old) > SUNK * abstol), 1, was)
+
+        if self.revival:
+            self.swung.set(elementwise(swung, self.swung, self.lane.u, step.u, self.control.abstol))
 
     def rates(self, u: Vector, step: Step) -> Local:
         """Forwards along the solve, and where the algebraic equations hold."""
@@ -158,6 +230,15 @@ class Probed:
             if matrix := self.control.method.matrix:
                 with when(self.signed & ~grew):
                     grew.set(self.swells(step, age, matrix))
+        if revival := self.revival:
+
+            def response() -> Vector:
+                change = self.rates(step.u + revival.seed, step) - self.rates(step.u, step)
+                mass = self.weighed(Local.of("seed", self.lane.real, revival.seed), step)
+                return elementwise(lambda x, m: select(m.eq(0), 0, x / m), change, mass)
+
+            swings = elementwise(lambda x: x > 0, self.swung)
+            grew.set(grew | revival.found(swings, size, after, response))
         return grew.get()
 
     def swells(self, step: Step, age: Vector, matrix: StiffMatrix) -> Value:

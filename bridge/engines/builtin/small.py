@@ -100,6 +100,8 @@ class SmallWatch(Hook):
             self.grew.set(False)
 
     def accepted(self, step: Step) -> None:
+        if isinstance(self.growth, Probed):
+            self.growth.note_swings(step)
         error = abs(self.control.estimate)
         size = elementwise(maximum, abs(self.lane.u), abs(step.u))
         # Near underflow, the estimate is lost before the component is.
