@@ -59,6 +59,21 @@ def table(members: int) -> float:
     return float(np.divide(*paired(*calls, rounds=3)))
 
 
+def table_of_state(**keywords: Any) -> float:
+    """For each call of f in 128 members: a force from 5,000 uneven points, over a linear one."""
+    x = np.sort(np.random.default_rng(0).uniform(-5, 5, 5000))
+    force = 0.3 * np.sin(x)
+
+    def solve(spring: Callable[[float], float]) -> Callable[[], Any]:
+        prob = de.ODEProblem(lambda u, p, t: [u[1], spring(u[0]) - p * u[0]], [1, 0], (0, 50), 1.0)
+        many = de.EnsembleProblem(prob, p=np.linspace(1, 2, 128))
+        return partial(de.solve, many, de.Tsit5(), saveat=[50], threads=1, **keywords)
+
+    calls = solve(lambda y: np.interp(y, x, force)), solve(lambda y: 0.3 * y)
+    each = np.divide(paired(*calls, rounds=3), [call().stats.nf.sum() for call in calls])
+    return float(each[0] / each[1])
+
+
 def network(width: int, rows: int, activation: str) -> float:
     """Forwards and backwards, at the default tolerances."""
     import torch
@@ -84,6 +99,8 @@ if __name__ == "__main__":
         print(f"{model.__name__}: solve_ivp over bridge, {beside_numpy(*model()):.2f}")
     for members in (1, 128):
         print(f"a table, {members} members: with it over without, {table(members):.2f}")
+    for keywords in ({"adaptive": False, "dt": 0.01}, {"reltol": 1e-8, "abstol": 1e-8}):
+        print(f"a table of the state, {keywords}: {table_of_state(**keywords):.1f}")
     sizes = (64, 1), (64, 32), (64, 1000), (64, 10_000), (256, 200), (1024, 1), (1024, 200)
     for case in [(*size, "Tanh") for size in sizes] + [(64, 32, "ReLU"), (256, 200, "ReLU")]:
         print(

@@ -18,7 +18,8 @@ CONSTANT, TIME, STATE = range(3)  # what a tensor depends on
 MOST_COMPILED, MOST_WITH_JUMPS = 2**13, 2**18
 # With more work than this over all rows, a network's shared steps and torch's products are faster.
 # One with kinks still gets a kernel, whose gradient is then far more accurate.
-FEW_WEIGHTS, MOST_WORK = 2**9, 2**19
+FEW_WEIGHTS, MOST_WORK = 2**8, 2**19
+_COSTS = {"gelu": 32}  # of an entry, where a kernel calls libm for one lane after another
 _JUMPS = {"lt", "le", "gt", "ge", "sign", "sgn", "copysign", "heaviside", "atan2", "frac"}
 _JUMPS |= {"floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod"}
 _KINKS = {"relu", "leaky_relu", "_prelu_kernel", "hardtanh", "abs", "maximum", "minimum", "max"}
@@ -60,7 +61,7 @@ class Survey(TorchDispatchMode):
         self.inputs.update(x for x in given if id(x) not in self.tensors)
         self.tensors.update((id(x), x) for x in given + made)
         size = sum(x.numel() for x in made)
-        self.computed += 0 if func.is_view else size
+        self.computed += 0 if func.is_view else size * _COSTS.get(name, 1)
         places = [key for x in given if name not in SHAPED for key in (id(x), _memory(x))]
         reads, writes = max([0, *(self.reads.get(x, 0) for x in places)]), func._schema.is_mutable
         if reads and (name in _LAYERS or writes or len(made) > 1 or size > MOST_TIMED):
