@@ -153,3 +153,21 @@ def test_a_gradient_through_a_jump_that_is_spelled_indirectly(g, on_time):
 
     sol = de.solve(de.ODEProblem(f, [0, 0], 2.1, 0.125), wrt="p")
     assert sol.jacobian[-1, 1, 0] == pytest.approx(g(2.225) - g(0.125), abs=1e-4)
+
+
+def test_a_gradient_through_a_switch_that_an_event_leaves_the_state_on():
+    def infused(u, p, t):  # The second counts the time with any drug in the body.
+        return [2.0 * (t > p), 1.0 * (u[0] > 0)]
+
+    sol = de.solve(de.ODEProblem(infused, [0, 0], 3, 1.25), wrt="p")
+    assert_allclose(sol.jacobian[-1, :, 0], [-2, -1])
+
+    def reset(integrator):
+        integrator.u[0] = 0
+
+    def phase(u, p, t):
+        return [p, np.sign(u[0]), np.floor(2 * u[0])]
+
+    wrap = de.ContinuousCallback(lambda u, t, integrator: u[0] - 1, reset)
+    sol = de.solve(de.ODEProblem(phase, [0.25, 0, 0], 2, 1.0), wrt="p", callback=wrap)
+    assert_allclose(sol.jacobian[-1, :, 0], [2, 0, -1], atol=1e-9)  # The last is 1 / p.

@@ -23,6 +23,7 @@ from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, is_finite, lesser
 from bridge.graph.switches import DIRECTION, HOLD, T
 
 MOST_WATCHED = 64  # switches on the state, each of which becomes a callback
+LEFT = 2  # as a heading: an event has left the state on the surface, so that no crossing will show
 Point = Mapping[Node, Node]  # what replaces some inputs
 
 
@@ -120,7 +121,7 @@ class Effects:
             yield event, outputs
         discrete = Event("discrete", False, False)
         if self.timed:
-            new = self.effect(self.flat(passed), clocks)
+            new = self.effect(self.flat(passed), clocks | self.marks(clocks))
             yield discrete, {"condition{}": [nodes.as_real(self.is_due())], "effect{}": new}
         if len(switches.on_state) > MOST_WATCHED:
             refuse(
@@ -130,7 +131,8 @@ class Effects:
         # These only note their crossings. One effect then passes all that fall together.
         guards = nodes.substitute(list(map(discontinuities.guard, switches.on_state)), self.now)
         for guard, slot in zip(guards, inputs.headings, strict=True):
-            rise, fall = (self.effect(self.flat(inputs.tangents()), {slot: x}) for x in (ONE, -ONE))
+            notes = (apply("select", apply("eq", slot, LEFT), slot, x) for x in (ONE, -ONE))
+            rise, fall = (self.effect(self.flat(inputs.tangents()), {slot: x}) for x in notes)
             outputs = {"condition{}": [guard], "effect{}": rise, "effect{}_down": fall}
             yield Event("continuous", False, False), outputs
         if guards:
@@ -221,8 +223,8 @@ class Effects:
         roots = [*u, *(p[slot] for slot in inputs.carried)]
         found = derivatives.tangents(roots, seeds, limits=True)
         leaving = found[:n]
+        new = dict(zip([*inputs.u, *inputs.p[: inputs.own]], [*u, *p], strict=True))
         if shift:
-            new = dict(zip([*inputs.u, *inputs.p[: inputs.own]], [*u, *p], strict=True))
             leaving = _plus(leaving, [-x for x in nodes.substitute(slope, new)], shift)
         # The state that a terminating event leaves is at a time that moves.
         pairs = zip(inputs.flat(u, found[:n]), inputs.flat(u, leaving), strict=True)
@@ -232,7 +234,30 @@ class Effects:
             for slot, tangent in zip(inputs.carried, found[n:], strict=True)
             for d in range(inputs.directions)
         }
+        held |= self.marks(new)
         return [*state, *p, *(held.get(x, x) for x in inputs.p[inputs.own :]), ends]
+
+    def rates(self, roots: Sequence[Node]) -> list[Node]:
+        slope = dict(zip(self.inputs.u, self.slope(self.now), strict=True))
+        return derivatives.along(roots, {**slope, T: ONE})
+
+    def marks(self, new: Point) -> dict[Node, Node]:
+        """The headings after an event: LEFT on a surface that the state was not running into."""
+        watched, n, found = self.switches.on_state, len(self.inputs.u), {}
+        if not watched:
+            return {}
+        levels = [x.args[-1] if x.op == "search" else discontinuities.argument(x) for x in watched]
+        levels = nodes.substitute(levels, self.now)
+        guards = nodes.substitute(list(map(discontinuities.guard, watched)), self.now)
+        pairs = zip(guards, derivatives.sways(guards, n), strict=True)
+        lands = nodes.substitute([apply("le", _size(x), self.eps * sway) for x, sway in pairs], new)
+        rates, sways = self.rates(levels), derivatives.sways(levels, n)
+        for k, level in enumerate(nodes.substitute(levels, new)):
+            near = math.sqrt(self.eps) * (sways[k] + _size(rates[k] * T))
+            put = apply("or", apply("eq", rates[k], 0), apply("lt", near, _size(level - levels[k])))
+            slot = self.inputs.headings[k]
+            found[slot] = apply("select", apply("and", lands[k], put), LEFT, slot)
+        return found
 
     def time_jump(self) -> list[Tangent]:
         """The sensitivities beyond the switches on time that fall now, if any do."""
@@ -257,8 +282,15 @@ class Effects:
     def state_jump(self, guards: Sequence[Node]) -> list[Node]:
         inputs = self.inputs
         fresh = apply("le", inputs.direction * inputs.settled, inputs.direction * T)
-        nudges = self.nudges(guards, [apply("select", fresh, x, 0) for x in inputs.headings])
-        before = self.now | {x: x - nudge for x, nudge in nudges.items()}
+        arriving, leaving = [], []
+        for x, rate in zip(inputs.headings, self.rates(guards), strict=True):
+            away = apply("select", apply("eq", rate, 0), 0, apply("copysign", 1, rate))
+            arriving.append(apply("select", apply("and", fresh, apply("ne", x, LEFT)), x, 0))
+            leaving.append(
+                apply("select", apply("eq", x, LEFT), inputs.direction * away, arriving[-1])
+            )
+        before = self.now | {x: x - nudge for x, nudge in self.nudges(guards, arriving).items()}
+        nudges = self.nudges(guards, leaving)
         after = self.now | {x: x + nudge for x, nudge in nudges.items()}
         first, last, crossing, delays = self.slope(before), self.slope(after), [], []
         points, watched = [self.now, before, after], self.switches.on_state
