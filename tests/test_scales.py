@@ -154,7 +154,7 @@ def test_an_oscillation_grows_back_within_a_large_stiff_model(method):
     assert 10 * sol.stats.nf[2] < sol.stats.nf[1]  # a true decay is left alone
 
 
-@pytest.mark.parametrize("states", [3, 40])
+@pytest.mark.parametrize("states", [3, 5, 40])
 def test_an_oscillation_grows_back_among_other_modes(device, states):
     random, rates = np.random.default_rng(1), np.geomspace(3, 1e4, states)
     turn = np.linalg.qr(random.normal(size=(states, states)))[0]

@@ -138,7 +138,7 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
 
 def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node, Node]:
     """The components that may feed their own growth, whether some do at one point, and whether
-    an oscillation might unseen, as the trace of more than two has other modes in it too.
+    an oscillation might unseen, as the trace of more than three has other modes in it too.
 
     Two inputs have a time for each component, which is 0 to leave it out. Those that do not inhibit
     each other have a Jacobian J that is negative only on its diagonal. They grow e-fold within
@@ -184,12 +184,26 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node, Node]:
         if len(group) > 1:
             longest = reduce(nodes.greater, (long[k] for k in group))
             swings = apply("lt", 2, longest * sum((rows[k].get(k, ZERO) for k in group), ZERO))
+            if len(group) == 3:
+                lost = [
+                    [_where(long[i], longest * rows[i].get(j, ZERO)) for j in group] for i in group
+                ]
+                swings = _pair_grows(lost)
             saddle = _is_saddle({k: rows[k] for k in group}, short, long)
             held = nodes.any_of([inhibited[k] for k in group])
-            doubts += [held] * (len(group) > 2)
+            doubts += [held] * (len(group) > 3)
             grows = apply("select", held, nodes.any_of([swings, saddle]), grows)
         tests.append(grows)
     return sorted(k for group in loops for k in group), nodes.any_of(tests), nodes.any_of(doubts)
+
+
+def _pair_grows(gains: list[list[Node]]) -> Node:
+    """Whether two of three eigenvalues add up to more than 2, by Routh and Hurwitz's conditions."""
+    (a, b, c), (d, e, f), (g, h, i) = gains
+    x, y, z = a + e - 2, a + i - 2, e + i - 2
+    # The product of all three such sums, each less 2.
+    product = x * y * z - x * b * d - y * c * g - z * f * h - b * f * g - c * d * h
+    return apply("or", apply("lt", 0, product), apply("lt", 0, x + y + z))
 
 
 def _is_saddle(rows: Matrix, short: Sequence[Node], long: Sequence[Node]) -> Node:

@@ -29,6 +29,7 @@ from bridge.engines.interface import (
     Saving,
     spread,
 )
+from bridge.errors import BridgeValueError
 from bridge.graph.features import Features
 from bridge.problems.algorithms import EnsembleThreads
 
@@ -40,7 +41,7 @@ EULER_STEPS = 8
 
 def piloted(request: Request, inner: Runner, *, lockstep: bool) -> Runner:
     """`lockstep` says that DiffEqGPU solves the members, unless they have stops."""
-    if request.whole or not request.options.adaptive:
+    if not request.options.adaptive or (request.whole and not _can_follow(request)):
         return inner
     model, noise, n = request.model, request.noise, request.model.states
     watched = [x for name, x in model.outputs.items() if name.startswith(("rhs", "condition"))]
@@ -63,6 +64,21 @@ def piloted(request: Request, inner: Runner, *, lockstep: bool) -> Runner:
     if builtin.decline(pilot):
         return inner
     return Piloted(inner, builtin.prepare(pilot, 1), lockstep and not steps, parts)
+
+
+def _can_follow(request: Request) -> bool:
+    """A problem that Julia gets whole. Where the pilot cannot, a known narrow term is refused."""
+    model, whole = request.model, request.whole
+    if "rhs" in model.outputs and not whole.callbacks:
+        return True
+    known = (model.outputs.get(name, ()) for name in ("rhs", "noise", "residual"))
+    narrow = any(Features(x, model.states).is_eventful(edges=False) for x in known)
+    if narrow and request.options.dtmax == np.inf:
+        raise BridgeValueError(
+            f"This model has a pulse or a window, and with {whole.reason} nothing keeps SciML from "
+            "stepping over it. Give dtmax=, below the time that the narrowest one lasts."
+        )
+    return False
 
 
 @dataclass(frozen=True)

@@ -317,3 +317,20 @@ def test_a_julia_error_is_short_and_has_its_trace():
         de.solve(de.ODEProblem(f, [1.0], 1), de.Tsit5())
     assert len(str(caught.value)) < 450 and "\n" not in str(caught.value)
     assert "Stacktrace" in caught.value.trace and "broken" in caught.value.trace
+
+
+def dose(t):
+    return np.exp(-(((t - 61.3) / 0.05) ** 2)) / (0.05 * np.sqrt(np.pi))
+
+
+def test_a_narrow_term_in_a_dae_needs_dtmax():
+    prob = de.DAEProblem(lambda du, u, p, t: du - dose(t), [0.0], [1.0], 100)
+    with pytest.raises(ValueError, match="Give dtmax="):
+        de.solve(prob)
+    assert_allclose(de.solve(prob, dtmax=0.05).final, 2, rtol=1e-3)
+
+
+def test_a_second_order_problem_in_julia_is_guided():
+    prob = de.SecondOrderODEProblem(lambda v, x, p, t: dose(t) + 0 * x, [0.0], [1.0], 100)
+    velocity, position = de.solve(prob, de.seval("Vern6()")).final.x
+    assert_allclose([velocity[0], position[0]], [1, 39.7], rtol=1e-3)

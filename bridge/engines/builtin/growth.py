@@ -86,17 +86,22 @@ class Revival:
         self.first.set(np.nan)
 
     def found(
-        self, swings: Vector | Value, size: Vector, age: Vector, response: Callable[[], Vector]
+        self,
+        swings: Vector | Value,
+        size: Vector,
+        before: Vector,
+        age: Vector,
+        response: Callable[[], Vector],
     ) -> Value:
         """`response` is J seed over the seed. It is kept from when a lost one first `swings`."""
         grew, abstol = Var("grew", BOOL, False), self.abstol
-        self.first.set(elementwise(lambda x, t: select(t > 0, x, np.nan), self.first, age))
+        self.first.set(elementwise(lambda x, t: select(t > 0, x, np.nan), self.first, before))
         due = elementwise(lambda x, t, new: x.eq(x) | ((t > 0) & new), self.first, age, swings)
 
         def revives(folds: Value, size: Value, abstol: Value) -> Value:
             return (folds > E_FOLDS) & (size < SUNK * abstol) & (abstol > FOLLOWED)
 
-        with when(due.any()):
+        with when(due.any(), rare=True):
             now = Local.of("now", abstol.type, response())
             first = elementwise(lambda x, y, z: select(x.ne(x) & z, y, x), self.first, now, due)
             self.first.set(first)
@@ -152,7 +157,7 @@ class Unrolled:
                     seed = Local.of("seed", lane.real, revival.seed)
                     return self.response(step.u, step.t, seed=seed, long=long) / seed
 
-                grew.set(grew | revival.found(found[1] > 0, size, after, response))
+                grew.set(grew | revival.found(found[1] > 0, size, before, after, response))
         return grew.get()
 
 
@@ -238,7 +243,7 @@ class Probed:
                 return elementwise(lambda x, m: select(m.eq(0), 0, x / m), change, mass)
 
             swings = elementwise(lambda x: x > 0, self.swung)
-            grew.set(grew | revival.found(swings, size, after, response))
+            grew.set(grew | revival.found(swings, size, before, after, response))
         return grew.get()
 
     def swells(self, step: Step, age: Vector, matrix: StiffMatrix) -> Value:

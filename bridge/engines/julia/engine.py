@@ -48,7 +48,7 @@ def decline(request: Request) -> str | None:
 
 def prepare(request: Request, trajectories: int) -> Runner:
     if request.whole:
-        return WholeRunner(request)
+        return WholeRunner(guarded(request))
     device = backends.device_name(backends.device_of(request))
     return JuliaRunner(guarded(request), diffeqgpu.way_of(request), device)
 

@@ -18,7 +18,7 @@ UNDERESTIMATE = 1000
 
 def guarded(request: Request) -> Request:
     options, model = request.options, request.model
-    if not options.adaptive or request.noise:
+    if not options.adaptive or request.noise or "rhs" not in model.outputs:
         return request
     if discontinuities.unforeseen(model):
         floor = np.minimum(options.reltol, 8 * np.finfo(request.dtype).eps)
