@@ -136,9 +136,10 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
     return [reduce(nodes.greater, x) for x in (rates, swings)]
 
 
-def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node, Node]:
-    """The components that may feed their own growth, whether some do at one point, and whether
-    an oscillation might unseen, as the trace of more than three has other modes in it too.
+def amplification(rhs: Sequence[Node]) -> tuple[list[list[int]], Node, Node]:
+    """The groups of components that may feed their own growth, and whether some do at one point.
+
+    The third result says that an oscillation may grow unseen, among more than two.
 
     Two inputs have a time for each component, which is 0 to leave it out. Those that do not inhibit
     each other have a Jacobian J that is negative only on its diagonal. They grow e-fold within
@@ -184,26 +185,29 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[int], Node, Node]:
         if len(group) > 1:
             longest = reduce(nodes.greater, (long[k] for k in group))
             swings = apply("lt", 2, longest * sum((rows[k].get(k, ZERO) for k in group), ZERO))
-            if len(group) == 3:
-                lost = [
-                    [_where(long[i], longest * rows[i].get(j, ZERO)) for j in group] for i in group
-                ]
-                swings = _pair_grows(lost)
             saddle = _is_saddle({k: rows[k] for k in group}, short, long)
             held = nodes.any_of([inhibited[k] for k in group])
-            doubts += [held] * (len(group) > 3)
+            doubts += [held] * (len(group) > 2)
             grows = apply("select", held, nodes.any_of([swings, saddle]), grows)
         tests.append(grows)
-    return sorted(k for group in loops for k in group), nodes.any_of(tests), nodes.any_of(doubts)
+    return loops, nodes.any_of(tests), nodes.any_of(doubts)
 
 
-def _pair_grows(gains: list[list[Node]]) -> Node:
-    """Whether two of three eigenvalues add up to more than 2, by Routh and Hurwitz's conditions."""
-    (a, b, c), (d, e, f), (g, h, i) = gains
+def pair_grows(rhs: Sequence[Node], group: Sequence[int]) -> Node:
+    """For three components: whether two eigenvalues add up to more than 2 / `long`.
+
+    By Routh and Hurwitz's conditions, on those that are not left out.
+    """
+    u, long = (nodes.variables(x, len(rhs)) for x in ("u", "long"))
+    time = reduce(nodes.greater, (long[k] for k in group)) * nodes.variable("direction")
+    rows = derivatives.jacobian([rhs[k] for k in group], [u[k] for k in group])
+    (a, b, c), (d, e, f), (g, h, i) = (
+        [_where(long[k], time * row.get(j, ZERO)) for j in range(3)]
+        for k, row in zip(group, rows, strict=True)
+    )
     x, y, z = a + e - 2, a + i - 2, e + i - 2
     # The product of all three such sums, each less 2.
-    product = x * y * z - x * b * d - y * c * g - z * f * h - b * f * g - c * d * h
-    return apply("or", apply("lt", 0, product), apply("lt", 0, x + y + z))
+    return apply("lt", 0, x * y * z - x * b * d - y * c * g - z * f * h - b * f * g - c * d * h)
 
 
 def _is_saddle(rows: Matrix, short: Sequence[Node], long: Sequence[Node]) -> Node:

@@ -17,7 +17,7 @@ from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.methods import METHODS, NAMED, bdf
 from bridge.engines.builtin.methods.stochastic import Stochastic
-from bridge.engines.builtin.small import AGAIN
+from bridge.engines.builtin.small import AGAIN, lost_share
 from bridge.engines.builtin.stiffness import STIFF
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
@@ -357,9 +357,9 @@ class BuiltinRunner:
     def _arguments(self, spec: Spec, batch: Batch, out: Result) -> dict[str, Array | float]:
         options, keep = self.request.options, self.request.keep
         tolerance = options.reltol.min() if keep and options.adaptive else 1e-7
-        loosest = bdf.LOOSEST_RELTOL if spec.method == "BDF" else None
+        if spec.method == "BDF":
+            options = replace(options, reltol=np.minimum(options.reltol, bdf.LOOSEST_RELTOL))
         return stepping_arguments(spec.model.data, options, batch) | {
-            "reltol": np.minimum(options.reltol, loosest) if loosest else options.reltol,
             "stiff_solve": self.stiff_solve,
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],
@@ -393,6 +393,7 @@ def stepping_arguments(data: Array, options: Options, batch: Batch) -> dict[str,
         "labels": batch.labels,
         "abstol": batch.abstol,
         "reltol": options.reltol,
+        "lost_share": lost_share(float(options.reltol.min(initial=1))),
         "dt": options.dt,
         "dtmin": max(options.dtmin, float(limits.tiny)),
         "dtmax": min(options.dtmax, float(limits.max)),

@@ -114,10 +114,14 @@ class Unrolled:
 
     def __init__(self, control: Tolerant, rates: Sequence[Node]) -> None:
         self.lane = lane = control.lane
-        watched, grows, doubt = feedback.amplification(rates)
+        groups, *tests = feedback.amplification(rates)
+        watched = sorted(k for group in groups for k in group)
         # What stays positive does not swing about 0.
-        signed = set(watched) - set(feedback.kept_positive(lane.model.outputs["rhs"]))
-        self.revival = Revival(control) if signed and doubt is not nodes.FALSE else None
+        positive = set(feedback.kept_positive(lane.model.outputs["rhs"]))
+        signed = [x for x in groups if not positive.issuperset(x)]
+        pairs = [feedback.pair_grows(rates, x) for x in signed if len(x) == 3]
+        self.pairs = pairs and lane.function("pairs", list(map(nodes.as_real, pairs)), hoist=False)
+        self.revival = Revival(control) if any(len(x) > 3 for x in signed) else None
         if self.revival:
             u, seed = (nodes.variables(x, lane.size) for x in ("u", "seed"))
             moved = derivatives.along(rates, dict(zip(u, seed, strict=True)))
@@ -128,9 +132,7 @@ class Unrolled:
             mask[k] = 1
         self.any_watched, self.watched = bool(watched), elementwise(lambda x: x > 0, mask)
         if watched:
-            self.grows = lane.function(
-                "grows", list(map(nodes.as_real, (grows, doubt))), hoist=False
-            )
+            self.grows = lane.function("grows", list(map(nodes.as_real, tests)), hoist=False)
             self.one_sided = Local("one_sided", lane.real, lane.size, cold=True)  # for how long
 
     def start(self) -> None:
@@ -151,6 +153,9 @@ class Unrolled:
             size = Local.of("size", lane.real, size)
             found = self.grows(step.u, step.t, size=size, short=short, long=long)
             grew.set(found[0] > 0)
+            if self.pairs:
+                with when(found[1] > 0, rare=True):
+                    grew.set(grew | self.pairs(step.u, step.t, long=long).any())
             if revival := self.revival:
 
                 def response() -> Vector:

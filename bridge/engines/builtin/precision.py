@@ -96,7 +96,7 @@ class Carry:
         self.method = method
         self.needed = lane.real == F32 and "noise" not in lane.model.outputs
         self.next_look = Var("next_look", I32, 0)
-        self.lost = Local("lost", lane.real, lane.size if self.needed else 0, cold=True)
+        self.lost = Local("lost", lane.real, lane.size if self.needed else 0)
 
     def load(self) -> None:
         self.lost.set(0)

@@ -20,6 +20,7 @@ from bridge.engines.builtin.language import (
     Value,
     Var,
     Vector,
+    argument,
     constant,
     each,
     elementwise,
@@ -51,6 +52,11 @@ AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
 FAINT = 1e-4
 
 
+def lost_share(reltol: float) -> float:
+    """The error of a step, as a share of a component, beyond which it is no longer followed."""
+    return max(reltol, min(100 * reltol, WORST_SHARE))
+
+
 class SmallWatch(Hook):
     """An abstol that the user gave stands, unless a component sinks below it and grows back."""
 
@@ -59,9 +65,7 @@ class SmallWatch(Hook):
         self.lane, real, n = lane, lane.real, lane.size
         self.least = least_abstol(real)
         self.some_low, self.grew = Var("some_low", BOOL, False), Var("grew", BOOL, False)
-        # The error of a step, as a share of a component, beyond which it is no longer followed.
-        reltol = Vector(n, control.reltol.__getitem__).reduce(minimum, constant(1, real))
-        self.share = maximum(reltol, minimum(100 * reltol, WORST_SHARE))
+        self.share = argument("lost_share", real)  # so that it takes no register on a GPU
         self.peak, self.worst = (
             Local(name, real, n * default_abstol, cold=True) for name in ("peak", "worst")
         )
