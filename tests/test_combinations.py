@@ -171,3 +171,34 @@ def test_a_gradient_through_a_switch_that_an_event_leaves_the_state_on():
     wrap = de.ContinuousCallback(lambda u, t, integrator: u[0] - 1, reset)
     sol = de.solve(de.ODEProblem(phase, [0.25, 0, 0], 2, 1.0), wrt="p", callback=wrap)
     assert_allclose(sol.jacobian[-1, :, 0], [2, 0, -1], atol=1e-9)  # The last is 1 / p.
+
+
+@pytest.mark.parametrize("method", [None, de.BDF()], ids=str)
+def test_an_algebraic_variable_may_jump_at_a_level_of_the_state(method):
+    def tank(u, p, t):
+        level, outflow = u
+        return [1 - outflow, outflow - 0.25 * np.floor(level) - (0.1 if level > 0.5 else 0)]
+
+    prob = de.ODEProblem(de.ODEFunction(tank, mass_matrix=np.diag([1, 0])), [0, 0], 2)
+    sol = de.solve(prob, method, saveat=[0.7, 2])
+    assert_allclose(sol.u, [[0.68, 0.1], [1 + 0.65 * (1.5 - 0.5 / 0.9), 0.35]], rtol=1e-4)
+
+
+def test_a_condition_on_an_algebraic_variable_fires_once_at_each_crossing():
+    def follow(u, p, t):
+        return [np.cos(t), np.sinh(5 * u[1]) - 10 * u[0]]
+
+    prob = de.ODEProblem(de.ODEFunction(follow, mass_matrix=np.diag([1, 0])), [0, 0], 30)
+    level = de.ContinuousCallback(lambda u, t, integrator: u[1] - np.arcsinh(5) / 5, None)
+    right = np.pi * (2 * np.arange(5)[:, None] + [1 / 6, 5 / 6]).ravel()
+    assert_allclose(de.solve(prob, keep=de.AtEvents(level, 30)).t, right, atol=1e-4)
+
+
+def test_a_condition_on_time_alone_needs_no_dtmax_for_an_sde():
+    def wipe(integrator):
+        integrator.u = 0
+
+    paths = de.EnsembleProblem(de.SDEProblem(lambda u, p, t: 0, lambda u, p, t: 1, 0.0, 2))
+    late = de.DiscreteCallback(lambda u, t, integrator: t == 1.7, wipe)
+    sol = de.solve(paths, callback=late, trajectories=2000, seed=1, saveat=[2])
+    assert sol.final.var() == pytest.approx(0.3, rel=0.1)

@@ -21,6 +21,8 @@ class Dynamical(NamedTuple):
     f2: Function | None
 
     def __call__(self, u: ArrayPartition, p: Structured, t: float) -> ArrayPartition:
+        if not isinstance(u, ArrayPartition):
+            raise BridgeTypeError("The state of this problem is de.ArrayPartition(du0, u0).")
         v, x = u.x
         return ArrayPartition(self.f1(v, x, p, t), v if self.f2 is None else self.f2(v, x, p, t))
 

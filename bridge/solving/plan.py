@@ -238,7 +238,10 @@ def make_plan(equations: Equations, arguments: Arguments) -> Plan:
 
 
 def check_watched(model: Model, events: Sequence[Event], options: Options) -> None:
-    watched = "noise" in model.outputs and any(event.kind != "preset" for event in events)
+    watched = "noise" in model.outputs and any(
+        event.kind == "continuous" or slots_read(model.outputs.get(f"condition{k}", ()), "u")
+        for k, event in enumerate(events)
+    )
     if watched and options.adaptive and options.dtmax == math.inf:
         raise BridgeTypeError(
             "A condition sees an SDE's path only at the steps, and adaptive steps can be long. "

@@ -265,6 +265,11 @@ class Adaptive(Tolerant):
                     self.jumps.get_across(trial, h, t_new, shift)
         error = self.own_error(trial, h, t_new)
         if self.jumps:
+            if "mass" in self.lane.model.outputs:
+                # An algebraic variable may jump, in however short a step. It is solved for after.
+                leaps = (of_jump > 0) & (of_jump <= 1) & (error > 1) & error.finite()
+                self.lane.stop.set(select(leaps, t_new, self.lane.stop))
+                error = select(leaps, 0, error)
             error = maximum(of_jump, error)
         accepted = error <= 1
         if self.narrow:

@@ -270,6 +270,10 @@ class Crossings:
             piling = at_once | (self.faint >= FAINT_FIRINGS)
             lane.code.set(select(piling, ReturnCode.DtLessThanMin, lane.code))
         self.band.set(self.next_band)
+        if "mass" in lane.model.outputs:
+            # To meet the algebraic equations has moved the state, perhaps back before the root.
+            off = abs(self.at(lane.t, lane.u, lane.u).value)
+            self.band.set(select(self.jumped, self.band, maximum(self.band, 4 * off)))
         self.last.set(lane.t)
         return ~(self.unsettled & (rate < 0) & ~self.jumped) & lane.code.eq(0), gap
 

@@ -112,6 +112,7 @@ class Events:
             event = self.events[number]
             fires = Var("fires", BOOL, False)
             with when(crossings.time.eq(crossings.time) & lane.code.eq(0)):
+                self.constraints.meet()
                 real, gap = crossings.arrive(self.method.knows_slope)
                 fires.set(real)
                 # A shorter step has a truer interpolant.
