@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.integrate import quad
 from scipy.interpolate import CubicSpline, interp1d
 
-from bridge import de
+from bridge import cuda, de
 
 
 def test_a_dict_state_at_several_times_has_u_and_t_and_stacks():
@@ -192,6 +192,34 @@ def test_a_condition_on_an_algebraic_variable_fires_once_at_each_crossing():
     level = de.ContinuousCallback(lambda u, t, integrator: u[1] - np.arcsinh(5) / 5, None)
     right = np.pi * (2 * np.arange(5)[:, None] + [1 / 6, 5 / 6]).ravel()
     assert_allclose(de.solve(prob, keep=de.AtEvents(level, 30)).t, right, atol=1e-4)
+
+
+def test_an_effect_that_turns_an_algebraic_variable_back_fires_once():
+    def turn(integrator):
+        integrator.p[0] *= -1
+
+    def halve(integrator):
+        integrator.u[0] = 0.625
+        de.terminate_b(integrator)
+
+    f = de.ODEFunction(lambda u, p, t: [p[0], u[1] ** 3 + u[1] - u[0]], mass_matrix=np.diag([1, 0]))
+    walls = de.ContinuousCallback(lambda u, t, integrator: (u[1] - 1) * (u[1] + 0.5), turn)
+    callbacks = [walls, de.PresetTimeCallback([9], halve)]
+    sol = de.solve(de.ODEProblem(f, [0, 0], 10, [1.0]), callback=callbacks, saveat=[8.5])
+    assert_allclose([sol.u[0, 0], *sol.final], [0.75, 0.625, 0.5], rtol=1e-4)
+
+
+@pytest.mark.parametrize("on_time", [True, False])
+def test_an_algebraic_variable_that_jumps_across_a_condition_fires_it(device, on_time):
+    def relay(u, p, t):
+        return [1, u[1] - ((t if on_time else u[0]) % 1 > 0.7)]
+
+    prob = de.ODEProblem(de.ODEFunction(relay, mass_matrix=np.diag([1, 0])), [0, 9], 2.5)
+    fuse = de.AtEvents(de.ContinuousCallback(lambda u, t, integrator: u[1] - 0.5, None), 9)
+    sol = de.solve(
+        de.EnsembleProblem(prob), None, cuda.EnsembleGPUKernel(device), trajectories=1, keep=fuse
+    )
+    assert_allclose(sol[0].t, [0.7, 1, 1.7, 2], atol=1e-4)
 
 
 def test_a_condition_on_time_alone_needs_no_dtmax_for_an_sde():

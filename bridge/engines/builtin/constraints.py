@@ -28,7 +28,8 @@ class Constraints:
         u, zero = Local.of("candidate", lane.real, lane.u), constant(0, lane.real)
         settled, count = Var("settled", BOOL, False), Var("count", I32, 0)
         previous, eps = Var("previous_move", lane.real, math.inf), float(np.finfo(lane.real).eps)
-        with loop(lambda: ~settled & (count < MOST_ITERATIONS) & lane.code.eq(0)):
+        sound = lane.code.eq(0) | lane.code.eq(ReturnCode.Terminated)
+        with loop(lambda: ~settled & (count < MOST_ITERATIONS) & sound):
             step = self.step(u, lane.t)
             u.set(u - step)
             move, size = abs(step).reduce(lambda a, b: a + b, zero), abs(u).reduce(maximum, zero)

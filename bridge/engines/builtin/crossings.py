@@ -27,7 +27,7 @@ from bridge.engines.builtin.methods.base import Interpolant
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.interface import Event
 from bridge.graph import adjoints, derivatives, nodes
-from bridge.graph.discontinuities import spelled_out, switches
+from bridge.graph.discontinuities import spelled_out, switches, unforeseen
 from bridge.graph.model import Model
 
 MOST_HALVINGS = 2**16  # in one step, however small maxiters is
@@ -241,6 +241,7 @@ class Crossings:
             _narrow(side * latest.value >= level, low, high, latest)
         self.time.set(low.t)
         band = 4 * (abs(low.value) + abs(high.value))
+        self.jumped.set(False)
         if self.may_jump:
             smooth = abs(high.t - low.t) * (abs(low.rate) + abs(high.rate)) + self.noise
             self.jumped.set(abs(high.value - low.value) > ROUNDINGS * smooth)
@@ -250,6 +251,30 @@ class Crossings:
     def keep_if_first(self, first: Value) -> None:
         """Crossings within rounding of the first fire with it; later ones are found again."""
         self.time.set(select(abs(self.time - first) <= 4 * self.eps * abs(first), first, math.nan))
+
+    def value(self) -> Value:
+        return self.at(self.lane.t, self.lane.u, self.lane.u).value.get()
+
+    def notice_jump(self, before: Value) -> None:
+        """The condition has gone from `before` to what it is, with no time passing."""
+        wanted = select(before < 0, constant(self.event.up, BOOL), self.event.down)
+        with when(wanted & (abs(before) > self.band) & (sign(before) * self.value() < -self.band)):
+            self.time.set(self.lane.t)
+            self.side.set(sign(before))
+            self.next_band.set(0)
+            self.jumped.set(True)
+
+    def reconsider(self) -> None:
+        """Meeting the constraints has moved the state off the root, by about the tolerance.
+
+        Short of it, another step finds it again. Beyond it, the way back is no crossing, unless
+        an algebraic variable has jumped.
+        """
+        short, sway = self.side * self.value(), self.noise / (ROUNDINGS * self.eps)
+        near = -short < (1e-4 * sway if unforeseen(self.lane.model) else math.inf)
+        with when(~self.jumped):
+            self.time.set(select(short > self.next_band, math.nan, self.time))
+            self.next_band.set(maximum(self.next_band, select(near, -4 * short, 0)))
 
     def arrive(self, knows_slope: bool) -> tuple[Value, Value]:
         """At a crossing: whether to fire, and the time since the last. A pile-up fails the lane."""
@@ -270,10 +295,6 @@ class Crossings:
             piling = at_once | (self.faint >= FAINT_FIRINGS)
             lane.code.set(select(piling, ReturnCode.DtLessThanMin, lane.code))
         self.band.set(self.next_band)
-        if "mass" in lane.model.outputs:
-            # To meet the algebraic equations has moved the state, perhaps back before the root.
-            off = abs(self.at(lane.t, lane.u, lane.u).value)
-            self.band.set(select(self.jumped, self.band, maximum(self.band, 4 * off)))
         self.last.set(lane.t)
         return ~(self.unsettled & (rate < 0) & ~self.jumped) & lane.code.eq(0), gap
 

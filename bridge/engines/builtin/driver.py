@@ -206,7 +206,7 @@ class _Driver:
             self.stops.choose()
             if self.delays:
                 self.delays.cross()
-            self.constraints.meet()
+            self.events.meet_constraints(fresh.get())
             self.method.restart()
             if self.delays:
                 self.delays.aim()

@@ -111,8 +111,11 @@ class Events:
         for number, crossings in self.crossings.items():
             event = self.events[number]
             fires = Var("fires", BOOL, False)
+            if self.constraints.step:
+                with when(crossings.time.eq(crossings.time) & lane.code.eq(0)):
+                    self.constraints.meet()
+                    crossings.reconsider()
             with when(crossings.time.eq(crossings.time) & lane.code.eq(0)):
-                self.constraints.meet()
                 real, gap = crossings.arrive(self.method.knows_slope)
                 fires.set(real)
                 # A shorter step has a truer interpolant.
@@ -139,6 +142,15 @@ class Events:
                     stops.advance()
         self.stepped.set(False)
         self.due.set(False)
+
+    def meet_constraints(self, fresh: Value) -> None:
+        """At a switch, an algebraic variable may take a condition across zero."""
+        watched = list(self.crossings.values()) if self.constraints.step else []
+        before = [x.value() for x in watched]
+        self.constraints.meet()
+        for crossings, value in zip(watched, before, strict=True):
+            crossings.notice_jump(select(fresh, 0, value))
+            self.due.set(self.due | crossings.time.eq(crossings.time))
 
     def apply(self, number: int, entry: Scalar, suffix: str = "") -> None:
         event = self.events[number]
