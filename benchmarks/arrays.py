@@ -13,6 +13,11 @@ from scipy.integrate import solve_ivp
 from bridge import de
 
 
+def ratio(a: Callable[[], Any], b: Callable[[], Any]) -> float:
+    """The median of short turns. The best of each side might come from a spell that one missed."""
+    return float(np.median([np.divide(*paired(a, b, rounds=1, budget=0.02)) for _ in range(5)]))
+
+
 def burgers(n: int = 1024) -> tuple[Callable[..., Any], Any, float]:
     k = np.fft.rfftfreq(n, 1 / n)
 
@@ -42,7 +47,7 @@ def beside_numpy(f: Callable[..., Any], u0: Any, end: float) -> float:
     ours = partial(de.solve, prob, reltol=1e-6, abstol=1e-8, save_everystep=False)
     theirs = partial(solve_ivp, flat, (0, end), u0.ravel(), rtol=1e-6, atol=1e-8)
     np.testing.assert_allclose(ours().final.ravel(), theirs().y[:, -1], atol=1e-4)
-    return float(np.divide(*paired(theirs, ours, rounds=3)))
+    return ratio(theirs, ours)
 
 
 def table(members: int) -> float:
@@ -56,7 +61,7 @@ def table(members: int) -> float:
         return partial(de.solve, many, de.Tsit5(), saveat=[50], threads=1, **keywords)
 
     calls = solve(lambda t: np.interp(t, times, heights)), solve(lambda t: 0.5, tstops=times)
-    return float(np.divide(*paired(*calls, rounds=3)))
+    return ratio(*calls)
 
 
 def table_of_state(**keywords: Any) -> float:
@@ -70,8 +75,7 @@ def table_of_state(**keywords: Any) -> float:
         return partial(de.solve, many, de.Tsit5(), saveat=[50], threads=1, **keywords)
 
     calls = solve(lambda y: np.interp(y, x, force)), solve(lambda y: 0.3 * y)
-    each = np.divide(paired(*calls, rounds=3), [call().stats.nf.sum() for call in calls])
-    return float(each[0] / each[1])
+    return ratio(*calls) / float(np.divide(*(call().stats.nf.sum() for call in calls)))
 
 
 def network(width: int, rows: int, activation: str) -> float:
@@ -91,7 +95,7 @@ def network(width: int, rows: int, activation: str) -> float:
         solve(lambda t, y: net(y), y0, t).square().mean().backward()
 
     calls = (partial(step, solve) for solve in (torchdiffeq.odeint, odeint))
-    return float(np.divide(*paired(*calls, rounds=3)))
+    return ratio(*calls)
 
 
 if __name__ == "__main__":

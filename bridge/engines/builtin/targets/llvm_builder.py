@@ -212,9 +212,22 @@ class Builder:
         places = self.add(f"getelementptr {element}, {start}, {self.typed(index, False)}{own}")
         flags = self.flags(self.mask or f"splat ({SCALARS[self.mask_type]} -1)").rsplit(" ", 1)
         args = [(pointers, places), ("i32", "4"), (flags[0], flags[1]), (vector, "zeroinitializer")]
-        return self.call(
-            f"llvm.masked.gather.v{self.width}f{8 * memory.type.itemsize}", vector, args
-        )
+        name = f"llvm.masked.gather.v{self.width}f{8 * memory.type.itemsize}"
+        if not memory.uniform:
+            return self.call(name, vector, args)
+        # Lanes that step onto a table's points all read one entry, and a gather is far slower.
+        indices, cell = self.typed(index, False), self.temporary(vector)
+        first = Value(self.add(f"extractelement {indices}, i32 0")[1:], index.type, True)
+        same = self.add(f"icmp eq {indices}, {self.value(first, False)}")
+        same = self.add(f"and {' '.join(flags)}, {same}")
+        same = self.add(f"bitcast {flags[0]} {same} to i{self.width}")
+        with self.branch(self.add(f"icmp eq i{self.width} {same}, -1")):
+            entry = self.load(memory, self.address(memory, (first,)))[1:]
+            entries = self.typed(Value(entry, memory.type, True), False)
+            self.lines.append(f"store {entries}, ptr {cell}")
+        with self.branch(self.add(f"icmp ne i{self.width} {same}, -1")):
+            self.lines.append(f"store {vector} {self.call(name, vector, args)}, ptr {cell}")
+        return self.add(f"load {vector}, ptr {cell}")
 
     def store(self, statement: ir.Store) -> None:
         memory = statement.memory
