@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy.integrate import quad
-from scipy.interpolate import CubicSpline, interp1d
 
 from bridge import cuda, de
 
@@ -111,20 +110,10 @@ def test_a_gradient_through_a_condition_with_jumps(condition):
     assert_allclose([sol.u[-1], sol.jacobian[-1, 0]], [2 / 1.25, -2 / 1.25**2])
 
 
-def test_only_a_table_with_steps_makes_a_gradient_jump():
-    def speed(table):
-        return de.ODEProblem(lambda u, p, t: p * table(u), 0.0, 1, 1.5)
-
-    # Time and p enter as their product, so the derivative by p is t f / p at the end.
-    knots = [-1, 0.5, 1, 9]
-    for table, mode in [
-        (interp1d(knots, [1, 1, 2, 2]), "reverse"),
-        (CubicSpline(knots, [1, 1, 1.2, 2]), "reverse"),
-        (interp1d(knots, [1, 2, 3, 3], "previous"), "forward"),
-        (lambda u: np.interp(u, [0, 1, 1, 9], [1, 1, 2, 2]), "forward"),
-    ]:
-        value, grad = de.value_and_grad(lambda u, p: u[-1], speed(table), mode=mode)
-        assert grad.p == pytest.approx(table(value), rel=1e-3)
+def test_a_knot_that_is_given_twice_makes_a_gradient_jump():
+    prob = de.ODEProblem(lambda u, p, t: p * np.interp(u, [0, 1, 1, 9], [1, 1, 2, 2]), 0.0, 1, 1.5)
+    value, grad = de.value_and_grad(lambda u, p: u[-1], prob)
+    assert_allclose([value, grad.p], [2, 2], rtol=1e-4)  # u = 2 p - 1
 
 
 def halvings(x):

@@ -26,17 +26,14 @@ SMALLEST, FEWEST_COPIED = 256, 2**16
 
 
 def narrowed(
-    base: TracedProblem,
-    ensemble: EnsembleProblem,
-    count: int | None,
-    inputs: Callable[[], list[int]],
+    base: TracedProblem, ensemble: EnsembleProblem, count: int | None, by: Callable[[], list[int]]
 ) -> TracedProblem:
     """With such arrays out of its rows of p. A member that has its own after all is a variant.
 
-    `inputs` gives those to differentiate by, numbered through u0 and then p. They stay.
+    `by` gives the inputs to differentiate by, numbered through u0 and then p. They stay.
     """
     large = [x for x in base.parameters.leaves if x.size >= SMALLEST and x.dtype.kind in "fc"]
-    moving = {k - base.state.size for k in inputs()} if large else set()
+    moving = {k - base.state.size for k in by()} if large else set()
     large = [x for x in large if moving.isdisjoint(range(x.start, x.start + x.size))]
     found: list[Numbers] = []
     with suppress(BridgeError):  # which the source of the members will raise

@@ -75,16 +75,9 @@ class Loss:
         self.order = structure.flatten(places).astype(np.intp)
         sample = np.nan_to_num(rows.ravel()[self.order].astype(np.float64), nan=1)
         inputs = [Input("u", structure, sample), Input("p", parameters, p.astype(np.float64))]
-
-        def as_in_a_solution(u: ArrayPartition, p: Structured) -> float:
-            return function(Partitions(*u.x), p)
-
+        parted = isinstance(places, ArrayPartition) and rows.ndim > 1  # indexed by time, as sol.u
+        called = (lambda u, p: function(Partitions(*u.x), p)) if parted else function
         with watching() as watch:
-            called = (
-                as_in_a_solution
-                if isinstance(places, ArrayPartition) and rows.ndim > 1
-                else function
-            )
             traced = trace(called, inputs, "loss", origin=function)
         if len(traced.nodes) != 1:
             raise BridgeValueError(

@@ -11,11 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Mapping, Sequence
 
-import numpy as np
-from numpy.typing import NDArray
-
 from bridge.graph import nodes
-from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
 from bridge.graph.switches import T, is_nudged_time
@@ -57,13 +53,11 @@ def _is_whole(index: Node) -> bool:
     return index.op in (*_SWITCHES, "const") or (index.op == "input" and index.attr[0] == "data")
 
 
-def switches(
-    roots: Sequence[Node], moving: Collection[Node], data: NDArray[np.float64] | None = None
-) -> list[Node]:
+def switches(roots: Sequence[Node], moving: Collection[Node], tested: bool = False) -> list[Node]:
     """Those that may make the roots jump as the `moving` inputs change, inner ones first.
 
     The roots are spelled out. A mere kink, as in max(x, 0), is left out where that can be shown.
-    With the model's `data`, so are the knots of continuous tables, and tests that make a root NaN.
+    With `tested`, it stays if a switch or `==` reads it, since it may then rest on their level.
     """
     order = nodes.ordered(roots)
     smooth = sloped(order, moving)
@@ -74,19 +68,13 @@ def switches(
     for node in order:
         for arg in node.args:
             users.setdefault(arg, []).append(node)
-    kinks = {x for x in found if x.kind == "bool" and _is_kink(x, users, data is not None)}
-    if data is not None:
-        places, tables = (
-            {node: k for k, node in enumerate(order)},
-            {x for x in found if x.op == "search"},
-        )
-        kinks |= {x for x in tables if _is_seamless(x, users, places, roots, data)}
-        kinks -= _tested(order, kinks, {*found} - kinks)
+    kinks = {x for x in found if x.kind == "bool" and _is_kink(x, users)}
+    kinks -= _tested(order, kinks, {*found} - kinks) if tested else set()
     return [x for x in found if x not in kinks]
 
 
 def _tested(order: Sequence[Node], kinks: set[Node], jumps: Collection[Node]) -> set[Node]:
-    """The kinks in what a switch or `==` reads, which may rest on its level: `max(x, 0) > 0`."""
+    """Those like the one in `max(x, 0) > 0`."""
     behind: dict[Node, set[Node]] = {}
     found: set[Node] = set()
     for node in order:
@@ -119,7 +107,7 @@ def sloped(order: Sequence[Node], inputs: Collection[Node]) -> set[Node]:
     return found
 
 
-def _is_kink(comparison: Node, users: Mapping[Node, list[Node]], or_nan: bool) -> bool:
+def _is_kink(comparison: Node, users: Mapping[Node, list[Node]]) -> bool:
     """Whether all that it chooses between is equal where its two sides are."""
     a, b = comparison.args
     pending = list(users.get(comparison, ()))
@@ -127,45 +115,11 @@ def _is_kink(comparison: Node, users: Mapping[Node, list[Node]], or_nan: bool) -
         user = pending.pop()
         if user.kind == "bool":
             pending += users.get(user, ())
-        elif or_nan and user not in users and nodes.const(math.nan) in user.args[1:]:
-            continue
         elif set(user.args[1:]) != {a, b} and not (
             _meet(user.args[1:], a, b) or _meet(user.args[1:], b, a)
         ):
             return False
     return True
-
-
-def _is_seamless(
-    search: Node,
-    users: Mapping[Node, list[Node]],
-    places: Mapping[Node, int],
-    roots: Collection[Node],
-    data: NDArray[np.float64],
-) -> bool:
-    """Whether all that is made of a table's piece is the same from both sides of each knot."""
-    knots, x = search.args
-    own, pending = {search, x}, {*users.get(search, ())}
-
-    def is_data(node: Node) -> bool:
-        if node.op in ("input", "span"):
-            return node.attr[0] == "data"
-        return node.op in ("const", "pack") and all(map(is_data, node.args))
-
-    if not is_data(knots):
-        return False
-    while pending:
-        pending.remove(node := min(pending, key=places.__getitem__))
-        if node.op in ("add", "sub", "mul", "load") and all(map(is_data, {*node.args} - own)):
-            own.add(node)
-            pending.update(users.get(node, ()))
-    made = [y for y in own - {x} if y in roots or not own.issuperset(users[y])]
-    made = nodes.substitute(made, {x: nodes.variable("at"), search: nodes.variable("piece")})
-    points = evaluate(nodes.items(knots), {"data": data})
-    at = points[np.isfinite(points), None]
-    pieces = [np.searchsorted(points, at, "left"), np.searchsorted(points, at, "right")]
-    left, right = evaluate(made, {"data": data, "at": at, "piece": pieces})
-    return bool((abs(left - right) <= 1e-12 * abs(left).max(axis=0, initial=0)).all())
 
 
 def _meet(arms: Sequence[Node], old: Node, new: Node) -> bool:

@@ -95,11 +95,7 @@ def _mean(values: Array) -> Array:
     return _over(np.nanmean, values)
 
 
-def _median(values: Array) -> Array:
-    return _quantile(values, 0.5) if values.dtype.kind == "c" else _over(np.nanmedian, values)
-
-
-def _quantile(values: Array, q: ArrayLike) -> Array:
+def _quantile(values: Array, q: ArrayLike = 0.5) -> Array:
     """Complex numbers have no order, so each of their parts has its own."""
     if values.dtype.kind == "c":
         return _quantile(values.real, q) + 1j * _quantile(values.imag, q)
@@ -153,7 +149,7 @@ def _family(statistic: Callable[[Array], object]) -> tuple[Statistic, ...]:
 
 timestep_mean, timepoint_mean, timeseries_steps_mean, timeseries_point_mean = _family(_mean)
 timestep_median, timepoint_median, timeseries_steps_median, timeseries_point_median = _family(
-    _median
+    _quantile
 )
 timestep_meanvar, timepoint_meanvar, timeseries_steps_meanvar, timeseries_point_meanvar = _family(
     _meanvar
@@ -204,5 +200,5 @@ class EnsembleSummary:
         )
         values = sim.array[sim.success] if t is None else get_timepoint(sim, self.t)
         self.num_monte = len(values)
-        found = (*_meanvar(values), _median(values), *_quantile(values, quantiles))
+        found = (*_meanvar(values), _quantile(values), *_quantile(values, quantiles))
         self.u, self.v, self.med, self.qlow, self.qhigh = _series(self.t, found)

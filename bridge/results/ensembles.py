@@ -219,7 +219,9 @@ class EnsembleSolution(Solved, Endings, Trajectories):
                 return plots.portrait(run.layout, [points], idxs, ax, dots)
             name, values = labelled.swept(run, self._axes)
             swept = values[chosen].repeat(len(points) // len(chosen))
-            return plots.series(run.layout, swept, points, idxs, ax, dots, name)
+            ax = plots.series(run.layout, swept, points, idxs, ax, dots)
+            ax.set_xlabel(name, parse_math=False)
+            return ax
         if isinstance(idxs, tuple):
             paths = [self[k]._curve()[1] for k in sample(MOST_IN_A_PORTRAIT)]
             return plots.portrait(run.layout, paths, idxs, ax, style)

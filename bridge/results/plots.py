@@ -33,8 +33,8 @@ def _series(layout: Layout, idxs: Components) -> list[tuple[int, str]]:
     return [(have.index(slot), layout.slot_names[slot]) for slot in wanted]
 
 
-def _finish(ax: Axes, names: Sequence[str], title: str | None = None, against: str = "t") -> Axes:
-    ax.set_xlabel(_plain(against))
+def _finish(ax: Axes, names: Sequence[str], title: str | None = None) -> Axes:
+    ax.set_xlabel("t")
     if len(names) == 1:
         ax.set_ylabel(_plain(names[0]))
     if len(names) <= MOST_IN_LEGEND and (len(names) > 1 or title):
@@ -48,18 +48,12 @@ def _plain(name: str) -> str:
 
 
 def series(
-    layout: Layout,
-    t: Array,
-    rows: Array,
-    idxs: Components,
-    ax: Axes | None,
-    style: Style,
-    against: str = "t",
+    layout: Layout, t: Array, rows: Array, idxs: Components, ax: Axes | None, style: Style
 ) -> Axes:
     ax, chosen = _axes(ax), _series(layout, idxs)
     for column, name in chosen:
         ax.plot(t, to_numpy(rows[:, column]), **{"label": _plain(name), **style})
-    return _finish(ax, [name for _, name in chosen], against=against)
+    return _finish(ax, [name for _, name in chosen])
 
 
 def portrait(

@@ -51,7 +51,7 @@ class Switches:
                 "the model may jump inside a loop, as a bisection does. Use a root finder of "
                 "SciPy's, split an integral at its jumps, or write a `for` loop"
             )
-        found = discontinuities.switches(rhs, moving, model.data)
+        found = discontinuities.switches(rhs, moving, tested=True)
         order = nodes.ordered(found)
         free, held = sloped(order, [*u, T]), sloped(order, [HOLD])
         on_state = [x for x in found if not free.isdisjoint(x.args)]
@@ -165,9 +165,9 @@ class Effects:
     def slope(self, point: Point) -> list[Node]:
         return nodes.substitute(self.rhs(), point)
 
-    def rate(self, condition: Node, slope: Sequence[Node]) -> Node:
-        rates = dict(zip(self.inputs.u, slope, strict=True))
-        return derivatives.along([condition], {**rates, T: ONE})[0]
+    def rates(self, roots: Sequence[Node], point: Point) -> list[Node]:
+        slope = dict(zip(self.inputs.u, self.slope(point), strict=True))
+        return derivatives.along(roots, {**slope, T: ONE})
 
     def delay(self, condition: Node, rate: Node) -> Tangent:
         """How the time moves at which the condition is zero."""
@@ -182,36 +182,28 @@ class Effects:
             time = nodes.load(times, nodes.variable("event_index"))
             return derivatives.tangents([time], seeds)[0]
         (condition,) = self.outputs[f"condition{number}"]
-        order = nodes.ordered([condition])
+        if condition not in nodes.dependents(nodes.ordered([condition]), seeds):
+            return {}
         if event.kind == "discrete":
-            if condition in nodes.dependents(order, seeds):
-                refuse(
-                    "a DiscreteCallback whose condition reads u or p fires at whichever step comes "
-                    "next, as do PositiveDomain and TerminateSteadyState, so its time has no "
-                    "derivative. Use a ContinuousCallback, a PresetTimeCallback whose times are a "
-                    "function of p, isoutofdomain or a SteadyStateProblem"
-                )
-            return {}
-        if condition not in nodes.dependents(order, seeds):
-            return {}
-        (condition,), slope = spelled_out([condition]), self.slope(side)
-        rate = self.rate(condition, slope)
-        delay, moving = self.delay(condition, rate), [*self.inputs.u, T]
-        jumps = discontinuities.switches([condition], moving, self.request.model.data)
-        if not jumps:
-            return delay
+            refuse(
+                "a DiscreteCallback whose condition reads u or p fires at whichever step comes "
+                "next, as do PositiveDomain and TerminateSteadyState, so its time has no "
+                "derivative. Use a ContinuousCallback, a PresetTimeCallback whose times are a "
+                "function of p, isoutofdomain or a SteadyStateProblem"
+            )
+        (condition,), u = spelled_out([condition]), self.inputs.u
+        guards = list(map(discontinuities.guard, discontinuities.switches([condition], [*u, T])))
+        rate, *rates = self.rates([condition, *guards], side)
         # Unless it has run into zero, it has jumped across, at the switch that is nearest in time.
-        reach = derivatives.sways([condition], len(slope))[0] + _size(rate * T)
+        reach = derivatives.sways([condition], len(u))[0] + _size(rate * T)
         met = apply("le", _size(condition), math.sqrt(self.eps) * reach)
         least = apply("select", apply("and", met, apply("ne", rate, 0)), -1, math.inf)
-        for guard in map(discontinuities.guard, jumps):
-            rate = self.rate(guard, slope)
+        delay = self.delay(condition, rate)
+        for guard, rate in zip(guards, rates, strict=True):
             nearer, own = apply("lt", _size(guard / rate), least), self.delay(guard, rate)
             least = apply("select", nearer, _size(guard / rate), least)
-            delay = {
-                d: apply("select", nearer, own.get(d, ZERO), delay.get(d, ZERO))
-                for d in own | delay
-            }
+            for d in own | delay:
+                delay[d] = apply("select", nearer, own.get(d, ZERO), delay.get(d, ZERO))
         return delay
 
     def event_jump(self, effect: Sequence[Node], shift: Tangent, side: Point) -> list[Node]:
@@ -237,10 +229,6 @@ class Effects:
         held |= self.marks(new)
         return [*state, *p, *(held.get(x, x) for x in inputs.p[inputs.own :]), ends]
 
-    def rates(self, roots: Sequence[Node]) -> list[Node]:
-        slope = dict(zip(self.inputs.u, self.slope(self.now), strict=True))
-        return derivatives.along(roots, {**slope, T: ONE})
-
     def marks(self, new: Point) -> dict[Node, Node]:
         """The headings after an event: LEFT on a surface that the state was not running into."""
         watched, n, found = self.switches.on_state, len(self.inputs.u), {}
@@ -251,7 +239,7 @@ class Effects:
         guards = nodes.substitute(list(map(discontinuities.guard, watched)), self.now)
         pairs = zip(guards, derivatives.sways(guards, n), strict=True)
         lands = nodes.substitute([apply("le", _size(x), self.eps * sway) for x, sway in pairs], new)
-        rates, sways = self.rates(levels), derivatives.sways(levels, n)
+        rates, sways = self.rates(levels, self.now), derivatives.sways(levels, n)
         for k, level in enumerate(nodes.substitute(levels, new)):
             near = math.sqrt(self.eps) * (sways[k] + _size(rates[k] * T))
             put = apply("or", apply("eq", rates[k], 0), apply("lt", near, _size(level - levels[k])))
@@ -282,30 +270,25 @@ class Effects:
     def state_jump(self, guards: Sequence[Node]) -> list[Node]:
         inputs = self.inputs
         fresh = apply("le", inputs.direction * inputs.settled, inputs.direction * T)
-        arriving, leaving = [], []
-        for x, rate in zip(inputs.headings, self.rates(guards), strict=True):
+        arriving, leaving, watched = [], [], self.switches.on_state
+        for x, rate in zip(inputs.headings, self.rates(guards, self.now), strict=True):
             away = apply("select", apply("eq", rate, 0), 0, apply("copysign", 1, rate))
-            arriving.append(apply("select", apply("and", fresh, apply("ne", x, LEFT)), x, 0))
-            leaving.append(
-                apply("select", apply("eq", x, LEFT), inputs.direction * away, arriving[-1])
-            )
+            arriving.append(own := apply("select", apply("and", fresh, apply("ne", x, LEFT)), x, 0))
+            leaving.append(apply("select", apply("eq", x, LEFT), inputs.direction * away, own))
         before = self.now | {x: x - nudge for x, nudge in self.nudges(guards, arriving).items()}
         nudges = self.nudges(guards, leaving)
         after = self.now | {x: x + nudge for x, nudge in nudges.items()}
-        first, last, crossing, delays = self.slope(before), self.slope(after), [], []
-        points, watched = [self.now, before, after], self.switches.on_state
+        points, last, crossing, delays = [self.now, before, after], self.slope(after), [], []
         # Each as it is once the switches inside it have been passed.
-        guards = [
-            on_sides([discontinuities.guard(x)], {*watched[:k]}, (), *points)[0]
-            for k, x in enumerate(watched)
-        ]
-        for guard, change in zip(guards, derivatives.along(guards, nudges), strict=True):
-            rate = self.rate(guard, first)
+        plain = map(discontinuities.guard, watched)
+        guards = [on_sides([x], {*watched[:k]}, (), *points)[0] for k, x in enumerate(plain)]
+        rates = derivatives.along(guards, nudges), *(self.rates(guards, x) for x in (before, after))
+        for guard, change, rate, later in zip(guards, *rates, strict=True):
             # An effect of the user's, such as a bounce, may have turned the state back.
             crossing.append(apply("lt", 0, apply("copysign", 1, change) * inputs.direction * rate))
             # Where f pushes back from the far side, the state slides along the surface, and these
             # jumps do not describe that. NaN ends the trajectory.
-            slides = apply("lt", rate * self.rate(guard, last), 0)
+            slides = apply("lt", rate * later, 0)
             delays.append(self.delay(guard, apply("select", slides, math.nan, rate)))
         tangents, crossed = self.across(watched, (), points, crossing, delays)
         # The state goes just beyond the surface, so that no other spelling of it is met again.

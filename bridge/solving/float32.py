@@ -52,11 +52,9 @@ def with_enough_digits(base: TracedProblem) -> TracedProblem:
 
     Such a loop waits for a tolerance that suits Python's floats, and in Float32 may never end.
     """
-    if base.dtype == np.float32:
-        loops = (x for x in nodes.ordered(chain(*base.model.outputs.values())) if x.op == "loop")
-        if any(x.args[0] is nodes.const(np.nan) for x in loops):
-            return replace(base, dtype=np.dtype(float))
-    return base
+    order = nodes.ordered(chain(*base.model.outputs.values())) if base.dtype == np.float32 else ()
+    waits = any(x.op == "loop" and x.args[0] is nodes.const(np.nan) for x in order)
+    return replace(base, dtype=np.dtype(float)) if waits else base
 
 
 def check_pulses(base: TracedProblem, tspan: tuple[float, float]) -> None:

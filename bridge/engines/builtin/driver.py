@@ -10,7 +10,6 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from bridge.codes import ReturnCode
-from bridge.engines.builtin.constraints import Constraints
 from bridge.engines.builtin.control import Adaptive, Control, Fixed, Tolerant, finite
 from bridge.engines.builtin.delays import Delays
 from bridge.engines.builtin.events import Events
@@ -134,8 +133,7 @@ class _Driver:
             self.hooks += [Underflow(lane, small.peak if spec.default_abstol else None), small]
         else:
             self.hooks.append(Underflow(lane, None))
-        self.constraints = Constraints(lane)
-        self.events = Events(self.control, spec.events, self.stops, self.constraints, self.hooks)
+        self.events = Events(self.control, spec.events, self.stops, self.hooks)
         self.attempts, self.accepted = Var("attempts", I32, 0), Var("accepted", I32, 0)
         cost = self.method.evaluations * spec.model.cost + self.method.implicit * lane.size**3 // 3
         self.ticks = min(1 + cost // TICK_COST, WAITING_LIMIT * TICKS)

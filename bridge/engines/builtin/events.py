@@ -44,15 +44,10 @@ class Events:
     """At one time, continuous callbacks fire first and then the others, each in the given order."""
 
     def __init__(
-        self,
-        control: Control,
-        events: Sequence[Event],
-        stops: Stops,
-        constraints: Constraints,
-        hooks: Sequence[Hook],
+        self, control: Control, events: Sequence[Event], stops: Stops, hooks: Sequence[Hook]
     ) -> None:
         self.control, self.method, self.events, self.stops = control, control.method, events, stops
-        self.constraints, self.hooks = constraints, hooks
+        self.constraints, self.hooks = Constraints(control.lane), hooks
         self.lane = lane = control.lane
         outputs = lane.model.outputs
         self.effects = {name: _Effect(lane, name) for name in lane.model.effects}
