@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import accumulate
@@ -20,7 +21,6 @@ from bridge.engines.builtin.language import (
     loop,
     minimum,
     muladd,
-    repeat,
     subroutine,
     when,
 )
@@ -51,14 +51,18 @@ def less_products(
                 total.set(muladd(entry, partner, total))
 
     if isinstance(count := end - first, int):
-        subtract(first, count)
-    else:  # A loop's own instructions would outnumber those of a single term.
-        with when((count & 1).ne(0)):
-            subtract(first, 1)
-        with when((count & 2).ne(0)):
-            subtract(first + (count & 1), 2)
-        with repeat(0, count >> 2) as k:
-            subtract(first + (count & 3) + k * 4, 4)
+        subtract(first, count & 3)
+    else:
+        for few in (1, 2):
+            with when((count & few).ne(0)):
+                subtract(first + (count & (few - 1)), few)
+    # Four terms are summed apart, so that a long row does not wait for each in turn.
+    for k in each(count >> 2, unroll=sys.maxsize):
+        places = [first + (count & 3) + k * 4 + j for j in range(4)]
+        w = [a[at] for at in places]
+        for total, *x in zip(sums, *map(partners, places), strict=True):
+            pairs = [muladd(w[j], x[j], w[j + 1] * x[j + 1]) for j in (0, 2)]
+            total.set(total - (pairs[0] + pairs[1]))
     return [total.get() for total in sums]
 
 

@@ -26,6 +26,8 @@ from bridge.engines.builtin.language.memory import (
     combine,
     elementwise,
     indices,
+    locals_of,
+    set_together,
     vector_of,
 )
 from bridge.engines.builtin.language.values import (
@@ -72,6 +74,7 @@ __all__ = [
     "indices",
     "kernel",
     "lasting",
+    "locals_of",
     "loop",
     "maximum",
     "minimum",
@@ -80,6 +83,7 @@ __all__ = [
     "polynomial",
     "repeat",
     "select",
+    "set_together",
     "share",
     "subroutine",
     "together",

@@ -210,6 +210,19 @@ class Local(Vector):
             self[index + start if start else index] = value
 
 
+def set_together(targets: Sequence[Local], sources: Sequence[Vector]) -> Sequence[Local]:
+    """Fill them all in one pass, in which what the sources share is fetched from memory once."""
+    rows = elementwise(lambda *row: row, *sources)  # type: ignore[arg-type]
+    for index, row in _computed(rows, rows.size, independent=True):
+        for target, value in zip(targets, row, strict=True):  # type: ignore[call-overload]
+            target[index] = value
+    return targets
+
+
+def locals_of(name: str, type: Type, sources: Sequence[Vector]) -> Sequence[Local]:
+    return set_together([Local(name, type, x.size) for x in sources], sources)
+
+
 class Indices(Vector):
     """Whole numbers that are known when the kernel is written. Any function may read them."""
 

@@ -26,11 +26,13 @@ from bridge.engines.builtin.language import (
     constant,
     elementwise,
     lasting,
+    locals_of,
     loop,
     maximum,
     minimum,
     operation,
     select,
+    set_together,
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Trial, largest, mean_square
@@ -100,22 +102,24 @@ class BDF(Method):
         used = [select(q > j, stretch[j], 0) for j in range(HIGHEST)]
         share = 1 / _at(q - 1, paces)  # of h, in the leading coefficient
         known = self.differences[:HIGHEST]
-        guess = Local.of("guess", real, combine(used, known))
+        ahead = combine(used, known)
         rates = [x * pace * share for x, pace in zip(used, paces, strict=False)]
-        offset = Local.of("offset", real, combine(rates, known) - guess)
+        weight = self.weights(abs(lane.u) + abs(ahead))
+        guess, change, u, offset, weight = locals_of(
+            "predicted", real, [ahead, ahead, lane.u + ahead, combine(rates, known) - ahead, weight]
+        )
         drift = maximum(share / self.share, self.share / share)
         renewed = self.stale | ~(drift < MOST_DRIFT) | (self.age >= OLDEST)
         self.age.set(select(renewed, 0, self.age + 1))
         # After a change of h, `share` takes q steps to settle. The factors are made for halfway.
         settled = h * _at(q - 1, [constant(1 / x, real) for x in HARMONIC])
         aim = select(self.failures > 0, share, 0.5 * (share + settled))
-        solve = self._factors(renewed, aim, lane.u + guess, t_new)
-        change = Local.of("change", real, guess)
-        converged = self._newton(solve, renewed, share, t_new, offset, change)
+        solve = self._factors(renewed, aim, u, t_new)
+        converged = self._newton(solve, renewed, share, t_new, offset, change, u, weight)
         if self.jumps:
             # At a jump in f the equation may have no root, however short the step. Euler's arrives.
             change.set(elementwise(select, converged, change, self.slope * h))
-        u = Local.of("y", real, lane.u + change)
+            u.set(lane.u + change)
         self.stages.clear()
         slope = self.stage(u, t_new)
         missed = change - guess
@@ -137,10 +141,8 @@ class BDF(Method):
             self.failures.set(select(accepted, 0, self.failures + 1))
             with when(self.held > q):
                 self.held.set(q - 1)
-                lower, higher = (
-                    _norm(x, weight) for x in (missed + difference(q - 1), missed - difference(q))
-                )
-                own = _norm(missed, weight)
+                orders = missed + difference(q - 1), missed, missed - difference(q)
+                lower, own, higher = map(_norm, locals_of("e", real, [x * weight for x in orders]))
                 # Differences that do not fall with their order show a mode that a high order keeps
                 # alive (S. Skelboe, BIT 17, 1977). The estimate for a higher one is the rougher.
                 for order, norm, allowed, forced in (
@@ -173,11 +175,10 @@ class BDF(Method):
             ]
 
         def commit() -> None:
-            newer = Local.of("newer", real, u - lane.u)
-            for held, factor in zip(self.differences, stretch, strict=True):
-                higher = Local.of("newer", real, combine([-factor], [held], newer))
-                held.set(newer)
-                newer = higher
+            newer = [u - lane.u]
+            for held, factor in zip(known, stretch, strict=False):
+                newer.append(combine([-factor], [held], newer[-1]))
+            set_together(self.differences, newer)
             for held_span, span in zip(self.spans, spans, strict=True):
                 held_span.set(span)
             self.begun.set(True)
@@ -216,31 +217,36 @@ class BDF(Method):
             return self.matrix.factor(w, self.share.get(), 1, self.units and self.scales)
 
     def _newton(
-        self, solve: Solve, renewed: Value, share: Value, t: Value, offset: Vector, change: Local
+        self,
+        solve: Solve,
+        renewed: Value,
+        share: Value,
+        t: Value,
+        offset: Vector,
+        change: Local,
+        u: Local,
+        weight: Vector,
     ) -> Value:
-        """Solve M (offset + change) = share f(u + change)."""
+        """Solve M (offset + change) = share f(u), where u is the lane's own plus `change`."""
         lane, real = self.lane, self.lane.real
-        weight = Local.of("weight", real, self.weights(abs(lane.u) + abs(change)))
-        rounding = _norm(lane.u, weight) * (30 * float(np.finfo(real).eps)) + 1e-6
+        rounding = _norm(lane.u * weight) * (30 * float(np.finfo(real).eps)) + 1e-6
         # The factors are for another step. This halves the worst error that comes of that.
         mend = 2 / (1 + share / self.share)
         self.rate.set(minimum(maximum(2 * maximum(self.rate, LEAST_RATE), abs(mend - 1)), 1))
         count, last = Var("iterations", I32, 0), Var("last", real, np.inf)
         converged, going = Var("converged", BOOL, False), Var("going", BOOL, True)
         with loop(going.get):
-            slope = self.f(lane.u + change, t)
-            defect = Local.of(
-                "defect", real, slope * share - self.matrix.times_mass(offset + change)
-            )
+            defect = self.f(u, t) * share - self.matrix.times_mass(offset + change)
             step = solve(defect)
-            change.set(combine([mend], [step], change))
-            size = _norm(step, weight)
+            size = _norm(step * weight)
             self.rate.set(select(count > 0, size / last, self.rate))
             near = (self.rate < 2 * SLOW) & (size * self.rate < CONVERGED * (1 - self.rate))
             # A correction that is mere rounding has no rate.
             exact = Var("exact", BOOL, False)
             with when(size <= rounding, rare=True):
-                exact.set(renewed | (_norm(defect, weight) < 1))
+                exact.set(renewed | (_norm(defect * weight) < 1))
+            mended = combine([mend], [step], change)
+            set_together([change, u], [mended, lane.u + mended])
             converged.set(near | exact)
             self.stale.set((count > 0) & ~(self.rate < SLOW) & ~exact)
             count.increase()
@@ -258,5 +264,5 @@ def _at(index: Value, values: Sequence[Value]) -> Value:
     return found
 
 
-def _norm(vector: Vector, weight: Vector) -> Value:
-    return operation("sqrt", mean_square(vector * weight))
+def _norm(vector: Vector) -> Value:
+    return operation("sqrt", mean_square(vector))
