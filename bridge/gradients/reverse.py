@@ -23,8 +23,9 @@ from bridge.engines.interface import SMALLEST_SCALE, Array, Batch, Request, dist
 from bridge.ensemble import sharing
 from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, derivatives, nodes
+from bridge.graph.model import Model
 from bridge.graph.nodes import Node
-from bridge.graph.switches import DIRECTION
+from bridge.graph.switches import DIRECTION, T
 from bridge.memory import remember
 from bridge.sensitivities.effects import Augmented, Effects, Switches
 from bridge.sensitivities.forward import Forward
@@ -33,6 +34,9 @@ from bridge.sensitivities.forward import Forward
 # A stiff step is dearer to repeat than to fetch from beyond the cache.
 CPU_TAPE, STIFF_CPU_TAPE, GPU_TAPE = 2**15, 2**20, 2**10
 FEWEST_TAPED, MOST_TAPED = 4, 1024  # steps in a block: fewer would be solved again too often
+# One pass back through the Jacobian stands for one through a rate of f at each of the stages. It
+# is taken if its graph is under this many times as large.
+MOST_BENT = 3
 MOST_KEPT = 4  # an optimiser brings the same model again and again
 _recent: dict[Hashable, Reverse] = {}
 
@@ -115,6 +119,20 @@ def _without_outer_products(
     return rest, factors, tuple(outers)
 
 
+def _rates(model: Model) -> tuple[list[Node], tuple[tuple[int, int], ...]]:
+    """What `bend` pulls back, and where those are in the Jacobian, if they are its entries."""
+    n, rhs, found = model.states, model.outputs["rhs"], stiff_matrix.sparsity_of(model)
+    variables = [*nodes.variables("u", n), T]
+    moves = [*nodes.variables("du", n), nodes.variable("dt")]
+    rates = derivatives.along(rhs, dict(zip(variables, moves, strict=True)))
+    if found and not found.hubs:
+        rows = enumerate(derivatives.jacobian(rhs, variables))
+        entries = {(i, j): x for i, row in rows for j, x in row.items()}
+        if 0 < len(nodes.ordered(entries.values())) < MOST_BENT * len(nodes.ordered(rates)):
+            return list(entries.values()), tuple(entries)
+    return rates, ()
+
+
 def _jump(request: Request, switches: Switches, p: list[Node]) -> list[Node]:
     """What the switches that fall now add to the gradient by p, as their times move with it."""
     u, seen = nodes.variables("u", request.model.states), nodes.variable("seen")
@@ -140,7 +158,7 @@ class Reverse:
         p = [nodes.variable("p", slot) for slot in parameters]
 
         def pulled_back(roots: Sequence[Node]) -> list[Node]:
-            return adjoints.gradient(roots, nodes.variables("weight", n), [*u[:n], *p])
+            return adjoints.gradient(roots, nodes.variables("weight", len(roots)), [*u[:n], *p])
 
         def summed(found: list[Node]) -> list[Node]:
             return found[:n] + list(
@@ -150,10 +168,10 @@ class Reverse:
         outputs: dict[str, Sequence[Node]] = {}
         pullback, factors = pulled_back(rhs), list[Node]()
         self.outers: tuple[tuple[int, int, int], ...] = ()
+        self.bent: tuple[tuple[int, int], ...] = ()
         if stiff:
-            moves = dict(zip(u, nodes.variables("du", n), strict=False))
-            rate = derivatives.along(rhs, moves | {nodes.variable("t"): nodes.variable("dt")})
-            outputs = {"bend": summed(pulled_back(rate)), "block": u[:n]}
+            rates, self.bent = _rates(model)
+            outputs = {"bend": summed(pulled_back(rates)), "block": u[:n]}
         else:
             pullback, factors, self.outers = _without_outer_products(pullback, n)
         outputs["pullback"] = summed(pullback) + factors
@@ -275,6 +293,7 @@ class Reverse:
                 dense=dense,
                 lowered=lowered,
                 outers=self.outers,
+                bent=self.bent,
                 block=self._block(method, tape),
             )
             # Only the step at hand counts towards the choice of vector width, and not the tape.

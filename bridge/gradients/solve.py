@@ -370,12 +370,10 @@ class _Job:
                 request = reverse.limited(request, 100 * int(steps.max()) + 1000)
             groups = [(request, slice(None))]
             if (stiff := result.stiff) is not None:
-                groups = [(replace(request, algorithm=Rodas5P()), slice(None))]
+                rodas = replace(request, algorithm=Rodas5P())
+                groups = [(rodas, slice(None))]
                 if stiff.size < len(batch):
-                    groups = [
-                        (request, np.delete(np.arange(len(batch)), stiff)),
-                        (groups[0][0], stiff),
-                    ]
+                    groups = [(request, np.delete(np.arange(len(batch)), stiff)), (rodas, stiff)]
         lowered = result.abstol is not None
         whole = batch if result.abstol is None else replace(batch, abstol=result.abstol)
         for request, which in groups:

@@ -13,7 +13,9 @@ trajectories are taken in an order that puts those with about as many steps toge
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterable, Sequence
+from functools import reduce
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.arrays import add_product
@@ -25,6 +27,7 @@ from bridge.engines.builtin.language import (
     I32,
     Buffer,
     Function,
+    Indices,
     Local,
     Value,
     Var,
@@ -45,6 +48,7 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
+from bridge.engines.builtin.lowering import Source
 from bridge.engines.builtin.methods.base import Row, sums_to
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
 from bridge.engines.builtin.methods.rosenbrock import Rodas
@@ -62,6 +66,10 @@ def write_reverse(spec: ReverseSpec) -> Function:
     with kernel("reverse") as function:
         _Reverse(spec).write()
     return function
+
+
+def _at(vector: Vector, places: Indices) -> Vector:
+    return Vector(places.size, lambda k: vector[places[k]])
 
 
 class _Reverse:
@@ -229,11 +237,23 @@ class _Reverse:
             t = method.time(tableau.times[stage], h, t_new)
             self.pullback(state, t, gained, weight=weight, sum=gained)
             pulled[stage] = Local.of("pulled", real, gained.part(0, n))
-            # W and df/dt depend on the start too.
-            change = Local.of("change", real, rates[stage] * h)
-            dt = h * tableau.d[stage]
-            self.bend(start, lane.t, gained, weight=weight, sum=gained, du=change, dt=dt)
-            moved.set(moved + pulled[stage] + gained.part(0, n))
+            moved.set(moved + pulled[stage])
+
+        def bend(weight: Local, **along: Source) -> None:
+            self.bend(start, lane.t, gained, weight=weight, sum=gained, **along)
+            moved.set(moved + gained.part(0, n))
+
+        # W and df/dt depend on the start too.
+        changes = {stage: Local("change", real, n + 1) for stage in solved}
+        for stage, change in changes.items():
+            change.set(rates[stage] * h, 0, n)
+            change[n] = h * tableau.d[stage]
+            if not self.spec.bent:
+                bend(solved[stage], du=change, dt=change[n])
+        if self.spec.bent:
+            rows, columns = map(Indices, zip(*self.spec.bent, strict=True))
+            terms = [_at(solved[x], rows) * _at(change, columns) for x, change in changes.items()]
+            bend(Local.of("weight", real, reduce(operator.add, terms)))
         self.add(self.total, gained)
         self.add(self.adjoint, moved)
 

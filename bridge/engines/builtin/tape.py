@@ -59,6 +59,7 @@ class ReverseSpec:
     the whole gradient, and its shape.
 
     For a stiff method, `bend` is the same as `pullback` for the rate of rhs along `du` and `dt`.
+    Where `bent` has their rows and columns, it is that for the entries of the Jacobian by u and t.
 
     Where f switches at times that move with p, `jump` is the gain in the whole gradient at one,
     from the adjoint as `weight`, and the time `seen` of the switch before it or of the start.
@@ -76,6 +77,7 @@ class ReverseSpec:
     block: int  # steps on the tape
     lowered: bool  # whether the plain solve has lowered abstol
     outers: tuple[tuple[int, int, int], ...]
+    bent: tuple[tuple[int, int], ...] = field(compare=False)
 
 
 def stage_rows(method: str, dense: bool = True) -> list[Sequence[float]]:
