@@ -21,7 +21,7 @@ from bridge import cuda, de
 
 ON_CPU = cuda.EnsembleGPUKernel(cuda.CPU())
 SWEEP, SWEEP_ERROR, SAMPLE = 2**16, 1e-6, 32
-NETWORKS = 2**12
+NETWORKS, JACOBIAN_ERROR = 2**12, 1e-5
 THINNING = 16  # diffrax runs in batches, so a share of the sweep tells its time for all
 
 
@@ -224,14 +224,20 @@ def stiff(species: int = 30, reactions: int = 60) -> None:
         return du
 
     prob = de.jit(de.ODEProblem(f, u0, 100.0, rates))
-    keywords: Any = {"saveat": times, "reltol": 1e-6, "abstol": 1e-9}
     moved = de.EnsembleProblem(prob, p=rates * (1 + 1e-3 * np.kron([[1], [-1]], np.eye(reactions))))
-    calls = {
-        "one solve": partial(de.solve, prob, **keywords),
-        "Jacobian": partial(de.solve, prob, wrt="p", **keywords),
-        "central differences": partial(de.solve, moved, **keywords),
-        "gradient of a loss": partial(de.value_and_grad, distance, prob, **keywords),
-    }
+
+    def keywords(tolerance: float) -> Any:
+        return {"saveat": times, "reltol": tolerance, "abstol": tolerance * 1e-3}
+
+    # Each gives the Jacobian by the logarithms of the rates.
+    def by_sensitivities(tolerance: float) -> Any:
+        return de.solve(prob, wrt="p", **keywords(tolerance)).jacobian * rates
+
+    def by_differences(tolerance: float) -> Any:
+        above, below = np.split(de.solve(moved, **keywords(tolerance)).array, 2)
+        return np.moveaxis(above - below, 0, -1) / 2e-3
+
+    runs = {"Jacobian": by_sensitivities, "central differences": by_differences}
     with suppress(ImportError):
         import pydiffsol
 
@@ -246,11 +252,28 @@ def stiff(species: int = 30, reactions: int = 60) -> None:
             f"F_i {{ {', '.join(map(change, range(species)))} }}",
         ]
         peer = pydiffsol.Ode("\n".join(text), matrix_type=pydiffsol.nalgebra_dense)
-        peer.rtol, peer.atol = 1e-6, 1e-9
-        calls["diffsol's Jacobian"] = partial(peer.solve_fwd_sens, rates, times)
+
+        def by_diffsol(tolerance: float) -> Any:
+            peer.rtol, peer.atol = tolerance, tolerance * 1e-3
+            return np.transpose(peer.solve_fwd_sens(rates, times).sens) * rates
+
+        runs["diffsol's Jacobian"] = by_diffsol
     print(f"A stiff network of {species} species and {reactions} rates, saved at 21 times")
-    for name, seconds in zip(calls, paired(*calls.values()), strict=True):
-        print(f"  {name:28} {seconds * 1e3:7.2f} ms")
+    plain, both = paired(
+        partial(de.solve, prob, **keywords(1e-6)),
+        partial(de.value_and_grad, distance, prob, **keywords(1e-6)),
+    )
+    print(f"  The gradient of a loss takes {both * 1e3:.1f} ms, or {both / plain:.1f} solves")
+    error = partial(relative, exact=by_sensitivities(1e-10))
+    tolerances, errors = 10.0 ** -np.arange(3, 10), (np.inf, JACOBIAN_ERROR)
+    curves = [curve(run, error, name, 1, tolerances, errors) for name, run in runs.items()]
+    in_turns((found, JACOBIAN_ERROR) for found in curves)
+    equal = paired(*(partial(run, 1e-6) for run in runs.values()))
+    for (name, run), seconds, found in zip(runs.items(), equal, curves, strict=True):
+        print(
+            f"  {name:20} at reltol 1e-6 {seconds * 1e3:6.1f} ms, error {error(run(1e-6)):.0e};"
+            f" at an error of {JACOBIAN_ERROR:g} {found.time_at(JACOBIAN_ERROR) * 1e3:6.1f} ms"
+        )
 
 
 def main() -> None:

@@ -4,8 +4,11 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import expm, expm_frechet
+from scipy.sparse import csr_array
 
 from bridge import de
+from bridge.engines.builtin import sparse_lu, stiff_matrix
+from bridge.sensitivities import forward
 
 
 def forced(u, p, t):
@@ -45,6 +48,31 @@ def test_a_sweep_that_is_stiff_in_part_against_the_matrix_exponential():
         exact = 2 * expm_frechet(2 * matrix.T, np.outer(weights, u0))[1]
         assert_allclose(by_p, exact, atol=1e-4 * abs(exact).max())
         assert_allclose(by_u0, weights @ expm(2 * matrix), rtol=1e-5)
+
+
+@pytest.mark.parametrize(("name", "mixing"), [("BDF", 0.0), ("Rodas5P", 3.0)])
+def test_the_jacobian_of_heat_on_a_square(name, mixing, monkeypatch):
+    """Two directions share each pass, whose substitutions are loops. `mixing` adds a hub."""
+    side, n, times = 6, 36, [1e-3, 0.1, 20.0]
+    line = np.eye(side, k=1) + np.eye(side, k=-1) - 2 * np.eye(side)
+    across, down = np.kron(np.eye(side), line), np.kron(line, np.eye(side))
+    x, y, u0 = csr_array(across), csr_array(down), np.cos(np.arange(n)) + 1
+
+    def f(u, p, t):
+        return p[0] * (x @ u) + p[1] * (y @ u) - p[2] * u + (mixing * u.mean() if mixing else 0)
+
+    monkeypatch.setattr(forward, "LANES", 2)
+    monkeypatch.setattr(sparse_lu, "MOST_UNROLLED", 0)
+    monkeypatch.setattr(stiff_matrix, "MOST_UNROLLED", 0)
+    p, options = np.array([1e4, 3e3, 0.7]), {"saveat": times, "reltol": 1e-7, "abstol": 1e-11}
+    found = (
+        de.solve(de.ODEProblem(f, u0, 20.0, p), getattr(de, name)(), wrt="p", **options).jacobian
+        * p
+    )
+    parts = p[0] * across, p[1] * down, -p[2] * np.eye(n)
+    for t, rows in zip(times, found, strict=True):
+        exact = [expm_frechet(t * (sum(parts) + mixing / n), t * a)[1] @ u0 for a in parts]
+        assert_allclose(rows.T, exact, rtol=1e-4, atol=1e-9)
 
 
 def test_many_blocks_of_steps_a_switch_and_a_mean_field():

@@ -15,6 +15,9 @@ HIGH_ORDERS = ((1e-11, "Vern9"), (1e-8, "Vern7"))
 # BDF takes five times the steps of Rodas5P for half the factorisations. That pays on meshes where
 # one costs this many evaluations and substitutions.
 DEAR_FACTORS = 15
+# For sensitivities it needs fewer substitutions, and more sums of vectors. On reaction networks
+# that pays from this tolerance down, with factors of so many entries for each state, and in all.
+TIGHT, FILLED, LARGE_FACTORS = 1e-6, 10, 1000
 STIFF_STEPS = 100  # of a typical stiff solve
 CHEAPEST_STIFF_SOLVE = 250  # in explicit steps; that of a few states
 
@@ -49,13 +52,16 @@ def stiff_solve(model: Model) -> int:
 
 def _suits_bdf(request: Request) -> bool:
     """After each event it would start afresh, and at a jump in f its equation may have no root."""
-    return request.options.adaptive and not request.events and _dear_and_smooth(request.model)
+    able = request.options.adaptive and not request.events
+    return able and _dear_and_smooth(request.model, request.options.reltol.max() <= TIGHT)
 
 
 @lru_cache(maxsize=8)  # It walks the graph, and a solve asks several times.
-def _dear_and_smooth(model: Model) -> bool:
+def _dear_and_smooth(model: Model, tight: bool) -> bool:
     factoring, stage = _costs(model)
-    return factoring > DEAR_FACTORS * stage and not unforeseen(model)
+    filled = stiff_matrix.stored(model) > max(FILLED * model.block, LARGE_FACTORS)
+    dear = factoring > DEAR_FACTORS * stage or (tight and filled and model.block < model.states)
+    return dear and not unforeseen(model)
 
 
 def _costs(model: Model) -> tuple[int, int]:

@@ -85,7 +85,7 @@ class Lane:
         if steady:
             self._steady.append((graph_function(f"{name}_setup", self.real, steady), kept))
         places, size = sparse or (range(len(roots)), len(roots))
-        graph = graph_function(name, self.real, roots, list(places))
+        graph = graph_function(name, self.real, roots, list(places), self.size // self.model.block)
         return LaneFunction(self, graph, size, kept)
 
     def _with_cursors(self, roots: Sequence[Node]) -> Sequence[Node]:

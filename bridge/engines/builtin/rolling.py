@@ -29,11 +29,17 @@ Stage = Callable[[Local, Mapping[str, Source]], None]
 
 
 def graph_function(
-    name: str, real: Type, roots: Sequence[Node], places: Sequence[int] | None = None
+    name: str,
+    real: Type,
+    roots: Sequence[Node],
+    places: Sequence[int] | None = None,
+    blocks: int = 1,
 ) -> GraphFunction | RolledFunction:
+    """`blocks` counts the state and its sensitivities. Loops would pass too much through memory
+    for those, so their code stays straight for longer."""
     order = nodes.ordered(roots)
     length = sum(_LENGTHS.get(node.op, node.op not in nodes.LEAVES) for node in order)
-    if length + len(roots) <= MOST_STRAIGHT:
+    if length + len(roots) <= MOST_STRAIGHT * min(blocks, 3):
         return GraphFunction(name, real, roots, places)
     return RolledFunction(name, real, order, roots, places or range(len(roots)))
 
