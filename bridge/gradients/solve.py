@@ -31,7 +31,6 @@ from bridge.gradients.loss import Loss, Losses, LossFunction
 from bridge.gradients.reverse import Pulled
 from bridge.memory import remember
 from bridge.problems.algorithms import Automatic, EnsembleAlgorithm, Rodas5P
-from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.keywords import Keywords, read_keywords, takes_keywords
 from bridge.sensitivities.effects import refuse
 from bridge.sensitivities.forward import Forward
@@ -51,7 +50,6 @@ from bridge.solving.plan import Plan
 from bridge.solving.reuse import Call, frozen
 from bridge.structure import Structure
 from bridge.structure.arrays import Structured
-from bridge.structure.fields import Numbers
 
 MOST_INPUTS_FORWARD = 12  # by default; forward mode's cost grows with their number
 CHUNK_BYTES = 2**27  # of the rows and sensitivities that are held at once
@@ -114,13 +112,16 @@ def value_and_grad(
     }
     for name in filter(unwanted.get, unwanted):
         raise BridgeTypeError(f"value_and_grad does not take {name}.")
+    # A member that is given whole may bring an array of its own, and one loss must fit them all.
+    rows = getattr(call.prob, "arrays", {}).get("p")
+    whole = getattr(call.prob, "prob_func", None) or isinstance(rows, list | tuple)
     with progress.watched():
         study = solver.study(
             call.prob,
             call.saveat,
             call.seed,
             lambda x: (call.fingerprint(x), _fingerprint(loss, x)),
-            sharing=bool(wrt) and _has_no_variants(call.prob),
+            sharing=bool(wrt) and not whole,
             wrt=wrt,
         )
         plan, ensemble = study.plan, not arguments.alone
@@ -210,22 +211,11 @@ def _structured(structure: Structure, held: Structure, rows: Array) -> Structure
     """The rows are laid out as `held`, which may lack large arrays that were not asked for."""
     if rows.ndim > 1 and structure.flat and getattr(structure.root, "cls", None) in (list, tuple):
         return rows  # a row per trajectory, as the ensemble's own p has
-    leaves = {leaf.path: leaf for leaf in held.leaves}
-
-    def part(leaf: Numbers) -> Array:
-        if leaf.path in leaves:
-            return leaves[leaf.path].view(rows)[()]
-        return np.broadcast_to(rows.dtype.type(np.nan), rows.shape[:-1] + leaf.shape)
-
+    found = {leaf.path: leaf.view(rows)[()] for leaf in held.leaves}
+    for leaf in (x for x in structure.leaves if x.path not in found):
+        found[leaf.path] = np.broadcast_to(rows.dtype.type(np.nan), rows.shape[:-1] + leaf.shape)
     # Not `unflatten`, which would turn a whole number back into an integer or a bool.
-    return structure.root.build(part)
-
-
-def _has_no_variants(prob: AnyProblem) -> bool:
-    """Whether no member can bring an array of its own in place of one that seems shared."""
-    if not isinstance(prob, EnsembleProblem):
-        return False
-    return not (prob.prob_func or isinstance(prob.arrays.get("p"), list | tuple))
+    return structure.root.build(lambda leaf: found[leaf.path])
 
 
 class _Job:
