@@ -87,3 +87,16 @@ def test_many_blocks_of_steps_a_switch_and_a_mean_field():
     grad = de.value_and_grad(lambda u, p: u[-1, 3], prob, de.Rodas5P(), **options)[1]
     filled = -np.expm1(-0.5) / 0.5
     assert_allclose(grad.p, [-2 * np.exp(-1) + 6 * (np.exp(-0.5) - filled), filled], rtol=1e-6)
+
+
+def test_sensitivities_that_swing_die_away_and_grow_back():
+    """One member's state swings with them, and the other's is absent."""
+    n = 12
+    turn = np.linalg.qr(np.random.default_rng(1).normal(size=(n, n)))[0]
+    modes = np.diag([0, 0, *-np.geomspace(3, 1e4, n - 2)])
+    modes[0, 1], modes[1, 0] = -20, 20
+    fixed, gain = turn @ modes @ turn.T, turn[:, :2] @ turn[:, :2].T
+    prob = de.ODEProblem(lambda u, p, t: fixed @ u + (t - 7) * (gain @ u), np.ones(n), 14)
+    sol = de.solve(de.EnsembleProblem(prob, u0=[turn[:, 0], np.zeros(n)]), de.Rodas5P(), wrt="u0")
+    exact = turn[:, :2] @ expm(14 * modes[:2, :2]) @ turn[:, :2].T
+    assert_allclose(sol.jacobian[:, -1], [exact, exact], atol=2e-3)

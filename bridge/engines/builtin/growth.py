@@ -201,14 +201,14 @@ class Probed:
             self.revival.start()
             self.swung.set(0)
 
-    def note_swings(self, step: Step) -> None:
-        """At every step, since a slower mode may outlast them."""
+    def note_swings(self, u: Vector) -> None:
+        """At the end of every step, since a slower mode may outlast them."""
 
         def swung(was: Value, old: Value, new: Value, abstol: Value) -> Value:
             return select(((old < 0) ^ (new < 0)) & (abs(new - old) > SUNK * abstol), 1, was)
 
         if self.revival:
-            self.swung.set(elementwise(swung, self.swung, self.lane.u, step.u, self.control.abstol))
+            self.swung.set(elementwise(swung, self.swung, self.lane.u, u, self.control.abstol))
 
     def rates(self, u: Vector, step: Step) -> Local:
         """Forwards along the solve, and where the algebraic equations hold."""

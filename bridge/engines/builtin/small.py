@@ -16,6 +16,7 @@ from bridge.engines.builtin.growth import Probed, growth_test
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     BOOL,
+    I32,
     Local,
     Value,
     Var,
@@ -105,7 +106,7 @@ class SmallWatch(Hook):
 
     def accepted(self, step: Step) -> None:
         if isinstance(self.growth, Probed):
-            self.growth.note_swings(step)
+            self.growth.note_swings(self.followed(step, step.u, self.lane.u))
         error = abs(self.control.estimate)
         size = elementwise(maximum, abs(self.lane.u), abs(step.u))
         # Near underflow, the estimate is lost before the component is.
@@ -131,15 +132,19 @@ class SmallWatch(Hook):
             if self.watched:
                 self.watch_growth(step, size, lost)
 
-    def watch_growth(self, step: Step, size: Vector, lost: Vector) -> None:
-        lane, h, n = self.lane, abs(step.h), self.lane.model.block
-        if n < lane.size:
-            # A low sensitivity is often mere rounding. It follows its state, unless that is absent.
-            absent = elementwise(lambda x, u: select(u.eq(0), x, 0), size, self.of_state(step.u))
-            own = Local.of("size", lane.real, absent)
-            own.set(size, 0, n)
-            size = own
+    def followed(self, step: Step, vector: Vector, otherwise: Vector | float) -> Vector:
+        """A sensitivity often changes sign, and a low one is often mere rounding. So it is left to
+        its state, and has the entry of `otherwise`, unless that state is absent."""
+        if (n := self.lane.model.block) == vector.size:
+            return vector
+        proper = Vector(vector.size, lambda k: constant(k, I32) < n)
+        own = elementwise(lambda x, u: x | u.eq(0), proper, self.of_state(step.u))
+        return elementwise(select, own, vector, otherwise)
 
+    def watch_growth(self, step: Step, size: Vector, lost: Vector) -> None:
+        lane, h = self.lane, abs(step.h)
+        if lane.model.block < lane.size:
+            size = Local.of("size", lane.real, self.followed(step, size, 0))
         low = elementwise(lambda size, level: (size < level) & (size > 0), size, self.level)
         # Once one is lost, the others that are low count with it, as they may hold it back.
         begun = elementwise(operator.and_, low, lost).any() | (self.age.reduce(maximum, 0 * h) > 0)
