@@ -82,11 +82,13 @@ def test_the_gallery_is_as_its_script_would_write_it():
 def test_the_notebook_runs(tmp_path):
     nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
     notebook = nbformat.read(ROOT / "examples/basins.ipynb", as_version=4)
+    for cell in notebook.cells:  # the whole grid would only take longer
+        cell.source = cell.source.replace("np.linspace(-2, 2, 2000)", "np.linspace(-2, 2, 500)")
     nbclient.execute(notebook, cwd=tmp_path, timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     shown = [output.get("data", {}) for output in outputs]
     assert sum("image/png" in data for data in shown) == 2
-    assert any("4,000,000 Success" in data.get("text/html", "") for data in shown)
+    assert any("250,000 Success" in data.get("text/html", "") for data in shown)
     # The picture is symmetric about the x axis, which swaps two of the magnets.
     printed = "".join(output.get("text", "") for output in outputs)
     shares = re.search(r"share of each magnet: \[(.*)\]", printed)[1].split()
@@ -105,8 +107,7 @@ def test_it_runs_when_installed_outside_the_checkout(source, tmp_path):
     python = tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin") / "python"
     run(*uv, "venv", "--python", sys.executable, "env", cwd=tmp_path)
     run(*uv, "pip", "install", "--python", python, requirement, cwd=tmp_path)
-    assert "10,000 Success" in run(
-        python, "-I", shutil.copy(ROOT / "examples/lorenz.py", tmp_path), cwd=tmp_path
-    )
+    (tmp_path / "readme.py").write_text(code_of(ROOT / "README.md") + "print(sol)")
+    assert "10,000 Success" in run(python, "-I", "readme.py", cwd=tmp_path)
     (package,) = tmp_path.glob("env/**/site-packages/bridge")
     assert (package / "py.typed").exists() and (package / "_julia/Project.toml").exists()

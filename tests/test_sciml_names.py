@@ -171,7 +171,7 @@ def test_isoutofdomain(device):
     sol = de.solve(prob, de.Rosenbrock23(), isoutofdomain=lambda u, p, t: u > 2 + 1e-9, **loose)
     assert sol.success and sol.u.max() <= 2 + 1e-9
     with pytest.warns(de.SolveWarning, match="failed at t=0.693"):
-        sol = de.solve(prob, de.Tsit5(), isoutofdomain=lambda u, p, t: u > 1.5)
+        sol = de.solve(prob, de.Tsit5(), isoutofdomain=lambda u, p, t: u > 1.5, maxiters=10_000)
     assert_allclose(sol.t_final, np.log(2), rtol=1e-5)
 
 
