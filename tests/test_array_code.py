@@ -5,6 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from bridge import de
+from bridge.engines.builtin.targets import cpu
 from bridge.solving.model import traced
 
 rng = np.random.default_rng(0)
@@ -45,6 +46,21 @@ def test_a_soliton_whose_tails_are_below_the_rounding_of_its_transform():
 
     sol = de.solve(de.ODEProblem(f, 0.5 / np.cosh(0.5 * x) + 0j, (0, 1)), maxiters=2000)
     assert_allclose(sol.final, 0.5 / np.cosh(0.5 * x) * np.exp(0.125j), atol=1e-5)
+
+
+def test_a_wave_packet_too_dense_for_a_stiff_method_goes_on_in_its_one_kernel():
+    x = np.linspace(-20, 20, 1024, endpoint=False)
+    k = 2 * np.pi * np.fft.fftfreq(len(x), x[1] - x[0])
+
+    def f(u, p, t):
+        return -0.5j * (np.fft.ifft(k**2 * np.fft.fft(u)) + x**2 * u)
+
+    before = cpu._compiled.cache_info().misses
+    prob = de.ODEProblem(f, np.exp(2j * x - (x + 3) ** 2 / 2), (0, 1))
+    sol = de.solve(prob, reltol=1e-6, abstol=1e-8, saveat=1)
+    centre = 2 * np.sin(1) - 3 * np.cos(1)
+    assert_allclose(abs(sol.final), np.exp(-((x - centre) ** 2) / 2), atol=1e-5)
+    assert cpu._compiled.cache_info().misses == before + 1
 
 
 @pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
