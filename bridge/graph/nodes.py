@@ -328,16 +328,9 @@ def ordered(roots: Iterable[Node]) -> list[Node]:
     for earlier, order in tuple(_large_orders):
         if earlier == wanted:
             return order.copy()
-    order = _walked(wanted)
-    if len(order) > 1000:
-        _large_orders.append((wanted, order.copy()))
-    return order
-
-
-def _walked(roots: Iterable[Node]) -> list[Node]:
     done: dict[Node, None] = {}
     path: list[Node] = []
-    pending = [iter(roots)]  # for the roots, and then for the arguments of each node on the path
+    pending = [iter(wanted)]  # for the roots, and then for the arguments of each node on the path
     while True:
         for node in pending[-1]:
             if node not in done:
@@ -348,6 +341,8 @@ def _walked(roots: Iterable[Node]) -> list[Node]:
                 done[node] = None
         else:
             if not path:
+                if len(done) > 1000:
+                    _large_orders.append((wanted, list(done)))
                 return list(done)
             pending.pop()
             done[path.pop()] = None
@@ -373,16 +368,10 @@ def dependents(order: Iterable[Node], sources: Iterable[Node]) -> set[Node]:
 def rewritten(roots: Sequence[Node], rule: Rule) -> list[Node]:
     """The rule is given each node and its new arguments. With None, it leaves the node its op."""
     new: dict[Node, Node] = {}
-    changed = new.keys()
     for node in ordered(roots):
-        if changed.isdisjoint(node.args):
-            found = rule(node, list(node.args)) or node
-        else:
-            args = [new.get(arg, arg) for arg in node.args]
-            found = rule(node, args) or rebuild(node, args)
-        if found is not node:
-            new[node] = found
-    return [new.get(root, root) for root in roots]
+        args = list(map(new.__getitem__, node.args))
+        new[node] = rule(node, args) or rebuild(node, args)
+    return [new[root] for root in roots]
 
 
 def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list[Node]:

@@ -107,10 +107,8 @@ def emit(op: str, type: Type, *args: Any, uniform: bool = False) -> Value:
 
 
 def _alike(operands: Sequence[Operand]) -> list[Value]:
-    for first in operands:
-        if isinstance(first, Scalar):
-            return [constant(operand, first.type) for operand in operands]
-    raise TypeError("one operand must be a kernel value")
+    type = next(operand.type for operand in operands if isinstance(operand, Scalar))
+    return [constant(operand, type) for operand in operands]
 
 
 def operation(op: str, *operands: Operand) -> Value:

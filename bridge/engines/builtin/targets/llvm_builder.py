@@ -36,7 +36,6 @@ class Builder:
         self.lines: list[str] = []
         self.count = 0
         self.names: dict[str, str] = {}
-        self.known: dict[str, str] = {}  # results in the present basic block
         self.mask: str | None = None  # None where every lane is active
         self.lane: str | None = None  # set inside each_lane
         self.captured: dict[str, str] = {}
@@ -60,12 +59,6 @@ class Builder:
         self.lines.append(f"{name} = {instruction}")
         return name
 
-    def once(self, instruction: str) -> str:
-        """`add` for one that is often repeated, and whose result depends on its operands alone."""
-        if instruction not in self.known:
-            self.known[instruction] = self.add(instruction)
-        return self.known[instruction]
-
     def temporary(self, type: str) -> str:
         self.count += 1
         self.head.append(f"%.{self.count} = alloca {type}")
@@ -86,10 +79,10 @@ class Builder:
             return self.load_lane(self.captured[value.name], value.type)
         scalar, vector = SCALARS[self.element(value.type, False)], self.type(value.type, False)
         if value.type == BOOL:
-            name = self.once(f"sext i1 {name} to {scalar}")
-        first = self.once(f"insertelement {vector} poison, {scalar} {name}, i32 0")
+            name = self.add(f"sext i1 {name} to {scalar}")
+        first = self.add(f"insertelement {vector} poison, {scalar} {name}, i32 0")
         zeros = f"<{self.width} x i32> zeroinitializer"
-        return self.once(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
+        return self.add(f"shufflevector {vector} {first}, {vector} poison, {zeros}")
 
     def typed(self, value: Value, uniform: bool) -> str:
         return f"{self.type(value.type, uniform)} {self.value(value, uniform)}"
@@ -102,14 +95,15 @@ class Builder:
     # Masks
 
     def flags(self, mask: str) -> str:
-        test = self.once(f"icmp slt {self.type(BOOL, False)} {mask}, zeroinitializer")
+        test = self.add(f"icmp slt {self.type(BOOL, False)} {mask}, zeroinitializer")
         return f"<{self.width} x i1> {test}"
 
     def bits(self, mask: str | None) -> str:
         if mask is None:
             return str(2**self.width - 1)
-        packed = self.add(f"bitcast {self.flags(mask)} to i{self.width}")
-        return packed if self.width == 64 else self.add(f"zext i{self.width} {packed} to i64")
+        if self.width > 1:
+            mask = self.add(f"bitcast {self.flags(mask)} to i{self.width}")
+        return mask if self.width == 64 else self.add(f"zext i{self.width} {mask} to i64")
 
     def within(self, mask: str | None, condition: Value) -> str:
         own = self.value(condition, False)
@@ -127,7 +121,6 @@ class Builder:
     def jump(self, where: str, following: str) -> None:
         """End a basic block, and begin the following one."""
         self.lines.append(f"br {where}\n{following}:")
-        self.known = {}
 
     @contextmanager
     def branch(self, condition: str, back_to: str = "", rare: bool = False) -> Iterator[None]:
@@ -171,19 +164,18 @@ class Builder:
             definition = f'{address} = private constant [{len(data)} x i8] c"{text}", align 4'
             self.declarations[address] = definition
         for axis, row in enumerate(rows):
-            step = self.once(f"mul i64 {row}, %{memory.name}.stride{axis}")
+            step = self.add(f"mul i64 {row}, %{memory.name}.stride{axis}")
             address = self.entry_at(type, address, step)
         return self.entry_at(type, address, offset)
 
     def entry_at(self, type: str, start: str, offset: str | None) -> str:
-        if offset in ("0", None):
-            return start
-        return self.once(f"getelementptr {type}, ptr {start}, i64 {offset}")
+        moved = offset not in ("0", None)
+        return self.add(f"getelementptr {type}, ptr {start}, i64 {offset}") if moved else start
 
     def offset(self, index: Value) -> str:
         text = self.value(index, True)
         ready = index.type == I64 or index.literal is not None
-        return text if ready else self.once(f"sext i32 {text} to i64")
+        return text if ready else self.add(f"sext i32 {text} to i64")
 
     def lane_address(self, vector: str, type: Type) -> tuple[str, str]:
         element = SCALARS[self.element(type, False)]
@@ -201,8 +193,9 @@ class Builder:
     def load(self, memory: Local | Buffer, address: str) -> str:
         if (self.lane or self.width == 1) and not memory.uniform:
             return self.load_lane(address, memory.type)
-        type = self.type(memory.type, memory.uniform)
-        return self.add(f"load {type}, ptr {address}, align {self.alignment(memory)}")
+        return self.add(
+            f"load {self.stored(memory)}, ptr {address}, align {self.alignment(memory)}"
+        )
 
     def gather(self, memory: Local | Buffer, index: Value) -> str:
         vector, start = self.type(memory.type, False), f"ptr %{memory.name}"
@@ -239,10 +232,7 @@ class Builder:
                 new = self.add(f"sext i1 {new} to {element}")
             self.lines.append(f"store {element} {new}, ptr {address}")
             return
-        type, new = (
-            self.type(memory.type, memory.uniform),
-            self.value(statement.value, memory.uniform),
-        )
+        type, new = self.stored(memory), self.value(statement.value, memory.uniform)
         if statement.masked and self.mask:
             old = self.load(memory, address)
             new = self.add(f"select {self.flags(self.mask)}, {type} {new}, {type} {old}")

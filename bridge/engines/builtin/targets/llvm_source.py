@@ -11,17 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from bridge.engines.builtin.language import (
-    BOOL,
-    F32,
-    I32,
-    I64,
-    Buffer,
-    Local,
-    Type,
-    Value,
-    ir,
-)
+from bridge.engines.builtin.language import BOOL, F32, I32, I64, Buffer, Local, Type, Value, ir
 from bridge.engines.builtin.language.control import define
 from bridge.engines.builtin.targets.across import widened
 from bridge.engines.builtin.targets.llvm_builder import ALIGNMENT, SCALARS, Builder
@@ -152,9 +142,9 @@ class _Writer(Builder):
         type = self.type(BOOL, False)
         label, cell, looping = self.loop_head(type, self.mask or self.value(_TRUE, False))
         self.block(statement.test)
-        condition = statement.condition
-        mask = None if self.is_scalar(condition) else self.within(looping, condition)
-        with self.branch(self.any(mask) if mask else self.value(condition, True), label):
+        going = statement.condition
+        mask = None if self.is_scalar(going) else self.within(looping, going)
+        with self.branch(self.any(mask) if mask else self.value(going, True), label):
             if mask:
                 self.lines.append(f"store {type} {mask}, ptr {cell}")
             self.block(statement.body, mask)
@@ -249,20 +239,15 @@ class _Writer(Builder):
                 return self.add(f"icmp eq i64 %{args[0].name}.stride0, 0")
             case "worker":
                 return "%.worker"
-            case "any" if self.width == 1:
-                return self.value(args[0], True)
             case "any":
                 return self.any(self.within(self.mask, args[0]))
             case "active":
                 return (not target.uniform and self.mask) or self.value(_TRUE, target.uniform)
-            case "share" if self.width == 1:
-                return self.add(f"select {self.typed(args[0], True)}, i32 64, i32 0")
             case "share":
                 lanes = self.bits(self.value(args[0], False))
                 count = self.call("llvm.ctpop.i64", "i64", [("i64", lanes)])
-                return self.add(
-                    f"mul i32 {self.add(f'trunc i64 {count} to i32')}, {64 // self.width}"
-                )
+                count = self.add(f"trunc i64 {count} to i32")
+                return self.add(f"mul i32 {count}, {64 // self.width}")
             case "select":
                 own = self.is_scalar(args[0])
                 test = self.typed(args[0], True) if own else self.flags(self.value(args[0], False))
@@ -272,7 +257,7 @@ class _Writer(Builder):
 
     def arithmetic(self, op: str, target: Value, args: tuple[Value, ...]) -> str:
         uniform, source = target.uniform, args[0].type
-        real = source.kind == "f"
+        real, scalar = source.kind == "f", self.is_scalar(target)
         type, result = self.type(source, uniform), self.type(target.type, uniform)
         if op in OPS and OPS[op].c and op not in _INTRINSICS and not uniform:
             return self.routine(op, [args])[0]
@@ -280,9 +265,7 @@ class _Writer(Builder):
         both = f"{type} {', '.join(operands)}"
         if op in _REAL_TESTS:
             test = self.add(f"{(_REAL_TESTS if real else _INTEGER_TESTS)[op]} {both}")
-            if self.is_scalar(target):
-                return test
-            return self.add(f"sext <{self.width} x i1> {test} to {result}")
+            return test if scalar else self.add(f"sext <{self.width} x i1> {test} to {result}")
         if instruction := (_REAL if real else _INTEGER).get(op):
             return self.add(f"{instruction} {both}")
         if op == "neg":
@@ -298,7 +281,7 @@ class _Writer(Builder):
             # An idle lane may hold NaN, whose integer would be poison.
             return self.add(f"freeze {result} {converted}")
         if op in _INTRINSICS:
-            lanes = "" if self.is_scalar(target) else f"v{self.width}"
+            lanes = "" if scalar else f"v{self.width}"
             name = f"llvm.{_INTRINSICS[op]}.{lanes}f{8 * source.itemsize}"
         else:
             name = f"{OPS[op].c}{'f' if source == F32 else ''}"
