@@ -398,7 +398,7 @@ def test_a_loss_sees_what_a_terminating_event_leaves(saving):
 
 def test_a_loss_is_traced_once_and_again_when_its_data_change(monkeypatch):
     traces, trace, data = [], loss_module.trace, np.array([1.0])
-    monkeypatch.setattr(loss_module, "trace", lambda *x: traces.append(x) or trace(*x))
+    monkeypatch.setattr(loss_module, "trace", lambda *x, **k: traces.append(x) or trace(*x, **k))
 
     def slope(k):
         prob = de.ODEProblem(decay, [1.0], 1.0, [k])

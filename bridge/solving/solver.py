@@ -67,7 +67,6 @@ class SolverCore:
         self._could_tell = pinned and self.unchanged()
         self._variants = Variants()
         self._planned: tuple[Hashable, Plan | None] = None, None
-        self._engine: tuple[object, str | None] = None, None  # choosing one may read the disk
         # Workspaces, by the names and lengths of an ensemble's arrays.
         self.alike: list[Workspace | Unbuilt] = []  # for solves with no arrays
         self._idle: dict[Hashable, list[Workspace | Unbuilt]] = {(): self.alike}
@@ -117,7 +116,6 @@ class SolverCore:
         with progress.watched() as clock:
             study = self.study(prob, saveat, seed, watched, base=base, sharing=True)
             sol = self._sunk(prob, study)
-            self._engine = study.plan.request, study.runner.engine
             if self.arguments.sink != "store":
                 sol.engine, sol.device = study.runner.engine, ", ".join(sorted(study.devices))
                 sol.timing = clock.seconds()
@@ -179,9 +177,7 @@ class SolverCore:
                 plan.check_room(source.count, 1)
             progress.expect(source.count if keywords["progress"] else 0)
         assign = partial(self._variants.assigned, trace=partial(self._variant, single))
-        chosen_for, engine = self._engine
-        engine = engine if chosen_for is plan.request else keywords.get("engine")
-        return Study(arguments, equations, plan, source, assign, engine)
+        return Study(arguments, equations, plan, source, assign)
 
     def _plan(self, equations: Equations, arguments: Arguments) -> Plan:
         """The last call's, where this one differs only in u0, p and its members."""

@@ -60,11 +60,11 @@ class Study:
         plan: Plan,
         source: Source,
         assign: AssignVariants,
-        engine: str | None,
     ) -> None:
         self.equations, self.plan, self.source, self.assign = equations, plan, source, assign
         self.workers, self.keywords = _workers(arguments.distributed), arguments.keywords
         self.batch_size = arguments.keywords.get("batch_size")
+        engine = arguments.keywords.get("engine")
         if not (request := plan.request).threads and self.workers.threads:
             request = replace(request, threads=self.workers.threads)
         if request.keep and engine == "julia":

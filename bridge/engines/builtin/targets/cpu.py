@@ -7,7 +7,7 @@ import os
 import struct
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from ctypes import c_size_t, c_void_p
+from ctypes import c_void_p
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from time import perf_counter
@@ -120,7 +120,7 @@ class _Kernel:
             value = arguments[parameter.name]
             if isinstance(parameter, Buffer):
                 arguments[parameter.name] = value = _checked(parameter, value)
-                words.append(_address(value))
+                words.append(value.ctypes.data)
                 for stride in value.strides[:-1]:
                     words.append(stride // value.itemsize)
             else:
@@ -129,7 +129,7 @@ class _Kernel:
 
     def worker(self, packed: bytes, number: int, arrays: object) -> Callable[[], None]:
         work = np.zeros(self.work + ALIGNMENT, np.uint8)
-        address = _address(work)
+        address = work.ctypes.data
         call: Any = partial(self.entry, packed, c_void_p(address + -address % ALIGNMENT), number)
         call.memory = work, arrays  # a thread may outlast a caller that is interrupted
         return call
@@ -165,11 +165,6 @@ class _Kernel:
             shared[queue.CANCEL] = queue.INTERRUPTED
             raise
         return shared.item(queue.CANCEL)
-
-
-def _address(array: Array) -> int:
-    """`array.ctypes.data`, in a fifth of the time. NumPy's ABI has it first, after the header."""
-    return c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def _checked(buffer: Buffer, array: Array) -> Array:
