@@ -320,3 +320,37 @@ def test_a_repeat_with_a_prob_func_traces_nothing_and_still_sees_it_change_the_m
     after[0] = 2.0
     with pytest.raises(ValueError, match="prob_func changed something"):
         de.solve(ensemble, trajectories=2)
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_each_repeat_interpolates_its_own_solve_whenever_it_is_read(jit):
+    def dose(integrator):
+        integrator.u += 1
+
+    def exact(t, rate, start):
+        return start * np.exp(-rate * t) + sum((t > x) * np.exp(-rate * abs(t - x)) for x in (1, 2))
+
+    prob = jit(de.ODEProblem(lambda u, p, t: -p * u, 1.0, (0, 3), 1.0, reltol=1e-5, abstol=1e-7))
+    doses = de.PresetTimeCallback([1, 2], dose)
+    cases = [(1.0, 1.0, 3), (2.0, 3.0, 3), (0.5, 2.0, 1.5), (3e4, 1.0, 3), (0.1, 4.0, 2.5)]
+    sols = [
+        de.solve(de.remake(prob, p=rate, u0=start, tspan=(0, end)), callback=doses, saveat=0.5)
+        for rate, start, end in cases
+    ]
+    assert all(map(repeated, sols[1:]))
+    for sol, (rate, start, end) in [*zip(sols, cases, strict=True)][::-1] * 2:
+        t = np.linspace(0, end, 8)
+        assert_allclose(sol(t), exact(t, rate, start), rtol=1e-3, atol=1e-5)
+        with pytest.raises(ValueError, match="solved span"):
+            sol(end + 0.01)
+
+
+def test_repeats_of_any_length_interpolate_on_any_thread():
+    prob = de.jit(de.ODEProblem(lambda u, p, t: [u[1], -u[0]], [0.0, 1.0], (0, 1), **TIGHT))
+
+    def error(end):
+        t = np.linspace(0, end, 7)
+        return abs(de.solve(de.remake(prob, tspan=(0, end)), saveat=[end])(t)[:, 0] - np.sin(t))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert np.max(list(pool.map(error, [1, -2, 30, 3000, -7] * 8))) < 1e-5

@@ -149,6 +149,13 @@ class Run:
     def counts(self, index: int) -> list[int]:
         return self.result.counts[index].tolist()
 
+    def ends(self, index: int) -> list[float]:
+        """Its span, and when it ended."""
+        return [*self.batch.tspan[index].tolist(), self.result.t_final.item(index)]
+
+    def interpolant(self, index: int) -> Callable[[Array], Array]:
+        return self.job.interpolant(self.batch[index : index + 1])
+
     def p(self, index: int) -> Structured:
         row = self.batch.p[index] if type(self.batch) is Batch else self._grid_p(index)
         return self.unflatten_p(index, row)

@@ -185,7 +185,7 @@ class Solution(Solved):
 
     @cached_property
     def _interpolant(self) -> Callable[[Array], Array]:
-        return self._run.job.interpolant(self._run.batch[self._row : self._row + 1])
+        return self._run.interpolant(self._row)
 
     def __call__(self, t: ArrayLike, idxs: Components = None) -> Structured:
         """The solution at a time or at an array of times, whatever was saved."""
@@ -194,17 +194,18 @@ class Solution(Solved):
         return over_time(states, times) if times.ndim == 1 else states
 
     def _states(self, given: Array) -> Array:
-        size, dtype = self._run.layout.shown.size, self._run.result.final.dtype
-        start, end = self._run.batch.tspan[self._row]
-        low, high = sorted([start, self.t_final if self.success else end])
-        slack = 4 * np.finfo(dtype).eps * max(abs(start), abs(self.t_final))
-        for time in given[~((given >= low - slack) & (given <= high + slack))][:1]:
-            raise BridgeValueError(
-                f"t must lie in the solved span, {low:g} to {high:g}; got {time:g}."
-            )
-        times = np.clip(given.ravel(), low, high).astype(dtype)
-        reached = abs(times - start) <= abs(self.t_final - start)
-        states = np.full((len(times), size), np.nan, dtype)
+        size, dtype = self._run.layout.shown.size, self._run.job.request.dtype
+        (start, end, last), success = self._run.ends(self._row), self.success
+        times, (low, high) = given.ravel(), sorted([start, last if success else end])
+        if times.size and not low <= times[times.argmin()] <= times[times.argmax()] <= high:
+            slack = 4 * float(np.finfo(dtype).eps) * max(abs(start), abs(last))
+            for time in times[~((times >= low - slack) & (times <= high + slack))][:1]:
+                raise BridgeValueError(
+                    f"t must lie in the solved span, {low:g} to {high:g}; got {time:g}."
+                )
+            times = times.clip(low, high)
+        times, states = times.astype(dtype), np.full((len(times), size), np.nan, dtype)
+        reached = slice(None) if success else abs(times - start) <= abs(dtype.type(last) - start)
         states[reached] = self._interpolant(times[reached])
         return states.reshape(*given.shape, size)
 

@@ -146,14 +146,13 @@ class DenseSolution(integrate.OdeSolution):
     interpolants = property(lambda self: [self] * self.n_segments)
 
     def __call__(self, t: ArrayLike) -> Array:
-        pieces, given = compiled.pieces_of(self._sol), np.asarray(t, float)
-        times, onward, final = given.ravel(), np.sign(self.ts[-1] - self.ts[0]), self._sol.final
-        piece = np.searchsorted(onward * self.ts[1:-1], onward * times, "right") + 1
-        theta = (times - pieces.starts[piece]) / pieces.rows[piece, 0]
-        terms = pieces.rows[:, 1:].view(final.dtype).reshape(len(pieces.rows), -1, len(final))
-        y = np.polynomial.polynomial.polyval(theta, terms[piece].transpose(1, 2, 0), tensor=False)
-        y[:, times == self.ts[-1]] = final[:, None]
-        return y[: self._size].reshape(self._size, *given.shape)
+        pieces, given, final = compiled.pieces_of(self._sol), np.asarray(t, float), self._sol.final
+        times, edges = given.ravel(), pieces.starts[2:]
+        edges, onward = (edges, times) if pieces.forward else (-edges, -times)
+        piece = edges.searchsorted(onward, "right") + 1
+        y = pieces.at(piece, pieces.theta(piece, times)).view(final.dtype)
+        y[times == self._sol._run.ends(0)[2]] = final
+        return y.T[: self._size].reshape(self._size, *given.shape)
 
 
 def problem(

@@ -19,7 +19,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bridge import checks
-from bridge.engines.builtin.engine import BOUND_REALS, BuiltinRunner
+from bridge.engines.builtin.engine import BOUND_REALS, Bound, BuiltinRunner
 from bridge.engines.interface import EVALUATIONS, LENGTH, Array, Batch, DType, Ragged, Result
 from bridge.ensemble.members import Members
 from bridge.ensemble.variation import nan_proof_slots
@@ -45,6 +45,7 @@ from bridge.structure.tables import Table
 MOST_BYTES, MOST_OPERATIONS = 2**20, 10**8
 NO_ARRAYS: Mapping[str, Table] = MappingProxyType({})
 INPUTS, OUTPUTS = ("u0", "p", "abstol"), ("final", "t_final", "counts", "saved", "kept")
+STEPS = "tspan", "stops", "labels"  # the times that steps depend on
 _RELOAD = object()  # in place of what was last loaded, where it must be worked out anyway
 Place = tuple[tuple[int, ...], DType, int]  # an array's shape and dtype, and its offset in a block
 
@@ -60,6 +61,8 @@ class Snapshot(Run):
     _states: ClassVar[int]
     _numbers: ClassVar[Array]
     _job: ClassVar[Job]
+    _runner: ClassVar[BuiltinRunner | None]  # if the block is all that a second solve needs
+    _replays: ClassVar[list[tuple[Snapshot, Bound]]]  # idle blocks, bound to the dense kernel
     _block: Array  # of reals, beginning with `final`
     _table: Timetable
     _ragged: Ragged | None
@@ -88,6 +91,22 @@ class Snapshot(Run):
         saves = self._job.request.saves(self._table.grid)
         return Result(final, t_final, counts, saved[:, :saves], kept, self._ragged)
 
+    def interpolant(self, index: int) -> Callable[[Array], Array]:
+        # A piece has about as many terms as its step has evaluations.
+        if not self._runner or self.counts(0)[EVALUATIONS] * self._states > BOUND_REALS:
+            return super().interpolant(index)
+        try:
+            own, launch = self._replays.pop()
+        except IndexError:
+            own = type(self)()
+            own._block, own._ragged = self._block.copy(), None
+            own._table = self._table._replace(**{name: own._view(name) for name in STEPS})
+            launch = self._runner.bound(own.batch, own.result, np.zeros(1, np.int64), dense=True)
+        own._block[:], own.result.abstol = self._block, None
+        pieces = launch() and self._runner.pieces(own.batch, own.result)
+        self._replays.append((own, launch))
+        return pieces or super().interpolant(index)
+
     # What a loop most often reads needs neither of those.
 
     def final(self, index: int) -> Array:
@@ -95,6 +114,9 @@ class Snapshot(Run):
 
     def counts(self, index: int) -> list[int]:
         return self._view("counts")[index].tolist()
+
+    def ends(self, index: int) -> list[float]:
+        return [*self._view("tspan").tolist()[0], self._view("t_final").item(index)]
 
     def rows(self, index: int) -> Array:
         if self._ragged:
@@ -151,13 +173,15 @@ class Workspace:
         base, like, request = equations.base, run.batch[:], self.plan.request
         self.count, self.read = len(like), study.variation.read
         self.may_hide_nan = bool(nan_proof_slots(request.model))
-        self.room = _room_for_times(like, spare=request.alone)
-        out = Result.empty(request, self.count, request.saves(self.room.grid))
+        room = _room_for_times(like, spare=request.alone)
+        out = Result.empty(request, self.count, request.saves(room.grid))
         own = {*varied, "abstol"} if "u0" in varied else varied
         inputs = {name: getattr(like, name)[: None if name in own else 1] for name in INPUTS}
+        inputs |= {name: getattr(room, name) for name in STEPS}
         self.block, places = _block({name: getattr(out, name) for name in OUTPUTS} | inputs)
         live = {name: np.ndarray(*x[:2], self.block, x[2]) for name, x in places.items()}
         self.u0, self.p, self.abstol = (live.pop(name) for name in INPUTS)
+        self.room = room._replace(**{name: live.pop(name) for name in STEPS})
         self.out, self.seeds = Result(**live, ragged=None), np.zeros(1, np.int64)
         self.rows, self.counts = self.out.saved[0], self.out.counts[0].data
         batch = packed(self.u0, self.p, self.abstol, self.room, like.numbers)
@@ -174,7 +198,8 @@ class Workspace:
 
         shared = {x.name: getattr(run, x.name) for x in fields(Run)}
         shared |= {"_places": places, "_states": base.state.size, "_numbers": like.numbers}
-        shared["_job"] = run.job
+        lone = isinstance(study.runner, BuiltinRunner) and self.count == 1 and not request.noise
+        shared |= {"_job": run.job, "_runner": study.runner if lone else None, "_replays": []}
         for name in ("batch", "result", *["job"] * bool(request.noise)):
             del shared[name]
         self.new_run: Callable[[], Snapshot] = type("Snapshot", (Snapshot,), shared)

@@ -63,7 +63,7 @@ def _form(f: Structured) -> tuple[Array, int, int] | None:
     """Its breaks, its degree, and the axis of the points in its result."""
     kinds = {x.__name__ for x in type(f).__mro__ if x.__module__.startswith(("scipy.", "bridge."))}
     if "Solution" in kinds and hasattr(pieces := f._interpolant, "starts"):
-        return np.r_[pieces.starts, f.t_final], pieces.rows.shape[1] // pieces.states - 1, 0
+        return np.r_[pieces.starts, f.t_final], len(pieces.terms) - 1, 0
     if "OdeSolution" in kinds:
         return f.ts, 12 if hasattr(f.interpolants[0], "yh") else 7, -1  # LSODA's, and DOP853's
     if "interp1d" in kinds:

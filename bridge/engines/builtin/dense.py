@@ -2,38 +2,56 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from bridge.engines.interface import SAME_TIME, Array
+from bridge.engines.interface import SAME_TIME, Array, Ragged
 
 
-@dataclass(frozen=True)
 class Pieces:
-    """`rows` are those of `saving.DenseSaver`. At a jump, the value is the one before it."""
+    """From the rows of `saving.DenseSaver`. At a jump, the value is the one before it.
 
-    starts: Array
-    rows: Array
-    states: int
-    # As `zeros.deepest_dips` has them: a part that is fixed, and a share of the step's larger end.
-    dips: tuple[Array, Array]
-    stairs: bool  # whether all of a step's change comes at its end, as with jumps
+    `dips` are as `zeros.deepest_dips` has them: a part that is fixed, and a share of the step's
+    larger end. With `stairs`, all of a step's change comes at its end, as with jumps.
+    """
+
+    def __init__(self, saved: Ragged, states: int, dips: tuple[Array, Array], stairs: bool) -> None:
+        rows, self.dips, self.stairs = saved.rows, dips, stairs
+        self.starts, self.steps = saved.times, rows[:, 0].copy()
+        self.terms = rows[:, 1:].reshape(len(rows), -1, states).swapaxes(0, 1).copy()  # by power
+        self.forward = rows.item(0) > 0
+
+    def _rounding(self, times: Array) -> Array:
+        size = np.maximum(abs(times), abs(self.starts[0]))
+        return SAME_TIME * np.finfo(self.starts.dtype).eps * size
+
+    @cached_property
+    def _edges(self) -> Array:
+        """The last time of each piece but the last, in ascending order."""
+        return (self.starts if self.forward else -self.starts)[1:] + self._rounding(self.starts[1:])
+
+    def theta(self, piece: Array, times: Array) -> Array:
+        return (times - self.starts[piece]) / self.steps[piece]
+
+    def at(self, piece: Array, theta: Array) -> Array:
+        """(time, state). NumPy is several times as quick where it has nothing to broadcast."""
+        value = self.terms[-1].take(piece, 0)
+        theta = theta.repeat(value.shape[1]).reshape(value.shape)
+        for power in range(len(self.terms) - 2, -1, -1):
+            value *= theta
+            value += self.terms[power].take(piece, 0)
+        return value
 
     def __call__(self, times: Array) -> Array:
-        direction = self.rows[0, 0]
-        size = np.maximum(abs(times), abs(self.starts[0]))
-        early = direction * times - SAME_TIME * np.finfo(self.starts.dtype).eps * size
-        after = np.searchsorted(direction * self.starts, early, side="left")
-        piece = np.maximum(after - 1, 0)
-        theta = np.minimum((times - self.starts[piece]) / self.rows[piece, 0], 1)[:, None]
+        piece = self._edges.searchsorted(times if self.forward else -times)
         if self.stairs:
-            theta = (2 * times - early >= self.starts[piece] + self.rows[piece, 0])[:, None]
-        terms = self.rows[:, 1:].reshape(len(self.rows), -1, self.states)
-        value = terms[piece, -1]
-        for power in reversed(range(terms.shape[1] - 1)):
-            value = value * theta + terms[piece, power]
-        ends = terms[piece, 0], terms[np.minimum(piece + 1, len(terms) - 1), 0]
-        dip = (self.dips[0] + self.dips[1] * np.maximum(*ends)) * (np.minimum(*ends) >= 0)
-        value[(value < 0) & (value > -dip)] = 0
+            theta = times + self._rounding(times) >= self.starts[piece] + self.steps[piece]
+        else:
+            theta = np.minimum(self.theta(piece, times), 1.0)
+        value = self.at(piece, theta)
+        if np.count_nonzero(value < 0) and np.count_nonzero(self.dips[0] + self.dips[1]):
+            ends = [self.terms[0].take(k, 0, mode="clip") for k in (piece, piece + 1)]
+            dip = (self.dips[0] + self.dips[1] * np.maximum(*ends)) * (np.minimum(*ends) >= 0)
+            value[(value < 0) & (value > -dip)] = 0
         return value

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import TypeVar
 
 import numpy as np
@@ -55,6 +55,7 @@ MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
 INT32_MAX, TERMINATED = 2**31 - 1, int(ReturnCode.Terminated)
 BY_ROW: tuple[str, ...] = ("u0", "ps", "tspan", "abstol", "grid", "stops", "labels", "numbers")
 BY_ROW += ("final", "t_final", "counts", "saved", "kept")
+Bound = Callable[[], bool]
 Arrays = TypeVar("Arrays", Batch, Options, Result, Ragged)
 
 
@@ -163,24 +164,30 @@ class BuiltinRunner:
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         # Steps do not depend on what is saved, so a second run takes the same ones.
         out = Result.empty(self.request, 1, 0)
-        self._solve(replace(self._spec(batch), saving=None, keep=None), batch, out, memory.budget())
-        assert out.ragged is not None
-        model, options = self.request.model, self.request.options
-        abstol = batch.abstol if out.abstol is None else out.abstol
-        depths = zeros.dip_depths(model) * options.adaptive
-        dips = depths * abstol[0], depths * options.reltol
-        return Pieces(
-            out.ragged.times, out.ragged.rows, model.states, dips, "rates" in model.outputs
-        )
+        self._solve(self._spec(batch, dense=True), batch, out, memory.budget())
+        return self.pieces(batch, out)
 
-    def bound(self, batch: Batch, out: Result, seed: Array) -> Callable[[], bool]:
+    def pieces(self, batch: Batch, out: Result) -> Pieces:
+        """From a dense solve. They share no memory with the batch."""
+        assert out.ragged is not None
+        model, (depths, shares) = self.request.model, self._dips
+        dips = depths * (batch.abstol if out.abstol is None else out.abstol)[0], shares
+        return Pieces(out.ragged, model.states, dips, "rates" in model.outputs)
+
+    @cached_property
+    def _dips(self) -> tuple[Array, Array]:
+        depths = zeros.dip_depths(self.request.model) * self.request.options.adaptive
+        return depths, depths * self.request.options.reltol
+
+    def bound(self, batch: Batch, out: Result, seed: Array, dense: bool = False) -> Bound:
         """`run` on these very arrays, to be called many times, by one thread at a time.
 
         `seed` holds one in place of the request's. A call says whether all trajectories succeeded.
-        Ragged saving takes a batch of one, and fails if its rows exceed BOUND_REALS.
+        Ragged saving takes a batch of one, and fails if its rows exceed BOUND_REALS. So does a
+        `dense` solve, which saves what `pieces` reads.
         """
-        spec, width, counts = self._spec(batch), self.request.width, out.counts.data
-        most = BOUND_REALS // width if self.request.options.saving.ragged else 0
+        spec, counts = self._spec(batch, dense), out.counts.data
+        most = BOUND_REALS // (width := self._width(spec)) * (not spec.saving or spec.saving.ragged)
         times, rows = np.empty(most, spec.real), np.empty((most, width), spec.real)
         starts = np.array([0, most])
         start = starts[:1]
@@ -210,12 +217,13 @@ class BuiltinRunner:
 
         return run
 
+    def _width(self, spec: Spec) -> int:
+        terms = METHODS[spec.method].degree + 1
+        return self.request.width if spec.saving else 1 + spec.model.states * terms
+
     def _solve(self, spec: Spec, batch: Batch, out: Result, budget: int) -> None:
-        if spec.saving is None:
-            width = 1 + spec.model.states * (METHODS[spec.method].degree + 1)
-            out.ragged = self._ragged(spec, batch, out, width, budget)
-        elif spec.saving.ragged:
-            out.ragged = self._ragged(spec, batch, out, self.request.width, budget)
+        if not spec.saving or spec.saving.ragged:
+            out.ragged = self._ragged(spec, batch, out, self._width(spec), budget)
         else:
             self._launch(spec, batch, out)
         self._redo(spec, batch, out, budget)
@@ -298,7 +306,7 @@ class BuiltinRunner:
             _note_abstol(out, whole, which, part.abstol if redone.abstol is None else redone.abstol)
 
     @uncollected()  # for the key
-    def _spec(self, batch: Batch) -> Spec:
+    def _spec(self, batch: Batch, dense: bool = False) -> Spec:
         request, method = self.request, choice.first_method(self.request)
         model, options = request.model, request.options
         free = isinstance(request.algorithm, Automatic | None)
@@ -309,11 +317,11 @@ class BuiltinRunner:
             real=request.dtype,
             method=method,
             adaptive=options.adaptive,
-            saving=options.saving,
+            saving=None if dense else options.saving,
             scheduled=batch.stops.shape[1] > 0,
             events=request.events,
             noise=request.noise,
-            keep=request.keep,
+            keep=None if dense else request.keep,
             default_abstol=options.default_abstol,
             watch_stiffness=watch and options.adaptive,
             history=history.FIRST_RING * ("past_times" in model.outputs),
