@@ -31,6 +31,7 @@ from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.builtin.randomness import Normals
 from bridge.graph import feedback
 from bridge.graph.nodes import ZERO
+from bridge.graph.walls import walls
 
 DEEPEST = 29  # halvings, so that the number of an interval fits 32 bits
 # Fluctuations may be far below the tolerance, so steps also resolve the drift's own rates. With
@@ -41,6 +42,9 @@ MOST_GAIN = 0.02
 # Of a step's noise. A hidden wall whose push is less changes the density behind it by under 2%.
 DROWNED = 0.01
 STRAYS = 2  # deviations of a step's noise; one Brownian bridge in 3,000 goes further from its ends
+# Near a wall, steps have weak order 1. They take this many reltols of the component's own time
+# scale, and of a quarter of the time from the start to the next stop.
+WALL_STEP = 10
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -120,6 +124,8 @@ class BrownianTree(Tolerant):
         self.lookouts = [Lookout(self.lane, x, outputs[x]) for x in ("rhs", "noise")]
         paces = feedback.paces(outputs["rhs"], outputs["noise"])
         self.paces = self.lane.function("paces", paces) if set(paces) != {ZERO} else None
+        if found := walls(outputs["rhs"], outputs["noise"], self.eps):
+            method.walls, method.divisible = self.lane.function("walls", found), self.divisible
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
 
     def load(self) -> None:
@@ -210,20 +216,32 @@ class BrownianTree(Tolerant):
         """
         lane, root = self.lane, operation("sqrt", abs(h))
         deviation = Local.of("deviation", lane.real, abs(self.method.g(lane.u, lane.t)) * root)
-        strays = deviation * (3 * STRAYS)
+        strays, drowned = deviation * (3 * STRAYS), [deviation * DROWNED] * 2
+        if self.method.walls:
+            # No path strays past a wall, and within a step there g is anything from 0 to its most.
+            near = elementwise(lambda x: x >= 1, self.method.nearness)
+            strays = elementwise(select, near, 0, strays)
+            drowned[1] = elementwise(select, near, self.method.plain * (4 * root), drowned[1])
         slope = elementwise(lambda x, d: (x + select(x < 0, d, -d)) / h, trial.u - lane.u, strays)
         slope, worst = Local.of("slope", lane.real, slope), Var("missed", lane.real, 0)
-        for lookout, span in zip(self.lookouts, (abs(h), root), strict=True):
+        for lookout, span, slight in zip(self.lookouts, (abs(h), root), drowned, strict=True):
             if lookout:
                 ends = Knot(lane.t, lane.u, slope), Knot(t_new, trial.u, slope)
                 with lookout.between(*ends) as hidden:
-                    beyond = hidden.amount * span - deviation * DROWNED
+                    beyond = hidden.amount * span - slight
                     error = self.error(trial, elementwise(maximum, 0, beyond))
                     worst.set(maximum(select(error.eq(error), error, math.inf), worst))
         return worst.get()
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         error, width = self.own_error(trial, h, t_new), self.method.variance.get()
+        if self.method.walls:
+            lane = self.lane
+            rates = self.method.rates + 4 / abs(lane.plain(lane.stop) - lane.start)
+            coarse = rates * (width / WALL_STEP) / Vector(lane.size, self.reltol.__getitem__)
+            excess = elementwise(lambda x, y: minimum(x * x, y), self.method.nearness, coarse)
+            worst = excess.reduce(maximum, constant(0, lane.real))
+            error = maximum(select(self.divisible(), worst * worst * worst * worst, 0), error)
         if any(self.lookouts):
             error = select(self.divisible(), maximum(self.missed(trial, h, t_new), error), error)
         accepted = error <= 1

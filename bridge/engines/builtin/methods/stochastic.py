@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from bridge.engines.builtin.lane import Lane
-from bridge.engines.builtin.language import Local, Var, Vector
+from bridge.engines.builtin.lane import Lane, LaneFunction
+from bridge.engines.builtin.language import Local, Value, Var, Vector
 from bridge.engines.builtin.methods.base import Method, Trial
 from bridge.engines.interface import Noise
 
@@ -16,6 +16,13 @@ class Stochastic(Method):
     degree = 1
     needs_area = False
     any_noise = False  # whether it also takes non-diagonal noise
+    walls: LaneFunction | None = None  # `graph.walls`, if the step control looks after them
+    divisible: Callable[[], Value]  # whether that control could halve the step
+    # After an attempt with walls, by component: the step's reach over the distance to the wall,
+    # the rate that limits a step which reaches it, and the size of g.
+    nearness: Vector
+    rates: Vector
+    plain: Vector
 
     def __init__(self, lane: Lane, noise: Noise) -> None:
         super().__init__(lane)

@@ -1,0 +1,52 @@
+"""Where a component's noise vanishes as a root does, as in sqrt(u) at 0. Only drift leads past."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from bridge.graph import derivatives, feedback, nodes
+from bridge.graph.nodes import ZERO, Node, apply
+
+DOUBT = 0.05  # the share by which a distance may be off, since it comes from a parabola
+IN_TIME = 0.1  # the weight of a change in time, which a step follows to second order
+
+
+def _square(g: Node) -> Node:
+    """With its roots undone, so that it has a simple zero at a wall."""
+    if g.op in ("sqrt", "pow"):
+        return g.args[0]
+    if g.op not in ("mul", "div", "neg", "select"):
+        return g * g
+    parts = [x if x.kind == "bool" else _square(x) for x in g.args]
+    return parts[0] if g.op == "neg" else apply(g.op, *parts)
+
+
+def _partial(y: Node, x: Node) -> Node:
+    return derivatives.along([y], {x: nodes.ONE})[0]
+
+
+def walls(rhs: Sequence[Node], noise: Sequence[Node], eps: float) -> list[Node]:
+    """Each component's distance to its wall, or inf. Then the rates of its drift and its noise."""
+    rooms, rates = [nodes.const(math.inf)] * len(rhs), [ZERO] * len(rhs)
+    states = nodes.variables("u", len(rhs) * feedback.is_small(noise, feedback.MOST_WORK))
+    drift = derivatives.jacobian(rhs, states * feedback.is_small(rhs, feedback.MOST_WORK))
+    for k, (u, g) in enumerate(zip(states, noise, strict=False)):
+        roots = [x for x in nodes.ordered([g]) if x.op in ("sqrt", "pow")]
+        if u not in nodes.ordered(roots):
+            continue
+        q = _square(g)
+        slope, change = _partial(q, u), _partial(q, nodes.variable("t"))
+        bend, steep, dry = _partial(slope, u), apply("abs", slope), apply("le", q, 0)
+        far = 2 * q / (steep + apply("sqrt", slope * slope - 2 * q * bend))
+        wall, blur = u - apply("copysign", far, slope), 4 * eps * apply("abs", u)
+        room = apply("select", apply("lt", far, 2 * blur), 0, (1 - DOUBT) * far - blur)
+        for usual in (0, 1):  # so that extinction and fixation are exact
+            there = apply("le", apply("abs", wall - usual), DOUBT * far)
+            room = apply("select", there, apply("abs", u - usual), room)
+        (left,) = nodes.substitute([q], {u: wall})
+        real = apply("le", apply("abs", left), DOUBT * q + blur * steep)
+        rooms[k] = apply("select", dry, 0, apply("select", real, room, math.inf))
+        own = apply("abs", g * g * bend) + IN_TIME * apply("abs", change)
+        rates[k] = apply("abs", drift[k].get(k, ZERO)) + apply("select", dry, 0, own / q)
+    return [*rooms, *rates] if any(x.op != "const" for x in rooms) else []
