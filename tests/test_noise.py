@@ -119,6 +119,55 @@ def test_small_noise_in_a_weakly_damped_oscillator():
     assert_mean((paths(prob, count=1500).final - 50) ** 2, 1e-10 / 0.04)
 
 
+WRIGHT_FISHER = {
+    "max": lambda u, p, t: np.sqrt(max(u * (1 - u), 0)),
+    "abs": lambda u, p, t: abs(u - u * u) ** 0.5,
+    "bare": lambda u, p, t: np.sqrt(u) * np.sqrt(1 - u),
+    "if": lambda u, p, t: np.sqrt(u * (1 - u)) if 0 < u < 1 else 0,
+}
+
+
+@pytest.mark.parametrize("spelling", WRIGHT_FISHER)
+def test_wright_fisher_settles_to_its_beta_law(spelling):
+    prob = de.SDEProblem(lambda u, p, t: 0.1 - 0.4 * u, WRIGHT_FISHER[spelling], 0.25, 6)
+    sol = paths(prob, count=1500, maxiters=10_000)
+    assert sol.success.all() and (sol.final.min(), sol.final.max()) == (0, 1)
+    assert_mean(np.column_stack([sol.final, (sol.final - 0.25) ** 2]), [0.25, 0.1875 / 1.8])
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_a_root_of_noise_from_zero_below_fellers_condition(device, jit):
+    prob = de.SDEProblem(lambda u, p, t: 0.2 - u, lambda u, p, t: np.sqrt(u), 0.0, 2)
+    sol, mean = paths(jit(prob), count=3000, maxiters=10_000), 0.2 * (1 - np.exp(-2))
+    assert sol.success.all() and sol.final.min() >= 0
+    assert_mean(np.column_stack([sol.final, (sol.final - mean) ** 2]), [mean, mean**2 / 0.4])
+
+
+@pytest.mark.parametrize("start", [1, 0.005])
+def test_the_odds_of_extinction(start):
+    final = paths(de.SDEProblem(lambda u, p, t: 0, lambda u, p, t: u**0.5, start, 2)).final
+    assert_mean(np.column_stack([final, final == 0]), [start, np.exp(-start)])
+
+
+@pytest.mark.parametrize(
+    "g",
+    [lambda u, p, t: np.sqrt(u), lambda u, p, t: np.sqrt(abs(np.array([0.2 + u[0], u[0] + u[1]])))],
+    ids=["own", "of both"],
+)
+def test_a_chain_of_species_from_nothing(g):
+    prob = de.SDEProblem(lambda u, p, t: [0.2 - u[0], u[0] - u[1]], g, [0.0, 0], 1)
+    sol = paths(prob, count=300)
+    assert sol.success.all()
+    assert_mean(sol.final, 0.2 * (1 - np.array([1, 2]) / np.e))
+
+
+def test_only_drift_leads_past_a_wall():
+    prob = de.SDEProblem(lambda u, p, t: -1, lambda u, p, t: np.sqrt(max(u, 0)), 0.3, 20)
+    assert_mean(paths(prob, count=500).final, -19.7)
+    with pytest.warns(de.SolveWarning):
+        assert not paths(de.remake(prob, g=lambda u, p, t: np.sqrt(u)), count=20).success.any()
+
+
 def test_non_diagonal_noise(device):
     mixing = np.array([[1, 0, 0.5], [0.6, 0.8, 0]])
 
