@@ -169,6 +169,7 @@ def repeats() -> None:
     calls = {
         "a new tspan": lambda: de.solve(de.remake(prob, tspan=(0, 3 + new()))).u,
         "a new saveat": lambda: de.solve(prob, saveat=times()).u,
+        "sol(t) read": lambda: de.solve(de.remake(prob, p=[1.5 + new(), 3.0]))([1, 2]),
         "a preset callback": with_new_p(prob, callback=de.PresetTimeCallback([1, 2], harvest)),
         "preset times that follow p": with_new_p(
             prob, callback=de.PresetTimeCallback(lambda p: [p[0], 2], harvest)

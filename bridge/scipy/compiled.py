@@ -77,7 +77,8 @@ def solve(
     places: tuple[int, ...] = ()
     try:
         model, places, args = _lifted(fun, args)
-        how = settings, frozen(options) if options else None, events and frozen(events.each), form
+        watched = events and tuple([(frozen(g), way, most) for g, way, most in events.each])
+        how = settings, frozen(options) if options else None, watched, form
         key: Hashable = model, places, args and layout(args), y0.shape, y0.dtype, times is None, how
         core, prob = _kept.get(key, (None, None))
     except NO_KEY:

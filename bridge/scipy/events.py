@@ -95,7 +95,7 @@ class Events:
 
     def split(self, t: Array, rows: Array) -> dict[str, Any]:
         """The fields of the result that the saved rows hold."""
-        size, plain = len(self.u0) - len(self.each), np.ones(len(t), bool)
+        size, plain = len(self.u0) - len(self.each), t == t  # all true, sooner than np.ones
         fields: dict[str, Any] = {"t_events": [], "y_events": []}
         times, states = fields.values()
         for k, (_, _, most) in enumerate(self.each, size):
@@ -110,6 +110,6 @@ class Events:
                 states[-1] = np.vstack([self.u0[:size], states[-1]])
             if count >= most:
                 fields |= {"status": 1, "message": "A termination event occurred."}
-        t = t[plain]
-        fields["t"], fields["y"] = (t, rows.compress(plain, 0)[:, :size].T) if len(t) else ([], [])
+        t = t[kept := plain.nonzero()[0]]
+        fields["t"], fields["y"] = (t, rows.take(kept, 0).T[:size]) if len(t) else ([], [])
         return fields

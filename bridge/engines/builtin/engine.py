@@ -187,7 +187,8 @@ class BuiltinRunner:
         `dense` solve, which saves what `pieces` reads.
         """
         spec, counts = self._spec(batch, dense), out.counts.data
-        most = BOUND_REALS // (width := self._width(spec)) * (not spec.saving or spec.saving.ragged)
+        width = self._width(spec)
+        most = BOUND_REALS // width if dense or self.request.options.saving.ragged else 0
         times, rows = np.empty(most, spec.real), np.empty((most, width), spec.real)
         starts = np.array([0, most])
         start = starts[:1]
