@@ -19,6 +19,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from bridge import checks
+from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.engine import BOUND_REALS, Bound, BuiltinRunner
 from bridge.engines.interface import EVALUATIONS, LENGTH, Array, Batch, DType, Ragged, Result
 from bridge.ensemble.members import Members
@@ -103,7 +104,7 @@ class Snapshot(Run):
             own._table = self._table._replace(**{name: own._view(name) for name in STEPS})
             launch = self._runner.bound(own.batch, own.result, np.zeros(1, np.int64), dense=True)
         own._block[:], own.result.abstol = self._block, None
-        pieces = launch() and self._runner.pieces(own.batch, own.result)
+        pieces = launch() and Pieces(self._runner.request, own.batch, own.result)
         self._replays.append((own, launch))
         return pieces or super().interpolant(index)
 

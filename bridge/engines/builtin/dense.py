@@ -6,21 +6,24 @@ from functools import cached_property
 
 import numpy as np
 
-from bridge.engines.interface import SAME_TIME, Array, Ragged
+from bridge.engines.builtin import zeros
+from bridge.engines.interface import SAME_TIME, Array, Batch, Request, Result
 
 
 class Pieces:
-    """From the rows of `saving.DenseSaver`. At a jump, the value is the one before it.
+    """A copy of what `saving.DenseSaver` saved. At a jump, the value is the one before it."""
 
-    `dips` are as `zeros.deepest_dips` has them: a part that is fixed, and a share of the step's
-    larger end. With `stairs`, all of a step's change comes at its end, as with jumps.
-    """
-
-    def __init__(self, saved: Ragged, states: int, dips: tuple[Array, Array], stairs: bool) -> None:
-        rows, self.dips, self.stairs = saved.rows, dips, stairs
-        self.starts, self.steps = saved.times, rows[:, 0].copy()
-        self.terms = rows[:, 1:].reshape(len(rows), -1, states).swapaxes(0, 1).copy()  # by power
+    def __init__(self, request: Request, batch: Batch, out: Result) -> None:
+        assert out.ragged is not None
+        self.request, rows, n = request, out.ragged.rows, request.model.states
+        self.abstol = (batch.abstol if out.abstol is None else out.abstol).copy()
+        self.starts, self.steps = out.ragged.times, rows[:, 0].copy()
         self.forward = rows.item(0) > 0
+        self.terms = rows[:, 1:].reshape(len(rows), -1, n).swapaxes(0, 1).copy()  # by power
+
+    @cached_property
+    def _depths(self) -> Array:
+        return zeros.dip_depths(self.request.model) * self.request.options.adaptive
 
     def _rounding(self, times: Array) -> Array:
         size = np.maximum(abs(times), abs(self.starts[0]))
@@ -45,13 +48,14 @@ class Pieces:
 
     def __call__(self, times: Array) -> Array:
         piece = self._edges.searchsorted(times if self.forward else -times)
-        if self.stairs:
+        if "rates" in self.request.model.outputs:  # All of a step's change comes at its end.
             theta = times + self._rounding(times) >= self.starts[piece] + self.steps[piece]
         else:
             theta = np.minimum(self.theta(piece, times), 1.0)
         value = self.at(piece, theta)
-        if np.count_nonzero(value < 0) and np.count_nonzero(self.dips[0] + self.dips[1]):
+        if np.count_nonzero(value < 0) and np.count_nonzero(self._depths):
             ends = [self.terms[0].take(k, 0, mode="clip") for k in (piece, piece + 1)]
-            dip = (self.dips[0] + self.dips[1] * np.maximum(*ends)) * (np.minimum(*ends) >= 0)
+            tolerance = self.abstol + self.request.options.reltol * np.maximum(*ends)
+            dip = self._depths * tolerance * (np.minimum(*ends) >= 0)  # as `zeros.deepest_dips`
             value[(value < 0) & (value > -dip)] = 0
         return value

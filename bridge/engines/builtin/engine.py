@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
 
 from bridge import memory
 from bridge.codes import ReturnCode
-from bridge.engines.builtin import choice, history, queue, stiff_matrix, zeros
+from bridge.engines.builtin import choice, history, queue, stiff_matrix
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.methods import METHODS, NAMED, bdf
@@ -165,26 +165,14 @@ class BuiltinRunner:
         # Steps do not depend on what is saved, so a second run takes the same ones.
         out = Result.empty(self.request, 1, 0)
         self._solve(self._spec(batch, dense=True), batch, out, memory.budget())
-        return self.pieces(batch, out)
-
-    def pieces(self, batch: Batch, out: Result) -> Pieces:
-        """From a dense solve. They share no memory with the batch."""
-        assert out.ragged is not None
-        model, (depths, shares) = self.request.model, self._dips
-        dips = depths * (batch.abstol if out.abstol is None else out.abstol)[0], shares
-        return Pieces(out.ragged, model.states, dips, "rates" in model.outputs)
-
-    @cached_property
-    def _dips(self) -> tuple[Array, Array]:
-        depths = zeros.dip_depths(self.request.model) * self.request.options.adaptive
-        return depths, depths * self.request.options.reltol
+        return Pieces(self.request, batch, out)
 
     def bound(self, batch: Batch, out: Result, seed: Array, dense: bool = False) -> Bound:
         """`run` on these very arrays, to be called many times, by one thread at a time.
 
         `seed` holds one in place of the request's. A call says whether all trajectories succeeded.
         Ragged saving takes a batch of one, and fails if its rows exceed BOUND_REALS. So does a
-        `dense` solve, which saves what `pieces` reads.
+        `dense` solve, which saves what `Pieces` takes.
         """
         spec, counts = self._spec(batch, dense), out.counts.data
         width = self._width(spec)
