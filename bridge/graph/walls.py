@@ -37,15 +37,20 @@ def walls(rhs: Sequence[Node], noise: Sequence[Node], eps: float) -> list[Node]:
             continue
         q = _square(g)
         slope, change = _partial(q, u), _partial(q, nodes.variable("t"))
-        bend, steep, dry = _partial(slope, u), apply("abs", slope), apply("le", q, 0)
+        bend, steep, size = _partial(slope, u), apply("abs", slope), apply("abs", g)
+        dry = apply("not", apply("lt", 0, size))
         far = 2 * q / (steep + apply("sqrt", slope * slope - 2 * q * bend))
         wall, blur = u - apply("copysign", far, slope), 4 * eps * apply("abs", u)
         room = apply("select", apply("lt", far, 2 * blur), 0, (1 - DOUBT) * far - blur)
         for usual in (0, 1):  # so that extinction and fixation are exact
             there = apply("le", apply("abs", wall - usual), DOUBT * far)
             room = apply("select", there, apply("abs", u - usual), room)
-        (left,) = nodes.substitute([q], {u: wall})
-        real = apply("le", apply("abs", left), DOUBT * q + blur * steep)
+        # The parabola may mislead, and so may a power, as in u**0.
+        left, loud = nodes.substitute([apply("abs", q), size], {u: wall})
+        fades = apply(
+            "and", apply("le", left, DOUBT * q), apply("not", apply("lt", size, 2 * loud))
+        )
+        real = apply("or", fades, apply("lt", apply("abs", far), 50 * blur))
         rooms[k] = apply("select", dry, 0, apply("select", real, room, math.inf))
         own = apply("abs", g * g * bend) + IN_TIME * apply("abs", change)
         rates[k] = apply("abs", drift[k].get(k, ZERO)) + apply("select", dry, 0, own / q)

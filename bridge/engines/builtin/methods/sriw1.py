@@ -69,8 +69,8 @@ class SRIW1(Stochastic):
             drift, noise = abs(bend), abs(of_i10) * 3**-0.5 + abs(of_i111) * 6**-0.5
             if not self.walls:
                 return drift + noise * root
-            # The drift's counts beside the layer that the noise stirs. A root that another
-            # component moves through 0 looks the same at any step size, so the shortest has to do.
+            # The drift's error counts beside the layer that the noise stirs. A root that another
+            # component moves through 0 looks the same at any step size, so the shortest must do.
             layer = elementwise(maximum, self.nearness * self.nearness / REACH, 1)
             return drift / layer + noise * select(self.divisible(), root, 0)
 
