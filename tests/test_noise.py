@@ -161,11 +161,25 @@ def test_a_chain_of_species_from_nothing(g):
     assert_mean(sol.final, 0.2 * (1 - np.array([1, 2]) / np.e))
 
 
+@pytest.mark.parametrize(("power", "variance"), [(0, 1), (1, 0.01 * (np.e - 1))])
+def test_a_whole_power_lets_the_state_be_negative(power, variance):
+    prob = de.SDEProblem(lambda u, p, t: 0, lambda u, p, t: u**p, -0.1, 1, float(power))
+    assert_mean((paths(prob, count=4000).final + 0.1) ** 2, variance)
+
+
 def test_only_drift_leads_past_a_wall():
     prob = de.SDEProblem(lambda u, p, t: -1, lambda u, p, t: np.sqrt(max(u, 0)), 0.3, 20)
     assert_mean(paths(prob, count=500).final, -19.7)
     with pytest.warns(de.SolveWarning):
         assert not paths(de.remake(prob, g=lambda u, p, t: np.sqrt(u)), count=20).success.any()
+
+
+def test_the_time_in_a_narrow_window_is_exponential(device):
+    prob = de.SDEProblem(lambda u, p, t: 1, lambda u, p, t: 1, 0.0, 40)
+    keep = de.OverTime(lambda u, p, t: 50.0 * (11.7 < u < 11.72))
+    time = de.solve(de.EnsembleProblem(prob), trajectories=1000, seed=1, keep=keep).integral
+    assert_mean(np.column_stack([time, time < 0.5]), [1, 1 - np.exp(-0.5)])
+    assert abs(time.std() - 1) < 0.15
 
 
 def test_non_diagonal_noise(device):

@@ -119,7 +119,9 @@ class _Driver:
         if self.delays:
             self.hooks.insert(0, self.delays)
         if spec.keep and spec.keep.kind == "over time":
-            self.hooks.append(OverTimeHook(lane))
+            self.hooks.append(kept := OverTimeHook(lane))
+            if kept.lookout and isinstance(self.control, BrownianTree):
+                self.control.blurs = kept.blurs
         if isinstance(self.control, Tolerant):
             if spec.lowered:
                 self.control.expect_residue()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 from bridge.engines.builtin.control import Control, Fixed, Tolerant
 from bridge.engines.builtin.fast_log import fast_power
@@ -112,6 +113,7 @@ class BrownianTree(Tolerant):
     method: Stochastic
     # Additive noise alone allows any step, but sol(t) and plots draw straight lines between steps.
     fewest_steps = 64
+    blurs: Callable[[Knot, Knot], Value] | None = None  # of `OverTimeHook`
 
     def __init__(self, method: Stochastic) -> None:
         super().__init__(method)
@@ -224,9 +226,11 @@ class BrownianTree(Tolerant):
             drowned[1] = elementwise(select, near, self.method.plain * (4 * root), drowned[1])
         slope = elementwise(lambda x, d: (x + select(x < 0, d, -d)) / h, trial.u - lane.u, strays)
         slope, worst = Local.of("slope", lane.real, slope), Var("missed", lane.real, 0)
+        ends = Knot(lane.t, lane.u, slope), Knot(t_new, trial.u, slope)
+        if self.blurs:
+            worst.set(select(self.blurs(*ends), 2, worst))
         for lookout, span, slight in zip(self.lookouts, (abs(h), root), drowned, strict=True):
             if lookout:
-                ends = Knot(lane.t, lane.u, slope), Knot(t_new, trial.u, slope)
                 with lookout.between(*ends) as hidden:
                     beyond = hidden.amount * span - slight
                     error = self.error(trial, elementwise(maximum, 0, beyond))
@@ -242,7 +246,7 @@ class BrownianTree(Tolerant):
             excess = elementwise(lambda x, y: minimum(x * x, y), self.method.nearness, coarse)
             worst = excess.reduce(maximum, constant(0, lane.real))
             error = maximum(select(self.divisible(), worst * worst * worst * worst, 0), error)
-        if any(self.lookouts):
+        if any(self.lookouts) or self.blurs:
             error = select(self.divisible(), maximum(self.missed(trial, h, t_new), error), error)
         accepted = error <= 1
         with when(~accepted & ~self.divisible(), rare=True):

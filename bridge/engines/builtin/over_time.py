@@ -39,6 +39,7 @@ from bridge.graph import derivatives
 from bridge.graph.switches import hold_switches
 
 DOUBTFUL_STRIDES = 100  # so many may add up before they cost the integral its tolerance
+BLUR = 20  # tolerances of the integral, for a step of an SDE; such errors have no mean
 
 
 class OverTimeHook(Hook):
@@ -69,12 +70,14 @@ class OverTimeHook(Hook):
         )
         self.integral, self.covered = Local("integral", F64, self.size), Var("covered", F64, 0)
         self.stride = Var("stride", real, 0)
+        self.tallest = Local("tallest", real, self.size)  # of all that `blurs` has met
 
     def start(self) -> None:
         self.low.set(math.inf)
         self.high.set(-math.inf)
         self.integral.set(0)
         self.covered.set(0)
+        self.tallest.set(0)
         self.stride.set(math.inf)
         self.sample()
 
@@ -102,6 +105,19 @@ class OverTimeHook(Hook):
     def on(self, curve: Interpolant, t: Scalar) -> Local:
         du = Local.of("du", self.lane.real, curve.slope(t))
         return self.g(curve(t), t, du=du, hold=self.hold)
+
+    def blurs(self, a: Knot, b: Knot) -> Value:
+        """Whether a noisy path from a to b may meet something that a straight line misweighs."""
+        lane, length, found = self.lane, abs(b.t - a.t), Var("blurs", BOOL, False)
+        self.hold.set(middle := lane.plain(0.5 * a.t + 0.5 * b.t))
+        with self.lookout.between(a, b) as hidden:
+            for k in each(self.size):
+                amount = select(hidden.amount[k].finite(), hidden.amount[k], 0)
+                self.tallest[k] = maximum(amount, self.tallest[k])
+                # Before a bump, the integral has only its tails, which are no measure.
+                size = abs(self.integral[k]).to(lane.real) + self.tallest[k] * length
+                found.set(found | (amount * length > BLUR * self.tolerance * size))
+        return found & (middle + length > self.opens) & (middle - length < self.closes)
 
     def accepted(self, step: Step) -> None:
         lane = self.lane
