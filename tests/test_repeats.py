@@ -354,3 +354,19 @@ def test_repeats_of_any_length_interpolate_on_any_thread():
 
     with ThreadPoolExecutor(4) as pool:
         assert np.max(list(pool.map(error, [1, -2, 30, 3000, -7] * 8))) < 1e-5
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_a_repeat_that_is_solved_again_keeps_its_own_noise(jit):
+    def prob():
+        """The second component stays far below the default abstol, and underflows in Float32."""
+        drift, noise = (
+            lambda u, p, t: [-u[0], p * (p * u[0] ** 2) - 30 * u[1]],
+            lambda u, p, t: [u[0], 3 * u[1]],
+        )
+        return jit(de.SDEProblem(drift, noise, [1.0, 0.0], 1, 1e-20 if jit is de.jit32 else 1e-6))
+
+    solver = de.prepare(prob())
+    repeats = [solver(seed=seed).final for seed in range(4)]
+    assert len({x[0] for x in repeats}) == 4
+    assert_array_equal(repeats[-1], de.solve(prob(), seed=3).final)

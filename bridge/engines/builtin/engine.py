@@ -200,8 +200,9 @@ class BuiltinRunner:
                 out.ragged = Ragged(times[:length].copy(), rows[:length].copy(), start)
             if codes == successes or max(codes) <= TERMINATED:
                 return True
+            request = replace(self.request, options=replace(self.request.options, seed=seed.item()))
             with suppress(OutOfRoom):
-                self._redo(spec, batch, out, memory.budget())
+                replace(self, request=request)._redo(spec, batch, out, memory.budget())
             return max(codes) <= TERMINATED
 
         return run
