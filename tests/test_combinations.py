@@ -162,6 +162,68 @@ def test_a_gradient_through_a_switch_that_an_event_leaves_the_state_on():
     assert_allclose(sol.jacobian[-1, :, 0], [2, 0, -1], atol=1e-9)  # The last is 1 / p.
 
 
+@pytest.mark.parametrize(
+    ("inflow", "present"),
+    [
+        (lambda clock, t, lag: np.maximum(t - lag, 0), lambda x: x > 0),
+        (lambda clock, t, lag: -(max(t - lag, 0) ** 1.5), lambda x: -np.sign(x)),
+        (lambda clock, t, lag: np.maximum(clock - lag, 0), lambda x: x != 0),
+        (lambda clock, t, lag: 1.0 * (clock > lag), lambda x: x > 0),
+    ],
+    ids=["ramp", "power", "kink", "jump"],
+)
+def test_a_gradient_through_a_switch_that_is_left_slowly(inflow, present):
+    def f(u, lag, t):
+        return [1, inflow(u[0], t, lag), u[1] - u[2], present(u[2]) - u[3]]
+
+    lags = np.geomspace(0.01, 2.5, 16)
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [0, 0, 0, 1], 3, 1.0), p=lags), wrt="p")
+    assert_allclose([x.jacobian[-1, 3, 0] for x in sol], -np.exp(lags - 3), rtol=2e-4)
+
+
+def test_a_gradient_by_the_lag_of_a_dose_that_passes_through_transit(device):
+    def f(u, lag, t):
+        return [-2 * u[0], 2 * (u[0] - u[1]), 2 * u[1] - u[2], 1.0 * (u[2] > 0)]
+
+    def dose(integrator):
+        integrator.u[0] += 5
+
+    _, grad = de.value_and_grad(
+        lambda u, p: u[-1][3],
+        de.EnsembleProblem(de.ODEProblem(f, [0, 0, 0, 0], 3, 1.0), p=[0.5, 1.25]),
+        None,
+        cuda.EnsembleGPUKernel(device),
+        callback=de.PresetTimeCallback(lambda lag: [lag], dose),
+    )
+    assert_allclose(grad.p, -1, rtol=1e-5)
+    assert_allclose(grad.u0, [[0, 0, 0, 1]] * 2, atol=1e-9)
+
+
+def test_a_gradient_through_a_tank_that_runs_dry_and_is_slowly_filled():
+    def f(u, lag, t):
+        return [max(t - lag, 0) if t > 1 else -1.0 * (u[0] > 0), 1.0 * (u[0] > 0)]
+
+    sol = de.solve(de.ODEProblem(f, [0.5, 0], 3, 1.25), wrt="p")
+    assert sol.jacobian[-1, 1, 0] == pytest.approx(-1, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("test", "slope"),
+    [
+        (lambda c, t: np.maximum(c - t, 0) * t > 0, 1),
+        (lambda c, t: max(c - 3 * t, 0) ** 2 != 0, 1 / 3),
+        (lambda c, t: max(3 * t - c, 0) ** 2 > 0, -1 / 3),
+    ],
+    ids=["enters", "touches", "leaves"],
+)
+def test_a_gradient_through_a_test_of_time_with_a_plateau(test, slope):
+    prob = de.ODEProblem(lambda u, c, t: 1.0 * test(c, t), 0.0, 3, 1.0)
+    members = de.EnsembleProblem(prob, p=np.linspace(1.1, 1.9, 16))
+    assert_allclose(de.value_and_grad(lambda u, p: u[-1], members)[1].p, slope, rtol=1e-5)
+    with pytest.raises(de.BridgeError, match="Use forward mode"):
+        de.value_and_grad(lambda u, p: u[-1], prob, mode="reverse")
+
+
 @pytest.mark.parametrize("method", [None, de.BDF()], ids=str)
 def test_an_algebraic_variable_may_jump_at_a_level_of_the_state(method):
     def tank(u, p, t):

@@ -137,7 +137,7 @@ def _jump(request: Request, switches: Switches, p: list[Node]) -> list[Node]:
     """What the switches that fall now add to the gradient by p, as their times move with it."""
     u, seen = nodes.variables("u", request.model.states), nodes.variable("seen")
     seeds = {x: derivatives.Tangent() for x in u} | {x: {k: nodes.ONE} for k, x in enumerate(p)}
-    inputs = Augmented(u, p, len(p), seeds, len(p), (), seen, DIRECTION, seen, ())
+    inputs = Augmented(u, p, len(p), seeds, len(p), (), nodes.ONE, seen, DIRECTION, seen, ())
     found, jumps = [nodes.ZERO] * len(p), Effects(request, inputs, switches).time_jump()
     for weight, tangent in zip(nodes.variables("weight", len(u)), jumps, strict=True):
         for k, change in tangent.items():

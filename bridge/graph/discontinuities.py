@@ -17,6 +17,7 @@ from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
 from bridge.graph.switches import T, is_nudged_time
 
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
+_NAN = nodes.const(math.nan)  # an arm of np.sign, whose other tests are switches already
 MOST_KINKS_AT_REST = 8  # More are a sum or a maximum over a mesh, and too many to watch.
 
 
@@ -45,6 +46,19 @@ def _spelled_out(node: Node, args: list[Node]) -> Node | None:
         case "atan", [ratio] if ratio.op == "tan":
             return ratio.args[0] - math.pi * apply("rint", ratio.args[0] / math.pi)
     return None
+
+
+def with_inequalities(roots: Sequence[Node]) -> list[Node]:
+    """With `x == 0` as two switches, unless it only fills in a point of a function of x."""
+    order, new = nodes.ordered(roots), {}
+    free = sloped(order, nodes.inputs(roots, {"u", "t"}))
+    for test, *arms in (x.args for x in order if x.op == "select"):
+        if test.op in ("eq", "ne") and not free.isdisjoint(test.args) and len({*test.args}) > 1:
+            read = nodes.inputs(test.args, {"u", "t"})
+            if _NAN not in arms and {*read}.isdisjoint(nodes.inputs(arms, {"u", "t"})):
+                same = apply("and", apply("le", *test.args), apply("le", *test.args[::-1]))
+                new[test] = same if test.op == "eq" else apply("not", same)
+    return nodes.substitute(roots, new)
 
 
 def _is_whole(index: Node) -> bool:
@@ -155,6 +169,19 @@ def argument(switch: Node) -> Node:
         low, high = nodes.load(a, above - 1), nodes.load(a, above)
         return b - apply("select", apply("lt", b - low, high - b), low, high)
     return a - b if switch.kind == "bool" else a / b if switch.op == "floordiv" else a
+
+
+def level_of(switch: Node) -> Node:
+    """As `argument`, but continuous between a table's knots too."""
+    return switch.args[-1] if switch.op == "search" else argument(switch)
+
+
+def put_on(switch: Node, level: Node) -> tuple[Node, Node]:
+    """An operand that moves, and the value of it that gives this level."""
+    a, b = switch.args[0], switch.args[-1]
+    if switch.kind == "bool":
+        return (a, b + level) if nodes.inputs([a], {"u", "t"}) else (b, a - level)
+    return (a, level * b) if switch.op == "floordiv" else (b, level)
 
 
 def guard(switch: Node) -> Node:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, zip_longest
 from typing import NoReturn
 
 import numpy as np
@@ -18,12 +18,14 @@ from bridge.engines.interface import Event, Request
 from bridge.errors import BridgeValueError
 from bridge.graph import derivatives, discontinuities, nodes
 from bridge.graph.derivatives import Tangent
-from bridge.graph.discontinuities import on_sides, sloped, spelled_out
+from bridge.graph.discontinuities import level_of, on_sides, put_on, sloped, spelled_out
 from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, is_finite, lesser
 from bridge.graph.switches import DIRECTION, HOLD, T
 
 MOST_WATCHED = 64  # switches on the state, each of which becomes a callback
 LEFT = 2  # as a heading: an event has left the state on the surface, so that no crossing will show
+# A switch's phase, if not 0: in the first step, on its level, and just beyond that.
+FRESH, RESTING, RELEASED = -1, ONE, 2
 Point = Mapping[Node, Node]  # what replaces some inputs
 
 
@@ -43,7 +45,7 @@ class Switches:
     def of(cls, request: Request, parameters: Sequence[int]) -> Switches:
         model = request.model
         u = nodes.variables("u", model.states)
-        rhs = spelled_out(model.outputs["rhs"])
+        rhs = discontinuities.with_inequalities(spelled_out(model.outputs["rhs"]))
         moving = [*u, *(nodes.variable("p", slot) for slot in parameters)]
         every = nodes.ordered(chain(*model.outputs.values()))
         if any(x.op == "loop" and x.attr[2] == "jumping" for x in sloped(every, moving)):
@@ -69,10 +71,12 @@ class Augmented:
     seeds: Mapping[Node, Tangent]
     directions: int
     carried: Sequence[int]  # the slots of p that effects change, whose tangents are held in p
+    span: Node  # of time
     seen: Node  # the time of the last event, which tells on which side of its switches f is
     direction: Node
     settled: Node  # the same, or just beyond it, with the switches on the state among the events
     headings: Sequence[Node]  # for each of those: 1 or -1 as its guard is being crossed, or else 0
+    rests: Sequence[Sequence[Node]] = ()  # and its phase, its level at rest, and that one's tangent
 
     def tangents(self) -> list[Tangent]:
         return [self.seeds[x] for x in self.u]
@@ -97,6 +101,14 @@ class Effects:
         if "next_stop" in self.outputs:
             reach = self.half_way(inputs.seen, _size(inputs.seen) + 1)
             self.now[HOLD] = inputs.seen + inputs.direction * reach
+        self.guards = nodes.substitute([*map(discontinuities.guard, switches.on_state)], self.now)
+        self.levels = nodes.substitute([*map(level_of, switches.on_state)], self.now)
+        pairs = zip(self.guards, derivatives.sways(self.guards, len(inputs.u)), strict=True)
+        self.on_level = [apply("le", _size(x), self.eps * sway) for x, sway in pairs]
+        self.speeds = self.rates(self.levels, self.now) if self.levels else []
+        # One with another inside it follows that, and its level may jump.
+        insides = (set(nodes.ordered(x.args)) for x in switches.on_state)
+        self.may_rest = [k for k, x in enumerate(insides) if x.isdisjoint(switches.on_state)]
 
     def callbacks(self) -> Iterator[tuple[Event, dict[str, list[Node]]]]:
         """Each with its outputs, by names in which {} stands for its number."""
@@ -129,16 +141,16 @@ class Effects:
                 f"{MOST_WATCHED} can be watched. Write kinks with np.maximum, np.minimum or abs"
             )
         # These only note their crossings. One effect then passes all that fall together.
-        guards = nodes.substitute(list(map(discontinuities.guard, switches.on_state)), self.now)
-        for guard, slot in zip(guards, inputs.headings, strict=True):
+        for guard, slot, rest in zip(self.guards, inputs.headings, inputs.rests, strict=True):
             notes = (apply("select", apply("eq", slot, LEFT), slot, x) for x in (ONE, -ONE))
             rise, fall = (self.effect(self.flat(inputs.tangents()), {slot: x}) for x in notes)
+            guard = apply("select", apply("le", rest[0], 0), guard, 1)
             outputs = {"condition{}": [guard], "effect{}": rise, "effect{}_down": fall}
             yield Event("continuous", False, False), outputs
-        if guards:
+        if self.guards:
             noted = apply("ne", sum(map(_size, inputs.headings), ZERO), 0)
-            outputs = {"condition{}": [nodes.as_real(noted)], "effect{}": self.state_jump(guards)}
-            yield discrete, outputs
+            yield discrete, {"condition{}": [nodes.as_real(noted)], "effect{}": self.state_jump()}
+            yield discrete, self.departure()
 
     def effect(self, state: Sequence[Node], changed: Point) -> list[Node]:
         return [*state, *(changed.get(x, x) for x in self.inputs.p), ZERO]
@@ -230,22 +242,72 @@ class Effects:
         return [*state, *p, *(held.get(x, x) for x in inputs.p[inputs.own :]), ends]
 
     def marks(self, new: Point) -> dict[Node, Node]:
-        """The headings after an event: LEFT on a surface that the state was not running into."""
-        watched, n, found = self.switches.on_state, len(self.inputs.u), {}
-        if not watched:
-            return {}
-        levels = [x.args[-1] if x.op == "search" else discontinuities.argument(x) for x in watched]
-        levels = nodes.substitute(levels, self.now)
-        guards = nodes.substitute(list(map(discontinuities.guard, watched)), self.now)
-        pairs = zip(guards, derivatives.sways(guards, n), strict=True)
-        lands = nodes.substitute([apply("le", _size(x), self.eps * sway) for x, sway in pairs], new)
-        rates, sways = self.rates(levels, self.now), derivatives.sways(levels, n)
+        """After an event: the rests, and LEFT on a surface that the state was not running into."""
+        levels, rates, found = self.levels, self.speeds, self.resting()
+        lands = nodes.substitute(self.on_level, new)
+        sways = derivatives.sways(levels, len(self.inputs.u))
         for k, level in enumerate(nodes.substitute(levels, new)):
             near = math.sqrt(self.eps) * (sways[k] + _size(rates[k] * T))
             put = apply("or", apply("eq", rates[k], 0), apply("lt", near, _size(level - levels[k])))
-            slot = self.inputs.headings[k]
-            found[slot] = apply("select", apply("and", lands[k], put), LEFT, slot)
+            slot, phase = self.inputs.headings[k], self.inputs.rests[k][0]
+            found[phase] = apply("select", apply("eq", level, levels[k]), found.get(phase, ZERO), 0)
+            left = nodes.all_of([lands[k], put, apply("le", found[phase], 0)])
+            found[slot] = apply("select", left, LEFT, slot)
         return found
+
+    def resting(self) -> dict[Node, Node]:
+        """The slots of the rests, with those begun whose state stands still on the level."""
+        found, slots = {}, self.inputs.rests
+        tangents = derivatives.tangents(self.levels, self.inputs.seeds)
+        for k in self.may_rest:
+            rests = apply("and", self.on_level[k], apply("eq", self.speeds[k], 0))
+            lifts = (tangents[k].get(d, ZERO) for d in range(self.inputs.directions))
+            for slot, x in zip(slots[k], (RESTING, self.levels[k], *lifts), strict=True):
+                found[slot] = apply("select", rests, x, slot)
+        return found
+
+    def departure(self) -> dict[str, list[Node]]:
+        """A switch that rests on its level never crosses it, and its delay is 0 / 0 as it leaves.
+
+        But whatever releases it, the level then grows as a power of the lapse, so that the delay
+        tends to that of the release. Steps close in on that instant, and the jump comes just after.
+        """
+        inputs, changed, back = self.inputs, self.resting(), dict[Node, Node]()
+        tangents, after, too_far = inputs.tangents(), self.slope(self.now), []
+        # The longest step across the release, and a lapse that dwarfs its error but does not show.
+        scale, tick = lesser(_size(T) + 1e-3 * inputs.span, inputs.span), 16 * self.eps * _size(T)
+        instant, lapse = self.eps**0.7 * scale + tick, self.eps**0.45 * scale + 4 * tick
+        step, sways = _size(nodes.variable("dt")), derivatives.sways(self.levels, len(inputs.u))
+        since, clock = inputs.direction * (T - inputs.settled), inputs.settled
+        for k in reversed(self.may_rest):
+            (phase, base, *lifts), rate = inputs.rests[k], self.speeds[k]
+            fresh, rests, released = (apply("eq", phase, x) for x in (FRESH, RESTING, RELEASED))
+            switch, leaves = self.switches.on_state[k], apply("and", rests, apply("ne", rate, 0))
+            # A rest may have ended within the first step. Steps that only double follow any power.
+            recent = apply("and", fresh, apply("lt", _size(self.guards[k]), 4 * _size(rate) * step))
+            too_far += [leaves, recent, apply("and", released, apply("lt", 0.6 * since, step))]
+            noise = 32 * self.eps * sways[k] + (2 * _size(base) if switch.kind == "bool" else 0)
+            clear = apply("lt", noise, _size(self.levels[k] - base))
+            waited = apply("select", leaves, 0, since)
+            due = nodes.all_of([clear, apply("lt", 0, phase), apply("lt", lapse, waited)])
+            new = apply("select", leaves, RELEASED, nodes.greater(changed[phase], 0))
+            changed[phase] = apply("select", due, 0, new)
+            clock = apply("select", apply("and", leaves, apply("lt", 0, since)), T, clock)
+            operand, value = put_on(switch, base)
+            back[operand] = apply("select", due, value, back.get(operand, operand))
+            before = nodes.substitute(nodes.substitute(self.rhs(), back), self.now)
+            pairs = zip(before, after, strict=True)
+            share = [ZERO if a is b else apply("select", due, a - b, 0) for a, b in pairs]
+            # An input that lifts the resting state off the level has no derivative to add to.
+            delay = {
+                d: apply("select", apply("and", apply("eq", lifts[d], 0), is_finite(x)), x, 0)
+                for d, x in self.delay(self.levels[k], rate).items()
+            }
+            tangents, after = _plus(tangents, share, delay), before
+        turns = any_of(apply("ne", changed.get(x, x), x) for x, *_ in inputs.rests)
+        effect = self.effect(self.flat(tangents), changed | {inputs.settled: clock})
+        bar = nodes.as_real(apply("and", any_of(too_far), apply("lt", instant, step)))
+        return {"condition{}": [nodes.as_real(turns)], "effect{}": effect, "overshoot": [bar]}
 
     def time_jump(self) -> list[Tangent]:
         """The sensitivities beyond the switches on time that fall now, if any do."""
@@ -265,10 +327,18 @@ class Effects:
             passed, ahead = {*still, *moving[:count]}, set(moving[count:])
             there = on_sides(list(delay.values()), passed, ahead, *points)
             delays.append(dict(zip(delay, there, strict=True)))
-        return self.across(moving, still, points, [self.is_due()] * len(moving), delays)[0]
+        # A level that goes flat here, as in max(c - t, 0) * t > 0, is tested just before it does.
+        timed, tests = nodes.dependents(nodes.ordered(self.switches.on_state), moving), {}
+        sooner = T - inputs.direction * lesser(near, 0.5 * inputs.direction * (T - inputs.settled))
+        for x in filter(timed.__contains__, self.switches.on_state):
+            (rate,) = self.rates([level_of(x)], {})
+            (flat,) = nodes.substitute([apply("eq", rate, 0)], points[2] | {T: points[2][HOLD]})
+            tests[x] = apply("select", flat, *nodes.substitute([x], {T: sooner}), x)
+        rhs, due = nodes.substitute(self.rhs(), tests), [self.is_due()] * len(moving)
+        return self.across(rhs, moving, still, points, due, delays)[0]
 
-    def state_jump(self, guards: Sequence[Node]) -> list[Node]:
-        inputs = self.inputs
+    def state_jump(self) -> list[Node]:
+        inputs, guards = self.inputs, self.guards
         fresh = apply("le", inputs.direction * inputs.settled, inputs.direction * T)
         arriving, leaving, watched = [], [], self.switches.on_state
         for x, rate in zip(inputs.headings, self.rates(guards, self.now), strict=True):
@@ -290,11 +360,16 @@ class Effects:
             # jumps do not describe that. NaN ends the trajectory.
             slides = apply("lt", rate * later, 0)
             delays.append(self.delay(guard, apply("select", slides, math.nan, rate)))
-        tangents, crossed = self.across(watched, (), points, crossing, delays)
+        tangents, crossed = self.across(self.rhs(), watched, (), points, crossing, delays)
         # The state goes just beyond the surface, so that no other spelling of it is met again.
         moves = apply("and", crossed, is_finite(sum(last, ZERO)))
         *u, t = (apply("select", moves, after.get(x, x), x) for x in (*inputs.u, T))
         times = {inputs.settled: apply("select", fresh, t, inputs.settled)}
+        levels = nodes.substitute(self.levels, after)
+        for k in self.may_rest:  # A rest may begin just beyond the level, as when a tank runs dry.
+            stays = nodes.all_of([moves, crossing[k], apply("eq", rates[2][k], 0)])
+            for slot, x in zip_longest(inputs.rests[k], (RESTING, levels[k]), fillvalue=ZERO):
+                times[slot] = apply("select", stays, x, slot)
         return self.effect(inputs.flat(u, tangents), times | dict.fromkeys(inputs.headings, ZERO))
 
     def nudges(self, guards: Sequence[Node], headings: Sequence[Node]) -> dict[Node, Node]:
@@ -320,6 +395,7 @@ class Effects:
 
     def across(
         self,
+        rhs: Sequence[Node],
         switches: Sequence[Node],
         passed: Collection[Node],
         points: Sequence[Point],
@@ -331,7 +407,7 @@ class Effects:
         `points` are here, before and after. Each switch's share of the jump in f gets its delay.
         Between two spellings of one surface f may be anything, NaN too, but the shares add up.
         """
-        roots, n, count = [*self.rhs(), *switches], len(self.inputs.u), len(switches)
+        roots, n, count = [*rhs, *switches], len(self.inputs.u), len(switches)
         ends = points[1:]
 
         def side(k: int, here: Point) -> list[Node]:

@@ -34,7 +34,7 @@ from bridge.graph import adjoints, derivatives, nodes
 from bridge.graph.nodes import ONE, ZERO, Node, apply, is_finite
 from bridge.graph.switches import T
 from bridge.problems.algorithms import Automatic, StiffAlgorithm
-from bridge.sensitivities.effects import Augmented, Effects, Switches, refuse
+from bridge.sensitivities.effects import FRESH, Augmented, Effects, Switches, refuse
 
 # One pass takes as many directions as fit in a state of this size, or in a small one if the method
 # may be stiff. The test for a steady state factors the whole of it.
@@ -93,9 +93,10 @@ class Forward:
         model, options = request.model, request.options
         n, m = model.states, model.parameters
         u = nodes.variables("u", n * (1 + k))
-        p = nodes.variables("p", m + 4 + watched + k * (1 + len(self.carried)))
+        p = nodes.variables("p", m + 4 + watched * (3 + k) + k * (1 + len(self.carried)))
         added = iter(p[m:])
         seen, settled, direction, span, *headings = islice(added, 4 + watched)
+        rests = [list(islice(added, 2 + k)) for _ in headings]
         chosen = list(islice(added, k))
         seeds = {u[i]: {d: u[n * (1 + d) + i] for d in range(k)} for i in range(n)}
         for position, x in enumerate(self.inputs):
@@ -105,13 +106,14 @@ class Forward:
                 seeds[p[x - n]] = {d: seed}
         for slot in self.carried:
             seeds[p[slot]] = dict(enumerate(islice(added, k)))
-        inputs = Augmented(u[:n], p, m, seeds, k, self.carried, seen, direction, settled, headings)
+        clocks = span, seen, direction, settled
+        inputs = Augmented(u[:n], p, m, seeds, k, self.carried, *clocks, headings, rests)
         outputs: dict[str, Sequence[Node]] = {
             name: roots if name == "next_stop" else inputs.differentiated(roots)
             for name, roots in model.outputs.items()
             if not name.startswith(("condition", "effect", "times", "rhs"))
         }
-        outputs["rhs"], outputs["block"] = self._rhs(inputs, span), inputs.u
+        outputs["rhs"], outputs["block"] = self._rhs(inputs), inputs.u
         events: list[Event] = []
         for event, named in Effects(request, inputs, self.switches).callbacks():
             outputs |= {name.format(len(events)): roots for name, roots in named.items()}
@@ -124,7 +126,7 @@ class Forward:
         options = replace(options, reltol=np.tile(options.reltol, 1 + k), saving=saving)
         return replace(request, model=larger, options=options, events=tuple(events))
 
-    def _rhs(self, inputs: Augmented, span: Node) -> list[Node]:
+    def _rhs(self, inputs: Augmented) -> list[Node]:
         """Where a state leaves 0, the slope of a root of it is infinite, but its integral is not.
 
         So just after the start and after an event, such a slope is left out, and error control
@@ -137,7 +139,7 @@ class Forward:
         self.steep = bool(steep)
         # Within sqrt(eps) of the span. With `<`, the engines would take this for a switch.
         lapse = (T - inputs.settled) * math.sqrt(np.finfo(self.plain.dtype).eps)
-        later, found = apply("ne", span + lapse, span), inputs.differentiated(rhs)
+        later, found = apply("ne", inputs.span + lapse, inputs.span), inputs.differentiated(rhs)
         for k in range(len(rhs), len(found)):
             if rhs[k % len(rhs)] in steep and found[k] is not ZERO:
                 found[k] = apply("select", apply("or", is_finite(found[k]), later), found[k], 0)
@@ -147,9 +149,10 @@ class Forward:
     def _seeds(self) -> tuple[Array, Array]:
         """For each pass: the sensitivities at the start, and the last slots of p."""
         n, chosen = self.plain.model.states, self.chosen
-        headings = np.zeros((self.passes, len(self.switches.on_state)))
+        watched, rest = len(self.switches.on_state), [FRESH, *[0] * (1 + self.width)]
+        marks = np.tile([0] * watched + rest * watched, (self.passes, 1))
         carried = np.array(self.carried, int)[:, None] + n == chosen[:, None]
-        last = np.hstack([headings, chosen, carried.reshape(self.passes, -1)])
+        last = np.hstack([marks, chosen, carried.reshape(self.passes, -1)])
         return (chosen[..., None] == np.arange(n)).reshape(self.passes, -1), last
 
     def _abstols(self, inputs: Array, abstol: Array, out: Array | None = None) -> Array:

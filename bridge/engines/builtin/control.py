@@ -137,6 +137,8 @@ class Tolerant(Control):
         self.longest = Var("longest", real, 1)
         outside = self.lane.model.outputs.get("outside")
         self.outside = outside and self.lane.function("outside", outside[:1])
+        overshoot = self.lane.model.outputs.get("overshoot")  # of an instant that a gradient needs
+        self.overshoot = overshoot and self.lane.function("overshoot", overshoot)
         method.weights = self.weights
 
     def expect_residue(self) -> Residue:
@@ -182,6 +184,7 @@ class Tolerant(Control):
         """By the method's estimate, which stays in `estimate`."""
         assert trial.error is not None
         self.estimate = Local.of("estimate", self.lane.real, trial.error())
+        too_far = self.overshoot(trial.u, t_new, dt=h)[0].get() if self.overshoot else None
         hold_zeros(self.method, trial, t_new, self.estimate)
         error = self.error(trial, self.estimate)
         if self.residue:
@@ -189,7 +192,7 @@ class Tolerant(Control):
             error = mean_square(self.estimate * self.weight, poison(trial.u))
         if self.outside:
             error = select(self.outside(trial.u, t_new)[0].ne(0), error + OUTSIDE, error)
-        return error
+        return error if too_far is None else error + OUTSIDE * too_far
 
     def shortest(self) -> Value:
         return maximum(2 * self.eps * abs(self.lane.t), self.dtmin)
