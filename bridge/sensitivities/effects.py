@@ -25,7 +25,7 @@ from bridge.graph.switches import DIRECTION, HOLD, T
 MOST_WATCHED = 64  # switches on the state, each of which becomes a callback
 LEFT = 2  # as a heading: an event has left the state on the surface, so that no crossing will show
 # A switch's phase, if not 0: in the first step, on its level, and just beyond that.
-FRESH, RESTING, RELEASED = -1, ONE, 2
+FRESH, RESTING, RELEASED = -1, 1, 2
 Point = Mapping[Node, Node]  # what replaces some inputs
 
 
@@ -257,12 +257,12 @@ class Effects:
 
     def resting(self) -> dict[Node, Node]:
         """The slots of the rests, with those begun whose state stands still on the level."""
-        found, slots = {}, self.inputs.rests
+        found, slots, begun = {}, self.inputs.rests, nodes.const(RESTING)
         tangents = derivatives.tangents(self.levels, self.inputs.seeds)
         for k in self.may_rest:
             rests = apply("and", self.on_level[k], apply("eq", self.speeds[k], 0))
             lifts = (tangents[k].get(d, ZERO) for d in range(self.inputs.directions))
-            for slot, x in zip(slots[k], (RESTING, self.levels[k], *lifts), strict=True):
+            for slot, x in zip(slots[k], (begun, self.levels[k], *lifts), strict=True):
                 found[slot] = apply("select", rests, x, slot)
         return found
 
@@ -365,10 +365,10 @@ class Effects:
         moves = apply("and", crossed, is_finite(sum(last, ZERO)))
         *u, t = (apply("select", moves, after.get(x, x), x) for x in (*inputs.u, T))
         times = {inputs.settled: apply("select", fresh, t, inputs.settled)}
-        levels = nodes.substitute(self.levels, after)
+        levels, begun = nodes.substitute(self.levels, after), nodes.const(RESTING)
         for k in self.may_rest:  # A rest may begin just beyond the level, as when a tank runs dry.
             stays = nodes.all_of([moves, crossing[k], apply("eq", rates[2][k], 0)])
-            for slot, x in zip_longest(inputs.rests[k], (RESTING, levels[k]), fillvalue=ZERO):
+            for slot, x in zip_longest(inputs.rests[k], (begun, levels[k]), fillvalue=ZERO):
                 times[slot] = apply("select", stays, x, slot)
         return self.effect(inputs.flat(u, tangents), times | dict.fromkeys(inputs.headings, ZERO))
 
