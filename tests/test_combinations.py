@@ -181,6 +181,22 @@ def test_a_gradient_through_a_switch_that_is_left_slowly(inflow, present):
     assert_allclose([x.jacobian[-1, 3, 0] for x in sol], -np.exp(lags - 3), rtol=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("rate", "function"),
+    [
+        (lambda x: 0 if x == 0 else 1 / (1 + x), lambda x: 1 / (1 + x)),
+        (lambda x: np.cos(x) if x else 3, lambda x: np.cos(x) - 3),
+        (lambda x: 1 if x == 0 else np.sin(x) / x, lambda x: np.sin(x) / x - 1),
+    ],
+    ids=["equal", "truth", "filled in"],
+)
+def test_a_gradient_through_a_special_case_at_zero(rate, function):
+    """A later start takes time from the end, where u[0] is 2, and spends it at 0."""
+    prob = de.ODEProblem(lambda u, lag, t: [max(t - lag, 0), rate(u[0])], [0, 0], 3, 1.0)
+    grad = de.value_and_grad(lambda u, p: u[-1, 1], prob)[1]
+    assert grad.p == pytest.approx(-function(2), rel=1e-4)
+
+
 def test_a_gradient_by_the_lag_of_a_dose_that_passes_through_transit(device):
     def f(u, lag, t):
         return [-2 * u[0], 2 * (u[0] - u[1]), 2 * u[1] - u[2], 1.0 * (u[2] > 0)]

@@ -54,11 +54,18 @@ def with_inequalities(roots: Sequence[Node]) -> list[Node]:
     free = sloped(order, nodes.inputs(roots, {"u", "t"}))
     for test, *arms in (x.args for x in order if x.op == "select"):
         if test.op in ("eq", "ne") and not free.isdisjoint(test.args) and len({*test.args}) > 1:
-            read = nodes.inputs(test.args, {"u", "t"})
-            if _NAN not in arms and {*read}.isdisjoint(nodes.inputs(arms, {"u", "t"})):
+            x, level = test.args if test.args[0] in free else test.args[::-1]
+            if _NAN not in arms and not _fills_in(arms, x, level):
                 same = apply("and", apply("le", *test.args), apply("le", *test.args[::-1]))
                 new[test] = same if test.op == "eq" else apply("not", same)
     return nodes.substitute(roots, new)
+
+
+def _fills_in(arms: Sequence[Node], x: Node, level: Node) -> bool:
+    """Whether the arms meet where x is at the level, or one is singular there, as sin(x) / x is."""
+    order = nodes.ordered(arms)
+    poles = [y.args[y.op == "div"] for y in order if y.op in ("div", "log", "pow")]
+    return any(_meet(pair, x, level) for pair in (arms, *([y, ZERO] for y in poles)))
 
 
 def _is_whole(index: Node) -> bool:
