@@ -2,10 +2,19 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
+from enum import EnumType, IntEnum
 
 
-class ReturnCode(IntEnum):
+class _Plain(EnumType):
+    """NumPy probes an operand's class and drops any exception, so Python code there loses Ctrl-C.
+
+    Python 3.11 has such code, in `EnumType.__getattr__`.
+    """
+
+    __getattr__ = type.__getattribute__  # type: ignore[assignment]
+
+
+class ReturnCode(IntEnum, metaclass=_Plain):
     """SciML's return codes. `sol.retcodes` holds their numbers, and compares equal to them."""
 
     Default = 0

@@ -145,3 +145,13 @@ def test_a_progress_bar_appears_only_on_a_terminal(monkeypatch, capsys, terminal
     )
     printed = capsys.readouterr()
     assert ("trajectories" in printed.err) == bool(printed.err) == shown and not printed.out
+
+
+def test_comparing_codes_runs_no_python_in_which_ctrl_c_could_be_lost():
+    codes, success, events = np.arange(3), de.ReturnCode.Success, []
+    sys.setprofile(lambda frame, event, argument: events.append(event))
+    try:
+        found = codes == success
+    finally:
+        sys.setprofile(None)
+    assert "call" not in events and np.flatnonzero(found).tolist() == [success.value]
