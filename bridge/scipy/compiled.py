@@ -5,10 +5,10 @@ Only a success is ever given. All else is left to SciPy, so that errors and fail
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from types import CellType, FunctionType
+from functools import lru_cache, partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -25,23 +25,26 @@ from bridge.results.solutions import Solution
 from bridge.scipy.events import Events
 from bridge.solving.arguments import read_arguments
 from bridge.solving.model import inputs_of, untraced
-from bridge.solving.reuse import MOST_KEPT, NO_KEY, frozen, function_key, layout, rebinds
+from bridge.solving.reuse import MOST_KEPT, NO_KEY, frozen, layout
 from bridge.solving.solver import SolverCore
 from bridge.solving.workspace import NO_ARRAYS
-from bridge.structure.arrays import REAL_TYPES, Array, Structured
+from bridge.structure.arrays import Array, Structured
 from bridge.tracing import trace
+from bridge.tracing.lifting import Depth, Level, Lifted, whole_depth
 
 # The method and the keywords of a new solver, from a front's options, y0 and the span.
 Choice = tuple[Algorithm | None, dict[str, Any]]
 Settings = Callable[[Structured, Array, tuple[float, float]], Choice]
 Args = tuple[Structured, ...]
+Builder = Callable[[Sequence[Function], Args], tuple[SolverCore, ODEProblem]]
 MOST_STEPS = 10**7  # SciPy has no limit, and would take ten minutes over so many
 MOST_DECLINED = 256
 MOST_REMEMBERED = 2**12  # times. Beyond that, to hash them takes longer than to check them.
-MOST_LIFTED = 64  # numbers in one captured array. A longer one is a table, and seldom changes.
 _kept: dict[Hashable, tuple[SolverCore, ODEProblem]] = {}
 _declined: dict[Hashable, tuple[str, object]] = {}  # why, and what the ids in the key belong to
-_interned = lru_cache(maxsize=8)(lambda span: span)  # A workspace knows its times by identity.
+_USUAL = Depth(Level.HELD)
+_depths: dict[Hashable, Depth] = {}  # by family, where it is no longer the usual one
+_traced: dict[Hashable, None] = {}
 
 
 class Declined(Exception):
@@ -73,19 +76,18 @@ def solve(
     bare: bool,
 ) -> Any:
     """A Solution, or if `bare`, what `parts` gives. `form` has the flags of a SciPyFunction."""
-    given = args
-    places: tuple[int, ...] = ()
+    functions = (fun, *events.functions) if events else (fun,)
+    depth, given = _depths.get(_family(fun), _USUAL) if _depths else _USUAL, args
     try:
-        model, places, args = _lifted(fun, args)
-        watched = events and tuple([(frozen(g), way, most) for g, way, most in events.each])
-        how = settings, frozen(options) if options else None, watched, form
-        key: Hashable = model, places, args and layout(args), y0.shape, y0.dtype, times is None, how
+        how = settings, frozen(options) if options else None, events and events.kinds, form
+        rest = y0.shape, y0.dtype, times is None, how
+        key, args = _keyed(functions, depth, given, rest)
         core, prob = _kept.get(key, (None, None))
     except NO_KEY:
-        key = core = prob = None
+        rest = key = core = prob = None
     if core and prob and core.unchanged():
         u0 = _start(events, span[0], y0) if events else y0
-        sol = core.repeat(u0, args or None, _interned(span), times, None, NO_ARRAYS, bare)
+        sol = core.repeat(u0, args or None, span, times, None, NO_ARRAYS, bare)
         if sol is not None:
             return sol
         core = core if core.fitted(prob := remake(prob, u0=u0, p=args, tspan=span)) else None
@@ -93,29 +95,99 @@ def solve(
         raise Declined
     else:
         core = None
-    fun = _with_values(fun, dict.fromkeys(places)) if places else fun  # out of the watch's sight
     try:
         if not (core and prob):
-            method, keywords = settings(options, y0, span)
-            f: Any = SciPyFunction(_restored(fun, places, len(given)) if places else fun, *form)
-            prob = ODEProblem(f, y0.astype(complex if y0.dtype.kind == "c" else float), span, args)
-            _check_effects(prob, fun, events)
-            if events:
-                prob, keywords = events.added(prob, keywords, times is None)
-                prob.u0 = _start(events, span[0], y0)
-            keywords = {"engine": "builtin", "maxiters": MOST_STEPS} | keywords
-            core = SolverCore(prob, read_arguments("", prob, method, None, keywords), compiled=True)
-            if key:
-                remember(_kept, key, (core, prob), MOST_KEPT)
+            build = partial(_solver, functions, form, y0, span, times, settings, options, events)
+            core, prob = (
+                _kept_anew(functions, given, rest, build) if rest else build(functions, given)
+            )
         sol = core.solve(prob, times, quiet=True)
     except BridgeError as error:
-        raise Declined(str(error), key, None if core else (fun, events and events.each)) from None
+        raise Declined(str(error), key, None if core else functions) from None
     if not sol.success:
         raise Declined(
             f"the compiled solve failed at t={sol.t_final:g} with {sol.retcode} "
             f"({sol.retcode.remedy}). Check SciPy's result from there on."
         )
     return parts(sol) if bare else sol
+
+
+def _solver(
+    origins: Sequence[Function],
+    form: tuple[bool, bool],
+    y0: Array,
+    span: tuple[float, float],
+    times: Array | None,
+    settings: Settings,
+    options: Structured,
+    events: Events | None,
+    functions: Sequence[Function],
+    p: Args,
+) -> tuple[SolverCore, ODEProblem]:
+    """The model and its events are `functions`, which stand in for the user's `origins`."""
+    method, keywords = settings(options, y0, span)
+    f: Any = SciPyFunction(functions[0], *form)
+    prob = ODEProblem(f, y0.astype(complex if y0.dtype.kind == "c" else float), span, p)
+    conditions = [lambda u, p, t, g=g: g(t, u, *p) for g in functions[1:]]
+    _check_effects(prob, conditions, origins)
+    if events:
+        prob, keywords = events.added(prob, keywords, conditions, times is None)
+        prob.u0 = _start(events, span[0], y0)
+    keywords = {"engine": "builtin", "maxiters": MOST_STEPS} | keywords
+    return SolverCore(prob, read_arguments("", prob, method, None, keywords), compiled=True), prob
+
+
+def _family(fun: Any) -> int:
+    """The same for the functions that one line of a script makes. It only guides the depth."""
+    fun = fun.func if type(fun) is partial else fun
+    return id(getattr(fun, "__code__", type(fun)))
+
+
+def _keyed(
+    functions: Sequence[Any], depth: Depth, args: Args, rest: Hashable
+) -> tuple[Hashable, Args]:
+    """The solver's key, and its p."""
+    fun = functions[0]
+    alone = depth is _USUAL and len(functions) == 1 and type(fun) is FunctionType
+    if alone and not (fun.__closure__ or fun.__defaults__ or fun.__kwdefaults__):
+        return (id(fun.__code__), id(fun.__globals__), args and layout(args), rest), args
+    lifted = Lifted(functions, depth)
+    args = (*args, *lifted.numbers)
+    return (lifted.key, layout(args), rest), args
+
+
+def _kept_anew(
+    functions: Sequence[Function], args: Args, rest: Hashable, build: Builder
+) -> tuple[SolverCore, ODEProblem]:
+    """Functions that must be traced a second time have all their numbers lifted from then on.
+
+    Where that fails, fewer are.
+    """
+    family = _family(functions[0])
+    level = _depths.get(family, _USUAL).level
+    if family not in _depths and (family, rest) in _traced:
+        level = Level.ALL
+    remember(_traced, (family, rest), None, MOST_DECLINED)
+    depths = [level == Level.ALL and whole_depth(functions), level and _USUAL, Depth(Level.NONE)]
+    for depth in filter(None, depths):
+        if restore := (lifted := Lifted(functions, depth)).restorer():
+            key, p = _keyed(functions, depth, args, rest)
+            own = [_restored(restore, k, len(args)) for k in range(len(functions))]
+            try:
+                kept = build(own if lifted.numbers else functions, p)
+            except BridgeError:
+                if lifted.numbers:
+                    continue
+                raise
+            if depth is not _USUAL or level == Level.ALL:
+                remember(_depths, family, depth, MOST_DECLINED)
+            return remember(_kept, key, kept, MOST_KEPT)
+    raise AssertionError
+
+
+def _restored(restore: Callable[..., list[Function]], which: int, count: int) -> Function:
+    """It takes the lifted numbers after its `count` other `args`."""
+    return lambda *given: restore(*given[2 + count :])[which](*given[: 2 + count])
 
 
 def parts(sol: Solution) -> tuple[Array, Array, list[int]]:
@@ -128,57 +200,15 @@ def _start(events: Events, t0: float, y0: Array) -> Array:
     return u0
 
 
-def _check_effects(prob: ODEProblem, fun: Function, events: Events | None) -> None:
+def _check_effects(
+    prob: ODEProblem, conditions: Sequence[Function], origins: Sequence[Function]
+) -> None:
     """Refuse what a script may rely on under SciPy: a log that `fun` keeps, or its writes to y."""
     base = untraced(prob)
     inputs = [replace(given, persistent=True) for given in inputs_of(base)]
-    trace(prob.f, inputs, "fun", like=base.state, origin=fun, pure=True)
-    for g, event in zip(events.conditions(), events.each, strict=True) if events else ():
-        trace(g, inputs, "an event", origin=event[0], pure=True)
-
-
-def _lifted(fun: Any, args: Args) -> tuple[object, tuple[int, ...], Args]:
-    """Its key without the numbers in its closure, their places, and `args` with them added.
-
-    A fit makes such a closure for each guess, and to trace each would be slower than SciPy is.
-    """
-    held: list[object] = []
-    places: tuple[int, ...] = ()
-    plain = type(fun) is FunctionType and not fun.__kwdefaults__
-    if not plain or (fun.__closure__ and rebinds(fun.__code__)):
-        return frozen(fun), places, args
-    for cell in fun.__closure__ or ():
-        if _is_numbers(value := cell.cell_contents):
-            places, args = (*places, len(places) + len(held)), (*args, value)
-        else:
-            held.append(value)
-    return function_key(fun, held), places, args
-
-
-def _is_numbers(value: Structured) -> bool:
-    cls = type(value)
-    if cls is np.ndarray:
-        return value.dtype.char == "d" and 0 < value.size <= MOST_LIFTED
-    if cls is list or cls is tuple or cls is dict:
-        entries = value.values() if cls is dict else value
-        return 0 < len(value) <= MOST_LIFTED and REAL_TYPES.issuperset(map(type, entries))
-    return cls is float or cls is np.float64
-
-
-def _with_values(fun: Any, values: dict[int, object]) -> FunctionType:
-    """At these places of its closure."""
-    cells = [CellType(values[k]) if k in values else x for k, x in enumerate(fun.__closure__)]
-    return FunctionType(fun.__code__, fun.__globals__, None, fun.__defaults__, tuple(cells))
-
-
-def _restored(fun: Function, places: tuple[int, ...], count: int) -> Function:
-    """It takes what `_lifted` took out, after its `count` other `args`."""
-
-    def whole(*given: Structured) -> Structured:
-        own = dict(zip(places, given[2 + count :], strict=True))
-        return _with_values(fun, own)(*given[: 2 + count])
-
-    return whole
+    trace(prob.f, inputs, "fun", like=base.state, origin=origins[0], pure=True)
+    for g, origin in zip(conditions, origins[1:], strict=True):
+        trace(g, inputs, "an event", origin=origin, pure=True)
 
 
 def read_times(t: Array, span: tuple[float, float], strictly: bool) -> Array:

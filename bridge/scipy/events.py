@@ -17,17 +17,16 @@ from bridge.problems.problems import ODEProblem, remake
 from bridge.solving.tolerances import Ceiling
 from bridge.structure.arrays import Array, Structured
 
-Event = tuple[Function, float, float]  # with its direction, and the firing that ends the solve
 
-
-def _read(g: Function) -> Event:
+def _kind(g: Function) -> tuple[float, float]:
+    """Its direction, and the firing that ends the solve."""
     most = getattr(g, "terminal", None) or math.inf
     if most != math.inf and not (int(most) == most > 0):
         raise ValueError(
             "The `terminal` attribute of each event must be a boolean or positive integer; "
             f"got {most!r}."
         )
-    return g, float(getattr(g, "direction", 0)), float(most)
+    return float(getattr(g, "direction", 0)), float(most)
 
 
 class Events:
@@ -39,24 +38,24 @@ class Events:
         args: tuple[Structured, ...],
         first_step: Callable[[], tuple[float, Array]],
     ) -> None:
-        self.each = [_read(g) for g in ([given] if callable(given) else given)]
+        self.functions = (given,) if callable(given) else tuple(given)
+        self.kinds = tuple(map(_kind, self.functions))
         self.args, self.first_step = args, first_step
 
-    def conditions(self) -> list[Function]:
-        """As functions of (u, p, t), where p begins with `args`."""
-        count = len(self.args)
-        return [lambda u, p, t, g=g: g(t, u, *p[:count]) for g, _, _ in self.each]
-
     def added(
-        self, prob: ODEProblem, keywords: dict[str, Any], every_step: bool
+        self,
+        prob: ODEProblem,
+        keywords: dict[str, Any],
+        conditions: Sequence[Function],
+        every_step: bool,
     ) -> tuple[ODEProblem, dict[str, Any]]:
-        f, size, extra = prob.f, len(prob.u0), len(self.each)
+        f, size, extra = prob.f, len(prob.u0), len(self.kinds)
 
         def slope(u: Array, p: Structured, t: float) -> Array:
             return np.concatenate([np.ravel(f(u[:size], p, t)), np.zeros(extra)])
 
         def callback(k: int, g: Function) -> ContinuousCallback:
-            _, direction, most = self.each[k]
+            direction, most = self.kinds[k]
 
             def fire(integrator: Integrator) -> None:
                 integrator.u[size + k] += 1
@@ -76,7 +75,7 @@ class Events:
             scaled = keywords[name] * share
             scaled = Ceiling(scaled) if isinstance(keywords[name], Ceiling) else scaled
             changes[name] = np.pad(scaled, (0, extra), "edge") if np.ndim(scaled) else scaled
-        changes["callback"] = [callback(*x) for x in enumerate(self.conditions())]
+        changes["callback"] = [callback(*x) for x in enumerate(conditions)]
         return remake(prob, f=slope, u0=np.pad(prob.u0, (0, extra))), keywords | changes
 
     def start(self, t0: float, y0: Array) -> Array | None:
@@ -84,21 +83,22 @@ class Events:
 
         In SciPy an event that starts at zero fires there, if the first step goes its way.
         """
-        self.t0, self.u0 = t0, np.array(y0.tolist() + [0.0] * len(self.each))
-        for k, (g, direction, most) in enumerate(self.each, len(y0)):
+        self.t0, self.u0 = t0, np.array(y0.tolist() + [0.0] * len(self.kinds))
+        for k, g in enumerate(self.functions):
+            direction, most = self.kinds[k]
             at_zero = g(t0, self.u0[: len(y0)], *self.args) == 0
             if at_zero and not (direction and direction * g(*self.first_step(), *self.args) < 0):
                 if most == 1:
                     return None
-                self.u0[k] = 1
+                self.u0[len(y0) + k] = 1
         return self.u0
 
     def split(self, t: Array, rows: Array) -> dict[str, Any]:
         """The fields of the result that the saved rows hold."""
-        size, plain = len(self.u0) - len(self.each), t == t  # all true, sooner than np.ones
+        size, plain = len(self.u0) - len(self.kinds), t == t  # all true, sooner than np.ones
         fields: dict[str, Any] = {"t_events": [], "y_events": []}
         times, states = fields.values()
-        for k, (_, _, most) in enumerate(self.each, size):
+        for k, (_, most) in enumerate(self.kinds, size):
             counter, at_start = rows[:, k].real, self.u0.item(k) != 0
             count = round(counter.item(-1)) if len(t) else at_start
             fired = counter.searchsorted(np.arange(at_start + 0.5, count))  # where it goes up

@@ -6,14 +6,12 @@ call. It is used only while all that its functions read is as it was.
 
 from __future__ import annotations
 
-import dis
 import os
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -50,6 +48,7 @@ from bridge.solving.workspace import NO_ARRAYS
 from bridge.structure import parameter_structure
 from bridge.structure.arrays import Structured
 from bridge.structure.fields import Container, Field, Numbers
+from bridge.tracing.bytecode import rebinds
 
 # Each holds on to its functions and to all that they read. A jitted problem has its own, which go
 # when it does.
@@ -202,9 +201,7 @@ class _Same:
 def frozen(value: Structured) -> object:
     cls = type(value)
     if cls is FunctionType:
-        if (cells := value.__closure__) and rebinds(value.__code__):
-            return value  # Its next call changes what it holds.
-        return function_key(value, [cell.cell_contents for cell in cells] if cells else [])
+        return _function_key(value)
     if cls is MethodType:
         return value
     if cls in _PLAIN:
@@ -227,14 +224,15 @@ def frozen(value: Structured) -> object:
     raise _Unknown
 
 
-def function_key(function: FunctionType, held: list[object]) -> object:
+def _function_key(function: FunctionType) -> object:
     """A lambda in a call is a new object each time, but the same function if it holds the same.
 
-    `held` is in its closure. The solver's watch keeps the objects with these ids alive, and looks
-    after their contents.
+    The solver's watch keeps the objects with these ids alive, and looks after their contents.
     """
-    if function.__kwdefaults__:
-        return function
+    cells = function.__closure__
+    if function.__kwdefaults__ or (cells and rebinds(function.__code__)):
+        return function  # Its next call may change what it holds.
+    held = [cell.cell_contents for cell in cells] if cells else []
     held += function.__defaults__ or ()
     if attributes := function.__dict__:  # as SciPy's events have
         held += [*attributes, *attributes.values()]
@@ -242,14 +240,6 @@ def function_key(function: FunctionType, held: list[object]) -> object:
     for x in held:
         key += (type(x), x or repr(x)) if type(x) in _PLAIN else (id(x),)  # Zero has a sign.
     return key
-
-
-@lru_cache(maxsize=256)
-def rebinds(code: CodeType) -> bool:
-    """Whether it, or a function inside it, assigns to a `nonlocal`."""
-    stored = {x.argval for x in dis.get_instructions(code) if x.opname == "STORE_DEREF"}
-    inner = (x for x in code.co_consts if type(x) is CodeType)
-    return not stored.isdisjoint(code.co_freevars) or any(map(rebinds, inner))
 
 
 def _state_layout(u0: Structured) -> object:

@@ -114,6 +114,14 @@ def decode(code: CodeType) -> list[Instruction]:
     return listing
 
 
+@lru_cache(maxsize=256)
+def rebinds(code: CodeType) -> bool:
+    """Whether it, or a function inside it, assigns to a `nonlocal`."""
+    stored = {x.argval for x in dis.get_instructions(code) if x.opname == "STORE_DEREF"}
+    inner = (x for x in code.co_consts if type(x) is CodeType)
+    return not stored.isdisjoint(code.co_freevars) or any(map(rebinds, inner))
+
+
 def _translate(raw: dis.Instruction) -> list[tuple[str, Any]]:
     name, number = _RENAMED.get(raw.opname, raw.opname), raw.arg or 0
     null = [("PUSH_NULL", None)]

@@ -111,7 +111,7 @@ class Unknowable(Exception):
 
 
 @dataclass
-class _Names:
+class Names:
     """What some code names. A chain is a global and the attributes taken from it: `np.fft.fft`."""
 
     chains: list[list[str]] = field(default_factory=list)
@@ -120,8 +120,8 @@ class _Names:
 
 
 @lru_cache(maxsize=1024)
-def _names(code: CodeType) -> _Names:
-    names, codes = _Names(), [code]
+def names_in(code: CodeType) -> Names:
+    names, codes = Names(), [code]
     for inner in codes:
         codes += [x for x in inner.co_consts if type(x) is CodeType]
         listing, chain = bytecode.decode(inner), list[str]()
@@ -166,6 +166,14 @@ def _is_users(cls: type) -> bool:
     return is_users(cls.__module__, file) or getattr(module, cls.__name__, None) is not cls
 
 
+@lru_cache(maxsize=256)
+def is_plain_class(cls: type) -> bool:
+    """Whether it is the user's, and its instances are nothing but their `__dict__`."""
+    own = [base for base in cls.__mro__ if base not in (object, ABC, Generic)]
+    special = {"__slots__", "__new__", "__del__", "__getattribute__"}
+    return bool(own) and all(_is_users(x) and special.isdisjoint(vars(x)) for x in own)
+
+
 def _require_pure(module: str | None, name: str) -> str:
     dotted = f"{module}.{name}"
     if not _PURE.match(dotted) or _IMPURE.match(dotted):
@@ -184,7 +192,7 @@ def _is_exported(function: Any) -> bool:
 
 
 @dataclass
-class _Namespace:
+class Namespace:
     """The attributes of an object that are guarded only once some code names them."""
 
     owner: Any
@@ -198,9 +206,9 @@ class Reach:
     def __init__(self, guards: Guards, *, data_only: bool = False) -> None:
         self.guards, self.data_only = guards, data_only
         self._pending: list[object] = []
-        self._seen: dict[int, object] = {}
+        self.seen: dict[int, object] = {}
         self._readings: dict[tuple[int, str], object] = {}
-        self._namespaces: dict[int, _Namespace] = {}
+        self._namespaces: dict[int, Namespace] = {}
         self._attributes: set[str] = set()
         self._bases: list[object] = []  # of views, which matter only to code that asks for them
         self._reflective, self._bytes = data_only, 0
@@ -228,6 +236,11 @@ class Reach:
             if not self._pending:
                 return
 
+    def unread(self) -> frozenset[str]:
+        """The names of those attributes of the user's instances that no code can read."""
+        spaces = [x for x in self._namespaces.values() if is_plain_class(type(x.owner))]
+        return frozenset(name for x in spaces for name in vars(x.owner).keys() - x.guarded)
+
     def _follow(self, read: Callable[[], object]) -> None:
         self._pending.append(self.guards.same(read))
 
@@ -246,14 +259,14 @@ class Reach:
 
     def _visit(self, value: Any) -> None:
         cls = type(value)
-        if cls in _IMMUTABLE or value is _ABSENT or id(value) in self._seen:
+        if cls in _IMMUTABLE or value is _ABSENT or id(value) in self.seen:
             return
-        self._seen[id(value)] = value
+        self.seen[id(value)] = value
         self._spend(0)
         if self.data_only and isinstance(value, ModuleType | type | FunctionType):
             return
         if cls is ModuleType:
-            self._namespaces[id(value)] = _Namespace(value)
+            self._namespaces[id(value)] = Namespace(value)
         elif isinstance(value, type):
             self._attributes |= _CONSTRUCTORS if _is_users(value) else set()
             self._class(value)
@@ -269,7 +282,7 @@ class Reach:
             self._pending.append(value.__objclass__)
         elif (inner := python_function(value)) is not value:
             self._pending.append(inner)
-            self._namespaces[id(value)] = _Namespace(value)
+            self._namespaces[id(value)] = Namespace(value)
         elif cls is cached_property:
             self._pending.append(value.func)
         elif cls is np.ufunc:
@@ -305,10 +318,10 @@ class Reach:
                 self._follow(partial(getattr, function, name))
             for cell in function.__closure__ or ():
                 self._follow(partial(getattr, cell, "cell_contents"))
-            self._namespaces[id(function)] = _Namespace(function)
-            self._globals(function, _names(code))
+            self._namespaces[id(function)] = Namespace(function)
+            self._globals(function, names_in(code))
 
-    def _globals(self, function: FunctionType, names: _Names) -> None:
+    def _globals(self, function: FunctionType, names: Names) -> None:
         self._attributes |= names.attributes
         for module in names.imports:
             for name in (module, module.partition(".")[0]):
@@ -330,7 +343,7 @@ class Reach:
         if not _is_users(cls):
             self._library(cls.__module__, cls.__name__)
         elif id(cls) not in self._namespaces:
-            self._namespaces[id(cls)] = _Namespace(cls)
+            self._namespaces[id(cls)] = Namespace(cls)
             self.guards.same(partial(len, vars(cls)), by_value=True)
             for base in (*self.guards.same(partial(getattr, cls, "__mro__"))[1:], type(cls)):
                 if _is_users(base):
@@ -356,7 +369,7 @@ class Reach:
                 if type(slot) is MemberDescriptorType:
                     self._follow(partial(_slot, slot, value))
         if cls.__dictoffset__ and users:
-            self._namespaces[id(value)] = _Namespace(value)
+            self._namespaces[id(value)] = Namespace(value)
         elif cls.__dictoffset__:
             self._contents(self.guards.same(partial(getattr, value, "__dict__")), dict)
 
@@ -404,11 +417,11 @@ class Reach:
         """pandas keeps its labels and blocks in types written in C, which its pickles cover."""
         self._spend(8 * table.size)
         self.guards.same(partial(pickle.dumps, table), by_value=True)
-        self._namespaces[id(table)] = _Namespace(table)
+        self._namespaces[id(table)] = Namespace(table)
         if np.any(table.dtypes == object):  # noqa: E721
             self._hold(table.to_numpy().ravel().tolist())
 
-    def _look_up(self, namespace: _Namespace) -> None:
+    def _look_up(self, namespace: Namespace) -> None:
         """Guard the attributes that the code found so far may take from an object."""
         owner = namespace.owner
         entries, names = vars(owner), self._attributes

@@ -1,0 +1,190 @@
+"""Taking the numbers out of functions, so that one trace serves for all their values.
+
+Scripts for SciPy keep parameters in closures, globals and attributes, and change them between
+solves. The functions are taken apart into a key and those numbers. What is traced is a copy, with
+inputs in the numbers' places, so the user's own objects are never written to.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from enum import IntEnum
+from functools import lru_cache, partial
+from itertools import repeat
+from operator import is_
+from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from bridge.tracing.bytecode import rebinds
+from bridge.tracing.guards import Guards
+from bridge.tracing.reach import Reach, Unknowable, is_plain_class, names_in
+from bridge.tracing.user_code import is_users
+from bridge.tracing.values import Function, Value
+
+MOST_ENTRIES = 64  # of one array or container. A longer one is a table, and seldom changes.
+_SCALARS = frozenset({float, np.float64, complex, np.complex128})
+_BY_VALUE = _SCALARS | {int, bool, str, type(None), np.int64}
+_ABSENT, _LIFTED = object(), object()
+_MODULE = "__name__", "__package__", "__spec__", "__builtins__"
+
+
+class Level(IntEnum):
+    """Which numbers are taken out. Integers never are: most are sizes, indices and powers."""
+
+    NONE = 0
+    HELD = 1  # in closures, defaults and partials, which a fit makes anew for each guess
+    ALL = 2  # also in globals and attributes, which make a better kernel as constants
+
+
+class Depth(NamedTuple):
+    level: Level
+    unread: frozenset[str] = frozenset()  # attributes, such as a log, that no code names
+
+
+def whole_depth(functions: Sequence[Function]) -> Depth | None:
+    """`Level.ALL`, unless it cannot be told what the functions read."""
+    reach = _reach(functions)
+    return reach and Depth(Level.ALL, reach.unread())
+
+
+class Lifted:
+    """Functions with equal keys differ only in `numbers`, and in what a Watch of the copy sees."""
+
+    __slots__ = ("_depth", "_functions", "_opened", "key", "numbers")
+
+    def __init__(self, functions: Sequence[Function], depth: Depth) -> None:
+        self._functions, self._depth = functions, depth
+        self._opened: dict[int, tuple[int, Value, Sequence[Value]]] = {}  # place, names and parts
+        self.numbers: list[Value] = []
+        key: list[Hashable] = [depth]
+        self._walk(functions, key)
+        self.key = tuple(key)
+
+    def _walk(self, values: Sequence[Value], key: list[Hashable]) -> None:
+        level, opened = self._depth.level, self._opened
+        for value in values:
+            if level and _is_number(value):
+                self.numbers.append(value)
+                key.append(None)
+            elif (cls := type(value)) in _BY_VALUE:
+                key.append((cls, value or repr(value)))  # Zero has a sign.
+            elif id(value) in opened:
+                key.append((opened[id(value)][0],))
+            elif found := _parts(value, self._depth):
+                opened[id(value)] = len(key), *found
+                key.append((cls, found[0], len(found[1])))
+                self._walk(found[1], key)
+            else:
+                key.append(id(value))
+
+    def restorer(self) -> Callable[..., list[Function]] | None:
+        """What gives copies of the functions, from numbers. It keeps the key's ids in use.
+
+        None where code might tell a copy from its original, as in `if other is not self`.
+        """
+        made: dict[int, tuple[Value, Value]] = {}
+        blank, depth = self._copies(self._functions, repeat(_LIFTED), made), self._depth
+        copies = {id(new): _kind(old) for old, new in made.values() if new is not old}
+        if kinds := set(copies.values()):
+            if not (reach := _reach(blank)):
+                return None
+            if any(_kind(x) in kinds and id(x) not in copies for x in reach.seen.values()):
+                return None
+        return lambda *numbers: Lifted(blank, depth)._copies(blank, iter(numbers), {})
+
+    def _copies(
+        self, values: Sequence[Value], numbers: Iterator[Value], made: dict[int, Value]
+    ) -> list[Value]:
+        """In the order of `_walk`. What holds no number is not copied."""
+        copies = []
+        for old in values:
+            if self._depth.level and _is_number(old):
+                copies.append(next(numbers))
+                continue
+            if id(old) in self._opened and id(old) not in made:
+                made[id(old)], (_, names, parts) = (old, old), self._opened[id(old)]
+                new = self._copies(parts, numbers, made)
+                if not all(map(is_, new, parts)):
+                    made[id(old)] = old, _assembled(old, names, new, self._depth)
+            copies.append(made[id(old)][1] if id(old) in made else old)
+        return copies
+
+
+def _reach(functions: Sequence[Function]) -> Reach | None:
+    try:
+        (reach := Reach(Guards())).extend(functions)
+    except Unknowable:
+        return None
+    return reach
+
+
+def _is_number(value: Value) -> bool:
+    if type(value) is np.ndarray:
+        return value.dtype.char in "dD" and 0 < value.size <= MOST_ENTRIES
+    return type(value) in _SCALARS or value is _LIFTED
+
+
+def _kind(value: Value) -> int:
+    """Equal for objects that could be one and the same in a later call with the same key."""
+    cls: type = type(value)
+    return id(value.__code__ if cls is FunctionType else cls if is_plain_class(cls) else value)
+
+
+@lru_cache(maxsize=256)
+def _globals_of(code: CodeType, module: str | None) -> tuple[str, ...] | None:
+    """Those that it names, or None if a copy of its function would not do."""
+    usable = is_users(module, code.co_filename) and not rebinds(code)
+    return tuple(dict.fromkeys(chain[0] for chain in names_in(code).chains)) if usable else None
+
+
+def _parts(value: Value, depth: Depth) -> tuple[Hashable, Sequence[Value]] | None:
+    """What names the parts, and the parts; or None for what is not taken apart."""
+    cls, deep = type(value), depth.level == Level.ALL
+    if cls is FunctionType:
+        code, scope = value.__code__, value.__globals__
+        if (names := _globals_of(code, scope.get("__name__"))) is None:
+            return None
+        parts = [value.__defaults__, value.__kwdefaults__, value.__dict__ or None]
+        parts += [cell.cell_contents for cell in value.__closure__ or ()]
+        parts += [scope.get(name, _ABSENT) for name in names] if deep else ()
+        return (id(code), id(scope)), parts
+    if cls is MethodType:
+        return None, (value.__func__, value.__self__)
+    if cls is partial:
+        return None, (value.func, value.args, value.keywords)
+    if cls is tuple or cls is list or (isinstance(value, tuple) and hasattr(cls, "_make")):
+        small = len(value) <= MOST_ENTRIES and not getattr(value, "__dict__", None)
+        return (None, value) if small else None
+    if deep and (cls is SimpleNamespace or is_plain_class(cls)):
+        unread = () if cls is SimpleNamespace else depth.unread
+        value = {name: x for name, x in vars(value).items() if name not in unread}
+    elif cls is not dict or len(value) > MOST_ENTRIES:
+        return None
+    return tuple(value), list(value.values())
+
+
+def _assembled(old: Value, names: Value, parts: list[Value], depth: Depth) -> Value:
+    """The reverse of `_parts`."""
+    cls: Any = type(old)
+    if cls is FunctionType:
+        (defaults, keywords, attributes, *rest), scope = parts, old.__globals__
+        cells = tuple(map(CellType, rest[: len(old.__closure__ or ())]))
+        if depth.level == Level.ALL:
+            named = _globals_of(old.__code__, scope.get("__name__")) or ()
+            found = zip(named, rest[len(cells) :], strict=True)
+            scope = {name: scope[name] for name in _MODULE if name in scope}
+            scope |= {name: x for name, x in found if x is not _ABSENT}
+        new = FunctionType(old.__code__, scope, old.__name__, defaults, cells)
+        new.__kwdefaults__, new.__dict__ = keywords, attributes or {}
+        return new
+    if cls is MethodType:
+        return MethodType(*parts)
+    if cls is partial:
+        return partial(parts[0], *parts[1], **parts[2])
+    if names is None:
+        return getattr(cls, "_make", cls)(parts)
+    instance = {} if cls is dict else cls.__new__(cls)
+    (instance if cls is dict else vars(instance)).update(zip(names, parts, strict=True))
+    return instance
