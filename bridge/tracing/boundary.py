@@ -46,7 +46,8 @@ def symbolic(structure: Structure, slots: Sequence[Node]) -> Value:
         if not leaf.shape:
             return entries[0]
         array = as_array(entries).reshape(leaf.shape)
-        array.holds = kind
+        # Integers in p may be fractions in another trajectory, so nothing is cut down to them.
+        array.holds = None if kind is int else kind
         return array
 
     return structure.root.build(make)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 Place = tuple[str, int]  # a file and a line
+TRACED_TEXT = "<traced>"  # what a traced number prints as
 
 
 class Untraceable(BaseException):
@@ -27,6 +28,18 @@ def unsupported(name: str) -> Untraceable:
         "Write it with arithmetic and NumPy's elementary functions, or tabulate it beforehand "
         "and use np.interp.",
     )
+
+
+def require_known_text(*values: object) -> None:
+    """Text made from a traced value may be printed, but nothing may depend on it."""
+    for value in values:
+        if type(value) is tuple:
+            require_known_text(*value)
+        elif isinstance(value, str) and TRACED_TEXT in value:
+            raise Untraceable(
+                "this looks up or compares text that was made from the state, the time or p",
+                "Use the number itself, as in `table[int(t)]` with whole numbers for keys.",
+            )
 
 
 def traced_shape() -> Untraceable:

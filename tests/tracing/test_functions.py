@@ -35,6 +35,11 @@ np.floor(u), np.ceil(u), np.trunc(u), np.rint(u), np.round(u, 1), np.round(100 *
 np.divmod(u, y), np.modf(u), divmod(x, 0.3), u % y, u // y, 2**u, u**-2, abs(u) ** y
 np.isnan(np.log(u)), np.isfinite(1 / (u - x)), np.nan_to_num(np.sqrt(u)), np.isclose(u, x)
 (x > 0) + (y > 0), (float(x) > 0) + (float(y) > 0), (u > 0).sum(), (u > 0) ^ (u > y), (u > 0) * u
+np.diff(u > 0), (u > 0) @ (u > y), (table > 0) @ (u > 1), np.add(u > 0, u > y, dtype=float)
+np.pad(u > 0, 1) + np.pad(u > y, 1), np.add(*np.array([x > 0, y > 0, z])[:2])
+np.add(*np.stack([u > 0, u > y, u])[:2]), np.zeros_like(np.array([0, 0, x])[:2])
+np.isclose(u, np.inf), math.isclose(x, math.inf), np.sum(u[u > 0], where=u[u > 0] > 1)
+scipy.stats.norm.cdf(x, scale=z)
 np.logical_and(u > x, u < y), np.logical_or.reduce(u > 1), np.logical_not(u > 0), (u > x) @ (u * u)
 math.log(abs(x), 3), math.hypot(x, y, z), math.dist(u[:2], u[2:4]), math.fsum(u), math.prod(u)
 math.gamma(x), math.lgamma(y), math.erfc(z), math.remainder(x, y), math.copysign(2, x), pow(x, 3)

@@ -200,3 +200,56 @@ def test_arrays_of_other_libraries_may_be_captured_and_mixed(library):
     u = np.array([1.0, 2.0])
     assert model.state.single and state_structure(u).single is False
     np.testing.assert_allclose(model(u), np.array([-16, -3]) + np.tanh(u) / 2 + [1, 0.5])
+
+
+def test_jaxs_update_adds_twice_at_an_index_that_comes_twice():
+    jnp = pytest.importorskip("jax.numpy")
+    targets = np.array([0, 0, 1])
+    model = Compiled(lambda u, p, t: jnp.abs(u).at[targets].add(u), [1.0, 2.0, 4.0])
+    np.testing.assert_allclose(model([1.0, 2.0, 4.0]), [4, 6, 4])
+    rows = Compiled(lambda u, p, t: (jnp.zeros(()) + u).at[targets, :1].add(1), np.ones((2, 2)))
+    np.testing.assert_allclose(rows([0.0, 0.0, 0.0, 0.0]), [2, 0, 1, 0])
+
+
+def test_a_function_of_torchs_is_not_taken_for_another_of_numpys():
+    torch = pytest.importorskip("torch")
+    for function in (torch.std, lambda u: torch.sort(u)[0], lambda u: torch.max(u, 0)):
+        with pytest.raises(TypeError, match=r"torch\.\w+ is not supported"):
+            Compiled(lambda u, p, t, f=function: u * f(u), [1.0, 2.0])
+    model = Compiled(lambda u, p, t: torch.meshgrid(u, u)[0][1] * torch.max(u), [1.0, 2.0])
+    np.testing.assert_allclose(model([1.0, 2.0]), [4, 4])
+
+
+def overlapping_windows(u, p, t):
+    open_ = np.zeros(2)
+    open_[0], open_[1] = 0.2 < t < 0.3, t > 0.25
+    both = u * 0
+    both[:] = t > np.array([0.2, 0.95])
+    return [open_[0] + open_[1], both[0] + both[1]]
+
+
+def test_bools_in_an_array_of_floats_add_up():
+    model = Compiled(overlapping_windows, [1.0, 1.0])
+    assert model([1, 1], t=0.27).tolist() == [2, 1] and model([1, 1], t=0.97).tolist() == [1, 2]
+
+
+def test_a_write_reads_its_values_before_it_changes_them():
+    def f(u, p, t):
+        moved, summed, buffer, listed = u.copy(), u.copy(), np.zeros(3), [0, 0, 0]
+        moved[np.argsort(u)] = moved
+        np.add.at(summed, [1, 2, 0], summed)
+        buffer[0] = u[0]
+        listed[:] = buffer
+        return moved + summed + listed
+
+    Compiled(f, [1.0, 2.0, 3.0]).assert_agrees()
+
+
+def test_an_array_of_integers_in_p_does_not_cut_another_trajectorys_fractions():
+    def f(u, p, t):
+        rates, extra = p.copy(), np.zeros_like(p)
+        rates[0] *= 2
+        extra[1] = p[1]
+        return rates + extra
+
+    assert Compiled(f, [1.0, 1.0], np.array([1, 2]))([1, 1], p=[0.3, 0.4]).tolist() == [0.6, 0.8]

@@ -104,9 +104,19 @@ def key_added_in_a_branch(u, p, t):
     return u * sum(terms.values())  # here
 
 
+def dose_by_text(u, p, t):
+    return u * {"day 7": 1.0}.get(f"day {int(t)}", 0.0)  # here
+
+
+def compared_as_text(u, p, t):
+    return u * ("%d" % t == "7")  # noqa: UP031  # here
+
+
 @pytest.mark.parametrize(
     ("f", "words"),
     [
+        (dose_by_text, "text"),
+        (compared_as_text, "text"),
         (growing_while, "`while` loop"),
         (count_from_the_state, "count"),
         (slice_from_the_time, "slice bound"),
@@ -283,6 +293,18 @@ def test_a_translation_that_differs_from_python_is_refused():
 
     with pytest.raises(TraceError, match="where Python gives"):
         Compiled(f, [1.0])
+
+
+def test_a_model_that_could_print_still_cannot_add_fractions_to_integers():
+    def f(u, p, t):
+        du = np.array([0, 0])
+        du += u
+        if t < 0:
+            print(du)
+        return du
+
+    with pytest.raises(BridgeError, match="Cannot cast"):
+        Compiled(f, [0.5, 1.5])
 
 
 def test_a_model_past_the_size_limit_is_refused(monkeypatch):

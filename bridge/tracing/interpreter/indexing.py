@@ -19,7 +19,9 @@ from bridge.tracing.values.arrays import (
     as_array,
     concrete,
     convert,
+    counted,
     each,
+    has_bools,
     is_constant,
     is_traced,
     number,
@@ -153,6 +155,8 @@ def set_item(array: Array, index: object, value: Numeric) -> None:
     index, known = _settled(index)
     if array.holds in (int, bool, complex):
         value = each(lambda x: convert(x, array.holds), value)
+    elif has_bools(value):
+        value = value if type_of(array) is bool else each(counted, value)
     entries = objects(array)
     before_write(array)
     if known:
@@ -185,7 +189,7 @@ def _scatter(entries: np.ndarray, selection: _Selection, value: object) -> None:
         value = value.values
     elif selection.conditions and np.squeeze(objects(value)).ndim >= selection.known.ndim:
         raise traced_shape()
-    values = np.broadcast_to(objects(value), selection.known.shape)
+    values = np.broadcast_to(objects(value).copy(), selection.known.shape)
     for at in np.ndindex(values.shape):
         enabled = selection.conditions[selection.rows[at]] if selection.conditions else nodes.TRUE
         for offset in selection.reach.tolist():

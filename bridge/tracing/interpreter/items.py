@@ -14,7 +14,7 @@ from bridge.tracing.interpreter import calls, indexing
 from bridge.tracing.interpreter.heap import heap, owner_of
 from bridge.tracing.interpreter.locations import writable
 from bridge.tracing.interpreter.merging import merge
-from bridge.tracing.refusals import traced_shape
+from bridge.tracing.refusals import require_known_text, traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.user_code import own_method
 from bridge.tracing.values import Value
@@ -107,6 +107,7 @@ def _by_position(entries: Value, index: Real) -> Value:
 
 
 def _by_key(mapping: Mapping[Value, Value], key: Hashable) -> Value:
+    require_known_text(key)
     if type(key) is Real:
         result = lookup(mapping, key, UNBOUND)
     elif isinstance(mapping, defaultdict) and mapping.default_factory:
@@ -124,6 +125,7 @@ def _by_key(mapping: Mapping[Value, Value], key: Hashable) -> Value:
 
 def lookup(mapping: Mapping[Value, Value], key: Hashable, default: object = None) -> Value:
     """`mapping.get(key, default)`."""
+    require_known_text(key)
     if type(key) is not Real:
         return or_else(mapping.get(key, UNBOUND), default)
     result = default
@@ -156,6 +158,7 @@ def set_item(container: Value, index: Value, value: Value) -> None:
         container = writable(container, True)
     elif hasattr(container, "__setitem__"):
         container = writable(heap().resolve(container), True)
+        value = heap().resolve(value) if type(index) is slice else value
     if isinstance(container, list) and type(index) is Real and index.node.op != "const":
         position = indexing.checked_index(index, len(container))
         container[:] = [merge(truth(position == k), value, x) for k, x in enumerate(container)]

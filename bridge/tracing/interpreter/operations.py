@@ -14,9 +14,9 @@ from bridge.graph.nodes import Node
 from bridge.structure.arrays import is_pandas
 from bridge.tracing.interpreter import calls
 from bridge.tracing.interpreter.heap import heap
-from bridge.tracing.interpreter.items import or_else, set_item
+from bridge.tracing.interpreter.items import get_item, or_else, set_item
 from bridge.tracing.interpreter.locations import Attribute, writable
-from bridge.tracing.refusals import traced_shape
+from bridge.tracing.refusals import TRACED_TEXT, require_known_text, traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, own_method
 from bridge.tracing.values import Value
@@ -66,6 +66,7 @@ def identical(a: object, b: object) -> bool | Node:
 
 
 def contains(container: object, x: object) -> bool | Node:
+    require_known_text(container, x)
     if isinstance(container, dict) and not is_traced(x):
         entry = container.get(x, UNBOUND)
         return entry.bound() if type(entry) is Choice else x in container
@@ -86,6 +87,8 @@ def unary(function: Callable[[Value], Value], value: object) -> Value:
 def binary(name: str, a: object, b: object) -> Value:
     if type(a) in _SIMPLE and type(b) in _SIMPLE:
         return _NATIVE[name](a, b)
+    if name in COMPARISONS:
+        require_known_text(a, b)
     for method, pair in (
         (own_method(a, f"__{name}__"), [a, b]),
         (own_method(b, f"__r{name}__"), [b, a]),
@@ -98,7 +101,7 @@ def binary(name: str, a: object, b: object) -> Value:
         a, b = heap().resolve_deep(a), heap().resolve_deep(b)
     if is_traced(a) or is_traced(b):
         if isinstance(a, str):
-            return a if name == "mod" else _NATIVE[name](a, b)
+            return TRACED_TEXT if name == "mod" else _NATIVE[name](a, b)
         if isinstance(a, list | tuple) and isinstance(b, list | tuple) and name in ("eq", "ne"):
             same = type(a) is type(b) and len(a) == len(b)
             equal = same and calls.call(
@@ -141,7 +144,10 @@ def in_place(name: str, a: object, b: object) -> Value:
     if isinstance(a, np.ndarray) or (
         hasattr(a, "__array_ufunc__") and own_method(a, "__setitem__")
     ):
-        set_item(a, ..., binary(name, a, b))
+        result = binary(name, a, b)
+        if type(a) is type(result) is np.ndarray:
+            result.astype(a.dtype, casting="same_kind")  # which raises for a fraction in integers
+        set_item(a, ..., result)
         return a
     return binary(name, a, b)
 
@@ -186,7 +192,7 @@ def get_attribute(value: Value, name: str) -> Value:
 class _Update:
     """JAX's `array.at[index].set(value)`."""
 
-    def __init__(self, array: object, index: object = ...) -> None:
+    def __init__(self, array: Value, index: object = ...) -> None:
         self.array, self.index = array, index
 
     def __getitem__(self, index: object) -> _Update:
@@ -197,8 +203,12 @@ class _Update:
         result[self.index] = value
         return result
 
-    def add(self, value: object) -> Value:
-        return self.set(as_array(self.array)[self.index] + value)
+    def add(self, value: Value) -> Value:
+        """An index that comes twice adds twice."""
+        result = calls.note_created(as_array(self.array).flatten())
+        places = get_item(np.arange(result.size).reshape(np.shape(self.array)), self.index)
+        np.add.at(result, places, value)
+        return result.reshape(np.shape(self.array))
 
 
 def set_attribute(target: Value, name: str, value: object) -> None:

@@ -35,7 +35,7 @@ def call_method(owner: object, name: str, args: Sequence[Value], keywords: Keywo
     if isinstance(owner, list) and name == "sort":
         owner[:] = calls.call(sorted, [owner], keywords)
         return None
-    if name == "update":
-        args = [heap().resolve(x) for x in args]
+    if name in ("update", "extend", "extendleft"):
+        args = [x if type(x) is list else heap().resolve(x) for x in args]
     result = getattr(owner, name)(*args, **keywords)
     return calls.note_created(result) if name == "copy" else result

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from functools import partial
+from operator import attrgetter
 
 import numpy as np
 
@@ -75,11 +76,14 @@ def _full_like(
 ) -> Numeric:
     if type(a) is Masked:
         return each(lambda x, y: y, a, fill_value)
-    return _full(objects(a).shape if shape is None else shape, fill_value, dtype or type_of(a))
+    # Integers that were not asked for may be fractions in another trajectory.
+    loose = type_of(a) is int and is_traced(a) and not getattr(a, "holds", None)
+    kind = dtype or (None if loose else type_of(a))
+    return _full(objects(a).shape if shape is None else shape, fill_value, kind)
 
 
-replaces("numpy", "zeros_like")(lambda a, dtype=None, **k: _full_like(a, 0.0, dtype, **k))
-replaces("numpy", "ones_like")(lambda a, dtype=None, **k: _full_like(a, 1.0, dtype, **k))
+replaces("numpy", "zeros_like")(lambda a, dtype=None, **k: _full_like(a, 0, dtype, **k))
+replaces("numpy", "ones_like")(lambda a, dtype=None, **k: _full_like(a, 1, dtype, **k))
 
 
 def _uninitialised(make: Function) -> Function:
@@ -181,22 +185,24 @@ def _nan_to_num(
 
 @replaces("numpy", "isclose")
 def _isclose(a: ArrayLike, b: ArrayLike, rtol: float = 1e-5, atol: float = 1e-8) -> Numeric:
-    return each(lambda x, y: (abs(x - y) <= atol + rtol * abs(y)) | (x == y), a, b)
+    def close(x: Numeric, y: Numeric) -> Numeric:
+        return (abs(x - y) <= atol + rtol * abs(y)) & np.isfinite(y) | (x == y)
+
+    return each(close, a, b)
+
+
+def _part(name: str, z: Numeric) -> Numeric:
+    return each(attrgetter(name), z) if type(z) is Masked else getattr(as_array(z)[()], name)
 
 
 replaces("numpy", "allclose")(lambda *args, **keywords: np.all(_isclose(*args, **keywords)))
 replaces("numpy", "array_equal")(lambda a, b: np.shape(a) == np.shape(b) and np.all(np.equal(a, b)))
 replaces("numpy", "fix")(lambda x: each(UFUNCS["trunc"], x))
-replaces("numpy", "imag")(lambda x: each(lambda z: z.imag, x))
+replaces("numpy", "real")(partial(_part, "real"))
+replaces("numpy", "imag")(partial(_part, "imag"))
 replaces("numpy", "size")(
     lambda x, axis=None: x.size if type(x) is Masked else np.size(objects(x), axis)
 )
-
-
-@replaces("numpy", "real")
-def _real(x: ArrayLike) -> Numeric:
-    is_complex = type_of(x.values if type(x) is Masked else x) is complex
-    return each(lambda z: z.real, x) if is_complex else x
 
 
 @replaces("numpy", "sinc")
@@ -236,7 +242,9 @@ def _polyval(p: Numeric, x: Numeric) -> Numeric:
 
 @replaces("numpy", "diff")
 def _diff(a: ArrayLike, n: int = 1, axis: int = -1, **ends: ArrayLike) -> Numeric:
-    return np.diff(objects(a), n, axis, **{key: objects(x) for key, x in ends.items()})
+    result = np.diff(objects(a), n, axis, **{key: objects(x) for key, x in ends.items()})
+    of_bools = all(type_of(x) is bool for x in (a, *ends.values()))
+    return each(lambda x: x % 2 != 0, result) if of_bools else result
 
 
 @replaces("numpy", "pad")
@@ -249,7 +257,7 @@ def _pad(
         return entries.ravel()[np.pad(labels, pad_width, mode)]  # type: ignore[call-overload]
     if mode != "constant":
         raise NotImplementedError
-    fills = objects(constant_values)
+    fills = objects(np.not_equal(constant_values, 0) if type_of(array) is bool else constant_values)
     ends = entries.size + np.arange(fills.size).reshape(fills.shape)
     return np.append(entries, fills)[np.pad(labels, pad_width, constant_values=ends)]
 

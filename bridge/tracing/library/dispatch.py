@@ -36,7 +36,19 @@ from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, UFUNCS, identify,
 from bridge.tracing.refusals import Untraceable, traced_shape, unsupported
 from bridge.tracing.session import session
 from bridge.tracing.values import Function, Keywords, Value
-from bridge.tracing.values.arrays import Masked, as_array, concrete, is_traced, number, wrapped
+from bridge.tracing.values.arrays import (
+    Array,
+    Masked,
+    as_array,
+    concrete,
+    counted,
+    has_bools,
+    is_traced,
+    number,
+    objects,
+    type_of,
+    wrapped,
+)
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import Real
 from bridge.tracing.values.sparse import Sparse, is_sparse
@@ -127,6 +139,9 @@ def _noted(result: object, name: str, inputs: list[Value]) -> Value:
     makes = makes or name.endswith(".tolist")
     if makes and not any(owner_of(x) is owner_of(result) for x in inputs):
         calls.note_created(result)
+        joined = type(result) is Array and name.startswith("numpy.") and is_traced(inputs)
+        if joined and has_bools(result) and type_of(result) is not bool:
+            objects(result).flat[:] = list(map(counted, objects(result).flat))
     return result
 
 

@@ -124,6 +124,8 @@ def _product(a: Numeric, b: Numeric) -> Numeric:
         raise ValueError(f"cannot multiply matrices of shapes {a.shape} and {b.shape}")
     if (a.dtype != object and b.dtype != object) or not m * k * n:
         return as_array(a @ b if m * k * n else np.zeros((m, n)))
+    if type_of(b) is bool and type_of(a) is bool:  # NumPy's sum of these is `or`.
+        return _product(a * 1.0, b) != 0
     of_a, of_b = _parts(a), _parts(b)
     if n == 1 and (found := _combination(of_a)):
         return sum(Real(x) * _product(matrix, b) for x, matrix in found.items())
@@ -142,8 +144,7 @@ def _product(a: Numeric, b: Numeric) -> Numeric:
     for i, j in np.argwhere(left).tolist():
         x = number(a.item(i, j))
         for column in columns[j]:
-            term = x * b.item(j, column)
-            result[i, column] += Real(term.node, int) if getattr(term, "type", 0) is bool else term
+            result[i, column] += x * b.item(j, column)
     return as_array(result)
 
 

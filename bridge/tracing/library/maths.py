@@ -63,7 +63,8 @@ def _hypot(*sides: Numeric) -> Numeric:
 
 
 def _is_close(a: Numeric, b: Numeric, rel_tol: float = 1e-9, abs_tol: float = 0.0) -> Numeric:
-    return abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
+    allowed = np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)
+    return (abs(a - b) <= allowed) & np.isfinite(a - b) | (a == b)
 
 
 _AS_IN_NUMPY = """sqrt cbrt exp exp2 expm1 log1p log2 log10 sin cos tan sinh cosh tanh asin acos

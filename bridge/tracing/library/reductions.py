@@ -10,12 +10,11 @@ from functools import partial, reduce
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from bridge.graph import nodes
 from bridge.tracing.library.registry import UFUNCS, replaces
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.values import Axis, DType, Function, Numeric, Value, scalars
-from bridge.tracing.values.arrays import Masked, as_array, each, number, objects, wrapped
+from bridge.tracing.values.arrays import Masked, as_array, counted, each, number, objects, wrapped
 from bridge.tracing.values.scalars import ArrayLike, Number, Real
 
 RowFunction = Callable[[list[Numeric]], Numeric]
@@ -37,11 +36,6 @@ def along(function: RowFunction, a: ArrayLike, axis: Axis, keepdims: bool = Fals
     return np.expand_dims(result, axes) if keepdims else result[()]
 
 
-def _counted(x: Number) -> Numeric:
-    """Sums and products count bools, where + alone is `or`."""
-    return Real(nodes.as_real(x.node), int) if type(x) is Real and x.type is bool else x
-
-
 @replaces("ufunc", "reduce")
 def _reduce(
     name: str,
@@ -52,14 +46,14 @@ def _reduce(
     initial: ArrayLike | None = None,
     where: Numeric = True,
 ) -> Numeric:
+    if where is not True:
+        a = each(scalars.where, where, a, _NEUTRAL[name])
     if type(a) is Masked:
         if axis not in (0, None) and as_array(a.values).ndim > 1:
             return Masked(a.conditions, _reduce(name, a.values, axis, dtype, keepdims, initial))
         if math.isinf(_NEUTRAL[name]) and initial is None:
             session().raise_if((a.count() == 0).node, ValueError("the selection is empty"))
-        a, where = a.values, a.mask()
-    if where is not True:
-        a = each(scalars.where, where, a, _NEUTRAL[name])
+        a = each(scalars.where, a.mask(), a.values, _NEUTRAL[name])
     start = [] if initial is None else [number(initial)]
     if name.startswith("logical"):
         start.append(number(_NEUTRAL.get(name, False)))
@@ -67,7 +61,7 @@ def _reduce(
     def fold(row: list[Numeric]) -> Numeric:
         if not start and not row and math.isinf(_NEUTRAL.get(name, math.inf)):
             raise ValueError(f"cannot take the {name} of an empty array")
-        row = list(map(_counted, row)) if name in ("add", "multiply") else row
+        row = list(map(counted, row)) if name in ("add", "multiply") else row
         return reduce(UFUNCS[name], [*start, *row] or [number(_NEUTRAL[name])])
 
     return along(fold, a, axis, keepdims)
@@ -155,7 +149,7 @@ def _rowwise(function: RowFunction, a: ArrayLike, axis: int | None) -> Numeric:
 @replaces("ufunc", "accumulate")
 def _accumulate(name: str, a: ArrayLike, axis: int | None = 0, dtype: DType = None) -> Numeric:
     return _rowwise(
-        lambda row: list(itertools.accumulate(map(_counted, row), UFUNCS[name])), a, axis
+        lambda row: list(itertools.accumulate(map(counted, row), UFUNCS[name])), a, axis
     )
 
 

@@ -187,7 +187,8 @@ def _register_distribution(name: str, below: float, above: float) -> None:
                 value = getattr(self, f"_{name}")(z, *shape)
             value = value / scale if name == "pdf" else value
             value = where(z < low, below, value) if low > -math.inf else value
-            return where(z > high, above, value) if high < math.inf else value
+            value = where(z > high, above, value) if high < math.inf else value
+            return where(scale > 0, value, math.nan)
 
         return each(one, x, *(given[key] for key in ("loc", "scale", *shapes)))
 

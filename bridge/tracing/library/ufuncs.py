@@ -19,6 +19,7 @@ from bridge.tracing.values.arrays import (
     as_array,
     concrete,
     convert,
+    counted,
     each,
     objects,
     type_for,
@@ -63,6 +64,8 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Key
     if method == "outer":
         a, b = map(as_array, inputs)
         inputs = a.reshape(a.shape + (1,) * b.ndim), b
+    if type_for(options.get("dtype")) not in (None, bool):
+        inputs = [each(counted, x) for x in inputs]
     try:
         result = each(function, *inputs)
     except NotImplementedError:
@@ -102,7 +105,7 @@ def _at(function: Function, array: Numeric, index: object, *values: ArrayLike) -
     axes = index if type(index) is tuple else (index,)
     if len(axes) != array.ndim or any(type(axis) in (slice, Masked) for axis in axes):
         raise unsupported("ufunc.at without an index array for each axis")
-    for row in np.broadcast(*map(objects, (*axes, *values))):
+    for row in list(np.broadcast(*map(objects, (*axes, *values)))):
         at = tuple(row[: len(axes)])
         array[at] = each(function, array[at], *row[len(axes) :])
 

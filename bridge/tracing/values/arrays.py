@@ -57,7 +57,7 @@ class Array(Traced, np.ndarray):
 
     @property
     def real(self) -> Numeric:
-        return each(lambda x: x.real, self) if type_of(self) is complex else self
+        return _read_only(each(lambda x: x.real, self)) if type_of(self) is complex else self
 
     @real.setter
     def real(self, value: object) -> None:
@@ -65,30 +65,33 @@ class Array(Traced, np.ndarray):
 
     @property
     def imag(self) -> Numeric:
-        return each(lambda x: x.imag, self)
+        return _read_only(each(lambda x: x.imag, self))
 
     @imag.setter
     def imag(self, value: Numeric) -> None:
         self[...] = self.real + 1j * value
 
     def view(self, kind: Value = None) -> Numeric:  # type: ignore[override]
-        """Between complex numbers and pairs of reals, it is a copy that cannot be written to."""
         if kind is None or (isinstance(kind, type) and issubclass(kind, np.ndarray)):
             return np.ndarray.view(self, kind or Array)
         if {type_for(kind), type_of(self)} != {float, complex}:
             return self[...]
         if type_for(kind) is complex:
-            result = self[..., ::2] + 1j * self[..., 1::2]
-        else:
-            result = np.stack([self.real, self.imag], -1).reshape(*self.shape[:-1], -1)
-        result.flags.writeable = False
-        return result
+            return _read_only(self[..., ::2] + 1j * self[..., 1::2])
+        return _read_only(np.stack([self.real, self.imag], -1).reshape(*self.shape[:-1], -1))
 
     def fill(self, value: object) -> None:
         self[...] = value
 
     def sort(self, axis: int = -1) -> None:  # type: ignore[override]
         self[...] = np.sort(self, axis)
+
+
+def _read_only(part: Numeric) -> Numeric:
+    """In NumPy, the parts of complex numbers are views. Here a write to them would be lost."""
+    if isinstance(part, np.ndarray):
+        part.flags.writeable = False
+    return part
 
 
 def _entry(value: Numeric) -> Numeric:
@@ -268,6 +271,21 @@ def convert(x: Number, to: type | None) -> Number:
     if to is int:
         return Real(nodes.apply("trunc", parts(x)[0]), int)
     return Real(parts(x)[0]) if to is float else x
+
+
+def counted(x: Numeric) -> Numeric:
+    """A bool as it is among other numbers, where + no longer means `or`."""
+    return Real(nodes.as_real(lift(x).node), int) if _is_bool(x) else x
+
+
+def _is_bool(x: object) -> bool:
+    return type(x) in (bool, np.bool_) or (type(x) is Real and x.type is bool)
+
+
+def has_bools(value: Numeric) -> bool:
+    if isinstance(value, Scalar):
+        return _is_bool(value)
+    return any(map(_is_bool, objects(value.values if type(value) is Masked else value).flat))
 
 
 def concrete(value: object, use: str) -> Value:

@@ -12,6 +12,7 @@ import numpy.typing as npt
 
 from bridge.graph import nodes
 from bridge.graph.nodes import ZERO, Node
+from bridge.tracing.refusals import TRACED_TEXT
 from bridge.tracing.session import session
 from bridge.tracing.values import Numeric, Value
 
@@ -51,10 +52,10 @@ class Scalar(Traced):
         raise AttributeError(f"'float' object has no attribute {name!r}")
 
     def __repr__(self) -> str:
-        return "<traced>"
+        return TRACED_TEXT
 
     def __format__(self, specification: str) -> str:
-        return "<traced>"
+        return TRACED_TEXT
 
     def __pos__(self) -> Self:
         return self
@@ -109,7 +110,7 @@ class Real(Scalar):
 
     def __format__(self, specification: str) -> str:
         known = self.node.op == "const"
-        return format(self.value("as text"), specification) if known else "<traced>"
+        return format(self.value("as text"), specification) if known else TRACED_TEXT
 
     def __neg__(self) -> Real:
         return Real(-self.node, _wider(self, self), self.plain)
