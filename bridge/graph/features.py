@@ -45,7 +45,8 @@ from bridge.graph.nodes import (
 from bridge.graph.shapes import BLUNT, E_FOLDS, FEW, LIFTED, SWEEPS, WAVES, Shapes
 from bridge.graph.switches import T
 
-_THIRD = nodes.variable("length") * (1 / 3)
+_LENGTH = nodes.variable("length")
+_THIRD = _LENGTH * (1 / 3)
 
 
 class Features:
@@ -76,8 +77,8 @@ class Features:
         self.states = set(u)
         self.unresolved: dict[Node, Node] = {}
         self.in_loops: dict[Node, Node] = {}  # what each variable of a loop may hide
-        whiles = [x for x in self.order if x in self.shapes.moving and rounds.is_while(x)]
-        alarms = {x: alarm for x in whiles if (alarm := self._look_into(x))}
+        moving = (x for x in self.order if x.op == "loop" and x in self.shapes.moving)
+        alarms = {x: alarm for x in moving if (alarm := self._look_into(x))}
         watched = [x for x in self.order if self.shapes.is_watched(x)]
         if watched or alarms:
             self.bounds = Enclosure(self._paths([*watched, *alarms]), self.in_loops)
@@ -89,6 +90,8 @@ class Features:
 
     def _look_into(self, loop: Node) -> Node | None:
         """Its alarm, if it has one. It hides as much as the rounds' hidden parts would move it."""
+        if not rounds.is_while(loop):
+            return self._look_under(loop) if rounds.is_integral(loop) else None
         own, first, test, following = rounds.opened(loop)
         order, later = nodes.ordered(following), dict(zip(own, following, strict=True))
         moving = {x for x, y in zip(own, first, strict=True) if y in self.shapes.moving}
@@ -107,6 +110,15 @@ class Features:
         for item, a, b in zip(nodes.items(loop), moved, plain, strict=True):
             self.in_loops[item] = apply("abs", a - b)
         return nodes.as_bool(alarm)
+
+    def _look_under(self, integral: Node) -> Node | None:
+        """The same for an integral, which hides what the terms of its rule do."""
+        term, _, summed = rounds.terms_of(integral)
+        inner = Features([term], len(self.states), self.stretch, self.noisy)
+        if not inner.is_eventful(edges=False):
+            return None
+        self.in_loops[nodes.item(integral, 2)] = summed(inner.hidden()[0])
+        return nodes.as_bool(summed(nodes.as_real(inner.alarm)))
 
     def _at_ends(self, values: Sequence[Node]) -> Iterable[tuple[Node, ...]]:
         """For each, its value and rate at the start, and both at the end."""
@@ -291,6 +303,17 @@ class Features:
             return both
         middle = nodes.pack(x.middle for x in entries(self.bounds[a]))
         return nodes.matmul(nodes.sizes(inverse(middle, shape[0])), both, *shape)
+
+
+def hidden_between(x: Node, f: Node, a: Node, b: Node) -> Node | None:
+    """What a peak or a window in f may hide while x goes from a to b, if f can have one."""
+    (time,) = loops.unknowns(1)  # x takes its part
+    found = Features(nodes.substitute([f], {x: T, T: time}), 0)
+    if not found.is_eventful(edges=False):
+        return None
+    (amount,) = nodes.substitute(found.hidden(), {T: a, _at_end(T): b, _LENGTH: b - a, time: T})
+    # Only kernels have the operations that bound an array.
+    return None if any(y.op in ("extreme", "sizes") for y in nodes.ordered([amount])) else amount
 
 
 def _through_loop(node: Node, hidden: list[Node | None]) -> Node:

@@ -8,7 +8,7 @@ is wrapped, that form is used, and a jump in time is stepped onto exactly.
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from bridge.graph import discontinuities, loops, nodes
 from bridge.graph.nodes import ONE, ZERO, Node, apply
@@ -62,6 +62,25 @@ def opened(loop: Node) -> tuple[list[Node], list[Node], Node, list[Node]]:
     steps = _steps(dict(zip(own, following, strict=True)))
     even = {x: y + own[0] * steps[x] for x, y in zip(own[1:], first[1:], strict=True) if x in steps}
     return own, first, test, nodes.substitute(following, even)
+
+
+def is_integral(node: Node) -> bool:
+    """Whether it is the loop of `searches.integral`, whose third variable is the result."""
+    return node.op == "loop" and node.size == 5 and node.args[:4] == (ZERO, ONE, ZERO, ZERO)
+
+
+def terms_of(integral: Node) -> tuple[Node, Node, Callable[[Node], Node]]:
+    """The term of one point, its panel's width, and what sums a function of them over all points."""
+    panels = opened(integral)
+    points = opened([x for x in nodes.ordered(panels[3][2:3]) if x.op == "loop"][-1])
+
+    def summed(term: Node) -> Node:
+        for own, first, test, following in (points, panels):
+            (total,) = loops.unknowns(1)
+            term = loops.loop([*own, total], [*first, 0], test, [*following, total + term])[-1]
+        return term
+
+    return points[3][1].args[1], panels[0][1], summed
 
 
 def _steps(following: Mapping[Node, Node]) -> dict[Node, Node]:

@@ -13,7 +13,8 @@ import numpy as np
 from numpy.polynomial import legendre
 
 from bridge.graph import derivatives, loops, nodes, rounds
-from bridge.graph.nodes import ZERO, Node, Operand, all_of, apply, lesser
+from bridge.graph.features import hidden_between
+from bridge.graph.nodes import ZERO, Node, Operand, all_of, apply, greater, lesser
 
 MOST_STEPS, MOST_PANELS = 400, 4000
 # A search ends at a Newton step of this share. Two more then give all the digits of Float64, and
@@ -24,6 +25,7 @@ _POINTS, _WEIGHTS = legendre.leggauss(21)
 _RULE = np.vstack([_POINTS, _WEIGHTS, _WEIGHTS * legendre.legvander(_POINTS, 20).T[-2:]])
 LAST_COEFFICIENTS = 1e-8  # as a share of the integral
 WIDEST_PANEL = 0.25  # so that a peak is no easier to miss than with QUADPACK
+FINEST_SEARCH = 1e-12  # of the range: no narrower panel is searched for a peak
 
 
 def _size(*values: Node) -> Node:
@@ -103,6 +105,13 @@ def root_from(x: Sequence[Node], f: Sequence[Node], guess: Sequence[Node]) -> li
     return _polished(x, step, ends[-n - 1 : -1], ends[-1])
 
 
+def in_narrow_panels(value: Node) -> Node:
+    """How much of its integrals lies where QUADPACK may have no point."""
+    parts = (rounds.terms_of(x) for x in nodes.ordered([value]) if rounds.is_integral(x))
+    narrow = (add(_size(term) * apply("lt", width, 1 / 16)) for term, width, add in parts)
+    return sum(narrow, ZERO)
+
+
 def integral(x: Node, f: Node, a: Node, b: Node) -> Node:
     """Panel by panel, each as wide as its error allows. NaN if they are too many."""
     slopes: loops.Slopes = "jumping" if rounds.jumps_inside([f], [x]) else "smooth"
@@ -112,20 +121,35 @@ def integral(x: Node, f: Node, a: Node, b: Node) -> Node:
     if low:
         return -integral(x, f, b, a)
     start, width, total, scale, left = loops.unknowns(5)
-    k, *sums = loops.unknowns(5)
+    k, *sums, least, most = loops.unknowns(7)
     point, weight, *tests = (nodes.load(nodes.table(row), k) for row in _RULE)
-    # This substitution is flat at both ends, which tames singularities there.
-    s = start + 0.5 * width * (point + 1)
-    share, rest = s * s * (3 - 2 * s), (1 - s) * (1 - s) * (1 + 2 * s)
-    length = math.copysign(1, b.attr) / rest if high else b - a
-    (value,) = nodes.substitute([f], {x: a + length * share})
-    value = value * (length / rest if high else length) * (3 * s * (1 - s) * width)
+
+    def placed(point: Operand) -> tuple[Node, Node]:
+        """x and its slope. It is flat at both ends, which tames singularities there."""
+        s = start + 0.5 * width * (point + 1)
+        share, rest = s * s * (3 - 2 * s), (1 - s) * (1 - s) * (1 + 2 * s)
+        length = math.copysign(1, b.attr) / rest if high else b - a
+        return a + length * share, (length / rest if high else length) * (3 * s * (1 - s) * width)
+
+    at, slope = placed(point)
+    (sample,) = nodes.substitute([f], {x: at})
+    value = sample * slope
     terms = [value * weight, _size(value * weight), *(value * y for y in tests)]
-    _, area, size, *errors = loops.loop(
-        [k, *sums], [0] * 5, apply("lt", k, len(_POINTS)), [k + 1, *map(Node.__add__, sums, terms)]
+    _, area, size, *errors, least, most = loops.loop(
+        [k, *sums, least, most],
+        [0] * 5 + [math.inf, -math.inf],
+        apply("lt", k, len(_POINTS)),
+        [k + 1, *map(Node.__add__, sums, terms), lesser(least, sample), greater(most, sample)],
     )
     # The first panel is the whole range, and only finds the scale. Float32 stops at its rounding.
-    size, error = nodes.greater(size, scale), _size(*errors)
+    size, error = greater(size, scale), _size(*errors)
+    # Bounds that far exceed what the points have seen may be due to a peak between them.
+    near, far = placed(-1)[0], placed(1)[0]
+    far = apply("select", nodes.is_finite(far), far, placed(_POINTS[-1])[0])
+    if hidden := hidden_between(x, f, near, far):
+        unseen = [apply("lt", 2 * (most - least), hidden), apply("lt", hidden, math.inf)]
+        unseen.append(apply("lt", FINEST_SEARCH, width))
+        error = apply("select", all_of(unseen), error + hidden * _size(far - near), error)
     rough = apply("lt", LAST_COEFFICIENTS * size, error)
     rough = apply("and", rough, apply("lt", size, size + error / 64))
     again = apply("or", rough, apply("eq", width, 1))

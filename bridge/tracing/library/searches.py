@@ -163,8 +163,9 @@ def _quad(func: Function, a: Numeric, b: Numeric, args: Value = (), **settings: 
         within = np.clip(np.sort(as_array(settings["points"])), np.minimum(a, b), np.maximum(a, b))
         ends[1:1] = _reals(np.where(b < a, within[::-1], within))
     first, *rest = (searches.integral(x, value, *pair) for pair in itertools.pairwise(ends))
-    tolerances = (settings.get(name, 1.5e-8) for name in ("epsabs", "epsrel"))
-    return _loosely(_result([sum(rest, first)], ()), *tolerances), 0.0
+    found = _result([sum(rest, first)], ())
+    absolute, relative = (settings.get(name, 1.5e-8) for name in ("epsabs", "epsrel"))
+    return _loosely(found, absolute + Real(searches.in_narrow_panels(found.node)), relative), 0.0
 
 
 @_calls_back("scipy.integrate", "dblquad")
