@@ -30,7 +30,7 @@ from bridge.solving.solver import SolverCore
 from bridge.solving.workspace import NO_ARRAYS
 from bridge.structure.arrays import Array, Structured
 from bridge.tracing import trace
-from bridge.tracing.lifting import Depth, Level, Lifted, whole_depth
+from bridge.tracing.lifting import ALL, HELD, NONE, Depth, Lifted, whole_depth
 
 # The method and the keywords of a new solver, from a front's options, y0 and the span.
 Choice = tuple[Algorithm | None, dict[str, Any]]
@@ -42,7 +42,8 @@ MOST_DECLINED = 256
 MOST_REMEMBERED = 2**12  # times. Beyond that, to hash them takes longer than to check them.
 _kept: dict[Hashable, tuple[SolverCore, ODEProblem]] = {}
 _declined: dict[Hashable, tuple[str, object]] = {}  # why, and what the ids in the key belong to
-_USUAL = Depth(Level.HELD)
+_interned = lru_cache(maxsize=8)(lambda span: span)  # A workspace knows its times by identity.
+_USUAL = Depth(HELD)
 _depths: dict[Hashable, Depth] = {}  # by family, where it is no longer the usual one
 _traced: dict[Hashable, None] = {}
 
@@ -87,7 +88,7 @@ def solve(
         rest = key = core = prob = None
     if core and prob and core.unchanged():
         u0 = _start(events, span[0], y0) if events else y0
-        sol = core.repeat(u0, args or None, span, times, None, NO_ARRAYS, bare)
+        sol = core.repeat(u0, args or None, _interned(span), times, None, NO_ARRAYS, bare)
         if sol is not None:
             return sol
         core = core if core.fitted(prob := remake(prob, u0=u0, p=args, tspan=span)) else None
@@ -147,10 +148,14 @@ def _keyed(
     functions: Sequence[Any], depth: Depth, args: Args, rest: Hashable
 ) -> tuple[Hashable, Args]:
     """The solver's key, and its p."""
-    fun = functions[0]
-    alone = depth is _USUAL and len(functions) == 1 and type(fun) is FunctionType
-    if alone and not (fun.__closure__ or fun.__defaults__ or fun.__kwdefaults__):
-        return (id(fun.__code__), id(fun.__globals__), args and layout(args), rest), args
+    key: tuple[int, ...] = ()
+    for fun in functions:  # Most hold nothing to lift, and that is quickly seen.
+        plain = depth is _USUAL and type(fun) is FunctionType
+        if not plain or fun.__closure__ or fun.__defaults__ or fun.__kwdefaults__:
+            break
+        key += id(fun.__code__), id(fun.__globals__)
+    else:
+        return (key, args and layout(args), rest), args
     lifted = Lifted(functions, depth)
     args = (*args, *lifted.numbers)
     return (lifted.key, layout(args), rest), args
@@ -166,9 +171,9 @@ def _kept_anew(
     family = _family(functions[0])
     level = _depths.get(family, _USUAL).level
     if family not in _depths and (family, rest) in _traced:
-        level = Level.ALL
+        level = ALL
     remember(_traced, (family, rest), None, MOST_DECLINED)
-    depths = [level == Level.ALL and whole_depth(functions), level and _USUAL, Depth(Level.NONE)]
+    depths = [level == ALL and whole_depth(functions), level and _USUAL, Depth(NONE)]
     for depth in filter(None, depths):
         if restore := (lifted := Lifted(functions, depth)).restorer():
             key, p = _keyed(functions, depth, args, rest)
@@ -179,7 +184,7 @@ def _kept_anew(
                 if lifted.numbers:
                     continue
                 raise
-            if depth is not _USUAL or level == Level.ALL:
+            if depth is not _USUAL or level == ALL:
                 remember(_depths, family, depth, MOST_DECLINED)
             return remember(_kept, key, kept, MOST_KEPT)
     raise AssertionError

@@ -139,6 +139,13 @@ class Plan:
                 raise BridgeValueError(f"window must overlap tspan, {base}; got {(opens, closes)}.")
 
     @cached_property
+    def plain_span(self) -> float:
+        """Up to this length, a span passes `_check_span` and is all of the timetable."""
+        request = self.request
+        timed = request.options.saving.grid or self.stops or request.noise or request.keep
+        return -1.0 if timed or request.dtype.itemsize == 4 else self._longest_span
+
+    @cached_property
     def _longest_span(self) -> float:
         """That a trajectory can be given. Beyond it, the steps would run out after minutes."""
         request, options, model = self.request, self.request.options, self.request.model

@@ -49,6 +49,7 @@ from bridge.structure import parameter_structure
 from bridge.structure.arrays import Structured
 from bridge.structure.fields import Container, Field, Numbers
 from bridge.tracing.bytecode import rebinds
+from bridge.tracing.reach import is_plain_class
 
 # Each holds on to its functions and to all that they read. A jitted problem has its own, which go
 # when it does.
@@ -250,7 +251,7 @@ def _state_layout(u0: Structured) -> object:
 def layout(value: Structured) -> object:
     """Equal for values that are traced alike: with the same containers, shapes and dtypes."""
     cls = type(value)
-    if cls is tuple or cls is list or cls is dict:
+    if cls is tuple or cls is list or cls is dict or isinstance(value, tuple):
         entries = value.values() if cls is dict else value
         if not _PLAIN.issuperset(parts := tuple(map(type, entries))):
             parts = tuple(map(layout, entries))  # type: ignore[arg-type]
@@ -259,6 +260,9 @@ def layout(value: Structured) -> object:
         return value.dtype, value.shape
     if cls in _PLAIN:
         return cls
+    fields = vars(value) if is_plain_class(cls) else None
+    if fields and _PLAIN.issuperset(parts := tuple(map(type, fields.values()))):
+        return cls, tuple(fields), parts  # as below, in a tenth of the time
     return _outline(parameter_structure(value).root)
 
 

@@ -84,7 +84,7 @@ class Snapshot(Run):
     @cached_property
     def batch(self) -> Batch:  # type: ignore[override]
         u0, p, abstol = map(self._view, INPUTS)
-        return packed(u0, p, abstol, self._table, self._numbers)
+        return packed(u0, p, abstol, self._table._replace(tspan=self._view("tspan")), self._numbers)
 
     @cached_property
     def result(self) -> Result:  # type: ignore[override]
@@ -185,6 +185,7 @@ class Workspace:
         self.room = room._replace(**{name: live.pop(name) for name in STEPS})
         self.out, self.seeds = Result(**live, ragged=None), np.zeros(1, np.int64)
         self.rows, self.counts = self.out.saved[0], self.out.counts[0].data
+        self.ends = self.room.tspan[0].data
         batch = packed(self.u0, self.p, self.abstol, self.room, like.numbers)
         self.launch = study.runner.bound(batch, self.out, self.seeds)
         self.members = Members(batch.u0, batch.p, batch.tspan, (), base.parameters)
@@ -285,7 +286,11 @@ class Workspace:
     def _load_times(self, tspan: object, saveat: Any, seed: int | None) -> bool:
         plan, base, room, ends = self.plan, self.equations.base, self.room, self.span.ends
         span: Any = base.tspan if tspan is None else tspan if tspan is ends else time_span(tspan)
+        self.ends[0], self.ends[1] = span
         times = self.keywords.get("saveat") if saveat is None else read_saveat("saveat", saveat)
+        if times is seed is None and abs(span[1] - span[0]) <= plan.plain_span:
+            self.tspan, self.saveat = tspan if tspan is None or tspan is span else _RELOAD, None
+            return True
         seed = self.keywords.get("seed") if seed is None else checks.whole("seed", seed, least=0)
         if base.noise:
             self.seeds[0] = self.seed = noise_key(seed)
@@ -310,8 +315,6 @@ class Workspace:
         # The kernel fills what is not used with NaN, so far too much room is no good either.
         if not (saves <= room.grid.shape[1] <= 8 * saves + 16 and stops <= room.stops.shape[1]):
             return False
-        if table.tspan is not last.tspan:
-            room.tspan[:] = table.tspan
         if saves < last.grid.size or stops < last.stops.size:
             room.grid[:], room.stops[:] = np.nan, np.nan
         if saves:

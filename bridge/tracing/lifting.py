@@ -7,11 +7,11 @@ inputs in the numbers' places, so the user's own objects are never written to.
 
 from __future__ import annotations
 
+import cmath
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from enum import IntEnum
 from functools import lru_cache, partial
 from itertools import repeat
-from operator import is_
+from operator import attrgetter, is_
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -24,29 +24,35 @@ from bridge.tracing.user_code import is_users
 from bridge.tracing.values import Function, Value
 
 MOST_ENTRIES = 64  # of one array or container. A longer one is a table, and seldom changes.
+
+
+class _Blank:
+    """In place of a number, in the copy that is watched."""
+
+
 _SCALARS = frozenset({float, np.float64, complex, np.complex128})
-_BY_VALUE = _SCALARS | {int, bool, str, type(None), np.int64}
-_ABSENT, _LIFTED = object(), object()
+_BY_VALUE = _SCALARS | {int, bool, str, np.int64}
+_NUMERIC = _SCALARS | {np.ndarray, _Blank}
+_ABSENT = object()
+_CONTENTS = attrgetter("cell_contents")
 _MODULE = "__name__", "__package__", "__spec__", "__builtins__"
 
 
-class Level(IntEnum):
-    """Which numbers are taken out. Integers never are: most are sizes, indices and powers."""
-
-    NONE = 0
-    HELD = 1  # in closures, defaults and partials, which a fit makes anew for each guess
-    ALL = 2  # also in globals and attributes, which make a better kernel as constants
+# Which numbers are taken out: none; those held in closures, defaults and partials, which a fit
+# makes anew for each guess; or also globals and attributes, which make a better kernel as
+# constants. Integers never are, since most are sizes, indices and powers.
+NONE, HELD, ALL = range(3)
 
 
 class Depth(NamedTuple):
-    level: Level
+    level: int
     unread: frozenset[str] = frozenset()  # attributes, such as a log, that no code names
 
 
 def whole_depth(functions: Sequence[Function]) -> Depth | None:
-    """`Level.ALL`, unless it cannot be told what the functions read."""
+    """`ALL`, unless it cannot be told what the functions read."""
     reach = _reach(functions)
-    return reach and Depth(Level.ALL, reach.unread())
+    return reach and Depth(ALL, reach.unread())
 
 
 class Lifted:
@@ -63,16 +69,20 @@ class Lifted:
         self.key = tuple(key)
 
     def _walk(self, values: Sequence[Value], key: list[Hashable]) -> None:
-        level, opened = self._depth.level, self._opened
+        depth, opened = self._depth, self._opened
         for value in values:
-            if level and _is_number(value):
-                self.numbers.append(value)
-                key.append(None)
-            elif (cls := type(value)) in _BY_VALUE:
-                key.append((cls, value or repr(value)))  # Zero has a sign.
+            if value is None:
+                key.append(())
             elif id(value) in opened:
                 key.append((opened[id(value)][0],))
-            elif found := _parts(value, self._depth):
+            elif (cls := type(value)) in _NUMERIC and depth.level and _is_number(value):
+                if cls not in _SCALARS:  # An array that is met twice is still one object.
+                    opened[id(value)] = len(key), None, ()
+                self.numbers.append(value)
+                key.append(None)
+            elif cls in _BY_VALUE:
+                key.append((cls, value or repr(value)))  # Zero has a sign.
+            elif found := _parts(value, depth):
                 opened[id(value)] = len(key), *found
                 key.append((cls, found[0], len(found[1])))
                 self._walk(found[1], key)
@@ -85,7 +95,7 @@ class Lifted:
         None where code might tell a copy from its original, as in `if other is not self`.
         """
         made: dict[int, tuple[Value, Value]] = {}
-        blank, depth = self._copies(self._functions, repeat(_LIFTED), made), self._depth
+        blank, depth = self._copies(self._functions, iter(_Blank, None), made), self._depth
         copies = {id(new): _kind(old) for old, new in made.values() if new is not old}
         if kinds := set(copies.values()):
             if not (reach := _reach(blank)):
@@ -100,10 +110,12 @@ class Lifted:
         """In the order of `_walk`. What holds no number is not copied."""
         copies = []
         for old in values:
-            if self._depth.level and _is_number(old):
-                copies.append(next(numbers))
-                continue
-            if id(old) in self._opened and id(old) not in made:
+            if id(old) not in made and self._depth.level and _is_number(old):
+                if type(old) in _SCALARS:
+                    copies.append(next(numbers))
+                    continue
+                made[id(old)] = old, next(numbers)
+            elif id(old) not in made and id(old) in self._opened:
                 made[id(old)], (_, names, parts) = (old, old), self._opened[id(old)]
                 new = self._copies(parts, numbers, made)
                 if not all(map(is_, new, parts)):
@@ -121,9 +133,12 @@ def _reach(functions: Sequence[Function]) -> Reach | None:
 
 
 def _is_number(value: Value) -> bool:
+    """Not inf or NaN, which scripts test for with `is`."""
+    if type(value) in _SCALARS:
+        return cmath.isfinite(value)
     if type(value) is np.ndarray:
         return value.dtype.char in "dD" and 0 < value.size <= MOST_ENTRIES
-    return type(value) in _SCALARS or value is _LIFTED
+    return type(value) is _Blank
 
 
 def _kind(value: Value) -> int:
@@ -141,14 +156,14 @@ def _globals_of(code: CodeType, module: str | None) -> tuple[str, ...] | None:
 
 def _parts(value: Value, depth: Depth) -> tuple[Hashable, Sequence[Value]] | None:
     """What names the parts, and the parts; or None for what is not taken apart."""
-    cls, deep = type(value), depth.level == Level.ALL
+    cls, deep = type(value), depth.level == ALL
     if cls is FunctionType:
         code, scope = value.__code__, value.__globals__
         if (names := _globals_of(code, scope.get("__name__"))) is None:
             return None
         parts = [value.__defaults__, value.__kwdefaults__, value.__dict__ or None]
-        parts += [cell.cell_contents for cell in value.__closure__ or ()]
-        parts += [scope.get(name, _ABSENT) for name in names] if deep else ()
+        parts += map(_CONTENTS, value.__closure__ or ())
+        parts += map(scope.get, names, repeat(_ABSENT)) if deep else ()
         return (id(code), id(scope)), parts
     if cls is MethodType:
         return None, (value.__func__, value.__self__)
@@ -171,7 +186,7 @@ def _assembled(old: Value, names: Value, parts: list[Value], depth: Depth) -> Va
     if cls is FunctionType:
         (defaults, keywords, attributes, *rest), scope = parts, old.__globals__
         cells = tuple(map(CellType, rest[: len(old.__closure__ or ())]))
-        if depth.level == Level.ALL:
+        if depth.level == ALL:
             named = _globals_of(old.__code__, scope.get("__name__")) or ()
             found = zip(named, rest[len(cells) :], strict=True)
             scope = {name: scope[name] for name in _MODULE if name in scope}
