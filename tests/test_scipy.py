@@ -3,6 +3,10 @@
 import inspect
 import pickle
 import warnings
+from collections import deque
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -104,6 +108,90 @@ def test_nothing_is_stale_and_a_closure_is_traced_once(monkeypatch):
     monkeypatch.setattr(compiled, "SolverCore", None)
     scales[0] = 3
     assert_allclose(end(2.0, scales), np.exp(-3), rtol=1e-6)
+
+
+def slope(y):
+    return -RATE * y
+
+
+def stop_at_a_level(t, y):
+    return y[0] - np.exp(-RATE)
+
+
+@dataclass(frozen=True)
+class Decay:
+    rate: float
+
+    def __call__(self, t, y):
+        return -self.rate * y
+
+
+class Tank:
+    def __init__(self):
+        self.valve, self.log = SimpleNamespace(opening=np.zeros(1)), []
+
+    def opened(self, rate):
+        self.valve.opening[0], self.last = rate, object()
+        self.log.append(rate)
+        return self.outflow
+
+    def outflow(self, t, y):
+        return -self.valve.opening[0] * y
+
+
+def with_global(rate):
+    globals()["RATE"] = rate
+    return lambda t, y: slope(y)
+
+
+def with_entry(rate, table={"name": "first order"}):  # noqa: B006
+    table["rates"] = [rate]
+    return lambda t, y: -table["rates"][0] * y
+
+
+WAYS = {
+    "global": with_global,
+    "entry": with_entry,
+    "default": lambda rate: lambda t, y, rate=rate: -rate * y,
+    "partial": lambda rate: partial(lambda t, y, rate: -rate * y, rate=rate),
+    "instance": Decay,
+    "attribute": Tank().opened,
+    "event": with_global,
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_numbers_change_with_no_new_trace_wherever_a_script_keeps_them(way, monkeypatch):
+    monkeypatch.setitem(globals(), "RATE", 1.0)
+    events = event(stop_at_a_level, terminal=True) if way == "event" else None
+    for call, rate in enumerate([1.0, 2.0, 0.5, 3.0, 0.25]):
+        if call == 2:
+            monkeypatch.setattr(compiled, "SolverCore", None)
+        start, end = call, call + (5 if events else 1)
+        sol = solve_ivp(WAYS[way](rate), (start, end), [1.0], events=events, **TIGHT)
+        assert_allclose([sol.t[-1], sol.y[0, -1]], [start + 1, np.exp(-rate)], rtol=1e-7)
+
+
+def test_an_object_is_still_itself_when_its_numbers_change():
+    class Body:
+        def __init__(self, mass):
+            self.mass = mass
+
+    def pull(t, y, me):
+        return -y * sum(x.mass for x in bodies if x is not me)
+
+    bodies = deque([Body(1.0), Body(2.0)])
+    for me, others in [(Body(4.0), 3), (Body(5.0), 3), (Body(6.0), 3), (bodies[0], 2)]:
+        sol = solve_ivp(partial(pull, me=me), (0, 1), [1.0], **TIGHT)
+        assert_allclose(sol.y[0, -1], np.exp(-others), rtol=1e-7)
+
+
+def test_a_number_that_stands_for_none_is_recognised():
+    def leak(t, y, rate=RATE):
+        return -y * (2.0 if rate is RATE else rate)
+
+    for fun, rate in [(leak, 2), *[(partial(leak, rate=x), x) for x in (3.0, 4.0, 5.0)], (leak, 2)]:
+        assert_allclose(solve_ivp(fun, (0, 1), [1.0], **TIGHT).y[0, -1], np.exp(-rate), rtol=1e-7)
 
 
 def test_a_repeat_reads_its_times_its_start_and_its_nested_args_afresh():

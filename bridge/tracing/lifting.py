@@ -141,10 +141,11 @@ def _is_number(value: Value) -> bool:
     return type(value) is _Blank
 
 
-def _kind(value: Value) -> int:
+def _kind(value: Value) -> tuple[bool, int]:
     """Equal for objects that could be one and the same in a later call with the same key."""
     cls: type = type(value)
-    return id(value.__code__ if cls is FunctionType else cls if is_plain_class(cls) else value)
+    maker = value.__code__ if cls is FunctionType else cls if is_plain_class(cls) else value
+    return maker is value, id(maker)
 
 
 @lru_cache(maxsize=256)
