@@ -30,6 +30,7 @@ from bridge.solving import reuse
 os.environ["BRIDGE_ENGINE"] = "builtin"
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # pip compiles what it installs
 CORES = sorted(os.sched_getaffinity(0))
+GROWTH = 1.5
 ON_CPU = cuda.EnsembleGPUKernel(cuda.CPU())
 PROBLEM = de.ODEProblem(lambda u, p, t: lorenz(u, p, t), [1, 0, 0], 1, [10, 28, 8 / 3])
 
@@ -219,12 +220,29 @@ def from_scipy() -> None:
         pull = 2 + new()
         return module.solve_ivp(lambda t, y: [y[1], -pull * np.sin(y[0])], (0, 5), np.ones(2))
 
+    class Cart:
+        state, time, force = np.array([0.1, 0.0]), 0.0, 0.0
+
+        def slope(self, t: float, y: Any) -> Any:
+            return [y[1], self.force - np.sin(y[0])]
+
+        def steer(self, module: Any) -> None:
+            self.force, span = -self.state[1] + new(), (self.time, self.time + 0.05)
+            self.state, self.time = module.solve_ivp(self.slope, span, self.state).y[:, -1], span[1]
+
+    def by_global(module: Any) -> Any:
+        global GROWTH
+        GROWTH = 1.5 + new()
+        return module.solve_ivp(lambda t, y: predators(y, (GROWTH, 3), t), (0, 10), [1.0, 1.0])
+
     def styled(module: Any, end: float = 3, **keywords: Any) -> Any:
         return module.solve_ivp(fun, (0, end), [1.0, 1.0], args=(1.5 + new(), 3.0), **keywords)
 
     for name, style in {
         "every step": styled,
         "a closure": pendulum,
+        "a global": by_global,
+        "a control loop": Cart().steer,
         "a new span": lambda module: styled(module, 3 + new()),
         "rtol=1e-6": partial(styled, rtol=1e-6),
         "an event": partial(styled, events=lambda t, y, growth, death: y[0] - 2),

@@ -43,7 +43,7 @@ MOST_REMEMBERED = 2**12  # times. Beyond that, to hash them takes longer than to
 _kept: dict[Hashable, tuple[SolverCore, ODEProblem]] = {}
 _declined: dict[Hashable, tuple[str, object]] = {}  # why, and what the ids in the key belong to
 _interned = lru_cache(maxsize=8)(lambda span: span)  # A workspace knows its times by identity.
-_USUAL = Depth(HELD)
+_USUAL, _NO_DEPTH = Depth(HELD), Depth(NONE)
 _depths: dict[Hashable, Depth] = {}  # by family, where it is no longer the usual one
 _traced: dict[Hashable, None] = {}
 
@@ -81,7 +81,7 @@ def solve(
     depth, given = _depths.get(_family(fun), _USUAL) if _depths else _USUAL, args
     try:
         how = settings, frozen(options) if options else None, events and events.kinds, form
-        rest = y0.shape, y0.dtype, times is None, how
+        rest: Hashable = y0.shape, y0.dtype, times is None, how
         key, args = _keyed(functions, depth, given, rest)
         core, prob = _kept.get(key, (None, None))
     except NO_KEY:
@@ -173,7 +173,7 @@ def _kept_anew(
     if family not in _depths and (family, rest) in _traced:
         level = ALL
     remember(_traced, (family, rest), None, MOST_DECLINED)
-    depths = [level == ALL and whole_depth(functions), level and _USUAL, Depth(NONE)]
+    depths = whole_depth(functions) if level == ALL else None, _USUAL if level else None, _NO_DEPTH
     for depth in filter(None, depths):
         if restore := (lifted := Lifted(functions, depth)).restorer():
             key, p = _keyed(functions, depth, args, rest)
@@ -187,7 +187,7 @@ def _kept_anew(
             if depth is not _USUAL or level == ALL:
                 remember(_depths, family, depth, MOST_DECLINED)
             return remember(_kept, key, kept, MOST_KEPT)
-    raise AssertionError
+    raise AssertionError  # At no depth nothing is copied or lifted, so the loop has left.
 
 
 def _restored(restore: Callable[..., list[Function]], which: int, count: int) -> Function:

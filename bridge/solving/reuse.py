@@ -250,7 +250,7 @@ def _state_layout(u0: Structured) -> object:
 
 def layout(value: Structured) -> object:
     """Equal for values that are traced alike: with the same containers, shapes and dtypes."""
-    cls = type(value)
+    cls: type = type(value)
     if cls is tuple or cls is list or cls is dict or isinstance(value, tuple):
         entries = value.values() if cls is dict else value
         if not _PLAIN.issuperset(parts := tuple(map(type, entries))):

@@ -52,7 +52,7 @@ class Depth(NamedTuple):
 def whole_depth(functions: Sequence[Function]) -> Depth | None:
     """`ALL`, unless it cannot be told what the functions read."""
     reach = _reach(functions)
-    return reach and Depth(ALL, reach.unread())
+    return Depth(ALL, reach.unread()) if reach else None
 
 
 class Lifted:
@@ -64,11 +64,11 @@ class Lifted:
         self._functions, self._depth = functions, depth
         self._opened: dict[int, tuple[int, Value, Sequence[Value]]] = {}  # place, names and parts
         self.numbers: list[Value] = []
-        key: list[Hashable] = [depth]
+        key: list[object] = [depth]
         self._walk(functions, key)
         self.key = tuple(key)
 
-    def _walk(self, values: Sequence[Value], key: list[Hashable]) -> None:
+    def _walk(self, values: Sequence[Value], key: list[object]) -> None:
         depth, opened = self._depth, self._opened
         for value in values:
             if value is None:
@@ -157,7 +157,8 @@ def _globals_of(code: CodeType, module: str | None) -> tuple[str, ...] | None:
 
 def _parts(value: Value, depth: Depth) -> tuple[Hashable, Sequence[Value]] | None:
     """What names the parts, and the parts; or None for what is not taken apart."""
-    cls, deep = type(value), depth.level == ALL
+    cls: type = type(value)
+    deep = depth.level == ALL
     if cls is FunctionType:
         code, scope = value.__code__, value.__globals__
         if (names := _globals_of(code, scope.get("__name__"))) is None:

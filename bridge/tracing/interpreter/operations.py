@@ -16,7 +16,7 @@ from bridge.tracing.interpreter import calls
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.items import get_item, or_else, set_item
 from bridge.tracing.interpreter.locations import Attribute, writable
-from bridge.tracing.refusals import TRACED_TEXT, require_known_text, traced_shape
+from bridge.tracing.refusals import TRACED_TEXT, Untraceable, require_known_text, traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, own_method
 from bridge.tracing.values import Value
@@ -62,6 +62,9 @@ def identical(a: object, b: object) -> bool | Node:
     for x, flag in ((a, b), (b, a)):
         if type(x) is Real and type(flag) is bool and x.type is bool and x.plain:
             return truth(x == flag)
+        given = type(x) is Real and x.type is float and x.plain and x is not flag
+        if given and (isinstance(flag, float) or (type(flag) is Real and flag.type is float)):
+            raise Untraceable("`is` cannot tell two numbers apart", "Use ==, or math.isnan.")
     return a is b
 
 
