@@ -238,7 +238,7 @@ class Reach:
 
     def unread(self) -> frozenset[str]:
         """The names of those attributes of the user's instances that no code can read."""
-        spaces = [x for x in self._namespaces.values() if is_plain_class(type(x.owner))]
+        spaces = [x for x in self._namespaces.values() if is_plain_class(x.owner.__class__)]
         return frozenset(name for x in spaces for name in vars(x.owner).keys() - x.guarded)
 
     def _follow(self, read: Callable[[], object]) -> None:
