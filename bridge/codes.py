@@ -44,6 +44,7 @@ class ReturnCode(IntEnum, metaclass=_Plain):
         return _REMEDIES.get(self, "the solver gave up")
 
 
+TERMINATED = int(ReturnCode.Terminated)  # the codes above it are failures
 _REMEDIES = {
     ReturnCode.MaxIters: (
         "out of steps: raise maxiters, use a stiff method, or smooth a jump in f along which the "

@@ -233,6 +233,20 @@ def test_a_false_start_leaves_nothing(path, solved, monkeypatch):
     assert not os.listdir(path.parent)
 
 
+def test_ctrl_c_while_the_lock_is_taken_leaves_nothing(path, monkeypatch):
+    from filelock import FileLock
+
+    def interrupted(lock, acquire=FileLock.acquire):
+        monkeypatch.setattr(FileLock, "acquire", acquire)
+        Path(lock.lock_file).parent.mkdir()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(FileLock, "acquire", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        de.solve(TABLE, store=path)
+    assert not os.listdir(path.parent)
+
+
 def test_two_solves_do_not_write_one_store(path):
     def prob_func(prob, i, repeat):
         with pytest.raises(de.BridgeError, match="Another solve is writing"):

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from bridge.codes import ReturnCode
+from bridge.codes import TERMINATED, ReturnCode
 from bridge.engines.interface import Array, distinct
 from bridge.errors import warn
 
 FAILURES_NAMED = 5
-_SUCCESS, _TERMINATED = int(ReturnCode.Success), int(ReturnCode.Terminated)
+_SUCCESS = int(ReturnCode.Success)
 
 
 class Tally:
@@ -29,7 +29,7 @@ class Tally:
             others = np.flatnonzero(codes != _SUCCESS)
             tally.counts.update(enumerate(np.bincount(codes[others]).tolist()))
             tally.counts[_SUCCESS] = len(codes) - len(others)
-            failed = others[codes[others] != _TERMINATED]
+            failed = others[codes[others] != TERMINATED]
             tally.first_failed = [int(numbers[k]) for k in failed[:FAILURES_NAMED]]
         return tally
 

@@ -29,6 +29,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from functools import partial, reduce
+from operator import call, is_
 from typing import Any, SupportsFloat
 from weakref import ref
 
@@ -92,8 +93,9 @@ _ARITHMETIC = {"add": Node.__add__, "sub": Node.__sub__, "mul": Node.__mul__}
 # nodes are swept out whenever as many have been made as were left by the last sweep.
 _interned: dict[tuple[object, ...], ref[Node]] = {}
 _made, _next_sweep = 0, 0
-# Dozens of passes go over one graph, and most take less time than finding its order.
-_large_orders: deque[tuple[tuple[Node, ...], list[Node]]] = deque(maxlen=4)
+# Dozens of passes go over one graph, and most take less time than finding its order. The
+# references are weak, so that a graph goes with its model.
+_large_orders: deque[tuple[list[ref[Node]], list[Any]]] = deque(maxlen=4)
 
 
 def intern(
@@ -326,8 +328,8 @@ def ordered(roots: Iterable[Node]) -> list[Node]:
     """Every node that the roots need, each after its arguments."""
     wanted = tuple(roots)
     for earlier, order in tuple(_large_orders):
-        if earlier == wanted:
-            return order.copy()
+        if len(earlier) == len(wanted) and all(map(is_, map(call, earlier), wanted)):
+            return list(map(call, order))
     done: dict[Node, None] = {}
     path: list[Node] = []
     pending = [iter(wanted)]  # for the roots, and then for the arguments of each node on the path
@@ -342,7 +344,7 @@ def ordered(roots: Iterable[Node]) -> list[Node]:
         else:
             if not path:
                 if len(done) > 1000:
-                    _large_orders.append((wanted, list(done)))
+                    _large_orders.append((list(map(ref, wanted)), list(map(ref, done))))
                 return list(done)
             pending.pop()
             done[path.pop()] = None

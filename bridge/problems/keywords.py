@@ -13,7 +13,7 @@ import numpy as np
 
 from bridge import checks
 from bridge.errors import BridgeTypeError, describe
-from bridge.problems.callbacks import Callback, CallbackSet, flattened
+from bridge.problems.callbacks import Callback, CallbackSet, check_function, flattened
 from bridge.problems.keep import Keep
 from bridge.structure import ArrayPartition
 from bridge.structure.arrays import is_foreign, to_numpy
@@ -71,8 +71,7 @@ def _keep(name: str, value: object) -> Keep:
 
 
 def _function(name: str, value: object) -> object:
-    if not callable(value):
-        raise BridgeTypeError(f"{name} must be a function of (u, p, t); got {describe(value)}.")
+    check_function(name, value, " of (u, p, t)")
     return value
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from bridge.engines.interface import Array
 from bridge.structure import tables
-from bridge.structure.arrays import as_series, is_pandas
+from bridge.structure.arrays import is_pandas
 from bridge.structure.fields import Container, Field, Items, Numbers, Partition, Setting
 
 # Up to this many entries, an array is shown entry by entry, as the axes of a grid are.
@@ -36,7 +36,7 @@ NO_LABELS = Labels()
 def labels_of(arrays: Mapping[str, tables.Table]) -> Labels:
     if {np.ndarray}.issuperset(map(type, arrays.values())):
         return NO_LABELS
-    p, index = arrays.get("p"), next(_indexes(arrays), None)
+    p, index = arrays.get("p"), next(iter(tables.indexes_of(arrays)), None)  # all are alike
     named = isinstance(p, Mapping) or is_pandas(p, "DataFrame")
     columns = tuple(str(label).strip() for label in p) if named else ()  # type: ignore[union-attr]
     if index is None or (is_pandas(index, "RangeIndex") and _counts_rows(index)):
@@ -47,14 +47,6 @@ def labels_of(arrays: Mapping[str, tables.Table]) -> Labels:
         for k, name in enumerate(index.names)
     }
     return Labels(levels, columns)
-
-
-def _indexes(given: tables.Table) -> Iterator[tables.Table]:
-    """They are all alike, since the rows have been matched."""
-    if isinstance(given, Mapping):
-        yield from (index for column in given.values() for index in _indexes(column))
-    elif (table := given if is_pandas(given, "DataFrame") else as_series(given)) is not None:
-        yield table.index
 
 
 def _counts_rows(index: tables.Table) -> bool:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from bridge.engines.interface import Array
 from bridge.errors import BridgeValueError, describe, require
 from bridge.problems.layout import Components, Layout
@@ -19,11 +17,9 @@ Style = Mapping[str, Any]  # keywords of matplotlib's plot
 MOST_IN_LEGEND = 10
 
 
-def _axes(ax: Axes | None, projection: str | None = None) -> Axes:
-    if ax is None:
-        figure = require("matplotlib.pyplot", "plot").figure(layout="constrained")
-        return figure.add_subplot(projection=projection)
-    return ax
+def _axes(projection: str | None = None) -> Axes:
+    figure = require("matplotlib.pyplot", "plot").figure(layout="constrained")
+    return figure.add_subplot(projection=projection)
 
 
 def _series(layout: Layout, idxs: Components) -> list[tuple[int, str]]:
@@ -31,15 +27,6 @@ def _series(layout: Layout, idxs: Components) -> list[tuple[int, str]]:
     have = list(layout.columns or range(layout.shown.size))
     wanted = layout.chosen("idxs", idxs).columns or have
     return [(have.index(slot), layout.slot_names[slot]) for slot in wanted]
-
-
-def _finish(ax: Axes, names: Sequence[str], title: str | None = None) -> Axes:
-    ax.set_xlabel("t")
-    if len(names) == 1:
-        ax.set_ylabel(_plain(names[0]))
-    if len(names) <= MOST_IN_LEGEND and (len(names) > 1 or title):
-        ax.legend(title=title)
-    return ax
 
 
 def _plain(name: str) -> str:
@@ -50,10 +37,15 @@ def _plain(name: str) -> str:
 def series(
     layout: Layout, t: Array, rows: Array, idxs: Components, ax: Axes | None, style: Style
 ) -> Axes:
-    ax, chosen = _axes(ax), _series(layout, idxs)
+    chosen, ax = _series(layout, idxs), ax or _axes()
     for column, name in chosen:
         ax.plot(t, to_numpy(rows[:, column]), **{"label": _plain(name), **style})
-    return _finish(ax, [name for _, name in chosen])
+    ax.set_xlabel("t")
+    if len(chosen) == 1:
+        ax.set_ylabel(_plain(name))
+    elif len(chosen) <= MOST_IN_LEGEND:
+        ax.legend()
+    return ax
 
 
 def portrait(
@@ -64,7 +56,7 @@ def portrait(
         raise BridgeValueError(
             f"A phase portrait takes two or three real components; got idxs={describe(idxs)}."
         )
-    ax = _axes(ax, projection="3d" if len(chosen) == 3 else None)
+    ax = ax or _axes("3d" if len(chosen) == 3 else None)
     for rows in paths:
         ax.plot(*(to_numpy(rows[:, column]) for column, _ in chosen), **{"linewidth": 0.8, **style})
     ax.set(**{f"{axis}label": _plain(name) for axis, (_, name) in zip("xyz", chosen, strict=False)})
@@ -80,9 +72,10 @@ def band(
     ax: Axes | None,
     style: Style,
 ) -> Axes:
-    ax, chosen = _axes(ax), _series(layout, idxs)
-    for column, name in chosen:
-        low, middle, high = (np.asarray(curve[:, column]) for curve in curves)
-        (line,) = ax.plot(t, middle, **{"label": _plain(name), **style})
-        ax.fill_between(t, low, high, color=line.get_color(), alpha=0.25, linewidth=0)
-    return _finish(ax, [name for _, name in chosen], title)
+    low, middle, high = curves
+    ax, chosen = series(layout, t, middle, idxs, ax, style), _series(layout, idxs)
+    for (k, _), line in zip(chosen, ax.lines[-len(chosen) :], strict=True):
+        ax.fill_between(t, low[:, k], high[:, k], color=line.get_color(), alpha=0.25, linewidth=0)
+    if len(chosen) <= MOST_IN_LEGEND:
+        ax.legend(title=title)
+    return ax

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bridge.codes import ReturnCode
+from bridge.codes import TERMINATED
 from bridge.engines.interface import (
     CODE,
     LENGTH,
@@ -28,7 +28,6 @@ from bridge.results.inputs import NO_LABELS, Labels
 from bridge.structure import Structure, to_numpy
 from bridge.structure.arrays import Structured
 
-TERMINATED = int(ReturnCode.Terminated)  # the codes above it are failures
 PAGE_REALS = 4096
 Settings = dict[str, Any]  # of numbers, text and lists, so that any file can hold them
 

@@ -1,4 +1,4 @@
-"""Tracing an `affect_b(integrator)`, for a callback or for a jump."""
+"""Tracing functions that change an argument: an `affect_b(integrator)`, or one in place."""
 
 from __future__ import annotations
 
@@ -7,14 +7,26 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import NamedTuple
 
+import numpy as np
+
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.problems.callbacks import Function, Integrator
-from bridge.structure import parameter_structure
+from bridge.structure import Structure, parameter_structure
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, trace
 
 NAN = nodes.const(math.nan)
+
+
+def returning(f: Function, like: Structure, blank: float = 0.0) -> Function:
+    """A function that fills its first argument, as one that returns that."""
+
+    def call(*args: Structured) -> Structured:
+        f(result := like.unflatten(np.full(like.size, blank)), *args)
+        return result
+
+    return call
 
 
 class Affected(NamedTuple):

@@ -2,42 +2,40 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from bridge.engines.interface import Array, TracedProblem
+from bridge.engines.interface import Array
 from bridge.graph.nodes import Node
 from bridge.graph.switches import hold_switches
 from bridge.problems.callbacks import Function
 from bridge.structure import state_structure
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, trace
-from bridge.tracing.ode import TIME, filled
+from bridge.tracing.ode import filled
 from bridge.tracing.past import recall, with_readings
 from bridge.tracing.signatures import fills
 
 
 def delay_outputs(
-    f: Function, h: Function, base: TracedProblem
+    f: Function, h: Function, inputs: Sequence[Input]
 ) -> tuple[dict[str, list[Node]], dict[int, float]]:
     """As `ode_outputs`, with those of `graph.past` if f calls h."""
-    state, (start, end), in_place = base.state, base.tspan, fills(f, "u, h, p, t")
-    marks, p = np.append(base.u0, 0), Input("p", base.parameters, base.p, persistent=True)
-    inputs = [
-        Input("marks", state_structure(marks), marks),
-        Input("u", state, base.u0),
-        p,
-        Input("t", TIME, np.array([start]), span=base.tspan),
-    ]
+    u, p, t = inputs
+    state, marks, p = u.structure, np.append(u.sample, 0), replace(p, persistent=True)
+    inputs = [Input("marks", state_structure(marks), marks), u, p, t]
 
     def call(marks: Array, u: Structured, p: Structured, t: float, *du: Structured) -> Structured:
         result = f(*du, u, partial(recall, state, marks), p, t)
         return du[0] if du else result
 
-    du = [Input("du", state, np.full(state.size, np.nan))] * in_place
+    du = [Input("du", state, np.full(state.size, np.nan))] * fills(f, "u, h, p, t")
     rhs = trace(call, [*inputs, *du], "f", like=state, origin=f)
-    earlier = Input("t", TIME, np.array([start]), span=(start, start - np.sign(end - start)))
+    start, end = t.span or (0, 0)
+    earlier = replace(t, span=(start, start - np.sign(end - start)))
     history = trace(h, [p, earlier], "h", like=state)
     found = with_readings(filled(f, rhs.nodes, state, inputs), history.nodes)
     held, stop = hold_switches([*found["rhs"], *found["past_times"]])

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
-from functools import lru_cache
+from collections.abc import Hashable
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
@@ -13,11 +13,13 @@ from bridge.engines.interface import Array, TracedProblem
 from bridge.errors import BridgeValueError
 from bridge.graph import nodes, past
 from bridge.graph.evaluate import evaluate
+from bridge.memory import remember
 
 _LIMITS = np.finfo(np.float32)
 EXTREME = 1e9  # with nothing beyond this or its inverse, a model is not worth checking
 # Pulses are sampled: so many switches in a row, from each of so many times.
 SWITCHES, STARTS = 8, 256
+_resolved: dict[Hashable, None] = {}  # following them takes far longer than a small solve
 
 
 def check_range(base: TracedProblem) -> None:
@@ -59,26 +61,14 @@ def with_enough_digits(base: TracedProblem) -> TracedProblem:
 
 def check_pulses(base: TracedProblem, tspan: tuple[float, float]) -> None:
     """A pulse between two switches on time must keep its length when they are rounded."""
-    model = base.model
-    if {"next_stop", "rhs"} <= model.outputs.keys():
-        _follow_switches(_Forcing(model.key, tspan, base.p.tobytes(), model.data.tobytes(), base))
+    timed = {"next_stop", "rhs"} <= base.model.outputs.keys()
+    if timed and (key := (base.model.content, tspan, base.p.tobytes())) not in _resolved:
+        _follow_switches(base, *tspan)
+        remember(_resolved, key, None, 16)
 
 
-@dataclass(frozen=True)
-class _Forcing:
-    """What the times of a model's switches depend on."""
-
-    key: str
-    tspan: tuple[float, float]
-    p: bytes
-    data: bytes
-    base: TracedProblem = field(compare=False)
-
-
-@lru_cache(maxsize=16)  # it takes far longer than a small solve
-def _follow_switches(forcing: _Forcing) -> None:
+def _follow_switches(base: TracedProblem, start: float, end: float) -> None:
     """From points all over the span, in Float64."""
-    base, (start, end) = forcing.base, forcing.tspan
     if not 0 < end - start < np.inf:
         return
     model = base.model

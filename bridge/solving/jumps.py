@@ -31,9 +31,8 @@ from bridge.problems.jump_problems import (
     SSAStepper,
 )
 from bridge.problems.layout import Layout
-from bridge.solving.affect import affected
+from bridge.solving.affect import affected, returning
 from bridge.structure import Structure, state_structure, tables
-from bridge.structure.arrays import Structured
 from bridge.tracing import Input, is_in_place, trace
 
 Changes = dict[Node, Node]  # the new value of each slot that a jump changes
@@ -151,23 +150,15 @@ class _Tracer:
     def regular(self, jump: RegularJump) -> None:
         state, each = self.base.state, state_structure(np.zeros(jump.numjumps), "rates")
 
-        def rates(u: Structured, p: Structured, t: float) -> Structured:
-            jump.rate(out := np.zeros(jump.numjumps), u, p, t)
-            return out
-
-        def change(u: Structured, p: Structured, t: float, counts: Structured) -> Structured:
-            jump.c(du := state.unflatten(np.zeros(state.size)), u, p, t, counts, None)
-            return du
-
+        change = returning(lambda *args: jump.c(*args, None), state)
         found = self.trace(change, jump.c, "c", state, Input("own", each, np.ones(each.size)))
         first, own = len(self.rates), nodes.variables("own", each.size)
         counts = nodes.variables("counts", first + each.size)[first:]
         places = dict(zip(own, counts, strict=True))
         for slot, term in zip(self.u, nodes.substitute(found, places), strict=True):
             self.terms[slot].append(term)
-        self.rates += self.trace(
-            rates if is_in_place(jump.rate) else jump.rate, jump.rate, "rate", each
-        )
+        rates = returning(jump.rate, each) if is_in_place(jump.rate) else jump.rate
+        self.rates += self.trace(rates, jump.rate, "rate", each)
 
 
 def _slots(name: str, structure: Structure, keys: Iterable[Key]) -> dict[Key, int]:

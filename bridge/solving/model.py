@@ -18,6 +18,7 @@ from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.jump_problems import JumpSet
 from bridge.problems.problems import ODEFunction, P, Problem, time_span
 from bridge.progress import uncollected
+from bridge.solving.affect import returning
 from bridge.solving.delays import delay_outputs
 from bridge.solving.float32 import check_range
 from bridge.solving.jumps import with_jumps
@@ -26,9 +27,8 @@ from bridge.solving.noise import noise_of, noise_outputs
 from bridge.structure import Structure, parameter_structure, state_structure
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, ode_outputs, trace, watch_settings
+from bridge.tracing.ode import TIME
 from bridge.tracing.signatures import fills
-
-_TIME = state_structure(0.0, "t")
 
 
 class Jitted:
@@ -41,7 +41,7 @@ class Jitted:
 
 def inputs_of(base: TracedProblem) -> list[Input]:
     """Of a function of (u, p, t), for tracing."""
-    time = Input("t", _TIME, np.array(base.tspan[:1]), span=base.tspan)
+    time = Input("t", TIME, np.array(base.tspan[:1]), span=base.tspan)
     return [Input("u", base.state, base.u0), Input("p", base.parameters, base.p), time]
 
 
@@ -51,15 +51,21 @@ def with_values(base: TracedProblem, prob: Problem) -> TracedProblem:
     return replace(base, u0=u0, p=p, tspan=time_span(prob.tspan))
 
 
+def fitted(base: TracedProblem, prob: Problem) -> TracedProblem | None:
+    """With the problem's values, if the trace holds for those."""
+    with suppress(BridgeError):
+        base = with_values(base, prob)
+        return base if base.model.holds_for(base.p) else None
+    return None
+
+
 def jitted_or_traced(prob: Problem) -> TracedProblem:
     """From the trace that `jit` left, if the problem still fits it; otherwise from a fresh one."""
     jitted = prob.definition.traced
     jitted = jitted if jitted and jitted.base.model.outputs else None  # a stored DDE may have none
-    if jitted and (not jitted.settings_hold or jitted.settings_hold()):
-        with suppress(BridgeError):
-            base = with_values(jitted.base, prob)
-            if base.model.holds_for(base.p):
-                return replace(base, dtype=_precision(prob, state_structure(prob.u0)))
+    holds = jitted and (not jitted.settings_hold or jitted.settings_hold())
+    if holds and (base := fitted(jitted.base, prob)):
+        return replace(base, dtype=_precision(prob, state_structure(prob.u0)))
     return traced(prob)
 
 
@@ -88,9 +94,9 @@ def traced(prob: Problem) -> TracedProblem:
     if isinstance(definition, DAEDefinition):
         return replace(base, model=_with_residual(base, f, definition.checked(prob.u0)[0]))
     if isinstance(definition, DDEDefinition):
-        outputs, frozen = delay_outputs(f, cast(Function, definition.h), base)
+        outputs, frozen = delay_outputs(f, cast(Function, definition.h), inputs_of(base))
     else:
-        outputs, frozen = ode_outputs(f, base.state, base.parameters, base.u0, base.p, base.tspan)
+        outputs, frozen = ode_outputs(f, inputs_of(base))
     if mass is not None:
         outputs = {**outputs, **mass_outputs(mass, outputs["rhs"], base.state)}
     if {"mass", "past_times"} <= outputs.keys():
@@ -107,17 +113,9 @@ def traced(prob: Problem) -> TracedProblem:
 
 def _with_residual(base: TracedProblem, f: Callable[..., Structured], du0: Array) -> Model:
     """The output "residual" of a DAE reads du from the input `extra`."""
-    state = base.state
-
-    def filled(du: Structured, u: Structured, p: Structured, t: float) -> Structured:
-        residual = state.unflatten(du0 * np.nan)
-        f(residual, du, u, p, t)
-        return residual
-
-    function = filled if fills(f, "du, u, p, t") else f
-    found = trace(
-        function, [Input("extra", state, du0), *inputs_of(base)], "f", like=state, origin=f
-    )
+    state, inputs = base.state, [Input("extra", base.state, du0), *inputs_of(base)]
+    residual = returning(f, state, np.nan) if fills(f, "du, u, p, t") else f
+    found = trace(residual, inputs, "f", like=state, origin=f)
     return base.model.extended({"residual": found.nodes}, found.frozen)
 
 

@@ -12,8 +12,8 @@ from bridge.graph.nodes import Node
 from bridge.graph.switches import hold_switches, sooner
 from bridge.problems.callbacks import Function
 from bridge.problems.problems import Definition, WienerProcess
+from bridge.solving.affect import returning
 from bridge.structure import Structure, state_structure
-from bridge.structure.arrays import Structured
 from bridge.tracing import Input, is_in_place, trace
 
 
@@ -52,14 +52,8 @@ def noise_outputs(
     state = inputs[0].structure
     if noise.kind == "general":
         state = state_structure(np.zeros((state.size, noise.processes)), "noise_rate_prototype")
-    if is_in_place(g):
-        # Entries that g leaves alone are zero, as in SciML.
-        def filled(u: Structured, p: Structured, t: float) -> Structured:
-            du = state.unflatten(np.zeros(state.size))
-            g(du, u, p, t)
-            return du
-
-    traced = trace(filled if is_in_place(g) else g, inputs, "g", like=state, origin=g)
+    # Entries that g leaves alone are zero, as in SciML.
+    traced = trace(returning(g, state) if is_in_place(g) else g, inputs, "g", like=state, origin=g)
     held, own = hold_switches(traced.nodes)
     outputs: dict[str, Sequence[Node]] = {"noise": held}
     if own is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,7 +27,7 @@ from bridge.solving import saved_values
 from bridge.solving.arguments import AnyProblem, Arguments, base_problem
 from bridge.solving.equations import Equations, equations_of
 from bridge.solving.float32 import check_range
-from bridge.solving.model import traced, with_values
+from bridge.solving.model import fitted, traced, with_values
 from bridge.solving.observed import Wrt, inputs_named
 from bridge.solving.outputs import reduced
 from bridge.solving.plan import Plan, make_plan
@@ -80,10 +79,7 @@ class SolverCore:
 
     def fitted(self, prob: Problem) -> TracedProblem | None:
         """With the problem's values, if those are laid out as they were traced."""
-        with suppress(BridgeError):
-            base = with_values(self.equations.base, prob)
-            return base if base.model.holds_for(base.p) else None
-        return None
+        return fitted(self.equations.base, prob)
 
     def repeat(
         self,

@@ -80,14 +80,14 @@ def locked(path: Path) -> Iterator[Path]:
     lock = FileLock(staging / "lock", timeout=0)
     try:
         lock.acquire()
+        yield staging
     except Timeout:
         raise BridgeValueError(f"Another solve is writing {path} just now.") from None
-    try:
-        yield staging
     finally:
-        spent = os.listdir(staging) == ["lock"]
-        lock.release()
-        if spent:
-            with suppress(OSError):
+        with suppress(OSError):  # as where another solve has it
+            lock.acquire()  # Ctrl-C may have come halfway through the first try.
+            spent = os.listdir(staging) == ["lock"]
+            lock.release(force=True)
+            if spent:
                 (staging / "lock").unlink(missing_ok=True)
                 staging.rmdir()

@@ -78,6 +78,11 @@ def _with_index(column: Table) -> Table:
     return column if is_table(column) else as_series(column)
 
 
+def indexes_of(given: Table) -> list[Table]:
+    """Of those columns that have one."""
+    return [x.index for x in map(_with_index, _columns(given)) if x is not None]
+
+
 def _refuse_summaries(name: str, index: Table) -> None:
     """Spreadsheets put them below the data, or above it."""
     for label in [*index[:1], *index[-_MOST_SUMMARIES:]] if len(index) > 2 else ():
@@ -109,8 +114,7 @@ def aligned(tables: dict[str, Table]) -> dict[str, Table]:
     """With the rows of all labelled columns in one order: that of the first, with p leading."""
     if {np.ndarray}.issuperset(map(type, tables.values())):
         return tables
-    columns = _columns({"p": None, **tables})
-    indexes = [x.index for x in map(_with_index, columns) if x is not None]
+    indexes = indexes_of({"p": None, **tables})
     for index in indexes:
         _refuse_summaries(" and ".join(tables), index)
     others = [index for index in indexes[1:] if not index.equals(indexes[0])]
@@ -122,7 +126,7 @@ def aligned(tables: dict[str, Table]) -> dict[str, Table]:
             fault = f"only some of them have {describe(odd)}"
         elif not (order.is_unique and index.is_unique):
             fault = "labels repeat, and the indexes differ"
-        elif len(indexes) < len(columns):
+        elif len(indexes) < len(_columns(tables)):
             fault = "the indexes differ in order, so it is unclear which a plain array follows"
         else:
             continue

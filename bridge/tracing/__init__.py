@@ -7,16 +7,7 @@ the traced forms of Python's, NumPy's and SciPy's functions.
 from bridge.tracing.inputs import Input
 from bridge.tracing.ode import ode_outputs
 from bridge.tracing.signatures import is_in_place
-from bridge.tracing.trace import Traced, trace
-from bridge.tracing.watch import Watch, watch_settings, watching
+from bridge.tracing.trace import trace
+from bridge.tracing.watch import watch_settings, watching
 
-__all__ = [
-    "Input",
-    "Traced",
-    "Watch",
-    "is_in_place",
-    "ode_outputs",
-    "trace",
-    "watch_settings",
-    "watching",
-]
+__all__ = ["Input", "is_in_place", "ode_outputs", "trace", "watch_settings", "watching"]

@@ -55,16 +55,7 @@ def symbolic(structure: Structure, slots: Sequence[Node]) -> Value:
 
 def plain(structure: Structure, row: NDArray[np.float64]) -> Value:
     """A value of this structure with the types that `symbolic` stands for, and its own memory."""
-
-    def make(leaf: Numbers) -> Value:
-        if leaf.dtype.kind == "f" and not leaf.shape:
-            return row.item(leaf.start)
-        part = leaf.view(row).copy()
-        if leaf.dtype.kind in "biu" and (part.astype(leaf.dtype) == part).all():
-            part = part.astype(leaf.dtype)
-        return part if leaf.shape else part.item()
-
-    return structure.root.build(make)
+    return next(structure.each(row[None].copy()))
 
 
 def structure_of(value: object, name: str) -> Structure:

@@ -91,10 +91,7 @@ class BranchTree:
         while branch:
             chain.append(branch.condition)
             branch = branch.parent
-        guard = nodes.TRUE
-        for condition in reversed(chain):
-            guard = nodes.apply("and", guard, condition)
-        return guard
+        return nodes.all_of(reversed(chain))
 
     def enter(self, target: Branch) -> None:
         here, descent, branch = self.current, [], target

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from bridge.errors import BridgeError, BridgeValueError, TraceError
 from bridge.graph import nodes
@@ -23,21 +23,11 @@ TIME = state_structure(0.0, "t")
 
 
 def ode_outputs(
-    f: Callable[..., Any],
-    state: Structure,
-    parameters: Structure,
-    u0_row: ArrayLike,
-    p_row: ArrayLike,
-    tspan: Sequence[float],
+    f: Callable[..., Any], inputs: Sequence[Input]
 ) -> tuple[dict[str, list[Node]], dict[int, float]]:
     """The outputs "rhs" and, if f switches on time, "next_stop"; and the frozen slots of p."""
-    start, end = map(float, tspan)
-    inputs = [
-        Input("u", state, np.asarray(u0_row, dtype=np.float64)),
-        Input("p", parameters, np.asarray(p_row, dtype=np.float64), persistent=True),
-        Input("t", TIME, np.array([start]), span=(start, end)),
-    ]
-    signature = Signature.of(f)
+    u, p, t = inputs
+    inputs, state, signature = [u, replace(p, persistent=True), t], u.structure, Signature.of(f)
     in_place = signature.in_place if signature.fits else is_in_place(f)
     try:
         if in_place:
@@ -59,7 +49,7 @@ def ode_outputs(
 
 
 def filled(
-    f: Callable[..., object], rhs: list[Node], state: Structure, inputs: list[Input]
+    f: Callable[..., object], rhs: list[Node], state: Structure, inputs: Sequence[Input]
 ) -> list[Node]:
     """The result without the old contents of du, which no solver defines."""
     old = nodes.inputs(rhs, {"du"})

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,10 +84,7 @@ class _Job:
     like: Structure | None
     writes: int | None
     pure: bool
-    met_foreign: bool = False
-    met_output: bool = False
-    counts: Sequence[Node] = ()
-    slack: dict[Node, Node] = field(default_factory=dict)
+    counts: Sequence[Node] = ()  # of the loops in the first call
 
     def trace(self) -> Traced:
         """Take both sides of each condition on p. Where that fails, freeze ever more of p."""
@@ -104,7 +101,7 @@ class _Job:
                     with execution.new_session(p.sample if p else (), fixed) as session:
                         session.rolled, session.whole = rolled, whole
                         traced = self._trace_in(session)
-                    self.check(traced)
+                    self.check(traced, session)
                     return traced
                 except Retrace:
                     continue
@@ -157,7 +154,7 @@ class _Job:
         session.reserve(3 * sum(x.structure.size for x in self.inputs if x.name == "u"))
         args = self._arguments()
         slots, structure = self._run(args)
-        self.counts, self.slack = session.counts.copy(), session.slack
+        self.counts = session.counts.copy()
         guarded = [select(session.failure, boundary.NAN, slot) for slot in slots]
         if session.tree.root.log and self.pure:
             own = "an argument, or " * any(given.persistent for given in self.inputs)
@@ -167,7 +164,6 @@ class _Job:
             )
         if session.tree.root.log:
             self._check_memoryless(session, args, slots)
-        self.met_foreign, self.met_output = session.met_foreign, session.met_output
         return Traced(guarded, structure, session.frozen)
 
     def _check_memoryless(self, session: Session, args: list[Value], slots: list[Node]) -> None:
@@ -210,7 +206,7 @@ class _Job:
             if not session.met_foreign:
                 raise reports.own_failure(self.label, error) from error
 
-    def check(self, traced: Traced) -> None:
+    def check(self, traced: Traced, session: Session) -> None:
         points = {given.name: given.points(traced.frozen) for given in self.inputs}
         endless = check.endless(self.counts, points)
 
@@ -226,12 +222,11 @@ class _Job:
                 slots = self._run(args)[0]
             return evaluate(slots, {})
 
+        run = interpreted if session.met_output else natively
         try:
-            expected = check.reference(
-                interpreted if self.met_output else natively, traced.structure.size, endless
-            )
+            expected = check.reference(run, traced.structure.size, endless)
         except Exception as error:
-            if not self.met_foreign:
+            if not session.met_foreign:
                 raise reports.own_failure(self.label, error) from error
             expected = check.reference(interpreted, traced.structure.size, endless)
-        check.compare(traced.nodes, points, expected, self.slack, traced.structure)
+        check.compare(traced.nodes, points, expected, session.slack, traced.structure)

@@ -5,7 +5,8 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
 from bridge.structure import parameter_structure, state_structure
-from bridge.tracing import ode_outputs
+from bridge.tracing import Input, ode_outputs
+from bridge.tracing.ode import TIME
 from bridge.tracing.signatures import Signature
 
 
@@ -14,9 +15,9 @@ class Compiled:
         self.f, self.u0, self.p, self.tspan = f, u0, p, tspan
         self.state, self.parameters = state_structure(u0), parameter_structure(p)
         self.u_row, self.p_row = self.state.flatten(u0), self.parameters.flatten(p)
-        self.outputs, self.frozen = ode_outputs(
-            f, self.state, self.parameters, self.u_row, self.p_row, tspan
-        )
+        inputs = [Input("u", self.state, self.u_row), Input("p", self.parameters, self.p_row)]
+        time = Input("t", TIME, np.array(tspan[:1], float), span=tspan)
+        self.outputs, self.frozen = ode_outputs(f, [*inputs, time])
         self.nodes = nodes.ordered(self.outputs["rhs"])
 
     def __call__(self, u, t=0.0, p=None, hold=None):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ import pytest
 from scipy import linalg
 from tracing.harness import Compiled
 
+from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
 from bridge.structure import parameter_structure, state_structure
 from bridge.tracing import Input, bytecode, is_in_place, trace
@@ -93,9 +95,10 @@ import numpy as np
 from bridge.structure import parameter_structure, state_structure
 assert not {"scipy", "pandas", "torch", "bridge.tracing"} & set(sys.modules)
 from bridge.graph.evaluate import evaluate
-from bridge.tracing import ode_outputs
+from bridge.tracing import Input, ode_outputs
 f = lambda u, p, t: math.sqrt(u) if u > 0 else -u
-outputs, _ = ode_outputs(f, state_structure(1), parameter_structure(None), [1.0], [], (0, 1))
+u, t = (Input(name, state_structure(1), np.ones(1)) for name in "ut")
+outputs, _ = ode_outputs(f, [u, Input("p", parameter_structure(None), np.ones(0)), t])
 assert not {"scipy", "pandas", "torch"} & set(sys.modules)
 print(*evaluate(outputs["rhs"], {"u": [[4.0], [-3.0]]}).ravel())
 """
@@ -253,3 +256,10 @@ def test_an_array_of_integers_in_p_does_not_cut_another_trajectorys_fractions():
         return rates + extra
 
     assert Compiled(f, [1.0, 1.0], np.array([1, 2]))([1, 1], p=[0.3, 0.4]).tolist() == [0.6, 0.8]
+
+
+def test_a_large_graph_goes_with_its_last_user():
+    root = sum(nodes.variables("gone", 2000))
+    assert nodes.ordered([root]) == nodes.ordered([root])
+    root = weakref.ref(root)
+    assert root() is None
