@@ -1,5 +1,8 @@
 """What a model reads may change between solves, and what it is given may be unfit for it."""
 
+import pickle
+from collections import namedtuple
+
 import numpy as np
 import pytest
 from scipy.interpolate import interp1d
@@ -104,3 +107,72 @@ def test_a_correct_model_need_not_read_p():
     assert de.solve(prob, callback=de.PresetTimeCallback([0.5], give)).final == pytest.approx(4)
     assert de.solve(de.ODEProblem(ramp, 0.0, 1.0)).final == pytest.approx(1)
     assert de.solve(de.ODEProblem(lambda y, a, x: 2 * x, 0.0, 1.0, 3.0)).final == pytest.approx(1)
+
+
+class PerMinute(namedtuple("PerMinute", "rate")):
+    def __new__(cls, per_hour):
+        return super().__new__(cls, per_hour / 60)
+
+
+class InMetres(dict):
+    def __init__(self, kilometres):
+        super().__init__({key: 1000 * x for key, x in kilometres.items()})
+
+
+class Scaled(list):
+    scale = 1.0
+
+
+def test_p_reaches_the_model_as_it_was_given():
+    scaled = Scaled([2.0])
+    scaled.scale = 5.0
+    for p, slope, right in [
+        (PerMinute(120.0), lambda p: p.rate, 2),
+        (InMetres({"length": 2.0}), lambda p: p["length"], 2000),
+        (scaled, lambda p: p[0] * p.scale, 10),
+    ]:
+        prob = de.ODEProblem(lambda u, p, t, slope=slope: slope(p), 0.0, 1, p)
+        assert de.solve(prob).final == pytest.approx(right)
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_a_matrix_in_p_multiplies_as_one():
+    entries = np.array([[1.0, 2.0], [3.0, 4.0]])
+    prob = de.ODEProblem(lambda u, p, t: (p["A"] * p["A"])[0, 0], 0.0, 1, {"A": entries})
+    assert de.solve(prob).final == pytest.approx(1)
+    prob = de.remake(prob, p={"A": np.matrix(entries)})
+    assert [de.solve(prob).final, de.prepare(prob)().final] == pytest.approx([7, 7])
+    both = de.EnsembleProblem(prob, p={"A": [entries, 2 * entries]})
+    assert de.solve(both).final == pytest.approx([7, 28])
+
+
+class Kinetics:
+    def __init__(self, k):
+        self.k, self.rate = k, self.linear
+
+    def linear(self):
+        return self.k
+
+
+def test_a_method_that_p_holds_reads_each_trajectorys_own_values():
+    def triple(integrator):
+        integrator.p.k *= 3
+
+    prob = de.ODEProblem(lambda u, p, t: p.rate() + p.k, 0.0, 2, Kinetics(1.0))
+    for members in ({"k": [1.0, 3.0]}, [Kinetics(1.0), Kinetics(3.0)]):
+        sol = de.solve(de.EnsembleProblem(prob, p=members))
+        assert sol.final == pytest.approx([4, 12])
+    assert pickle.loads(pickle.dumps(sol))[1].p.rate() == 3
+    assert de.solve(prob, callback=de.PresetTimeCallback([1.0], triple)).final == pytest.approx(8)
+
+
+def test_a_tables_column_labels_are_no_span():
+    table = pytest.importorskip("pandas").DataFrame([[0, 10]])
+    with pytest.raises(de.BridgeError, match="tspan must be two numbers"):
+        de.ODEProblem(lambda u, p, t: -u, 1.0, table)
+
+
+def test_a_fraction_is_no_index():
+    prob = de.ODEProblem(lambda u, p, t: [1.0, 2.0, 3.0][p], 0.0, 1, 1)
+    with pytest.warns(de.SolveWarning, match="1 of 2"):
+        assert de.solve(de.EnsembleProblem(prob, p=[0.5, 2])).success.tolist() == [False, True]

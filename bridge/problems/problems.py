@@ -322,7 +322,8 @@ def time_span(tspan: Any) -> tuple[float, float]:
             return tspan if type(start) is type(end) is float else (float(start), float(end))
     expected = "tspan must be two numbers, (start, end)"
     try:
-        ends = tuple(tspan) if not isinstance(tspan, str | set | Mapping) else (tspan,)
+        unlisted = isinstance(tspan, str | set | Mapping) or hasattr(tspan, "columns")
+        ends = (tspan,) if unlisted else tuple(tspan)
     except TypeError:
         ends = (0.0, tspan)
     if len(ends) != 2:

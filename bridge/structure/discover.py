@@ -80,7 +80,23 @@ def discover(
         container.default_factory = (
             value.default_factory if isinstance(value, defaultdict) else None
         )
+    custom = isinstance(value, dict | list | tuple) and type(value) not in PLAIN
+    if custom and not hasattr(value, "_fields") and not _can_be_rebuilt(value, container, entries):
+        return Setting(path, start, 0, value)
     return container
+
+
+def _can_be_rebuilt(value: object, field: fields.Container, entries: Mapping[Any, Any]) -> bool:
+    """A subclass's constructor may convert the entries again, or know nothing of an attribute."""
+    try:
+        return _numbers_in(field.join(list(entries.values()))) == _numbers_in(value)
+    except TypeError:
+        return False
+
+
+def _numbers_in(value: Structured) -> list[object]:
+    entries = dict.values(value) if isinstance(value, dict) else value
+    return [x for x in (*entries, *fields.attributes(value).values()) if type(x) in REAL_TYPES]
 
 
 def _open(value: Structured) -> tuple[type[fields.Container], str, Mapping[Any, Any]] | None:
@@ -131,7 +147,9 @@ def parameter_leaf(value: Structured, path: str, start: int) -> Field | None:
             array = numeric(value, path)
         except BridgeTypeError:
             return None
-        return numbers_field(path, start, array.shape, array.dtype)
+        field = numbers_field(path, start, array.shape, array.dtype)
+        field.matrix = isinstance(value, np.matrix)
+        return field
     return None
 
 

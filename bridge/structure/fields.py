@@ -7,8 +7,8 @@ import pickle
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from types import MemberDescriptorType
+from functools import cached_property, partialmethod
+from types import MemberDescriptorType, MethodType
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,7 @@ class Numbers(Field):
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
     labels: list[list[Hashable]] | None = None  # if it came with some, which are then dropped
+    matrix: bool = False  # whether it is an np.matrix in p, whose `*` is `@`
 
     @property
     def complex(self) -> bool:
@@ -92,7 +93,8 @@ class Numbers(Field):
         # An integer state must not truncate what a prob_func assigns to it.
         array = to_numpy(value)
         whole = array.dtype.kind in "biu" and self.dtype.kind in "fc"
-        return np.array(array, dtype=self.dtype if whole else None)
+        array = np.array(array, dtype=self.dtype if whole else None)
+        return array.view(np.matrix) if self.matrix else array
 
     def names(self) -> list[str]:
         entries = [
@@ -159,6 +161,8 @@ def _equal(a: Structured, b: Structured) -> bool:
         return a == b
     if type(a) is not type(b):
         return False
+    if type(a) is partialmethod:
+        return a.func is b.func
     try:
         if hasattr(a, "tocsr"):
             return a.shape == b.shape and (a != b).nnz == 0
@@ -249,7 +253,8 @@ class Items(Container):
         return value  # type: ignore[return-value]
 
     def join(self, parts: list[Structured]) -> Structured:
-        return self.cls(*parts) if hasattr(self.cls, "_fields") else self.cls(parts)
+        # A namedtuple's own __new__ may convert its arguments.
+        return getattr(self.cls, "_make", self.cls)(parts)
 
 
 @dataclass(eq=False)
@@ -297,6 +302,7 @@ class Record(Container):
         value = self.cls.__new__(self.cls)  # type: ignore[call-overload]
         slots = slot_names(self.cls)
         for name, part in zip(self.children, parts, strict=True):
+            part = MethodType(part.func, value) if type(part) is partialmethod else part
             if name in slots:
                 object.__setattr__(value, name, part)
             else:
@@ -336,9 +342,12 @@ def slot_names(cls: type) -> list[str]:
 
 
 def attributes(value: Structured) -> dict[str, Any]:
-    """What an object itself stores, in `__dict__` and in slots."""
+    """What an object itself stores, in `__dict__` and in slots. Its own methods come unbound."""
     cls, stored = type(value), getattr(value, "__dict__", {})
     found = {n: x for n, x in stored.items() if type(getattr(cls, n, None)) is not cached_property}
     if hasattr(value, "__slots__"):
         found.update({n: getattr(value, n) for n in slot_names(type(value)) if hasattr(value, n)})
+    for name, x in found.items():
+        if type(x) is MethodType and x.__self__ is value:
+            found[name] = partialmethod(x.__func__)
     return found

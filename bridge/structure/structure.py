@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from operator import itemgetter
 
 import numpy as np
@@ -154,6 +154,7 @@ class Structure:
         parts = {}
         for leaf in self.leaves:
             column = _as_given(leaf, leaf.view(rows))
+            column = map(partial(_as_given, leaf), column) if leaf.matrix else column
             parts[leaf] = iter(column if leaf.shape else column.tolist())
         return (self.root.build(lambda leaf: next(parts[leaf])) for _ in rows)
 
@@ -216,6 +217,7 @@ def _writer(field: Field, rows: NDArray[np.float64]) -> Callable[[int, Structure
 
 def _as_given(leaf: Numbers, part: Array) -> Structured:
     """Integers and bools come back as such where they still are: they may be counts or indices."""
+    part = part.view(np.matrix) if leaf.matrix and part.ndim == 2 else part
     if leaf.dtype == np.int64 and not part.ndim:  # as below, in a tenth of the time
         return int(x) if (x := float(part)).is_integer() and abs(x) < 2**63 else part[()]
     if leaf.dtype.kind in "biu":

@@ -21,6 +21,7 @@ from bridge.tracing.refusals import traced_shape
 from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Masked, as_array, dtype_of, is_traced, objects, type_for
 from bridge.tracing.values.choice import UNBOUND, Choice
+from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import (
     Complex,
     Real,
@@ -48,7 +49,7 @@ def symbolic(structure: Structure, slots: Sequence[Node]) -> Value:
         array = as_array(entries).reshape(leaf.shape)
         # Integers in p may be fractions in another trajectory, so nothing is cut down to them.
         array.holds = None if kind is int else kind
-        return array
+        return Matrix(array) if leaf.matrix else array
 
     return structure.root.build(make)
 

@@ -54,8 +54,7 @@ def _paired(old: Value, new: Value, leaf: Callable[[Number, Number], Numeric]) -
         return LOST
     if isinstance(old, dict):
         return session().tree.created(dict(zip(keys, entries, strict=True)))
-    made = type(old)(*entries) if hasattr(old, "_fields") else type(old)(entries)
-    return session().tree.created(made)
+    return session().tree.created(getattr(old, "_make", type(old))(entries))
 
 
 class Carried:

@@ -46,6 +46,8 @@ def checked_index(index: Real, length: int) -> Numeric:
     if index.type is float:
         raise IndexError("only integers are valid indices; use int()")
     outside = ~(number(index >= -length) & number(index < length))
+    if index.node.op == "input":  # An integer in p may be a fraction in another trajectory.
+        outside |= ~number(index.is_integer())
     session().raise_if(outside.node, IndexError("index out of range"))
     return where(index < 0, index + length, index)
 

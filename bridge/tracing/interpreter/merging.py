@@ -52,7 +52,7 @@ def merge(condition: Node, a: Value, b: Value) -> Value:
     entries = [merge(condition, x, y) for x, y in zip(a, b, strict=True)]
     if isinstance(a, list):
         return heap().link(entries, a, b)
-    return type(a)(*entries) if hasattr(a, "_fields") else tuple(entries)
+    return getattr(a, "_make", tuple)(entries)
 
 
 def _choice(
