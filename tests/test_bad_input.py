@@ -334,3 +334,40 @@ def test_labels_and_data_may_travel_in_p():
         de.solve(de.EnsembleProblem(SWEPT, de.grid(used=[1, 2], spare=[1, 2])))
     with pytest.warns(de.SolveWarning, match="all the same"):
         de.value_and_grad(lambda u, p: u[-1], de.EnsembleProblem(SWEPT), trajectories=2)
+
+
+def test_a_callback_cannot_do_in_vain_what_belongs_elsewhere():
+    def stops(u, t, integrator):
+        if u > 1:
+            de.terminate_b(integrator)
+        return False
+
+    def switches(u, t, integrator):
+        integrator.p[0] = float(u < 1)
+        return u - 9
+
+    prob = de.ODEProblem(lambda u, p, t: p[0], 0.0, 5, [1.0])
+    for callback, words in [
+        (de.DiscreteCallback(stops, de.terminate_b), "Its effect may"),
+        (de.ContinuousCallback(switches, None), "Its effect may"),
+        (de.PresetTimeCallback([1.0], lambda integrator: integrator.u + 1), "not return"),
+    ]:
+        with pytest.raises(de.BridgeError, match=words):
+            de.solve(prob, callback=callback)
+    assert de.solve(prob, callback=de.PresetTimeCallback([1.0], lambda x: x)).success
+
+
+def test_a_mass_matrix_is_never_dropped():
+    heavy = de.ODEFunction(lambda *_: [1.0], mass_matrix=[[2.0]])
+    assert de.solve(de.ODEProblem(de.ODEFunction(heavy), [0.0], 1)).final == pytest.approx([0.5])
+    with pytest.raises(de.BridgeError, match="takes no mass_matrix"):
+        de.SecondOrderODEProblem(heavy, [0.0], [0.0], 1)
+    with pytest.raises(de.BridgeError, match="takes no mass_matrix"):
+        de.jit(de.DAEProblem(heavy, [0.0], [0.0], 1))
+
+
+def test_reactions_are_matched_to_their_rates_by_label():
+    series = pytest.importorskip("pandas").Series
+    made = series({"idle": {"b": 1}, "busy": {"a": 1}})
+    jump = de.MassActionJump(series({"busy": 9.0, "idle": 0.0}), made.map(lambda _: {}), made)
+    assert (jump.rates, jump.net_stoich) == ((9, 0), ((("a", 1),), (("b", 1),)))

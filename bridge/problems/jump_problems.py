@@ -15,6 +15,7 @@ from bridge.problems.algorithms import Algorithm
 from bridge.problems.callbacks import Function, check_function
 from bridge.problems.keywords import Keywords, check_names, takes_keywords
 from bridge.problems.problems import Definition, Problem, TimeSpan
+from bridge.structure import tables
 from bridge.structure.arrays import Structured
 
 Key: TypeAlias = int | str  # a position from 1, or a name
@@ -134,6 +135,8 @@ class MassActionJump(Mirrored):
         lists: list[Any] = list(given[-2:])
         if np.isscalar(constants):
             constants, lists = [constants], [[x] for x in lists]
+        parts = {"rates": constants, "reactant_stoich": lists[0], "net_stoich": lists[1]}
+        constants, *lists = tables.aligned(parts).values()
         if param_idxs is None:
             constants = checks.reals(constants, "rates must be numbers; for p, use param_idxs")
             if constants.ndim != 1 or not ((constants >= 0) & (constants < np.inf)).all():

@@ -260,10 +260,18 @@ class ODEFunction:
     ) -> None:
         checks.accepted_keywords("ODEFunction", unknown, ["mass_matrix"])
         check_function("f", f)
-        self.f, self.mass_matrix = f, mass_matrix
+        if isinstance(f, ODEFunction):
+            f, mass_matrix = f.f, f.mass_matrix if mass_matrix is None else mass_matrix
+        self.f: Function = f
+        self.mass_matrix: ArrayLike | None = mass_matrix
 
     def __call__(self, *arguments: Any) -> Any:
         return self.f(*arguments)
+
+
+def refuse_mass(f: object, problem: str, remedy: str) -> None:
+    if getattr(f, "mass_matrix", None) is not None:
+        raise BridgeTypeError(f"{problem} takes no mass_matrix: {remedy}.")
 
 
 class Changes(Keywords, total=False):

@@ -9,7 +9,7 @@ from bridge.errors import BridgeTypeError
 from bridge.julia_values import is_julia, through_julia
 from bridge.problems.callbacks import Function, check_function
 from bridge.problems.keywords import Keywords, takes_keywords
-from bridge.problems.problems import ODEProblem, TimeSpan
+from bridge.problems.problems import ODEProblem, TimeSpan, refuse_mass
 from bridge.structure import ArrayPartition
 from bridge.structure.arrays import Structured
 
@@ -42,6 +42,7 @@ def _joined(f1: Function, f2: Function | None) -> Function:
     in_place = set()
     for f in (f1,) if f2 is None else (f1, f2):
         check_function("f", f)
+        refuse_mass(f, "A second-order problem", "multiply the force by its inverse")
         given = inspect.signature(f).parameters
         required = sum(x.default is x.empty and x.kind < x.VAR_POSITIONAL for x in given.values())
         in_place.add(required == 5)

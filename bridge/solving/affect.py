@@ -34,24 +34,25 @@ class Affected(NamedTuple):
     p: dict[int, Node]  # the slots that it may change
     terminated: Node
     changes_t: bool
-    returns: bool  # whether it gives back a value
+    returns: bool  # whether it gives back something new
     frozen: dict[int, float]
 
 
-def affected(affect: Function, inputs: Sequence[Input], label: str) -> Affected:
+def affected(affect: Function, inputs: Sequence[Input], label: str, pure: bool = True) -> Affected:
     """`inputs` are u, p, t, and perhaps `event_index`."""
 
     def call(u: Structured, p: Structured, t: float, *entry: int) -> SimpleNamespace:
         own = Integrator(u, p, t)
         if entry:
             own.event_index = entry[0]
-        returns = affect(own) is not None
+        result = affect(own)
+        returns = not (isinstance(result, Integrator | bool | None) or result is own.u)
         return SimpleNamespace(u=own.u, p=own.p, t=own.t, terminated=own.terminated, gave=returns)
 
     u, p = (x.structure.unflatten(x.sample) for x in inputs[:2])
     like = SimpleNamespace(u=u, p=p, t=0.0, terminated=0.0, gave=0.0)
     structure = parameter_structure(like, "integrator")
-    traced = trace(call, inputs, label, like=structure, origin=affect, pure=True)
+    traced = trace(call, inputs, label, like=structure, origin=affect, pure=pure)
     (*new, t, terminated, gave), states = traced.nodes, inputs[0].structure.size
 
     def unguarded(node: Node) -> Node:

@@ -172,6 +172,13 @@ class _Tracer:
                 "number that moves with u or t. For one that crosses zero, use a "
                 "ContinuousCallback, and for a flag, compare it: u[2] != 0."
             )
+
+        def as_effect(own: Integrator) -> None:
+            condition(own.u, own.t, own)
+
+        new = affected(as_effect, inputs_of(self.base), "condition", pure=False)
+        if new.p or new.terminated is not nodes.ZERO:
+            raise BridgeValueError("A condition may not change p or terminate. Its effect may.")
         return traced.nodes
 
     def effect(self, affect: Function, *, preset: bool = False) -> Sequence[Node]:
@@ -179,6 +186,9 @@ class _Tracer:
         new = affected(affect, [*inputs_of(self.base), *entry], "affect_b")
         if new.changes_t:
             raise BridgeValueError("An effect may change integrator.u and integrator.p, but not t.")
+        idle = not new.p and new.terminated is nodes.ZERO
+        if new.returns and idle and new.u == nodes.variables("u", len(new.u)):
+            raise BridgeValueError("An effect must change integrator.u, and not return a new one.")
         self.frozen |= new.frozen
         p = enumerate(nodes.variables("p", self.base.parameters.size))
         return [*new.u, *(new.p.get(slot, old) for slot, old in p), new.terminated]

@@ -16,7 +16,7 @@ from bridge.julia_values import is_julia
 from bridge.problems.callbacks import Function
 from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.jump_problems import JumpSet
-from bridge.problems.problems import ODEFunction, P, Problem, time_span
+from bridge.problems.problems import ODEFunction, P, Problem, refuse_mass, time_span
 from bridge.progress import uncollected
 from bridge.solving.affect import returning
 from bridge.solving.delays import delay_outputs
@@ -73,10 +73,10 @@ def untraced(prob: Problem) -> TracedProblem:
     """With a Model that has no outputs."""
     state, parameters = state_structure(prob.u0), parameter_structure(prob.p)
     u0, p, tspan = state.flatten(prob.u0), parameters.flatten(prob.p), time_span(prob.tspan)
-    if prob.definition.g and getattr(prob.f, "mass_matrix", None) is not None:
-        raise BridgeTypeError(
-            "An SDEProblem takes no mass_matrix: multiply f and g by its inverse."
-        )
+    if prob.definition.g:
+        refuse_mass(prob.f, "An SDEProblem", "multiply f and g by its inverse")
+    if isinstance(prob.definition, DAEDefinition):
+        refuse_mass(prob.f, "A DAEProblem", "write it into the residual")
     noise = noise_of(prob.definition, state) if prob.definition.g else None
     model = Model.build(state.size, parameters.size, {})
     return TracedProblem(model, state, parameters, _precision(prob, state), u0, p, tspan, noise)
