@@ -187,8 +187,9 @@ def test_a_gradient_through_a_switch_that_is_left_slowly(inflow, present):
         (lambda x: 0 if x == 0 else 1 / (1 + x), lambda x: 1 / (1 + x)),
         (lambda x: np.cos(x) if x else 3, lambda x: np.cos(x) - 3),
         (lambda x: 1 if x == 0 else np.sin(x) / x, lambda x: np.sin(x) / x - 1),
+        (lambda x: 0 if x == 0 else np.sin(x) / x, lambda x: np.sin(x) / x),
     ],
-    ids=["equal", "truth", "filled in"],
+    ids=["equal", "truth", "filled in", "guarded"],
 )
 def test_a_gradient_through_a_special_case_at_zero(rate, function):
     """A later start takes time from the end, where u[0] is 2, and spends it at 0."""

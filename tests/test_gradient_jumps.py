@@ -69,6 +69,61 @@ def test_an_event_on_the_surface_of_a_switch():
     np.testing.assert_allclose(grad.p, -1 / p**2)
 
 
+SHARES = {
+    "equal": lambda a, n: 0 if n == 0 else a / n,
+    "either": lambda a, n: 0 if n == 0 or a == 0 else a / n,
+    "nan": lambda a, n: np.nan_to_num(np.divide(a, n)),
+    "finite": lambda a, n: np.where(np.isfinite(np.divide(a, n)), np.divide(a, n), 0),
+}
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+@pytest.mark.parametrize("spelling", SHARES)
+def test_a_guard_against_zero_jumps_where_a_rest_ends(spelling):
+    def f(u, p, t):
+        inflow = max(t - p[0], 0)
+        return [p[1] * inflow, inflow, SHARES[spelling](u[0], u[0] + u[1])]
+
+    prob = de.ODEProblem(f, np.zeros(3), 3.0, [1.0, 3.0])
+    sol = de.solve(prob, de.Tsit5(), wrt="p")
+    np.testing.assert_allclose(sol.jacobian[-1, 2], [-3 / 4, 2 / 16], rtol=1e-4)
+
+
+def test_reverse_mode_leaves_a_guard_to_forward_mode_only_where_it_holds():
+    def f(u, p, t):
+        return [p[1] * max(t - p[0], 0), u[2] / u[0] if u[0] else 0, max(t - p[0], 0)]
+
+    prob = de.ODEProblem(f, np.zeros(3), 3.0, [1.0, 2.0])
+    ensemble = de.EnsembleProblem(prob, u0=[[0, 0, 0], [2, 0, 1]])
+    grad = de.value_and_grad(lambda u, p: u[-1, 1], ensemble, mode="reverse", wrt=[0])[1]
+    assert grad.mode == "reverse, forward"
+    np.testing.assert_allclose(grad.p[:, 0], [-0.5, 0], atol=1e-5)
+
+
+def test_an_equality_that_is_crossed_makes_no_jump():
+    """Just beside 0, this formula is all rounding."""
+
+    def rate(x):
+        return 0 if x == 0 else (np.exp(x) - 1 - x) / x
+
+    prob = de.ODEProblem(lambda u, p, t: [0.7, rate(u[0])], [-1.0, 0.0], 3.0)
+    slope = de.solve(prob, wrt="u0").jacobian[-1, 1, 0]
+    assert slope == pytest.approx((rate(1.1) - rate(-1)) / 0.7, rel=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_shortcut_for_one_value_keeps_its_slope(mode):
+    def f(u, p, t):
+        forcing = p[0] * t if p[0] else 0
+        power = u[0] * u[0] if p[1] == 2 else u[0] ** p[1]
+        chosen = u[1] if p[2] == 1 else 5 * u[1]  # equal only by accident
+        return [0, 0, forcing + power + chosen + (0 if u[1] == 0 else 3 * u[1])]
+
+    prob = de.ODEProblem(f, [3.0, 0.0, 0.0], 1.0, [0.0, 2.0, 1.0])
+    grad = de.value_and_grad(lambda u, p: u[-1, 2], prob, mode=mode)[1]
+    np.testing.assert_allclose(flat(grad), [6, 4, 1, 0.5, 9 * np.log(3), 0], atol=1e-8)
+
+
 HILLS = {
     "powers": lambda c, n, half: c**n / (half**n + c**n),
     "ratio": lambda c, n, half: 1 / (1 + (half / c) ** n),

@@ -183,7 +183,8 @@ class Reverse:
             rates = [*u[n:], *(nodes.variable("p", slot) for slot in aim)]
             rhs = (*rhs, *derivatives.along(rhs, dict(zip([*u[:n], *p], rates, strict=True))))
         larger = replace(model, states=len(u), parameters=model.parameters + len(self.probed))
-        self.model = larger.extended({"rhs": rhs, **outputs}, {})
+        later = nodes.apply("ne", T, nodes.variable("start"))
+        self.model = larger.extended({"rhs": switches.checked(rhs, later), **outputs}, {})
         self.constants = self.model.data[model.data.size :]  # those that the derivatives add
         self.shared = shared
         if shared:  # p and the probe's direction are data too, which all lanes read as one.

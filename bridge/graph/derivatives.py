@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
 from bridge.graph import loops, nodes
+from bridge.graph.discontinuities import without_shortcuts
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.ops import OPS
 
@@ -29,6 +30,7 @@ def tangents(
 
     With `limits`, zero times an infinite slope is zero, as in x * sqrt(x) or exp(n * log(x)) at 0.
     """
+    roots = without_shortcuts(roots) if limits else roots
     steep: set[Node] = set()  # those whose slope may be infinite,
     divided: set[Node] = set()  # and those that may be so themselves
     scalars: dict[Node, Tangent] = {}

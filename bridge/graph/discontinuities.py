@@ -9,7 +9,7 @@ they move together, and where their effects add up. Otherwise there is no deriva
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from bridge.graph import nodes
 from bridge.graph.model import Model
@@ -18,6 +18,7 @@ from bridge.graph.switches import T, is_nudged_time
 
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
 _NAN = nodes.const(math.nan)  # an arm of np.sign, whose other tests are switches already
+_INFINITY = nodes.const(math.inf)
 MOST_KINKS_AT_REST = 8  # More are a sum or a maximum over a mesh, and too many to watch.
 
 
@@ -48,24 +49,83 @@ def _spelled_out(node: Node, args: list[Node]) -> Node | None:
     return None
 
 
-def with_inequalities(roots: Sequence[Node]) -> list[Node]:
-    """With `x == 0` as two switches, unless it only fills in a point of a function of x."""
-    order, new = nodes.ordered(roots), {}
-    free = sloped(order, nodes.inputs(roots, {"u", "t"}))
-    for test, *arms in (x.args for x in order if x.op == "select"):
-        if test.op in ("eq", "ne") and not free.isdisjoint(test.args) and len({*test.args}) > 1:
-            x, level = test.args if test.args[0] in free else test.args[::-1]
-            if _NAN not in arms and not _fills_in(arms, x, level):
-                same = apply("and", apply("le", *test.args), apply("le", *test.args[::-1]))
-                new[test] = same if test.op == "eq" else apply("not", same)
-    return nodes.substitute(roots, new)
+def with_inequalities(roots: Sequence[Node], guards: bool) -> tuple[list[Node], Node]:
+    """With `x == 0` as two switches, unless it only fills in a point of a function of x.
+
+    A guard, as in `a / x if x else 0`, jumps only if x comes to rest at 0, which is rare. Without
+    `guards` those are left as they are, and the second result is whether any of them holds.
+    """
+    order, new, left = nodes.ordered(roots), {}, []
+    free, users = sloped(order, nodes.inputs(roots, {"u", "t"})), _users(order)
+    for test in (x for x in order if x.op in ("eq", "ne", "lt") and not free.isdisjoint(x.args)):
+        x, level = test.args if test.args[0] in free else test.args[::-1]
+        if x is level or (test.op, test.args[1]) == ("lt", _INFINITY):  # isnan or isfinite
+            holds = test.op == "ne"  # in the special case
+            pairs = [(y, ZERO) for y in _divisors(x) if y in free]
+            guard, otherwise = True, test if holds else apply("not", test)
+        elif test.op != "lt" and not (level.op == "const" and math.isinf(level.attr)):
+            holds, choices = test.op == "eq", [y.args[1:] for y in _choices(test, users)]
+            pairs = [] if all(_fills_in(arms, x, level) for arms in choices) else [(x, level)]
+            guard, otherwise = all(_poles(arms, x, level) for arms in choices), nodes.FALSE
+        else:
+            continue
+        if guard and not guards:
+            left += [apply("eq", *pair) for pair in pairs]
+        elif pairs:
+            same = [apply("and", apply("le", a, b), apply("le", b, a)) for a, b in pairs]
+            special = nodes.any_of([*same, otherwise])
+            new[test] = special if holds else apply("not", special)
+    return nodes.substitute(roots, new), nodes.any_of(left)
+
+
+def equalities(roots: Sequence[Node]) -> set[Node]:
+    """The switches that are only halves of an `x == 0`. To cross that takes no time."""
+    users = _users(nodes.ordered(roots))
+    pairs = {x for x in users if x.op == "and" and x.args[0].args == x.args[1].args[::-1]}
+    return {x for x in users if x.op == "le" and pairs.issuperset(users[x])}
+
+
+def _divisors(product: Node, depth: int = 6) -> list[Node]:
+    factors = product.args if depth and product.op in ("mul", "div", "neg", "abs") else ()
+    found = [y for x in factors for y in _divisors(x, depth - 1)]
+    return [*found, product.args[1]] if product.op == "div" else found
+
+
+def _poles(arms: Sequence[Node], x: Node, level: Node) -> list[Node]:
+    singular = (y for y in nodes.ordered(arms) if y.op in ("div", "log", "pow"))
+    return [y for y in singular if _meet([y.args[y.op == "div"], ZERO], x, level)]
 
 
 def _fills_in(arms: Sequence[Node], x: Node, level: Node) -> bool:
-    """Whether the arms meet where x is at the level, or one is singular there, as sin(x) / x is."""
-    order = nodes.ordered(arms)
-    poles = [y.args[y.op == "div"] for y in order if y.op in ("div", "log", "pow")]
-    return any(_meet(pair, x, level) for pair in (arms, *([y, ZERO] for y in poles)))
+    """Whether the arms meet at the level, or one is the limit of 0 / 0, as 1 is of sin(x) / x.
+
+    A plain 0 in the place of that may be only a guard.
+    """
+    if not (quotients := [y for y in _poles(arms, x, level) if y.op == "div"]):
+        return _NAN in arms or _meet(arms, x, level)
+    return ZERO not in arms and all(_meet([y.args[0], ZERO], x, level) for y in quotients)
+
+
+def without_shortcuts(roots: Sequence[Node]) -> Sequence[Node]:
+    """The same values, to be differentiated. `a * x if x else 0` has the slope a at 0 too."""
+    order = nodes.ordered(roots)
+    fixed = sloped(order, nodes.inputs(roots, {"p"}))
+    fixed -= dependents(order, nodes.inputs(roots, {"u", "t", "hold"}))
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if node.op != "select" or (test := node.args[0]).op not in ("eq", "ne"):
+            return None
+        way = 1 if test.op == "eq" else -1
+        general, (a, b) = [node.args[1:][::way][1]], args[1:][::way]
+        for x, level in (test.args, test.args[::-1]):
+            # A parameter that the general arm reads is no flag, so equal values are no accident.
+            if (x in fixed and _at(general, x, level) != general) or _meet(node.args[1:], x, level):
+                apart = apply("ne", b + 1e-4 * (a - b), b)  # by more than rounding
+                special = apply("and", apply("eq", *args[0].args), apart)
+                return apply("select", special, a, b)
+        return None
+
+    return nodes.rewritten(roots, rule) if any(x.op in ("eq", "ne") for x in order) else roots
 
 
 def _is_whole(index: Node) -> bool:
@@ -85,10 +145,7 @@ def switches(roots: Sequence[Node], moving: Collection[Node], tested: bool = Fal
     found = [x for x in order if x.op in _SWITCHES and not smooth.isdisjoint(x.args)]
     if not found:
         return []
-    users: dict[Node, list[Node]] = {}
-    for node in order:
-        for arg in node.args:
-            users.setdefault(arg, []).append(node)
+    users = _users(order)
     kinks = {x for x in found if x.kind == "bool" and _is_kink(x, users)}
     kinks -= _tested(order, kinks, {*found} - kinks) if tested else set()
     return [x for x in found if x not in kinks]
@@ -128,23 +185,37 @@ def sloped(order: Sequence[Node], inputs: Collection[Node]) -> set[Node]:
     return found
 
 
+def _users(order: Sequence[Node]) -> dict[Node, list[Node]]:
+    users: dict[Node, list[Node]] = {}
+    for node in order:
+        for arg in node.args:
+            users.setdefault(arg, []).append(node)
+    return users
+
+
+def _choices(test: Node, users: Mapping[Node, list[Node]]) -> Iterator[Node]:
+    """The selections that it has a say in."""
+    pending = list(users.get(test, ()))
+    while pending:
+        if (user := pending.pop()).kind == "bool":
+            pending += users.get(user, ())
+        else:
+            yield user
+
+
 def _is_kink(comparison: Node, users: Mapping[Node, list[Node]]) -> bool:
     """Whether all that it chooses between is equal where its two sides are."""
     a, b = comparison.args
-    pending = list(users.get(comparison, ()))
-    while pending:
-        user = pending.pop()
-        if user.kind == "bool":
-            pending += users.get(user, ())
-        elif set(user.args[1:]) != {a, b} and not (
-            _meet(user.args[1:], a, b) or _meet(user.args[1:], b, a)
-        ):
-            return False
-    return True
+    choices = (x.args[1:] for x in _choices(comparison, users))
+    return all({*arms} == {a, b} or _meet(arms, a, b) or _meet(arms, b, a) for arms in choices)
 
 
 def _meet(arms: Sequence[Node], old: Node, new: Node) -> bool:
     """Whether the arms reduce to one expression with `new` in the place of `old`."""
+    return old.op != "const" and len(set(_at(arms[:2], old, new))) == 1
+
+
+def _at(roots: Sequence[Node], old: Node, new: Node) -> list[Node]:
     done = {old: new, new: new}
 
     def reduced(node: Node, depth: int) -> Node:
@@ -155,7 +226,7 @@ def _meet(arms: Sequence[Node], old: Node, new: Node) -> bool:
             done[node] = _cancelled(node, args)
         return done[node]
 
-    return old.op != "const" and reduced(arms[0], 0) is reduced(arms[1], 0)
+    return [reduced(x, 0) for x in roots]
 
 
 def _cancelled(node: Node, args: Sequence[Node]) -> Node:

@@ -40,12 +40,14 @@ class Switches:
     rhs: list[Node]  # spelled out
     on_time: list[Node]  # held between stops, at times that move with p
     on_state: list[Node]
+    lost: Node  # whether a guard holds that is not among those, so that a jump may be missed
 
     @classmethod
-    def of(cls, request: Request, parameters: Sequence[int]) -> Switches:
+    def of(cls, request: Request, parameters: Sequence[int], guards: bool = False) -> Switches:
+        """With `guards`, those are watched too if they can be."""
         model = request.model
         u = nodes.variables("u", model.states)
-        rhs = discontinuities.with_inequalities(spelled_out(model.outputs["rhs"]))
+        rhs, lost = discontinuities.with_inequalities(spelled_out(model.outputs["rhs"]), guards)
         moving = [*u, *(nodes.variable("p", slot) for slot in parameters)]
         every = nodes.ordered(chain(*model.outputs.values()))
         if any(x.op == "loop" and x.attr[2] == "jumping" for x in sloped(every, moving)):
@@ -58,7 +60,13 @@ class Switches:
         free, held = sloped(order, [*u, T]), sloped(order, [HOLD])
         on_state = [x for x in found if not free.isdisjoint(x.args)]
         on_time = [x for x in found if free.isdisjoint(x.args) and not held.isdisjoint(x.args)]
-        return cls(rhs, on_time, on_state)
+        if guards and on_state and (len(on_state) > MOST_WATCHED or "mass" in model.outputs):
+            return cls.of(request, parameters)
+        return cls(rhs, on_time, on_state, lost)
+
+    def checked(self, rhs: Sequence[Node], later: Node) -> list[Node]:
+        """So that the solve fails where it is `lost`, if that is `later` than its start."""
+        return [apply("select", apply("and", self.lost, later), math.nan, rhs[0]), *rhs[1:]]
 
 
 @dataclass(frozen=True)
@@ -141,10 +149,12 @@ class Effects:
                 f"{MOST_WATCHED} can be watched. Write kinks with np.maximum, np.minimum or abs"
             )
         # These only note their crossings. One effect then passes all that fall together.
-        for guard, slot, rest in zip(self.guards, inputs.headings, inputs.rests, strict=True):
+        idle = discontinuities.equalities(switches.rhs) if self.guards else ()
+        for k in (k for k, x in enumerate(switches.on_state) if x not in idle):
+            slot, phase = inputs.headings[k], inputs.rests[k][0]
             notes = (apply("select", apply("eq", slot, LEFT), slot, x) for x in (ONE, -ONE))
             rise, fall = (self.effect(self.flat(inputs.tangents()), {slot: x}) for x in notes)
-            guard = apply("select", apply("le", rest[0], 0), guard, 1)
+            guard = apply("select", apply("le", phase, 0), self.guards[k], 1)
             outputs = {"condition{}": [guard], "effect{}": rise, "effect{}_down": fall}
             yield Event("continuous", False, False), outputs
         if self.guards:

@@ -82,7 +82,7 @@ class Forward:
             if name.startswith("times") and set(self.carried) & {*adjoints.slots_read(roots, "p")}:
                 refuse("an effect changes a parameter that a PresetTimeCallback's times come from")
         parameters = [x - model.states for x in inputs if x >= model.states]
-        self.switches = Switches.of(request, [*parameters, *self.carried])
+        self.switches = Switches.of(request, [*parameters, *self.carried], guards=True)
         self.steep = False  # whether a slope of f may be infinite
         self.request = self._augmented()
         self.runner = choose(self.request, trajectories * self.passes)
@@ -143,7 +143,7 @@ class Forward:
         for k in range(len(rhs), len(found)):
             if rhs[k % len(rhs)] in steep and found[k] is not ZERO:
                 found[k] = apply("select", apply("or", is_finite(found[k]), later), found[k], 0)
-        return found
+        return self.switches.checked(found, later)
 
     @cached_property
     def _seeds(self) -> tuple[Array, Array]:
@@ -154,11 +154,6 @@ class Forward:
         carried = np.array(self.carried, int)[:, None] + n == chosen[:, None]
         last = np.hstack([marks, chosen, carried.reshape(self.passes, -1)])
         return (chosen[..., None] == np.arange(n)).reshape(self.passes, -1), last
-
-    def _abstols(self, inputs: Array, abstol: Array, out: Array | None = None) -> Array:
-        """A sensitivity is in units of the state over units of the input, which is of u0 or p."""
-        sizes = np.fmax(abs(inputs.take(self.chosen[..., None], axis=1)), SMALLEST_SCALE)
-        return np.fmax(abstol[:, None, None] / sizes, least_abstol(inputs.dtype), out)
 
     def _batch(self, batch: Batch) -> Batch:
         """With a trajectory for each pass of each."""
@@ -177,7 +172,9 @@ class Forward:
         start, length = tspan[:, None, :1], tspan[:, None, 1:] - tspan[:, None, :1]
         times = start, start, np.copysign(1, length), np.where(np.isinf(length), 1, abs(length))
         size = max(len(u0), len(p))
-        own = self._abstols(np.concatenate([spread(u0, size), spread(p, size)], axis=1), abstol)
+        # A sensitivity is in units of the state over units of the input.
+        sizes = abs(np.hstack([spread(u0, size), spread(p, size)])[:, self.chosen, None])
+        own = np.fmax(abstol[:, None, None] / np.fmax(sizes, SMALLEST_SCALE), least_abstol(dtype))
         rows = {
             "u0": joined(u0[:, None], self._seeds[0][None]),
             "p": joined(p[:, None], *times, self._seeds[1][None]),
@@ -199,7 +196,7 @@ class Forward:
         self.runner.run(self._batch(batch), each, 0)
         result, codes = self._gathered(each), each.counts[:, CODE].reshape(count, passes)
         lost = ~each.success.reshape(count, passes).all(axis=1)
-        if self.steep and self.width > 1 and lost.any():
+        if (self.steep or self.switches.on_state) and self.width > 1 and lost.any():
             # One infinite derivative must not take the others of its pass with it.
             result.put(np.flatnonzero(lost), self._singly.solve(batch[np.flatnonzero(lost)]))
         elif (lost & result.success).any():
@@ -210,27 +207,40 @@ class Forward:
             )
         return result
 
-    def bound(self, like: Batch, seed: Array) -> Callable[[Batch], Result | None]:
-        """`solve` for batches of this shape, in memory that it keeps. It gives only successes."""
-        assert isinstance(self.runner, BuiltinRunner)
-        own = Batch(**{name: rows.copy() for name, rows in vars(self._batch(like)).items()})
-        each = Result.empty(self.request, len(own), self.plain.saves(like.grid))
-        launch, n, m = self.runner.bound(own, each, seed), like.u0.shape[1], like.p.shape[1]
-        u0, p, abstol = (x.reshape(len(like), self.passes, -1) for x in (own.u0, own.p, own.abstol))
-        of_slopes = abstol.reshape(len(like), self.passes, -1, n)[:, :, 1:]
-        # With the passes first, so that a batch's rows broadcast over them.
-        u0, p, abstol = (x.swapaxes(0, 1) for x in (u0[..., :n], p[..., :m], abstol[..., :n]))
-        views = self._gathered(each) if self.passes == 1 else None
-        loaded: list[bytes] = []
+    def bound(self, batch: Batch, seed: Array, out: Result | None) -> Callable[[], Result | None]:
+        """`solve` on these very arrays, whose times all share. It gives only successes.
 
-        def solve(batch: Batch) -> Result | None:
-            times = [x.tobytes() for x in (batch.tspan, batch.grid, batch.stops, batch.labels)]
-            if times != loaded:
-                for name, rows in vars(self._batch(batch)).items():
-                    getattr(own, name)[:] = rows
-                loaded[:] = times
-            u0[...], p[...], abstol[...] = batch.u0, batch.p, batch.abstol
-            self._abstols(np.concatenate((batch.u0, batch.p), 1), batch.abstol, of_slopes)
+        One pass writes straight into `out`, but for `final`.
+        """
+        assert isinstance(self.runner, BuiltinRunner)
+        own, n, m = self._batch(batch), batch.u0.shape[1], batch.p.shape[1]
+        rows, size = np.hstack([own.abstol, own.u0, own.p]), own.u0.shape[1]
+        own = replace(
+            own, abstol=rows[:, :size], u0=rows[:, size:][:, :size], p=rows[:, 2 * size :]
+        )
+        each = Result.empty(self.request, len(own), self.plain.saves(batch.grid))
+        each = replace(out, final=each.final, kept=each.kept) if out else each
+        launch, views = (
+            self.runner.bound(own, each, seed),
+            self.passes == 1 and self._gathered(each),
+        )
+        # With the passes first, so that a batch's rows broadcast over them.
+        parts = own.abstol[:, :n], own.u0[:, :n], own.p[:, :m]
+        abstol, u0, p = (x.reshape(len(batch), self.passes, -1).swapaxes(0, 1) for x in parts)
+        # What `_batch` does for the other abstols, on flat arrays: NumPy is far quicker on those.
+        places = np.arange(rows.size).reshape(len(batch), self.passes, -1)
+        chosen = np.where(self.chosen < n, size + self.chosen, 2 * size + self.chosen - n)
+        inputs = np.take_along_axis(places, chosen[None], 2).repeat(n)
+        states, slopes = np.tile(places[..., :n], self.width).ravel(), places[..., n:size].ravel()
+        limits = [[SMALLEST_SCALE], [least_abstol(rows.dtype)]]
+        smallest, least = np.full((2, slopes.size), limits, rows.dtype)
+        flat, span = rows.ravel(), [batch.tspan.tobytes()]
+
+        def solve() -> Result | None:
+            if (now := batch.tspan.tobytes()) != span[0]:
+                own.p[:], span[0] = self._batch(batch).p, now
+            abstol[...], u0[...], p[...] = batch.abstol, batch.u0, batch.p
+            flat[slopes] = np.fmax(flat[states] / np.fmax(abs(flat[inputs]), smallest), least)
             return (views or self._gathered(each)) if launch() else None
 
         return solve

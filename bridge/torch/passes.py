@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,11 @@ from bridge.errors import BridgeError
 from bridge.gradients import reverse
 from bridge.gradients.reverse import Pulled
 from bridge.graph.adjoints import slots_read
+from bridge.graph.nodes import FALSE
 from bridge.memory import remember
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.problems import remake
+from bridge.sensitivities.effects import Switches
 from bridge.sensitivities.forward import Forward
 from bridge.solving import dispatch
 from bridge.solving.arguments import read_arguments
@@ -60,19 +62,25 @@ class _Backward:
                 reverse.prepared(request, slots, shared=True) if smooth else None,
             )
         slots, adjoint = program.derived[key]
-        self.pull: Callable[[], Pulled]
-        if adjoint:
-            target = adjoint.target(request, count)
-            self.pull = adjoint.bound(request, target, batch, batch.grid, self.weights)
-        else:
-            n, choose = request.model.states, partial(dispatch.choose, engine="builtin")
-            forward = Forward(request, [*range(n), *(n + k for k in slots)], count, choose)
+        self.request, self.batch, self.slots = request, batch, slots
+        target = adjoint and adjoint.target(request, count)
+        self.adjoint = adjoint and adjoint.bound(request, target, batch, batch.grid, self.weights)
 
-            def across_jumps() -> Pulled:
-                found = forward.solve(batch)
-                return reverse.pulled(forward, found.saved, self.weights, found.counts[:, CODE])
+    @cached_property
+    def forward(self) -> Forward:
+        n, choose = self.request.model.states, partial(dispatch.choose, engine="builtin")
+        inputs = [*range(n), *(n + k for k in self.slots)]
+        return Forward(self.request, inputs, len(self.batch), choose)
 
-            self.pull = across_jumps
+    def pull(self) -> Pulled:
+        """Forward mode follows jumps, those of a guard at which the adjoint has failed too."""
+        if self.adjoint:
+            found = self.adjoint()
+            failed = np.count_nonzero(found.codes != SUCCESS)
+            if not failed or Switches.of(self.request, self.slots).lost is FALSE:
+                return found
+        rows = self.forward.solve(self.batch)
+        return reverse.pulled(self.forward, rows.saved, self.weights, rows.counts[:, CODE])
 
 
 _kept: dict[Hashable, _Backward] = {}
