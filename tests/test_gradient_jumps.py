@@ -145,6 +145,24 @@ def test_a_root_of_a_state_that_starts_at_zero(spelling, mode):
     np.testing.assert_allclose(flat(grad), [hill(2, *p[1:]), 1, *right], rtol=1e-4)
 
 
+@pytest.mark.parametrize("clamp", [lambda h: h, lambda h: max(h, 0)], ids=["plain", "clamped"])
+def test_a_tank_that_runs_dry(clamp):
+    """The integral of its level is 1 / (3 p)."""
+
+    def f(u, p, t):
+        return [-p * np.sqrt(4 * clamp(u[0])), u[0]]
+
+    sol = de.solve(de.ODEProblem(f, [1.0, 0.0], 3.0, 0.5), wrt="p", reltol=1e-8, abstol=1e-10)
+    np.testing.assert_allclose(sol.jacobian[-1, :, 0], [0, -4 / 3], atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_sigmoid_whose_exponential_overflows(mode):
+    prob = de.ODEProblem(lambda u, p, t: 1 / (1 + np.exp(1e4 * (p - t))), 0.0, 3.0, 1.1)
+    grad = de.value_and_grad(last, prob, mode=mode, reltol=1e-8, abstol=1e-10)[1]
+    assert (grad.mode, grad.p) == (mode, pytest.approx(-1, rel=1e-5))
+
+
 def test_an_infinite_derivative_is_nan_and_leaves_the_others():
     def f(u, p, t):
         return [p[0] if t > p[1] else 0.0, u[0] ** p[2]]

@@ -213,3 +213,21 @@ def test_repeats_follow_every_input(states):
         np.testing.assert_allclose(sol.u[:, -1], x * decay, rtol=1e-7)
         right = np.column_stack([-x * decay * t, (1 - decay) / rate])
         np.testing.assert_allclose(sol.jacobian[:, -1], right, rtol=1e-7)
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_a_prepared_jacobian_in_passes_follows_every_input(members):
+    """To the bit, which takes the same abstols, as the sizes of the inputs change."""
+
+    def problem(u0, p, end):
+        prob = de.ODEProblem(lambda u, p, t: p * (t > 0.5) - np.roll(u, 1), u0, end, p)
+        rows = np.outer(np.arange(1, members + 1), p)
+        return (de.EnsembleProblem(prob, p=rows), rows) if members > 1 else (prob, p)
+
+    options, rng = {"wrt": ["u0", "p"], "reltol": 1e-7}, np.random.default_rng(0)
+    solver = de.prepare(problem(np.ones(6), np.ones(6), 1.0)[0], **options)
+    for end in (1.0, 1.0, 2.0, -1.0):
+        u0, p = 10 ** rng.uniform(-1, 2, (2, 6))
+        prob, rows = problem(u0, p, end)
+        found = solver(u0=u0, p=rows, tspan=(0, end))
+        np.testing.assert_array_equal(found.jacobian, de.solve(prob, **options).jacobian)

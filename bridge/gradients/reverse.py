@@ -179,9 +179,10 @@ class Reverse:
             outputs["jump"] = [nodes.ZERO] * n + _jump(request, switches, p)
         self.probed = range(min(parameters), max(parameters) + 1) if adaptive and p else range(0)
         if adaptive:
-            aim = (model.parameters + slot - self.probed.start for slot in parameters)
-            rates = [*u[n:], *(nodes.variable("p", slot) for slot in aim)]
-            rhs = (*rhs, *derivatives.along(rhs, dict(zip([*u[:n], *p], rates, strict=True))))
+            seeds = dict(zip(u[:n], u[n:], strict=True))
+            for slot, x in zip(parameters, p, strict=True):
+                seeds[x] = nodes.variable("p", model.parameters + slot - self.probed.start)
+            rhs = (*rhs, *derivatives.along(rhs, seeds, limits=True))
         larger = replace(model, states=len(u), parameters=model.parameters + len(self.probed))
         later = nodes.apply("ne", T, nodes.variable("start"))
         self.model = larger.extended({"rhs": switches.checked(rhs, later), **outputs}, {})

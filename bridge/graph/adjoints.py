@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from bridge.graph import loops, nodes
-from bridge.graph.derivatives import STEEP, jacobian
+from bridge.graph.derivatives import OVERFLOWING, STEEP, jacobian
 from bridge.graph.discontinuities import without_shortcuts
 from bridge.graph.nodes import ZERO, Node, apply, dependents
 from bridge.graph.ops import OPS
@@ -79,7 +79,7 @@ class _Sweep:
         if not isinstance(slope, Node):
             return -weight if slope == -1 else slope * weight
         term = slope * weight
-        if node in self.branched or node.op in STEEP:
+        if node in self.branched or node.op in STEEP | OVERFLOWING:
             term = apply("select", apply("eq", weight, 0), 0, term)
         return apply("select", apply("eq", slope, 0), 0, term) if node in self.steep else term
 
@@ -89,12 +89,11 @@ class _Sweep:
         rows = loops.partials(node, lambda x: x in self.varying or x in homes, jacobian)
         for place, weight in entries.items():
             for x, slope in rows[place].items():
+                term = self.product(node, slope, weight)
                 if x in homes:
-                    self.add_entries(
-                        homes[x][0], [(homes[x][1], self.product(node, slope, weight))]
-                    )
+                    self.add_entries(homes[x][0], [(homes[x][1], term)])
                 else:
-                    self.add(x, self.product(node, slope, weight))
+                    self.add(x, term)
 
     def array(self, node: Node, entries: dict[int, Node]) -> None:
         if node.op in ("pack", "span"):

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
 from bridge.graph import loops, nodes
-from bridge.graph.discontinuities import without_shortcuts
+from bridge.graph.discontinuities import factors, without_shortcuts
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.ops import OPS
 
@@ -19,6 +19,11 @@ Tangent = dict[int, Node]  # by direction; a missing one is zero
 STEEP = {"sqrt", "cbrt", "pow", "log", "log2", "log10", "asin", "acos", "acosh", "hypot", "atan2"}
 # These make a finite value of an infinite one, as in exp(-1 / t) at 0, and are flat there.
 LEVELLING = {"div", "pow", "exp", "expm1", "tanh", "atan", "erf", "erfc"}
+# And these overflow at ordinary points, as in a steep 1 / (1 + exp(x)).
+OVERFLOWING = {"exp", "expm1", "cosh", "sinh"}
+# Where a tank runs dry, its tangent tends to 0 too, but stops short by rounding. So at a root's
+# infinite slope, a tangent counts as 0 if it comes through a clamp or vanishes when added to this.
+DROWNING = 1e4
 # A tangent with so few entries picks columns of a matrix, as for a Jacobian, and needs no product.
 MOST_TERMS_UNROLLED = 4
 
@@ -43,14 +48,16 @@ def tangents(
         elif node.op == "item":
             scalars[node] = arrays[node.args[0]][node.attr]
         elif node.op == "load":
-            whole = _packed(arrays[node.args[0]])
-            scalars[node] = {d: nodes.load(array, node.args[1]) for d, array in whole.items()}
+            array, index = node.args
+            rates = _by_direction(arrays[array])
+            scalars[node] = {d: nodes.load(_dense(x, array.size), index) for d, x in rates.items()}
         elif node.op in OPS:
             given = [scalars[arg] for arg in node.args]
             if limits and any(given):
                 if node.op in STEEP or not steep.isdisjoint(node.args):
                     steep.add(node)
-                if (node.op == "div" and given[1]) or not divided.isdisjoint(node.args):
+                unbounded = node.op in OVERFLOWING or (node.op == "div" and given[1])
+                if unbounded or not divided.isdisjoint(node.args):
                     divided.add(node)
             first = node.args[0]
             if node.op in ("add", "sub") and first.op in OPS and uses[first] == 1:
@@ -60,7 +67,7 @@ def tangents(
                     _add(given[0], direction, rate if node.op == "add" else -rate)
                 continue
             wild = [x in steep or (x in divided and node.op in LEVELLING) for x in node.args]
-            scalars[node] = _of_operation(node, given, wild)
+            scalars[node] = _of_operation(node, given, wild, limits)
         else:
             scalars[node] = seeds.get(node, {})
     return [scalars[root] for root in roots]
@@ -71,9 +78,9 @@ def jacobian(roots: Sequence[Node], inputs: Sequence[Node]) -> list[Tangent]:
     return tangents(roots, {node: {k: nodes.ONE} for k, node in enumerate(inputs)})
 
 
-def along(roots: Sequence[Node], rates: Mapping[Node, Node]) -> list[Node]:
+def along(roots: Sequence[Node], rates: Mapping[Node, Node], limits: bool = False) -> list[Node]:
     """The rate of each root, as the inputs change at the given rates."""
-    found = tangents(roots, {node: {0: rate} for node, rate in rates.items()})
+    found = tangents(roots, {node: {0: rate} for node, rate in rates.items()}, limits=limits)
     return [tangent.get(0, ZERO) for tangent in found]
 
 
@@ -129,7 +136,7 @@ def _add(total: Tangent, direction: int, term: Node) -> None:
     total[direction] = total[direction] + term if direction in total else term
 
 
-def _of_operation(node: Node, given: list[Tangent], wild: list[bool]) -> Tangent:
+def _of_operation(node: Node, given: list[Tangent], wild: list[bool], limits: bool) -> Tangent:
     if node.op == "select":
         _, a, b = given
         return {d: apply("select", node.args[0], a.get(d, ZERO), b.get(d, ZERO)) for d in a | b}
@@ -138,10 +145,15 @@ def _of_operation(node: Node, given: list[Tangent], wild: list[bool]) -> Tangent
     if rule is None or not any(given):
         return total
     for partial, tangent, guarded in zip(rule(apply, node, *node.args), given, wild, strict=True):
+        drowning = None
+        if limits and tangent and node.op in ("sqrt", "cbrt", "pow") and isinstance(partial, Node):
+            flat = any(x.op == "select" and ZERO in x.args for x in factors(node.args[0]))
+            drowning = apply("select", nodes.is_finite(partial), 0, math.inf if flat else DROWNING)
         for direction, rate in tangent.items() if partial != 0 else ():
             term = -rate if partial == -1 else partial * rate
             if node.op in STEEP or (any(wild) and isinstance(partial, Node)):
-                term = apply("select", apply("eq", rate, 0), 0, term)
+                nil = (rate + drowning, drowning) if drowning else (rate, ZERO)
+                term = apply("select", apply("eq", *nil), 0, term)
             if guarded and isinstance(partial, Node):
                 term = apply("select", apply("eq", partial, 0), 0, term)
             _add(total, direction, term)
@@ -158,10 +170,6 @@ def _by_direction(entries: Iterable[Tangent]) -> dict[int, dict[int, Node]]:
 
 def _dense(sparse: Mapping[int, Node], size: int) -> Node:
     return nodes.pack(sparse.get(place, ZERO) for place in range(size))
-
-
-def _packed(entries: Sequence[Tangent]) -> dict[int, Node]:
-    return {d: _dense(sparse, len(entries)) for d, sparse in _by_direction(entries).items()}
 
 
 def _of_array(

@@ -61,7 +61,7 @@ def with_inequalities(roots: Sequence[Node], guards: bool) -> tuple[list[Node], 
         x, level = test.args if test.args[0] in free else test.args[::-1]
         if x is level or (test.op, test.args[1]) == ("lt", _INFINITY):  # isnan or isfinite
             holds = test.op == "ne"  # in the special case
-            pairs = [(y, ZERO) for y in _divisors(x) if y in free]
+            pairs = [(y.args[1], ZERO) for y in factors(x) if y.op == "div" and y.args[1] in free]
             guard, otherwise = True, test if holds else apply("not", test)
         elif test.op != "lt" and not (level.op == "const" and math.isinf(level.attr)):
             holds, choices = test.op == "eq", [y.args[1:] for y in _choices(test, users)]
@@ -85,10 +85,10 @@ def equalities(roots: Sequence[Node]) -> set[Node]:
     return {x for x in users if x.op == "le" and pairs.issuperset(users[x])}
 
 
-def _divisors(product: Node, depth: int = 6) -> list[Node]:
-    factors = product.args if depth and product.op in ("mul", "div", "neg", "abs") else ()
-    found = [y for x in factors for y in _divisors(x, depth - 1)]
-    return [*found, product.args[1]] if product.op == "div" else found
+def factors(product: Node, depth: int = 6) -> list[Node]:
+    """It and all its partial products and quotients."""
+    args = product.args if depth and product.op in ("mul", "div", "neg", "abs") else ()
+    return [product, *(y for x in args for y in factors(x, depth - 1))]
 
 
 def _poles(arms: Sequence[Node], x: Node, level: Node) -> list[Node]:

@@ -207,36 +207,27 @@ class Forward:
             )
         return result
 
-    def bound(self, batch: Batch, seed: Array, out: Result | None) -> Callable[[], Result | None]:
-        """`solve` on these very arrays, whose times all share. It gives only successes.
-
-        One pass writes straight into `out`, but for `final`.
-        """
+    def bound(self, like: Batch, seed: Array) -> Callable[[Batch], Result | None]:
+        """`solve` for batches with these very arrays of shared times. It gives only successes."""
         assert isinstance(self.runner, BuiltinRunner)
-        own, n, m = self._batch(batch), batch.u0.shape[1], batch.p.shape[1]
+        own, n, m = self._batch(like), like.u0.shape[1], like.p.shape[1]
         rows, size = np.hstack([own.abstol, own.u0, own.p]), own.u0.shape[1]
-        own = replace(
-            own, abstol=rows[:, :size], u0=rows[:, size:][:, :size], p=rows[:, 2 * size :]
-        )
-        each = Result.empty(self.request, len(own), self.plain.saves(batch.grid))
-        each = replace(out, final=each.final, kept=each.kept) if out else each
-        launch, views = (
-            self.runner.bound(own, each, seed),
-            self.passes == 1 and self._gathered(each),
-        )
+        abstol, u0, p = np.split(rows, [size, 2 * size], axis=1)
+        own = replace(own, abstol=abstol, u0=u0, p=p)
+        each = Result.empty(self.request, len(own), self.plain.saves(like.grid))
+        launch, shape = self.runner.bound(own, each, seed), (len(like), self.passes, -1)
         # With the passes first, so that a batch's rows broadcast over them.
-        parts = own.abstol[:, :n], own.u0[:, :n], own.p[:, :m]
-        abstol, u0, p = (x.reshape(len(batch), self.passes, -1).swapaxes(0, 1) for x in parts)
-        # What `_batch` does for the other abstols, on flat arrays: NumPy is far quicker on those.
-        places = np.arange(rows.size).reshape(len(batch), self.passes, -1)
-        chosen = np.where(self.chosen < n, size + self.chosen, 2 * size + self.chosen - n)
+        parts = abstol[:, :n], u0[:, :n], p[:, :m]
+        abstol, u0, p = (x.reshape(shape).swapaxes(0, 1) for x in parts)
+        # For the other abstols, as in `_batch`. NumPy is far quicker on flat arrays.
+        places, flat = np.arange(rows.size).reshape(shape), rows.ravel()
+        chosen = size + self.chosen + (size - n) * (self.chosen >= n)
         inputs = np.take_along_axis(places, chosen[None], 2).repeat(n)
         states, slopes = np.tile(places[..., :n], self.width).ravel(), places[..., n:size].ravel()
-        limits = [[SMALLEST_SCALE], [least_abstol(rows.dtype)]]
-        smallest, least = np.full((2, slopes.size), limits, rows.dtype)
-        flat, span = rows.ravel(), [batch.tspan.tobytes()]
+        smallest, least = (np.array(x, rows.dtype) for x in (SMALLEST_SCALE, least_abstol(p.dtype)))
+        views, span = self.passes == 1 and self._gathered(each), [like.tspan.tobytes()]
 
-        def solve() -> Result | None:
+        def solve(batch: Batch) -> Result | None:
             if (now := batch.tspan.tobytes()) != span[0]:
                 own.p[:], span[0] = self._batch(batch).p, now
             abstol[...], u0[...], p[...] = batch.abstol, batch.u0, batch.p

@@ -60,11 +60,9 @@ class Observer:
         known = [x for x in self.wrt if x.op != "const"]
         rates |= {x: nodes.variable("dp", k) for k, x in enumerate(known) if x.attr[0] == "p"}
         rates[T] = rates[clock[0]] if clock else ZERO
-        seeds = {x: {0: rate} for x, rate in rates.items()}
-        slopes = [x.get(0, ZERO) for x in derivatives.tangents(self.g, seeds, limits=True)]
+        slopes = derivatives.along(self.g, rates, limits=True)
         self.g, self.slopes = (nodes.substitute(x, places) for x in (self.g, slopes))
         self.as_saved = self.g == list(places.values())
-        self.as_they_are = self.as_saved and not (self.blank or request.events)
         inputs = [x.attr[1] + model.states * (x.attr[0] == "p") for x in known]
         self.forward = Forward(self.inner, inputs, trajectories, choose) if inputs else None
         first = self.forward.runner if self.forward else self.plain
@@ -116,7 +114,7 @@ class Observer:
             rows = self._rows(ragged.rows[:, None], p, ragged.times)
             out.ragged = replace(ragged, rows=rows.astype(out.final.dtype))
             return
-        if self.as_they_are:
+        if self.as_saved and not (self.blank or self.request.events):
             out.saved[:] = found.saved.reshape(out.saved.shape)
             return
         times = saving.times(batch.tspan, batch.grid)
@@ -135,26 +133,15 @@ class Observer:
 
     def bound(self, batch: Batch, out: Result, seed: Array) -> Callable[[], bool]:
         """As `BuiltinRunner.bound`, for an ODE with a fixed number of rows."""
-        own = self._batch(batch)
-        if padded := own is not batch:
-            own = replace(own, u0=own.u0.copy(), abstol=own.abstol.copy())
-        direct = self.forward and self.forward.passes == 1 and self.as_they_are
-        solve = self.forward and self.forward.bound(own, seed, out if direct else None)
-        n = out.final.shape[1]
+        solve = self.forward and self.forward.bound(self._batch(batch), seed)
 
         def run() -> bool:
             if not solve:
                 self.run(batch, out, 0)
                 return bool(out.success.all())
-            if padded:
-                own.u0[:, :n], own.abstol[:, :n] = batch.u0, batch.abstol
-            if not (found := solve()):
-                return False
-            if direct:
-                out.final[...] = found.final[:, 0]
-            else:
-                self._read(own, found, out)
-            return True
+            if found := solve(given := self._batch(batch)):
+                self._read(given, found, out)
+            return bool(found)
 
         return run
 

@@ -63,8 +63,8 @@ class _Backward:
             )
         slots, adjoint = program.derived[key]
         self.request, self.batch, self.slots = request, batch, slots
-        target = adjoint and adjoint.target(request, count)
-        self.adjoint = adjoint and adjoint.bound(request, target, batch, batch.grid, self.weights)
+        given = batch, batch.grid, self.weights
+        self.adjoint = adjoint and adjoint.bound(request, adjoint.target(request, count), *given)
 
     @cached_property
     def forward(self) -> Forward:
