@@ -176,3 +176,12 @@ def test_a_fraction_is_no_index():
     prob = de.ODEProblem(lambda u, p, t: [1.0, 2.0, 3.0][p], 0.0, 1, 1)
     with pytest.warns(de.SolveWarning, match="1 of 2"):
         assert de.solve(de.EnsembleProblem(prob, p=[0.5, 2])).success.tolist() == [False, True]
+
+
+def test_a_grid_gives_a_complex_number_its_whole_value():
+    prob = de.ODEProblem(lambda u, p, t: p, [1j, 2j], 1, np.array([1 + 1j, 1j]))
+    sol = de.solve(de.EnsembleProblem(prob, de.grid(p={0: [2, 3]}, u0={1: [5]})))
+    assert sol.final == pytest.approx(np.array([[2 + 1j, 5 + 1j], [3 + 1j, 5 + 1j]]))
+    for values in sol.axes.values():
+        values *= 10
+    assert sol[1].p.tolist() == [3, 1j]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -113,6 +114,12 @@ class GridSource(Source):
     def __init__(self, grid: Grid, base: TracedProblem, trajectories: int | None) -> None:
         self.base, self.axes = base, grid.resolved({"u0": base.state, "p": base.parameters})
         self.count = math.prod(len(axis.values) for axis in self.axes)
+        rows = {"u0": base.u0.copy(), "p": base.p.copy()}
+        for name, slot in (axis.place for axis in self.axes):
+            leaves = (base.state if name == "u0" else base.parameters).leaves
+            if any(x.complex and x.start <= slot < x.start + x.size for x in leaves):
+                rows[name][slot + 1] = 0  # An axis is real.
+                self.base = replace(base, u0=rows["u0"], p=rows["p"])
         if trajectories not in (None, self.count):
             raise BridgeValueError(
                 f"The grid has {self.count} points, but trajectories is {trajectories}."

@@ -113,7 +113,7 @@ class EnsembleSolution(Solved, Endings, Trajectories):
     @property
     def axes(self) -> dict[str, Array]:
         """The values along each axis of a grid."""
-        return {axis.name: axis.values for axis in self._axes}
+        return {axis.name: axis.values.copy() for axis in self._axes}
 
     @cached_property
     def u(self) -> Trajectories:

@@ -1,5 +1,6 @@
 """Cost, frozen parameters, code without source, and the general `trace`."""
 
+import enum
 import subprocess
 import sys
 import weakref
@@ -234,6 +235,29 @@ def overlapping_windows(u, p, t):
 def test_bools_in_an_array_of_floats_add_up():
     model = Compiled(overlapping_windows, [1.0, 1.0])
     assert model([1, 1], t=0.27).tolist() == [2, 1] and model([1, 1], t=0.97).tolist() == [1, 2]
+
+
+def test_a_branch_may_choose_what_is_then_told_by_identity():
+    valve = enum.IntEnum("Valve", "SHUT OPEN")
+
+    def f(u, p, t):
+        state = valve.OPEN if 0.2 < t < 0.3 else valve.SHUT
+        return [state is valve.OPEN, (t > 0.2) is (t < 0.3)]
+
+    model = Compiled(f, [1.0, 1.0])
+    assert [model([1, 1], t=t).tolist() for t in (0.1, 0.25)] == [[0, 0], [1, 1]]
+
+
+def test_a_row_at_a_computed_index_is_a_view():
+    def f(u, p, t):
+        grid = np.zeros((2, 2))
+        grid[int(t > 0.5)] += u
+        if 0.2 < t < 0.3:
+            grid[int(u[0] > 0)][0] = 7
+        return grid[0] + 10 * grid[1]
+
+    model = Compiled(f, [1.0, 2.0])
+    assert [model([1, 2], t=t).tolist() for t in (0.25, 0.75)] == [[71, 2], [10, 20]]
 
 
 def test_a_write_reads_its_values_before_it_changes_them():

@@ -104,6 +104,11 @@ def key_added_in_a_branch(u, p, t):
     return u * sum(terms.values())  # here
 
 
+def missing_by_identity(u, p, t):
+    level = np.nan if t > 99 else u[0]
+    return u * (level is np.nan)  # here
+
+
 def dose_by_text(u, p, t):
     return u * {"day 7": 1.0}.get(f"day {int(t)}", 0.0)  # here
 
@@ -115,6 +120,7 @@ def compared_as_text(u, p, t):
 @pytest.mark.parametrize(
     ("f", "words"),
     [
+        (missing_by_identity, "isnan"),
         (dose_by_text, "text"),
         (compared_as_text, "text"),
         (growing_while, "`while` loop"),

@@ -45,6 +45,8 @@ class Heap:
         self._ragged: dict[int, Value] = {}
         self._sources: dict[int, list[Value]] = {}
         self._merges: dict[int, list[Value]] = {}
+        # What would be a view, but for a computed index: the copy, its array and that index.
+        self.rows: dict[int, tuple[np.ndarray, np.ndarray, object]] = {}
 
     def resolve(self, value: Value) -> Value:
         """What to operate on in place of `value`."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.tracing.interpreter.locations import before_write
+from bridge.tracing.interpreter.heap import heap, owner_of
+from bridge.tracing.interpreter.locations import before_write, writable
 from bridge.tracing.refusals import Untraceable, traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.values import Numeric, Value
@@ -137,6 +138,9 @@ def get_item(array: np.ndarray, index: object) -> Numeric:
         values = wrapped(array.ravel()[selection.known])
     else:
         values = gather(array, selection.known + selection.computed)
+    basic = not any(isinstance(x, np.ndarray | Masked) for x in selection.parts)
+    if basic and isinstance(values, np.ndarray):
+        heap().rows[id(owner_of(values))] = values, array, index
     if selection.conditions is None:
         return values
     selection.require_mask_first()
@@ -154,6 +158,13 @@ def gather(array: Numeric, positions: ArrayLike) -> Numeric:
 
 
 def set_item(array: Array, index: object, value: Numeric) -> None:
+    _write(array, index, value)
+    if heap().rows and (found := heap().rows.get(id(owner_of(array)))):
+        row, source, place = found
+        set_item(writable(source, traced=True), place, row)
+
+
+def _write(array: Array, index: object, value: Numeric) -> None:
     index, known = _settled(index)
     if array.holds in (int, bool, complex):
         value = each(lambda x: convert(x, array.holds), value)
@@ -174,7 +185,7 @@ def set_item(array: Array, index: object, value: Numeric) -> None:
         and selection.known.size * selection.reach.size > MOST_CHOICES
     ):
         try:
-            return set_item(array, concrete(index, "as an index"), value)
+            return _write(array, concrete(index, "as an index"), value)
         except Untraceable:
             raise Untraceable(
                 f"this write at a computed index could reach more than {MOST_CHOICES} entries",

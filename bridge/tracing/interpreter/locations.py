@@ -153,7 +153,7 @@ class Keys(_Location):
         return dict(self.owner)
 
     def write(self, value: Value) -> None:
-        for key in [key for key in self.owner if key not in value]:
+        for key in list(self.owner):  # all, so that the order is as it was too
             del self.owner[key]
         for key, entry in value.items():
             self.owner[key] = entry

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from types import MethodType
 
 import numpy as np
@@ -19,6 +20,8 @@ LARGEST_MERGED_TABLE = 256
 
 
 def mergeable(a: Value, b: Value) -> bool:
+    if isinstance(a, Enum) or isinstance(b, Enum):  # As a mere number, it would fail `is`.
+        return a is b
     if a is b or (isinstance(a, NUMBERS) and isinstance(b, NUMBERS)):
         return True
     if isinstance(a, np.ndarray) and isinstance(b, np.ndarray):

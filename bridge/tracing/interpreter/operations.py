@@ -20,7 +20,15 @@ from bridge.tracing.refusals import TRACED_TEXT, Untraceable, require_known_text
 from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, own_method
 from bridge.tracing.values import Value
-from bridge.tracing.values.arrays import Array, Masked, as_array, dtype_of, is_traced, wrapped
+from bridge.tracing.values.arrays import (
+    Array,
+    Masked,
+    as_array,
+    dtype_of,
+    has_bools,
+    is_traced,
+    wrapped,
+)
 from bridge.tracing.values.choice import UNBOUND, Choice, options
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import (
@@ -59,12 +67,12 @@ def condition(value: object) -> bool | Node:
 
 
 def identical(a: object, b: object) -> bool | Node:
-    for x, flag in ((a, b), (b, a)):
-        if type(x) is Real and type(flag) is bool and x.type is bool and x.plain:
-            return truth(x == flag)
-        given = type(x) is Real and x.type is float and x.plain and x is not flag
-        if given and (isinstance(flag, float) or (type(flag) is Real and flag.type is float)):
-            raise Untraceable("`is` cannot tell two numbers apart", "Use ==, or math.isnan.")
+    if Real in (type(a), type(b)) and isinstance(a, NUMBERS) and isinstance(b, NUMBERS):
+        x, y = lift(a), lift(b)
+        if has_bools(x) and has_bools(y) and x.plain == y.plain:
+            return truth(x == y)
+        if float in (type(a), type(b)):
+            raise Untraceable("this compares numbers with `is`", "Use == or np.isnan.")
     return a is b
 
 
