@@ -41,9 +41,8 @@ class Losses:
         """For one trajectory's rows and p."""
         loss = self._traced.get(rows.shape)
         if not loss or any(p[slot] != value for slot, value in loss.frozen.items()):
-            loss = Loss(
-                self.function, self.layout, self.parameters, rows[0] if self.steady else rows, p
-            )
+            sample = rows[0] if self.steady else rows
+            loss = Loss(self.function, self.layout, self.parameters, sample, p)
             self._traced[rows.shape] = loss
         return loss
 
@@ -62,12 +61,7 @@ class Loss:
     """`rows` is one trajectory's (time, width), or (width,) for a steady state."""
 
     def __init__(
-        self,
-        function: LossFunction,
-        layout: Layout,
-        parameters: Structure,
-        rows: Array,
-        p: Array,
+        self, function: LossFunction, layout: Layout, parameters: Structure, rows: Array, p: Array
     ) -> None:
         places = layout.unflatten(np.arange(rows.size, dtype=np.float64).reshape(rows.shape))
         structure = state_structure(places, "u")

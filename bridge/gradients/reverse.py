@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -86,15 +85,9 @@ def prepared(request: Request, parameters: Sequence[int], shared: bool = False) 
     """With `shared`, all trajectories have the same p."""
     shared &= request.model.parameters >= sharing.SMALLEST
     stiff = METHODS[_method(request)].implicit
-    key = (
-        request.model.key,
-        request.dtype,
-        tuple(parameters),
-        request.options.adaptive,
-        shared,
-        stiff,
-    )
-    return _recent.get(key) or remember(_recent, key, Reverse(request, *key[2:]), MOST_KEPT)
+    how = tuple(parameters), request.options.adaptive, shared, stiff
+    key = request.model.key, request.dtype, *how
+    return _recent.get(key) or remember(_recent, key, Reverse(request, *how), MOST_KEPT)
 
 
 def _method(request: Request) -> str:
@@ -161,9 +154,7 @@ class Reverse:
             return adjoints.gradient(roots, nodes.variables("weight", len(roots)), [*u[:n], *p])
 
         def summed(found: list[Node]) -> list[Node]:
-            return found[:n] + list(
-                map(operator.add, nodes.variables("sum", len(found))[n:], found[n:])
-            )
+            return [x if k < n else nodes.variable("sum", k) + x for k, x in enumerate(found)]
 
         outputs: dict[str, Sequence[Node]] = {}
         pullback, factors = pulled_back(rhs), list[Node]()

@@ -112,7 +112,9 @@ class _Sweep:
             return
 
         def sound(array: Node) -> Node:
-            return _finite(array) if node in self.branched and array.op != "span" else array
+            if node not in self.branched or array.op == "span":
+                return array
+            return nodes.pack(apply("select", nodes.is_finite(x), x, 0) for x in nodes.items(array))
 
         if node.op == "matmul":
             m, k, n = node.attr
@@ -137,10 +139,6 @@ def _scattered(weight: Node, index: Node, size: int) -> Iterator[tuple[int, Node
         if place < size - 1:
             tests.append(apply("not", apply("le", place + 1, index)))
         yield place, apply("select", nodes.all_of(tests), weight, 0)
-
-
-def _finite(array: Node) -> Node:
-    return nodes.pack(apply("select", nodes.is_finite(x), x, 0) for x in nodes.items(array))
 
 
 def _transposed(a: Node, rows: int, columns: int) -> Node:
