@@ -138,9 +138,8 @@ def takes_context(prob_func: object) -> bool:
 
 
 def _check_function(function: object, count: int, expected: str) -> None:
-    if function is not None and not (
-        callable(function) and _accepts(inspect.signature(function), count)
-    ):
+    fits = callable(function) and _accepts(inspect.signature(function), count)
+    if not (fits or function is None):
         raise BridgeTypeError(f"{expected}; got {describe(function)}.")
 
 

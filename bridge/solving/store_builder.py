@@ -280,9 +280,8 @@ class _Inputs:
         """Write those that all members share. It gives the folders of all."""
         shared = {name: self._folder(name) for name in self.first if name not in self.varied}
         for name, folder in shared.items():
-            self._create(name, store / folder, self.first[name], own=False)[...] = self.first[name][
-                0
-            ]
+            values = self.first[name]
+            self._create(name, store / folder, values, own=False)[...] = values[0]
         return [*self.varied.values(), *shared.values()]
 
 

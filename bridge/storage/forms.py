@@ -28,12 +28,12 @@ from bridge.problems import (
     callbacks,
     foreign,
     implicit_and_delay,
-    jump_problems,
     keep,
     problems,
     second_order,
 )
 from bridge.problems import callback_library as library
+from bridge.problems import jump_problems as jumps
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.grids import Axis, Grid
 from bridge.problems.layout import Layout
@@ -126,6 +126,12 @@ def _public(kind: str, cls: type, read: str | Callable[[Any], Fields], build: An
     copyreg.pickle(cls, lambda value: _readers[cls](value).__reduce__())  # type: ignore[arg-type]
 
 
+def _by_attributes(names: str, *classes: type) -> None:
+    """Public kinds, under their classes' names, that are not made through their constructors."""
+    for cls in classes:
+        _public(cls.__name__, cls, names, partial(_with_attributes, cls))
+
+
 def _with_attributes(cls: type, **attributes: object) -> Any:
     value: object = object.__new__(cls)
     for name, attribute in attributes.items():
@@ -167,7 +173,7 @@ for _kind, _cls in {
 }.items():
     _internal(_kind, _cls, _container_fields, partial(_container, _cls))
 _internal("Layout", Layout, "state columns scalar observed inputs")
-_public("ArrayPartition", ArrayPartition, "x", partial(_with_attributes, ArrayPartition))
+_by_attributes("x", ArrayPartition, Partitions)
 
 
 # Traced functions
@@ -207,25 +213,21 @@ def _definition(cls: type, more: str = "") -> None:
 _definition(problems.Definition)
 _definition(implicit_and_delay.DAEDefinition, "du0 differential_vars")
 _definition(implicit_and_delay.DDEDefinition, "h constant_lags dependent_lags")
-for _name in ("ODE", "SDE", "SteadyState", "DAE", "DDE"):
-    _class = getattr(implicit_and_delay if _name[0] == "D" else problems, f"{_name}Problem")
-    _public(f"{_name}Problem", _class, "definition u0 p tspan", partial(_with_attributes, _class))
-for _name, _names in {
-    **dict.fromkeys(("DiscreteProblem", "JumpProblem"), "definition u0 p tspan"),
-    **dict.fromkeys(("ConstantRateJump", "VariableRateJump"), "rate affect_b"),
-    **dict.fromkeys(("Direct", "PureLeaping", "SSAStepper", "SimpleTauLeaping"), ""),
-    "MassActionJump": "rates param_idxs reactant_stoich net_stoich scale_rates",
-    "RegularJump": "rate c numjumps",
-    "JumpSet": "jumps",
-    "SimpleExplicitTauLeaping": "epsilon",
-}.items():
-    _class = getattr(jump_problems, _name)
-    _public(_name, _class, _names, partial(_with_attributes, _class))
+_PROBLEM = "definition u0 p tspan"
+_by_attributes(_PROBLEM, problems.ODEProblem, problems.SDEProblem, problems.SteadyStateProblem)
+_by_attributes(_PROBLEM, implicit_and_delay.DAEProblem, implicit_and_delay.DDEProblem)
+_by_attributes(_PROBLEM, jumps.DiscreteProblem, jumps.JumpProblem)
+_by_attributes("rate affect_b", jumps.ConstantRateJump, jumps.VariableRateJump)
+_by_attributes("", jumps.Direct, jumps.PureLeaping, jumps.SSAStepper, jumps.SimpleTauLeaping)
+_by_attributes("rates param_idxs reactant_stoich net_stoich scale_rates", jumps.MassActionJump)
+_by_attributes("rate c numjumps", jumps.RegularJump)
+_by_attributes("jumps", jumps.JumpSet)
+_by_attributes("epsilon", jumps.SimpleExplicitTauLeaping)
 _public("ODEFunction", problems.ODEFunction, "f mass_matrix")
 _public("SciPyFunction", SciPyFunction, "fun tfirst vectorized")
 _public("ArgsType", ArgsType, lambda cls: {"names": cls._fields}, args_type)
 _public("WienerProcess", problems.WienerProcess, "t0 W0 Z0")
-_public("Grid", Grid, "axes", partial(_with_attributes, Grid))
+_by_attributes("axes", Grid)
 _public(
     "EnsembleProblem",
     EnsembleProblem,
@@ -239,17 +241,16 @@ _public(
     "condition affect_b affect_neg_b save_positions interp_points",
 )
 _public("PresetTimeCallback", callbacks.PresetTimeCallback, "tstops affect_b save_positions")
-for _class, _names in {
-    callbacks.CallbackSet: "callbacks",
-    library.VectorContinuousCallback: "callbacks",
-    library.PeriodicCallback: "affect_b dt phase initial_affect final_affect save_positions",
-    library.TerminateSteadyState: "abstol reltol min_t",
-    library.PositiveDomain: "u save abstol scalefactor",
-    library.SavingCallback: "save_func saved_values saveat save_everystep save_start save_end tdir",
-    library.SavedValues: "t saveval",
-    Partitions: "x",
-}.items():
-    _public(_class.__name__, _class, _names, partial(_with_attributes, _class))
+_by_attributes("callbacks", callbacks.CallbackSet, library.VectorContinuousCallback)
+_by_attributes(
+    "affect_b dt phase initial_affect final_affect save_positions", library.PeriodicCallback
+)
+_by_attributes("abstol reltol min_t", library.TerminateSteadyState)
+_by_attributes("u save abstol scalefactor", library.PositiveDomain)
+_by_attributes(
+    "save_func saved_values saveat save_everystep save_start save_end tdir", library.SavingCallback
+)
+_by_attributes("t saveval", library.SavedValues)
 for _class in (second_order.Dynamical, second_order.DynamicalInPlace):
     _public(_class.__name__, _class, "f1 f2")
 _public("ConditionEntry", library.Entry, "condition size k")
@@ -408,9 +409,4 @@ _public("ReturnCode", ReturnCode, "value")
 _public("Stats", Stats, "naccept nreject nf")
 _public("Gradient", Gradient, "u0 p retcodes success mode engine device")
 _public("Series", analysis.Series, "t u")
-_public(
-    "EnsembleSummary",
-    analysis.EnsembleSummary,
-    "t num_monte u v med qlow qhigh",
-    partial(_with_attributes, analysis.EnsembleSummary),
-)
+_by_attributes("t num_monte u v med qlow qhigh", analysis.EnsembleSummary)

@@ -12,10 +12,9 @@ class Untraceable(BaseException):
     Not an Exception, so that no `except Exception` in a library turns it into a fallback value.
     """
 
-    def __init__(self, reason: str, remedy: str) -> None:
+    def __init__(self, reason: str, remedy: str, place: Place | None = None) -> None:
         super().__init__(reason)
-        self.reason, self.remedy = reason, remedy
-        self.place: Place | None = None
+        self.reason, self.remedy, self.place = reason, remedy, place
 
 
 class Retrace(BaseException):

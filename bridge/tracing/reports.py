@@ -7,7 +7,7 @@ import linecache
 import traceback
 from functools import partial
 
-from bridge.errors import BridgeValueError, TraceError
+from bridge.errors import BridgeValueError
 from bridge.tracing.refusals import Place
 from bridge.tracing.user_code import PACKAGE, is_users, python_function
 from bridge.tracing.values import Function
@@ -27,10 +27,6 @@ def shown(place: Place | None) -> str:
         return "\n"
     source = linecache.getline(*place).strip()
     return f'\n  File "{place[0]}", line {place[1]}\n' + f"    {source}\n" * bool(source)
-
-
-def refusal(label: str, reason: str, place: Place | None, remedy: str) -> TraceError:
-    return TraceError(f"{label} cannot be compiled: {reason}.{shown(place)}{remedy}")
 
 
 def own_failure(label: str, error: BaseException) -> BridgeValueError:

@@ -65,7 +65,7 @@ class Session:
         self.frozen: dict[int, float] = {}
         # Where the Python function would raise. The compiled one gives NaN there.
         self.failure = nodes.FALSE
-        # BranchTree that raised during the current instruction, for the frame to take on.
+        # Branches that raised during the current instruction, for the frame to take on.
         self.escaped: list[tuple[Branch, BaseException]] = []
         self.raised_at: dict[BaseException, Place | None] = {}
         self.deliberate: set[BaseException] = set()
@@ -176,12 +176,11 @@ class Session:
     def fail(self, error: BaseException) -> None:
         """End the current branch, in which an exception went uncaught."""
         if error not in self.deliberate and _is_mistake(error):
-            refusal = Untraceable(
+            raise Untraceable(
                 f"one of its branches raises {type(error).__name__}: {error}",
                 "Every branch is compiled, also one that the problem's own values do not take.",
+                self.raised_at.get(error),
             )
-            refusal.place = self.raised_at.get(error)
-            raise refusal
         self.failure = nodes.apply("or", self.failure, self.tree.guard())
         self.tree.abandon()
 

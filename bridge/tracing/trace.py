@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge import progress
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, TraceError
 from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
@@ -72,8 +72,9 @@ def trace(
         try:
             return job.trace()
         except Untraceable as refusal:
-            place = refusal.place or reports.definition(origin or function)
-            raise reports.refusal(label, refusal.reason, place, refusal.remedy) from None
+            line = reports.shown(refusal.place or reports.definition(origin or function))
+            message = f"{label} cannot be compiled: {refusal.reason}.{line}{refusal.remedy}"
+            raise TraceError(message) from None
 
 
 @dataclass
@@ -122,12 +123,11 @@ class _Job:
             self._raise_own_failure(session)
         if isinstance(failure, Untraceable):
             raise failure
-        refusal = Untraceable(
+        raise Untraceable(
             f"it runs as Python, but tracing it raises {type(failure).__name__}: {failure}",
             "Write it with arithmetic and NumPy's elementary functions.",
+            session.raised_at.get(failure),
         )
-        refusal.place = session.raised_at.get(failure)
-        raise refusal
 
     def _arguments(self, earlier: list[Value] | None = None) -> list[Value]:
         """For a call after an earlier one, they have other names, unless they persist."""

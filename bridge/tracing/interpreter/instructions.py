@@ -74,12 +74,6 @@ def _boolean(condition: Value, invert: int = 0) -> Value:
     return Real(nodes.apply("not", condition) if invert else condition, bool, True)
 
 
-def _format(
-    frame: Frame, convert: Callable[[object], str] | None, value: object, specification: str
-) -> str:
-    return format(convert(value) if convert else value, specification)
-
-
 _pushes("PUSH_NULL", 0, lambda f, _: NULL)
 _pushes("UNARY", 1, lambda f, function, x: operations.unary(function, x))
 _pushes("UNARY_NOT", 1, lambda f, _, x: _boolean(operations.condition(x), 1))
@@ -95,7 +89,7 @@ _pushes("BUILD_LIST", None, lambda f, _, *values: f.tree.created(list(values)))
 _pushes("BUILD_SET", None, lambda f, _, *values: f.tree.created(set(values)))
 _pushes("BUILD_SLICE", None, lambda f, _, *bounds: slice(*bounds))
 _pushes("BUILD_STRING", None, lambda f, _, *pieces: "".join(pieces))
-_pushes("FORMAT", 2, _format)
+_pushes("FORMAT", 2, lambda f, convert, x, form: format(convert(x) if convert else x, form))
 _pushes("MAKE_FUNCTION", 1, lambda f, _, code: _function(code, f.function.__globals__))
 _consumes("STORE_SUBSCR", 3, lambda f, _, value, x, index: items.set_item(x, index, value))
 _consumes("DELETE_SUBSCR", 2, lambda f, _, x, index: calls.call(x.__delitem__, [index], {}))
@@ -318,9 +312,7 @@ class Cursor:
         return self._next
 
 
-@step
-def get_iter(frame: Frame, path: Path, _: None) -> None:
-    path.stack[-1] = Cursor.over(path.stack[-1])
+_pushes("GET_ITER", 1, lambda f, _, x: Cursor.over(x))
 
 
 @step

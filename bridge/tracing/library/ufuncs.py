@@ -10,6 +10,7 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.ops import OPS
+from bridge.structure import ArrayPartition
 from bridge.tracing.library.registry import FUNCTIONS, UFUNCS
 from bridge.tracing.refusals import Untraceable, unsupported
 from bridge.tracing.values import Function, Keywords, Numeric, Value
@@ -48,8 +49,10 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Key
     name, options = ufunc.__name__, dict(keywords)
     out = options.pop("out", None)
     out = out[0] if type(out) is tuple else out
-    if any(hasattr(x, "_joined") for x in inputs):
-        return NotImplemented if method != "__call__" else _on_partition(ufunc, inputs, out)
+    for partition in (x for x in inputs if isinstance(x, ArrayPartition)):
+        if method != "__call__":
+            return NotImplemented
+        return store(partition.__array_ufunc__(ufunc, method, *inputs), out)
     if ufunc.signature and f"numpy.{name}" in FUNCTIONS:
         return store(FUNCTIONS[f"numpy.{name}"](*inputs), out)
     if name in _SEVERAL:
@@ -77,11 +80,6 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Key
     if type(result) is Array and all(getattr(x, "type", None) is bool for x in result.flat):
         result.holds = bool
     return store(result, out)
-
-
-def _on_partition(ufunc: np.ufunc, inputs: Sequence[Numeric], out: ArrayLike) -> Numeric:
-    partition = next(x for x in inputs if hasattr(x, "_joined"))
-    return store(partition.__array_ufunc__(ufunc, "__call__", *inputs), out)
 
 
 def store(result: Numeric, out: Numeric) -> Numeric:
