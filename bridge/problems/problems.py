@@ -261,7 +261,8 @@ class ODEFunction:
         checks.accepted_keywords("ODEFunction", unknown, ["mass_matrix"])
         check_function("f", f)
         if isinstance(f, ODEFunction):
-            f, mass_matrix = f.f, f.mass_matrix if mass_matrix is None else mass_matrix
+            mass_matrix = f.mass_matrix if mass_matrix is None else mass_matrix
+            f = f.f
         self.f: Function = f
         self.mass_matrix: ArrayLike | None = mass_matrix
 

@@ -64,7 +64,7 @@ def jitted_or_traced(prob: Problem) -> TracedProblem:
     jitted = prob.definition.traced
     jitted = jitted if jitted and jitted.base.model.outputs else None  # a stored DDE may have none
     holds = jitted and (not jitted.settings_hold or jitted.settings_hold())
-    if holds and (base := fitted(jitted.base, prob)):
+    if jitted and holds and (base := fitted(jitted.base, prob)):
         return replace(base, dtype=_precision(prob, state_structure(prob.u0)))
     return traced(prob)
 

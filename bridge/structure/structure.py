@@ -154,8 +154,8 @@ class Structure:
         parts = {}
         for leaf in self.leaves:
             column = _as_given(leaf, leaf.view(rows))
-            column = map(partial(_as_given, leaf), column) if leaf.matrix else column
-            parts[leaf] = iter(column if leaf.shape else column.tolist())
+            entries = iter(column if leaf.shape else column.tolist())
+            parts[leaf] = map(partial(_as_given, leaf), entries) if leaf.matrix else entries
         return (self.root.build(lambda leaf: next(parts[leaf])) for _ in rows)
 
 
