@@ -261,7 +261,7 @@ def test_operations(function):
         (lambda t, y: F.dropout(y), {}, "random numbers"),
         (lambda t, y: y * np.random.rand(), {}, "other values"),
         (lambda t, y: y * y.detach(), {}, "detach"),
-        (lambda t, y: y.sort()[0], {}, "aten.sort"),
+        (lambda t, y: y[y.max(0)[1]] * y.flip(0), {}, "may jump at aten."),
         (lambda t, y: y[y > 0].sum() * y, {}, "torch.where"),
         (lambda t, y: y.repeat(2), {}, "shape of y0"),
         (lambda t, y: y * y * 9, {}, r"failed for y0\[0\]"),
@@ -436,3 +436,55 @@ def test_softplus_has_no_switch():
     """Reverse mode would close in on each one, as it must on a kink."""
     rhs = program_of(lambda t, y: F.softplus(y), (0.0, 1.0), torch.ones(1, 1))[0].rhs
     assert not {"lt", "le"} & {node.op for node in nodes.ordered(rhs)}
+
+
+def test_a_deep_softplus_network_has_a_gradient():
+    layers = nn.Linear(2, 40), nn.Softplus(), nn.Linear(40, 40), nn.Softplus(), nn.Linear(40, 2)
+    check(Field(*layers), 0.5 * torch.randn(1, 2))
+
+
+def test_a_flow_with_its_divergence():
+    net = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 2))
+
+    @torch.enable_grad()
+    def func(t, y):
+        z = (y if y.requires_grad else y.requires_grad_())[:, :2]
+        dz = net(z)
+        parts = (torch.autograd.grad(dz[:, k].sum(), z, create_graph=True)[0][:, k] for k in (0, 1))
+        return torch.cat([dz, -sum(parts)[:, None]], 1)
+
+    check(func, torch.randn(3, 3), net.parameters())
+    assert rows_of(func, torch.randn(3, 3)) == 3
+
+
+def test_a_recurrent_cell():
+    cell = nn.GRUCell(2, 2)
+    check(lambda t, y: cell(torch.ones_like(y), y) - y, torch.randn(3, 2), cell.parameters())
+
+
+def test_a_function_with_no_translation_is_stepped_in_torch():
+    layers = nn.Linear(2, 6), nn.GroupNorm(2, 6), nn.LogSigmoid(), nn.Linear(6, 2)
+    for _ in range(2):
+        check(Field(*layers), 0.5 * torch.randn(3, 2))
+
+
+def test_only_a_rough_gradient_across_many_kinks_is_not_compiled(monkeypatch):
+    def compiled(*args):
+        raise InterruptedError
+
+    func, y0, t = Field(nn.Linear(2, 30), nn.ReLU(), nn.Linear(30, 2)), torch.rand(200, 2), [0, 0.5]
+    monkeypatch.setattr("bridge.torch.program._built", compiled)
+    paths = odeint(func, y0, torch.tensor(t)), by_small_steps(func, y0, t, 400)
+    found = (flat(torch.autograd.grad(y.square().mean(), func.parameters())) for y in paths)
+    np.testing.assert_allclose(*found, atol=1e-4)
+    with pytest.raises(InterruptedError):
+        odeint_adjoint(func, y0, torch.tensor(t), adjoint_rtol=1e-8)
+    with pytest.raises(InterruptedError), torch.no_grad():
+        odeint(func, y0, torch.tensor(t))
+
+
+@pytest.mark.usefixtures("uncompiled")
+def test_uncompiled_fixed_steps_call_func_no_more_than_they_must():
+    times = []
+    odeint(lambda t, y: times.append(t) or -y, torch.ones(2), torch.arange(4.0), method="rk4")
+    assert len(times) == 3 * 4

@@ -86,7 +86,7 @@ def parameters_read(model: Model, also: Iterable[Node] = ()) -> list[int]:
             changed = model.changed_by(name).values()
             outputs = (*outputs[: model.states], *changed, outputs[-1])
         roots += outputs
-    return slots_read(roots, "p")
+    return slots_read(roots, "p") if model.parameters else []
 
 
 @dataclass(frozen=True)

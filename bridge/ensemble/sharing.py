@@ -58,7 +58,7 @@ def narrowed(
 
     plain = without(base.model, kept.tobytes())
     model = replace(plain, data=np.concatenate([base.model.data, base.p[~kept]]))
-    vars(model).update(key=plain.key, cost=plain.cost)
+    vars(model).update(key=plain.key, cost=plain.cost, table_points=plain.table_points)
     parameters = Structure(moved(base.parameters.root))
     return replace(base, model=model, parameters=parameters, p=base.p[kept])
 

@@ -92,6 +92,8 @@ def nan_proof_slots(model: Model) -> list[int]:
     A threshold is one: with NaN, its comparison is simply false. Those that the model itself tests
     for NaN are left out.
     """
+    if not (read := parameters_read(model)):
+        return []
     noticed: set[Node] = set()
     waiting = [*model.outputs.get("rhs", ()), *model.outputs.get("rates", ())]
     while waiting:
@@ -102,4 +104,4 @@ def nan_proof_slots(model: Model) -> list[int]:
     every = nodes.ordered(chain.from_iterable(model.outputs.values()))
     noticed.update(x.args[0] for x in every if x.op in ("eq", "ne") and x.args[0] is x.args[1])
     inputs = [node for node in noticed if not node.args]
-    return sorted(set(parameters_read(model)).difference(slots_read(inputs, "p")))
+    return sorted(set(read).difference(slots_read(inputs, "p")))

@@ -1,4 +1,4 @@
-"""Runge-Kutta steps in torch itself, for a function that is too large to compile."""
+"""Runge-Kutta steps in torch itself, for a function that is not compiled."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from bridge.torch.settings import Settings
 from bridge.torch.survey import Survey
 
 SAFETY, LEAST_FACTOR, MOST_FACTOR, MAXITERS = 0.9, 0.2, 10, 100_000
-WORST_ROW = 10  # times the tolerance: a mean alone would hide one row's error in a large batch
+# A mean alone would hide one row's error in a large batch. So a row has this many tolerances for
+# each step. With kinks it keeps what it does not use, since each step has them in other rows.
+WORST_ROW = 10
+DOPRI5_ESTIMATE = 2 / 3  # torchdiffeq's, over that of Dormand and Prince
 Trial = tuple[Tensor, Tensor, Tensor, Tensor]  # the end, f there, the error and the saved rows
 
 
@@ -35,6 +38,7 @@ class Steps:
         method = METHODS[settings.method.method]
         self.survey, self.options = survey, settings.keywords(times, times.dtype)
         self.tableau, self.order = vars(method)["tableau"], method.error_order
+        self.share = DOPRI5_ESTIMATE if settings.method.method == "DP5" else 1
         self.adaptive = self.options.get("adaptive", True)
         self.start, self.direction = times.item(0), math.copysign(1, times[-1] - times[0])
         self.times = abs(times - self.start).tolist()
@@ -52,11 +56,16 @@ class Steps:
         try:
             for x in self.frozen:
                 x.requires_grad_(False)
-            found = self.survey.func(y.new_full((), time), y.clone()).to(y.dtype, copy=True)
+            found = self.survey.func(y.new_full((), time), y.clone())
         finally:
             for x in self.frozen:
                 x.requires_grad_()
-        return found.reshape(y.shape if found.numel() > 1 else ()).expand_as(y)
+        return _shaped(found, y)
+
+    def first_slope(self, y: Tensor) -> Tensor:
+        survey = self.survey
+        same = y is survey.y and not (survey.sharp or self.frozen)
+        return _shaped(survey.value, y) if same else self.f(0, y, 1)
 
     def sum(self, y: Tensor, h: float, row: Sequence[float], k: Sequence[Tensor]) -> Tensor:
         for weight, slope in zip(row, k, strict=True):
@@ -73,7 +82,10 @@ class Steps:
             return k
 
         tableau, error, rows = self.tableau, torch.zeros_like(y), y.new_empty((0, *y.shape))
-        k = staged([slope], tableau.a)
+        k = staged([slope], tableau.a[:-1])
+        end = self.sum(y, h, tableau.a[-1], k)
+        needed = self.adaptive or saves or to < self.times[-1]
+        k.append(self.f(to, end, -(to in self.stops)) if needed else slope)
         if self.adaptive:
             checked = staged(k, tableau.checks)
             error = torch.stack([self.sum(error, h, row, checked) for row in tableau.errors])
@@ -85,16 +97,18 @@ class Steps:
             rows = y.addcmul(first, slope)
             for weight, stage in zip(others, staged(k, tableau.extra)[1:], strict=True):
                 rows = rows.addcmul(weight, stage - slope)
-        return self.sum(y, h, tableau.a[-1], k[:-1]), k[-1], error, rows
+        return end, k[-1], error, rows
 
     @torch.no_grad()
-    def norm(self, x: Tensor, y: Tensor, other: Tensor) -> float:
-        """In tolerances, which cannot be far below the rounding of the state."""
+    def squares(self, x: Tensor, y: Tensor, other: Tensor) -> Tensor:
+        """Each row's mean, in tolerances, which cannot be far below the rounding of the state."""
         reltol = max(self.options["reltol"], torch.finfo(y.dtype).eps / 2)
         scale = reltol * y.abs().maximum(other.abs()).to(torch.promote_types(y.dtype, torch.float))
         scaled = x / (scale + self.options["abstol"]).clamp(min=torch.finfo(scale.dtype).tiny)
-        rows = scaled.square().reshape(-1, y.numel() // self.survey.rows).mean(1)
-        return rows.mean().maximum(rows.max() / WORST_ROW**2).sqrt().item()
+        return scaled.square().reshape(-1, y.numel() // self.survey.rows).mean(1)
+
+    def norm(self, x: Tensor, y: Tensor, other: Tensor) -> float:
+        return _overall(self.squares(x, y, other), WORST_ROW**2)
 
     @torch.no_grad()
     def first_size(self, y: Tensor, slope: Tensor) -> float:
@@ -117,6 +131,10 @@ class Steps:
         shares = np.divide(sizes[0], np.add(sizes[1], 1e-300)) * [1, h / self.times[-1]]
         return float(np.nan_to_num(shares).max())
 
+    def refuse_chance(self, t: float, y: Tensor, share: float) -> None:
+        if _differ(self.f(t, y), self.f(t, y), share):
+            raise TraceError("func is random: for dropout, call .eval() first.")
+
     def path(self, y: Tensor, adjoint: bool) -> Tensor:
         """Steps that suit the state suit its derivatives once it has moved along a curve. Until
         then, as at an equilibrium, their errors are controlled too."""
@@ -126,14 +144,17 @@ class Steps:
         curved = not (torch.is_grad_enabled() and (self.learned or y.requires_grad))
         if self.survey.jump and not curved:
             raise TraceError(
-                f"func cannot be differentiated: it may jump at {self.survey.jump}, and it is too "
-                "large to follow across that. For a mere kink, use relu, clamp or maximum."
+                f"func cannot be differentiated: it may jump at {self.survey.jump}, which only a "
+                "small, compiled one can follow. For a mere kink, use relu, clamp or maximum."
             )
+        if self.survey.seeded and self.adaptive:
+            self.refuse_chance(0, y, loose)
         t, size, left = 0.0, options.get("dt"), options.get("maxiters", MAXITERS)
         saved, count = [y[None]], 1
+        room: Tensor | float = WORST_ROW**2
         for start, stop in pairwise(self.stops):
             if self.adaptive or not start:
-                first = slope = self.f(t, y, 1)
+                first = slope = self.f(t, y, 1) if start else self.first_slope(y)
             while t < stop:
                 size = min(size or self.first_size(y, slope), options.get("dtmax", math.inf))
                 t_new = stop if t + 1.001 * size >= stop else t + size
@@ -143,21 +164,25 @@ class Steps:
                 end, last, estimate, rows = attempt(y, slope)
                 error = 0 if end.isfinite().all() else math.nan
                 if self.adaptive:
-                    error, left = error + self.norm(estimate, y, end), left - 1
+                    squares = self.squares(estimate, y, end)
+                    error, left = error + _overall(squares, room, self.share), left - 1
                     if error <= 1 and not curved:
                         bend = (t_new - start) * self.norm(last - first, y, end) * loose
                         if not (curved := bend > 1) and error >= bend:
                             error = max(error, self.derivatives_error(t, h, y) / allowed)
                     factor = max(LEAST_FACTOR, SAFETY * (error + 1e-30) ** (-1 / self.order))
+                    if error <= 1 and self.survey.kinks:
+                        room = room + WORST_ROW**2 - squares
                     size = max(h * min(factor, MOST_FACTOR), size * (t_new == stop and error <= 1))
                 if left < 0:
                     raise failure("The solve", np.array([ReturnCode.MaxIters]))
                 if error <= 1:
                     saved += [rows, end[None]] if (lands := times[upto] == t_new) else [rows]
                     t, y, slope, count = t_new, end, last, upto + lands
-                elif h < 1e-3 * times[-1] and _differ(self.f(t, y), self.f(t, y), loose):
-                    raise TraceError("func is random: for dropout, call .eval() first.")
-                elif not self.adaptive or h < 1e-15 * times[-1]:
+                    continue
+                if h < 1e-3 * times[-1]:
+                    self.refuse_chance(t, y, loose)
+                if not self.adaptive or h < 1e-15 * times[-1]:
                     code = ReturnCode.DtLessThanMin if error > 1 else ReturnCode.Unstable
                     raise failure("The solve", np.array([code]))
         return torch.cat(saved)
@@ -184,6 +209,15 @@ def _repeated(attempt: Callable[[Tensor, Tensor], Trial], y: Tensor, slope: Tens
 
     with checkpoint.set_checkpoint_early_stop(False):
         return checkpoint.checkpoint(checked, y, slope, use_reentrant=False)
+
+
+def _overall(squares: Tensor, room: Tensor | float, share: float = 1) -> float:
+    return (squares.mean() * share**2).maximum((squares / room).max()).sqrt().item()
+
+
+def _shaped(found: Tensor, y: Tensor) -> Tensor:
+    found = found.to(y.dtype, copy=True)
+    return found if found.shape == y.shape else found.reshape(-1).expand(y.numel()).view(y.shape)
 
 
 def _differ(a: Tensor, b: Tensor, share: float) -> bool:

@@ -132,7 +132,8 @@ def _solve(
         joined = _solve(parts.wrapped(func), parts.joined(y0), t, None, forward, backward, chosen)
         return parts.split(joined)
     times = _times(t)
-    program, inputs = program_of(func, (times[0], times[-1]), y0)
+    rough = forward.is_rough() and (backward or forward).is_rough()
+    program, inputs = program_of(func, (times[0], times[-1]), y0, rough=rough)
     fixed = {id(x) for x in inputs if chosen is not None and x.is_leaf and id(x) not in chosen}
     if isinstance(program, Survey):
         adjoint = backward is not None and torch.is_grad_enabled()

@@ -27,6 +27,7 @@ MOVING = {
     *("view", "_unsafe_view", "_reshape_alias", "expand", "squeeze", "unsqueeze", "repeat"),
     *("t", "transpose", "permute", "flip", "roll", "unfold", "diagonal", "diag_embed"),
     *("select", "slice", "split", "split_with_sizes", "unbind", "cat", "stack", "tril", "triu"),
+    *("unsafe_split", "unsafe_split_with_sizes", "select_backward", "slice_backward"),
     *("index", "index_select", "gather", "index_put", "constant_pad_nd"),
     *("reflection_pad1d", "reflection_pad2d", "replication_pad1d", "replication_pad2d"),
 }
@@ -92,7 +93,7 @@ def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     """It has no switch at 0, which derivatives would take for a jump. From the default threshold
     on, the jump there is below 2e-9, and not worth one either."""
     odds = apply("exp", scaled := beta * x)
-    linear = apply("eq", odds, odds + 1) if threshold >= 20 else apply("lt", threshold, scaled)
+    linear = apply("eq", odds, math.inf) if threshold >= 20 else apply("lt", threshold, scaled)
     return _where(linear, x, apply("log1p", odds) / beta)
 
 

@@ -23,12 +23,12 @@ class Outline(TorchFunctionMode):
 
     def __init__(self, func: Field, t: torch.Tensor, y: torch.Tensor) -> None:
         super().__init__()
-        self.tensors = [t.clone(), y.clone()]  # held, so that no id is used twice
+        self.tensors = [t.clone(), y.detach().clone()]  # held, so that no id is used twice
         self.numbers = {id(x): k for k, x in enumerate(self.tensors)}
         self.inputs: list[torch.Tensor] = []
-        self.calls: list[object] = [y.shape, y.dtype]
+        self.calls: list[object] = []
         try:
-            with self:
+            with torch.no_grad(), self:
                 result = func(*self.tensors)
             self.add(result)
             self.key: tuple[object, ...] | None = tuple(self.calls)
@@ -50,7 +50,7 @@ class Outline(TorchFunctionMode):
         elif id(value) in self.numbers:
             self.calls.append(self.numbers[id(value)])
         elif isinstance(value, torch.Tensor):
-            self.calls += "input", value.shape, value.dtype
+            self.calls += "input", value.shape, value.dtype, value.requires_grad
             self.inputs.append(value)
             self.note(value)
         elif kind is slice:

@@ -28,10 +28,11 @@ from bridge.solving.solver import SolverCore
 from bridge.torch.operations import EACH, name_of
 from bridge.torch.outline import Outline
 from bridge.torch.record import Field, Recording, record
-from bridge.torch.replay import replay
+from bridge.torch.replay import Untranslated, replay
 from bridge.torch.survey import Survey
 
-MOST_CACHED = 64  # programs, for a process that trains several models or sizes of batch
+# Programs, for a process that trains several models or sizes of batch; and for one shape of y.
+MOST_CACHED, MOST_ALIKE = 64, 16
 # A larger batch is traced on a few of its rows, and the result is then checked on all.
 MOST_ROWS_TRACED, ROWS_SAMPLED = 64, 7
 MOST_COUPLED = 2**17  # entries that are computed for a y that does not split into rows
@@ -58,7 +59,7 @@ class Program:
 
 
 _programs: dict[Hashable, Program | None] = {}
-_outlined: dict[Hashable, tuple[Program, list[int]]] = {}
+_outlined: dict[Hashable, dict[Hashable, tuple[Program, list[int]]]] = {}
 
 
 def flat(tensors: Sequence[torch.Tensor]) -> Array:
@@ -71,31 +72,40 @@ def as_array(tensor: torch.Tensor) -> Array:
 
 
 def program_of(
-    func: Field, span: tuple[float, float], y0: torch.Tensor, *, any_size: bool = False
+    func: Field,
+    span: tuple[float, float],
+    y0: torch.Tensor,
+    *,
+    any_size: bool = False,
+    rough: bool = False,
 ) -> tuple[Program | Survey, list[torch.Tensor]]:
-    """The function as it is now, and the tensors that it reads. A large one is only surveyed."""
-    with torch.no_grad():
-        t, y = torch.scalar_tensor(span[0], dtype=y0.dtype), y0.cpu()
-        outline = Outline(func, t, y)
-    if known := _outlined.get(outline.key):
+    """The function as it is now, and the tensors that it reads.
+
+    One that is large, or that has no translation, is only surveyed.
+    """
+    t = torch.scalar_tensor(span[0], dtype=y0.dtype)
+    call = y0.shape, y0.dtype, y0.requires_grad, rough and torch.is_grad_enabled()
+    # An outline costs a call of func, which a large one is spared.
+    outline = Outline(func, t, y0.cpu()) if call in _outlined else None
+    if outline and (known := _outlined.get(call, {}).get(outline.key)):
         program, inputs = known[0], [outline.inputs[place] for place in known[1]]
     else:
         survey = None
         with suppress(Exception):  # A recording reports it, or brings all tensors to one device.
             survey = None if any_size else Survey(func, t.to(y0.device), y0)
-        if survey and survey.is_large():
+        if survey and survey.is_large(rough):
             return survey, list(survey.inputs)
-        large = bool(survey and survey.computed > MOST_COUPLED and not survey.jump)
         with torch.no_grad():
-            recording = record(func, t, y)
+            recording = record(func, t, y := y0.cpu())
             key, inputs = (y.shape, y.dtype, recording.paths), recording.inputs
-            found = _programs[key] if key in _programs else _built(func, recording, span, y, large)
+            found = _programs[key] if key in _programs else _built(func, recording, span, y, survey)
         if not remember(_programs, key, found, MOST_CACHED) and survey:
             return survey, list(survey.inputs)
         assert found
-        program = found
+        program, outline = found, outline or Outline(func, t, y)
         if outline.key and (order := outline.order(recording)) is not None:
-            remember(_outlined, outline.key, (program, order), MOST_CACHED)
+            alike = remember(_outlined, call, _outlined.get(call, {}), MOST_CACHED)
+            remember(alike, outline.key, (program, order), MOST_ALIKE)
     wanted = (y0.requires_grad, *(x.requires_grad for x in inputs))
     if torch.is_grad_enabled() and any(wanted) and wanted not in program.checked:
         _check_gradient(func, program, span, y0)
@@ -104,9 +114,14 @@ def program_of(
 
 
 def _built(
-    func: Field, recording: Recording, span: tuple[float, float], y: torch.Tensor, large: bool
+    func: Field,
+    recording: Recording,
+    span: tuple[float, float],
+    y: torch.Tensor,
+    survey: Survey | None,
 ) -> Program | None:
-    """None if it is `large` and does not split into rows."""
+    """None if it was surveyed and has no translation, or is large and does not split into rows."""
+    large = survey and survey.computed > MOST_COUPLED and not survey.jump
     t, rows = torch.scalar_tensor(span[0], dtype=y.dtype), len(y) if y.ndim else 1
     size = sum(x.numel() for x in recording.inputs)
 
@@ -118,13 +133,18 @@ def _built(
         return Program(Model.build(len(rhs), size, outputs), rows, rhs)
 
     program = None
-    if rows > (ROWS_SAMPLED if large else MOST_ROWS_TRACED):
-        program = checked(_sampled_row(func, recording, t, y[:ROWS_SAMPLED]), rows)
-        if program is None and large:
+    try:
+        if rows > (ROWS_SAMPLED if large else MOST_ROWS_TRACED):
+            program = checked(_sampled_row(func, recording, t, y[:ROWS_SAMPLED]), rows)
+            if program is None and large:
+                return None
+        if program is None:
+            whole = replay(recording, y.shape)
+            program = checked(_one_row(whole, rows), rows) or checked(whole, 1)
+    except Untranslated:
+        if survey:
             return None
-    if program is None:
-        whole = replay(recording, y.shape)
-        program = checked(_one_row(whole, rows), rows) or checked(whole, 1)
+        raise
     if program is None:
         raise TraceError(
             "func cannot be compiled: its translation gives other values than it does itself. Its "

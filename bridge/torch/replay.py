@@ -38,6 +38,10 @@ def replay(recording: Recording, shape: Sequence[int]) -> list[Node]:
     return result
 
 
+class Untranslated(TraceError):
+    """Torch itself can still run the function."""
+
+
 def _refuse(reason: str) -> NoReturn:
     raise TraceError(f"func cannot be compiled: {reason}.") from None
 
@@ -124,7 +128,8 @@ class _Machine:
         except TraceError:
             raise
         except (NotImplementedError, TypeError):
-            _refuse(f"it uses {operation}, which has no translation in this form")
+            reason = f"it uses {operation}, which has no translation in this form"
+            raise Untranslated(f"func cannot be compiled: {reason}.") from None
         if isinstance(made, tuple):
             return [self.traced(x) for x in made]
         if not operation._schema.is_mutable:

@@ -69,6 +69,10 @@ class Settings:
                 ours[keyword] = np.append(ours[keyword], value) if keyword in ours else value
         return cls(METHODS[name], reltol, abstol, ours)
 
+    def is_rough(self) -> bool:
+        """Whether steps are adaptive, at a relative tolerance no tighter than the default."""
+        return not isinstance(self.method, RK4) and self.reltol >= SINGLE_RELTOL
+
     def precisions(self, single: bool) -> list[DType]:
         """To try in turn. Float32 is twice as fast, but it cannot meet every tolerance."""
         enough = self.reltol >= SINGLE_RELTOL and self.abstol >= SINGLE_ABSTOL

@@ -17,13 +17,18 @@ CONSTANT, TIME, STATE = range(3)  # what a tensor depends on
 # Only a kernel can differentiate across a jump, and it is built while that takes under a minute.
 MOST_COMPILED, MOST_WITH_JUMPS = 2**13, 2**18
 # With more work than this over all rows, a network's shared steps and torch's products are faster.
-# One with kinks still gets a kernel, whose gradient is then far more accurate.
-FEW_WEIGHTS, MOST_WORK = 2**8, 2**19
+# That does not hold with kinks, since shared steps must be short for those of every row.
+FEW_WEIGHTS, MOST_WORK = 2**8, 2**18
+# A kernel's gradient takes dozens of steps at each kink, which only a tight tolerance or a small
+# network repays. Few rows cost as much as a vector's lanes.
+FEW_KINKS, MOST_WORK_WITH_KINKS, LANES = 8, 2**14, 16
 _COSTS = {"gelu": 32}  # of an entry, where a kernel calls libm for one lane after another
 _JUMPS = {"lt", "le", "gt", "ge", "sign", "sgn", "copysign", "heaviside", "atan2", "frac"}
 _JUMPS |= {"floor", "ceil", "round", "trunc", "floor_divide", "remainder", "fmod"}
+_JUMPS |= {"threshold", "hardshrink", "signbit", "angle", "threshold_backward"}
+_JUMPS |= {"leaky_relu_backward", "hardtanh_backward", "_prelu_kernel_backward"}
 _KINKS = {"relu", "leaky_relu", "_prelu_kernel", "hardtanh", "abs", "maximum", "minimum", "max"}
-_KINKS |= {"min", "amax", "amin", "clamp", "clamp_min", "clamp_max"}
+_KINKS |= {"min", "amax", "amin", "clamp", "clamp_min", "clamp_max", "elu", "celu"}
 _GENTLE = MOVING | {"add", "sub", "rsub", "mul", "neg", "sin", "cos"}  # these make no pulse
 # What a layer makes of time, and a large array of times, count as the state does.
 _LAYERS, MOST_TIMED = {"mm", "addmm", "bmm", "convolution"}, 4096
@@ -33,19 +38,22 @@ class Survey(TorchDispatchMode):
     """`inputs` are the tensors from outside, and `computed` counts the entries that it makes.
 
     `jump` is an operation that may make it jump at a place that moves with y or with a weight.
+    `value` is the result, which autograd has followed.
     """
 
     def __init__(self, func: Field, t: torch.Tensor, y: torch.Tensor) -> None:
         super().__init__()
-        self.func, self.t, self.y, y = func, t.clone(), y, y.detach().clone()
+        self.func, self.t, self.y, y = func, t.clone(), y, y.clone()
         self.tensors = {id(x): x for x in (self.t, y)}  # held, so that no address is used twice
         self.reads = {id(self.t): TIME, id(y): STATE}  # by id, and after a write by memory too
         self.inputs: set[torch.Tensor] = set()
         self.timed: list[tuple[OpOverload, Any, torch.Tensor]] = []  # the operations on t alone
         self.branches: list[bool] = []  # how Python's conditions on time came out
-        self.rows, self.computed, self.jump, self.kinked = len(y) if y.ndim else 1, 0, "", False
+        self.rows, self.computed, self.jump, self.kinks = len(y) if y.ndim else 1, 0, "", 0
+        self.seeded = False  # whether it may draw random numbers
         with self:
-            check_result(func(self.t, y), y)
+            self.value = func(self.t, y)
+        check_result(self.value, y)
         self.sharp = [made for op, _, made in self.timed if name_of(op) not in _GENTLE]
         self.tensors.clear()
 
@@ -68,21 +76,26 @@ class Survey(TorchDispatchMode):
             reads = STATE
         self.reads.update((key, reads) for x in made for key in (id(x), _memory(x))[: 1 + writes])
         number = func is ITEM and not isinstance(result, bool)
-        whole = made and not (made[0].is_floating_point() or made[0].dtype == torch.bool)
+        indices = made[:1] + [x for x in given if self.reads.get(id(x)) == STATE]
+        whole = any(not (x.is_floating_point() or x.dtype == torch.bool) for x in indices)
         moves = reads == STATE or (reads and any(x.requires_grad for x in given))
         if moves and (name in _JUMPS or number or whole or kwargs.get("rounding_mode")):
             self.jump = str(func)
-        self.kinked |= reads == STATE and name in _KINKS
+        self.seeded |= torch.Tag.nondeterministic_seeded in func.tags
+        self.kinks += size * (reads == STATE and name in _KINKS)
         if reads == TIME and (made or number):
             self.timed.append((func, (args, kwargs), (made or given)[0]))
         elif reads == TIME:
             self.branches.append(result)
         return result
 
-    def is_large(self) -> bool:
+    def is_large(self, rough: bool) -> bool:
+        """With `rough`, a gradient across kinks need only be as accurate as torchdiffeq's."""
         weights = sum(x.numel() for x in self.inputs)
         size = weights + self.computed / self.rows
-        heavy = weights > FEW_WEIGHTS and size * self.rows > MOST_WORK and not self.kinked
+        heavy = weights > FEW_WEIGHTS and size * self.rows > MOST_WORK and not self.kinks
+        if rough and self.value.requires_grad and self.kinks > FEW_KINKS * self.rows:
+            heavy = size * max(self.rows, LANES) > MOST_WORK_WITH_KINKS
         return size > MOST_WITH_JUMPS if self.jump else size > MOST_COMPILED or heavy
 
     def sharp_at(self, t: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
