@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -64,18 +65,33 @@ def table(members: int) -> float:
     return ratio(*calls)
 
 
-def table_of_state(**keywords: Any) -> float:
-    """For each call of f in 128 members: a force from 5,000 uneven points, over a linear one."""
-    x = np.sort(np.random.default_rng(0).uniform(-5, 5, 5000))
-    force = 0.3 * np.sin(x)
+def table_of_state(model: Callable[..., Any], even: bool, **keywords: Any) -> float:
+    """For each call of f in 128 members: a curve of 5,000 points, over a straight line."""
+    x = np.linspace(-5, 5, 5000) if even else np.sort(np.random.default_rng(0).uniform(-5, 5, 5000))
+    heights = 0.3 * np.sin(x)
 
-    def solve(spring: Callable[[float], float]) -> Callable[[], Any]:
-        prob = de.ODEProblem(lambda u, p, t: [u[1], spring(u[0]) - p * u[0]], [1, 0], (0, 50), 1.0)
-        many = de.EnsembleProblem(prob, p=np.linspace(1, 2, 128))
+    def solve(curve: Callable[[float], float]) -> Callable[[], Any]:
+        many = de.EnsembleProblem(model(curve), p=np.linspace(1, 2, 128))
         return partial(de.solve, many, de.Tsit5(), saveat=[50], threads=1, **keywords)
 
-    calls = solve(lambda y: np.interp(y, x, force)), solve(lambda y: 0.3 * y)
+    calls = solve(lambda y: np.interp(y, x, heights)), solve(lambda y: 0.3 * y)
     return ratio(*calls) / float(np.divide(*(call().stats.nf.sum() for call in calls)))
+
+
+def spring(force: Callable[[float], float]) -> de.ODEProblem:
+    return de.ODEProblem(lambda u, p, t: [u[1], force(u[0]) - p * u[0]], [1, 0], (0, 50), 1.0)
+
+
+def projectile(drag: Callable[[float], float]) -> de.ODEProblem:
+    """Its drag coefficient follows the Mach number, in air that thins and cools with height."""
+
+    def f(u: Any, p: float, t: float) -> Any:
+        speed = np.sqrt(u[2] ** 2 + u[3] ** 2)
+        mach = speed / (20 * np.sqrt(288 - 0.0065 * u[1]))
+        loss = 1e-4 * p * np.exp(-u[1] / 8500) * (0.2 + drag(mach)) * speed
+        return [u[2], u[3], -loss * u[2], -loss * u[3] - 9.81]
+
+    return de.ODEProblem(f, [0, 0, 600, 600], (0, 50), 1.0)
 
 
 def network(width: int, rows: int, activation: str) -> float:
@@ -103,10 +119,14 @@ if __name__ == "__main__":
         print(f"{model.__name__}: solve_ivp over bridge, {beside_numpy(*model()):.2f}")
     for members in (1, 128):
         print(f"a table, {members} members: with it over without, {table(members):.2f}")
-    for keywords in ({"adaptive": False, "dt": 0.01}, {"reltol": 1e-8, "abstol": 1e-8}):
-        print(f"a table of the state, {keywords}: {table_of_state(**keywords):.1f}")
+    steps = {"adaptive": False, "dt": 0.01}, {"reltol": 1e-8, "abstol": 1e-8}
+    for body, keywords in product((projectile, spring), steps):
+        even, uneven = (table_of_state(body, x, **keywords) for x in (True, False))
+        print(f"a table in a {body.__name__}, {keywords}: even {even:.1f}, uneven {uneven:.1f}")
     sizes = (64, 1), (64, 32), (64, 1000), (64, 10_000), (256, 200), (1024, 1), (1024, 200)
-    for case in [(*size, "Tanh") for size in sizes] + [(64, 32, "ReLU"), (256, 200, "ReLU")]:
+    for case in [(*size, "Tanh") for size in sizes] + [
+        (*x, "ReLU") for x in sizes[:3] + sizes[4:5]
+    ]:
         print(
             "width {}, {} rows, {}:".format(*case), f"torchdiffeq over bridge, {network(*case):.2f}"
         )

@@ -316,6 +316,11 @@ def _scalar(node: Node, args: list[Range]) -> Range:
                 nodes.search(a.low, b.high, node.attr),
             )
             return Range(low, high)
+        case "load" if node.attr:
+            turns = nodes.span(a.low.attr[0], a.low.attr[1] + a.low.size, a.low.size)
+            turn = lesser(nodes.load(turns, b.low), b.high)
+            beyond = (nodes.extreme(a.low, turn, b.high, x) for x in ("least", "most"))
+            return hull([nodes.load(a.low, b.low), *beyond])
         case "load":
             return Range(nodes.extreme(a.low, *b, "least"), nodes.extreme(a.high, *b, "most"))
     raise NotImplementedError(op)

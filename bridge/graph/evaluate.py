@@ -75,7 +75,7 @@ def _structural(node: Node, args: list[Any], inputs: Mapping[str, NDArray[np.flo
         case "sizes", _:
             return abs(args[0])
         case "search", side:
-            before = np.less_equal if side == "right" else np.less
+            before = np.less if side == "left" else np.less_equal
             return before(args[0], np.asarray(args[1])[..., None]).sum(axis=-1, dtype=np.float64)
         case "matmul", (m, k, n):
             return _flat(_matrix(args[0], m, k) @ _matrix(args[1], k, n))

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bridge.graph import nodes
+from bridge.graph import lookups, nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.graph.ops import OPS
@@ -74,18 +74,29 @@ class Model:
         roots = list(chain.from_iterable(outputs.values()))
         lifted: dict[Node, Node] = {}
         pieces: list[ArrayLike] = [self.data]
-        size = self.data.size
-        for node in nodes.ordered(roots):
+        size, order = self.data.size, nodes.ordered(roots)
+        searched = lookups.looked_up(order)
+        attrs: dict[Node, Mapping[tuple[str, object], str]] = {}
+        for node in order:
             if node.op == "table":
                 lifted[node] = nodes.span("data", size, node.size)
                 pieces.append(node.attr.values)
+                if node in searched:
+                    attrs[node], guide = lookups.guided(node.attr.values, searched[node])
+                    pieces.append(guide)
+                    size += guide.size
             elif node.op == "const" and math.isfinite(node.attr) and node.attr not in (0, 1, -1):
                 lifted[node] = nodes.variable("data", size)
                 pieces.append([node.attr])
             else:
                 continue
             size += node.size
-        new = iter(nodes.substitute(roots, lifted))
+
+        def rule(node: Node, args: list[Node]) -> Node | None:
+            attr = args and node.args[0] in attrs and attrs[node.args[0]].get((node.op, node.attr))
+            return nodes.intern(node.op, tuple(args), attr) if attr else lifted.get(node)
+
+        new = iter(nodes.rewritten(roots, rule) if lifted else roots)
         named = {name: tuple(next(new) for _ in values) for name, values in outputs.items()}
         return replace(
             self,

@@ -12,7 +12,9 @@ of `ops.OPS` there are these:
     pack     *reals                        an array of its arguments
     item     array         index           one entry
     load     array, real                   one entry; the index is truncated and clamped, NaN is 0
+                           "turns"         the same, in data with a guide from `lookups`
     search   array, real   "left"/"right"  np.searchsorted, as a real; 0 for NaN
+                           "even"/"cells"  "right", in such data
     extreme  array, 2 reals "least"/"most" of the entries that `load` gives between two indices
     sizes    array                         the absolute values
     matmul   a, b          (m, k, n)       the m by n product; all three are row-major
@@ -319,7 +321,7 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
         return pack(args)
     if node.op == "item":
         return item(args[0], node.attr)
-    if node.op == "load":
+    if node.op == "load" and args[1].op == "const":
         return load(*args)
     return intern(node.op, tuple(args), node.attr, node.kind, node.size)
 

@@ -346,7 +346,7 @@ class _Finder:
     def _found(self, knots: Node, line: Line, side: str) -> Node:
         """`search(knots, line)` just beyond `t`."""
         moving = apply("lt", 0, apply("abs", line.slope))
-        rising = apply("select", moving, apply("lt", 0, line.slope * DIRECTION), side == "right")
+        rising = apply("select", moving, apply("lt", 0, line.slope * DIRECTION), side != "left")
 
         def passed(x: Node) -> Node:
             below = x - (_EPSILON * apply("abs", x) + 1e-30)

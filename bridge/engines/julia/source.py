@@ -142,7 +142,7 @@ class _Function:
             case "load", _:
                 yield f"{name} = Op.load({args[0]}, {args[1]})"
             case "search", side:
-                before = "Op.le" if side == "right" else "Op.lt"
+                before = "Op.lt" if side == "left" else "Op.le"
                 yield f"{name} = Op.search({args[0]}, {args[1]}, {before})"
             case op, _ if op in _SPELLED:
                 yield f"{name} = {_SPELLED[op].format(*args)}"
