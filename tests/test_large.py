@@ -290,3 +290,15 @@ def test_stiffness_is_found_at_a_high_order_too(reltol):
     sol = de.solve(prob, reltol=reltol, abstol=reltol)
     assert_allclose(sol.final, np.cos(10), atol=10 * reltol)
     assert sol.stats.nf < 100_000
+
+
+@pytest.mark.parametrize("members", [1, 3])
+def test_a_periodic_mesh_is_taken_line_by_line(device, members):
+    def f(u, p, t):
+        return p * (np.roll(u, 1, 0) + np.roll(u, -1, 0) + np.roll(u, 1, 1) - 3 * u)
+
+    u0, rates = np.random.default_rng(0).random((12, 37)), np.linspace(1, 2, members)
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, u0, 1, 1.0), p=rates), reltol=1e-9)
+    j, k = np.ix_(*(2 * np.pi * np.fft.fftfreq(n) for n in u0.shape))
+    growth = np.multiply.outer(rates, 2 * np.cos(j) + np.exp(-1j * k) - 3)
+    np.testing.assert_allclose(sol.final, np.fft.ifft2(np.fft.fft2(u0) * np.exp(growth)).real, 1e-6)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import numpy as np
@@ -17,7 +17,9 @@ from bridge.engines.builtin.language import (
     subroutine,
     vector_of,
 )
+from bridge.engines.builtin.language.memory import Index
 from bridge.engines.builtin.lowering import GraphFunction, Scope, Source
+from bridge.engines.interface import Array
 from bridge.graph import nodes, repeats
 from bridge.graph.nodes import Node
 from bridge.graph.repeats import Task
@@ -128,15 +130,30 @@ class RolledFunction:
         arrays = {x: self._read(x) for x in template.args if x.kind == "array"}
         (root,) = nodes.substitute([template], arrays)
 
-        def leaf(source: Source, index: Scalar | int) -> Value:
+        def leaf(source: Source, index: Index) -> Value:
             return source.get() if isinstance(source, Scalar) else source[index]
 
-        tables = [(sources[name], x) for name, x in zip(names, np.transpose(columns), strict=True)]
-        fixed = [None if np.ptp(x) else leaf(source, x.item(0)) for source, x in tables]
-        with repeat(0, len(run), independent=independent) as k:
+        *tables, _ = places = np.c_[columns, list(map(self._home, run))].T.astype(int)
+        given = [(sources[name], x) for name, x in zip(names, tables, strict=True)]
+        fixed = [None if np.ptp(x) else leaf(source, x.item(0)) for source, x in given]
+        for *at, home in _rounds(places, independent):
             leaves = (
-                leaf(source, indices(x)[k]) if value is None else value
-                for value, (source, x) in zip(fixed, tables, strict=True)
+                leaf(source, k) if value is None else value
+                for value, (source, _), k in zip(fixed, given, at, strict=True)
             )
             scope = Scope(self.real, {**sources, "leaf": vector_of(*leaves)})  # type: ignore[dict-item]
-            out[indices(list(map(self._home, run)))[k]] = scope[root].to(self.real)
+            out[home] = scope[root].to(self.real)
+
+
+def _rounds(places: Array, independent: bool) -> Iterator[list[Index]]:
+    """Each column in turn. Stretches of consecutive places, like a mesh's lines, need no tables."""
+    count, moving = places.shape[1], places[np.ptp(places, axis=1) > 0]
+    firsts = np.r_[0, np.flatnonzero((np.diff(moving) != 1).any(axis=0)) + 1]
+    if not 1 < len(firsts) <= count // repeats.SHORTEST_LOOP:
+        with repeat(0, count, independent=independent) as k:
+            yield [indices(x)[k] for x in places]
+        return
+    with repeat(0, len(firsts)) as line:
+        starts = [indices(x[firsts])[line] for x in places]
+        with repeat(0, indices(np.diff(firsts, append=count))[line], independent=independent) as k:
+            yield [k + start for start in starts]
