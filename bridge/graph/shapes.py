@@ -77,11 +77,12 @@ class Shapes:
         self.exempt: set[Node] = set()
         # A network, an iteration or a flux limiter repeats its operations. The odd one is a term.
         suspects = [x for x in order if x not in inner and x.args and self.is_watched(x)]
-        levelled = self._levelled(order)
+        levelled = self._levelled(order) if len(suspects) > FEW else set()
         limiting = [x for x in suspects if x.op in _LIMITING and x not in levelled]
         limiting = [x for x in limiting if not (self.is_lone(x) and self.is_contact(x))]
         repeated = _repeated([x for x in suspects if x in self.loose]) + _repeated(limiting)
-        self.exempt = inner.union(repeated) - (self._bumps(order) - (inner & iterated))
+        self.exempt = inner.union(repeated)
+        self.exempt -= self._bumps(order) - (inner & iterated) if self.exempt else set()
         # The tests of a bisection flip all the time, to no effect.
         searching = dependents(order, [x for x in carried if carried[x]])
         self.exempt.update(x for x in searching if x.op not in SWEEPS)
