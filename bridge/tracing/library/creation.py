@@ -67,7 +67,8 @@ for _name in "float64 float32 longdouble complex128 complex64 int64 int32 bool".
 
 @replaces("numpy", "full")
 def _full(shape: Numeric, fill_value: ArrayLike, dtype: DType = None) -> Numeric:
-    return array(np.broadcast_to(objects(fill_value), concrete(shape, "as a size")), dtype)
+    fill = objects(array(fill_value, dtype))  # converted once, and not at each entry
+    return array(np.broadcast_to(fill, concrete(shape, "as a size")), dtype)
 
 
 @replaces("numpy", "full_like")

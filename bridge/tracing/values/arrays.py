@@ -243,13 +243,19 @@ def _each_masked(function: Function, operands: Sequence[Numeric], first: Masked)
     return Masked(first.conditions, each(function, *values))
 
 
+def _entry_types(value: Numeric) -> set[type]:
+    if type(value) is Real:
+        return {value.type}
+    return {x.type if type(x) is Real else type(x) for x in objects(value).flat}
+
+
 def type_of(value: Numeric) -> type:
     """bool, int, float or complex: what NumPy would store these numbers as."""
     if isinstance(value, np.ndarray) and value.dtype != object:
         return _TYPES.get(value.dtype.kind, object)
     if getattr(value, "holds", None):
         return value.holds
-    found = {x.type if type(x) is Real else type(x) for x in objects(value).flat}
+    found = _entry_types(value)
     kinds = {complex if cls is Complex else _TYPES.get(np.dtype(cls).kind) for cls in found}
     return next((cls for cls in (complex, float, int, bool) if cls in kinds), float)
 
@@ -275,17 +281,12 @@ def convert(x: Number, to: type | None) -> Number:
 
 def counted(x: Numeric) -> Numeric:
     """A bool as it is among other numbers, where + no longer means `or`."""
-    return Real(nodes.as_real(lift(x).node), int) if _is_bool(x) else x
-
-
-def _is_bool(x: object) -> bool:
-    return type(x) in (bool, np.bool_) or (type(x) is Real and x.type is bool)
+    return Real(nodes.as_real(lift(x).node), int) if has_bools(x) else x
 
 
 def has_bools(value: Numeric) -> bool:
-    if isinstance(value, Scalar):
-        return _is_bool(value)
-    return any(map(_is_bool, objects(value.values if type(value) is Masked else value).flat))
+    found = _entry_types(value.values if type(value) is Masked else value)
+    return bool in found or np.bool_ in found
 
 
 def concrete(value: object, use: str) -> Value:
