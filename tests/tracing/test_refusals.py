@@ -109,6 +109,11 @@ def missing_by_identity(u, p, t):
     return u * (level is np.nan)  # here
 
 
+def same_by_identity(u, p, t):
+    level = float(u[0])
+    return u * ((level if t > 99 else 0.5) is level)  # here
+
+
 def dose_by_text(u, p, t):
     return u * {"day 7": 1.0}.get(f"day {int(t)}", 0.0)  # here
 
@@ -121,6 +126,7 @@ def compared_as_text(u, p, t):
     ("f", "words"),
     [
         (missing_by_identity, "isnan"),
+        (same_by_identity, "isnan"),
         (dose_by_text, "text"),
         (compared_as_text, "text"),
         (growing_while, "`while` loop"),

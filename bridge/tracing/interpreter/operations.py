@@ -27,6 +27,7 @@ from bridge.tracing.values.arrays import (
     dtype_of,
     has_bools,
     is_traced,
+    type_of,
     wrapped,
 )
 from bridge.tracing.values.choice import UNBOUND, Choice, options
@@ -71,8 +72,8 @@ def identical(a: object, b: object) -> bool | Node:
         x, y = lift(a), lift(b)
         if has_bools(x) and has_bools(y) and x.plain == y.plain:
             return truth(x == y)
-        if float in (type(a), type(b)):
-            raise Untraceable("this compares numbers with `is`", "Use == or np.isnan.")
+        if a is not b and type_of(x) is type_of(y) is float:
+            raise Untraceable("`is` cannot tell two numbers apart", "Use ==, or math.isnan.")
     return a is b
 
 
