@@ -6,6 +6,7 @@ from numpy.testing import assert_allclose
 
 from bridge import de
 from bridge.engines.builtin.targets import cpu
+from bridge.graph.evaluate import evaluate
 from bridge.solving.model import traced
 
 rng = np.random.default_rng(0)
@@ -35,6 +36,23 @@ def test_one_step(name, device):
 def test_a_scaled_matrix_takes_no_node_for_each_entry():
     prob = de.ODEProblem(lambda u, p, t: p * A.real @ u, np.ones(30), 1, 2.0)
     assert len(traced(prob).model.listing()[0]) < 100
+
+
+SCALED = {
+    "before": lambda u, p, w: -p / 2 * w @ np.tanh(u),
+    "after": lambda u, p, w: w.T * p @ (p * w @ u),
+    "complex": lambda u, p, w: (1j * p * w @ (u + 1j * u[::-1])).real,
+    "bools": lambda u, p, w: p * (w > 0) @ (u > 0),
+    "no factor": lambda u, p, w: 2 * w @ u + u * w[0] @ u + p * w[1] + w @ u,
+}
+
+
+@pytest.mark.parametrize("name", SCALED)
+def test_a_scaled_matrix_may_have_more_entries_than_a_graph_has_nodes(name):
+    w, u = np.random.default_rng(0).normal(size=(900, 900)), np.cos(np.arange(900))
+    model = traced(de.ODEProblem(lambda u, p, t: SCALED[name](u, p, w), u, 1, 0.7)).model
+    found = evaluate(model.outputs["rhs"], {"u": u, "p": np.array([1.3]), "data": model.data})
+    np.testing.assert_allclose(found, SCALED[name](u, 1.3, w), rtol=1e-9)
 
 
 def test_a_soliton_whose_tails_are_below_the_rounding_of_its_transform():

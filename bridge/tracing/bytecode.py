@@ -83,13 +83,15 @@ def decode(code: CodeType) -> list[Instruction]:
     starts: dict[int, int] = {}
     keywords: tuple[str, ...] = ()
     line = 0
-    for raw in dis.get_instructions(code):
+    raws = list(dis.get_instructions(code))
+    scalings = _scalings(raws)
+    for raw in raws:
         starts[raw.offset] = len(listing)
         if raw.positions and raw.positions.lineno:
             line = raw.positions.lineno - code.co_firstlineno
         if raw.opname == "KW_NAMES":
             keywords = code.co_consts[raw.arg or 0]
-        steps = _translate(raw)
+        steps = [(scalings[raw.offset], None)] if raw.offset in scalings else _translate(raw)
         if raw.opname == "CALL":
             steps, keywords = [("CALL", (raw.arg, keywords))], ()
         listing += [Instruction(name, arg, line) for name, arg in steps]
@@ -120,6 +122,21 @@ def rebinds(code: CodeType) -> bool:
     stored = {x.argval for x in dis.get_instructions(code) if x.opname == "STORE_DEREF"}
     inner = (x for x in code.co_consts if type(x) is CodeType)
     return not stored.isdisjoint(code.co_freevars) or any(map(rebinds, inner))
+
+
+def _scalings(raws: list[dis.Instruction]) -> dict[int, str]:
+    """New names, by offset, for the two operations of each `a * b @ c` that has no branch."""
+    found = {}
+    for at in (k for k, x in enumerate(raws) if (x.opname, x.argrepr) == ("BINARY_OP", "*")):
+        above = 0  # values on the stack
+        for raw in map(raws.__getitem__, range(at + 1, len(raws))):
+            if raw.is_jump_target or raw.opcode in dis.hasjrel:
+                break
+            if (raw.opname, raw.argrepr, above) == ("BINARY_OP", "@", 1):
+                found |= {raws[at].offset: "SCALE", raw.offset: "SCALED_PRODUCT"}
+            if (above := above + dis.stack_effect(raw.opcode, raw.arg)) < 1:
+                break
+    return found
 
 
 def _translate(raw: dis.Instruction) -> list[tuple[str, Any]]:

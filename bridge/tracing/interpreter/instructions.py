@@ -19,9 +19,10 @@ from bridge.tracing.interpreter.locations import Cell, Global, before_write
 from bridge.tracing.values import Function, Keywords, Value
 from bridge.tracing.values.arrays import Maybe
 from bridge.tracing.values.choice import UNBOUND
-from bridge.tracing.values.scalars import Real
+from bridge.tracing.values.scalars import Real, Scalar
 
 NULL = object()
+LARGEST_SCALED = 400  # entries; up to here, `p * W @ x` is rounded in NumPy's order
 _LAZY_IMPORT: Value = getattr(types, "LazyImportType", None)
 
 
@@ -113,6 +114,27 @@ _grows("DICT_MERGE", 1, "update")
 def binary(frame: Frame, path: Path, name: str) -> None:
     right = path.stack.pop()
     path.stack[-1] = operations.binary(name, path.stack[-1], right)
+
+
+@step
+def scale(frame: Frame, path: Path, _: None) -> None:
+    """A large matrix keeps its factor apart until after its product, to spare a node an entry."""
+    pair = list(map(heap().resolve, path.stack[-2:]))
+    for factor, matrix in (pair, pair[::-1]):
+        large = isinstance(matrix, np.ndarray) and matrix.size > LARGEST_SCALED
+        if large and isinstance(factor, Scalar):
+            path.stack[-2:] = factor, operations.binary("mul", matrix, 1.0)
+            return
+    path.stack[-2:] = None, operations.binary("mul", *path.stack[-2:])
+
+
+@step
+def scaled_product(frame: Frame, path: Path, _: None) -> None:
+    binary(frame, path, "matmul")
+    if path.stack[-2] is None:
+        del path.stack[-2]
+    else:
+        binary(frame, path, "mul")
 
 
 def _append(frame: Frame, entries: list[Value], value: object) -> None:
