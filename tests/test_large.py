@@ -302,3 +302,10 @@ def test_a_periodic_mesh_is_taken_line_by_line(device, members):
     j, k = np.ix_(*(2 * np.pi * np.fft.fftfreq(n) for n in u0.shape))
     growth = np.multiply.outer(rates, 2 * np.cos(j) + np.exp(-1j * k) - 3)
     np.testing.assert_allclose(sol.final, np.fft.ifft2(np.fft.fft2(u0) * np.exp(growth)).real, 1e-6)
+
+
+def test_one_long_mesh_in_one_dimension_gets_bdf():
+    line, (mode, rate) = second_difference(2000), sine(2000)
+    sol = de.solve(de.ODEProblem(lambda u, p, t: line @ u + mode, 0 * mode, 2 / -rate))
+    assert_allclose(sol.final, mode * np.expm1(-2) / rate, rtol=3e-5)
+    assert sol.stats.nf < 8 * sol.stats.naccept

@@ -18,6 +18,9 @@ DEAR_FACTORS = 15
 # For sensitivities it needs fewer substitutions, and more sums of vectors. On reaction networks
 # that pays from this tolerance down, with factors of so many entries for each state, and in all.
 TIGHT, FILLED, LARGE_FACTORS = 1e-6, 10, 1000
+# A long, lone state takes its sums in vectors, but not its substitutions. On meshes in one
+# dimension, BDF is then quicker from this many states and this tolerance on.
+LONG, MODEST = 2000, 1e-5
 STIFF_STEPS = 100  # of a typical stiff solve
 CHEAPEST_STIFF_SOLVE = 250  # in explicit steps; that of a few states
 
@@ -53,15 +56,17 @@ def stiff_solve(model: Model) -> int:
 def _suits_bdf(request: Request) -> bool:
     """After each event it would start afresh, and at a jump in f its equation may have no root."""
     able = request.options.adaptive and not request.events
-    return able and _dear_and_smooth(request.model, request.options.reltol.max() <= TIGHT)
+    reltol = request.options.reltol.max()
+    long = request.alone and request.model.block >= LONG and reltol <= MODEST
+    return able and _dear_and_smooth(request.model, reltol <= TIGHT, long)
 
 
 @lru_cache(maxsize=8)  # It walks the graph, and a solve asks several times.
-def _dear_and_smooth(model: Model, tight: bool) -> bool:
+def _dear_and_smooth(model: Model, tight: bool, long: bool) -> bool:
     factoring, stage = _costs(model)
     filled = stiff_matrix.stored(model) > max(FILLED * model.block, LARGE_FACTORS)
     dear = factoring > DEAR_FACTORS * stage or (tight and filled and model.block < model.states)
-    return dear and not unforeseen(model)
+    return (dear or long) and not unforeseen(model)
 
 
 def _costs(model: Model) -> tuple[int, int]:
