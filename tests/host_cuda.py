@@ -168,9 +168,11 @@ def compile_using_nvrtc(code, options):
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
         flags = ["-Og", "-march=native", "-ffp-contract=off", "-fno-semantic-interposition"]
-        flags += ["-std=c++17", "-shared", "-fPIC", "-x", "c++"]
+        flags += ["-std=c++17", "-shared", "-fPIC", "-include", Path(__file__).with_suffix(".h")]
+        # C++'s own library and its exceptions would add a sixth to the time.
+        flags += ["-nostdlib", "-fno-exceptions", "-fno-asynchronous-unwind-tables", "-x", "c++"]
         subprocess.run(
-            ["c++", *flags, "-include", Path(__file__).with_suffix(".h"), "-", "-o", library],
+            ["c++", *flags, "-", "-o", library, "-lm", "-lc", "-lgcc"],
             input=code + LAUNCHER.format(name=name, arguments=arguments, types=",".join(types)),
             text=True,
             check=True,

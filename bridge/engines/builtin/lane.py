@@ -97,9 +97,8 @@ class Lane:
             if args[0] not in self._cursors:
                 self._cursors[args[0]] = Local("cursor", self.real, WINDOW + 1)
                 self._cursors[args[0]].set(math.nan)
-            return nodes.rebuild(
-                node, [*args, nodes.span(self._cursors[args[0]].name, 0, WINDOW + 1)]
-            )
+            cursor = nodes.span(self._cursors[args[0]].name, 0, WINDOW + 1)
+            return nodes.rebuild(node, [*args, cursor])
 
         searches = any(node.op == "search" for node in nodes.ordered(roots))
         return nodes.rewritten(roots, rule) if searches else roots

@@ -80,9 +80,8 @@ class Normals:
             # An angle in the right half plane, and the bit that the radius left over for the side.
             angle = words[pair + 1].to(F32) * (math.pi * 2.0**-32)
             square = angle * angle
-            across = (polynomial(square, _TAYLOR[::2]).bits_as(I32) ^ (words[pair] << 31)).bits_as(
-                F32
-            )
+            cosine = polynomial(square, _TAYLOR[::2]).bits_as(I32)
+            across = (cosine ^ (words[pair] << 31)).bits_as(F32)
             for offset, wave in enumerate((across, angle * polynomial(square, _TAYLOR[1::2]))):
                 out[4 * block + (pair + offset)] = (radius * wave).to(out.type)
 

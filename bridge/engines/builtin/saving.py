@@ -21,6 +21,7 @@ from bridge.engines.builtin.language import (
     Var,
     Vector,
     argument,
+    constant,
     each,
     each_lane,
     elementwise,
@@ -38,11 +39,6 @@ from bridge.engines.interface import SAME_TIME, Event, Kept, Saving
 
 # A wider row is interpolated for all lanes at once.
 WIDEST_BY_LANE = 6
-
-
-def _held(value: Value) -> Value:
-    """Inside each_lane: this lane's share of a value, read once."""
-    return Var("held", value.type, value).get()
 
 
 def _lifted(x: Value, floor: Value) -> Value:
@@ -67,13 +63,10 @@ class Rows:
 
     def close(self) -> None:
         with when(self.count < self.capacity), each_lane():
-            at = Var("at", I32, self.count)
+            at, nan = Var("at", I32, self.count), constant(math.nan, self.lane.real)
             with loop(lambda: at < self.capacity):
-                self.saved.write(Vector(self.width, lambda _: self.nan()), self.lane.index, at)
+                self.saved.write(Vector(self.width, lambda _: nan), self.lane.index, at)
                 at.set(at + 1)
-
-    def nan(self) -> Value:
-        return Value("", self.lane.real, True, math.nan)
 
 
 class RaggedRows(Rows):
@@ -161,21 +154,12 @@ class Saver(Hook):
         terms = [[term[column] for term in (lane.u, *interpolant.terms)] for column in columns]
         floor = self.floor(step)
         floors = [floor[column] for column in columns] if floor else []
-        shared = [
-            lane.index.get(),
-            lane.t.get(),
-            lane.origin.get(),
-            lane.direction.get(),
-            lane.plain(step.t) * lane.direction,
-            step.h,
-        ]
+        index, start, origin = lane.index.get(), lane.t.get(), lane.origin.get()
+        direction, end = lane.direction.get(), lane.plain(step.t) * lane.direction
         with each_lane():
-            terms = [[_held(term) for term in row] for row in terms]
-            floors = list(map(_held, floors))
-            index, start, origin, direction, end, h = map(_held, shared)
             at, t = Var("at", I32, self.cursor), Var("due", lane.real, self.next)
             with loop(lambda: t * direction < end):
-                theta = (t - origin - start) / h
+                theta = (t - origin - start) / step.h
                 for place, row in enumerate(terms):
                     x = polynomial(theta, row)
                     self.rows.saved[index, at, place] = _lifted(x, floors[place]) if floor else x

@@ -44,6 +44,7 @@ from bridge.engines.builtin.language.values import (
     polynomial,
     select,
     share,
+    usually,
     worker,
 )
 
@@ -87,6 +88,7 @@ __all__ = [
     "share",
     "subroutine",
     "together",
+    "usually",
     "vector_of",
     "when",
     "worker",

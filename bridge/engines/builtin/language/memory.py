@@ -91,11 +91,10 @@ class Vector:
 
 
 class _Mapped(Vector):
-    def __init__(
-        self, function: Callable[..., Value], operands: Sequence[Vector | Operand]
-    ) -> None:
+    def __init__(self, function: Callable[..., Value], *operands: Vector | Operand) -> None:
         self.size = next(operand.size for operand in operands if isinstance(operand, Vector))
-        self.function, self.operands = function, operands
+        self.function = function
+        self.operands = [x.get() if isinstance(x, Scalar) else x for x in operands]
 
     def __getitem__(self, index: Index) -> Value:
         return self.entries([index])[0]
@@ -109,7 +108,7 @@ class _Mapped(Vector):
 
 
 def elementwise(function: Callable[..., Value], *operands: Vector | Operand) -> Vector:
-    return _Mapped(function, [x.get() if isinstance(x, Scalar) else x for x in operands])
+    return _Mapped(function, *operands)
 
 
 def _computed(vector: Vector, size: int, *, independent: bool) -> Iterator[tuple[Index, Value]]:
@@ -204,9 +203,8 @@ class Local(Vector):
         if not isinstance(source, Vector):
             filler = constant(source, self.type)
             source = Vector(self.size, lambda _: filler)
-        for index, value in _computed(
-            source, self.size if size is None else size, independent=True
-        ):
+        size = self.size if size is None else size
+        for index, value in _computed(source, size, independent=True):
             self[index + start if start else index] = value
 
 
@@ -249,13 +247,11 @@ def indices(values: ArrayLike) -> Vector:
 
 
 class Var(Scalar):
-    """A scalar variable."""
+    """A scalar variable. It may be `uniform` or `cold`, as a Local may."""
 
-    def __init__(
-        self, name: str, type: Type, initial: Operand | None = None, *, uniform: bool = False
-    ) -> None:
+    def __init__(self, name: str, type: Type, initial: Operand | None = None, **kind: bool) -> None:
         self.type = type
-        self._cell = Local(name, type, 1, uniform=uniform)
+        self._cell = Local(name, type, 1, **kind)
         if initial is not None:
             self.set(initial)
 

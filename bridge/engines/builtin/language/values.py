@@ -122,6 +122,11 @@ def select(condition: Scalar, a: Operand, b: Operand) -> Value:
     return emit("select", args[0].type, constant(condition, BOOL), *args)
 
 
+def usually(condition: Scalar, a: Scalar, b: Scalar) -> Value:
+    """`select`, where the condition seldom fails. Scalar code branches, and need not wait."""
+    return emit("usually", a.type, constant(condition, BOOL), *_alike((a, b)))
+
+
 def minimum(a: Operand, b: Operand) -> Value:
     """The smaller, or `b` if either is NaN."""
     x, y = _alike((a, b))

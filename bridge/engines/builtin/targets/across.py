@@ -27,8 +27,7 @@ def widened(loop: ir.For) -> list[tuple[bool, ir.Statement]] | None:
 
     def is_run(memory: Any, *index: Any) -> bool:
         flags = memory.type == BOOL and memory.uniform  # which are not stored as masks
-        others = among(runs | wide, *index[:-1])
-        return index[-1].name in runs and not flags and not any(others)
+        return index[-1].name in runs and not (flags or any(among(runs | wide, *index[:-1])))
 
     for outer in loop.body:
         for statement in outer.body if isinstance(outer, ir.Together) else [outer]:

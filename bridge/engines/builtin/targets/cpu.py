@@ -44,7 +44,7 @@ class CPUTarget:
         return np.empty(shape, dtype)
 
     def source(self, program: Program, count: int) -> str:
-        return Module(program.write(), program.real, _width(program, count)).text
+        return _module(program, _width(program, count)).text
 
     def launch(self, program: Program, count: int, arguments: Arguments) -> int:
         return self.bound(program, count, arguments)()
@@ -91,6 +91,10 @@ def _width(program: Program, count: int) -> int:
     return native * 2 if program.doubled else native
 
 
+def _module(program: Program, width: int) -> Module:
+    return Module(program.write(), program.real, width, _compiler().host().vector_bytes)
+
+
 @cache
 def pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="bridge")
@@ -103,10 +107,9 @@ if os.name == "posix":
 class _Kernel:
     def __init__(self, program: Program, width: int) -> None:
         with progress.compiling():
-            function = program.write()
-            module = Module(function, program.real, width)
-            self.entry = _compiler().load(module.text, function.name)
-        self.width, self.work, self.parameters = width, module.work, function.parameters
+            module = _module(program, width)
+            self.entry = _compiler().load(module.text, module.name)
+        self.width, self.work, self.parameters = width, module.work, module.parameters
         self.seconds = 0.0  # for a vector of trajectories, when it last ran on threads
         words = (
             "q" * x.dimensions if isinstance(x, Buffer) else _WORDS[x.type] for x in self.parameters

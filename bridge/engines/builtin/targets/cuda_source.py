@@ -45,7 +45,7 @@ _FORMS = {
     "or": "{} | {}",
     "xor": "{} ^ {}",
     "not": "!{}",
-    "select": "{} ? {} : {}",
+    **dict.fromkeys(("select", "usually"), "{} ? {} : {}"),
     "convert": "({type}){}",
     "any": "{}",
     "share": "2 * __popc(__ballot_sync(0xffffffffu, {}))",

@@ -25,6 +25,7 @@ from bridge.engines.builtin.language import (
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 SCALARS = {F32: "float", F64: "double", I32: "i32", I64: "i64", BOOL: "i1"}
+RARE, USUAL = (f', !prof !{{!"branch_weights", i32 {a}, i32 {1001 - a}}}' for a in (1, 1000))
 
 
 class Builder:
@@ -38,7 +39,7 @@ class Builder:
         self.names: dict[str, str] = {}
         self.mask: str | None = None  # None where every lane is active
         self.lane: str | None = None  # set inside each_lane
-        self.captured: dict[str, str] = {}
+        self.captured: dict[str, str] = {}  # that lane's share of the values that it reads
 
     # Types and values
 
@@ -76,7 +77,7 @@ class Builder:
         if uniform == value.uniform or self.width == 1:
             return name
         if uniform:
-            return self.load_lane(self.captured[value.name], value.type)
+            return self.captured[value.name]
         scalar, vector = SCALARS[self.element(value.type, False)], self.type(value.type, False)
         if value.type == BOOL:
             name = self.add(f"sext i1 {name} to {scalar}")
@@ -125,8 +126,7 @@ class Builder:
     @contextmanager
     def branch(self, condition: str, back_to: str = "", rare: bool = False) -> Iterator[None]:
         then, done = self.labels("then", "done")
-        odds = ', !prof !{!"branch_weights", i32 1, i32 1000}' if rare else ""
-        self.jump(f"i1 {condition}, label %{then}, label %{done}{odds}", then)
+        self.jump(f"i1 {condition}, label %{then}, label %{done}{RARE * rare}", then)
         yield
         self.jump(f"label %{back_to or done}", done)
 
@@ -193,9 +193,8 @@ class Builder:
     def load(self, memory: Local | Buffer, address: str) -> str:
         if (self.lane or self.width == 1) and not memory.uniform:
             return self.load_lane(address, memory.type)
-        return self.add(
-            f"load {self.stored(memory)}, ptr {address}, align {self.alignment(memory)}"
-        )
+        alignment = self.alignment(memory)
+        return self.add(f"load {self.stored(memory)}, ptr {address}, align {alignment}")
 
     def gather(self, memory: Local | Buffer, index: Value) -> str:
         vector, start = self.type(memory.type, False), f"ptr %{memory.name}"

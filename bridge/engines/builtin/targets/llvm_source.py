@@ -14,13 +14,15 @@ from typing import Any
 from bridge.engines.builtin.language import BOOL, F32, I32, I64, Buffer, Local, Type, Value, ir
 from bridge.engines.builtin.language.control import define
 from bridge.engines.builtin.targets.across import widened
-from bridge.engines.builtin.targets.llvm_builder import ALIGNMENT, SCALARS, Builder
+from bridge.engines.builtin.targets.llvm_builder import ALIGNMENT, SCALARS, USUAL, Builder
 from bridge.engines.builtin.targets.vector_math import routine
 from bridge.graph.ops import OPS
 
 LARGEST_ON_STACK = 64  # entries
 MOST_INLINED_CALLS = 24  # of elementary functions; each copy adds to the compile time
-WIDEST_ROUTINE = 128  # bytes
+# In bytes. Their chains must fit the registers, of which AVX-512 has twice as many, and exp's need
+# the fewest.
+WIDEST_ROUTINE, WIDEST_IN_AVX512, WIDEST_EXP_IN_AVX512 = 128, 256, 512
 ACROSS = 8  # rounds of a loop that a lone trajectory takes at once; LLVM splits them if it must
 
 _TRUE = Value("", BOOL, True, True)
@@ -35,8 +37,8 @@ _INTRINSICS |= {"abs": "fabs", "muladd": "fmuladd"}
 class Module:
     """`text` is the code, and `work` the bytes of memory that each thread needs."""
 
-    def __init__(self, kernel: ir.Function, real: Type, width: int) -> None:
-        self.width = width
+    def __init__(self, kernel: ir.Function, real: Type, width: int, vector_bytes: int) -> None:
+        self.name, self.parameters, self.vector_bytes = kernel.name, kernel.parameters, vector_bytes
         # Masks are as wide as the reals. Vectors of i1 would be packed and unpacked between blocks.
         self.mask = I32 if real == F32 else I64
         self.work = 0
@@ -45,6 +47,7 @@ class Module:
         self.routines: dict[tuple[str, Type, int], ir.Function] = {}
         _Writer(self, kernel, width).entry()
         self.text = "\n".join([*self.declarations.values(), "", *self.functions.values()])
+        self.functions.clear()  # which frees the statements before the collector goes through them
 
 
 class _Writer(Builder):
@@ -53,6 +56,7 @@ class _Writer(Builder):
     def __init__(self, module: Module, function: ir.Function, width: int) -> None:
         super().__init__(width, module.mask, module.declarations)
         self.module, self.function = module, function
+        self.bits_of: dict[str, str] = {}  # see `on_bits`
         # In a short function, elementary functions overlap each other and spill nothing.
         calls = sum(len(x.body) for x in function.body if isinstance(x, ir.Together))
         self.inlining = " alwaysinline" if 0 < calls <= MOST_INLINED_CALLS else ""
@@ -83,15 +87,12 @@ class _Writer(Builder):
         self.module.functions[self.function] = f"define {signature} {attributes} {{\n  {body}\n}}\n"
 
     def allocate(self, local: Local) -> None:
-        if local.size <= LARGEST_ON_STACK:
-            array = f"[{local.size} x {self.stored(local)}]"
-            self.head.append(f"%{local.name} = alloca {array}")
-        else:
-            self.head.append(
-                f"%{local.name} = getelementptr i8, ptr %.work, i64 {self.module.work}"
-            )
+        place = f"alloca [{local.size} x {self.stored(local)}]"
+        if local.size > LARGEST_ON_STACK:
+            place = f"getelementptr i8, ptr %.work, i64 {self.module.work}"
             size = local.size * self.width * self.element(local.type, False).itemsize
             self.module.work += -(-size // ALIGNMENT) * ALIGNMENT
+        self.head.append(f"%{local.name} = {place}")
 
     def slots(self, parameter: Value | Local | Buffer) -> list[tuple[str, str]]:
         name = f"%{parameter.name}"
@@ -182,9 +183,9 @@ class _Writer(Builder):
     def lanes(self, statement: ir.Lanes) -> None:
         if self.width == 1:
             return self.block(statement.body)
-        for name, value in statement.captured.items():
-            self.captured[name] = self.temporary(self.type(value.type, False))
-            self.lines.append(f"store {self.typed(value, False)}, ptr {self.captured[name]}")
+        cells = {x: self.temporary(self.type(x.type, False)) for x in statement.captured.values()}
+        for value, cell in cells.items():
+            self.lines.append(f"store {self.typed(value, False)}, ptr {cell}")
 
         def others(left: str) -> str:
             return f"and i64 {left}, {self.add(f'sub i64 {left}, 1')}"
@@ -195,6 +196,7 @@ class _Writer(Builder):
             self.do_while("i64", active, others, "ne", "0") as left,
         ):
             self.lane = self.call("llvm.cttz.i64", "i64", [("i64", left), ("i1", "true")])
+            self.captured = {x.name: self.load_lane(cell, x.type) for x, cell in cells.items()}
             self.block(statement.body)
             self.lane = None
 
@@ -248,11 +250,11 @@ class _Writer(Builder):
                 count = self.call("llvm.ctpop.i64", "i64", [("i64", lanes)])
                 count = self.add(f"trunc i64 {count} to i32")
                 return self.add(f"mul i32 {count}, {64 // self.width}")
-            case "select":
+            case "select" | "usually":
                 own = self.is_scalar(args[0])
                 test = self.typed(args[0], True) if own else self.flags(self.value(args[0], False))
                 a, b = (self.typed(arg, target.uniform) for arg in args[1:])
-                return self.add(f"select {test}, {a}, {b}")
+                return self.add(f"select {test}, {a}, {b}{USUAL * (op == 'usually')}")
         return self.arithmetic(op, target, args)
 
     def arithmetic(self, op: str, target: Value, args: tuple[Value, ...]) -> str:
@@ -261,17 +263,18 @@ class _Writer(Builder):
         type, result = self.type(source, uniform), self.type(target.type, uniform)
         if op in OPS and OPS[op].c and op not in _INTRINSICS and not uniform:
             return self.routine(op, [args])[0]
+        of_bits = op == "bitcast" or (op in _INTEGER and args[0].name in self.bits_of)
+        if of_bits and self.width == 1:
+            return self.on_bits(op, target, args)
         operands = [self.value(arg, uniform) for arg in args]
-        both = f"{type} {', '.join(operands)}"
+        both = f"{type} {(listed := ', '.join(operands))}"
         if op in _REAL_TESTS:
             test = self.add(f"{(_REAL_TESTS if real else _INTEGER_TESTS)[op]} {both}")
             return test if scalar else self.add(f"sext <{self.width} x i1> {test} to {result}")
         if instruction := (_REAL if real else _INTEGER).get(op):
             return self.add(f"{instruction} {both}")
         if op == "neg":
-            return self.add(
-                f"fneg {both}" if real else f"sub {type} zeroinitializer, {operands[0]}"
-            )
+            return self.add(f"fneg {both}" if real else f"sub {type} zeroinitializer, {listed}")
         if op == "not":
             return self.add(f"xor {both}, {self.value(_TRUE, uniform)}")
         if op == "bitcast":
@@ -287,14 +290,31 @@ class _Writer(Builder):
             name = f"{OPS[op].c}{'f' if source == F32 else ''}"
         return self.call(name, result, [(type, operand) for operand in operands])
 
+    def on_bits(self, op: str, target: Value, args: tuple[Value, ...]) -> str:
+        """A scalar's bits stay in a vector register: to move them takes longer than the work."""
+        ends = args[0].type, target.type
+        source, result = (f"<{16 // x.itemsize} x {SCALARS[x]}>" for x in ends)
+        held = ", ".join(
+            self.bits_of.get(x.name)
+            or self.add(f"insertelement {source} poison, {self.typed(x, True)}, i32 0")
+            for x in args
+        )
+        cast = f" to {result}" * (op == "bitcast")
+        vector = self.add(f"{_INTEGER.get(op, op)} {source} {held}{cast}")
+        if target.type.kind == "i":
+            self.bits_of[target.name] = vector
+        return self.add(f"extractelement {result} {vector}, i32 0")
+
     # Elementary functions
 
     def together(self, lets: list[ir.Let]) -> None:
         """A power of two of them at a time, as one call on a wider vector."""
         self.block([x for x in lets if x.target.uniform])
         lets = [x for x in lets if not x.target.uniform]
-        most = max(WIDEST_ROUTINE // (self.width * self.mask_type.itemsize), 1)
         while lets:
+            roomy = WIDEST_EXP_IN_AVX512 if lets[0].op == "exp" else WIDEST_IN_AVX512
+            widest = roomy if self.module.vector_bytes == 64 else WIDEST_ROUTINE
+            most = max(widest // (self.width * self.mask_type.itemsize), 1)
             size = 1 << min(len(lets), most).bit_length() - 1
             now, lets = lets[:size], lets[size:]
             results = self.routine(now[0].op, [x.args for x in now])

@@ -85,32 +85,34 @@ def _economised(taylor: list[float], count: int, low: float, high: float) -> lis
     return [*terms[:count]]
 
 
-def _exp_reduced(x: Value, bias: int, tail: Value | None = None) -> tuple[Value, Value]:
-    """A word that ends in n + bias, and m, such that exp(x + tail) = 2**n * (1 + m)."""
-    shifted = muladd(x, float(1 / LN2), _shift(x.type) + bias)
-    n, (high, low) = shifted - (_shift(x.type) + bias), _split(LN2, x.type, 2)
+def _exp_reduced(x: Value, bias: int, parts: int, tail: Value | None = None) -> tuple[Value, Value]:
+    """A word that ends in n + bias, and m, such that exp(x + tail) = 2**(n / parts) * (1 + m)."""
+    shifted = muladd(x, float(parts / LN2), _shift(x.type) + bias)
+    n, (high, low) = shifted - (_shift(x.type) + bias), _split(LN2 / parts, x.type, 2)
     r = muladd(n, -low, _fma(n, -high, x))
-    if tail is not None:
-        r += tail
-    taylor = [1 / math.factorial(k) for k in range(2, 16)]
-    terms, square = _economised(taylor, 5 if x.type == F32 else 10, -0.347, 0.347), r * r
+    r = r if tail is None else r + tail
+    taylor, reach = [1 / math.factorial(k) for k in range(2, 16)], 0.347 / parts
+    count = (6 - parts) * (1 if x.type == F32 else 2)
+    terms, square = _economised(taylor, count, -reach, reach), r * r
     series = muladd(polynomial(square, terms[1::2]), r, polynomial(square, terms[::2]))
     return shifted.bits_as(_integer(x.type)), muladd(square, series, r)
 
 
 def _exp(x: Value, tail: Value | None = None) -> Value:
+    """Half powers of 2 trade products, which are what it waits for, for work on bits."""
     info, limit = np.finfo(x.type), 110 if x.type == F32 else 760
-    n, m = _exp_reduced(minimum(limit, maximum(-limit, x)), 2 * info.maxexp - 2, tail)
+    n, m = _exp_reduced(minimum(limit, maximum(-limit, x)), 4 * info.maxexp - 4, 2, tail)
     # Two factors, so that overflow and denormals come out right by themselves.
-    half = (n >> 1) << info.nmant
-    first, second = half.bits_as(x.type), ((n << info.nmant) - half).bits_as(x.type)
-    return muladd(m, first, first) * second
+    half, rest = ((k >> 2) << info.nmant for k in (n, n + 2))
+    root = round((math.sqrt(2) - 1) * 2**info.nmant)
+    first = select((n & 1).eq(0), half, half | root).bits_as(x.type)
+    return muladd(m, first, first) * rest.bits_as(x.type)
 
 
 def _half_expm1(x: Value) -> Value:
     """For an x from -50 to where the result overflows."""
     info = np.finfo(x.type)
-    n, m = _exp_reduced(x, info.maxexp - 2)
+    n, m = _exp_reduced(x, info.maxexp - 2, 1)
     half = (n << info.nmant).bits_as(x.type)
     return muladd(half, m, half - 0.5)
 
@@ -176,9 +178,8 @@ def _pow(x: Value, y: Value) -> Value:
     z = s * s
     high, low = _split(LN2, x.type, 2)
     whole = e * high
-    rest = muladd(
-        s, _atanh_tail(z), muladd(2 * s_low, 1 + z, muladd(e, low, _fma(e, high, -whole)))
-    )
+    rest = muladd(2 * s_low, 1 + z, muladd(e, low, _fma(e, high, -whole)))
+    rest = muladd(s, _atanh_tail(z), rest)
     rough = whole + 2 * s
     rest += (whole - rough) + 2 * s
     log = rough + rest
@@ -201,9 +202,8 @@ def _sine(op: str, x: Value) -> Value:
     odd, even = muladd(r * z, polynomial(z, terms[3::2]), r), polynomial(z, terms[::2])
     quadrant = shifted.bits_as(integer) + int(op == "cos")
     size = select((quadrant & 1).eq(0), odd, even)
-    value = (size.bits_as(integer) ^ ((quadrant >> 1) << (8 * integer.itemsize - 1))).bits_as(
-        x.type
-    )
+    sign = (quadrant >> 1) << (8 * integer.itemsize - 1)
+    value = (size.bits_as(integer) ^ sign).bits_as(x.type)
     if op == "sin":
         value = select(x.eq(0), x, value)
     return _unless_rare(~(abs(x) > (1e5 if single else 1e9)), value, op, x)
