@@ -6,7 +6,9 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from bridge.engines.builtin.language import Local, Value, Vector, combine
+import numpy as np
+
+from bridge.engines.builtin.language import F32, Local, Value, Vector, combine
 from bridge.engines.builtin.methods.base import (
     STIFF_STEP,
     Method,
@@ -18,6 +20,8 @@ from bridge.engines.builtin.methods.base import (
 )
 
 CHATTER = 2 * STIFF_STEP  # this estimate of |h lambda| is rougher, as a slope may be near 0
+# The degree of an interpolant. Beyond it, weights in the thousands would lose four digits of seven.
+HIGHEST_IN_POWERS = 4
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,27 @@ def hermite(b: Row, bump: Row | None = None) -> list[Row]:
     return [square, cube, bump] if bump else [square, cube]
 
 
+def _through_chebyshev(rows: Sequence[Row]) -> tuple[Sequence[Row], Sequence[Row]]:
+    """The weights of each power of theta, as the product of two matrices.
+
+    The second gives a series of Chebyshev polynomials, from small weights. Its high terms are
+    small, so the large entries of the first make no large rounding errors.
+    """
+    basis = np.zeros((len(rows), len(rows)))
+    for k in range(len(rows)):
+        series = np.polynomial.Chebyshev.basis(k, domain=(0, 1))
+        basis[: k + 1, k] = series.convert(kind=np.polynomial.Polynomial).coef
+    return basis.tolist(), np.linalg.solve(basis, np.array(rows)).tolist()
+
+
+def _advanced(u: Vector, h: Value, row: Row, stages: Sequence[Vector]) -> Vector:
+    """u + h (row . stages). The first weight goes into h, which saves a product for each entry."""
+    at, first = next((k, a) for k, a in enumerate(row) if a)
+    ratios = (np.array(row[at + 1 :]) / first).astype(h.type).tolist()
+    first = math.fsum(row) / math.fsum([1, *ratios])  # so that their rounding leaves the sum right
+    return combine([h * first], [combine(ratios, stages[at + 1 :], stages[at])], u)
+
+
 class ExplicitRungeKutta(Method):
     tableau: Tableau
 
@@ -72,7 +97,7 @@ class ExplicitRungeKutta(Method):
         ) -> list[Local]:
             stages = list(known)
             for row in rows:
-                state = Local.of("y", lane.real, combine([h], [combine(row, stages)], lane.u))
+                state = Local.of("y", lane.real, _advanced(lane.u, h, row, stages))
                 node = 1 if sums_to(row, 1) else math.fsum(row)
                 stages.append(f(state, self.time(node, h, t_new)))
             return stages
@@ -90,7 +115,11 @@ class ExplicitRungeKutta(Method):
             stages = further(tableau.extra)
             # Each row sums to zero, so it can weigh differences, which cancel far less.
             changes = [stage - stages[0] for stage in stages[1:]]
-            return [stages[0] * h, *(combine(row[1:], changes) * h for row in tableau.dense)]
+            rows: Sequence[Row] = [row[1:] for row in tableau.dense]
+            if lane.real == F32 and self.degree > HIGHEST_IN_POWERS:
+                rows, inner = _through_chebyshev(rows)
+                changes = [Local.of("c", F32, combine(row, changes)) for row in inner]
+            return [stages[0] * h, *(combine(row, changes) * h for row in rows)]
 
         def stiff(weight: Vector) -> Value:
             """From the last two stages, if both are at the end (Hairer and Wanner, IV.2).
