@@ -116,6 +116,23 @@ def test_adaptive_steps_meet_the_tolerance(name, jit, tolerance):
     assert_allclose(sol(times), spiral_at(times), atol=slack * tolerance, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["Vern7", "Vern9"])
+def test_a_high_order_interpolant_keeps_the_digits_of_float32(name):
+    sol = de.solve(de.jit32(SPIRAL), getattr(de, name)(), reltol=1e-6, abstol=1e-6)
+    times = np.linspace(0, 4, 333)
+    assert_allclose(sol(times), spiral_at(times), atol=1e-5, rtol=0)
+
+
+def test_steps_shrink_in_time_on_the_way_to_a_close_encounter():
+    def kepler(u, p, t):
+        return np.concatenate([u[2:], -u[:2] / np.hypot(*u[:2]) ** 3])
+
+    far = [1.99, 0, 0, np.sqrt(0.01 / 1.99)]  # of an orbit with eccentricity 0.99 and period 2 pi
+    sol = de.solve(de.ODEProblem(kepler, far, 2 * np.pi), de.Vern9(), reltol=1e-8, abstol=1e-8)
+    assert_allclose(sol.final, far, atol=1e-6)
+    assert sol.stats.nreject < 0.1 * sol.stats.naccept
+
+
 def test_rk4_sees_the_error_of_a_plain_integral():
     sol = de.solve(de.ODEProblem(lambda u, p, t: np.cos(20 * t), 1.0, 3), de.RK4(), reltol=1e-6)
     assert_allclose(sol.final, 1 + np.sin(60) / 20, rtol=1e-5)

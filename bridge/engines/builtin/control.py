@@ -25,6 +25,7 @@ from bridge.engines.builtin.language import (
     minimum,
     muladd,
     select,
+    usually,
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Trial, mean_square
@@ -228,7 +229,11 @@ class Tolerant(Control):
 
 
 class Adaptive(Tolerant):
-    """A PI controller (Hairer and Wanner, Solving Ordinary Differential Equations II, IV.2)."""
+    """A PI controller (Hairer and Wanner, Solving Ordinary Differential Equations II, IV.2).
+
+    Where the error grows from step to step, that lags, and every other step would be rejected. So
+    a step is also no longer than the growth predicts (Gustafsson's controller, in IV.8 there).
+    """
 
     def __init__(self, method: Method) -> None:
         super().__init__(method)
@@ -237,10 +242,12 @@ class Adaptive(Tolerant):
         method.clamped = clamped(method)
         self.logs = FastLogs(self.lane.real)
         self.previous = Var("previous", self.lane.real, 1)  # log of the last accepted squared error
+        self.length = Var("last_length", self.lane.real, 1, cold=True)  # and of that step
 
     def load(self) -> None:
         super().load()
         self.previous.set(self.logs.of(2.0**-8))
+        self.length.set(0)  # less than any log, so that the first step shows no trend
         if self.jumps:
             self.jumps.load()
         if self.narrow:
@@ -256,7 +263,7 @@ class Adaptive(Tolerant):
         if self.method.implicit:
             # Damping leaves only the last steps' errors, and two equal ones make the least.
             size = minimum(size, maximum(0.5 * left, self.least))
-        return select(self.cut, lane.stop, muladd(lane.direction, size, lane.t))
+        return usually(self.size < left, muladd(lane.direction, size, lane.t), lane.stop)
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         if self.jumps:
@@ -280,9 +287,11 @@ class Adaptive(Tolerant):
         if self.jumps:
             self.jumps.note(accepted, error)
         order, logs = 2 * self.method.error_order, self.logs
-        now = logs.log(error)
-        terms = (self.previous, 0.2 / order), (now, -0.85 / order)
-        factor = logs.product(SAFETY, terms, LEAST_FACTOR, MOST_FACTOR)
+        now, length = logs.log(error), logs.log(h)
+        plain = logs.product(SAFETY, (self.previous, 0.2 / order), (now, -0.85 / order))
+        trend = (self.previous, 1 / order), (self.length, -1), (length, 1), (now, -2 / order)
+        change = usually(accepted, minimum(logs.product(SAFETY, *trend), plain), plain)
+        factor = logs.number(change, LEAST_FACTOR, MOST_FACTOR)
         if trial.resize:
             factor = trial.resize(error, accepted, self.weight)
         # A step that a stop cut short says little about the next.
@@ -290,6 +299,7 @@ class Adaptive(Tolerant):
         self.dt.set(maximum(minimum(abs(h), self.size) * factor, kept))
         with when(accepted, skip=False):
             self.previous.set(maximum(now, logs.of(2.0**-26)))
+            self.length.set(length)
             self.slack.set(0)
         with when(~accepted & (self.size <= self.least), rare=True):
             self.give_up(error)

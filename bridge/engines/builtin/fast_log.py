@@ -7,7 +7,6 @@ costs an instruction or two, and is the same on every target.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 
@@ -37,24 +36,25 @@ class FastLogs:
         one = self.real.type(1).view(self.integer).item()
         return ((x.bits_as(self.integer) >> self.shift) | one).bits_as(self.real)
 
-    def product(
-        self, factor: float, powers: Sequence[tuple[Scalar, float]], *bounds: float
-    ) -> Value:
-        """`factor` times the powers, each given as a log and an exponent, between two bounds.
+    def product(self, factor: float, *powers: tuple[Scalar, float]) -> Value:
+        """Twice the log of `factor` times the powers, each given as a log and an exponent.
 
-        Without bounds, the result must be a normal number.
+        Doubled, it has no set bit that `number` would shift into the sign.
         """
-        # Doubled, so that no set bit is shifted into the sign.
         start = self.of(factor) - self.of(1) * sum(exponent for _, exponent in powers)
         total = constant(2 * start, self.real)
         for log, exponent in powers:
             total = muladd(log, 2 * exponent, total)
+        return total
+
+    def number(self, product: Scalar, *bounds: float) -> Value:
+        """What a `product` stands for, between two bounds. Without them, it must be normal."""
         for bound, limited in zip(bounds, (maximum, minimum), strict=False):
-            total = limited(total, 2 * self.of(bound))
-        return (total.bits_as(self.integer) << self.shift).bits_as(self.real)
+            product = limited(product, 2 * self.of(bound))
+        return (product.bits_as(self.integer) << self.shift).bits_as(self.real)
 
 
 def fast_power(x: Scalar, exponent: float) -> Value:
     """For an exponent of at most 1/2 in size."""
     logs = FastLogs(x.type)
-    return logs.product(1, [(logs.log(x), exponent)])
+    return logs.number(logs.product(1, (logs.log(x), exponent)))
