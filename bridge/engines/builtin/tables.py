@@ -43,7 +43,10 @@ def search(table: Vector, x: Value, side: str, cursor: Local | None, fixed: bool
     def look() -> None:
         *entries, start = (cursor[k] for k in range(WINDOW + 1))
         before = [_is_before(entry, x, side) for entry in entries]
-        found.set(sum((flag.to(x.type) for flag in before), start))
+        found.set(start)
+        for count, flag in enumerate(before, 1):
+            with when(flag, skip=False):  # A lone trajectory predicts it, and need not wait for x.
+                found.set(start + count)
         missed.set((~before[0] & start.ne(0)) | (before[-1] & start.ne(last)))
 
     look()
