@@ -13,6 +13,8 @@ from scipy.integrate import solve_ivp
 
 from bridge import de
 
+Curve = Callable[[float, float], float]  # of a state and the time
+
 
 def ratio(a: Callable[[], Any], b: Callable[[], Any]) -> float:
     """The median of short turns. The best of each side might come from a spell that one missed."""
@@ -51,47 +53,42 @@ def beside_numpy(f: Callable[..., Any], u0: Any, end: float) -> float:
     return ratio(theirs, ours)
 
 
-def table(members: int) -> float:
-    """An oscillator driven by 5,000 uneven points, over the same steps with a constant drive."""
-    times = np.sort(np.random.default_rng(0).uniform(0, 50, 5000))
-    heights = np.sin(times)
-
-    def solve(drive: Callable[[float], float], **keywords: Any) -> Callable[[], Any]:
-        prob = de.ODEProblem(lambda u, p, t: [u[1], drive(t) - p * u[0]], [1, 0], (0, 50), 1.0)
-        many = de.EnsembleProblem(prob, p=np.linspace(1, 2, members))
-        return partial(de.solve, many, de.Tsit5(), saveat=[50], threads=1, **keywords)
-
-    calls = solve(lambda t: np.interp(t, times, heights)), solve(lambda t: 0.5, tstops=times)
-    return ratio(*calls)
+def spring(force: Curve) -> de.ODEProblem:
+    return de.ODEProblem(lambda u, p, t: [u[1], force(u[0], t) - p * u[0]], [1, 0], (0, 50), 1.0)
 
 
-def table_of_state(model: Callable[..., Any], even: bool, **keywords: Any) -> float:
-    """For each call of f in 128 members: a curve of 5,000 points, over a straight line."""
-    x = np.linspace(-5, 5, 5000) if even else np.sort(np.random.default_rng(0).uniform(-5, 5, 5000))
-    heights = 0.3 * np.sin(x)
-
-    def solve(curve: Callable[[float], float]) -> Callable[[], Any]:
-        many = de.EnsembleProblem(model(curve), p=np.linspace(1, 2, 128))
-        return partial(de.solve, many, de.Tsit5(), saveat=[50], threads=1, **keywords)
-
-    calls = solve(lambda y: np.interp(y, x, heights)), solve(lambda y: 0.3 * y)
-    return ratio(*calls) / float(np.divide(*(call().stats.nf.sum() for call in calls)))
-
-
-def spring(force: Callable[[float], float]) -> de.ODEProblem:
-    return de.ODEProblem(lambda u, p, t: [u[1], force(u[0]) - p * u[0]], [1, 0], (0, 50), 1.0)
-
-
-def projectile(drag: Callable[[float], float]) -> de.ODEProblem:
-    """Its drag coefficient follows the Mach number, in air that thins and cools with height."""
+def projectile(drag: Curve) -> de.ODEProblem:
+    """Its drag may follow the Mach number, in air that thins and cools with height."""
 
     def f(u: Any, p: float, t: float) -> Any:
         speed = np.sqrt(u[2] ** 2 + u[3] ** 2)
         mach = speed / (20 * np.sqrt(288 - 0.0065 * u[1]))
-        loss = 1e-4 * p * np.exp(-u[1] / 8500) * (0.2 + drag(mach)) * speed
+        loss = 1e-4 * p * np.exp(-u[1] / 8500) * (0.4 + drag(mach, t)) * speed
         return [u[2], u[3], -loss * u[2], -loss * u[3] - 9.81]
 
     return de.ODEProblem(f, [0, 0, 600, 600], (0, 50), 1.0)
+
+
+def sweep(prob: de.ODEProblem, members: int, **keywords: Any) -> Callable[[], Any]:
+    many = de.EnsembleProblem(prob, p=np.linspace(1, 2, members))
+    return partial(de.solve, many, de.Tsit5(), saveat=[50], threads=1, **keywords)
+
+
+def table_of_time(body: Callable[[Curve], de.ODEProblem], members: int) -> float:
+    """With 5,000 uneven points, over the same steps with a constant."""
+    times = np.sort(np.random.default_rng(0).uniform(0, 50, 5000))
+    heights = 0.3 * np.sin(times)
+    read, plain = body(lambda y, t: np.interp(t, times, heights)), body(lambda y, t: 0.2)
+    return ratio(sweep(read, members), sweep(plain, members, tstops=times))
+
+
+def table_of_state(body: Callable[[Curve], de.ODEProblem], even: bool, **keywords: Any) -> float:
+    """For each call of f in 128 members: a curve of 5,000 points, over a straight line."""
+    x = np.linspace(-5, 5, 5000) if even else np.sort(np.random.default_rng(0).uniform(-5, 5, 5000))
+    heights = 0.3 * np.sin(x)
+    curves = lambda y, t: np.interp(y, x, heights), lambda y, t: 0.3 * y
+    calls = [sweep(body(curve), 128, **keywords) for curve in curves]
+    return ratio(*calls) / float(np.divide(*(call().stats.nf.sum() for call in calls)))
 
 
 def network(width: int, rows: int, activation: str) -> float:
@@ -117,8 +114,9 @@ def network(width: int, rows: int, activation: str) -> float:
 if __name__ == "__main__":
     for model in (burgers, lindblad):
         print(f"{model.__name__}: solve_ivp over bridge, {beside_numpy(*model()):.2f}")
-    for members in (1, 128):
-        print(f"a table, {members} members: with it over without, {table(members):.2f}")
+    for body in (projectile, spring):
+        one, many = (table_of_time(body, members) for members in (1, 128))
+        print(f"a table of time in a {body.__name__}: alone {one:.2f}, 128 members {many:.2f}")
     steps = {"adaptive": False, "dt": 0.01}, {"reltol": 1e-8, "abstol": 1e-8}
     for body, keywords in product((projectile, spring), steps):
         even, uneven = (table_of_state(body, x, **keywords) for x in (True, False))
