@@ -163,7 +163,7 @@ def _container(kind: Any, cls: type | None, children: Any, **rest: object) -> ob
 
 _internal("Structure", Structure, "root")
 _internal("Numbers", fields.Numbers, "path start size shape dtype labels matrix")
-_internal("Setting", fields.Setting, "path start size value")
+_internal("Setting", fields.Setting, "path start size value route")
 for _kind, _cls in {
     "Items": fields.Items,
     "Keyed": fields.Keyed,

@@ -8,7 +8,7 @@ import numbers
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,8 +27,9 @@ from bridge.structure.arrays import (
     is_pandas,
     numeric,
 )
-from bridge.structure.fields import Field, Numbers, Setting
+from bridge.structure.fields import Field, Numbers, Route, Setting
 from bridge.structure.partition import ArrayPartition
+from bridge.structure.references import WRAPPERS, held
 
 # Objects of these packages are used whole; their attributes are not parameters.
 LIBRARIES = sys.stdlib_module_names | {
@@ -38,6 +39,8 @@ LIBRARIES = sys.stdlib_module_names | {
 
 # Types without labels, or whose labels a model can only read as labels.
 PLAIN = REAL_TYPES | {list, tuple, dict, np.ndarray, type(None), object}
+
+MOST_MET = 300  # objects behind a setting, which keeps the search within Python's depth of calls
 
 Leaf = Callable[[Structured, str, int], Field | None]
 
@@ -57,7 +60,7 @@ def is_record(value: object) -> bool:
 
 
 def discover(
-    value: Structured, path: str, leaf: Leaf, start: int = 0, inside: tuple[int, ...] = ()
+    value: Structured, path: str, leaf: Leaf, start: int = 0, inside: tuple[object, ...] = ()
 ) -> Field:
     """The field tree of `value`. `leaf` claims numeric parts, and gives None for the rest."""
     if type(value) not in REAL_TYPES:
@@ -65,15 +68,15 @@ def discover(
     found = leaf(value, path, start)
     if found is not None:
         return found
-    opened = None if id(value) in inside else _open(value)
+    opened = None if id(value) in map(id, inside) else _open(value)
     if opened is None:
-        return Setting(path, start, 0, value)
+        # A tuple cannot be made to hold what refers to it.
+        around = {id(x): (x, k) for k, x in enumerate(inside, 1) if not isinstance(x, tuple)}
+        return Setting(path, start, 0, value, _route(value, around) if around else None)
     kind, spelling, entries = opened
     children, end = {}, start
     for key, entry in entries.items():
-        children[key] = discover(
-            entry, path + spelling.format(key), leaf, end, (*inside, id(value))
-        )
+        children[key] = discover(entry, path + spelling.format(key), leaf, end, (value, *inside))
         end += children[key].size
     container = kind(path, start, end - start, type(value), children)
     if isinstance(container, fields.Keyed):
@@ -84,6 +87,16 @@ def discover(
     if custom and not hasattr(value, "_fields") and not _can_be_rebuilt(value, container, entries):
         return Setting(path, start, 0, value)
     return container
+
+
+def _route(x: object, known: dict[int, tuple[object, Route | None]]) -> Route | None:
+    """To the containers in `known`, which then also has all that was met, by its id."""
+    library = type(x) is FunctionType and str(x.__module__).partition(".")[0] in LIBRARIES
+    opens = type(x) in (*WRAPPERS, np.vectorize) or (type(x) not in PLAIN and is_record(x))
+    if id(x) not in known and opens and not library and len(known) < MOST_MET:
+        known[id(x)] = x, None
+        known[id(x)] = x, {k: r for k, y in held(x).items() if (r := _route(y, known))} or None
+    return known.get(id(x), (x, None))[1]
 
 
 def _can_be_rebuilt(value: object, field: fields.Container, entries: Mapping[Any, Any]) -> bool:

@@ -7,9 +7,10 @@ import pickle
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partialmethod
-from types import MemberDescriptorType, MethodType
-from typing import Any
+from functools import cached_property, partial
+from operator import is_, setitem
+from types import MemberDescriptorType
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -29,6 +30,10 @@ from bridge.structure.arrays import (
     to_numpy,
 )
 from bridge.structure.partition import ArrayPartition
+from bridge.structure.references import held, holding
+
+# To a container: how many levels up it is, or else the way on from some of what an object holds.
+Route: TypeAlias = "int | dict[Hashable, Route]"
 
 
 @dataclass(eq=False)
@@ -136,12 +141,16 @@ class Numbers(Field):
 
 @dataclass(eq=False)
 class Setting(Field):
-    """Anything that is not a number: a string, None, a function. It is part of the model."""
+    """Anything that is not a number: a string, None, a function. It is part of the model.
+
+    `route` leads back to containers that it is in, as from a parent pointer or a closure over self.
+    """
 
     value: Structured
+    route: Route | None = None
 
     def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
-        if value is not self.value and not _equal(value, self.value):
+        if not _equal(value, self.value, self.route):
             raise BridgeValueError(
                 f"{self.path} is not a number, so it is compiled into the model and must stay "
                 f"{describe(self.value)}; got {describe(value)}. Solve one ensemble for each value."
@@ -156,13 +165,17 @@ class Setting(Field):
         return value.copy() if mutable or isinstance(value, set | np.ndarray) else value
 
 
-def _equal(a: Structured, b: Structured) -> bool:
+def _equal(a: Structured, b: Structured, route: Route | None) -> bool:
+    """Apart from the containers that the route leads to."""
+    if a is b or isinstance(route, int):
+        return True
+    if route and type(a) is type(b):
+        a, b = held(a), held(b)
+        return a.keys() == b.keys() and all(_equal(a[k], b[k], route.get(k)) for k in a)
     if isinstance(a, str) and isinstance(b, str):
         return a == b
     if type(a) is not type(b):
         return False
-    if type(a) is partialmethod:
-        return a.func is b.func
     try:
         if hasattr(a, "tocsr"):
             return a.shape == b.shape and (a != b).nnz == 0
@@ -187,12 +200,46 @@ class Container(Field):
             isinstance(x, Numbers) and x.size == 1 and not x.shape for x in self.children.values()
         )
 
+    @cached_property
+    def ties(self) -> list[tuple[tuple[Hashable, ...], Setting]]:
+        """The settings inside that refer back to any container, each with the keys to it."""
+        found: list[tuple[tuple[Hashable, ...], Setting]] = []
+        for key, x in self.children.items():
+            if isinstance(x, Container):
+                found += [((key, *keys), setting) for keys, setting in x.ties]
+            elif isinstance(x, Setting) and x.route:
+                found.append(((key,), x))
+        return found
+
     def parts(self, value: Structured) -> Sequence[Structured]:
         """The entry of `value` for each child. Labels are matched as labels."""
-        return self._by_key(value, by_label(value))
+        for keys, setting in self.ties:
+            self._tied(value, keys, partial(_redirected, setting, len(keys), value, False))
+        return self._parts(value)
 
     def join(self, parts: list[Structured]) -> Structured:
+        """Settings that referred to this container refer to the new one, and read its numbers."""
+        value = self._join(parts)
+        for keys, setting in self.ties:
+            self._tied(value, keys, partial(_redirected, setting, len(keys), value, True))
+        return value
+
+    def _parts(self, value: Structured) -> Sequence[Structured]:
+        return self._by_key(value, by_label(value))
+
+    def _join(self, parts: list[Structured]) -> Structured:
         raise NotImplementedError
+
+    def _tied(self, value: Any, keys: tuple[Hashable, ...], change: Callable[..., Any]) -> Any:
+        """`value` with its part at `keys` changed: in place, unless it is a tuple."""
+        key, parts = keys[0], dict(zip(self.children, self._parts(value), strict=True))
+        old = parts[key]
+        new = self.children[key]._tied(old, keys[1:], change) if keys[1:] else change(old)  # type: ignore[attr-defined]
+        if new is not old and isinstance(value, tuple):
+            return self._join([*(parts | {key: new}).values()])
+        if new is not old:
+            (object.__setattr__ if isinstance(self, Record) else setitem)(value, key, new)
+        return value
 
     def leaves(self) -> Iterator[Numbers]:
         for child in self.children.values():
@@ -226,10 +273,30 @@ class Container(Field):
         return [given[key] for key in self.children]
 
 
+def _redirected(setting: Setting, levels: int, target: object, may: bool, value: object) -> object:
+    """`value`, referring to `target` where the setting does to the container `levels` up."""
+
+    def follow(x: object, route: Route | None) -> object:
+        if not isinstance(route, dict):
+            return target if route == levels else x
+        old = held(x)
+        new = {k: follow(entry, route.get(k)) for k, entry in old.items()}
+        return x if all(map(is_, new.values(), old.values())) else holding(x, new)
+
+    setting.match(value, lambda *_: None)
+    if (new := follow(value, setting.route)) is not value and not may:
+        raise BridgeValueError(
+            f"{setting.path} refers back to another object than the one that it is in, so it "
+            "would read that one's numbers. Make each p anew, change prob.p in place in "
+            "prob_func, or pass columns."
+        )
+    return new
+
+
 class Items(Container):
     """A list, a tuple or a namedtuple."""
 
-    def parts(self, value: Structured) -> Sequence[Structured]:
+    def _parts(self, value: Structured) -> Sequence[Structured]:
         given = by_label(value) if hasattr(self.cls, "_fields") else None
         # The index of a Series may also just number its entries.
         if given and (given is value or any(isinstance(label, str) for label in given)):
@@ -252,7 +319,7 @@ class Items(Container):
             )
         return value  # type: ignore[return-value]
 
-    def join(self, parts: list[Structured]) -> Structured:
+    def _join(self, parts: list[Structured]) -> Structured:
         # A namedtuple's own __new__ may convert its arguments.
         return getattr(self.cls, "_make", self.cls)(parts)
 
@@ -263,7 +330,7 @@ class Keyed(Container):
 
     default_factory: Callable[[], Any] | None = None
 
-    def join(self, parts: list[Structured]) -> Structured:
+    def _join(self, parts: list[Structured]) -> Structured:
         entries = dict(zip(self.children, parts, strict=True))
         if issubclass(self.cls, defaultdict):
             return defaultdict(self.default_factory, entries)
@@ -278,7 +345,7 @@ class Keyed(Container):
 class Labelled(Keyed):
     """A pandas Series."""
 
-    def join(self, parts: list[Structured]) -> Structured:
+    def _join(self, parts: list[Structured]) -> Structured:
         pandas, index = require("pandas", "data"), list(self.children)
         if all(np.ndim(part) == 1 and isinstance(part, np.ndarray) for part in parts):
             return pandas.DataFrame(dict(zip(index, parts, strict=True)))
@@ -292,17 +359,16 @@ class Labelled(Keyed):
 class Record(Container):
     """A dataclass or another object, by its attributes."""
 
-    def parts(self, value: Structured) -> Sequence[Structured]:
+    def _parts(self, value: Structured) -> Sequence[Structured]:
         return self._by_key(
             value, attributes(value) if type(value) is self.cls else by_label(value)
         )
 
-    def join(self, parts: list[Structured]) -> Structured:
+    def _join(self, parts: list[Structured]) -> Structured:
         # Not through __init__, which may validate, convert or derive from its arguments.
         value = self.cls.__new__(self.cls)  # type: ignore[call-overload]
         slots = slot_names(self.cls)
         for name, part in zip(self.children, parts, strict=True):
-            part = MethodType(part.func, value) if type(part) is partialmethod else part
             if name in slots:
                 object.__setattr__(value, name, part)
             else:
@@ -313,7 +379,7 @@ class Record(Container):
 class Partition(Container):
     """An ArrayPartition."""
 
-    def parts(self, value: Structured) -> Sequence[Structured]:
+    def _parts(self, value: Structured) -> Sequence[Structured]:
         parts = value.x if isinstance(value, ArrayPartition) else value
         if isinstance(parts, list | tuple) and len(parts) == len(self.children):
             return parts
@@ -327,7 +393,7 @@ class Partition(Container):
             f"got {describe(value)}."
         )
 
-    def join(self, parts: list[Structured]) -> Structured:
+    def _join(self, parts: list[Structured]) -> Structured:
         return ArrayPartition(*parts)
 
 
@@ -342,12 +408,9 @@ def slot_names(cls: type) -> list[str]:
 
 
 def attributes(value: Structured) -> dict[str, Any]:
-    """What an object itself stores, in `__dict__` and in slots. Its own methods come unbound."""
+    """What an object itself stores, in `__dict__` and in slots."""
     cls, stored = type(value), getattr(value, "__dict__", {})
     found = {n: x for n, x in stored.items() if type(getattr(cls, n, None)) is not cached_property}
     if hasattr(value, "__slots__"):
         found.update({n: getattr(value, n) for n in slot_names(type(value)) if hasattr(value, n)})
-    for name, x in found.items():
-        if type(x) is MethodType and x.__self__ is value:
-            found[name] = partialmethod(x.__func__)
     return found

@@ -1,0 +1,52 @@
+"""What a function or another object refers to, and a copy of it that refers to something else."""
+
+from __future__ import annotations
+
+import copy
+import dis
+import weakref
+from contextlib import suppress
+from functools import lru_cache, partial
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
+
+MOST_HELD = 256  # entries of a tuple or a dict. A longer one is data, and slow to look through.
+WRAPPERS = FunctionType, MethodType, partial, CellType, weakref.ref, tuple, dict
+
+
+@lru_cache(maxsize=1024)
+def _globals_of(code: CodeType) -> set[str]:
+    own = {step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"}
+    return own.union(*(_globals_of(x) for x in code.co_consts if type(x) is CodeType))
+
+
+def held(x: Any) -> dict[Any, Any]:
+    cls, parts = type(x), list[object]()
+    if cls not in WRAPPERS:
+        return getattr(x, "__dict__", {})
+    if cls is FunctionType:
+        named = {k: x.__globals__[k] for k in _globals_of(x.__code__) if k in x.__globals__}
+        parts = [x.__code__, named, x.__defaults__, x.__closure__, x.__kwdefaults__]
+    elif cls is MethodType or cls is partial:
+        parts = [x.func, x.args, x.keywords] if cls is partial else [x.__func__, x.__self__]
+    elif cls is CellType or cls is weakref.ref:
+        with suppress(ValueError):  # from an empty cell
+            parts = [x.cell_contents if cls is CellType else x()]
+    elif len(x) <= MOST_HELD:
+        return x if cls is dict else dict(enumerate(x))
+    return dict(enumerate(parts))
+
+
+def holding(x: Any, entries: dict[Any, Any]) -> Any:
+    """Like `x`, with these in place of what `held` gives."""
+    cls, parts = type(x), [*entries.values()]
+    if cls not in WRAPPERS:
+        vars(new := copy.copy(x)).update(entries)
+    elif cls is FunctionType:
+        new = FunctionType(parts[0], x.__globals__ | parts[1], x.__name__, *parts[2:4])
+        new.__kwdefaults__, new.__dict__ = parts[4], x.__dict__
+    elif cls is partial:
+        new = partial(parts[0], *parts[1], **parts[2])
+    else:
+        new = entries if cls is dict else tuple(parts) if cls is tuple else cls(*parts)
+    return new

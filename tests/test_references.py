@@ -1,0 +1,129 @@
+"""Settings in p that refer back to what they are in: parents, closures, methods and partials."""
+
+import copy
+import pickle
+import weakref
+from functools import partial
+
+import numpy as np
+import pytest
+from scipy import sparse
+
+from bridge import de
+
+RATES = np.array([0.5, 2.0, 3.0])
+
+
+class Part:
+    def __init__(self, parent):
+        self.parent = parent
+
+    def __call__(self, u):
+        return self.parent.k * u
+
+
+def loss(owner, u):
+    return owner.k * u
+
+
+class Tank:
+    def __init__(self, kind, k):
+        self.k, self.inflow = k, 0.0
+        self.rate = getattr(self, f"by_{kind}")()
+
+    def drain(self, u):
+        return self.k * u
+
+    def by_parent(self):
+        return Part(self)
+
+    def by_closure(self):
+        return lambda u: self.k * u
+
+    def by_default(self):
+        return lambda u, *, owner=self: owner.k * u
+
+    def by_partial(self):
+        return partial(loss, self)
+
+    def by_method(self):
+        return np.vectorize(self.drain)
+
+    def by_weakref(self):
+        owner = weakref.ref(self)
+        return lambda u: owner().k * u
+
+    def by_tuple(self):
+        self.terms = (lambda u: self.k * u / 2, {"other": lambda u: self.drain(u) / 2})
+        return lambda u: self.terms[0](u) + self.terms[1]["other"](u)
+
+
+KINDS = [name[3:] for name in vars(Tank) if name.startswith("by_")]
+
+
+def tank(u, p, t):
+    return p.inflow - p.rate(u)
+
+
+def in_place(prob, i, repeat):
+    prob.p.k = RATES[i - 1]
+    return prob
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_reference_to_self_reads_each_member(kind):
+    prob = de.ODEProblem(tank, 1.0, (0, 1), Tank(kind, 1.0))
+    for members in [
+        {"p": {"k": RATES}},
+        {"p": [Tank(kind, k) for k in RATES]},
+        {"prob_func": in_place},
+    ]:
+        sol = de.solve(de.EnsembleProblem(prob, **members), trajectories=3)
+        np.testing.assert_allclose(sol.final, np.exp(-RATES), rtol=1e-5)
+        assert sol[1].p.rate(1.0) == RATES[1]
+    solver = de.prepare(prob)
+    assert de.value_and_grad(lambda u, p: u[-1], prob)[1].p.k == pytest.approx(-np.exp(-1), 1e-5)
+    prob.p.k = 2.0
+    assert solver(p=prob.p).final == pytest.approx(np.exp(-2), 1e-5)
+    assert solver().final == pytest.approx(np.exp(-1), 1e-5)
+
+
+SHARED = {"k": 1.0, "doses": [1.0], "rate": lambda u: SHARED["k"] * u}
+
+
+def test_a_function_that_names_its_dict_reads_each_member():
+    prob = de.ODEProblem(lambda u, p, t: -p["rate"](u) * sum(p["doses"]), 1.0, (0, 1), SHARED)
+    columns = {"k": RATES, "doses": [[1.0], [0.5, 0.25], [0.1, 0.1, 0.1]]}
+    sol = de.solve(de.EnsembleProblem(prob, p=columns))
+    np.testing.assert_allclose(sol.final, np.exp(-RATES * [1, 0.75, 0.3]), rtol=1e-5)
+    with pytest.raises(de.BridgeError, match=r"p\['rate'\] refers back to another object"):
+        de.solve(de.EnsembleProblem(prob, p=[SHARED | {"k": k} for k in RATES]))
+
+
+def test_a_shallow_copy_is_refused_in_a_sweep_and_is_as_in_python_alone():
+    prob = de.jit(de.ODEProblem(tank, 1.0, (0, 1), Tank("parent", 1.0)))
+    shallow, deep = copy.copy(prob.p), copy.deepcopy(prob.p)
+    shallow.k = deep.k = 2.0
+    with pytest.raises(de.BridgeError, match="p.rate.parent refers back"):
+        de.prepare(prob)(p=shallow)
+    assert de.solve(de.remake(prob, p=shallow)).final == pytest.approx(np.exp(-1), 1e-5)
+    sol = pickle.loads(pickle.dumps(de.solve(de.remake(prob, p=deep))))
+    assert sol.final == pytest.approx(np.exp(-2), 1e-5)
+    assert sol.p.rate.parent.k == 2
+
+
+def test_a_reference_to_a_nominal_part_stays():
+    plant = {"k": 1.0}
+    p = {"plant": plant, "law": lambda u: plant["k"] * u}
+    prob = de.ODEProblem(lambda u, p, t: -p["plant"]["k"] * u - p["law"](u), 1.0, (0, 1), p)
+    sol = de.solve(de.EnsembleProblem(prob, p={"k": RATES}))
+    np.testing.assert_allclose(sol.final, np.exp(-RATES - 1), rtol=1e-5)
+
+
+def test_an_effect_changes_what_a_closure_reads():
+    def double(integrator):
+        integrator.p.k *= 2
+
+    prob = de.ODEProblem(tank, 1.0, (0, 1), Tank("closure", 1.0))
+    sol = de.solve(prob, callback=de.PresetTimeCallback([0.5], double))
+    assert sol.final == pytest.approx(np.exp(-1.5), 1e-5)
