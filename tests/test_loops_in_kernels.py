@@ -151,3 +151,36 @@ def test_a_gradient_through_a_root_an_integral_and_a_transform(mode):
     prob = de.ODEProblem(f, [1.0, 2.0, 3.0], (0, 1), 0.7)
     _, gradient = de.value_and_grad(lambda u, p: u[-1].sum(), prob, mode=mode)
     assert gradient.p == pytest.approx(-6 * math.exp(-0.7), rel=1e-5)
+
+
+def test_a_line_under_an_integral_is_found_wherever_it_lies():
+    def flux(u, p, t):
+        return quad(lambda x: 1 + np.exp(-(((x - p[0]) / p[1]) ** 2)) / p[1], 0, 1)[0]
+
+    lines = np.c_[np.linspace(0.1, 0.9, 9), np.geomspace(1e-2, 1e-7, 9)]
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(flux, 0.0, 1, [0.25, 1e-4]), p=lines))
+    assert_allclose(sol.final, 1 + math.sqrt(math.pi), rtol=1e-6)
+
+
+@pytest.mark.parametrize("seen", ["in time", "in the state", "by the limits"])
+def test_a_pulse_that_is_seen_only_through_an_integral(seen):
+    def f(u, p, t):
+        now = u[0] if seen == "in the state" else t
+        if seen == "by the limits":
+            return [1, quad(lambda x: 5 * np.exp(-(((x - 37) / p) ** 2)), t - 0.1, t)[0]]
+        return [1, quad(lambda x: x * np.exp(-(((now - 37 - x / 99) / p) ** 2)), 0, 1)[0]]
+
+    sol = de.solve(de.ODEProblem(f, [0, 0], 100, 0.02), reltol=1e-3)
+    assert sol.final[1] == pytest.approx(0.01 * math.sqrt(math.pi), rel=1e-3)
+
+
+def test_a_matrix_product_of_a_loops_own_variables():
+    def f(u, p, t):
+        v = np.array([u[0], 1.0, 2.0])
+        while v[1] < 50:
+            v = np.array([[1, 0, 0], [0, 1, 1], [0, 1, 0]]) @ v * 1.0
+            v = p @ v
+        return -v[:1]
+
+    sol = de.solve(de.ODEProblem(f, [1.0], 1, np.eye(3)))
+    assert sol.final == pytest.approx(math.exp(-1), rel=1e-5)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from scipy.integrate import solve_ivp
+from scipy.integrate import quad, solve_ivp
 from scipy.linalg import expm
 
 from bridge import de
@@ -358,3 +358,46 @@ def test_a_step_that_goes_astray_is_not_taken_for_residue(reltol):
     exact = solve_ivp(slope, (0, 500), u0, "LSODA", rtol=1e-7, atol=1e-13).y[:, -1]
     sol = de.solve(de.ODEProblem(oregonator, u0, 500), de.Rodas5P(), reltol=reltol, abstol=1e-6)
     assert_allclose(sol.final, exact, rtol=0.03, atol=1e-6)
+
+
+def ramped(u, p, t):
+    """Hopf's normal form about (2, 3), which turns unstable at t = 20."""
+    x, y = u[0] - 2, u[1] - 3
+    gain = p * (t - 20) - x * x - y * y
+    return [gain * x - y, x + gain * y]
+
+
+def ramped_exactly(p, t):
+    def rise(t):
+        return np.exp(p * (t * t - 40 * t))
+
+    radius = np.sqrt(rise(t) / (100 + 2 * quad(rise, 0, t, epsabs=0)[0]))
+    return [2 + radius * np.cos(t), 3 + radius * np.sin(t)]
+
+
+@BOTH_TOLERANCES
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_an_oscillation_about_a_level_sinks_and_grows_back(method, keywords, bound):
+    rates = np.linspace(0.04, 0.09, 16)  # down to 1e-9
+    ensemble = de.EnsembleProblem(de.ODEProblem(ramped, [2.1, 3], 42, 1.0), p=rates)
+    exact = [ramped_exactly(p, 42) for p in rates]
+    assert_allclose(de.solve(ensemble, method, **keywords).final, exact, atol=3 * bound)
+
+
+def test_a_mode_that_is_damped_to_the_end_on_every_device(device):
+    prob = de.ODEProblem(ramped, [2.1, 3], 40, 0.09)
+    for method in de.Tsit5(), de.Rodas5P():
+        assert_allclose(de.solve(prob, method).final, ramped_exactly(0.09, 40), atol=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_the_gradient_of_a_mode_that_grows_back(mode):
+    prob = de.ODEProblem(lambda u, p, t: p * (t - 20) * (u - 1), 1.1, 41, 0.08)
+    value, gradient = de.value_and_grad(lambda u, p: u[-1] - 1, prob, mode=mode)
+    assert_allclose([value, gradient.p / 20.5], 0.1 * np.exp(0.08 * 20.5), rtol=1e-3)
+
+
+@BOTH_TOLERANCES
+def test_leaving_an_unstable_state_backwards(keywords, bound):
+    sol = de.solve(de.ODEProblem(lambda u, p, t: u * (1 - u), 1 - 2**-27, (0, -19)), **keywords)
+    assert sol.final == pytest.approx(1 / (1 + np.exp(19) / (2**27 - 1)), rel=3 * bound)

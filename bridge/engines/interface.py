@@ -315,6 +315,7 @@ class Result:
     # As in a Batch, if the engine has lowered any. It is NaN where this precision could not serve.
     abstol: Array | None = None
     stiff: Array | None = None  # the trajectories that the engine has taken to a stiff method
+    tightened: Array | None = None  # and those that it has taken to a lower reltol
     known_codes: Array | None = None  # on the host, where `counts` is on a GPU
 
     @classmethod

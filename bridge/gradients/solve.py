@@ -376,6 +376,8 @@ class _Job:
         found.p[:] += direct
         # Forward mode can also pass an instant at which a slope is infinite.
         sound = (found.codes == ReturnCode.Success) & np.isfinite(found.u0.sum(1) + found.p.sum(1))
+        if result.tightened is not None:  # and follows a mode that the tape's steps would lose
+            sound[result.tightened] = False
         found.codes[~sound] = codes[~sound]
         found.u0[~sound] = found.p[~sound] = np.nan
         return values, found, np.flatnonzero(result.success & ~sound & np.isfinite(values))

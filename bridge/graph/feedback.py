@@ -12,7 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, reduce
 from operator import or_
 
-from bridge.graph import derivatives, nodes, past, sparsity
+from bridge.graph import derivatives, loops, nodes, past, sparsity
 from bridge.graph.nodes import ZERO, Node, apply
 
 # A sign is the set of those that a value may have. One that is always zero has neither.
@@ -23,6 +23,9 @@ _ODD = {"tanh", "sinh", "asinh", "atan", "erf", "cbrt", "expm1", "log1p"}
 MOST_WORK = 200_000
 # Entries of all nodes' Jacobians, up to which `amplification` compiles in a fifth of a second.
 MOST_UNROLLED = 600
+# So many reach a mode that takes a thousand steps to grow e-fold. Then the growth that counts.
+SQUARINGS, GROWN = 14, 1e5
+MOST_SQUARED = 6  # components, for which that costs a few stiff steps
 
 Matrix = Mapping[int, derivatives.Tangent]
 
@@ -127,12 +130,12 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
         reached |= more
     rates, swings = [ZERO], [ZERO]
     for i in sorted(reached):
-        loops = {j: x * rows[j][i] for j, x in rows[i].items() if i in rows[j]}
-        rates.append(sum((apply("abs", x) for x in loops.values()), ZERO))
-        for j in (j for j in loops if j < i):
+        pairs = {j: x * rows[j][i] for j, x in rows[i].items() if i in rows[j]}
+        rates.append(sum((apply("abs", x) for x in pairs.values()), ZERO))
+        for j in (j for j in pairs if j < i):
             damping = apply("abs", rows[i].get(i, ZERO) + rows[j].get(j, ZERO))
-            swing = loops[j] * loops[j] / (damping + nodes.variable("slowest"))
-            swings.append(apply("select", apply("lt", loops[j], 0), swing, 0))
+            swing = pairs[j] * pairs[j] / (damping + nodes.variable("slowest"))
+            swings.append(apply("select", apply("lt", pairs[j], 0), swing, 0))
     return [reduce(nodes.greater, x) for x in (rates, swings)]
 
 
@@ -150,15 +153,7 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[list[int]], Node, Node]:
     """
     u, size, short, long = (nodes.variables(x, len(rhs)) for x in ("u", "size", "short", "long"))
     rows = derivatives.jacobian(rhs, u)
-    order = nodes.ordered(x for row in rows for x in row.values())
-    moving = (x for x in nodes.inputs(order) if x.attr[0] not in ("p", "data"))
-    signs, varying = _signs(order, ()), nodes.dependents(order, moving)
-    feeding = {x for x in order if x in varying or signs[x] & PLUS}
-    loops = [
-        group
-        for group in sparsity.components(rows)
-        if not feeding.isdisjoint(x for i in group for j, x in rows[i].items() if j in group)
-    ]
+    groups = _feeding(rows)
     direction = nodes.variable("direction")
     rhs = [direction * x for x in rhs]
     rows = [{j: direction * x for j, x in row.items()} for row in rows]
@@ -179,7 +174,7 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[list[int]], Node, Node]:
         pivots[i] = 1 - gain + 1e-5 * apply("abs", gain)
         inhibited.append(nodes.any_of(holds))
     tests, doubts = [], []
-    for group in loops:
+    for group in groups:
         left = _pivots({k: gains[k] for k in group}, pivots)
         grows = nodes.any_of([apply("le", x, 0) for x in left])
         if len(group) > 1:
@@ -190,7 +185,64 @@ def amplification(rhs: Sequence[Node]) -> tuple[list[list[int]], Node, Node]:
             doubts += [held] * (len(group) > 2)
             grows = apply("select", held, nodes.any_of([swings, saddle]), grows)
         tests.append(grows)
-    return loops, nodes.any_of(tests), nodes.any_of(doubts)
+    return groups, nodes.any_of(tests), nodes.any_of(doubts)
+
+
+def _feeding(rows: Sequence[derivatives.Tangent]) -> list[list[int]]:
+    """The groups of components that act on each other, less those that can only decay."""
+    order = nodes.ordered(x for row in rows for x in row.values())
+    moving = (x for x in nodes.inputs(order) if x.attr[0] not in ("p", "data"))
+    signs, varying = _signs(order, ()), nodes.dependents(order, moving)
+    feeding = {x for x in order if x in varying or signs[x] & PLUS}
+    return [
+        group
+        for group in sparsity.components(rows)
+        if not feeding.isdisjoint(x for i in group for j, x in rows[i].items() if j in group)
+    ]
+
+
+def outpaced(rhs: Sequence[Node], eps: float) -> Node | None:
+    """1 if z = `length` J has an eigenvalue with Re z > `folds` and |z| > `least`, if it can.
+
+    Cayley's transform (2 + z) / (2 - z) is above 1 in size just where Re z > 0, so that its powers
+    grow. Their traces show that in any units. A component that rests at 0 is left out.
+    """
+    u, h = nodes.variables("u", len(rhs)), nodes.variable("length")
+    rows = derivatives.jacobian(rhs, u) if is_small(rhs, 3 * MOST_UNROLLED) else []
+    watched = [k for group in _feeding(rows) for k in group]
+    if not 0 < (n := len(watched)) <= MOST_SQUARED:
+        return None
+
+    def size(matrix: list[Node]) -> Node:
+        return apply("abs", reduce(Node.__add__, matrix[:: n + 1]))
+
+    scale = {k: apply("abs", u[k]) + apply("abs", h * rhs[k]) for k in watched}
+    z = [_where(scale[i], h * rows[i].get(j, ZERO)) for i in watched for j in watched]
+    # Rounding must not make a conserved total grow.
+    shift = sum((10 * eps * apply("abs", x) for x in z[:: n + 1]), nodes.variable("folds"))
+    one = [float(k % (n + 1) == 0) for k in range(n * n)]
+    matrix = nodes.pack(
+        e + 0.5 * (shift - x) if e else -0.5 * x for e, x in zip(one, z, strict=True)
+    )
+    damped = nodes.solve(matrix, nodes.pack(one), n, n)  # 2 / (2 - z)
+    (count,), own = loops.unknowns(1), loops.unknowns(n * n)
+    going = nodes.all_of([apply("lt", count, SQUARINGS), apply("lt", size(own), GROWN)])
+    first = [2 * x - e for x, e in zip(nodes.items(damped), one, strict=True)]
+    squared = nodes.items(nodes.matmul(nodes.pack(own), nodes.pack(own), n, n, n))
+    *power, _ = loops.loop([*own, count], [*first, 0], going, [*squared, count + 1])
+    # The mode that has grown, less its stiff parts, and (z / 2)**2 times that.
+    a = nodes.matmul(nodes.pack(power), nodes.pack(scale[k] * (k + 1) for k in watched), n, n, 1)
+    b = nodes.matmul(damped, a, n, n, 1)
+    parts = zip(watched, *map(nodes.items, (a, b, nodes.matmul(damped, b, n, n, 1))), strict=True)
+    sizes = [
+        [_where(scale[k], apply("abs", x / scale[k])) for x in (c, a - 2 * b + c)]
+        for k, a, b, c in parts
+    ]
+    mode, moved = (reduce(Node.__add__, x) for x in zip(*sizes, strict=True))
+    least = 0.5 * nodes.variable("least")
+    return nodes.as_real(
+        nodes.all_of([apply("le", GROWN, size(power)), apply("lt", least * least * mode, moved)])
+    )
 
 
 def pair_grows(rhs: Sequence[Node], group: Sequence[int]) -> Node:

@@ -70,7 +70,7 @@ def is_integral(node: Node) -> bool:
 
 
 def terms_of(integral: Node) -> tuple[Node, Node, Callable[[Node], Node]]:
-    """The term of one point, its panel's width, and what sums a function of them over all points."""
+    """The term of one point, its panel's width, and a sum over all points in their terms."""
     panels = opened(integral)
     points = opened([x for x in nodes.ordered(panels[3][2:3]) if x.op == "loop"][-1])
 

@@ -57,13 +57,18 @@ def piloted(request: Request, inner: Runner, *, lockstep: bool) -> Runner:
         noise=noise,
         ensemble=EnsembleThreads(),
         events=tuple(event.unsaved() for event in request.events),
-        options=replace(request.options, saving=Saving(steps, steps, steps=steps, columns=(0,))),
     )
+    pilot = _saving(pilot, steps)
     if noise or builtin.decline(pilot):
         pilot = replace(pilot, algorithm=None)
     if builtin.decline(pilot):
         return inner
     return Piloted(inner, builtin.prepare(pilot, 1), lockstep and not steps, parts)
+
+
+def _saving(pilot: Request, steps: bool) -> Request:
+    saving = Saving(steps, steps, steps=steps, columns=(0,))
+    return replace(pilot, options=replace(pilot.options, saving=saving))
 
 
 def _can_follow(request: Request) -> bool:
@@ -115,7 +120,7 @@ class Piloted(Around):
 
     def _guided(self, batch: Batch) -> tuple[Batch, Array]:
         """And which members leave the range of their precision."""
-        found = self._flown(batch)
+        found, given = self._flown(batch), batch
         hopeless = found.counts[:, CODE] == ReturnCode.FloatingPointLimit
         if found.abstol is not None:
             hopeless |= np.isnan(found.abstol).any(axis=1)
@@ -125,7 +130,16 @@ class Piloted(Around):
             saves = np.full(batch.grid.shape, np.nan, batch.grid.dtype)
             saves[found.stiff] = batch.grid[found.stiff]
             batch = _with_stops(batch, np.where(saves == batch.tspan[:, :1], np.nan, saves))
-        return _with_stops(batch, self._steps(batch, found)) if found.ragged else batch, hopeless
+        if found.ragged:
+            return _with_stops(batch, self._steps(batch, found)), hopeless
+        if found.tightened is not None:  # With these steps, SciML follows the small mode too.
+            pilot = replace(self.pilot, request=_saving(self.pilot.request, True))
+            some = given[found.tightened]
+            steps = self._steps(some, replace(self, pilot=pilot)._flown(some))
+            stops = np.full((len(batch), steps.shape[1]), np.nan, steps.dtype)
+            stops[found.tightened] = steps
+            batch = _with_stops(batch, stops)
+        return batch, hopeless
 
     def _steps(self, batch: Batch, found: Result) -> Array:
         assert found.ragged

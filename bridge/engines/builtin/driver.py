@@ -38,6 +38,7 @@ from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.methods.ssa import Jumping
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.methods.switching import Switching
+from bridge.engines.builtin.modes import ModeWatch
 from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise, Jumps
 from bridge.engines.builtin.over_time import OverTimeHook
 from bridge.engines.builtin.precision import Carry, Clock, Underflow
@@ -133,6 +134,8 @@ class _Driver:
                 self.hooks.append(Switch(self.control, self.method))
             small = SmallWatch(self.control, spec.default_abstol)
             self.hooks += [Underflow(lane, small.peak if spec.default_abstol else None), small]
+            if isinstance(self.control, Adaptive):
+                self.hooks.append(ModeWatch(self.control, small.growth))
         else:
             self.hooks.append(Underflow(lane, None))
         self.events = Events(self.control, spec.events, self.stops, self.hooks)

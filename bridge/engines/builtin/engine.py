@@ -12,7 +12,7 @@ import numpy as np
 
 from bridge import memory
 from bridge.codes import ReturnCode
-from bridge.engines.builtin import choice, history, queue, stiff_matrix
+from bridge.engines.builtin import choice, history, modes, queue, stiff_matrix
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.methods import METHODS, NAMED, bdf
@@ -36,6 +36,7 @@ from bridge.engines.interface import (
     Result,
     Runner,
     distinct,
+    least_abstol,
     spread,
 )
 from bridge.errors import BridgeValueError
@@ -136,6 +137,10 @@ def _as_reals(arrays: Arrays, real: DType) -> Arrays:
         return replace(arrays, **{k: x.astype(real, copy=False) for k, x in reals.items()})
 
 
+def _union(a: Array | None, b: Array | None) -> Array | None:
+    return b if a is None else a if b is None else np.union1d(a, b)
+
+
 def _note_abstol(out: Result, whole: Batch, which: Array, lowered: Array | float) -> None:
     """Only gradients and interpolants read it, and their results are on the host."""
     if out.known_codes is None:
@@ -233,11 +238,20 @@ class BuiltinRunner:
                 (runner, better), part = remedy, batch[which]
                 if code == AGAIN:
                     part = replace(part, abstol=to_numpy(out.final[which]))
+                if code == modes.TIGHTER:
+                    lower = np.maximum(part.abstol * modes.TIGHTENING, least_abstol(spec.real))
+                    part, out.tightened = replace(part, abstol=lower), _union(out.tightened, which)
                 runner._again(better, part, out, which, batch, budget)
 
     def _remedy(self, spec: Spec, code: int, count: int) -> tuple[BuiltinRunner, Spec] | None:
         if code == AGAIN:
             return self, replace(spec, lowered=True)
+        if code == modes.TIGHTER:
+            runner, spec = self._in_float64(spec)
+            options, least = runner.request.options, modes.tightest(METHODS[spec.method].order)
+            options = replace(options, reltol=np.maximum(options.reltol * modes.TIGHTENING, least))
+            request = replace(runner.request, options=options)
+            return replace(runner, request=request), replace(spec, lowered=True)
         if code == stiff_matrix.PIVOTING:
             return self, replace(spec, pivoting=True)
         if code == history.FULL:
@@ -290,8 +304,9 @@ class BuiltinRunner:
         if spec.real != real:
             return _note_abstol(out, whole, which, np.nan)
         stiff = which if METHODS[spec.method].implicit else None
-        if (stiff := stiff if redone.stiff is None else which[redone.stiff]) is not None:
-            out.stiff = stiff if out.stiff is None else np.union1d(out.stiff, stiff)
+        out.stiff = _union(out.stiff, stiff if redone.stiff is None else which[redone.stiff])
+        if redone.tightened is not None:
+            out.tightened = _union(out.tightened, which[redone.tightened])
         if spec.lowered or redone.abstol is not None:
             _note_abstol(out, whole, which, part.abstol if redone.abstol is None else redone.abstol)
 

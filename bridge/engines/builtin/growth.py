@@ -48,19 +48,23 @@ MOST_PEELS = 6  # each takes a link off the chains that are only fed
 
 
 def growth_test(control: Tolerant) -> Unrolled | Probed:
-    outputs, u = control.lane.model.outputs, nodes.variables("u", control.lane.size)
-    rates: Sequence[Node] = _undelayed(control.lane)
-    if "noise" in outputs or not feedback.is_small(rates):
-        return Probed(control)
-    if "mass" in outputs:
-        mass = derivatives.jacobian(outputs["mass"], u)
-        if any(row.keys() - {k} for k, row in enumerate(mass)):
-            return Probed(control)
-        # After a Newton step, the algebraic variables follow the others to first order.
-        mended = {x: x - step for x, step in zip(u, outputs["constraint_step"], strict=True)}
-        rates = nodes.substitute(rates, mended)
-        rates = [rates[k] / row[k] if row else nodes.ZERO for k, row in enumerate(mass)]
-    return Unrolled(control, rates)
+    lane = control.lane
+    small = "noise" not in lane.model.outputs and feedback.is_small(_undelayed(lane))
+    return Unrolled(control, rates) if small and (rates := free_rates(lane)) else Probed(control)
+
+
+def free_rates(lane: Lane) -> list[Node] | None:
+    """du/dt, with 0 for an algebraic variable. None if a mass matrix mixes the components."""
+    outputs, u, rates = lane.model.outputs, nodes.variables("u", lane.size), _undelayed(lane)
+    if "mass" not in outputs:
+        return rates
+    mass = derivatives.jacobian(outputs["mass"], u)
+    if any(row.keys() - {k} for k, row in enumerate(mass)):
+        return None
+    # After a Newton step, the algebraic variables follow the others to first order.
+    mended = {x: x - step for x, step in zip(u, outputs["constraint_step"], strict=True)}
+    rates = nodes.substitute(rates, mended)
+    return [rates[k] / row[k] if row else nodes.ZERO for k, row in enumerate(mass)]
 
 
 def _undelayed(lane: Lane) -> list[Node]:

@@ -208,10 +208,14 @@ class Scope:
 
     def _loop(self, node: Node, args: list[Any]) -> Local:
         test, *following = roots_of(node.attr)
-        variables = Local("carried", self.real, node.size)
-        for k, first in enumerate(args[: node.size]):
-            variables[k] = first
-        given = Vector(len(args), lambda k: variables[k] if k < node.size else args[k])
+        # An array of its arguments is read at indices that vary, so then all lie in memory.
+        spanned = any(x.op == "span" and x.attr[0] == "x" for x in ordered([test, *following]))
+        variables = Local("carried", self.real, len(args) if spanned else node.size)
+        for k, first in enumerate(args[: variables.size]):
+            if node.args[k].kind != "array":
+                variables[k] = first
+        apart = Vector(len(args), lambda k: variables[k] if k < node.size else args[k])
+        given = variables if spanned else apart
         inner = Scope(self.real, {"x": given} | {f"x{k}": x for k, x in enumerate(args)})  # type: ignore[arg-type]
 
         def computed(roots: list[Node]) -> list[Value]:
@@ -222,7 +226,7 @@ class Scope:
         with loop(lambda: computed([test])[0]):
             for k, value in enumerate(computed(following)):
                 variables[k] = value
-        return variables
+        return Local.of("ended", self.real, variables.part(0, node.size)) if spanned else variables
 
 
 def _place(array: Vector, index: Value) -> Value:

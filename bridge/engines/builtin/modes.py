@@ -1,0 +1,162 @@
+"""Noticing a growing mode that the steps have not followed, so that the solve is repeated tighter.
+
+A mode that is near the tolerance of the components that carry it does not shorten the steps: there
+is a lull. It is an unstable eigenvalue of J that is large for those steps. If it ends the lull, it
+is then all that the step's bend or its error holds. An implicit method may also damp it to the end.
+"""
+
+from __future__ import annotations
+
+import operator
+
+from bridge.codes import ReturnCode
+from bridge.engines.builtin.control import Adaptive
+from bridge.engines.builtin.fast_log import fast_power
+from bridge.engines.builtin.growth import E_FOLDS, Probed, Unrolled, free_rates
+from bridge.engines.builtin.hooks import Hook
+from bridge.engines.builtin.language import (
+    I32,
+    Local,
+    Value,
+    Var,
+    Vector,
+    loop,
+    maximum,
+    minimum,
+    operation,
+    select,
+    when,
+)
+from bridge.engines.builtin.methods.base import Step, mean_square
+from bridge.engines.builtin.methods.switching import Switching
+from bridge.engines.interface import Event
+from bridge.graph import feedback
+
+TIGHTER = 95  # a code that never leaves the engine
+TIGHTENING = 1e-4  # of both tolerances, in each repeat
+# Steps that follow a mode have |h lambda| up to (reltol / FOLLOWED)**(1 / order), and at least 1.
+FOLLOWED = 1e-5
+# An explicit method keeps such a mode at some tens of tolerances. In a lull, the square of h times
+# the change in f, in tolerances, is below STRAIGHT / reltol. Generated passages through
+# bifurcations set that, and relaxation oscillators, whose slow phases are no lulls.
+STRAIGHT, FEW_TOLERANCES = 2.5, 1e3
+FEW_STEPS = 4  # in the last lull; with more, an explicit method has not passed over growth
+ENTRY = 0.4  # of that, below which a lull begins, so that a decay does not flicker
+FALLEN = 0.6  # of its longest step, at which the lull of an implicit method ends
+IMPURE = 0.02  # the squared share of a vector that may lie in other modes
+
+
+def tightest(order: int) -> float:
+    """The reltol that rounding allows, or some thousands of steps of a method of low order."""
+    return max(1e-14, 1e-4**order)
+
+
+class ModeWatch(Hook):
+    def __init__(self, control: Adaptive, growth: Probed | Unrolled) -> None:
+        self.control, self.method, self.lane = control, control.method, control.lane
+        lane, outputs = self.lane, self.lane.model.outputs
+        self.watched = growth.any_watched and "past_times" not in outputs
+        self.age, self.oldest, self.longest = (Var("lull", lane.real, 0) for _ in range(3))
+        self.mass = "mass" in outputs and lane.function("mode_mass", outputs["mass"])
+        rates = self.watched and self.method.implicit and free_rates(lane)
+        test = feedback.outpaced(rates[: lane.model.block], control.eps) if rates else None
+        self.at_end = test and lane.function("outpaced", [test], hoist=False)
+        self.most = minimum(STRAIGHT / control.reltol[0], FEW_TOLERANCES**2)  # squared
+
+    def start(self) -> None:
+        for time in (self.age, self.oldest, self.longest):
+            time.set(0)
+
+    def after_effect(self, number: int, event: Event) -> None:
+        self.age.set(0)
+
+    def least(self) -> Value:
+        reltol = self.control.reltol[0]
+        return maximum(fast_power(reltol * (1 / FOLLOWED), 1 / self.method.order), 1)
+
+    def ask(self, grows: Value) -> None:
+        lane = self.lane
+        grows &= self.control.reltol[0] > 2 * tightest(self.method.order)
+        lane.code.set(select(grows & (lane.code <= ReturnCode.Terminated), TIGHTER, lane.code))
+
+    def accepted(self, step: Step) -> None:
+        if not self.watched:
+            return
+        method, control, h, age = self.method, self.control, abs(step.h), self.age.get()
+        last = control.cut  # before a stop
+        if method.implicit:
+            longest = self.longest.get()
+            calm = maximum(h, control.dt) >= FALLEN * longest
+            self.longest.set(select(calm, maximum(h, longest), h))
+            ends = ~calm & method.stiff if isinstance(method, Switching) else ~calm
+        else:
+            bend = mean_square((step.trial.slope - method.slope) * control.weight) * (h * h)
+            calm = bend < select(age > 0, self.most, ENTRY**2 * self.most)
+            if control.residue:  # At a tight tolerance, even a slow drift is not straight.
+                calm |= step.trial.stiff(control.weight)
+            ends, longest = ~calm | last, h / FALLEN
+        # To look costs half a step, so only ever longer lulls get that.
+        with when(ends & (age > self.oldest), rare=True):
+            self.oldest.set(age)
+            # The first steps are straight for being short, but each far outlasts all before it.
+            due = FEW_STEPS * age > h
+            if not method.implicit:
+                due = select(last, (FEW_STEPS * control.dt > age) | bend.eq(0), due)
+            with when(due):
+                rate, size = self.dominant(step)
+                folds = rate * (age + select(last, h, 0))
+                self.ask((folds > E_FOLDS) & (size * longest > self.least()))
+        self.age.set(select(calm, age + h, 0))
+
+    def powers(self, step: Step) -> tuple[Vector, Vector, Vector]:
+        """v, h J v and (h J)**2 v, for a v that has only the modes that limit the step."""
+        lane, matrix, count = self.lane, self.method.matrix, Var("powers", I32, 0)
+        control = self.control
+        # A mode that has been rounded away leaves nothing, so the state's rounding stands in.
+        seed = control.estimate if matrix else (step.trial.slope - self.method.slope) * step.h
+        seed += step.u * (0.1 * control.eps)
+        size = operation("sqrt", mean_square(seed * control.weight * control.reltol[0]))
+        a, b, c = (Local.of("y", lane.real, seed * (control.eps**0.5 / size)) for _ in range(3))
+        with loop(lambda: count < (4 if matrix else 3)):
+            a.set(b)
+            b.set(c)
+            if matrix:  # which takes the stiff modes out
+                c.set(step.trial.damped(self.mass(c, step.t) if self.mass else c))
+            else:
+                c.set((lane.f(step.u + c, step.t) - step.trial.slope) * step.h)
+            count.increase()
+        if not matrix:
+            return a, b, c
+        # That was the inverse of 1 / gamma - h J.
+        moved = c * (1 / matrix.gamma) - b
+        return c, moved, (moved - b) * (1 / matrix.gamma) + a
+
+    def dominant(self, step: Step) -> tuple[Value, Value]:
+        """The real part and the size of the eigenvalue of v, or NaN if v has more than two.
+
+        By least squares on the characteristic equation, which the ridge makes regular for one.
+        """
+        n, real, matrix = self.lane.model.block, self.lane.real, self.method.matrix
+        v, a, b = (
+            Local.of("y", real, (x * self.control.weight).part(0, n)) for x in self.powers(step)
+        )
+        vv, va, aa, vb, ab, bb = (
+            (x * y).reduce(operator.add, 0 * step.h)
+            for x, y in ((v, v), (v, a), (a, a), (v, b), (a, b), (b, b))
+        )
+        spread = 1.001 * vv * aa - va * va
+        trace, det = (1.001 * vv * ab - va * vb) / spread, (va * ab - aa * vb) / spread
+        gap = 0.25 * trace * trace - det
+        rate = 0.5 * trace + operation("sqrt", maximum(gap, 0))
+        pure = bb - trace * ab + det * vb < IMPURE * bb
+        h = abs(matrix.h if matrix else step.h)
+        return select(pure, rate, float("nan")) / h, select(
+            gap < 0, operation("sqrt", det), rate
+        ) / h
+
+    def finish(self) -> None:
+        if self.at_end:
+            lane, h = self.lane, self.longest.get()
+            with when((lane.code <= ReturnCode.Terminated) & (self.age > 0)):
+                given = {"length": h * lane.direction, "folds": E_FOLDS * h / self.age}
+                self.ask(self.at_end(lane.u, lane.t, least=self.least(), **given)[0] > 0)
