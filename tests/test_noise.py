@@ -182,6 +182,23 @@ def test_the_time_in_a_narrow_window_is_exponential(device):
     assert abs(time.std() - 1) < 0.15
 
 
+def test_the_extremes_of_brownian_motion(device):
+    prob = de.SDEProblem(lambda u, p, t: [0, 0], lambda u, p, t: [3, 4], [0.0, 0], 1)
+    keep = de.OverTime(lambda u, p, t: [u[0] - u[1], abs(u[0])])
+    sol = de.solve(de.EnsembleProblem(prob), trajectories=8000, seed=1, keep=keep)
+    half = np.sqrt(2 / np.pi)  # the mean of |W(1)|, and by reflection that of the maximum
+    assert_mean(np.c_[sol.max, sol.min[:, 0]], [5 * half, 3 / half, -5 * half])
+    assert sol.min[:, 1].min() >= 0
+
+
+def test_the_mean_square_of_small_noise_over_time():
+    prob = de.SDEProblem(lambda u, p, t: 100 - u, lambda u, p, t: 1, 100.0, 50)
+    keep = de.OverTime(lambda u, p, t: (u - 100) ** 2)
+    assert_mean(
+        de.solve(de.EnsembleProblem(prob), trajectories=1000, seed=1, keep=keep).mean, 0.495
+    )
+
+
 def test_non_diagonal_noise(device):
     mixing = np.array([[1, 0, 0.5], [0.6, 0.8, 0]])
 

@@ -55,3 +55,26 @@ def walls(rhs: Sequence[Node], noise: Sequence[Node], eps: float) -> list[Node]:
         own = apply("abs", g * g * bend) + IN_TIME * apply("abs", change)
         rates[k] = apply("abs", drift[k].get(k, ZERO)) + apply("select", dry, 0, own / q)
     return [*rooms, *rates] if any(x.op != "const" for x in rooms) else []
+
+
+def peaks(values: Sequence[Node], noise: Sequence[Node], scalar: bool) -> list[Node]:
+    """Each value where a noisy path goes furthest beyond this end of a step, away from the `other`.
+
+    The excess has the law of a Brownian bridge's, given a chi-squared `draw` of two degrees. It is
+    made in the state, which moves by no more than its `room`, so that a value keeps to its range.
+    """
+    u, room = (nodes.variables(x, len(noise)) for x in ("u", "room"))
+    root, found = apply("sqrt", nodes.variable("length")), []
+    for k, (value, row) in enumerate(zip(values, derivatives.jacobian(values, u), strict=True)):
+        parts = {i: noise[i] * slope for i, slope in row.items()}
+        if scalar:
+            parts = dict.fromkeys(parts, sum(parts.values(), ZERO))
+        squares = [x * x for x in parts.values()]
+        deviation = apply("sqrt", sum(squares[:1] if scalar else squares, ZERO))
+        gap = (value - nodes.variable("other", k)) / (deviation * root)
+        excess = apply("sqrt", gap * gap + nodes.variable("draw")) - apply("abs", gap)
+        pace = apply("copysign", 0.5 * excess * root, gap) / deviation
+        moves = {i: nodes.lesser(pace * noise[i] * x, room[i]) for i, x in parts.items()}
+        moved = {u[i]: u[i] + nodes.greater(x, -room[i]) for i, x in moves.items()}
+        found += nodes.substitute([value], moved)
+    return found

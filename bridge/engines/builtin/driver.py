@@ -120,9 +120,7 @@ class _Driver:
         if self.delays:
             self.hooks.insert(0, self.delays)
         if spec.keep and spec.keep.kind == "over time":
-            self.hooks.append(kept := OverTimeHook(lane))
-            if kept.lookout and isinstance(self.control, BrownianTree):
-                self.control.blurs = kept.blurs
+            self.hooks.append(OverTimeHook(self.control))
         if isinstance(self.control, Tolerant):
             if spec.lowered:
                 self.control.expect_residue()

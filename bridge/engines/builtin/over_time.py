@@ -7,9 +7,9 @@ import math
 import numpy as np
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.control import Control
 from bridge.engines.builtin.crossings import may_halve
 from bridge.engines.builtin.hooks import Hook
-from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
     F64,
@@ -32,11 +32,13 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
-from bridge.engines.builtin.methods.base import Interpolant, Step
+from bridge.engines.builtin.methods.base import Interpolant, Step, mean_square
 from bridge.engines.builtin.narrow import Hidden, Knot, Lookout
+from bridge.engines.builtin.noise_control import BrownianTree
 from bridge.engines.interface import Event
 from bridge.graph import derivatives
 from bridge.graph.switches import hold_switches
+from bridge.graph.walls import peaks
 
 DOUBTFUL_STRIDES = 100  # so many may add up before they cost the integral its tolerance
 BLUR = 20  # tolerances of the integral, for a step of an SDE; such errors have no mean
@@ -48,8 +50,8 @@ class OverTimeHook(Hook):
     The function may vary much faster than the state, so the solver's own steps would not do.
     """
 
-    def __init__(self, lane: Lane) -> None:
-        self.lane, real = lane, lane.real
+    def __init__(self, control: Control) -> None:
+        self.lane, lane, real = control.lane, control.lane, control.lane.real
         self.exact = lane.function("kept_now", lane.model.outputs["kept"], hoist=False)
         # Strides end at its switches on time, as steps do at those of f.
         values, switch = hold_switches(lane.model.outputs["kept"])
@@ -71,6 +73,14 @@ class OverTimeHook(Hook):
         self.integral, self.covered = Local("integral", F64, self.size), Var("covered", F64, 0)
         self.stride = Var("stride", real, 0)
         self.tallest = Local("tallest", real, self.size)  # of all that `blurs` has met
+        if tree := (control if isinstance(control, BrownianTree) else None):
+            tree.blurs = self.blurs if self.lookout else None
+            outputs, scalar = lane.model.outputs, tree.method.noise.kind == "scalar"
+            self.peaks = lane.function(
+                "peaks", peaks(outputs["kept"], outputs["noise"], scalar), hoist=False
+            )
+            self.bridges = Var("bridges", I32, 0)
+        self.tree = tree
 
     def start(self) -> None:
         self.low.set(math.inf)
@@ -79,6 +89,8 @@ class OverTimeHook(Hook):
         self.covered.set(0)
         self.tallest.set(0)
         self.stride.set(math.inf)
+        if self.tree:
+            self.bridges.set(0)
         self.sample()
 
     def after_effect(self, number: int, event: Event) -> None:
@@ -136,6 +148,47 @@ class OverTimeHook(Hook):
             else:
                 self.march(curve, t, last, halvings)
             lane.code.set(select(t.eq(last), lane.code, ReturnCode.MaxIters))
+            if self.tree:
+                self.stray(self.tree, Knot.on(curve, first), Knot.on(curve, last))
+
+    def stray(self, tree: BrownianTree, a: Knot, b: Knot) -> None:
+        """Add what a noisy path does beside the straight line from a to b, by sampling it."""
+        lane, real, method, length = self.lane, self.lane.real, tree.method, abs(b.t - a.t)
+        self.bridges.increase()
+        # No step's own noise has a segment of 0.
+        normals = tree.normals.draw(4 + method.noise.processes, self.bridges, constant(0, I32))
+
+        def room(u: Vector, t: Scalar) -> Vector:
+            return (
+                method.walls(u, t)
+                if method.walls
+                else Vector(lane.size, lambda _: constant(math.inf, real))
+            )
+
+        for pair, (end, other) in enumerate(((a, b), (b, a))):
+            given = {
+                "other": self.exact(other.u, other.t),
+                "room": Local.of("room", real, room(end.u, end.t)),
+            }
+            draw = 2 * mean_square(normals.part(2 * pair, 2))
+            found = self.peaks(end.u, end.t, length=length, draw=draw, **given)
+            for k in each(self.size):
+                self.consider(k, found[k], end.t)
+        # The mean square of a bridge is a sixth of the step's variance, which curvature weighs.
+        u, t = Local.of("y", real, (a.u + b.u) * 0.5), 0.5 * a.t + 0.5 * b.t
+        shift = method.g(u, t) * method.by_state(4, normals) * operation("sqrt", length / 6)
+        shift = elementwise(lambda x, most: minimum(maximum(x, -most), most), shift, room(u, t))
+        gain = Local.of(
+            "gain",
+            real,
+            (self.exact(u + shift, t) + self.exact(u - shift, t)) * 0.5 - self.exact(u, t),
+        )
+        if self.lookout:  # which leaves what is narrow to `blurs`
+            self.hold.set(lane.plain(t))
+            with self.lookout.between(a, b):
+                gain.set(0)
+        for k in each(self.size):
+            self.integral[k] += select(gain[k].finite(), gain[k] * (b.t - a.t), 0).to(F64)
 
     def march(self, curve: Interpolant, t: Var, last: Value, halvings: Var) -> None:
         lane, real = self.lane, self.lane.real

@@ -34,18 +34,18 @@ class Stochastic(Method):
         if noise.kind != "general":
             self.g = lane.function("g", lane.model.outputs["noise"])
 
-    def by_state(self, offset: int) -> Vector:
+    def by_state(self, offset: int, draws: Local) -> Vector:
         if self.noise.kind == "scalar":
-            return Vector(self.lane.size, lambda _: self.draws[offset])
-        return self.draws.part(offset, self.lane.size)
+            return Vector(self.lane.size, lambda _: draws[offset])
+        return draws.part(offset, self.lane.size)
 
     @property
     def dw(self) -> Vector:
-        return self.by_state(0)
+        return self.by_state(0, self.draws)
 
     @property
     def area(self) -> Vector:
-        return self.by_state(self.noise.processes)
+        return self.by_state(self.noise.processes, self.draws)
 
     def trial(self, change: Vector, error: Callable[[], Vector] | None = None) -> Trial:
         lane = self.lane
