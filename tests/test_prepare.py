@@ -151,6 +151,14 @@ def test_failures_warn_and_stiff_calls_switch_method():
         assert not solver(p=np.nan).success
 
 
+@pytest.mark.parametrize("saveat", [None, 0.25])
+def test_repeats_that_are_stiff_or_not_give_what_a_first_solve_gives(saveat):
+    prob = de.ODEProblem(lambda u, p, t: -p * (u - np.cos(t)), 1.0, 1, 1e8)
+    solver = de.prepare(prob, saveat=saveat)
+    for rate in (1e8, 1e7, 1.0, 1e6):
+        assert_same(solver(p=rate), first_solve(de.remake(prob, p=rate), saveat=saveat))
+
+
 def test_a_table_in_p_that_has_changed_is_refused():
     p = {"table": pd.DataFrame({"t": [0.0, 1.0], "y": [1.0, 1.0]}), "gain": 1.0}
     prob = de.ODEProblem(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -179,26 +179,31 @@ class BuiltinRunner:
         Ragged saving takes a batch of one, and fails if its rows exceed BOUND_REALS. So does a
         `dense` solve, which saves what `Pieces` takes.
         """
-        spec, counts = self._spec(batch, dense), out.counts.data
-        width = self._width(spec)
-        most = BOUND_REALS // width if dense or self.request.options.saving.ragged else 0
+        return self._bound(self._spec(batch, dense), batch, out, seed)
+
+    def _bound(self, spec: Spec, batch: Batch, out: Result, seed: Array) -> Bound:
+        width, counts, spent = self._width(spec), out.counts.data, out.counts[:, EVALUATIONS]
+        most = BOUND_REALS // width if not spec.saving or spec.saving.ragged else 0
         times, rows = np.empty(most, spec.real), np.empty((most, width), spec.real)
         starts = np.array([0, most])
-        start = starts[:1]
-        steps: dict[str, Array | float] = {
-            "room": INT32_MAX,
-            "starts": starts,
-            "times": times,
-            "rows": rows,
-        }
-        arguments = self._arguments(spec, batch, out) | steps | {"seed": seed}
+        start, steps = starts[:1], {"starts": starts, "times": times, "rows": rows, "seed": seed}
+        arguments = self._arguments(spec, batch, out) | steps | {"room": INT32_MAX}
         launch = self.target.bound(self._program(spec), len(batch), arguments)
         codes = out.counts[:, CODE].data
         successes = np.full(len(batch), ReturnCode.Success, np.int32).data
 
+        @cache
+        def stiffly() -> Bound:  # `_redo` takes longer than a small stiff solve.
+            runner, better = self._for_stiffness(spec)
+            return runner._bound(better, batch, out, seed)
+
         def run() -> bool:
             if launch():
                 return False
+            if codes[0] == STIFF and min(codes) == max(codes):
+                before, solved = spent.copy(), stiffly()()
+                spent[:] += before
+                return solved
             if most:
                 if (length := counts[0, LENGTH]) > most:
                     return False
