@@ -356,7 +356,8 @@ class _Finder:
             return nodes.load(knots, apply("select", rising, count, count - 1))
 
         before = passed(line.slope * T + line.offset)
-        after = passed(following(before))
+        # Only a time that is scaled or shifted can round so that the next point is not beyond it.
+        after = before if line == Line(ONE, ZERO) else passed(following(before))
         first, second = ((following(k) - line.offset) / line.slope for k in (before, after))
         count = apply("select", _is_beyond(first), before, after)
         remains = apply("select", rising, apply("lt", count, knots.size), apply("lt", 0, count))
