@@ -271,3 +271,14 @@ def test_a_warp_refills_the_threads_that_finish_early(monkeypatch):
     # With a trajectory for each thread, a warp would wait for its longest: five times the mean.
     steps = sol.stats.naccept + sol.stats.nreject
     assert steps.sum() / 32 < host_cuda.ballots[-1] < 0.5 * steps.reshape(-1, 32).max(1).sum()
+
+
+def test_a_brief_launch_does_not_start_afresh_for_ever(monkeypatch):
+    for name, value in {"BRIEF": 1e9, "PATIENCE": 1, "MORE_PATIENCE": 1}.items():
+        monkeypatch.setattr(cpu, name, value)
+    handed, pool = [], cpu.pool
+    monkeypatch.setattr(cpu, "pool", lambda: handed.append(turn) or pool())
+    prob = de.ODEProblem(lambda u, p, t: p * u - u * u * u * u * u, 1.0, 1.0, 1.0)
+    for turn in range(14):
+        de.solve(de.EnsembleProblem(prob, p=np.linspace(1, 2, 9 + turn % 2)), threads=1)
+    assert 1 < max(handed) < 12

@@ -126,7 +126,7 @@ def rebinds(code: CodeType) -> bool:
 
 def _scalings(raws: list[dis.Instruction]) -> dict[int, str]:
     """New names, by offset, for the two operations of each `a * b @ c` that has no branch."""
-    found = {}
+    found: dict[int, str] = {}
     for at in (k for k, x in enumerate(raws) if (x.opname, x.argrepr) == ("BINARY_OP", "*")):
         above = 0  # values on the stack
         for raw in map(raws.__getitem__, range(at + 1, len(raws))):

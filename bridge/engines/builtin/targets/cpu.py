@@ -30,7 +30,7 @@ from bridge.engines.interface import Array
 PATIENCE = 1_000_000
 # Those are lost if it then starts afresh. So where a kernel's last such run says that a launch
 # will outlast them, it goes to the threads at once. If it will be BRIEF, in seconds, and needs only
-# one, it stays, with so many times the patience.
+# one, it stays, with so many times the patience, and twice that whenever it proves too little.
 OUTLASTING, BRIEF, MORE_PATIENCE = 1e-3, 1e-2, 64
 _WORDS = {F32: "f4x", F64: "d", I32: "i4x", I64: "q"}
 
@@ -64,11 +64,19 @@ class CPUTarget:
             kernel.seconds = (perf_counter() - started) * workers / vectors
             return outcome
 
+        def extended() -> int:
+            return min((patience + 1) * kernel.more, 2**30)
+
+        def after_all() -> int:
+            outcome = on_threads()
+            kernel.more *= 2 if not outcome and kernel.seconds * vectors < BRIEF else 1
+            return outcome
+
         expected = kernel.seconds * vectors
         if 0 < expected < BRIEF and 1 in (vectors, self.threads):
-            return kernel.here(arguments, count, (patience + 1) * MORE_PATIENCE, on_threads)
+            return kernel.here(arguments, count, extended, after_all)
         short = 8 * vectors < patience and expected < OUTLASTING
-        return kernel.here(arguments, count, patience, on_threads) if short else on_threads
+        return kernel.here(arguments, count, lambda: patience, on_threads) if short else on_threads
 
 
 def cores() -> int:
@@ -111,6 +119,7 @@ class _Kernel:
             self.entry = _compiler().load(module.text, module.name)
         self.width, self.work, self.parameters = width, module.work, module.parameters
         self.seconds = 0.0  # for a vector of trajectories, when it last ran on threads
+        self.more = MORE_PATIENCE
         words = (
             "q" * x.dimensions if isinstance(x, Buffer) else _WORDS[x.type] for x in self.parameters
         )
@@ -137,19 +146,27 @@ class _Kernel:
         call.memory = work, arrays  # a thread may outlast a caller that is interrupted
         return call
 
-    def here(self, given: Arguments, count: int, patience: int, longer: Launch) -> Launch:
+    def here(
+        self, given: Arguments, count: int, patience: Callable[[], int], longer: Launch
+    ) -> Launch:
         shared = np.zeros(queue.ENTRIES, np.int32)
-        sharing = {"count": count, "workers": 1, "grain": count, "patience": patience}
+        sharing = {"count": count, "workers": 1, "grain": count, "patience": patience()}
         arguments = {**given, **sharing, "shared": shared}
         work = self.worker(self.packed(arguments), 0, arguments)
         entries, zeros = shared.data, shared.copy().data
 
         def launch() -> int:
+            nonlocal work
             work()
             if not (outcome := entries[queue.CANCEL]):
                 return 0
             entries[:] = zeros
-            return longer() if outcome == queue.OUT_OF_PATIENCE else outcome
+            if outcome == queue.OUT_OF_PATIENCE:
+                outcome = longer()
+                if arguments["patience"] != patience():
+                    arguments["patience"] = patience()
+                    work = self.worker(self.packed(arguments), 0, arguments)
+            return outcome
 
         return launch
 
