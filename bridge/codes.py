@@ -54,7 +54,10 @@ _REMEDIES = {
         "steps shrank to nothing, or events piled up: the solution may blow up or need Float64, "
         "and endless bounces need an effect that ends them"
     ),
-    ReturnCode.Unstable: "the state or its derivative became NaN or infinite, or a rate negative",
+    ReturnCode.Unstable: (
+        "the state or its derivative became NaN or infinite, or a rate negative: if noise took "
+        "the argument of a root below 0, use PositiveDomain()"
+    ),
     ReturnCode.FloatingPointLimit: (
         "a component grew back after it had underflowed: solve for its logarithm instead"
     ),

@@ -401,3 +401,19 @@ def test_the_gradient_of_a_mode_that_grows_back(mode):
 def test_leaving_an_unstable_state_backwards(keywords, bound):
     sol = de.solve(de.ODEProblem(lambda u, p, t: u * (1 - u), 1 - 2**-27, (0, -19)), **keywords)
     assert sol.final == pytest.approx(1 / (1 + np.exp(19) / (2**27 - 1)), rel=3 * bound)
+
+
+@pytest.mark.parametrize("unit", [1, 1e6])
+def test_a_threshold_that_is_left_within_rounding(unit):
+    def f(u, p, t):
+        return [p * (1 + max(t - 1, 0)), p, p * (u[0] > u[1])]
+
+    assert_allclose(de.solve(de.ODEProblem(f, [0, 0, 0], 3, unit)).final / unit, [5, 3, 2], 1e-5)
+
+
+def test_an_algebraic_variable_jumps_in_a_narrow_window():
+    def f(u, p, t):
+        return [1, u[2], u[2] + u[2] ** 3 - 2 * (37 < u[0] < 37.01)]
+
+    prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=np.diag([1, 1, 0])), [0, 0, 0], 100)
+    assert_allclose(de.solve(prob).final, [100, 0.01, 0], rtol=1e-5, atol=1e-9)

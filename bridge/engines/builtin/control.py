@@ -205,7 +205,7 @@ class Tolerant(Control):
         step first gets a try at the plain one.
         """
         code = select(error.eq(error), constant(ReturnCode.DtLessThanMin, I32), ReturnCode.Unstable)
-        self.lane.code.set(select(self.slack > 0, code, 0))
+        self.lane.code.set(select(self.slack >= PLAIN_ABSTOL, code, 0))
         self.slack.set(PLAIN_ABSTOL)
 
     def begin(self) -> None:
@@ -284,8 +284,8 @@ class Adaptive(Tolerant):
         accepted = error <= 1
         if self.narrow:
             accepted &= self.narrow.passes(trial, h, t_new, self.least, self.error)
-        if self.jumps:
-            self.jumps.note(accepted, error)
+        slack = self.slack.get()
+        stuck = self.jumps.note(accepted, error) if self.jumps else None
         order, logs = 2 * self.method.error_order, self.logs
         now, length = logs.log(error), logs.log(h)
         plain = logs.product(SAFETY, (self.previous, 0.2 / order), (now, -0.85 / order))
@@ -301,6 +301,11 @@ class Adaptive(Tolerant):
             self.previous.set(maximum(now, logs.of(2.0**-26)))
             self.length.set(length)
             self.slack.set(0)
+        if stuck is not None:
+            with when(stuck, rare=True):
+                least = self.abstol.reduce(minimum, self.abstol[0])
+                most = abs(self.lane.u).reduce(maximum, least) * self.reltol[0] + PLAIN_ABSTOL
+                self.slack.set(minimum(maximum(2 * slack, least), most))
         with when(~accepted & (self.size <= self.least), rare=True):
             self.give_up(error)
         return accepted

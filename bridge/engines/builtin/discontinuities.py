@@ -26,6 +26,9 @@ from bridge.graph import discontinuities, nodes
 # A state that slides along a switch crosses it all the time, and is pushed back to it whatever the
 # error. A crossing counts this much, any other step takes 1 off, and at SLIDING the check rests.
 CROSSING, SLIDING = 8, 24
+# Rejections at a jump, less a quarter of the steps between them. To close in on one takes fewer.
+# With more, the steps that the tolerance allows are too short to move the state past its rounding.
+STUCK = 100
 
 
 class DiscontinuityWatch:
@@ -35,6 +38,7 @@ class DiscontinuityWatch:
         if self.switches:
             self.sides = lane.function("sides", list(map(nodes.as_real, self.switches)))
             self.lately, self.flips = Var("lately", I32, 0), Var("flips", I32, 0)
+            self.thwarted = Var("thwarted", lane.real, 0)
             self.chatter = Var("chatter", lane.real, 0)  # the squared error of late, while sliding
 
     def __bool__(self) -> bool:
@@ -43,6 +47,7 @@ class DiscontinuityWatch:
     def load(self) -> None:
         self.lately.set(0)
         self.chatter.set(0)
+        self.thwarted.set(0)
 
     def crossed(self) -> Value:
         """Whether any stage of the last attempt lay across a switch, so that `error` applies."""
@@ -91,7 +96,10 @@ class DiscontinuityWatch:
             trial.slope.set(lane.f(trial.u, t_new))
             lane.evaluations.increase()
 
-    def note(self, accepted: Value, error: Value) -> None:
+    def note(self, accepted: Value, error: Value) -> Value:
+        """Whether the state is stuck before a jump."""
+        at_jump = select(accepted, 0, self.thwarted + 1)
+        self.thwarted.set(select(self.flips > 0, at_jump, maximum(self.thwarted - 0.25, 0)))
         change = select(self.flips > 0, constant(CROSSING, I32), -1)
         counted = minimum(maximum(self.lately + change, 0), 2 * SLIDING)
         self.lately.set(select(accepted, counted, self.lately))
@@ -99,3 +107,4 @@ class DiscontinuityWatch:
         seen = select(self.returned & (self.flips > 0), minimum(error, 1), 0)
         recent = maximum(seen, 0.75 * self.chatter)
         self.chatter.set(select(self.lately < SLIDING, 0, recent))
+        return self.thwarted > STUCK
