@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -28,14 +28,17 @@ from bridge.solving.model import inputs_of, untraced
 from bridge.solving.reuse import MOST_KEPT, NO_KEY, frozen, layout
 from bridge.solving.solver import SolverCore
 from bridge.solving.workspace import NO_ARRAYS
+from bridge.structure import parameter_structure
 from bridge.structure.arrays import Array, Structured
+from bridge.structure.fields import Container, Field, Keyed, Setting
 from bridge.tracing import trace
-from bridge.tracing.lifting import ALL, HELD, NONE, Depth, Lifted, whole_depth
+from bridge.tracing.lifting import ALL, HELD, NONE, Depth, Lifted, reach_of
 
 # The method and the keywords of a new solver, from a front's options, y0 and the span.
 Choice = tuple[Algorithm | None, dict[str, Any]]
 Settings = Callable[[Structured, Array, tuple[float, float]], Choice]
 Args = tuple[Structured, ...]
+Call = tuple[Sequence[Function], Args]
 Builder = Callable[[Sequence[Function], Args], tuple[SolverCore, ODEProblem]]
 MOST_STEPS = 10**7  # SciPy has no limit, and would take ten minutes over so many
 MOST_DECLINED = 256
@@ -43,9 +46,11 @@ MOST_REMEMBERED = 2**12  # times. Beyond that, to hash them takes longer than to
 _kept: dict[Hashable, tuple[SolverCore, ODEProblem]] = {}
 _declined: dict[Hashable, tuple[str, object]] = {}  # why, and what the ids in the key belong to
 _interned = lru_cache(maxsize=8)(lambda span: span)  # A workspace knows its times by identity.
-_USUAL, _NO_DEPTH = Depth(HELD), Depth(NONE)
-_depths: dict[Hashable, Depth] = {}  # by family, where it is no longer the usual one
-_traced: dict[Hashable, None] = {}
+_USUAL = Depth(HELD)
+# By family: the depth, the places of the args that are closed, and whether a greater depth failed.
+_habits: dict[Hashable, tuple[Depth, set[int], bool]] = {}
+_NEW = _USUAL, set[int](), False
+_traced: dict[Hashable, set[tuple[int, int, int]]] = {}  # the marks of the last trace
 
 
 class Declined(Exception):
@@ -78,11 +83,12 @@ def solve(
 ) -> Any:
     """A Solution, or if `bare`, what `parts` gives. `form` has the flags of a SciPyFunction."""
     functions = (fun, *events.functions) if events else (fun,)
-    depth, given = _depths.get(_family(fun), _USUAL) if _depths else _USUAL, args
+    (depth, places, _), given = _habits.get(_family(fun), _NEW) if _habits else _NEW, args
     try:
         how = settings, frozen(options) if options else None, events and events.kinds, form
         rest: Hashable = y0.shape, y0.dtype, times is None, how
-        key, args = _keyed(functions, depth, given, rest)
+        called, args = _closed(functions, given, places) if places else (functions, given)
+        key, args = _keyed(called, depth, args, rest)
         core, prob = _kept.get(key, (None, None))
     except NO_KEY:
         rest = key = core = prob = None
@@ -161,6 +167,26 @@ def _keyed(
     return (lifted.key, layout(args), rest), args
 
 
+def _closed(functions: Sequence[Function], args: Args, places: set[int]) -> Call:
+    """With those of the `args` in closures, where they are lifted like all else that is held."""
+    held = {k: x for k, x in enumerate(args) if k in places}
+
+    def close(fun: Function) -> Function:
+        return lambda a, b, *given: fun(a, b, *[held.get(k, x) for k, x in enumerate(given)])
+
+    return [*map(close, functions)], tuple([None if k in held else x for k, x in enumerate(args)])
+
+
+def _needs_original(field: Field, strict: bool) -> bool:
+    """p holds copies. `==`, `in` and a dict tell most objects from a copy, and `is` tells all."""
+    if isinstance(field, Container):
+        own = field.cls.__eq__ is object.__eq__ or (type(field) is Keyed and field.cls is not dict)
+        return strict or own or any(_needs_original(x, strict) for x in field.children.values())
+    if isinstance(field, Setting):  # A function is none, but so its numbers are lifted.
+        return type(field.value) in (FunctionType, MethodType, partial)
+    return strict and bool(getattr(field, "shape", ()))
+
+
 def _kept_anew(
     functions: Sequence[Function], args: Args, rest: Hashable, build: Builder
 ) -> tuple[SolverCore, ODEProblem]:
@@ -168,14 +194,24 @@ def _kept_anew(
 
     Where that fails, fewer are.
     """
-    family = _family(functions[0])
-    level = _depths.get(family, _USUAL).level
-    if family not in _depths and (family, rest) in _traced:
-        level = ALL
-    remember(_traced, (family, rest), None, MOST_DECLINED)
-    depths = whole_depth(functions) if level == ALL else None, _USUAL if level else None, _NO_DEPTH
-    for depth in filter(None, depths):
-        if restore := (lifted := Lifted(functions, depth)).restorer():
+    family, fields = _family(functions[0]), [parameter_structure(x).root for x in args]
+    (known, _, settled), marks = _habits.get(family, _NEW), _traced.get((family, rest))
+    reach = reach_of(functions, fields)
+    strict = not reach or reach.tests_identity()
+    places = {k for k, x in enumerate(fields) if _needs_original(x, strict)}
+    if places:
+        functions, args = _closed(functions, args, places)
+        fields = [x for k, x in enumerate(fields) if k not in places]
+        reach = reach_of(functions, fields)
+    depths = [_USUAL, Depth(NONE)] if known.level else [known]
+    if reach and (known.level == ALL or not (settled or marks is None)):
+        whole = Depth(ALL, reach.unread(), known.changing)
+        before, marks = marks or set(), Lifted(functions, whole).marks()
+        changed = {x[0] for x in marks - before} & {x[0] for x in before}
+        depths = [whole._replace(changing=known.changing | changed), whole, *depths]
+    remember(_traced, (family, rest), marks or set(), MOST_DECLINED)
+    for depth in dict.fromkeys(depths):
+        if restore := (lifted := Lifted(functions, depth)).restorer(fields):
             key, p = _keyed(functions, depth, args, rest)
             own = [_restored(restore, k, len(args)) for k in range(len(functions))]
             try:
@@ -184,8 +220,10 @@ def _kept_anew(
                 if lifted.numbers:
                     continue
                 raise
-            if depth is not _USUAL or level == ALL:
-                remember(_depths, family, depth, MOST_DECLINED)
+            if (
+                habit := (depth, places, settled or depth.level < depths[0].level)
+            ) != _NEW or _habits:
+                remember(_habits, family, habit, MOST_DECLINED)
             return remember(_kept, key, kept, MOST_KEPT)
     raise AssertionError  # At no depth nothing is copied or lifted, so the loop has left.
 

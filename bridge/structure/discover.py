@@ -54,6 +54,8 @@ def is_record(value: object) -> bool:
         return False
     if dataclasses.is_dataclass(value):
         return True
+    if hasattr(cls, "__del__"):  # A copy would release what the original holds.
+        return False
     helpers = ("abc", "typing")
     packages = [base.__module__.partition(".")[0] for base in cls.__mro__[:-1]]
     return bool(packages) and not any(p in LIBRARIES and p not in helpers for p in packages)
@@ -102,14 +104,16 @@ def _route(x: object, known: dict[int, tuple[object, Route | None]]) -> Route | 
 def _can_be_rebuilt(value: object, field: fields.Container, entries: Mapping[Any, Any]) -> bool:
     """A subclass's constructor may convert the entries again, or know nothing of an attribute."""
     try:
-        return _numbers_in(field.join(list(entries.values()))) == _numbers_in(value)
-    except TypeError:
+        return _contents(field.join(list(entries.values()))) == _contents(value)
+    except (TypeError, ValueError):  # the latter from arrays that are not the same
         return False
 
 
-def _numbers_in(value: Structured) -> list[object]:
+def _contents(value: Structured) -> list[object]:
+    """An entry that is no number may be wrapped anew, as a dict within an attribute dict is."""
     entries = dict.values(value) if isinstance(value, dict) else value
-    return [x for x in (*entries, *fields.attributes(value).values()) if type(x) in REAL_TYPES]
+    own = (x for name, x in fields.attributes(value).items() if name not in value)
+    return [*(x if type(x) in REAL_TYPES else None for x in entries), *own]
 
 
 def _open(value: Structured) -> tuple[type[fields.Container], str, Mapping[Any, Any]] | None:

@@ -10,29 +10,33 @@ from __future__ import annotations
 import cmath
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import lru_cache, partial
-from itertools import repeat
+from itertools import count, repeat
 from operator import attrgetter, is_
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from bridge.structure.fields import Field
 from bridge.tracing.bytecode import rebinds
 from bridge.tracing.guards import Guards
 from bridge.tracing.reach import Reach, Unknowable, is_plain_class, names_in
 from bridge.tracing.user_code import is_users
 from bridge.tracing.values import Function, Value
+from bridge.tracing.watch import compiled_in
 
 MOST_ENTRIES = 64  # of one array or container. A longer one is a table, and seldom changes.
+MOST_CHANGING = 2**14  # entries of a table. A kernel takes longer to compile for each.
 
 
 class _Blank:
     """In place of a number, in the copy that is watched."""
 
 
-_SCALARS = frozenset({float, np.float64, complex, np.complex128})
+_SCALARS = frozenset({float, np.float64, np.float32, complex, np.complex128})
 _BY_VALUE = _SCALARS | {int, bool, str, np.int64}
-_NUMERIC = _SCALARS | {np.ndarray, _Blank}
+_NUMERIC = _SCALARS | {int, np.int64, np.ndarray, _Blank}
+Made = dict[int, tuple[Value, Value]]  # originals and their copies
 _ABSENT = object()
 _CONTENTS = attrgetter("cell_contents")
 _MODULE = "__name__", "__package__", "__spec__", "__builtins__"
@@ -40,29 +44,26 @@ _MODULE = "__name__", "__package__", "__spec__", "__builtins__"
 
 # Which numbers are taken out: none; those held in closures, defaults and partials, which a fit
 # makes anew for each guess; or also globals and attributes, which make a better kernel as
-# constants. Integers never are, since most are sizes, indices and powers.
+# constants. Integers and tables are only once they have changed: most integers are sizes,
+# indices and powers, and the zeros of a constant matrix cost nothing.
 NONE, HELD, ALL = range(3)
 
 
 class Depth(NamedTuple):
     level: int
     unread: frozenset[str] = frozenset()  # attributes, such as a log, that no code names
-
-
-def whole_depth(functions: Sequence[Function]) -> Depth | None:
-    """`ALL`, unless it cannot be told what the functions read."""
-    reach = _reach(functions)
-    return Depth(ALL, reach.unread()) if reach else None
+    changing: frozenset[int] = frozenset()  # the places in the key of such integers and tables
 
 
 class Lifted:
     """Functions with equal keys differ only in `numbers`, and in what a Watch of the copy sees."""
 
-    __slots__ = ("_depth", "_functions", "_opened", "key", "numbers")
+    __slots__ = ("_depth", "_fixed", "_functions", "_opened", "key", "numbers")
 
     def __init__(self, functions: Sequence[Function], depth: Depth) -> None:
         self._functions, self._depth = functions, depth
         self._opened: dict[int, tuple[int, Value, Sequence[Value]]] = {}  # place, names and parts
+        self._fixed: dict[int, Value] = {}  # integers and tables, by their places
         self.numbers: list[Value] = []
         key: list[object] = [depth]
         self._walk(functions, key)
@@ -75,8 +76,8 @@ class Lifted:
                 key.append(())
             elif id(value) in opened:
                 key.append((opened[id(value)][0],))
-            elif (cls := type(value)) in _NUMERIC and depth.level and _is_number(value):
-                if cls not in _SCALARS:  # An array that is met twice is still one object.
+            elif (cls := type(value)) in _NUMERIC and depth.level and self._takes(value, len(key)):
+                if cls not in _BY_VALUE:  # An array that is met twice is still one object.
                     opened[id(value)] = len(key), None, ()
                 self.numbers.append(value)
                 key.append(None)
@@ -89,56 +90,74 @@ class Lifted:
             else:
                 key.append(id(value))
 
-    def restorer(self) -> Callable[..., list[Function]] | None:
+    def _takes(self, value: Value, place: int) -> bool:
+        """Not inf or NaN, which scripts test for with `is`."""
+        if (cls := type(value)) in _SCALARS:
+            return cmath.isfinite(value)
+        if cls is np.ndarray and not (
+            value.dtype.char in "fdD" and 0 < value.size <= MOST_CHANGING
+        ):
+            return False
+        if cls is _Blank or (cls is np.ndarray and value.size <= MOST_ENTRIES):
+            return True
+        self._fixed[place] = value
+        return place in self._depth.changing
+
+    def marks(self) -> set[tuple[int, int, int]]:
+        """The place of each integer and table, with what differs once it has changed."""
+        return {
+            (at, id(x), hash(x.tobytes())) if type(x) is np.ndarray else (at, x, 0)
+            for at, x in self._fixed.items()
+        }
+
+    def restorer(self, args: Sequence[Field]) -> Callable[..., list[Function]] | None:
         """What gives copies of the functions, from numbers. It keeps the key's ids in use.
 
         None where code might tell a copy from its original, as in `if other is not self`.
         """
-        made: dict[int, tuple[Value, Value]] = {}
-        blank, depth = self._copies(self._functions, iter(_Blank, None), made), self._depth
+        made: Made = {}
+        blank, depth = (
+            self._copies(self._functions, iter(_Blank, None), made, count(1)),
+            self._depth,
+        )
         copies = {id(new): _kind(old) for old, new in made.values() if new is not old}
         if kinds := set(copies.values()):
-            if not (reach := _reach(blank)):
+            if not (reach := reach_of(blank, args)):
                 return None
             if any(_kind(x) in kinds and id(x) not in copies for x in reach.seen.values()):
                 return None
-        return lambda *numbers: Lifted(blank, depth)._copies(blank, iter(numbers), {})
+        return lambda *numbers: Lifted(blank, depth)._copies(blank, iter(numbers), {}, count(1))
 
     def _copies(
-        self, values: Sequence[Value], numbers: Iterator[Value], made: dict[int, Value]
+        self, values: Sequence[Value], numbers: Iterator[Value], made: Made, places: Iterator[int]
     ) -> list[Value]:
         """In the order of `_walk`. What holds no number is not copied."""
         copies = []
-        for old in values:
-            if id(old) not in made and self._depth.level and _is_number(old):
-                if type(old) in _SCALARS:
-                    copies.append(next(numbers))
-                    continue
-                made[id(old)] = old, next(numbers)
-            elif id(old) not in made and id(old) in self._opened:
-                made[id(old)], (_, names, parts) = (old, old), self._opened[id(old)]
-                new = self._copies(parts, numbers, made)
-                if not all(map(is_, new, parts)):
-                    made[id(old)] = old, _assembled(old, names, new, self._depth)
+        for old, place in zip(values, places, strict=False):
+            if self.key[place] is None:
+                copies.append(next(numbers))
+                made |= {} if type(old) in _BY_VALUE else {id(old): (old, copies[-1])}
+                continue
+            if id(old) not in made and id(old) in self._opened:
+                # An instance is made first, since its parts may lead back to it.
+                cls, (_, names, parts) = type(old), self._opened[id(old)]
+                bare = cls.__new__(cls) if cls is SimpleNamespace or is_plain_class(cls) else old
+                made[id(old)] = old, bare
+                new = self._copies(parts, numbers, made, places)
+                same = all(map(is_, new, parts))
+                made[id(old)] = old, old if same else _assembled(bare, names, new, self._depth)
             copies.append(made[id(old)][1] if id(old) in made else old)
         return copies
 
 
-def _reach(functions: Sequence[Function]) -> Reach | None:
+def reach_of(functions: Sequence[Function], args: Sequence[Field]) -> Reach | None:
+    """The code in `args` counts too, since the functions may hand their objects to it."""
+    values, classes = compiled_in(args)
     try:
-        (reach := Reach(Guards())).extend(functions)
+        (reach := Reach(Guards())).extend([*functions, *values], classes)
     except Unknowable:
         return None
     return reach
-
-
-def _is_number(value: Value) -> bool:
-    """Not inf or NaN, which scripts test for with `is`."""
-    if type(value) in _SCALARS:
-        return cmath.isfinite(value)
-    if type(value) is np.ndarray:
-        return value.dtype.char in "dD" and 0 < value.size <= MOST_ENTRIES
-    return type(value) is _Blank
 
 
 def _kind(value: Value) -> tuple[bool, int]:
@@ -183,7 +202,7 @@ def _parts(value: Value, depth: Depth) -> tuple[Hashable, Sequence[Value]] | Non
 
 
 def _assembled(old: Value, names: Value, parts: list[Value], depth: Depth) -> Value:
-    """The reverse of `_parts`."""
+    """The reverse of `_parts`. For an instance, `old` is the bare copy."""
     cls: Any = type(old)
     if cls is FunctionType:
         (defaults, keywords, attributes, *rest), scope = parts, old.__globals__
@@ -202,6 +221,7 @@ def _assembled(old: Value, names: Value, parts: list[Value], depth: Depth) -> Va
         return partial(parts[0], *parts[1], **parts[2])
     if names is None:
         return getattr(cls, "_make", cls)(parts)
-    instance = {} if cls is dict else cls.__new__(cls)
-    (instance if cls is dict else vars(instance)).update(zip(names, parts, strict=True))
-    return instance
+    if cls is dict:
+        return dict(zip(names, parts, strict=True))
+    vars(old).update(zip(names, parts, strict=True))
+    return old

@@ -86,7 +86,7 @@ _PURE = re.compile(
     r"|pandas\..*\b(Series|DataFrame)$"
 )
 _IMPURE = re.compile(
-    r"builtins\.(open|input|eval|exec|globals|__import__)$|types\.(Function|Lambda)Type"
+    r"builtins\.(open|input|eval|exec|globals|id|__import__)$|types\.(Function|Lambda)Type"
     r"|numpy\.(.*\.)?_?(random|ctypeslib|npyio|datasource|load|fromfile|fromregex|genfromtxt|get"
     r"|memmap|open_memmap|DataSource|datetime64)|scipy\.(io|datasets)|(scipy|bridge)\..*\.load"
 )
@@ -94,7 +94,7 @@ _IMPURE = re.compile(
 _REFLECTIVE = re.compile(
     r"builtins\.(getattr|hasattr|setattr|vars|dir|str|repr|ascii|format)$"
     r"|_?operator\.(attrgetter|methodcaller)|(copy|dataclasses|typing|pandas)\."
-    r"|scipy\.(.*\.)?[a-zA-Z]\w*$"
+    r"|scipy\.(?!_lib|interpolate|spatial|special|linalg|fft)(.*\.)?[a-zA-Z]\w*$"
 )
 # Attributes that lead to any attribute of their object, and those that lead to anything at all.
 _ANY_ATTRIBUTE = {"__dict__", "__getattribute__", "__getstate__", "format", "format_map"}
@@ -141,6 +141,8 @@ def names_in(code: CodeType) -> Names:
                     names.attributes |= {step.arg, "__setattr__"}
                 case "IMPORT_NAME":
                     names.imports.add("." * listing[at - 2].arg + step.arg)
+                case "IS_OP" if listing[at - 1].name != "LOAD_CONST":
+                    names.attributes.add("is_")  # as `operator` calls it
                 case "FORMAT" | "MATCH_CLASS":
                     names.attributes.add("format")
                 case "LOAD_CONST" if type(step.arg) is str and "%" in step.arg:
@@ -235,6 +237,9 @@ class Reach:
                 self._look_up(namespace)
             if not self._pending:
                 return
+
+    def tests_identity(self) -> bool:
+        return "is_" in self._attributes
 
     def unread(self) -> frozenset[str]:
         """The names of those attributes of the user's instances that no code can read."""
@@ -336,7 +341,10 @@ class Reach:
                 value = self._entry(value, vars(value), rest.pop(0))
                 if value is _ABSENT:  # The module's __getattr__ may make it up.
                     raise Unknowable
-            self._pending.append(value)
+            if rest and isinstance(value, type) and _is_users(value) and rest[0] in vars(value):
+                self._class(value)  # To take a member makes no instance.
+            else:
+                self._pending.append(value)
             self._attributes.update(rest)
 
     def _class(self, cls: type) -> None:

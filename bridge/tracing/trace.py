@@ -68,7 +68,7 @@ def trace(
     """
     job = _Job(python_function(function), inputs, label, like, writes, pure)
     with _LOCK, progress.uncollected():
-        watch.notify(function, (given.structure.root for given in inputs))
+        watch.notify(function, [given.structure.root for given in inputs])
         try:
             return job.trace()
         except Untraceable as refusal:

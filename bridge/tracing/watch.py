@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -45,16 +45,19 @@ def watching() -> Iterator[Watch]:
         _WATCHES.reset(token)
 
 
-def notify(function: object, arguments: Iterable[Field]) -> None:
+def notify(function: object, arguments: Sequence[Field]) -> None:
     """Call before tracing: the function may itself change what it has read."""
-    if not _WATCHES.get():
-        return
+    for watch in _WATCHES.get():
+        values, classes = compiled_in(arguments)
+        watch.include(function, *values, classes=classes)
+
+
+def compiled_in(arguments: Sequence[Field]) -> tuple[list[object], list[type]]:
+    """What a trace takes from its arguments besides numbers: values, and containers' classes."""
     fields = _within(arguments)
     settings = [field.value for field in fields if isinstance(field, Setting)]
     factories = [getattr(field, "default_factory", None) for field in fields]
-    classes = [field.cls for field in fields if isinstance(field, Container)]
-    for watch in _WATCHES.get():
-        watch.include(function, *settings, *factories, classes=classes)
+    return settings + factories, [field.cls for field in fields if isinstance(field, Container)]
 
 
 def watch_settings(parameters: Structure) -> Callable[[], bool] | None:
