@@ -1,6 +1,7 @@
 """bridge.scipy, against closed forms and against SciPy."""
 
 import inspect
+import logging
 import pickle
 import warnings
 from collections import deque
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from scipy import integrate
+from scipy.spatial.transform import Rotation
 
 from bridge import de
 from bridge.scipy import compiled, odeint, problem, solve_ivp
@@ -149,7 +151,34 @@ def with_entry(rate, table={"name": "first order"}):  # noqa: B006
     return lambda t, y: -table["rates"][0] * y
 
 
+def with_table(rate):
+    times, rates = np.linspace(0, 9, 100), np.full(100, rate)
+    return lambda t, y: -np.interp(t, times, rates) * y
+
+
+class Rotor:
+    def __init__(self, rate):
+        self.rate, self.torques = rate, [self.drag]
+
+    def drag(self, y):
+        return Rotation.from_rotvec([0, 0, np.pi]).apply([self.rate * y[0], 0, 0])[:1]
+
+    def slope(self, t, y):
+        return Rotor.total(self.torques, y)
+
+    @staticmethod
+    def total(torques, y):
+        return sum(torque(y) for torque in torques)
+
+    def shake(self):
+        self.rate += np.random.default_rng().normal()
+
+
 WAYS = {
+    "float32": lambda rate: partial(lambda t, y, rate: -rate * y, rate=np.float32(rate)),
+    "integer": lambda rate: partial(lambda t, y, n: -n / 4 * y, n=int(4 * rate)),
+    "table": with_table,
+    "cycle": lambda rate: Rotor(rate).slope,
     "global": with_global,
     "entry": with_entry,
     "default": lambda rate: lambda t, y, rate=rate: -rate * y,
@@ -165,7 +194,7 @@ def test_numbers_change_with_no_new_trace_wherever_a_script_keeps_them(way, monk
     monkeypatch.setitem(globals(), "RATE", 1.0)
     events = event(stop_at_a_level, terminal=True) if way == "event" else None
     for call, rate in enumerate([1.0, 2.0, 0.5, 3.0, 0.25]):
-        if call == 2:
+        if call == 2 + (way in ("integer", "table")):
             monkeypatch.setattr(compiled, "SolverCore", None)
         start, end = call, call + (5 if events else 1)
         sol = solve_ivp(WAYS[way](rate), (start, end), [1.0], events=events, **TIGHT)
@@ -184,6 +213,88 @@ def test_an_object_is_still_itself_when_its_numbers_change():
     for me, others in [(Body(4.0), 3), (Body(5.0), 3), (Body(6.0), 3), (bodies[0], 2)]:
         sol = solve_ivp(partial(pull, me=me), (0, 1), [1.0], **TIGHT)
         assert_allclose(sol.y[0, -1], np.exp(-others), rtol=1e-7)
+
+
+class Mass:
+    def __init__(self, mass):
+        self.mass = mass
+
+
+MASSES = [Mass(1.0), Mass(2.0)]
+ROWS = [np.ones(1), np.full(1, 2.0)]
+OTHERS = {
+    "is": (MASSES, lambda t, y, me, every: -y * sum(x.mass for x in every if x is not me)),
+    "!=": (MASSES, lambda t, y, me, every: -y * sum(x.mass for x in MASSES if x != me)),
+    "in": (MASSES, lambda t, y, me, every: -y * (2 if me in MASSES[:1] else 1)),
+    "get": (MASSES, lambda t, y, me, every: -y * {MASSES[0]: 2}.get(me, 1)),
+    "arrays": (ROWS, lambda t, y, me, every: -y * sum(x for x in every if x is not me)),
+}
+
+
+@pytest.mark.parametrize("way", OTHERS)
+def test_an_object_in_args_is_itself(way):
+    every, pull = OTHERS[way]
+    for me, others in 2 * list(zip(every, [2, 1], strict=True)):
+        sol = solve_ivp(pull, (0, 1), [1.0], args=(me, every), **TIGHT)
+        assert_allclose(sol.y[0, -1], np.exp(-others), rtol=1e-7)
+
+
+@pytest.mark.parametrize("way", ["is", "!=", "in"])
+def test_a_problem_refuses_to_take_its_copy_for_another_object(way):
+    with pytest.raises(de.BridgeError, match="p holds copies"):
+        de.solve(problem(OTHERS[way][1], (0, 1), [1.0], args=(MASSES[0], MASSES)))
+
+
+def test_a_function_in_args_reads_any_attribute_and_changes_with_no_new_trace(monkeypatch):
+    class Plant:
+        gain = 1.0
+
+        def slope(self, t, y, control):
+            return -self.rate * control(self) * y
+
+    plant = Plant()
+    plant.gain = 0.5
+    for call, plant.rate in enumerate([1.0, 2.0, 3.0, 0.5]):
+        if call == 2:
+            monkeypatch.setattr(compiled, "SolverCore", None)
+        control = (lambda x, more=call / 2: x.gain + more,)
+        sol = solve_ivp(plant.slope, (0, 1), [1.0], args=control, **TIGHT)
+        assert_allclose(sol.y[0, -1], np.exp(-plant.rate * (call + 1) / 2), rtol=1e-7)
+
+
+def test_a_dict_of_the_users_keeps_its_attributes():
+    class Rates(dict):
+        def __init__(self, *entries):
+            super().__init__(*entries)
+            self.unit = "hour"
+
+    rates = Rates({"decay": 1.0})
+    rates.unit = "half hour"
+    prob = de.ODEProblem(lambda u, p, t: -u * p["decay"] * len(p.unit.split()), 1.0, 1, rates)
+    assert_allclose(de.solve(prob).final, np.exp(-2), rtol=1e-4)
+
+
+def test_a_view_of_y_may_be_given_a_shape():
+    def fun(t, y):
+        square = y[:4]
+        square.shape = 2, 2
+        return -square.T.ravel()
+
+    sol = solve_ivp(fun, (0, 1), [0, 1.0, 0, 0], **TIGHT)
+    assert_allclose(sol.y[1:3, -1], [np.cosh(1), -np.sinh(1)], rtol=1e-7)
+
+
+def test_a_short_solve_that_would_always_be_traced_runs_on_scipy():
+    def fun(t, y, omega):
+        logging.getLogger(__name__).debug("at %s", t)
+        return spring(t, y, omega)
+
+    with pytest.warns(de.SolveWarning, match="traced at every call"):
+        for call in [(fun, (0, 1), [1, 0]), (fun, (0, 500), [1, 0])]:
+            ours, theirs = (x(*call, args=(1.0,)) for x in (solve_ivp, integrate.solve_ivp))
+            assert_array_equal(ours.y, theirs.y)
+    sol = solve_ivp(fun, (0, 100), [1, 0], args=(1.0,), **TIGHT)
+    assert_allclose(sol.y[0, -1], np.cos(100), rtol=1e-6)
 
 
 def test_a_number_that_stands_for_none_is_recognised():

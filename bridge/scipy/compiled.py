@@ -42,6 +42,11 @@ Call = tuple[Sequence[Function], Args]
 Builder = Callable[[Sequence[Function], Args], tuple[SolverCore, ODEProblem]]
 MOST_STEPS = 10**7  # SciPy has no limit, and would take ten minutes over so many
 MOST_DECLINED = 256
+EVALUATIONS_PER_TRACE = 1000  # about as many as SciPy makes while a model is traced and checked
+UNWATCHED = (
+    "fun would be traced at every call, which takes longer than so short a solve. It can reach "
+    "something whose changes cannot be seen, such as a file, a logger or a library's object."
+)
 MOST_REMEMBERED = 2**12  # times. Beyond that, to hash them takes longer than to check them.
 _kept: dict[Hashable, tuple[SolverCore, ODEProblem]] = {}
 _declined: dict[Hashable, tuple[str, object]] = {}  # why, and what the ids in the key belong to
@@ -50,7 +55,7 @@ _USUAL = Depth(HELD)
 # By family: the depth, the places of the args that are closed, and whether a greater depth failed.
 _habits: dict[Hashable, tuple[Depth, set[int], bool]] = {}
 _NEW = _USUAL, set[int](), False
-_traced: dict[Hashable, set[tuple[int, int, int]]] = {}  # the marks of the last trace
+_traced: dict[Hashable, set[tuple[int, int, int]]] = {}  # by style, the last trace's marks
 
 
 class Declined(Exception):
@@ -98,10 +103,11 @@ def solve(
         if sol is not None:
             return sol
         core = core if core.fitted(prob := remake(prob, u0=u0, p=args, tspan=span)) else None
-    elif key in _declined:
+    elif key in _declined or _style(fun, given, rest) in _declined:
         raise Declined
     else:
         core = None
+    first = (style := _style(fun, given, rest)) not in _traced
     try:
         if not (core and prob):
             build = partial(_solver, functions, form, y0, span, times, settings, options, events)
@@ -116,6 +122,10 @@ def solve(
             f"the compiled solve failed at t={sol.t_final:g} with {sol.retcode} "
             f"({sol.retcode.remedy}). Check SciPy's result from there on."
         )
+    # Only at the first call, since a fit takes differences, which a change of solver would ruin.
+    brief = first and rest and sol.stats.nf < EVALUATIONS_PER_TRACE
+    if brief and not reach_of(functions, [parameter_structure(given).root]):
+        raise Declined(UNWATCHED, style, functions)
     return parts(sol) if bare else sol
 
 
@@ -150,6 +160,11 @@ def _family(fun: Any) -> int:
     return id(getattr(fun, "__code__", type(fun)))
 
 
+def _style(fun: Function, args: Args, rest: Hashable) -> Hashable:
+    """The same for the calls of one loop."""
+    return _family(fun), rest, *map(type, args)
+
+
 def _keyed(
     functions: Sequence[Any], depth: Depth, args: Args, rest: Hashable
 ) -> tuple[Hashable, Args]:
@@ -182,7 +197,7 @@ def _needs_original(field: Field, strict: bool) -> bool:
     if isinstance(field, Container):
         own = field.cls.__eq__ is object.__eq__ or (type(field) is Keyed and field.cls is not dict)
         return strict or own or any(_needs_original(x, strict) for x in field.children.values())
-    if isinstance(field, Setting):  # A function is none, but so its numbers are lifted.
+    if isinstance(field, Setting):  # A closure's numbers are lifted only outside p.
         return type(field.value) in (FunctionType, MethodType, partial)
     return strict and bool(getattr(field, "shape", ()))
 
@@ -195,8 +210,8 @@ def _kept_anew(
     Where that fails, fewer are.
     """
     family, fields = _family(functions[0]), [parameter_structure(x).root for x in args]
-    (known, _, settled), marks = _habits.get(family, _NEW), _traced.get((family, rest))
-    reach = reach_of(functions, fields)
+    style, reach = _style(functions[0], args, rest), reach_of(functions, fields)
+    (known, _, settled), marks = _habits.get(family, _NEW), _traced.get(style)
     strict = not reach or reach.tests_identity()
     places = {k for k, x in enumerate(fields) if _needs_original(x, strict)}
     if places:
@@ -209,7 +224,7 @@ def _kept_anew(
         before, marks = marks or set(), Lifted(functions, whole).marks()
         changed = {x[0] for x in marks - before} & {x[0] for x in before}
         depths = [whole._replace(changing=known.changing | changed), whole, *depths]
-    remember(_traced, (family, rest), marks or set(), MOST_DECLINED)
+    remember(_traced, style, marks or set(), MOST_DECLINED)
     for depth in dict.fromkeys(depths):
         if restore := (lifted := Lifted(functions, depth)).restorer(fields):
             key, p = _keyed(functions, depth, args, rest)
@@ -220,9 +235,8 @@ def _kept_anew(
                 if lifted.numbers:
                     continue
                 raise
-            if (
-                habit := (depth, places, settled or depth.level < depths[0].level)
-            ) != _NEW or _habits:
+            habit = depth, places, settled or depth.level < depths[0].level
+            if habit != _habits.get(family, _NEW):
                 remember(_habits, family, habit, MOST_DECLINED)
             return remember(_kept, key, kept, MOST_KEPT)
     raise AssertionError  # At no depth nothing is copied or lifted, so the loop has left.

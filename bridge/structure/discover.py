@@ -34,7 +34,7 @@ from bridge.structure.references import WRAPPERS, held
 # Objects of these packages are used whole; their attributes are not parameters.
 LIBRARIES = sys.stdlib_module_names | {
     *("numpy", "scipy", "pandas", "numba", "llvmlite", "sympy", "mpmath", "matplotlib"),
-    *("torch", "jax", "jaxlib", "cupy", "juliacall", "networkx", "xarray"),
+    *("torch", "jax", "jaxlib", "cupy", "juliacall", "networkx", "xarray", "asteval"),
 }
 
 # Types without labels, or whose labels a model can only read as labels.

@@ -50,6 +50,13 @@ def run(function: Function, args: Sequence[Value]) -> Value:
     return result
 
 
+def note_homes(field: Field, value: object, home: int) -> None:
+    if isinstance(field, Container):
+        session.session().homes[id(value)] = home
+        for child, part in zip(field.children.values(), field.parts(value), strict=True):
+            note_homes(child, part, id(value))
+
+
 def adopt(field: Field, value: object) -> None:
     """Take an argument as this call's own, so that writes to it do not outlive the call."""
     session.session().tree.created(heap.owner_of(value) if field.size else None)

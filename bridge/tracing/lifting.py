@@ -140,7 +140,8 @@ class Lifted:
                 continue
             if id(old) not in made and id(old) in self._opened:
                 # An instance is made first, since its parts may lead back to it.
-                cls, (_, names, parts) = type(old), self._opened[id(old)]
+                cls: Any = type(old)
+                _, names, parts = self._opened[id(old)]
                 bare = cls.__new__(cls) if cls is SimpleNamespace or is_plain_class(cls) else old
                 made[id(old)] = old, bare
                 new = self._copies(parts, numbers, made, places)
@@ -223,5 +224,5 @@ def _assembled(old: Value, names: Value, parts: list[Value], depth: Depth) -> Va
         return getattr(cls, "_make", cls)(parts)
     if cls is dict:
         return dict(zip(names, parts, strict=True))
-    vars(old).update(zip(names, parts, strict=True))
+    old.__dict__.update(zip(names, parts, strict=True))
     return old

@@ -138,6 +138,8 @@ class _Job:
             else:
                 slots = nodes.variables(given.name + "'" * bool(earlier), given.structure.size)
                 args.append(boundary.symbolic(given.structure, slots))
+                if given.name == "p":
+                    execution.note_homes(given.structure.root, args[-1], 0)
         return args
 
     def _run(self, args: list[Value]) -> tuple[list[Node], Structure]:

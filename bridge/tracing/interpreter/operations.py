@@ -74,11 +74,25 @@ def identical(a: object, b: object) -> bool | Node:
             return truth(x == y)
         if a is not b and type_of(x) is type_of(y) is float:
             raise Untraceable("`is` cannot tell two numbers apart", "Use ==, or math.isnan.")
+    _require_original(a, b)
     return a is b
+
+
+def _require_original(a: object, b: object) -> None:
+    """Each part of p is a copy. The entries of one list are taken to be different objects."""
+    homes = session().homes
+    if type(a) is type(b) and a is not b and homes.get(id(a)) != homes.get(id(b)):
+        raise Untraceable(
+            "this asks whether a part of p is some other object, but p holds copies",
+            "Compare their names or indices.",
+        )
 
 
 def contains(container: object, x: object) -> bool | Node:
     require_known_text(container, x)
+    if type(x).__eq__ is object.__eq__ and isinstance(container, list | tuple | set | dict):
+        for entry in container:
+            _require_original(x, entry)
     if isinstance(container, dict) and not is_traced(x):
         entry = container.get(x, UNBOUND)
         return entry.bound() if type(entry) is Choice else x in container
@@ -101,6 +115,8 @@ def binary(name: str, a: object, b: object) -> Value:
         return _NATIVE[name](a, b)
     if name in COMPARISONS:
         require_known_text(a, b)
+        if type(a).__eq__ is object.__eq__:
+            _require_original(a, b)
     for method, pair in (
         (own_method(a, f"__{name}__"), [a, b]),
         (own_method(b, f"__r{name}__"), [b, a]),
@@ -228,7 +244,8 @@ def set_attribute(target: Value, name: str, value: object) -> None:
     if value is not UNBOUND and (method := own_method(target, "__setattr__")):
         calls.call(method, [target, name, value], {})
     elif isinstance(target, np.ndarray):
-        setattr(writable(target, is_traced(value)), name, value)
+        own = name == "shape"  # which is not shared with the array that it is a view of
+        setattr(heap().resolve(target) if own else writable(target, is_traced(value)), name, value)
     elif is_pandas(target, "Series") and name in target.index:
         set_item(target, name, value)
     elif isinstance(member, property) and member.fset:
