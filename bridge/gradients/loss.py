@@ -28,22 +28,18 @@ class Losses:
     def __init__(self, function: LossFunction, plan: Plan) -> None:
         self.function, self.layout, self.request = function, plan.layout, plan.request
         self.parameters, self.steady = plan.base.parameters, plan.request.options.saving.steady
-        self._traced: dict[tuple[int, ...], Loss] = {}
-
-    @property
-    def traced(self) -> list[Loss]:
-        return list(self._traced.values())
+        self.traced: dict[tuple[int, ...], Loss] = {}
 
     def unchanged(self) -> bool:
-        return all(loss.unchanged() for loss in self.traced)
+        return all(loss.unchanged() for loss in self.traced.values())
 
     def of(self, rows: Array, p: Array) -> Loss:
         """For one trajectory's rows and p."""
-        loss = self._traced.get(rows.shape)
+        loss = self.traced.get(rows.shape)
         if not loss or any(p[slot] != value for slot, value in loss.frozen.items()):
             sample = rows[0] if self.steady else rows
             loss = Loss(self.function, self.layout, self.parameters, sample, p)
-            self._traced[rows.shape] = loss
+            self.traced[rows.shape] = loss
         return loss
 
     def __call__(self, rows: Array, p: Array, codes: Array) -> tuple[Array, Array, Array]:

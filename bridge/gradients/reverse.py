@@ -76,11 +76,6 @@ def decline(request: Request, parameters: Sequence[int]) -> str | None:
     return None
 
 
-def limited(request: Request, steps: int) -> Request:
-    options = replace(request.options, maxiters=min(request.options.maxiters, steps))
-    return replace(request, options=options)
-
-
 def prepared(request: Request, parameters: Sequence[int], shared: bool = False) -> Reverse:
     """With `shared`, all trajectories have the same p."""
     shared &= request.model.parameters >= sharing.SMALLEST

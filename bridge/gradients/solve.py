@@ -142,14 +142,14 @@ def value_and_grad(
             f"first sol[{blank[0]}]. If it needs the rows beyond a terminating event, they are NaN."
         )
     values[~success] = found.u0[~success] = found.p[~success] = np.nan
-    counts = job.model.frozen.keys() | {k for x in losses.traced for k in x.frozen}
+    counts = job.model.frozen.keys() | {k for x in losses.traced.values() for k in x.frozen}
     n = plan.base.state.size
     found.u0[:, job.unwanted[:n]] = found.p[:, job.unwanted[n:]] = np.nan
     wanted = [slot for slot in counts if not job.unwanted[n + slot]]
     found.p[:, counts_among(plan.base.parameters, wanted)] = np.nan
     if ensemble:
         study.tally.add(Tally.of(found.codes, range(len(batch))))
-        study.warn({slot for x in losses.traced for slot in x.p})
+        study.warn({slot for x in losses.traced.values() for slot in x.p})
     elif not success[0]:
         code = ReturnCode(found.codes[0])
         warn(f"The solve or its derivatives failed with {code} ({code.remedy}).")
@@ -354,16 +354,16 @@ class _Job:
         saving, codes = request.options.saving, result.counts[:, CODE]
         values, weights, direct = losses(result.saved, batch.p, codes)
         found, steps = _blank(len(batch), batch), result.counts[:, ACCEPTED]
+        options = request.options
+        automatic = isinstance(request.algorithm, Automatic | None) and options.adaptive
+        if automatic and self.free:  # A trajectory that drags on goes to forward mode.
+            most = min(options.maxiters, 100 * int(steps.max()) + 1000)
+            request = replace(request, options=replace(options, maxiters=most))
         groups: list[tuple[Request, slice | Array]] = [(request, slice(None))]
-        if isinstance(request.algorithm, Automatic | None) and request.options.adaptive:
-            if self.free:  # A trajectory that drags on goes to forward mode.
-                request = reverse.limited(request, 100 * int(steps.max()) + 1000)
-            groups = [(request, slice(None))]
-            if (stiff := result.stiff) is not None:
-                rodas = replace(request, algorithm=Rodas5P())
-                groups = [(rodas, slice(None))]
-                if stiff.size < len(batch):
-                    groups = [(request, np.delete(np.arange(len(batch)), stiff)), (rodas, stiff)]
+        if automatic and (stiff := result.stiff) is not None:
+            rodas = replace(request, algorithm=Rodas5P())
+            others = np.delete(np.arange(len(batch)), stiff)
+            groups = [(request, others), (rodas, stiff)] if others.size else [(rodas, slice(None))]
         lowered = result.abstol is not None
         whole = batch if result.abstol is None else replace(batch, abstol=result.abstol)
         for request, which in groups:

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
-from bridge.graph.switches import T, is_nudged_time
+from bridge.graph.switches import without_nudges
 
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
 _NAN = nodes.const(math.nan)  # an arm of np.sign, whose other tests are switches already
@@ -162,12 +162,6 @@ def _tested(order: Sequence[Node], kinks: set[Node], jumps: Collection[Node]) ->
         elif len(own := own | ({node} & kinks)) <= MOST_KINKS_AT_REST:
             behind[node] = own
     return found
-
-
-def without_nudges(roots: Sequence[Node]) -> Sequence[Node]:
-    """With plain time for singular operations, since the few ulps that they add make no jump."""
-    nudged = {x: T for x in nodes.ordered(roots) if is_nudged_time(x)}
-    return nodes.substitute(roots, nudged)
 
 
 def unforeseen(model: Model) -> list[Node]:

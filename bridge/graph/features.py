@@ -43,7 +43,7 @@ from bridge.graph.nodes import (
     lesser,
 )
 from bridge.graph.shapes import BLUNT, E_FOLDS, FEW, LIFTED, SWEEPS, WAVES, Shapes
-from bridge.graph.switches import T
+from bridge.graph.switches import T, without_nudges
 
 _LENGTH = nodes.variable("length")
 _THIRD = _LENGTH * (1 / 3)
@@ -348,7 +348,7 @@ def _is_low_polynomial(roots: Sequence[Node]) -> bool:
 
 def _prepared(roots: Sequence[Node], inputs: list[Node]) -> list[Node]:
     """Spelled out, with quotients as products, so that only 1 / x is left to watch."""
-    roots = discontinuities.spelled_out(discontinuities.without_nudges(roots))
+    roots = discontinuities.spelled_out(without_nudges(roots))
     quotients = {x for x in dependents(nodes.ordered(roots), inputs) if x.op == "div"}
     return nodes.rewritten(roots, lambda x, new: new[0] * (1 / new[1]) if x in quotients else None)
 

@@ -135,9 +135,10 @@ def _held(roots: Sequence[Node], order: list[Node], finder: _Finder) -> list[Nod
     return [result.get(root, root) for root in roots]
 
 
-def is_nudged_time(node: Node) -> bool:
-    """Whether this is the time that singular operations read, which is `t` but for a few ulps."""
-    return node.op == "select" and node.args[2] is HOLD and node.args[1].args[:1] == (T,)
+def without_nudges(roots: Sequence[Node]) -> Sequence[Node]:
+    """With plain time for singular operations, since the few ulps that they add make no jump."""
+    held = (x for x in nodes.ordered(roots) if x.op == "select" and x.args[2] is HOLD)
+    return nodes.substitute(roots, {x: T for x in held if x.args[1].args[:1] == (T,)})
 
 
 def _is_singular(node: Node, finder: _Finder) -> bool:

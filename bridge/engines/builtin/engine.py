@@ -345,7 +345,8 @@ class BuiltinRunner:
         most = MOST_DOUBLED_STIFF if wide else MOST_DOUBLED
         doubled = _live(self.request, spec.method) <= most
         scalar = _history_bytes(spec) > history.MOST_IN_LANES
-        return Program(spec, partial(write_kernel, spec), spec.real, doubled, cost, scalar, BY_ROW)
+        write, halved = partial(write_kernel, spec), model.block < model.states
+        return Program(spec, write, spec.real, doubled, cost, scalar, BY_ROW, halved)
 
     def _ragged(self, spec: Spec, batch: Batch, out: Result, width: int, budget: int) -> Ragged:
         count, most = len(batch), budget // ((width + 1) * spec.real.itemsize)

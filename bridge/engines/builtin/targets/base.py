@@ -24,6 +24,7 @@ class Program:
     cost: int  # of one step, in instructions, roughly
     scalar: bool = False  # whether it has no use for SIMD lanes
     by_row: tuple[str, ...] = ()  # the buffers of which item k touches row k alone
+    halved: bool = False  # whether a few take half a vector, as idle lanes would crowd the cache
 
 
 class Target(Protocol):
