@@ -104,7 +104,7 @@ def test_a_shallow_copy_is_refused_in_a_sweep_and_is_as_in_python_alone():
     prob = de.jit(de.ODEProblem(tank, 1.0, (0, 1), Tank("parent", 1.0)))
     shallow, deep = copy.copy(prob.p), copy.deepcopy(prob.p)
     shallow.k = deep.k = 2.0
-    with pytest.raises(de.BridgeError, match="p.rate.parent refers back"):
+    with pytest.raises(de.BridgeError, match=r"p\.rate\.parent refers back"):
         de.prepare(prob)(p=shallow)
     assert de.solve(de.remake(prob, p=shallow)).final == pytest.approx(np.exp(-1), 1e-5)
     sol = pickle.loads(pickle.dumps(de.solve(de.remake(prob, p=deep))))
@@ -127,3 +127,12 @@ def test_an_effect_changes_what_a_closure_reads():
     prob = de.ODEProblem(tank, 1.0, (0, 1), Tank("closure", 1.0))
     sol = de.solve(prob, callback=de.PresetTimeCallback([0.5], double))
     assert sol.final == pytest.approx(np.exp(-1.5), 1e-5)
+
+
+def test_a_gradient_has_no_copy_of_a_matrix_that_is_compiled_in():
+    p = {"k": 1.0, "A": sparse.eye(2, format="csr"), "name": "decay"}
+    prob = de.ODEProblem(lambda u, p, t: -p["k"] * (p["A"] @ u), [1.0, 2.0], (0, 1), p)
+    grad = de.value_and_grad(lambda u, p: u[-1, 0], prob)[1].p
+    assert grad["k"] == pytest.approx(-np.exp(-1), 1e-5)
+    assert np.isnan(grad["A"])
+    assert grad["name"] == "decay"

@@ -76,6 +76,10 @@ def by_index(integrator, idx):
     integrator.u[idx + 1] *= -1
 
 
+def by_axis(integrator, axis):
+    integrator.u[axis + 1] *= -1
+
+
 def by_directions(integrator, events):
     for k, direction in enumerate(events):
         if direction < 0:
@@ -83,7 +87,9 @@ def by_directions(integrator, events):
 
 
 @pytest.mark.parametrize(
-    "effects", [[by_index], [by_directions], [None, by_index]], ids=["index", "directions", "down"]
+    "effects",
+    [[by_index], [by_axis], [by_directions], [None, by_index]],
+    ids=["index", "axis", "directions", "down"],
 )
 def test_a_vector_of_conditions(effects):
     """The second puck goes into the corners."""
@@ -312,6 +318,9 @@ REFUSED = {
     "dt must be a positive": lambda: de.PeriodicCallback(dose, 0),
     "finer than": lambda: de.solve(DECAY, callback=de.PeriodicCallback(dose, 1e-20)),
     "len must be a whole": lambda: de.VectorContinuousCallback(walls, by_index),
+    "must fill its first": lambda: de.solve(
+        DECAY, callback=de.VectorContinuousCallback(lambda out, u, t, _: u - 0.5, None, 2)
+    ),
     "observe=": lambda: de.solve(de.EnsembleProblem(DECAY), callback=SAVER, trajectories=2),
     "needs adaptive steps": lambda: de.solve(
         DECAY, isoutofdomain=lambda u, p, t: u[0] < 0, adaptive=False, dt=0.1

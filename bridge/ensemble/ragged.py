@@ -10,7 +10,7 @@ shared, and is not.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain
@@ -49,19 +49,6 @@ def _lists(field: Field, value: Structured = None) -> Iterator[tuple[Field, Stru
             yield from [(child, part)] if _is_list(child) else _lists(child, part)
 
 
-def _rebuilt(
-    field: Field,
-    value: Structured,
-    change: Callable[[Field, Structured], Structured],
-    whole: Collection[Field] = (),
-) -> Structured:
-    """With each innermost part changed. The `whole` fields count as innermost."""
-    if field in whole or not isinstance(field, Container):
-        return change(field, value)
-    pairs = zip(field.children.values(), field.parts(value), strict=True)
-    return field.join([_rebuilt(child, part, change, whole) for child, part in pairs])
-
-
 @lru_cache(maxsize=2)  # each chunk, and each solve of a solver, meets the same lengths again
 def _known_structures(base: Structure, row: bytes) -> dict[Lengths, tuple[Structure, Array]]:
     return {}
@@ -98,7 +85,7 @@ class Shapes:
                 entries = np.resize(value if field.size else [0.0], wanted[field])
                 return field.join(entries.tolist()) if isinstance(field, Items) else entries
 
-            value = _rebuilt(self.base.root, self.base.unflatten(self.row), resized, wanted)
+            value = self.base.root.rebuilt(self.base.unflatten(self.row), resized, wanted)
             structure = parameter_structure(value)
             self._structures[lengths] = structure, structure.flatten(value)
         return self._structures[lengths]
@@ -119,7 +106,7 @@ class Shapes:
     def _fitted(self, value: Structured) -> Structured:
         if not self.is_fitted:
             return value
-        return _rebuilt(self.given[0].root, value, lambda _, part: piecewise(part))
+        return self.given[0].root.rebuilt(value, lambda _, part: piecewise(part))
 
     def _open(self) -> None:
         """Start again, with slots for all the numbers in p."""
@@ -149,8 +136,8 @@ class Shapes:
             if any(isinstance(f, Setting) and callable(f.value) for f in given):
                 usual = self.base.unflatten(self.row)
                 for k in range(count):
-                    own = {field: column[k] for field, column in given.items()}
-                    self.add(k, _rebuilt(root, usual, own.get, own))
+                    own = {f: f.copy(x[k]) if f.tied else x[k] for f, x in given.items()}
+                    self.add(k, root.rebuilt(usual, own.get, own))
             elif self.fields:
                 self._add_columns(given, count)
         elif isinstance(table, list | tuple) and not isinstance(self.base.root, Numbers):

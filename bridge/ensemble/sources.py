@@ -21,7 +21,7 @@ from bridge.results.compact import Varied, differing, joined, pieces
 from bridge.results.inputs import NO_LABELS, labels_of
 from bridge.structure import parameter_structure, tables
 from bridge.structure.arrays import Structured
-from bridge.structure.fields import Numbers
+from bridge.structure.fields import Field, Numbers
 
 MOST_TRAJECTORIES = 10**13  # below 2**48, where a member's number meets that of its rerun
 
@@ -325,22 +325,15 @@ class _Calls(Source):
 
 
 def _lender(base: TracedProblem, prob: Problem) -> Lender:
-    u0, p = base.state.copy(prob.u0), base.parameters.copy(prob.p)
-
-    def truncates(leaf: Numbers) -> bool:
+    def widened(leaf: Field, value: Structured) -> Structured:
+        """An array that happens to hold integers must not truncate what prob_func assigns to it."""
+        whole = isinstance(leaf, Numbers) and leaf.shape and leaf.dtype.kind in "iu"
         slots = range(leaf.start, leaf.start + leaf.size)
-        return (
-            bool(leaf.shape)
-            and leaf.dtype.kind in "iu"
-            and base.model.frozen.keys().isdisjoint(slots)
-        )
+        return value * 1.0 if whole and base.model.frozen.keys().isdisjoint(slots) else value
 
-    if not any(map(truncates, base.parameters.leaves)):
+    u0, p = base.state.copy(prob.u0), base.parameters.copy(prob.p)
+    if not any(x.shape and x.dtype.kind in "iu" for x in base.parameters.leaves):
         return Lender(base.state, base.parameters, u0, p)
-    # An array that happens to hold integers must not truncate what prob_func assigns to it.
-    given: dict[Numbers, Structured] = {}
-    base.parameters.root.match(p, given.__setitem__)
-    p = base.parameters.root.build(
-        lambda leaf: given[leaf] * 1.0 if truncates(leaf) else given[leaf]
+    return Lender(
+        base.state, parameter_structure(p := base.parameters.root.rebuilt(p, widened)), u0, p
     )
-    return Lender(base.state, parameter_structure(p), u0, p)

@@ -215,7 +215,10 @@ def _structured(structure: Structure, held: Structure, rows: Array) -> Structure
     for leaf in (x for x in structure.leaves if x.path not in found):
         found[leaf.path] = np.broadcast_to(rows.dtype.type(np.nan), rows.shape[:-1] + leaf.shape)
     # Not `unflatten`, which would turn a whole number back into an integer or a bool.
-    return structure.root.build(lambda leaf: found[leaf.path])
+    # A table or a sparse matrix that is compiled in would pass for its own derivative.
+    return structure.root.build(
+        lambda leaf: found[leaf.path], lambda x: np.nan if hasattr(x.value, "shape") else x.value
+    )
 
 
 class _Job:

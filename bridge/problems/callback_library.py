@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import re
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, cast
 
@@ -132,7 +133,7 @@ class Told(NamedTuple):
             return None
         check_function("VectorContinuousCallback's affect_b", affect, " of (integrator, index)")
         second = "".join([*inspect.signature(affect).parameters][1:2])
-        plural = second.endswith(("s", "mask")) and second != "args"
+        plural = re.search(r"([^isu]s|mask)$", second) and second not in ("args", "pos")
         crossed = tuple(direction * (j == k) for j in range(size)) if plural else k + 1
         return cast(Function, cls(affect, crossed))
 

@@ -10,9 +10,14 @@ from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph import discontinuities, nodes, switches
 from bridge.graph.model import Model
-from bridge.graph.nodes import Node, apply
+from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.switches import DIRECTION, HOLD, T
-from bridge.problems.callback_library import PeriodicCallback, PositiveDomain, TerminateSteadyState
+from bridge.problems.callback_library import (
+    Entry,
+    PeriodicCallback,
+    PositiveDomain,
+    TerminateSteadyState,
+)
 from bridge.problems.callbacks import (
     Callback,
     ContinuousCallback,
@@ -59,6 +64,9 @@ def with_callbacks(
     for k, callback in enumerate(callbacks):
         if isinstance(callback, ContinuousCallback):
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=True)
+            last = isinstance(entry := callback.condition, Entry) and entry.k == entry.size - 1
+            if last and all(outputs[f"condition{k - j}"] == [ZERO] for j in range(entry.size)):
+                raise BridgeValueError("condition must fill its first argument: `out[:] = ...`.")
             if callback.affect_b is not None:
                 outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
             if callback.affect_neg_b is not None and callback.affect_neg_b != callback.affect_b:
@@ -79,9 +87,9 @@ def with_callbacks(
             outputs[f"effect{k}"] = tracer.effect(terminate_b)
         elif isinstance(callback, PositiveDomain):
             u, p = nodes.variables("u", base.state.size), nodes.variables("p", base.parameters.size)
-            outputs["clipped"] = [nodes.greater(x, nodes.ZERO) for x in u]
+            outputs["clipped"] = [nodes.greater(x, ZERO) for x in u]
             outputs[f"condition{k}"] = [nodes.as_real(nodes.any_of(apply("lt", x, 0) for x in u))]
-            outputs[f"effect{k}"] = [*outputs["clipped"], *p, nodes.ZERO]
+            outputs[f"effect{k}"] = [*outputs["clipped"], *p, ZERO]
         elif isinstance(callback, PresetTimeCallback):
             try:
                 outputs[f"effect{k}"] = tracer.effect(callback.affect_b, preset=True)
@@ -119,12 +127,12 @@ def _held_at_zero(base: TracedProblem) -> dict[str, list[Node]]:
     model, u = base.model, nodes.variables("u", base.state.size)
     if "noise" in model.outputs:
         # A stage may lie below 0, where a root is NaN: full truncation (Lord and others, 2010).
-        inside = {x: nodes.greater(x, nodes.ZERO) for x in u}
+        inside = {x: nodes.greater(x, ZERO) for x in u}
         return {name: nodes.substitute(model.outputs[name], inside) for name in ("rhs", "noise")}
     if base.noise or "mass" in model.outputs:
         return {}
     held = [
-        apply("select", apply("lt", 0, x), f, DIRECTION * nodes.greater(DIRECTION * f, nodes.ZERO))
+        apply("select", apply("lt", 0, x), f, DIRECTION * nodes.greater(DIRECTION * f, ZERO))
         for x, f in zip(u, model.outputs["rhs"], strict=True)
     ]
     return {"rhs": held}
@@ -160,7 +168,7 @@ class _Tracer:
                 "Give each its own callback, in a CallbackSet."
             )
         (node,) = traced.nodes
-        if continuous and node.op == "select" and set(node.args[1:]) == {nodes.ZERO, nodes.ONE}:
+        if continuous and node.op == "select" and set(node.args[1:]) == {ZERO, nodes.ONE}:
             raise BridgeTypeError(
                 "A ContinuousCallback's condition must return a number that crosses zero, like "
                 "u[0] - 1; got True or False. For that, use a DiscreteCallback."
@@ -177,7 +185,7 @@ class _Tracer:
             condition(own.u, own.t, own)
 
         new = affected(as_effect, inputs_of(self.base), "condition", pure=False)
-        if new.p or new.terminated is not nodes.ZERO:
+        if new.p or new.terminated is not ZERO:
             raise BridgeValueError("A condition may not change p or terminate. Its effect may.")
         return traced.nodes
 
@@ -186,7 +194,7 @@ class _Tracer:
         new = affected(affect, [*inputs_of(self.base), *entry], "affect_b")
         if new.changes_t:
             raise BridgeValueError("An effect may change integrator.u and integrator.p, but not t.")
-        idle = not new.p and new.terminated is nodes.ZERO
+        idle = not new.p and new.terminated is ZERO
         if new.returns and idle and new.u == nodes.variables("u", len(new.u)):
             raise BridgeValueError("An effect must change integrator.u, and not return a new one.")
         self.frozen |= new.frozen

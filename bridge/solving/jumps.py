@@ -50,7 +50,8 @@ def with_jumps(base: TracedProblem, jumps: JumpSet, inputs: Sequence[Input]) -> 
         elif isinstance(jump, RegularJump):
             tracer.regular(jump)
         else:
-            tracer.add(tracer.rate(jump.rate), tracer.affect(jump.affect_b))
+            (rate,) = tracer.trace(jump.rate, jump.rate, "rate", state_structure(0.0, "rate"))
+            tracer.add(rate, tracer.affect(jump.affect_b))
     if not tracer.rates:
         raise BridgeValueError("There are no jumps. Use de.JumpProblem(prob, de.Direct(), *jumps).")
     rates, stop = hold_switches(tracer.rates)
@@ -112,9 +113,6 @@ class _Tracer:
                 self.terms[slot].append(count * step)
             else:
                 self.may_leap = False
-
-    def rate(self, rate: Function) -> Node:
-        return self.trace(rate, rate, "rate", state_structure(0.0, "rate"))[0]
 
     def affect(self, affect: Function) -> Changes:
         new = affected(affect, self.inputs, "affect")

@@ -60,9 +60,7 @@ def _fields(name: str, old: Any) -> Fields:
             return {"root": old.root}
         case "Partition":
             return {**own, "cls": None}
-        case "ODEProblem" | "SDEProblem" | "SteadyStateProblem" | "DAEProblem" | "DDEProblem":
-            return {key.lstrip("_"): value for key, value in own.items()}
-        case "JuliaAlgorithm" | "StiffJuliaAlgorithm" | "StochasticJuliaAlgorithm":
+        case _ if name.endswith(("EProblem", "StateProblem", "JuliaAlgorithm")):
             return {key.lstrip("_"): value for key, value in own.items()}
         case "Progress":
             return {key: own.get(key, 0.0) for key in ("compiling", "running")}

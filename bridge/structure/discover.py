@@ -27,9 +27,9 @@ from bridge.structure.arrays import (
     is_pandas,
     numeric,
 )
-from bridge.structure.fields import Field, Numbers, Route, Setting
+from bridge.structure.fields import Field, Numbers, Setting
 from bridge.structure.partition import ArrayPartition
-from bridge.structure.references import WRAPPERS, held
+from bridge.structure.references import WRAPPERS, Route, held
 
 # Objects of these packages are used whole; their attributes are not parameters.
 LIBRARIES = sys.stdlib_module_names | {
@@ -74,7 +74,7 @@ def discover(
     if opened is None:
         # A tuple cannot be made to hold what refers to it.
         around = {id(x): (x, k) for k, x in enumerate(inside, 1) if not isinstance(x, tuple)}
-        return Setting(path, start, 0, value, _route(value, around) if around else None)
+        return Setting(path, start, 0, value, _route(value, {**around}) if around else None)
     kind, spelling, entries = opened
     children, end = {}, start
     for key, entry in entries.items():
@@ -91,7 +91,7 @@ def discover(
     return container
 
 
-def _route(x: object, known: dict[int, tuple[object, Route | None]]) -> Route | None:
+def _route(x: object, known: dict[int, tuple[object, Route]]) -> Route:
     """To the containers in `known`, which then also has all that was met, by its id."""
     library = type(x) is FunctionType and str(x.__module__).partition(".")[0] in LIBRARIES
     opens = type(x) in (*WRAPPERS, np.vectorize) or (type(x) not in PLAIN and is_record(x))

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from operator import is_, setitem
+from functools import cached_property
+from itertools import compress
+from operator import attrgetter, is_not, setitem
 from types import MemberDescriptorType
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -30,10 +31,9 @@ from bridge.structure.arrays import (
     to_numpy,
 )
 from bridge.structure.partition import ArrayPartition
-from bridge.structure.references import held, holding
+from bridge.structure.references import Route, held, redirected
 
-# To a container: how many levels up it is, or else the way on from some of what an object holds.
-Route: TypeAlias = "int | dict[Hashable, Route]"
+Make = Callable[..., Structured]
 
 
 @dataclass(eq=False)
@@ -43,6 +43,7 @@ class Field:
     path: str
     start: int
     size: int
+    tied = False  # whether a setting in it refers back to a container
 
     def leaves(self) -> Iterator[Numbers]:
         return iter(())
@@ -51,12 +52,19 @@ class Field:
         """Check that `value` is laid out like this field, and visit each of its numeric parts."""
         raise NotImplementedError
 
-    def build(self, make: Callable[[Numbers], Structured]) -> Structured:
+    def build(self, make: Make, setting: Make = attrgetter("value")) -> Structured:
         """A value laid out like this field, with `make`'s result for each numeric part."""
-        raise NotImplementedError
+        return setting(self) if isinstance(self, Setting) else make(self)
+
+    def rebuilt(self, value: Structured, change: Make, whole: Collection[Field] = ()) -> Structured:
+        """With `change(field, part)` for each innermost part. The `whole` fields count as such."""
+        if self in whole or not isinstance(self, Container):
+            return change(self, value)
+        pairs = zip(self.children.values(), self.parts(value), strict=True)
+        return self.made([child.rebuilt(part, change, whole) for child, part in pairs])
 
     def copy(self, value: Structured) -> Structured:
-        raise NotImplementedError
+        return self.rebuilt(value, lambda field, part: field.copy(part))
 
     def write(self, row: Array, value: Structured) -> None:
         """Put the numbers of `value` in this field's slots of a row."""
@@ -83,14 +91,15 @@ class Numbers(Field):
     def complex(self) -> bool:
         return self.dtype.kind == "c"
 
+    @property
+    def mask(self) -> bool:
+        return self.dtype.kind == "b" and bool(self.shape)
+
     def leaves(self) -> Iterator[Numbers]:
         yield self
 
     def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
         visit(self, value)
-
-    def build(self, make: Callable[[Numbers], Structured]) -> Structured:
-        return make(self)
 
     def copy(self, value: Structured) -> Structured:
         if type(value) in REAL_TYPES or isinstance(value, float | complex | np.generic):
@@ -131,6 +140,11 @@ class Numbers(Field):
                 f"{self.path} is read as a plain array, so its labels must be the base problem's, "
                 f"in the same order: {describe(self.labels)}; got {describe(axis_labels(value))}."
             )
+        if self.mask and array.dtype != bool and not np.isin(array, (0, 1)).all():
+            raise BridgeTypeError(
+                f"{self.path} must hold bools, as in the base problem, where True + True is True; "
+                "got other numbers. Give it as floats in the base problem too."
+            )
         if array.dtype.kind == "c" and not self.complex:
             raise BridgeTypeError(
                 f"{self.path} must be real, as in the base problem; got the complex "
@@ -147,7 +161,10 @@ class Setting(Field):
     """
 
     value: Structured
-    route: Route | None = None
+    route: Route = None
+
+    def __post_init__(self) -> None:
+        self.tied = bool(self.route)
 
     def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
         if not _equal(value, self.value, self.route):
@@ -156,8 +173,16 @@ class Setting(Field):
                 f"{describe(self.value)}; got {describe(value)}. Solve one ensemble for each value."
             )
 
-    def build(self, make: Callable[[Numbers], Structured]) -> Structured:
-        return self.value
+    def referring(self, value: Structured, to: object, levels: int, change: bool) -> Structured:
+        """`value` with `to` for the container `levels` up. Without `change`, it must be so now."""
+        self.match(value, lambda *_: None)
+        if (new := redirected(value, self.route, levels, to)) is not value and not change:
+            raise BridgeValueError(
+                f"{self.path} refers back to another object than the one that it is in, so it "
+                "would read that one's numbers. Make each p anew, change prob.p in place in "
+                "prob_func, or pass columns."
+            )
+        return new
 
     def copy(self, value: Structured) -> Structured:
         # A change to a copy is noticed by `match`; a change to the original would not be.
@@ -165,7 +190,7 @@ class Setting(Field):
         return value.copy() if mutable or isinstance(value, set | np.ndarray) else value
 
 
-def _equal(a: Structured, b: Structured, route: Route | None) -> bool:
+def _equal(a: Structured, b: Structured, route: Route) -> bool:
     """Apart from the containers that the route leads to."""
     if a is b or isinstance(route, int):
         return True
@@ -200,45 +225,32 @@ class Container(Field):
             isinstance(x, Numbers) and x.size == 1 and not x.shape for x in self.children.values()
         )
 
-    @cached_property
-    def ties(self) -> list[tuple[tuple[Hashable, ...], Setting]]:
-        """The settings inside that refer back to any container, each with the keys to it."""
-        found: list[tuple[tuple[Hashable, ...], Setting]] = []
-        for key, x in self.children.items():
-            if isinstance(x, Container):
-                found += [((key, *keys), setting) for keys, setting in x.ties]
-            elif isinstance(x, Setting) and x.route:
-                found.append(((key,), x))
-        return found
+    def __post_init__(self) -> None:
+        self.tied = any(x.tied for x in self.children.values())
 
     def parts(self, value: Structured) -> Sequence[Structured]:
         """The entry of `value` for each child. Labels are matched as labels."""
-        for keys, setting in self.ties:
-            self._tied(value, keys, partial(_redirected, setting, len(keys), value, False))
-        return self._parts(value)
+        return self._parts(self.referring(value, value, 0, False) if self.tied else value)
 
-    def join(self, parts: list[Structured]) -> Structured:
-        """Settings that referred to this container refer to the new one, and read its numbers."""
-        value = self._join(parts)
-        for keys, setting in self.ties:
-            self._tied(value, keys, partial(_redirected, setting, len(keys), value, True))
-        return value
+    def made(self, parts: list[Structured]) -> Structured:
+        """`join` of parts that are new, whose settings then refer back to the result."""
+        value = self.join(parts)
+        return self.referring(value, value, 0, True) if self.tied else value
 
     def _parts(self, value: Structured) -> Sequence[Structured]:
         return self._by_key(value, by_label(value))
 
-    def _join(self, parts: list[Structured]) -> Structured:
+    def join(self, parts: list[Structured]) -> Structured:
         raise NotImplementedError
 
-    def _tied(self, value: Any, keys: tuple[Hashable, ...], change: Callable[..., Any]) -> Any:
-        """`value` with its part at `keys` changed: in place, unless it is a tuple."""
-        key, parts = keys[0], dict(zip(self.children, self._parts(value), strict=True))
-        old = parts[key]
-        new = self.children[key]._tied(old, keys[1:], change) if keys[1:] else change(old)  # type: ignore[attr-defined]
-        if new is not old and isinstance(value, tuple):
-            return self._join([*(parts | {key: new}).values()])
-        if new is not old:
-            (object.__setattr__ if isinstance(self, Record) else setitem)(value, key, new)
+    def referring(self, value: Structured, to: object, levels: int, change: bool) -> Structured:
+        """In place, unless it is a tuple."""
+        pairs = zip(self.children.values(), old := self._parts(value), strict=True)
+        new = [x.referring(part, to, levels + 1, change) if x.tied else part for x, part in pairs]  # type: ignore[attr-defined]
+        for key, part in compress(zip(self.children, new, strict=True), map(is_not, new, old)):
+            if isinstance(value, tuple):
+                return self.join(new)
+            (object.__setattr__ if isinstance(self, Record) else setitem)(value, key, part)
         return value
 
     def leaves(self) -> Iterator[Numbers]:
@@ -249,12 +261,8 @@ class Container(Field):
         for child, part in zip(self.children.values(), self.parts(value), strict=True):
             child.match(part, visit)
 
-    def build(self, make: Callable[[Numbers], Structured]) -> Structured:
-        return self.join([child.build(make) for child in self.children.values()])
-
-    def copy(self, value: Structured) -> Structured:
-        pairs = zip(self.children.values(), self.parts(value), strict=True)
-        return self.join([child.copy(part) for child, part in pairs])
+    def build(self, make: Make, setting: Make = attrgetter("value")) -> Structured:
+        return self.made([child.build(make, setting) for child in self.children.values()])
 
     def _by_key(self, value: Structured, given: Mapping[Any, Any] | None) -> list[Structured]:
         if given is None:
@@ -271,26 +279,6 @@ class Container(Field):
                 f"got one that {' and '.join(faults)}."
             )
         return [given[key] for key in self.children]
-
-
-def _redirected(setting: Setting, levels: int, target: object, may: bool, value: object) -> object:
-    """`value`, referring to `target` where the setting does to the container `levels` up."""
-
-    def follow(x: object, route: Route | None) -> object:
-        if not isinstance(route, dict):
-            return target if route == levels else x
-        old = held(x)
-        new = {k: follow(entry, route.get(k)) for k, entry in old.items()}
-        return x if all(map(is_, new.values(), old.values())) else holding(x, new)
-
-    setting.match(value, lambda *_: None)
-    if (new := follow(value, setting.route)) is not value and not may:
-        raise BridgeValueError(
-            f"{setting.path} refers back to another object than the one that it is in, so it "
-            "would read that one's numbers. Make each p anew, change prob.p in place in "
-            "prob_func, or pass columns."
-        )
-    return new
 
 
 class Items(Container):
@@ -319,7 +307,7 @@ class Items(Container):
             )
         return value  # type: ignore[return-value]
 
-    def _join(self, parts: list[Structured]) -> Structured:
+    def join(self, parts: list[Structured]) -> Structured:
         # A namedtuple's own __new__ may convert its arguments.
         return getattr(self.cls, "_make", self.cls)(parts)
 
@@ -330,7 +318,7 @@ class Keyed(Container):
 
     default_factory: Callable[[], Any] | None = None
 
-    def _join(self, parts: list[Structured]) -> Structured:
+    def join(self, parts: list[Structured]) -> Structured:
         entries = dict(zip(self.children, parts, strict=True))
         if issubclass(self.cls, defaultdict):
             return defaultdict(self.default_factory, entries)
@@ -345,7 +333,7 @@ class Keyed(Container):
 class Labelled(Keyed):
     """A pandas Series."""
 
-    def _join(self, parts: list[Structured]) -> Structured:
+    def join(self, parts: list[Structured]) -> Structured:
         pandas, index = require("pandas", "data"), list(self.children)
         if all(np.ndim(part) == 1 and isinstance(part, np.ndarray) for part in parts):
             return pandas.DataFrame(dict(zip(index, parts, strict=True)))
@@ -364,7 +352,7 @@ class Record(Container):
             value, attributes(value) if type(value) is self.cls else by_label(value)
         )
 
-    def _join(self, parts: list[Structured]) -> Structured:
+    def join(self, parts: list[Structured]) -> Structured:
         # Not through __init__, which may validate, convert or derive from its arguments.
         value = self.cls.__new__(self.cls)  # type: ignore[call-overload]
         slots = slot_names(self.cls)
@@ -393,7 +381,7 @@ class Partition(Container):
             f"got {describe(value)}."
         )
 
-    def _join(self, parts: list[Structured]) -> Structured:
+    def join(self, parts: list[Structured]) -> Structured:
         return ArrayPartition(*parts)
 
 

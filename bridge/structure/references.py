@@ -5,11 +5,15 @@ from __future__ import annotations
 import copy
 import dis
 import weakref
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import lru_cache, partial
+from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any
+from typing import Any, TypeAlias
 
+# To a container: how many levels up it is, or else the way on from some of what an object holds.
+Route: TypeAlias = "int | dict[Hashable, Route] | None"
 MOST_HELD = 256  # entries of a tuple or a dict. A longer one is data, and slow to look through.
 WRAPPERS = FunctionType, MethodType, partial, CellType, weakref.ref, tuple, dict
 
@@ -37,9 +41,14 @@ def held(x: Any) -> dict[Any, Any]:
     return dict(enumerate(parts))
 
 
-def holding(x: Any, entries: dict[Any, Any]) -> Any:
-    """Like `x`, with these in place of what `held` gives."""
-    cls, parts = type(x), [*entries.values()]
+def redirected(x: Any, route: Route, levels: int, to: object) -> Any:
+    """A copy that refers `to` this where the route ends in `levels`, unless `x` itself does."""
+    if not isinstance(route, dict):
+        return to if route == levels else x
+    cls, old = type(x), held(x)
+    entries = {k: redirected(y, route.get(k), levels, to) for k, y in old.items()}
+    if all(map(is_, parts := [*entries.values()], old.values())):
+        return x
     if cls not in WRAPPERS:
         vars(new := copy.copy(x)).update(entries)
     elif cls is FunctionType:

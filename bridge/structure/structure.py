@@ -91,7 +91,7 @@ class Structure:
             plain = cls is list or cls is tuple or cls is dict
             if plain and REAL_TYPES.issuperset(map(type, value.values() if cls is dict else value)):
                 return cls(value)
-        return self.root.copy(value)
+        return root.copy(value)
 
     def rows(self, table: tables.Table, base_row: Array, dtype: DTypeLike) -> Array:
         """A new (trajectories, size) array. A field with no column keeps its `base_row` value."""
@@ -110,6 +110,8 @@ class Structure:
             self.view(rows)[...] = self.root.checked(table, (count,))
         else:
             rows = np.array(self._real_rows(table), dtype, order="C").reshape(count, self.size)
+            for leaf in (x for x in self.leaves if x.mask):
+                leaf.checked(leaf.view(rows), (count,))
         return rows.astype(dtype, copy=False)
 
     def _real_rows(self, table: tables.Table) -> Array:
@@ -161,7 +163,7 @@ class Structure:
 
 def _writer(field: Field, rows: NDArray[np.float64]) -> Callable[[int, Structured], None]:
     size, general = field.size, field.write
-    if not size or (isinstance(field, Numbers) and field.complex):
+    if not size or (isinstance(field, Numbers) and (field.complex or field.mask)):
         return lambda k, value: general(rows[k], value)
     pack, stride, start = struct.Struct(f"{size}d").pack_into, 8 * rows.shape[1], 8 * field.start
     buffer, all_real = rows.data, REAL_TYPES.issuperset

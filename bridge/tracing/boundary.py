@@ -94,7 +94,7 @@ def result_nodes(field: Field, value: object, label: str) -> list[Node]:
             slots = [NAN] * field.size if absent else result_nodes(field, x, label)
             result = [select(condition, *pair) for pair in zip(slots, result or slots, strict=True)]
         return result or []
-    value = heap().resolve_deep(value)
+    value = value if id(value) in heap().unordered else heap().resolve_deep(value)
     if type(value) is Masked:
         raise traced_shape()
     if isinstance(field, Numbers):

@@ -143,7 +143,7 @@ def compared_as_text(u, p, t):
         (iterator_advanced_in_a_branch, "iterator"),
         (set_changed_in_a_branch, "branch"),
         (typo_in_a_branch, "one of its branches raises AttributeError"),
-        (key_added_in_a_branch, "number of entries"),
+        (key_added_in_a_branch, "keys of this dict"),
     ],
 )
 def test_a_refusal_shows_the_line(f, words):

@@ -16,7 +16,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from bridge.structure.arrays import is_foreign, to_numpy
 from bridge.tracing.branches import BranchTree, Location
-from bridge.tracing.refusals import Untraceable, traced_shape
+from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import session
 from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Array, Masked, Maybe, type_for
@@ -43,6 +43,7 @@ class Heap:
         self._views: dict[int, tuple[Value, Value]] = {}
         self._stale: dict[int, Value] = {}
         self._ragged: dict[int, Value] = {}
+        self.unordered: set[int] = set()  # ragged dicts whose keys come in more than one order
         self._sources: dict[int, list[Value]] = {}
         self._merges: dict[int, list[Value]] = {}
         # What would be a view, but for a computed index: the copy, its array and that index.
@@ -70,7 +71,10 @@ class Heap:
             )
         if self._ragged and self.is_ragged(value):
             if isinstance(value, dict):
-                raise traced_shape()
+                raise Untraceable(
+                    "the keys of this dict, or their order, depend on the state or the time",
+                    "Give it all its keys before the branch.",
+                )
             return Masked.of([self.resolve_deep(entry) for entry in value])
         return value
 
@@ -118,9 +122,9 @@ class Heap:
         """Whether this list or dict has entries that are there only under a condition."""
         if id(value) not in self._ragged:
             return False
-        if isinstance(value, dict):
+        if isinstance(value, dict) and id(value) not in self.unordered:
             return any(x is UNBOUND for entry in value.values() for _, x in options(entry))
-        return Maybe in map(type, value)
+        return isinstance(value, dict) or Maybe in map(type, value)
 
     def is_intact(self, value: object) -> bool:
         owner = owner_of(value)

@@ -155,6 +155,8 @@ def set_item(container: Value, index: Value, value: Value) -> None:
         value = heap().resolve_deep(value)
         container = writable(container, is_traced(value) or is_traced(index))
     elif isinstance(container, dict):
+        if heap().is_ragged(container) and index in list(container)[:-1]:  # Else it may go last.
+            heap().unordered.add(id(container))
         container = writable(container, True)
     elif hasattr(container, "__setitem__"):
         container = writable(heap().resolve(container), True)

@@ -159,8 +159,10 @@ class Keys(_Location):
             self.owner[key] = entry
 
     def merged(self, condition: Node, a: Value, b: Value) -> Value:
-        if a.keys() != b.keys():
+        if list(a) != list(b):
             heap().mark_ragged(self.owner)
+        if [key for key in a | b if key in b] != list(b):
+            heap().unordered.add(id(self.owner))
         return {key: merge(condition, a.get(key, UNBOUND), b.get(key, UNBOUND)) for key in a | b}
 
 

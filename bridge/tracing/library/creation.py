@@ -21,6 +21,7 @@ from bridge.tracing.values.arrays import (
     as_array,
     concrete,
     convert,
+    dtype_of,
     each,
     is_traced,
     objects,
@@ -77,10 +78,7 @@ def _full_like(
 ) -> Numeric:
     if type(a) is Masked:
         return each(lambda x, y: y, a, fill_value)
-    # Integers that were not asked for may be fractions in another trajectory.
-    loose = type_of(a) is int and is_traced(a) and not getattr(a, "holds", None)
-    kind = dtype or (None if loose else type_of(a))
-    return _full(objects(a).shape if shape is None else shape, fill_value, kind)
+    return _full(objects(a).shape if shape is None else shape, fill_value, dtype or dtype_of(a))
 
 
 replaces("numpy", "zeros_like")(lambda a, dtype=None, **k: _full_like(a, 0, dtype, **k))
@@ -145,9 +143,7 @@ def _piecewise(x: Numeric, condlist: ArrayLike, funclist: Value, *args: Value) -
     values = [calls.call(f, [x, *args], {}) if callable(f) else f for f in funclist]
     conditions = list(condlist) if isinstance(condlist, list | tuple) else [condlist]
     result = values[-1] if len(values) > len(conditions) else 0.0
-    for condition, value in zip(conditions, values, strict=False):
-        result = each(where, condition, value, result)
-    return result
+    return _select(conditions[::-1], values[: len(conditions)][::-1], result)
 
 
 @replaces("numpy", "clip")

@@ -25,10 +25,7 @@ from bridge.tracing.values.choice import UNBOUND, Choice
 from bridge.tracing.values.scalars import COMPARISONS, OPERATORS, Real, Scalar
 
 _ABSENT: Value = object()
-
-
-def always(module: str, names: str) -> Callable[[Value], Value]:
-    return replaces(module, names, ALWAYS)
+always = partial(replaces, table=ALWAYS)
 
 
 def _call(function: Function, *args: object) -> Value:

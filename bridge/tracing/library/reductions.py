@@ -126,7 +126,7 @@ def _position(sign: int, a: Numeric, axis: Axis = None) -> Numeric:
     def first_best(row: list[Numeric]) -> Numeric:
         best, at = row[0], number(0)
         for k, x in enumerate(row[1:], 1):
-            wins = x > best if sign > 0 else x < best
+            wins = ~(x <= best if sign > 0 else x >= best) & (best == best)  # as a NaN does
             best, at = scalars.where(wins, x, best), scalars.where(wins, k, at)
         return at
 
@@ -167,7 +167,8 @@ def _ordered(row: list[Numeric]) -> tuple[list[Numeric], list[Numeric]]:
     """The values in order, and where each was."""
     columns = list(row), [number(k) for k in range(len(row))]
     for k in sorting_network(len(row)):
-        swap = columns[0][k + 1] < columns[0][k]
+        first, second = columns[0][k : k + 2]
+        swap = ~(first <= second) & (second == second)  # NaN goes last
         for column in columns:
             a, b = column[k : k + 2]
             column[k : k + 2] = scalars.where(swap, b, a), scalars.where(swap, a, b)
@@ -183,7 +184,9 @@ replaces("numpy", "argsort")(
 @replaces("numpy", "quantile")
 def _quantile(a: Numeric, q: Numeric, axis: Axis = None) -> Numeric:
     def between(row: list[Numeric]) -> Numeric:
-        return np.interp(q * (len(row) - 1), np.arange(len(row)), as_array(_ordered(row)[0]))
+        row = _ordered(row)[0]
+        found = np.interp(q * (len(row) - 1), np.arange(len(row)), as_array(row))
+        return scalars.where(row[-1] == row[-1], found, math.nan)
 
     if np.ndim(q):
         raise NotImplementedError

@@ -29,6 +29,8 @@ from bridge.tracing.values.scalars import (
 
 _DTYPES: dict[type, np.dtype] = {cls: np.dtype(cls) for cls in (bool, int, float, complex)}
 _TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
+# Of integers that may be fractions in another trajectory, so that nothing is cut down to it.
+_LOOSE = np.dtype(int, metadata={"loose": True})
 
 
 class Array(Traced, np.ndarray):
@@ -261,11 +263,12 @@ def type_of(value: Numeric) -> type:
 
 
 def dtype_of(value: object) -> np.dtype:
-    return _DTYPES[type_of(value)]
+    loose = (kind := type_of(value)) is int and is_traced(value) and not getattr(value, "holds", 0)
+    return _LOOSE if loose else _DTYPES[kind]
 
 
 def type_for(dtype: DTypeLike | None) -> type | None:
-    return None if dtype is None else _TYPES.get(np.dtype(dtype).kind)
+    return None if dtype is None or np.dtype(dtype).metadata else _TYPES.get(np.dtype(dtype).kind)
 
 
 def convert(x: Number, to: type | None) -> Number:

@@ -1,0 +1,79 @@
+"""A trace at values far from those at which it was checked."""
+
+import itertools
+
+import numpy as np
+import pytest
+from tracing.harness import Compiled
+
+from bridge import de
+from bridge.errors import TraceError
+
+U = np.array([1.0, 2.0, 3.0])
+
+
+@pytest.mark.parametrize(
+    "blank",
+    [
+        np.zeros_like,
+        lambda p: np.zeros(3, p.dtype),
+        lambda p: np.empty(3, np.result_type(p)),
+        lambda p: np.ones(3).astype(p.dtype),
+    ],
+    ids=["like", "dtype", "result_type", "astype"],
+)
+def test_the_type_of_whole_numbers_in_p_cuts_no_fraction(blank):
+    def f(u, p, t):
+        assert np.issubdtype(p.dtype, np.integer)
+        rates = blank(p)
+        rates[:] = p
+        return rates * u + np.array(p, dtype=p.dtype)
+
+    p = np.array([1.5, 2.25, 0.5])
+    np.testing.assert_allclose(Compiled(f, U, np.array([1, 2, 3]))(U, p=p), p * U + p)
+
+
+def test_an_array_of_bools_takes_no_other_numbers():
+    base = {"k": 1.0, "on": np.array([True, False])}
+    prob = de.ODEProblem(lambda u, p, t: p["k"] * (p["on"] + p["on"]), [0.0, 0.0], 1, base)
+    for rows in [{"on": [[1, 0], [0.5, 2]]}, np.array([[1, 1, 0], [1, 0.5, 2]])]:
+        with pytest.raises(de.BridgeError, match=r"p\['on'\] must hold bools"):
+            de.solve(de.EnsembleProblem(prob, p=rows))
+    other = {"k": 1.0, "on": np.array([0.5, 2.0])}
+    with pytest.raises(de.BridgeError, match="must hold bools"):
+        de.prepare(prob)(p=other)
+    np.testing.assert_allclose(de.solve(de.remake(de.jit(prob), p=other)).final, [1, 4])
+    masks = de.solve(de.EnsembleProblem(prob, p={"on": [[1, 0], [0, 1]]}))
+    np.testing.assert_allclose(masks.final, np.eye(2))
+
+
+@pytest.mark.parametrize("name", ["sort", "argsort", "median", "argmax", "argmin"])
+def test_nan_is_ordered_as_in_numpy(name):
+    compiled = Compiled(lambda u, p, t: np.ones(3) * getattr(np, name)(u), U)
+    for u in map(np.array, itertools.permutations([np.nan, 1.0, 2.0])):
+        np.testing.assert_array_equal(compiled(u), np.ones(3) * getattr(np, name)(u))
+
+
+def swapped(u):
+    rates = {}
+    if u[0] < 100:
+        rates["a"], rates["b"] = 1.0, 2.0
+    else:
+        rates["b"], rates["a"] = 3.0, 4.0
+    return rates
+
+
+def early(u):
+    rates = {}
+    if u[0] < 100:
+        rates["a"] = 0.0
+    rates["b"], rates["a"] = 3.0, 4.0
+    return rates
+
+
+@pytest.mark.parametrize("rates", [swapped, early])
+def test_a_dict_whose_order_differs_by_branch_is_read_only_by_key(rates):
+    with pytest.raises(TraceError, match="their order"):
+        Compiled(lambda u, p, t: list(rates(u).values()), U[:2])
+    by_key = Compiled(lambda u, p, t: rates([u["a"]]), {"a": 1.0, "b": 2.0})
+    np.testing.assert_array_equal(by_key(np.array([200.0, 0.0])), [4, 3])
