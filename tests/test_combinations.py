@@ -176,9 +176,9 @@ def test_a_gradient_through_a_switch_that_is_left_slowly(inflow, present):
     def f(u, lag, t):
         return [1, inflow(u[0], t, lag), u[1] - u[2], present(u[2]) - u[3]]
 
-    lags = np.geomspace(0.02, 2.5, 16)
+    lags = np.geomspace(0.01, 2.5, 256)
     sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [0, 0, 0, 1], 3, 1.0), p=lags), wrt="p")
-    assert_allclose([x.jacobian[-1, 3, 0] for x in sol], -np.exp(lags - 3), rtol=2e-4)
+    assert_allclose([x.jacobian[-1, 3, 0] for x in sol], -np.exp(lags - 3), rtol=5e-5)
 
 
 @pytest.mark.parametrize(

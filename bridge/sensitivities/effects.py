@@ -285,8 +285,9 @@ class Effects:
         inputs, changed, back = self.inputs, self.resting(), dict[Node, Node]()
         tangents, after, too_far = inputs.tangents(), self.slope(self.now), []
         # The longest step across the release, and a lapse that dwarfs its error but does not show.
+        # Their ratio is the relative error of the jump.
         scale, tick = lesser(_size(T) + 1e-3 * inputs.span, inputs.span), 16 * self.eps * _size(T)
-        instant, lapse = self.eps**0.7 * scale + tick, self.eps**0.45 * scale + 4 * tick
+        instant, lapse = self.eps**0.8 * scale + tick, self.eps**0.45 * scale + 4 * tick
         step, sways = _size(nodes.variable("dt")), derivatives.sways(self.levels, len(inputs.u))
         since, clock = inputs.direction * (T - inputs.settled), inputs.settled
         for k in reversed(self.may_rest):
