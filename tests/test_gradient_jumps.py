@@ -124,6 +124,23 @@ def test_a_shortcut_for_one_value_keeps_its_slope(mode):
     np.testing.assert_allclose(flat(grad), [6, 4, 1, 0.5, 9 * np.log(3), 0], atol=1e-8)
 
 
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_limit_that_is_written_out_has_the_slope_of_its_neighbours(mode):
+    """Near their special values these are t - k t² / 2, and a t exp(-b t) (1 - (a - b) t / 2)."""
+
+    def f(u, p, t):
+        k, a, b = p
+        grown = (1 - np.exp(-k * t)) / k if k else t
+        if a - b == 0:
+            return [grown + 2 * a * t * np.exp(-a * t)]
+        return [grown + 2 * a / (a - b) * (np.exp(-b * t) - np.exp(-a * t))]
+
+    prob = de.ODEProblem(f, [0.0], 1.0, [0.0, 1.0, 1.0])
+    grad = de.value_and_grad(lambda u, p: u[-1, 0], prob, mode=mode, **TIGHT)[1]
+    first, second = 1 - 2 / math.e, 2 - 5 / math.e  # the integrals of t exp(-t) and t² exp(-t)
+    np.testing.assert_allclose(flat(grad), [1, -1 / 6, 2 * first - second, -second], rtol=1e-6)
+
+
 HILLS = {
     "powers": lambda c, n, half: c**n / (half**n + c**n),
     "ratio": lambda c, n, half: 1 / (1 + (half / c) ** n),

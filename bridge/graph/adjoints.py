@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from bridge.graph import loops, nodes
-from bridge.graph.derivatives import OVERFLOWING, STEEP, jacobian
+from bridge.graph.derivatives import OVERFLOWING, STEEP, along, jacobian
 from bridge.graph.discontinuities import without_shortcuts
 from bridge.graph.nodes import ZERO, Node, apply, dependents
 from bridge.graph.ops import OPS
@@ -15,7 +15,7 @@ LARGEST_UNROLLED_OUTER = 256  # entries of an outer product; more would swell th
 
 def gradient(roots: Sequence[Node], weights: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
     """The derivative of sum(weight * root) by each input, with the weights held constant."""
-    order = nodes.ordered(roots := without_shortcuts(roots))
+    order = nodes.ordered(roots := without_shortcuts(roots, along))
     sweep = _Sweep(dependents(order, inputs))
     for root, weight in zip(roots, weights, strict=True):
         sweep.add(root, weight)

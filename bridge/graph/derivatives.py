@@ -35,7 +35,7 @@ def tangents(
 
     With `limits`, zero times an infinite slope is zero, as in x * sqrt(x) or exp(n * log(x)) at 0.
     """
-    roots = without_shortcuts(roots) if limits else roots
+    roots = without_shortcuts(roots, along) if limits else roots
     steep: set[Node] = set()  # those whose slope may be infinite,
     divided: set[Node] = set()  # and those that may be so themselves
     scalars: dict[Node, Tangent] = {}

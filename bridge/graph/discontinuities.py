@@ -9,13 +9,14 @@ they move together, and where their effects add up. Otherwise there is no deriva
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
 from bridge.graph.switches import without_nudges
 
+Along = Callable[[Sequence[Node], Mapping[Node, Node]], list[Node]]  # `derivatives.along`
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
 _NAN = nodes.const(math.nan)  # an arm of np.sign, whose other tests are switches already
 _INFINITY = nodes.const(math.inf)
@@ -106,7 +107,7 @@ def _fills_in(arms: Sequence[Node], x: Node, level: Node) -> bool:
     return ZERO not in arms and all(_meet([y.args[0], ZERO], x, level) for y in quotients)
 
 
-def without_shortcuts(roots: Sequence[Node]) -> Sequence[Node]:
+def without_shortcuts(roots: Sequence[Node], along: Along) -> Sequence[Node]:
     """The same values, to be differentiated. `a * x if x else 0` has the slope a at 0 too."""
     order = nodes.ordered(roots)
     fixed = sloped(order, nodes.inputs(roots, {"p"}))
@@ -122,10 +123,35 @@ def without_shortcuts(roots: Sequence[Node]) -> Sequence[Node]:
             if (x in fixed and _at(general, x, level) != general) or _meet(node.args[1:], x, level):
                 apart = apply("ne", b + 1e-4 * (a - b), b)  # by more than rounding
                 special = apply("and", apply("eq", *args[0].args), apart)
+                poles = [y.args[1] for y in _poles(general, x, level) if y.op == "div"]
+                if x in fixed and poles:
+                    a += _slope_of_limit(node.args[1:][::way], poles[0], x - level, along)
                 return apply("select", special, a, b)
         return None
 
     return nodes.rewritten(roots, rule) if any(x.op in ("eq", "ne") for x in order) else roots
+
+
+def _slope_of_limit(arms: Sequence[Node], pole: Node, gap: Node, along: Along) -> Node:
+    """0 with the slope that a limit lacks, as t does for `(1 - exp(-k * t)) / k if k else t`.
+
+    That is l'Hopital's rule, taken one order further. `gap` and `pole` are 0 at the special value.
+    """
+    (special, general), products = arms, {}
+    for y in nodes.ordered([general]):  # Those with the pole in them, times the pole.
+        inner = [products.get(x) for x in y.args]
+        if y.op == "div" and y.args[1] is pole:
+            products[y] = y.args[0]
+        elif y.op in ("add", "sub", "neg") and any(inner):
+            products[y] = apply(y.op, *(products.get(x, x * pole) for x in y.args))
+        elif y.op in ("mul", "div") and any(inner):
+            products[y] = apply(y.op, *(products.get(x, x) for x in y.args))
+    way = {x: ONE for x in nodes.inputs([gap], {"p"})[:1] if x.op == "input"}
+    top, bottom, own, across = along([products.get(general, _NAN), pole, special, gap], way)
+    limit, bends = top / bottom, along([top, bottom], way)
+    slope = ((bends[0] - limit * bends[1]) / (2 * bottom) - own) / across
+    meets = apply("le", apply("abs", limit - special), 1e-4 * apply("abs", special))
+    return apply("select", apply("and", meets, nodes.is_finite(slope)), slope, 0) * gap
 
 
 def _is_whole(index: Node) -> bool:
