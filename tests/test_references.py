@@ -6,6 +6,7 @@ import weakref
 from functools import partial
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 
@@ -136,3 +137,20 @@ def test_a_gradient_has_no_copy_of_a_matrix_that_is_compiled_in():
     assert grad["k"] == pytest.approx(-np.exp(-1), 1e-5)
     assert np.isnan(grad["A"])
     assert grad["name"] == "decay"
+
+
+SUN = Part(None)
+
+
+@pytest.mark.parametrize(
+    ("rate", "p"),
+    [
+        (lambda p: {SUN: 2.0}.get(p["body"], 1.0), {"body": SUN}),
+        (lambda p: p["k"] * (1 + (p.name == "north")), pd.Series({"k": 1.0}, name="north")),
+    ],
+    ids=["key", "name"],
+)
+def test_a_model_that_tells_p_from_its_copy_is_refused(rate, p):
+    prob = de.ODEProblem(lambda u, p, t: -rate(p) * u, 0.0, (0, 1), p)
+    with pytest.raises(de.BridgeError, match="a copy of p"):
+        de.solve(prob, engine="builtin")

@@ -172,7 +172,15 @@ def test_no_field_is_left_out_of_the_format_by_accident(monkeypatch):
         if dataclasses.is_dataclass(cls):
             monkeypatch.setitem(forms._readers, cls, partial(watch, read))
     pickle.dumps(fresh())
-    assert left_out == {"ensemble", "threads", "cpu_offload", "abstol", "known_codes", "stiff"}
+    assert left_out == {
+        "ensemble",
+        "threads",
+        "cpu_offload",
+        "abstol",
+        "known_codes",
+        "stiff",
+        "tightened",
+    }
 
 
 @pytest.mark.parametrize("saving", [{"saveat": 0.1}, {"save_everystep": True}])

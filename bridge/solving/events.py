@@ -64,8 +64,9 @@ def with_callbacks(
     for k, callback in enumerate(callbacks):
         if isinstance(callback, ContinuousCallback):
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=True)
-            last = isinstance(entry := callback.condition, Entry) and entry.k == entry.size - 1
-            if last and all(outputs[f"condition{k - j}"] == [ZERO] for j in range(entry.size)):
+            entry = callback.condition
+            size = entry.size if isinstance(entry, Entry) and entry.k == entry.size - 1 else 0
+            if size and all(outputs[f"condition{k - j}"] == [ZERO] for j in range(size)):
                 raise BridgeValueError("condition must fill its first argument: `out[:] = ...`.")
             if callback.affect_b is not None:
                 outputs[f"effect{k}"] = tracer.effect(callback.affect_b)

@@ -39,10 +39,10 @@ class Jitted:
         self.solvers: dict[object, Any] = {}
 
 
-def inputs_of(base: TracedProblem) -> list[Input]:
+def inputs_of(base: TracedProblem, p: Structured = None) -> list[Input]:
     """Of a function of (u, p, t), for tracing."""
     time = Input("t", TIME, np.array(base.tspan[:1]), span=base.tspan)
-    return [Input("u", base.state, base.u0), Input("p", base.parameters, base.p), time]
+    return [Input("u", base.state, base.u0), Input("p", base.parameters, base.p, given=p), time]
 
 
 def with_values(base: TracedProblem, prob: Problem) -> TracedProblem:
@@ -94,9 +94,9 @@ def traced(prob: Problem) -> TracedProblem:
     if isinstance(definition, DAEDefinition):
         return replace(base, model=_with_residual(base, f, definition.checked(prob.u0)[0]))
     if isinstance(definition, DDEDefinition):
-        outputs, frozen = delay_outputs(f, cast(Function, definition.h), inputs_of(base))
+        outputs, frozen = delay_outputs(f, cast(Function, definition.h), inputs_of(base, prob.p))
     else:
-        outputs, frozen = ode_outputs(f, inputs_of(base))
+        outputs, frozen = ode_outputs(f, inputs_of(base, prob.p))
     if mass is not None:
         outputs = {**outputs, **mass_outputs(mass, outputs["rhs"], base.state)}
     if {"mass", "past_times"} <= outputs.keys():

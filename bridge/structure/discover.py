@@ -93,9 +93,9 @@ def discover(
 
 def _route(x: object, known: dict[int, tuple[object, Route]]) -> Route:
     """To the containers in `known`, which then also has all that was met, by its id."""
-    library = type(x) is FunctionType and str(x.__module__).partition(".")[0] in LIBRARIES
-    opens = type(x) in (*WRAPPERS, np.vectorize) or (type(x) not in PLAIN and is_record(x))
-    if id(x) not in known and opens and not library and len(known) < MOST_MET:
+    library = (cls := type(x)) is FunctionType and str(x.__module__).partition(".")[0] in LIBRARIES
+    opens = cls in (*WRAPPERS, np.vectorize) or (cls.__module__ != "builtins" and is_record(x))
+    if opens and not library and id(x) not in known and len(known) < MOST_MET:
         known[id(x)] = x, None
         known[id(x)] = x, {k: r for k, y in held(x).items() if (r := _route(y, known))} or None
     return known.get(id(x), (x, None))[1]

@@ -95,8 +95,8 @@ def compare(
         raise Untraceable(
             f"its translation gives {got[k, slot]:.9g} for {structure.names[slot]} where Python "
             f"gives {expected[k, slot]:.9g}, at {at}",
-            "Look for an array entry that is never set, for an array of integers that is assigned "
-            "a fraction, or for library code that changes its argument.",
+            "Look for an array entry that is never set, an array of integers that is assigned a "
+            "fraction, library code that changes its argument, or what a copy of p lacks.",
         )
 
 

@@ -17,6 +17,7 @@ from bridge.structure import Structure
 _SPREADS = np.array([0.0, 0.05, 0.4, 1.5])[:, None]
 _FRACTIONS = np.array([0.0, 0.137, 0.519, 0.883])[:, None]
 POINTS = len(_SPREADS)
+OWN = 2  # the point at which p is the problem's own, and the state is not
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,8 @@ class Input:
     """One argument. Slot k becomes `nodes.variable(name, k)`; `sample` has typical values.
 
     `span` is the range that a time covers. A `persistent` argument is the same object in every
-    call, so what the function writes to it must not change a later result.
+    call, so what the function writes to it must not change a later result. `given` is the user's
+    own object for the sample, where a copy may not be the same to the function.
     """
 
     name: str
@@ -32,6 +34,7 @@ class Input:
     sample: NDArray[np.float64]
     span: tuple[float, float] | None = None
     persistent: bool = False
+    given: object = None
 
     def points(self, frozen: Mapping[int, float]) -> NDArray[np.float64]:
         """(POINTS, size) values, of which the first is the sample."""
@@ -43,6 +46,7 @@ class Input:
         if self.name == "p":
             # All by one factor, which keeps the points of a table in order.
             points = sample * (1 + _SPREADS / 16)
+            points[OWN] = sample
             kept = [*frozen, *whole_slots(self.structure)]
             points[:, kept] = sample[kept]
             return points

@@ -16,7 +16,7 @@ from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
 from bridge.tracing import boundary, check, execution, reports, watch
-from bridge.tracing.inputs import Input, whole_slots
+from bridge.tracing.inputs import OWN, Input, whole_slots
 from bridge.tracing.refusals import Retrace, Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
@@ -195,8 +195,11 @@ class _Job:
         if remembers:
             raise check.impure()
 
-    def _call(self, rows: Sequence[NDArray[np.float64]]) -> Value:
-        args = [boundary.plain(x.structure, row) for x, row in zip(self.inputs, rows, strict=True)]
+    def _call(self, rows: Sequence[NDArray[np.float64]], own: bool = False) -> Value:
+        args = [
+            x.given if own and x.given is not None else boundary.plain(x.structure, row)
+            for x, row in zip(self.inputs, rows, strict=True)
+        ]
         result = self.function(*args)
         return result if self.writes is None else args[self.writes]
 
@@ -213,7 +216,8 @@ class _Job:
         endless = check.endless(self.counts, points)
 
         def natively(k: int) -> NDArray[np.float64]:
-            result = self._call([rows[k] for rows in points.values()])
+            own = k == OWN and not session.tree.root.log  # as it might write to the user's p
+            result = self._call([rows[k] for rows in points.values()], own)
             return boundary.result_row(traced.structure, result, self.label)
 
         def interpreted(k: int) -> NDArray[np.float64]:
