@@ -10,7 +10,7 @@ import numpy as np
 from bridge.engines.interface import Array
 from bridge.structure import tables
 from bridge.structure.arrays import is_pandas
-from bridge.structure.fields import Container, Field, Items, Numbers, Partition, Setting
+from bridge.structure.fields import Container, Field, Items, Numbers, Partition
 
 # Up to this many entries, an array is shown entry by entry, as the axes of a grid are.
 MOST_SPLIT = 16
@@ -55,14 +55,13 @@ def _counts_rows(index: tables.Table) -> bool:
 
 def places(part: Field, name: str) -> Iterator[Place]:
     """Each number or array inside a structure, with a name like p.drug.rate or u0[1]."""
-    start, stop = part.start, part.start + part.size
+    start, stop, value = part.start, part.start + part.size, getattr(part, "value", None)
     if isinstance(part, Numbers) and part.complex:
         yield f"{name}.real", slice(start, stop, 2), part.shape
         yield f"{name}.imag", slice(start + 1, stop, 2), part.shape
     elif isinstance(part, Numbers):
         yield name, slice(start, stop), part.shape
-    elif isinstance(part, Setting) and _is_reals(part.value):  # which all members share
-        value = part.value
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "fc":  # which all members share
         both = {".real": value.real, ".imag": value.imag} if np.iscomplexobj(value) else {"": value}
         yield from ((name + suffix, x, x.shape) for suffix, x in both.items())
     elif isinstance(part, Container):
@@ -72,10 +71,6 @@ def places(part: Field, name: str) -> Iterator[Place]:
             return
         for key, child in part.children.items():
             yield from places(child, f"{name}.{key}" if isinstance(key, str) else f"{name}[{key}]")
-
-
-def _is_reals(value: object) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "fc"
 
 
 def entries(name: str, values: Array) -> Iterator[tuple[str, Array]]:

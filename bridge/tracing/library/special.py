@@ -34,10 +34,6 @@ def _softplus(x: Numeric) -> Numeric:
     return np.logaddexp(0.0, x)
 
 
-def _normal_cdf(x: Real) -> Real:
-    return _erfc(-x / math.sqrt(2)) / 2
-
-
 def _erfcx(x: Numeric) -> Real:
     """Beyond 5, where the product would overflow in Float32, by Laplace's continued fraction."""
     tail = x
@@ -102,7 +98,7 @@ UFUNCS.update(
     xlogy=lambda x, y: where((x == 0) & (y == y), 0.0, x * np.log(y)),
     xlog1py=lambda x, y: where((x == 0) & (y == y), 0.0, x * np.log1p(y)),
     entr=lambda x: where(x < 0, -math.inf, where(x == 0, 0.0, -x * np.log(x))),
-    ndtr=_normal_cdf,
+    ndtr=lambda x: _erfc(-x / math.sqrt(2)) / 2,
     sindg=lambda x: call("sin", np.radians(x)),
     cosdg=lambda x: call("cos", np.radians(x)),
     eval_legendre=_recurrence(
