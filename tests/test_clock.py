@@ -150,3 +150,8 @@ def test_a_large_member_whose_products_underflow_in_float32(device):
     sol = de.solve(de.EnsembleProblem(prob, u0=np.outer(sizes, np.ones(60)), p=1 / sizes))
     assert_allclose(sol.final / sizes[:, None], 0.25, rtol=1e-3)
     assert sol.stats.nf[-1] < 7 * (sol.stats.naccept + sol.stats.nreject)[-1] + 3  # one pass
+
+
+def test_float32_with_a_forcing_on_julian_dates():
+    prob = de.ODEProblem(lambda u, p, t: np.sin(2 * np.pi * t), 0.0, (2460000, 2460010.5))
+    assert de.solve(de.jit32(prob)).final == pytest.approx(1 / np.pi, rel=1e-3)

@@ -417,3 +417,18 @@ def test_an_algebraic_variable_jumps_in_a_narrow_window():
 
     prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=np.diag([1, 1, 0])), [0, 0, 0], 100)
     assert_allclose(de.solve(prob).final, [100, 0.01, 0], rtol=1e-5, atol=1e-9)
+
+
+@BOTH_TOLERANCES
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_a_drug_acts_far_below_abstol(method, keywords, bound):
+    prob = de.ODEProblem(lambda u, p, t: [-u[0], u[0] / (u[0] + p)], [1, 0], 60, 1.0)
+    halves = np.geomspace(1e-3, 1e-20, 8)
+    sol = de.solve(de.EnsembleProblem(prob, p=halves), method, **keywords)
+    assert_allclose(sol.final[:, 1], np.log((1 + halves) / (np.exp(-60) + halves)), bound)
+
+
+def test_an_event_far_below_abstol(device):
+    gone = de.ContinuousCallback(lambda u, t, integrator: u - 1e-10, de.terminate_b)
+    sol = de.solve(de.ODEProblem(lambda u, p, t: -u, 1.0, 100), callback=gone)
+    assert sol.t_final == pytest.approx(np.log(1e10), rel=1e-5)

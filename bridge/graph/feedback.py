@@ -13,12 +13,14 @@ from functools import lru_cache, reduce
 from operator import or_
 
 from bridge.graph import derivatives, loops, nodes, past, sparsity
+from bridge.graph.adjoints import slots_read
 from bridge.graph.nodes import ZERO, Node, apply
 
 # A sign is the set of those that a value may have. One that is always zero has neither.
 PLUS, MINUS, EITHER = 1, 2, 3
 _FLIPPED = (0, MINUS, PLUS, EITHER)
 _ODD = {"tanh", "sinh", "asinh", "atan", "erf", "cbrt", "expm1", "log1p"}
+_STEEP = {"div", "sqrt", "cbrt", "pow", "log", "log2", "log10", "log1p", "tanh", "lt", "le"}
 # Nodes to visit or to make. It takes under a second, and covers 500 species in 800 reactions.
 MOST_WORK = 200_000
 # Entries of all nodes' Jacobians, up to which `amplification` compiles in a fifth of a second.
@@ -104,6 +106,13 @@ def under_roots(rhs: tuple[Node, ...]) -> list[int]:
         elif base.op in ("mul", "div"):
             bases += base.args
     return sorted(found & set(kept_positive(rhs))) if found else []
+
+
+def read_finely(rhs: tuple[Node, ...], conditions: Sequence[Node]) -> list[int]:
+    """The components that may count however small they are, as a drug does beside a tiny EC50."""
+    steep = (x.args[x.op == "div" :] for x in nodes.ordered(rhs) if x.op in _STEEP)
+    found = set(slots_read([x for args in steep for x in args], "u"))
+    return sorted((found and found & {*kept_positive(rhs)}) | {*slots_read(conditions, "u")})
 
 
 def is_small(rhs: Sequence[Node], most: int = MOST_UNROLLED) -> bool:

@@ -17,6 +17,7 @@ from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
+    F32,
     I32,
     Buffer,
     Function,
@@ -41,7 +42,7 @@ from bridge.engines.builtin.methods.switching import Switching
 from bridge.engines.builtin.modes import ModeWatch
 from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise, Jumps
 from bridge.engines.builtin.over_time import OverTimeHook
-from bridge.engines.builtin.precision import Carry, Clock, Underflow
+from bridge.engines.builtin.precision import Carry, Clock, Ticks, Underflow
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
 from bridge.engines.builtin.small import SmallWatch
@@ -49,6 +50,7 @@ from bridge.engines.builtin.stiffness import StiffnessWatch, Switch
 from bridge.engines.builtin.stops import Stops
 from bridge.engines.builtin.zeros import deepest_dips
 from bridge.engines.interface import Event, Kept, Noise, Saving
+from bridge.graph import nodes
 from bridge.graph.model import Model
 
 # Service costs about as much as a step, however few lanes need it. So stepping goes on until the
@@ -134,6 +136,8 @@ class _Driver:
             self.hooks += [Underflow(lane, small.peak if spec.default_abstol else None), small]
             if isinstance(self.control, Adaptive):
                 self.hooks.append(ModeWatch(self.control, small.growth))
+                if real == F32 and nodes.inputs(spec.model.outputs["rhs"], {"t"}):
+                    self.hooks.append(Ticks(lane))
         else:
             self.hooks.append(Underflow(lane, None))
         self.events = Events(self.control, spec.events, self.stops, self.hooks)

@@ -39,6 +39,9 @@ from bridge.graph.nodes import Node
 HARMLESS_STEPS, SMALL_CHANGE = 1024, 2.0**-13
 LOOK_EVERY = 128  # steps, while no change is small; to look at each would cost a fifth more
 TINY = float(np.finfo(np.float32).tiny)
+# Rounding shifts the stages of a step of so few ticks of the clock by 1% of it, and not at random.
+# To close in on a jump takes fewer than so many of those in a row.
+FEW_TICKS, MOST_BLURRED = 50, 30
 NOTICED = 1e-4  # of a component
 MOST_CHECKED = 3000  # as `feedback.is_small` counts; the check compiles like four copies of f
 # Beyond that, only the largest factor is known. This share leaves room for another one of 1e12.
@@ -126,6 +129,24 @@ class Carry:
                 new = Local.of("y", lane.real, elementwise(select, small, lane.u + owed, step.u))
                 self.lost.set(elementwise(select, small, owed - (new - lane.u), left))
                 step.u.set(new)
+
+
+class Ticks(Hook):
+    """Asks for Float64 where adaptive steps stay too short for the time that f reads."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane, self.count = lane, Var("blurred", I32, 0)
+
+    def start(self) -> None:
+        self.count.set(0)
+
+    def accepted(self, step: Step) -> None:
+        lane, code = self.lane, self.lane.code
+        short = abs(step.h) < abs(lane.plain(lane.t)) * (FEW_TICKS * float(np.finfo(F32).eps))
+        self.count.set(select(short, self.count + 1, 0))
+        code.set(
+            select((self.count > MOST_BLURRED) & code.eq(0), ReturnCode.FloatingPointLimit, code)
+        )
 
 
 class Underflow(Hook):

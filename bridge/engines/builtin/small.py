@@ -12,11 +12,12 @@ import numpy as np
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Tolerant
-from bridge.engines.builtin.growth import Probed, growth_test
+from bridge.engines.builtin.growth import SUNK, Probed, growth_test
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     BOOL,
     I32,
+    Indices,
     Local,
     Value,
     Var,
@@ -34,6 +35,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.interface import least_abstol
+from bridge.graph import feedback, nodes
 
 AGAIN = 98  # a code that never leaves the engine; the final state is then the abstol to use
 # Of a component's peak: the error of a step that calls for a repeat, and the abstol of that repeat.
@@ -51,6 +53,8 @@ AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
 # A sensitivity's peak counts as at least this share of its state's, per relative change of the
 # input. A fainter one is often a difference of equals, and of no weight in a fit.
 FAINT = 1e-4
+# Of another's peak: what a component at SUNK abstols may do to it in a step. A tenth is in doubt.
+HEARD = 1e-2
 
 
 def lost_share(reltol: float) -> float:
@@ -72,6 +76,15 @@ class SmallWatch(Hook):
         )
         self.growth = growth_test(control)
         self.watched, self.mask = self.growth.any_watched, self.growth.watched
+        outputs = lane.model.outputs
+        # A test for rest reads f, and has tolerances of its own.
+        rates = {x for x in outputs["rhs"] if x.args}
+        tests = [x[0] for name, x in outputs.items() if name.startswith("condition")]
+        tests = [x for x in tests if rates.isdisjoint(nodes.ordered([x]))]
+        plain = default_abstol and "noise" not in outputs
+        self.fine = feedback.read_finely(outputs["rhs"][: lane.model.block], tests) if plain else []
+        signs = [nodes.as_real(nodes.apply("lt", 0, x)) for x in tests]
+        self.signs = self.fine and signs and lane.function("signs", signs, hoist=False)
         if self.watched:
             # How long each has been lost. It is negative if it has never been above `level`.
             self.age = Local("age", real, n, cold=True)
@@ -120,6 +133,8 @@ class SmallWatch(Hook):
                     self.watch_growth(step, size, lost)
             return
         self.peak.set(elementwise(maximum, size, self.peak))
+        if self.fine:
+            self.listen(step)
         # What cannot grow back need only be right beside its peak.
         bound = elementwise(select, self.mask, bound, self.peak * self.share)
         with when(elementwise(operator.gt, error, bound).any() | self.some_low, rare=True):
@@ -131,6 +146,31 @@ class SmallWatch(Hook):
             self.worst.set(elementwise(maximum, error, self.worst))
             if self.watched:
                 self.watch_growth(step, size, lost)
+
+    def listen(self, step: Step) -> None:
+        """As a component sinks to abstol: whether others, or a condition, still depend on it."""
+        lane, abstol, slots = self.lane, self.control.abstol, Indices(self.fine)
+
+        def sinks(k: Value | int) -> Value:
+            level = SUNK * abstol[k]
+            return (abs(lane.u[k]) >= level) & (abs(step.u[k]) < level)
+
+        with when(Vector(slots.size, lambda k: sinks(slots[k])).any(), rare=True):
+            high, low, lower = (Local.of("y", lane.real, x) for x in (step.u, step.u, abstol))
+            for k in map(slots.__getitem__, each(slots.size)):
+                with when(sinks(k) & (abstol[k] > 2 * self.least)):
+                    high[k] = select(lane.u[k] < 0, -SUNK * abstol[k], SUNK * abstol[k])
+                    low[k], lower[k] = (
+                        high[k] * self.control.eps**2,
+                        self.for_growth(abstol[k], -abstol[k]),
+                    )
+            change = abs(lane.f(high, step.t) - lane.f(low, step.t)) * abs(step.h)
+            heard = elementwise(operator.gt, change, self.peak * HEARD + abstol * FEW_DIGITS).any()
+            if self.signs:
+                heard |= (self.signs(high, step.t) - self.signs(low, step.t)).any()
+            with when(heard & lane.code.eq(0)):
+                abstol.set(lower)
+                lane.code.set(AGAIN)
 
     def followed(self, step: Step, vector: Vector, otherwise: Vector | float) -> Vector:
         """A sensitivity often changes sign, and a low one is often mere rounding. So it is left to
