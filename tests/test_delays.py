@@ -391,6 +391,21 @@ def test_nvrtc_compiles_the_kernel():
     nvrtc(de.kernel_source(prob, de.Tsit5(), target="cuda"))
 
 
+def test_h_is_given_the_problems_own_p_where_the_history_reads_it():
+    def solve(passed):
+        def f(u, h, p, t):
+            return h(passed(p), t - 1)
+
+        return de.solve(de.DDEProblem(f, 0.0, lambda p, t: p[0], 1, [2.0, 5.0])).final
+
+    assert_allclose([solve(np.asarray), solve(lambda p: (p[0], 0))], 2)
+    with pytest.raises(de.BridgeError, match="another p"):
+        solve(lambda p: (3 * p[0], p[1]))
+    assert_allclose(
+        de.solve(de.DDEProblem(lambda u, h, p, t: h(None, t - 1), 0, one, 1, 2.0)).final, 1
+    )
+
+
 def test_refusals():
     prob = de.DDEProblem(lagging, 1.0, one, (0, 5), 1.0)
     singular = de.ODEFunction(lagging, mass_matrix=np.diag([1, 0]))

@@ -101,6 +101,15 @@ def test_a_function_that_names_its_dict_reads_each_member():
         de.solve(de.EnsembleProblem(prob, p=[SHARED | {"k": k} for k in RATES]))
 
 
+def test_a_kept_solver_tells_a_dict_from_its_shallow_copy():
+    def slope(p):
+        prob = de.ODEProblem(lambda u, p, t: -p["rate"](u), 1.0, (0, 1), p)
+        return de.value_and_grad(lambda u, p: u[-1], prob)[1].p["k"]
+
+    assert slope(dict(SHARED)) == 0  # Its function reads the original.
+    assert slope(SHARED) == pytest.approx(-np.exp(-1), 1e-5)
+
+
 def test_a_shallow_copy_is_refused_in_a_sweep_and_is_as_in_python_alone():
     prob = de.jit(de.ODEProblem(tank, 1.0, (0, 1), Tank("parent", 1.0)))
     shallow, deep = copy.copy(prob.p), copy.deepcopy(prob.p)

@@ -137,7 +137,7 @@ def _slope_of_limit(arms: Sequence[Node], pole: Node, gap: Node, along: Along) -
 
     That is l'Hopital's rule, taken one order further. `gap` and `pole` are 0 at the special value.
     """
-    (special, general), products = arms, {}
+    (special, general), products = arms, dict[Node, Node]()
     for y in nodes.ordered([general]):  # Those with the pole in them, times the pole.
         inner = [products.get(x) for x in y.args]
         if y.op == "div" and y.args[1] is pole:

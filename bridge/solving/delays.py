@@ -9,6 +9,8 @@ from functools import partial
 import numpy as np
 
 from bridge.engines.interface import Array
+from bridge.errors import TraceError
+from bridge.graph.adjoints import slots_read
 from bridge.graph.nodes import Node
 from bridge.graph.switches import hold_switches
 from bridge.problems.callbacks import Function
@@ -16,7 +18,7 @@ from bridge.structure import state_structure
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, trace
 from bridge.tracing.ode import filled
-from bridge.tracing.past import recall, with_readings
+from bridge.tracing.past import passed, recall, with_readings
 from bridge.tracing.signatures import fills
 
 
@@ -27,9 +29,10 @@ def delay_outputs(
     u, p, t = inputs
     state, marks, p = u.structure, np.append(u.sample, 0), replace(p, persistent=True)
     inputs = [Input("marks", state_structure(marks), marks), u, p, t]
+    note, changed = passed(p.structure)
 
     def call(marks: Array, u: Structured, p: Structured, t: float, *du: Structured) -> Structured:
-        result = f(*du, u, partial(recall, state, marks), p, t)
+        result = f(*du, u, partial(recall, state, marks, note), p, t)
         return du[0] if du else result
 
     du = [Input("du", state, np.full(state.size, np.nan))] * fills(f, "u, h, p, t")
@@ -37,6 +40,11 @@ def delay_outputs(
     start, end = t.span or (0, 0)
     earlier = replace(t, span=(start, start - np.sign(end - start)))
     history = trace(h, [p, earlier], "h", like=state)
+    if changed.intersection([*slots_read(history.nodes, "p"), *history.frozen]):
+        raise TraceError(
+            "f cannot be compiled: it gives h another p than its own, and the history reads p. "
+            "Call h(p, ...), and let the history work out what it needs."
+        )
     found = with_readings(filled(f, rhs.nodes, state, inputs), history.nodes)
     held, stop = hold_switches([*found["rhs"], *found["past_times"]])
     found |= {"rhs": held[: state.size], "past_times": held[state.size :]}

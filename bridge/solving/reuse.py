@@ -254,6 +254,8 @@ def layout(value: Structured) -> object:
     if cls is tuple or cls is list or cls is dict or isinstance(value, tuple):
         entries = value.values() if cls is dict else value
         if not _PLAIN.issuperset(parts := tuple(map(type, entries))):
+            if any(map(callable, entries)):  # which may refer back to it
+                return _outline(parameter_structure(value).root)
             parts = tuple(map(layout, entries))  # type: ignore[arg-type]
         return cls, cls is dict and tuple(value), parts
     if cls is np.ndarray:
@@ -269,4 +271,4 @@ def layout(value: Structured) -> object:
 def _outline(field: Field) -> object:
     if isinstance(field, Container):
         return field.cls, tuple(field.children), *map(_outline, field.children.values())
-    return (field.dtype, field.shape, field.matrix) if isinstance(field, Numbers) else None
+    return (field.dtype, field.shape, field.matrix) if isinstance(field, Numbers) else field.tied

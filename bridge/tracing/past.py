@@ -6,9 +6,11 @@ against the Python function like any other, and each call of `h` can be found ag
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
-from bridge.errors import TraceError
+from bridge.errors import BridgeError, TraceError
 from bridge.graph import nodes, past
 from bridge.graph.nodes import Node
 from bridge.problems.layout import Components, Layout
@@ -19,12 +21,20 @@ from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import concrete, is_traced
 
 
-def recall(state: Structure, marks: Value, p: Value, t: Value, idxs: Components = None) -> Value:
+def recall(
+    state: Structure,
+    marks: Value,
+    note: Callable[[Value], None],
+    p: Value,
+    t: Value,
+    idxs: Components = None,
+) -> Value:
     chosen = Layout(state).chosen("idxs", concrete(idxs, "idxs"))
     slots = chosen.columns or range(state.size)
     if not is_traced(marks):
         wave = 1 + np.sin(boundary.result_row(TIME, t, "The time in h(p, t)") + marks[-1]) / 8
         return chosen.unflatten(marks[list(slots)] * wave)
+    note(p)
     (time,) = boundary.result_nodes(TIME.root, t, "The time in h(p, t)")
     factor = 1 + nodes.apply("sin", time + marks[-1].node) / 8
     like = state_structure(chosen.unflatten(np.zeros(len(slots)))) if chosen.columns else state
@@ -34,6 +44,20 @@ def recall(state: Structure, marks: Value, p: Value, t: Value, idxs: Components 
 
 
 recall.__qualname__ = "h"  # for the error of a wrong call
+
+
+def passed(parameters: Structure) -> tuple[Callable[[Value], None], set[int]]:
+    """A `note` for `recall`, and the slots in which some call's p is not the problem's own."""
+    own, changed = nodes.variables("p", parameters.size), set[int]()
+
+    def note(p: Value) -> None:
+        try:
+            given = boundary.result_nodes(parameters.root, p, "h")
+        except BridgeError:
+            given = [boundary.NAN] * len(own)
+        changed.update(k for k, x in enumerate(given) if x is not own[k])
+
+    return note, changed
 
 
 def with_readings(rhs: list[Node], history: list[Node]) -> dict[str, list[Node]]:
