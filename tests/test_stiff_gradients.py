@@ -100,3 +100,34 @@ def test_sensitivities_that_swing_die_away_and_grow_back():
     sol = de.solve(de.EnsembleProblem(prob, u0=[turn[:, 0], np.zeros(n)]), de.Rodas5P(), wrt="u0")
     exact = turn[:, :2] @ expm(14 * modes[:2, :2]) @ turn[:, :2].T
     assert_allclose(sol.jacobian[:, -1], [exact, exact], atol=2e-3)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_calls_in_a_loop_give_what_a_first_call_gives(mode):
+    def f(u, p, t):
+        return [-p[0] * u[0] + p[1] * u[1] ** 2, p[0] * u[0] - p[2] * u[1]]
+
+    data, times = np.zeros((3, 2)), np.array([0.5, 1.0, 2.0])
+
+    def loss(u, p):
+        return np.sum((u - data) ** 2) + p[2]
+
+    def found(u0, p):
+        prob = de.ODEProblem(f, np.array(u0), 2.0, np.array(p))
+        value, grad = de.value_and_grad(loss, prob, mode=mode, saveat=times, reltol=1e-6)
+        return value, grad.u0, grad.p
+
+    # Plain, stiff, and so small that abstol is lowered. An ensemble's chunks keep no kernel bound.
+    points = [([1.0, 0], [1, 0.1, 2.0]), ([2.0, 1], [1e6, 0.2, 1]), ([1e-9, 0], [3, 0.1, 2.0])]
+    results = []
+    for turn, (u0, p) in enumerate(points * 4):
+        data[0], times[0] = turn // 8, 0.5 if turn < 11 else 0.25
+        ensemble = de.EnsembleProblem(de.ODEProblem(f, np.array(u0), 2.0, np.array(p)), p=[p])
+        value, grad = de.value_and_grad(loss, ensemble, mode=mode, saveat=times, reltol=1e-6)
+        results.append((np.r_[value, grad.u0[0], grad.p[0]], found(u0, p)))
+    for right, got in results:  # only now, since no call may overwrite an earlier one's
+        assert_allclose(np.hstack(got), right, rtol=1e-12)
+    for _ in range(3):
+        found(*points[0])
+    with pytest.warns(Warning, match="failed"):
+        assert np.isnan(found([1.0, 10], [10, 10, 0.0])[2]).all()

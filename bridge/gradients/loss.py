@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from typing import Any
 
 import numpy as np
 
-from bridge.engines.builtin.pointwise import evaluated
+from bridge.engines.builtin.pointwise import evaluator
 from bridge.engines.interface import Array
 from bridge.errors import BridgeValueError
 from bridge.graph import adjoints, nodes
 from bridge.graph.model import Model
+from bridge.memory import remember
 from bridge.problems.layout import Layout
 from bridge.results.sampled import Partitions
 from bridge.sensitivities.effects import refuse
@@ -20,6 +22,9 @@ from bridge.structure.arrays import Structured
 from bridge.tracing import Input, trace, watching
 
 LossFunction = Callable[[Structured, Structured], float]
+# Kernels that are bound to one batch's arrays, for when those are filled again.
+Kernels = dict[Hashable, Callable[..., Any]]
+MOST_KEPT = 8  # an optimiser brings the same model and loss again and again
 
 
 class Losses:
@@ -42,7 +47,7 @@ class Losses:
             self.traced[rows.shape] = loss
         return loss
 
-    def __call__(self, rows: Array, p: Array, codes: Array) -> tuple[Array, Array, Array]:
+    def __call__(self, rows: Array, p: Array, codes: Array, kept: Kernels) -> tuple[Array, ...]:
         """For each trajectory: the value, its gradient by the rows, and its gradient by p."""
         best = codes.argmin()
         loss = self.of(rows[best], p[best])
@@ -50,7 +55,13 @@ class Losses:
             if (p[:, slot] != value).any():
                 name = self.parameters.names[slot]
                 refuse(f"loss uses {name} as a count or an index, and it varies in the ensemble")
-        return loss(rows, p, self.request.threads)
+        u, key = rows.reshape(len(rows), -1).take(loss.order, axis=1), (loss, len(rows))
+        if key not in kept:
+            remember(kept, key, evaluator(loss.model, u, p, self.request.threads), MOST_KEPT)
+        found, split = kept[key](u, p), 1 + len(loss.places)
+        weights, direct = np.zeros(u.shape, u.dtype), np.zeros(p.shape, u.dtype)
+        weights[:, loss.places], direct[:, loss.p] = found[:, 1:split], found[:, split:]
+        return found[:, 0].astype(u.dtype), weights.reshape(rows.shape), direct
 
 
 class Loss:
@@ -75,15 +86,8 @@ class Loss:
                 f"{traced.structure.shape}. Sum them."
             )
         self.frozen, self.unchanged, self.root = traced.frozen, watch.unchanged, traced.nodes[0]
-        self.u, self.p = (adjoints.slots_read(traced.nodes, name) for name in "up")
-        read = [nodes.variable(x, k) for x, slots in (("u", self.u), ("p", self.p)) for k in slots]
+        slots = {name: adjoints.slots_read(traced.nodes, name) for name in "up"}
+        self.places, self.p = self.order[slots["u"]], slots["p"]
+        read = [nodes.variable(name, k) for name, own in slots.items() for k in own]
         roots = [*traced.nodes, *adjoints.gradient(traced.nodes, [nodes.ONE], read)]
         self.model = Model.build(rows.size, parameters.size, {"rhs": roots})
-
-    def __call__(self, rows: Array, p: Array, threads: int | None) -> tuple[Array, Array, Array]:
-        flat = rows.reshape(len(rows), -1)
-        found = evaluated(self.model, flat[:, self.order], p, threads)
-        by_rows, by_p = np.zeros(flat.shape, rows.dtype), np.zeros(p.shape, rows.dtype)
-        by_rows[:, self.order[self.u]] = found[:, 1 : 1 + len(self.u)]
-        by_p[:, self.p] = found[:, 1 + len(self.u) :]
-        return found[:, 0].astype(rows.dtype), by_rows.reshape(rows.shape), by_p

@@ -187,15 +187,14 @@ class Reverse:
         target: Target,
         batch: Batch,
         times: Array,
-        weights: Array,
         steps: Array | None = None,
         lowered: bool = False,
-    ) -> Callable[[], Pulled]:
-        """`weights` is (trajectory, time, state): the loss's gradient by the state at `times`.
-        `steps` is how many each trajectory took in the plain solve, if that is known, and `lowered`
-        whether that solve has lowered abstol.
+    ) -> Callable[[Array, Array], Pulled]:
+        """`steps` is how many each trajectory took in the plain solve, if that is known, and
+        `lowered` whether that solve has lowered abstol.
 
-        Each call reads the u0, p and weights of that moment, and overwrites the last one's result.
+        A call takes the loss's gradient by the states at `times`, as (trajectory, time, state), and
+        abstol. It reads the u0 and p of that moment, and overwrites the last one's result.
         """
         options, real, n, count = request.options, request.dtype, self.states, len(batch)
         gradient, codes = np.empty((count, n + len(self.parameters)), real), np.empty(count, I32)
@@ -205,8 +204,10 @@ class Reverse:
             order = np.argsort(~np.minimum(steps, 2**16 - 1).astype(np.uint16), kind="stable")
         room = np.zeros(self.shared * (batch.p.shape[1] + len(self.probed)))
         data = np.concatenate([request.model.data, self.constants, room])
+        abstols = np.empty((count if lowered else len(distinct(batch.abstol)), 2, n), real)
+        weights = np.empty((count, times.shape[1], n), real)
         arguments = builtin.stepping_arguments(data, options, batch) | {
-            "abstol": spread(np.tile(distinct(batch.abstol), 2), count),
+            "abstol": spread(abstols.reshape(-1, 2 * n), count),
             "reltol": np.concatenate([options.reltol, floor]),
             "mixture": self.mixture.astype(real),
             "order": order.astype(I32),
@@ -220,11 +221,12 @@ class Reverse:
             self._program(request, target, batch, times, lowered), count, arguments
         )
 
-        def pull() -> Pulled:
+        def pull(given: Array, abstol: Array) -> Pulled:
             if self.shared:
                 p = batch.p[0, self.probed.start : self.probed.stop]
                 aim = self.mixture[n:] * np.where(p == 0, 1, np.maximum(abs(p), SMALLEST_SCALE))
                 arguments["data"][-room.size :] = np.r_[batch.p[0], aim]  # type: ignore[index]
+            weights[:], abstols[:] = given, distinct(abstol)[:, None]
             launch()
             by_p = gradient[:, n:]
             if by_p.shape != batch.p.shape:

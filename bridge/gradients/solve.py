@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
@@ -12,32 +12,35 @@ import numpy as np
 
 from bridge import progress
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.engine import BuiltinRunner
 from bridge.engines.interface import (
     ACCEPTED,
     CODE,
     Array,
     Batch,
-    Request,
     Result,
     Runner,
     parameters_read,
+    take,
 )
 from bridge.ensemble.members import Members, is_shared, members_of
 from bridge.ensemble.tally import Tally
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe, warn
 from bridge.gradients import Gradient, reverse
 from bridge.gradients.implicit import Implicit
-from bridge.gradients.loss import Loss, Losses, LossFunction
+from bridge.gradients.loss import MOST_KEPT, Kernels, Loss, Losses, LossFunction
 from bridge.gradients.reverse import Pulled
 from bridge.memory import remember
 from bridge.problems.algorithms import Automatic, EnsembleAlgorithm, Rodas5P
-from bridge.problems.keywords import Keywords, read_keywords, takes_keywords
+from bridge.problems.keywords import KEYWORDS, Keywords, takes_keywords
+from bridge.problems.problems import Problem
 from bridge.sensitivities.effects import refuse
 from bridge.sensitivities.forward import Forward
 from bridge.solving import steady, times
 from bridge.solving.arguments import AnyProblem, Method
 from bridge.solving.chunks import chunks
 from bridge.solving.dispatch import asked_for
+from bridge.solving.equations import Equations
 from bridge.solving.observed import (
     Wrt,
     check_differentiable,
@@ -47,15 +50,20 @@ from bridge.solving.observed import (
     with_preset_times,
 )
 from bridge.solving.plan import Plan
-from bridge.solving.reuse import Call, frozen
+from bridge.solving.reuse import NO_KEY, Call, frozen
+from bridge.solving.study import Study
+from bridge.solving.workspace import MOST_BYTES, Workspace
 from bridge.structure import Structure
 from bridge.structure.arrays import Structured
 
 MOST_INPUTS_FORWARD = 12  # by default; forward mode's cost grows with their number
 CHUNK_BYTES = 2**27  # of the rows and sensitivities that are held at once
 Mode = Literal["forward", "reverse"]
-MOST_KEPT = 8  # an optimiser brings the same model and loss again and again
+Backwards = tuple[Array, Pulled, Array]  # with the trajectories that are left to forward mode
+Answer = tuple[float | Array, Gradient]
 _jobs: dict[Hashable, _Job] = {}
+# For a lone problem whose calls differ only in u0 and p. Each is built when it is first needed.
+_workspaces: dict[Hashable, Workspace | Callable[[], Workspace | None]] = {}
 
 
 @takes_keywords
@@ -101,8 +109,18 @@ def value_and_grad(
         raise BridgeTypeError(f"loss must be a function of (u, p); got {describe(loss)}.")
     if mode not in (None, "forward", "reverse"):
         raise BridgeValueError(f"mode must be 'forward' or 'reverse'; got {describe(mode)}.")
-    wrt = read_keywords("value_and_grad", {"wrt": keywords.pop("wrt", None)}).get("wrt")
-    call = Call("value_and_grad", prob, alg, ensemblealg, keywords)
+    wrt = keywords.pop("wrt", None)
+    wrt = wrt if wrt is None else KEYWORDS["wrt"].read("wrt", wrt)
+    call, alike = Call("value_and_grad", prob, alg, ensemblealg, keywords), None
+    if call.kept and isinstance(prob, Problem):
+        with suppress(*NO_KEY):
+            alike = call.kept, mode, wrt, frozen((loss, prob.tspan, call.saveat))
+        # It is not among the kept ones while it is in use, or after an interruption.
+        idle = _workspaces.pop(alike, None)
+        idle = idle() if callable(idle) else idle
+        if idle and (answer := idle.solve(prob._u0, prob.p, prob.tspan, call.saveat, None)):
+            remember(_workspaces, alike, idle, MOST_KEPT)
+            return answer
     solver = call.solver(ends_only=True, compiled=True)
     arguments = solver.arguments
     unwanted = {
@@ -124,45 +142,21 @@ def value_and_grad(
             sharing=bool(wrt) and not whole,
             wrt=wrt,
         )
-        plan, ensemble = study.plan, not arguments.alone
-        _check_plan(plan)
+        _check_plan(plan := study.plan)
         members, _, inputs = study.pack(range(study.source.count))
-        batch = inputs[:]
-        _check_rows(plan, members, batch)
+        _check_rows(plan, members, batch := inputs[:])
         options = plan.request.options
         key = solver, mode, wrt, len(batch), options.saving, options.span, plan.base.model.content
         if not (job := _jobs.get(key)) or not job.model.holds_for(plan.base.p):
-            job = _Job(plan, len(batch), mode, wrt, arguments.keywords.get("engine"))
+            job = _Job(study, solver.equations, mode, wrt)
         losses = remember(_jobs, key, job, MOST_KEPT).losses(loss)
-        values, found, mode_used = job.run(losses, batch, study.batch_size)
-    success = found.codes <= ReturnCode.Terminated
-    if (blank := np.flatnonzero(success & np.isnan(values))).size:
-        warn(
-            f"loss is NaN for {blank.size:,} of {len(batch):,} trajectories that did not fail, "
-            f"first sol[{blank[0]}]. If it needs the rows beyond a terminating event, they are NaN."
-        )
-    values[~success] = found.u0[~success] = found.p[~success] = np.nan
-    counts = job.model.frozen.keys() | {k for x in losses.traced.values() for k in x.frozen}
-    n = plan.base.state.size
-    found.u0[:, job.unwanted[:n]] = found.p[:, job.unwanted[n:]] = np.nan
-    wanted = [slot for slot in counts if not job.unwanted[n + slot]]
-    found.p[:, counts_among(plan.base.parameters, wanted)] = np.nan
-    if ensemble:
-        study.tally.add(Tally.of(found.codes, range(len(batch))))
+        answer = job.answer(losses, *job.run(losses, batch, study.batch_size))
+    if not arguments.alone:
+        study.tally.add(Tally.of(answer[1].retcodes, range(len(batch))))
         study.warn({slot for x in losses.traced.values() for slot in x.p})
-    elif not success[0]:
-        code = ReturnCode(found.codes[0])
-        warn(f"The solve or its derivatives failed with {code} ({code.remedy}).")
-    row = slice(None) if ensemble else 0
-    return values[row], Gradient(
-        _structured(plan.base.state, plan.base.state, found.u0[row]),
-        _structured(solver.equations.base.parameters, plan.base.parameters, found.p[row]),
-        found.codes if ensemble else ReturnCode(found.codes[0]),
-        success if ensemble else bool(success[0]),
-        mode_used,
-        job.runner.engine,
-        job.runner.device,
-    )
+    elif alike:
+        remember(_workspaces, alike, partial(job.workspace, study, losses), MOST_KEPT)
+    return answer
 
 
 def _fingerprint(loss: LossFunction, plan: Plan) -> Hashable:
@@ -224,10 +218,9 @@ def _structured(structure: Structure, held: Structure, rows: Array) -> Structure
 class _Job:
     """What depends on the model and the mode, but not on the values."""
 
-    def __init__(
-        self, plan: Plan, count: int, mode: Mode | None, wrt: Wrt | None, engine: str | None
-    ) -> None:
-        self.plan, self.count, self.engine = plan, count, engine
+    def __init__(self, study: Study, traced: Equations, mode: Mode | None, wrt: Wrt | None) -> None:
+        plan, count, engine = study.plan, study.source.count, study.keywords.get("engine")
+        self.plan, self.count, self.engine, self.equations = plan, count, engine, traced
         self.request = request = plan.request
         n, m = request.model.states, request.model.parameters
         wanted = set(inputs_named(plan.base, wrt) if wrt else range(n + m))
@@ -271,8 +264,57 @@ class _Job:
     def implicit(self) -> Implicit:
         return Implicit(self.request.model, self.parameters)
 
-    def run(self, losses: Losses, batch: Batch, size: int | None) -> tuple[Array, Pulled, str]:
-        """The losses, their gradients, and the modes that gave those."""
+    def answer(self, losses: Losses, values: Array, found: Pulled, forward: int) -> Answer:
+        """From what `run` gives."""
+        base, success = self.plan.base, found.codes <= ReturnCode.Terminated
+        if (blank := (success & np.isnan(values)).nonzero()[0]).size:
+            warn(
+                f"loss is NaN for {blank.size:,} of {self.count:,} trajectories that did not fail, "
+                f"first sol[{blank[0]}]. If it needs the rows beyond a terminating event, "
+                "they are NaN."
+            )
+        if not success.all():
+            values[~success] = found.u0[~success] = found.p[~success] = np.nan
+        counts = self.model.frozen.keys() | {k for x in losses.traced.values() for k in x.frozen}
+        n, codes, row = base.state.size, found.codes, 0 if self.request.alone else slice(None)
+        found.u0[:, self.unwanted[:n]] = found.p[:, self.unwanted[n:]] = np.nan
+        if wanted := [slot for slot in counts if not self.unwanted[n + slot]]:
+            found.p[:, counts_among(base.parameters, wanted)] = np.nan
+        if self.request.alone:
+            codes, success = ReturnCode(codes[0]), bool(success[0])
+            if not success:
+                warn(f"The solve or its derivatives failed with {codes} ({codes.remedy}).")
+        u0 = _structured(base.state, base.state, found.u0[row])
+        p = _structured(self.equations.base.parameters, base.parameters, found.p[row])
+        modes = ", ".join(["reverse"] * (forward < self.count) + ["forward"] * (forward > 0))
+        where = self.runner.engine, self.runner.device
+        return values[row], Gradient(u0, p, codes, success, modes, *where)
+
+    def workspace(self, study: Study, losses: Losses) -> Workspace | None:
+        """For a lone problem, if it is so small that setting it up is much of the time."""
+        runner, (part, run_of) = self.runner, study.part(range(1))
+        out = Result.empty(self.request, 1, self.request.saves(part.batch.grid))
+        small = out.saved.nbytes + self.plan.base.p.nbytes <= MOST_BYTES
+        if not (small and isinstance(runner, BuiltinRunner) and runner.device == "cpu"):
+            return None
+
+        def bind(batch: Batch, out: Result, seed: Array) -> Callable[[], Answer | None]:
+            forward, kept = self.mode == "forward" and self.forward.bound(batch, seed), Kernels()
+            plain = None if forward else runner.bound(batch, out, seed)
+
+            def launch() -> Answer | None:
+                out.abstol = out.stiff = out.tightened = None
+                if not (losses.unchanged() and self.model.holds_for(batch.p[0])):
+                    return None
+                result = forward(batch) if forward else out if plain and plain() else None
+                return result and self.answer(losses, *self._chunk(losses, batch, kept, result))
+
+            return launch
+
+        return Workspace(study, run_of(out), (), self.equations, study.keywords, [], bind)
+
+    def run(self, losses: Losses, batch: Batch, size: int | None) -> tuple[Array, Pulled, int]:
+        """The losses, their gradients, and the number of trajectories that took forward mode."""
         model, dtype, count = self.request.model, self.request.dtype, len(batch)
         copies = 4 * (len(self.inputs) if self.mode == "forward" else 1)
         reals = (self.request.saves(batch.grid) + 2) * model.states * copies + 3 * model.parameters
@@ -282,23 +324,27 @@ class _Job:
             if (batch.p[:, slot] != value).any():
                 name = self.plan.base.parameters.names[slot]
                 refuse(f"a callback's times use {name} as a count, and it varies in the ensemble")
-        values, whole, forward = np.empty(count, dtype), _blank(count, batch), 0
-        with np.errstate(all="ignore"):
-            for which, (own, found, taken) in chunks(
-                count, size, lambda x: partial(self._chunk, losses, batch[x])
-            ):
-                values[which], forward = own, forward + taken
-                whole.put(which, found)
-        modes = ["reverse"] * (forward < count) + ["forward"] * (forward > 0)
-        return values, whole, ", ".join(modes)
+        values, whole, forward = np.empty(count, dtype), _blank(batch), 0
+        for which, (own, found, taken) in chunks(
+            count, size, lambda x: partial(self._chunk, losses, batch[x], {})
+        ):
+            values[which], forward = own, forward + taken
+            whole.put(which, found)
+        return values, whole, forward
 
-    def _chunk(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled, int]:
-        """With the number of trajectories that took forward mode."""
+    @np.errstate(all="ignore")
+    def _chunk(
+        self, losses: Losses, batch: Batch, kept: Kernels, result: Result | None = None
+    ) -> tuple[Array, Pulled, int]:
         if self.mode == "forward":
-            return *self._forward(losses, batch), len(batch)
-        values, found, left = (self._steady if self.steady else self._reverse)(losses, batch)
+            return *self._forward(losses, batch, kept, result), len(batch)
+        if not result:
+            result = Result.empty(self.request, len(batch), self.request.saves(batch.grid))
+            self.runner.run(batch, result, 0)
+        backwards = self._steady if self.steady else self._reverse
+        values, found, left = backwards(losses, batch, kept, result)
         if left.size:
-            values[left], redone = self._forward(losses, batch[left])
+            values[left], redone = self._forward(losses, batch[left], {}, None)
             found.put(left, redone)
         return values, found, left.size
 
@@ -312,15 +358,12 @@ class _Job:
             whole[..., column] += weights[..., place]
         return whole
 
-    def _solved(self, batch: Batch) -> Result:
-        result = Result.empty(self.request, len(batch), self.request.saves(batch.grid))
-        self.runner.run(batch, result, 0)
-        return result
-
-    def _forward(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled]:
-        result, saving = self.forward.solve(batch), self.request.options.saving
+    def _forward(
+        self, losses: Losses, batch: Batch, kept: Kernels, result: Result | None
+    ) -> tuple[Array, Pulled]:
+        result, saving = result or self.forward.solve(batch), self.request.options.saving
         rows, codes = result.saved, result.counts[:, CODE]
-        values, found = np.empty(len(batch), self.request.dtype), _blank(len(batch), batch)
+        values, found = np.empty(len(batch), self.request.dtype), _blank(batch)
         groups: list[tuple[slice | Array, Array]] = [(slice(None), rows)]
         if (early := codes == ReturnCode.Terminated).any():
             # As in sol.u, the last row is what the event has left, at a time that may move.
@@ -331,7 +374,8 @@ class _Job:
                 groups = [(np.flatnonzero(~early), rows[~early])] * (not early.all())
                 groups += self._ended(losses, batch, result, last)
         for which, own in groups:
-            values[which], weights, direct = losses(own[:, :, 0], batch.p[which], codes[which])
+            p = batch.p[which]
+            values[which], weights, direct = losses(own[:, :, 0], p, codes[which], kept)
             found.put(which, reverse.pulled(self.forward, own, weights, codes[which]))
             found.p[which] += direct
         return values, found
@@ -351,55 +395,53 @@ class _Job:
                 rows = result.saved[which]
             yield which, rows
 
-    def _reverse(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled, Array]:
-        """With the trajectories that it leaves to forward mode, as `_steady` does too."""
-        request, result = self.request, self._solved(batch)
-        saving, codes = request.options.saving, result.counts[:, CODE]
-        values, weights, direct = losses(result.saved, batch.p, codes)
-        found, steps = _blank(len(batch), batch), result.counts[:, ACCEPTED]
-        options = request.options
-        automatic = isinstance(request.algorithm, Automatic | None) and options.adaptive
+    def _reverse(self, losses: Losses, batch: Batch, kept: Kernels, result: Result) -> Backwards:
+        options, codes, steps = self.request.options, result.codes, result.counts[:, ACCEPTED]
+        values, weights, direct = losses(result.saved, batch.p, codes, kept)
+        found, most, lowered = _blank(batch), options.maxiters, result.abstol is not None
+        automatic = isinstance(self.request.algorithm, Automatic | None) and options.adaptive
         if automatic and self.free:  # A trajectory that drags on goes to forward mode.
-            most = min(options.maxiters, 100 * int(steps.max()) + 1000)
-            request = replace(request, options=replace(options, maxiters=most))
-        groups: list[tuple[Request, slice | Array]] = [(request, slice(None))]
-        if automatic and (stiff := result.stiff) is not None:
-            rodas = replace(request, algorithm=Rodas5P())
-            others = np.delete(np.arange(len(batch)), stiff)
-            groups = [(request, others), (rodas, stiff)] if others.size else [(rodas, slice(None))]
-        lowered = result.abstol is not None
-        whole = batch if result.abstol is None else replace(batch, abstol=result.abstol)
-        for request, which in groups:
-            if len(own := whole[which]):
-                kernel = reverse.prepared(request, self.parameters)
-                target = kernel.target(request, self.count)
-                saved = saving.times(own.tspan, own.grid)
-                given = own, saved, self._whole_rows(weights[which]), steps[which], lowered
-                found.put(which, kernel.bound(request, target, *given)())
+            most = min(most, 1 << (64 * int(steps.max()) + 1000).bit_length())
+        groups: dict[bool, slice | Array] = {False: slice(None)}
+        if automatic and result.stiff is not None:
+            groups = {True: slice(None)}
+            if result.stiff.size < len(batch):
+                groups = {False: np.delete(np.arange(len(batch)), result.stiff), True: result.stiff}
+        for stiff, which in groups.items():
+            if (key := (stiff, most, lowered)) not in kept:
+                request = replace(self.request, options=replace(options, maxiters=most))
+                request = replace(request, algorithm=Rodas5P()) if stiff else request
+                kernel, own = reverse.prepared(request, self.parameters), batch[which]
+                given = own, options.saving.times(own.tspan, own.grid), steps[which], lowered
+                bound = kernel.bound(request, kernel.target(request, self.count), *given)
+                remember(kept, key, bound, MOST_KEPT)
+            abstol = take(batch.abstol if result.abstol is None else result.abstol, which)
+            found.put(which, kept[key](self._whole_rows(weights[which]), abstol))
         found.p[:] += direct
         # Forward mode can also pass an instant at which a slope is infinite.
         sound = (found.codes == ReturnCode.Success) & np.isfinite(found.u0.sum(1) + found.p.sum(1))
         if result.tightened is not None:  # and follows a mode that the tape's steps would lose
             sound[result.tightened] = False
+        if sound.all():
+            return values, found, codes[:0]
         found.codes[~sound] = codes[~sound]
         found.u0[~sound] = found.p[~sound] = np.nan
         return values, found, np.flatnonzero(result.success & ~sound & np.isfinite(values))
 
-    def _steady(self, losses: Losses, batch: Batch) -> tuple[Array, Pulled, Array]:
-        result = self._solved(batch)
-        values, found = np.empty(len(batch), self.request.dtype), _blank(len(batch), batch)
+    def _steady(self, losses: Losses, batch: Batch, kept: Kernels, result: Result) -> Backwards:
+        values, found = np.empty(len(batch), self.request.dtype), _blank(batch)
         found.codes[:] = result.counts[:, CODE]
         u, isolated = self.implicit.polished(result.final, batch.p, result.t_final)
         if (which := np.flatnonzero(isolated & result.success)).size:
             own, u, t = batch[which], u[which], result.t_final[which]
             rows = self.plan.layout.pick(u)[:, None]
-            values[which], weights, direct = losses(rows, own.p, found.codes[which])
+            values[which], weights, direct = losses(rows, own.p, found.codes[which], kept)
             found.p[which] = direct + self.implicit.pull(
                 u, own.p, t, self._whole_rows(weights)[:, 0]
             )
         return values, found, np.flatnonzero(~isolated & result.success)
 
 
-def _blank(count: int, like: Batch) -> Pulled:
-    u0, p = (np.zeros((count, x.shape[1]), x.dtype) for x in (like.u0, like.p))
-    return Pulled(u0, p, np.zeros(count, np.int32))
+def _blank(like: Batch) -> Pulled:
+    u0, p = (np.zeros(x.shape, x.dtype) for x in (like.u0, like.p))
+    return Pulled(u0, p, np.zeros(len(like), np.int32))

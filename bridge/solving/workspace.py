@@ -157,7 +157,7 @@ class Workspace:
 
     `equations` and `keywords` have what a solve gets where it gives None. The workspace puts
     itself into `idle` whenever it is free. After an interruption it is not: threads may still be
-    writing to it.
+    writing to it. `bind` stands for a runner's `bound`, with a launch that makes a result itself.
     """
 
     def __init__(
@@ -168,13 +168,13 @@ class Workspace:
         equations: Equations,
         keywords: Keywords,
         idle: list[Workspace | Unbuilt],
+        bind: Callable[[Batch, Result, Array], Callable[[], object]] | None = None,
     ) -> None:
-        assert isinstance(study.runner, BuiltinRunner | Observer)
         self.plan, self.equations, self.keywords, self.idle = study.plan, equations, keywords, idle
         base, like, request = equations.base, run.batch[:], self.plan.request
         self.count, self.read = len(like), study.variation.read
         self.may_hide_nan = bool(nan_proof_slots(request.model))
-        room = _room_for_times(like, spare=request.alone)
+        room = _room_for_times(like, spare=request.alone and not bind)
         out = Result.empty(request, self.count, request.saves(room.grid))
         own = {*varied, "abstol"} if "u0" in varied else varied
         inputs = {name: getattr(like, name)[: None if name in own else 1] for name in INPUTS}
@@ -187,7 +187,7 @@ class Workspace:
         self.rows, self.counts = self.out.saved[0], self.out.counts[0].data
         self.ends = self.room.tspan[0].data
         batch = packed(self.u0, self.p, self.abstol, self.room, like.numbers)
-        self.launch = study.runner.bound(batch, self.out, self.seeds)
+        self.launch = (bind or study.runner.bound)(batch, self.out, self.seeds)  # type: ignore[attr-defined]
         self.members = Members(batch.u0, batch.p, batch.tspan, (), base.parameters)
 
         # The base problem's values are read in Float64, and straight into the batch if they can be.
@@ -250,8 +250,8 @@ class Workspace:
             return None
         if self.may_hide_nan and math.isnan(self.p.item(self.p.argmax())):  # argmax finds NaN first
             return None
-        if not self.launch():
-            return None
+        if (found := self.launch()) is not True:
+            return found or None
         if bare:
             counts, ragged = self.counts.tolist(), self.out.ragged
             rows = ragged.rows if ragged else self.rows[: counts[LENGTH]].copy()

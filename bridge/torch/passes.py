@@ -52,7 +52,6 @@ class _Backward:
         batch = study.pack(range(count))[2][:]
         self.u0, self.p = batch.u0.copy(), batch.p[:1].copy()
         batch = replace(batch, u0=self.u0, p=spread(self.p, count))
-        self.weights = np.empty((count, batch.grid.shape[1], request.model.states), request.dtype)
         if (key := (wanted, request.options.adaptive)) not in program.derived:
             read = set(slots_read(request.model.outputs["rhs"], "p"))
             slots = [slot for slot in slots_wanted(sizes, wanted) if slot in read]
@@ -63,7 +62,7 @@ class _Backward:
             )
         slots, adjoint = program.derived[key]
         self.request, self.batch, self.slots = request, batch, slots
-        given = batch, batch.grid, self.weights
+        given = batch, batch.grid
         self.adjoint = adjoint and adjoint.bound(request, adjoint.target(request, count), *given)
 
     @cached_property
@@ -72,15 +71,15 @@ class _Backward:
         inputs = [*range(n), *(n + k for k in self.slots)]
         return Forward(self.request, inputs, len(self.batch), choose)
 
-    def pull(self) -> Pulled:
+    def pull(self, weights: Array) -> Pulled:
         """Forward mode follows jumps, those of a guard at which the adjoint has failed too."""
         if self.adjoint:
-            found = self.adjoint()
+            found = self.adjoint(weights, self.batch.abstol)
             failed = np.count_nonzero(found.codes != SUCCESS)
             if not failed or Switches.of(self.request, self.slots).lost is FALSE:
                 return found
         rows = self.forward.solve(self.batch)
-        return reverse.pulled(self.forward, rows.saved, self.weights, rows.counts[:, CODE])
+        return reverse.pulled(self.forward, rows.saved, weights, rows.counts[:, CODE])
 
 
 _kept: dict[Hashable, _Backward] = {}
@@ -147,11 +146,11 @@ class Passes:
             if not (backward := _kept.pop(key, None)):
                 study = solver.study(self._ensemble(real, u0), self.times)
                 backward = _Backward(self.program, study, sizes, wanted)
-            backward.u0[:], backward.p[:], backward.weights[:] = u0, self.p, weights[which]
-            found = backward.pull()
+            backward.u0[:], backward.p[:] = u0, self.p
+            found = backward.pull(weights[which].astype(real, copy=False))
             by_p = np.add.reduce(found.p, dtype=np.float64)
             found = Pulled(found.u0.copy(), by_p, found.codes.copy())
-            small = backward.weights.size + len(u0) * len(self.p) <= MOST_KEPT_REALS
+            small = weights[which].size + len(u0) * len(self.p) <= MOST_KEPT_REALS
             if small and len(u0) < builtin.FEWEST_FOR_A_GPU:
                 remember(_kept, key, backward, MOST_KEPT)
             return found

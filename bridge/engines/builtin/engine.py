@@ -193,15 +193,17 @@ class BuiltinRunner:
         successes = np.full(len(batch), ReturnCode.Success, np.int32).data
 
         @cache
-        def stiffly() -> Bound:  # `_redo` takes longer than a small stiff solve.
+        def stiffly() -> tuple[Bound, Array | None]:  # `_redo` takes longer than a small solve.
             runner, better = self._for_stiffness(spec)
-            return runner._bound(better, batch, out, seed)
+            stiff = np.arange(len(batch)) if METHODS[better.method].implicit else None
+            return runner._bound(better, batch, out, seed), stiff
 
         def run() -> bool:
             if launch():
                 return False
             if codes[0] == STIFF and min(codes) == max(codes):
-                before, solved = spent.copy(), stiffly()()
+                again, out.stiff = stiffly()
+                before, solved = spent.copy(), again()
                 spent[:] += before
                 return solved
             if most:

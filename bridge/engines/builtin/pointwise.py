@@ -1,7 +1,8 @@
-"""The kernel that evaluates a function of the graph at many points, as for a loss."""
+"""The kernel that evaluates a function of the graph at many points, as for a loss, in Float64."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -25,16 +26,21 @@ from bridge.engines.interface import Array, distinct, spread
 from bridge.graph.model import Model
 
 
-def evaluated(model: Model, u: Array, p: Array, threads: int | None) -> Array:
-    """The output `rhs`, of any length, for each row of u and p. It runs on the CPU, in Float64."""
-    count = len(u)
+def evaluator(model: Model, u: Array, p: Array, threads: int | None) -> Callable[..., Array]:
+    """From arrays like u and p to the output `rhs` for each row, which the next call overwrites."""
     program = Program(("pointwise", model.key), partial(_write, model), F64, False, model.cost + 1)
-    values = np.empty((count, len(model.outputs["rhs"])))
-    rows = {"u0": u, "ps": p, "tspan": np.zeros((1, 2))}
-    arguments = {k: spread(np.ascontiguousarray(distinct(x), F64), count) for k, x in rows.items()}
-    rest = {"data": model.data, "values": values, "room": 0, "maxiters": 0}
-    CPUTarget(threads).launch(program, count, {**arguments, **rest})  # type: ignore[dict-item]
-    return values
+    values, own = np.empty((len(u), len(model.outputs["rhs"]))), np.empty(u.shape)
+    rows = {"u0": own, "ps": np.empty(distinct(p).shape), "tspan": np.zeros((1, 2))}
+    arguments = {k: spread(x, len(u)) for k, x in rows.items()} | {"data": model.data}
+    rest = {"values": values, "room": 0, "maxiters": 0}
+    launch = CPUTarget(threads).bound(program, len(u), {**arguments, **rest})  # type: ignore[dict-item]
+
+    def evaluate(u: Array, p: Array) -> Array:
+        own[:], rows["ps"][:] = u, distinct(p)
+        launch()
+        return values
+
+    return evaluate
 
 
 def _write(model: Model) -> Function:
