@@ -199,6 +199,19 @@ def test_the_mean_square_of_small_noise_over_time():
     )
 
 
+def test_a_burst_of_small_noise_about_a_large_mean():
+    def burst(u, p, t):
+        return 0.01 * np.exp(-(((t - 9) / 0.01) ** 2))
+
+    ends = paths(de.SDEProblem(lambda u, p, t: 0, burst, 100.0, 10), count=4000).final
+    assert_mean((ends - 100) ** 2, 1e-6 * np.sqrt(np.pi / 2))
+
+
+def test_the_variance_of_small_noise_that_grows():
+    prob = de.SDEProblem(lambda u, p, t: u - 100, lambda u, p, t: 1e-6, 100.0, 12)
+    assert_mean((paths(prob, count=10_000).final - 100) ** 2, 0.5e-12 * np.exp(24))
+
+
 def test_non_diagonal_noise(device):
     mixing = np.array([[1, 0, 0.5], [0.6, 0.8, 0]])
 

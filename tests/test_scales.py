@@ -432,3 +432,12 @@ def test_an_event_far_below_abstol(device):
     gone = de.ContinuousCallback(lambda u, t, integrator: u - 1e-10, de.terminate_b)
     sol = de.solve(de.ODEProblem(lambda u, p, t: -u, 1.0, 100), callback=gone)
     assert sol.t_final == pytest.approx(np.log(1e10), rel=1e-5)
+
+
+def test_an_effect_magnifies_what_has_sunk():
+    def passage(integrator):
+        integrator.u[:] = integrator.u / integrator.u.sum()
+
+    prob = de.ODEProblem(lambda u, p, t: -u * p, [1, 1], 20.5, [1, 1.05])
+    sol = de.solve(prob, callback=de.PresetTimeCallback([20], passage))
+    assert sol.final[0] == pytest.approx(np.exp(-0.5) / (1 + np.exp(-1)), rel=1e-4)

@@ -108,11 +108,11 @@ def under_roots(rhs: tuple[Node, ...]) -> list[int]:
     return sorted(found & set(kept_positive(rhs))) if found else []
 
 
-def read_finely(rhs: tuple[Node, ...], conditions: Sequence[Node]) -> list[int]:
+def read_finely(rhs: tuple[Node, ...], readers: Sequence[Node]) -> list[int]:
     """The components that may count however small they are, as a drug does beside a tiny EC50."""
     steep = (x.args[x.op == "div" :] for x in nodes.ordered(rhs) if x.op in _STEEP)
     found = set(slots_read([x for args in steep for x in args], "u"))
-    return sorted((found and found & {*kept_positive(rhs)}) | {*slots_read(conditions, "u")})
+    return sorted((found and found & {*kept_positive(rhs)}) | {*slots_read(readers, "u")})
 
 
 def is_small(rhs: Sequence[Node], most: int = MOST_UNROLLED) -> bool:
@@ -141,6 +141,9 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
     for i in sorted(reached):
         pairs = {j: x * rows[j][i] for j, x in rows[i].items() if i in rows[j]}
         rates.append(sum((apply("abs", x) for x in pairs.values()), ZERO))
+        # The errors of growth add up, over as many as ten e-folds.
+        gain = nodes.greater(ZERO, rows[i].get(i, ZERO) * nodes.variable("direction"))
+        rates.append(gain * gain * nodes.lesser(gain / nodes.variable("slowest"), 10))
         for j in (j for j in pairs if j < i):
             damping = apply("abs", rows[i].get(i, ZERO) + rows[j].get(j, ZERO))
             swing = pairs[j] * pairs[j] / (damping + nodes.variable("slowest"))

@@ -7,6 +7,7 @@ them right with the abstol that the built-in engine came to, and with its steps 
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -29,9 +30,11 @@ from bridge.engines.interface import (
     Saving,
     spread,
 )
-from bridge.errors import BridgeValueError
+from bridge.errors import BridgeError, BridgeValueError
 from bridge.graph.features import Features
 from bridge.problems.algorithms import EnsembleThreads
+from bridge.problems.implicit_and_delay import DDEProblem
+from bridge.solving.model import jitted_or_traced
 
 SAMPLE = 256  # members that speak for a chunk of DiffEqGPU's, which may be far faster than a CPU
 AT_ONCE = 1024  # members whose steps are kept
@@ -41,11 +44,15 @@ EULER_STEPS = 8
 
 def piloted(request: Request, inner: Runner, *, lockstep: bool) -> Runner:
     """`lockstep` says that DiffEqGPU solves the members, unless they have stops."""
+    if request.whole and isinstance(request.whole.prob, DDEProblem) and request.options.adaptive:
+        with suppress(BridgeError):  # Julia calls its Python functions all the same.
+            request = replace(request, model=jitted_or_traced(request.whole.prob).model)
     if not request.options.adaptive or (request.whole and not _can_follow(request)):
         return inner
     model, noise, n = request.model, request.noise, request.model.states
     watched = [x for name, x in model.outputs.items() if name.startswith(("rhs", "condition"))]
     steps = bool(noise) or any(Features(x, n).is_eventful(not lockstep) for x in watched)
+    steps |= {"past_times", "next_stop"} <= model.outputs.keys()
     parts = EULER_STEPS if noise and noise.kind == "general" else 1
     if noise and parts > 1:
         g, m = model.outputs["noise"], noise.processes

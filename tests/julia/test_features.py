@@ -94,3 +94,18 @@ def test_diffeqgpu_keeps_smooth_forcing_and_is_guided_through_pulses_and_dips():
     pulse = ends(lambda u, p, t: np.exp(-(((t - p / 40) / 1e-5) ** 2)) / 1e-5, p)
     assert_allclose(pulse.final, 1 + np.sqrt(np.pi), rtol=1e-3)
     assert_allclose(ends(lambda u, p, t: 2 * p * (t - 1) * u, p).final, 1, rtol=1e-2)
+
+
+@pytest.mark.parametrize("smooth", [False, True])
+def test_a_pulse_in_a_delay_equation(smooth):
+    def f(u, h, p, t):
+        pulse = np.exp(-np.pi * (100 * (t - 37)) ** 2) if smooth else 37 < t < 37.01
+        return [100 * pulse, h(p, t - 20)[0]]
+
+    prob = de.DDEProblem(f, [1.0, 0], lambda p, t: [1.0, 0], 100, constant_lags=[20])
+    np.testing.assert_allclose(de.solve(prob, engine="julia").final, [2, 143], rtol=1e-3)
+
+
+def test_a_small_mode_that_grows_back():
+    prob = de.ODEProblem(lambda u, p, t: 0.08 * (t - 20) * (u - 1), 1.1, 40)
+    assert de.solve(prob, de.Tsit5(), engine="julia").final == pytest.approx(1.1, rel=1e-4)

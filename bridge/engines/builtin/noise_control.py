@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 from bridge.engines.builtin.control import Control, Fixed, Tolerant
 from bridge.engines.builtin.fast_log import fast_power
@@ -46,6 +47,8 @@ STRAYS = 2  # deviations of a step's noise; one Brownian bridge in 3,000 goes fu
 # Near a wall, steps have weak order 1. They take this many reltols of the component's own time
 # scale, and of a quarter of the time from the start to the next stop.
 WALL_STEP = 10
+# Hidden noise may come to this share of all the noise so far, or to the second of the tolerance.
+UNHEARD, FAINTEST = 0.03, 1e-6
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -128,12 +131,14 @@ class BrownianTree(Tolerant):
         self.paces = self.lane.function("paces", paces) if set(paces) != {ZERO} else None
         if found := walls(outputs["rhs"], outputs["noise"], self.eps):
             method.walls, method.divisible = self.lane.function("walls", found), self.divisible
+        self.so_far = Local("variance_so_far", real, self.lane.size * bool(self.lookouts[1]))
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
 
     def load(self) -> None:
         super().load()
         self.normals.load()
         self.segment.set(0)
+        self.so_far.set(0)
 
     def restart(self) -> None:
         lane = self.lane
@@ -233,6 +238,9 @@ class BrownianTree(Tolerant):
             if lookout:
                 with lookout.between(*ends) as hidden:
                     beyond = hidden.amount * span - slight
+                    if lookout is self.lookouts[1]:
+                        heard = elementwise(partial(operation, "sqrt"), self.so_far) * self.weight
+                        beyond /= elementwise(minimum, heard * UNHEARD + FAINTEST, 1)
                     error = self.error(trial, elementwise(maximum, 0, beyond))
                     worst.set(maximum(select(error.eq(error), error, math.inf), worst))
         return worst.get()
@@ -255,5 +263,8 @@ class BrownianTree(Tolerant):
         self.dt.set(width * select(accepted, minimum(maximum(0.7 * factor, 1), 4), 0.7 * factor))
         self.slack.set(select(accepted, 0, self.slack))
         with when(accepted):
+            if self.so_far.size:
+                g = self.method.g(self.lane.u, self.lane.t)
+                self.so_far.set(self.so_far + g * g * width)
             self.advance()
         return accepted

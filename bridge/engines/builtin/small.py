@@ -76,15 +76,7 @@ class SmallWatch(Hook):
         )
         self.growth = growth_test(control)
         self.watched, self.mask = self.growth.any_watched, self.growth.watched
-        outputs = lane.model.outputs
-        # A test for rest reads f, and has tolerances of its own.
-        rates = {x for x in outputs["rhs"] if x.args}
-        tests = [x[0] for name, x in outputs.items() if name.startswith("condition")]
-        tests = [x for x in tests if rates.isdisjoint(nodes.ordered([x]))]
-        plain = default_abstol and "noise" not in outputs
-        self.fine = feedback.read_finely(outputs["rhs"][: lane.model.block], tests) if plain else []
-        signs = [nodes.as_real(nodes.apply("lt", 0, x)) for x in tests]
-        self.signs = self.fine and signs and lane.function("signs", signs, hoist=False)
+        self.listeners = _Listeners(self) if default_abstol else None
         if self.watched:
             # How long each has been lost. It is negative if it has never been above `level`.
             self.age = Local("age", real, n, cold=True)
@@ -133,8 +125,8 @@ class SmallWatch(Hook):
                     self.watch_growth(step, size, lost)
             return
         self.peak.set(elementwise(maximum, size, self.peak))
-        if self.fine:
-            self.listen(step)
+        if self.listeners and self.listeners.slots.size:
+            self.listeners.listen(step)
         # What cannot grow back need only be right beside its peak.
         bound = elementwise(select, self.mask, bound, self.peak * self.share)
         with when(elementwise(operator.gt, error, bound).any() | self.some_low, rare=True):
@@ -146,31 +138,6 @@ class SmallWatch(Hook):
             self.worst.set(elementwise(maximum, error, self.worst))
             if self.watched:
                 self.watch_growth(step, size, lost)
-
-    def listen(self, step: Step) -> None:
-        """As a component sinks to abstol: whether others, or a condition, still depend on it."""
-        lane, abstol, slots = self.lane, self.control.abstol, Indices(self.fine)
-
-        def sinks(k: Value | int) -> Value:
-            level = SUNK * abstol[k]
-            return (abs(lane.u[k]) >= level) & (abs(step.u[k]) < level)
-
-        with when(Vector(slots.size, lambda k: sinks(slots[k])).any(), rare=True):
-            high, low, lower = (Local.of("y", lane.real, x) for x in (step.u, step.u, abstol))
-            for k in map(slots.__getitem__, each(slots.size)):
-                with when(sinks(k) & (abstol[k] > 2 * self.least)):
-                    high[k] = select(lane.u[k] < 0, -SUNK * abstol[k], SUNK * abstol[k])
-                    low[k], lower[k] = (
-                        high[k] * self.control.eps**2,
-                        self.for_growth(abstol[k], -abstol[k]),
-                    )
-            change = abs(lane.f(high, step.t) - lane.f(low, step.t)) * abs(step.h)
-            heard = elementwise(operator.gt, change, self.peak * HEARD + abstol * FEW_DIGITS).any()
-            if self.signs:
-                heard |= (self.signs(high, step.t) - self.signs(low, step.t)).any()
-            with when(heard & lane.code.eq(0)):
-                abstol.set(lower)
-                lane.code.set(AGAIN)
 
     def followed(self, step: Step, vector: Vector, otherwise: Vector | float) -> Vector:
         """A sensitivity often changes sign, and a low one is often mere rounding. So it is left to
@@ -248,3 +215,62 @@ class SmallWatch(Hook):
         return select(
             counts, abstol * minimum(factor, select(abstol < FROM_ZERO**2, abstol, 1)), abstol
         )
+
+
+class _Listeners:
+    """As a component sinks to abstol: whether a rate, a condition or an effect still needs it."""
+
+    def __init__(self, watch: SmallWatch) -> None:
+        self.watch, lane, outputs = watch, watch.lane, watch.lane.model.outputs
+        # A test for rest reads f, and has tolerances of its own. A dose magnifies nothing.
+        rates = {x for x in outputs["rhs"] if x.args}
+        tests = [x[0] for name, x in outputs.items() if name.startswith("condition")]
+        tests = [x for x in tests if rates.isdisjoint(nodes.ordered([x]))]
+        effects = [outputs[x][: lane.size] for x in lane.model.effects]
+        effects = [x for x in effects if any(y.op in ("mul", "div") for y in nodes.ordered(x))]
+        read = [*tests, *(y for x in effects for y in x if y.args)]
+        fine = feedback.read_finely(outputs["rhs"][: lane.model.block], read)
+        self.slots = Indices([] if "noise" in outputs else fine)
+        self.tests = tests and lane.function("tests", tests, hoist=False)
+        self.effects = [lane.function("magnified", x, hoist=False) for x in effects]
+
+    def listen(self, step: Step) -> None:
+        watch, slots, lane = self.watch, self.slots, self.watch.lane
+        abstol, eps = watch.control.abstol, watch.control.eps
+
+        def sinks(k: Value | int) -> Value:
+            level = SUNK * abstol[k]
+            return (abs(lane.u[k]) >= level) & (abs(step.u[k]) < level)
+
+        with when(Vector(slots.size, lambda k: sinks(slots[k])).any(), rare=True):
+            high, low, lower = (Local.of("y", lane.real, x) for x in (step.u, step.u, abstol))
+            shrunk = Var("shrunk", lane.real, eps * eps)  # the first more, so that ratios change
+            for k in map(slots.__getitem__, each(slots.size)):
+                level, size = SUNK * abstol[k], abs(step.u[k])
+                with when(
+                    (sinks(k) | (size > 0) & (size < SUNK * level)) & (abstol[k] > 2 * watch.least)
+                ):
+                    high[k] = select(sinks(k), select(lane.u[k] < 0, -level, level), high[k])
+                    low[k] = high[k] * select(sinks(k), shrunk, eps)
+                    shrunk.set(select(sinks(k), eps, shrunk))
+                    lower[k] = watch.for_growth(abstol[k], -level)
+            change = Local.of(
+                "change", lane.real, abs(lane.f(high, step.t) - lane.f(low, step.t)) * abs(step.h)
+            )
+            for effect in self.effects:
+                a, b = (effect(x, step.t, event_index=0 * step.h) for x in (high, low))
+                change.set(change + abs(a - b))
+            heard = elementwise(operator.gt, change, watch.peak * HEARD + abstol * FEW_DIGITS).any()
+            if self.tests:
+                heard |= elementwise(
+                    _differ, self.tests(high, step.t), self.tests(low, step.t)
+                ).any()
+            with when(heard & lane.code.eq(0) & (abstol - lower).any()):
+                abstol.set(lower)
+                lane.code.set(AGAIN)
+
+
+def _differ(high: Value, low: Value) -> Value:
+    """Of a condition. One that merely goes to 0 with the component, as at a floor, does not."""
+    moved = (abs(high - low) > HEARD * abs(high)) & (abs(low) > HEARD * abs(high))
+    return ((high > 0) ^ (low > 0)) | moved
