@@ -103,7 +103,7 @@ def test_a_pulse_in_a_delay_equation(smooth):
         return [100 * pulse, h(p, t - 20)[0]]
 
     prob = de.DDEProblem(f, [1.0, 0], lambda p, t: [1.0, 0], 100, constant_lags=[20])
-    np.testing.assert_allclose(de.solve(prob, engine="julia").final, [2, 143], rtol=1e-3)
+    assert_allclose(de.solve(prob, engine="julia").final, [2, 143], rtol=1e-3)
 
 
 def test_a_small_mode_that_grows_back():
