@@ -441,3 +441,14 @@ def test_an_effect_magnifies_what_has_sunk():
     prob = de.ODEProblem(lambda u, p, t: -u * p, [1, 1], 20.5, [1, 1.05])
     sol = de.solve(prob, callback=de.PresetTimeCallback([20], passage))
     assert sol.final[0] == pytest.approx(np.exp(-0.5) / (1 + np.exp(-1)), rel=1e-4)
+
+
+def test_a_pattern_grows_from_noise_below_the_tolerance():
+    def f(u, p, t):  # Allen and Cahn's equation, about the level 2
+        return np.roll(u, 1) - 2 * u + np.roll(u, -1) + (u - 2) - (u - 2) ** 3
+
+    u0 = 2 + 1e-7 * np.random.default_rng(0).normal(size=24)
+    exact = solve_ivp(lambda t, u: f(u, None, t), (0, 18), u0, "DOP853", rtol=1e-13, atol=0).y[
+        :, -1
+    ]
+    assert_allclose(de.solve(de.ODEProblem(f, u0, 18), de.Rodas5P(), **LOOSE).final, exact, 1e-2)

@@ -7,6 +7,7 @@ is then all that the step's bend or its error holds. An implicit method may also
 
 from __future__ import annotations
 
+import math
 import operator
 
 from bridge.codes import ReturnCode
@@ -30,7 +31,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Step, mean_square
 from bridge.engines.builtin.methods.switching import Switching
 from bridge.engines.interface import Event
-from bridge.graph import feedback
+from bridge.graph import feedback, nodes
 
 TIGHTER = 95  # a code that never leaves the engine
 TIGHTENING = 1e-4  # of both tolerances, in each repeat
@@ -43,6 +44,7 @@ STRAIGHT, FEW_TOLERANCES = 2.5, 1e3
 FEW_STEPS = 4  # in the last lull; with more, an explicit method has not passed over growth
 ENTRY = 0.4  # of that, below which a lull begins, so that a decay does not flicker
 FALLEN = 0.6  # of its longest step, at which the lull of an implicit method ends
+AT_REST = 30  # tolerances, that the first slope would have gone in all the time so far
 IMPURE = 0.02  # the squared share of a vector that may lie in other modes
 
 
@@ -57,6 +59,9 @@ class ModeWatch(Hook):
         lane, outputs = self.lane, self.lane.model.outputs
         self.watched = growth.any_watched and "past_times" not in outputs
         self.age, self.oldest, self.longest = (Var("lull", lane.real, 0) for _ in range(3))
+        # In squared tolerances, of a state that nothing but its own instability can move.
+        self.first_speed = Var("first_speed", lane.real, math.inf)
+        self.alone = self.method.knows_slope and not nodes.inputs(outputs["rhs"], {"t", "hold"})
         self.mass = "mass" in outputs and lane.function("mode_mass", outputs["mass"])
         rates = self.watched and self.method.implicit and free_rates(lane)
         test = feedback.outpaced(rates[: lane.model.block], control.eps) if rates else None
@@ -66,9 +71,25 @@ class ModeWatch(Hook):
     def start(self) -> None:
         for time in (self.age, self.oldest, self.longest):
             time.set(0)
+        if self.watched and self.alone:
+            self.first_speed.set(self.speed())
 
     def after_effect(self, number: int, event: Event) -> None:
         self.age.set(0)
+        self.first_speed.set(math.inf)
+
+    def speed(self) -> Value:
+        return mean_square(self.method.slope * self.control.weights(abs(self.lane.u)))
+
+    def since_rest(self) -> Value:
+        """The factor by which `speed` has grown, if it began at rest within tolerance. Or NaN.
+
+        That tells of any number of modes, as in a pattern that grows from noise.
+        """
+        time, first = self.lane.plain(self.lane.t) - self.lane.start, self.first_speed
+        return select(
+            (first > 0) & (first * time * time < AT_REST**2), self.speed() / first, math.nan
+        )
 
     def least(self) -> Value:
         reltol = self.control.reltol[0]
@@ -103,6 +124,8 @@ class ModeWatch(Hook):
             if not method.implicit:
                 due = select(last, (FEW_STEPS * control.dt > age) | bend.eq(0), due)
             with when(due):
+                if self.alone:
+                    self.ask(~calm & (self.since_rest() > 100))
                 rate, size = self.dominant(step)
                 folds = rate * (age + select(last, h, 0))
                 self.ask((folds > E_FOLDS) & (size * longest > self.least()))
@@ -150,13 +173,17 @@ class ModeWatch(Hook):
         rate = 0.5 * trace + operation("sqrt", maximum(gap, 0))
         pure = bb - trace * ab + det * vb < IMPURE * bb
         h = abs(matrix.h if matrix else step.h)
-        return select(pure, rate, float("nan")) / h, select(
-            gap < 0, operation("sqrt", det), rate
-        ) / h
+        return select(pure, rate, math.nan) / h, select(gap < 0, operation("sqrt", det), rate) / h
 
     def finish(self) -> None:
         if self.at_end:
             lane, h = self.lane, self.longest.get()
             with when((lane.code <= ReturnCode.Terminated) & (self.age > 0)):
-                given = {"length": h * lane.direction, "folds": E_FOLDS * h / self.age}
-                self.ask(self.at_end(lane.u, lane.t, least=self.least(), **given)[0] > 0)
+                length, folds = h * lane.direction, E_FOLDS * h / self.age
+                self.ask(
+                    self.at_end(lane.u, lane.t, length=length, folds=folds, least=self.least())[0]
+                    > 0
+                )
+        elif self.watched and self.alone and self.method.implicit:
+            # Over a span that is merely short, the speed stays as it was.
+            self.ask(abs(self.since_rest() - 1) > 0.5)
