@@ -184,3 +184,25 @@ def test_a_matrix_product_of_a_loops_own_variables():
 
     sol = de.solve(de.ODEProblem(f, [1.0], 1, np.eye(3)))
     assert sol.final == pytest.approx(math.exp(-1), rel=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_gradient_through_an_iteration_down_to_rounding(mode):
+    """The integral of cos E over the mean anomaly is sin E - e (E + sin E cos E) / 2."""
+
+    def anomaly(mean, e):
+        angle, rounds = mean, 0
+        while True:
+            change = (angle - e * np.sin(angle) - mean) / (1 - e * np.cos(angle))
+            angle, rounds = angle - change, rounds + 1
+            if abs(change) < 1e-13 or rounds > 50:
+                return angle
+
+    def exact(e):
+        angle = anomaly(5.0, e)
+        return np.sin(angle) - e * (angle + np.sin(angle) * np.cos(angle)) / 2
+
+    prob = de.ODEProblem(lambda u, e, t: np.cos(anomaly(t, e)), 0.0, 5.0, 0.5)
+    value, grad = de.value_and_grad(lambda u, p: u[-1], prob, mode=mode, reltol=1e-10, abstol=1e-10)
+    slope = (exact(0.5 + 1e-5) - exact(0.5 - 1e-5)) / 2e-5
+    np.testing.assert_allclose([value, grad.p], [exact(0.5), slope], rtol=1e-8)

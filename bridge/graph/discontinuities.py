@@ -169,6 +169,7 @@ def switches(roots: Sequence[Node], moving: Collection[Node], tested: bool = Fal
     order = nodes.ordered(roots)
     smooth = sloped(order, moving)
     found = [x for x in order if x.op in _SWITCHES and not smooth.isdisjoint(x.args)]
+    found = [x for x in found if x.attr != "settling"]  # see `rounds.settling`
     if not found:
         return []
     users = _users(order)

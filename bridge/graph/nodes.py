@@ -315,7 +315,7 @@ def rebuild(node: Node, args: Sequence[Node]) -> Node:
         return node
     if node.op in _ARITHMETIC:
         return _ARITHMETIC[node.op](*args)
-    if node.op in OPS:
+    if node.op in OPS and not (node.attr and any(x.op != "const" for x in args)):
         return apply(node.op, *args)
     if node.op == "pack":
         return pack(args)

@@ -14,6 +14,9 @@ from bridge.graph import discontinuities, loops, nodes
 from bridge.graph.nodes import ONE, ZERO, Node, apply
 
 MOST_ROUNDS = 100_000  # A loop that would go on is taken never to end.
+NEGLIGIBLE = 1e-7  # as the tolerance of an iteration, which is then below the default reltol
+_LOGIC = "and", "or", "not"
+_SIZES = "abs", "sqrt", "hypot", "select"  # the last as in a maximum
 
 
 def while_loop(
@@ -30,6 +33,16 @@ def while_loop(
     steps = _steps(following)
     count = _closed_count(first, test, steps) or _count(first, apply("and", guard, test), following)
     (done,), roots = loops.unknowns(1), list(following.values())
+    closed = {x: first[x] + count * step for x, step in steps.items()}
+    slopes: loops.Slopes = "jumping" if jumps_inside(roots, first, whole) else "smooth"
+    if _converges(test, following, whole):
+        going = apply("and", apply("and", guard, test), apply("le", done, MOST_ROUNDS))
+        made, *ends = loops.loop(
+            [done, *first], [0, *first.values()], going, [done + 1, *roots], slopes
+        )
+        # It is 0 / 0 for a loop without end. A comparison would be one more switch.
+        spare = MOST_ROUNDS + 1 - made
+        return made * (spare / spare), dict(zip(first, ends, strict=True)) | closed
     # A closed form may give any count, and so may a bound on it over a step.
     left = apply("select", guard, count, 0) - done
     ends = loops.loop(
@@ -37,11 +50,34 @@ def while_loop(
         [0, *first.values()],
         apply("and", apply("lt", 0, left), apply("le", left, MOST_ROUNDS)),
         [done + 1, *roots],
-        "jumping" if jumps_inside(roots, first, whole) else "smooth",
+        slopes,
     )
-    closed = {x: first[x] + count * step for x, step in steps.items()}
     last = (apply("select", apply("lt", MOST_ROUNDS, count), math.nan, x) for x in ends[1:])
     return count, dict(zip(first, last, strict=True)) | closed
+
+
+def settling(way_out: Node) -> Node:
+    """A test that ends a loop. If it finds a difference negligible, it is marked as no switch.
+
+    An iteration's jumps are then negligible too, and rounding blurs them beyond finding.
+    """
+    if way_out.op in _LOGIC:
+        return nodes.rebuild(way_out, list(map(settling, way_out.args)))
+    if way_out.op not in ("lt", "le"):
+        return way_out
+    factors = [y for x in way_out.args for y in discontinuities.factors(x, 1)]
+    fine = any(x.op == "const" and 0 < x.attr <= NEGLIGIBLE for x in factors)
+    fine = fine and any(x.op in _SIZES for x in factors)
+    return nodes.intern(way_out.op, way_out.args, "settling", "bool") if fine else way_out
+
+
+def _converges(test: Node, following: Mapping[Node, Node], whole: Collection[Node]) -> bool:
+    """Whether it ends only on such tests and on counts. A real in even steps does not settle."""
+    reals, parts = [x for x in following if x not in whole], [test]
+    for part in parts:
+        parts += part.args if part.op in _LOGIC else ()
+    ends = [x.attr for x in parts if x.op in ("lt", "le") and loops.reads([x], reals)]
+    return bool(ends) and all(ends) and _steps(following).keys().isdisjoint(reals)
 
 
 def is_while(node: Node) -> bool:

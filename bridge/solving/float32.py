@@ -13,6 +13,7 @@ from bridge.engines.interface import Array, TracedProblem
 from bridge.errors import BridgeValueError
 from bridge.graph import nodes, past
 from bridge.graph.evaluate import evaluate
+from bridge.graph.rounds import is_while
 from bridge.memory import remember
 
 _LIMITS = np.finfo(np.float32)
@@ -50,12 +51,12 @@ def check_range(base: TracedProblem) -> None:
 
 
 def with_enough_digits(base: TracedProblem) -> TracedProblem:
-    """In Float64 if it has a `while` whose rounds are counted by running it (`graph.rounds`).
+    """In Float64 if it has a `while` that runs as a loop (`graph.rounds`).
 
     Such a loop waits for a tolerance that suits Python's floats, and in Float32 may never end.
     """
     order = nodes.ordered(chain(*base.model.outputs.values())) if base.dtype == np.float32 else ()
-    waits = any(x.op == "loop" and x.args[0] is nodes.const(np.nan) for x in order)
+    waits = any(x.op == "loop" and (x.args[0] is nodes.const(np.nan) or is_while(x)) for x in order)
     return replace(base, dtype=np.dtype(float)) if waits else base
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from inspect import CO_GENERATOR
 from types import FunctionType
 
-from bridge.graph import nodes
+from bridge.graph import nodes, rounds
 from bridge.graph.nodes import Node
 from bridge.tracing.branches import Branch
 from bridge.tracing.bytecode import decode
@@ -168,12 +168,21 @@ class Frame:
         if decided is None:
             other = path.copy()
             then(other)
+            if (marked := rounds.settling(condition)) is not condition and self._ends(path, other):
+                condition = marked
             self.suspend(other, self.tree.split(condition))
             if self.listing[other.at].rank <= self.instruction.rank:
                 self._count_round(other.at)
         elif decided:
             then(path)
         return bool(decided)
+
+    def _ends(self, *paths: Path) -> bool:
+        """Whether one of the paths leaves a loop here. A `while` may also test before its head."""
+        here, far = self.instruction, max(self.listing[x.at].rank for x in paths)
+        back = (x for x in self.listing if x.target and self.listing[x.target].rank <= x.rank)
+        closing = any(x.line == here.line and x.name != "JUMP" for x in back)
+        return closing or any(x.rank <= here.rank <= x.latch < far for x in self.listing)
 
     def _unfold(self, path: Path) -> None:
         """Fork a path for each option of the Choice on top of the stack."""
@@ -220,15 +229,15 @@ class Frame:
             return
         now = self.tree.current.depth, nodes.count()
         start = self.loop_starts[head] = min(now, self.loop_starts.get(head, now))
-        rounds, made = now[0] - start[0], now[1] - start[1]
-        if rounds <= (FEW_ROUNDS if made > MANY_NODES else MOST_TRACED_ROUNDS):
+        depth, made = now[0] - start[0], now[1] - start[1]
+        if depth <= (FEW_ROUNDS if made > MANY_NODES else MOST_TRACED_ROUNDS):
             return
         # A count that comes from p is compiled in, as that of a `for` loop is.
         slots = session.parameter_slots(self.tree.current.condition)
         if session.rolled is not None and not (slots and slots <= session.whole):
             session.rolled.add((self.function.__code__, head))
             raise Retrace
-        if rounds > MOST_TRACED_ROUNDS:
+        if depth > MOST_TRACED_ROUNDS:
             self._blame_loop(head)
             raise Untraceable(
                 "the number of rounds of this `while` loop depends on the state or the time",
