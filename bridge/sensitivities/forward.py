@@ -42,6 +42,7 @@ LARGEST, SMALL = 256, 32
 # Otherwise stiff passes come in whole vectors of lanes. On reaction networks, more directions than
 # this in each lose as much to the processor's cache as they gain by sharing the state's work.
 LANES, MOST_STIFF_DIRECTIONS = 8, 4
+SUCCESS = int(ReturnCode.Success)
 
 Choose = Callable[[Request, int], Runner]  # for so many trajectories
 
@@ -77,6 +78,8 @@ class Forward:
         # The input of each direction of each pass, or -1.
         self.chosen = np.full((self.passes, self.width), -1)
         self.chosen.flat[: len(inputs)] = inputs
+        own, direction = np.divmod(np.arange(len(inputs)), self.width)
+        self._places = np.r_[0, own], np.r_[0, 1 + direction]  # passes and blocks of a result's row
         self.carried = model.changed_slots
         for name, roots in model.outputs.items():
             if name.startswith("times") and set(self.carried) & {*adjoints.slots_read(roots, "p")}:
@@ -238,21 +241,20 @@ class Forward:
 
     def _gathered(self, each: Result) -> Result:
         """The passes of each trajectory as one. Its state is from a pass that succeeded."""
-        passes, count, blocks = self.passes, len(each.final) // self.passes, 1 + self.width
+        passes, blocks = self.passes, 1 + self.width
         final = each.final.reshape(len(each.final), 1, blocks, -1)
         saved = each.saved.reshape(*each.saved.shape[:2], blocks, -1)
         if passes == 1:
             return Result(final[:, 0], each.t_final, each.counts, saved, each.kept)
-        best = np.arange(count) * passes + each.codes.reshape(count, passes).argmin(axis=1)
-
-        def joined(blocks: Array) -> Array:
-            blocks[~each.success, :, 1:] = np.nan
-            slopes = blocks[:, :, 1:].reshape(count, passes, -1, *blocks[0, 0, 1:].shape)
-            slopes = slopes.swapaxes(1, 2).reshape(count, -1, self.chosen.size, blocks.shape[3])
-            return np.concatenate([blocks[best, :, :1], slopes[:, :, : len(self.inputs)]], axis=2)
-
-        ends = joined(final)[:, 0], each.t_final[best]
-        return Result(*ends, each.counts[best], joined(saved), each.kept[best])
+        best: slice | Array = slice(None, None, passes)
+        if np.count_nonzero(each.codes != SUCCESS):
+            best = np.arange(len(final))[best] + each.codes.reshape(-1, passes).argmin(axis=1)
+            for rows in (final, saved):
+                rows[~each.success, :, 1:], rows[::passes, :, 0] = np.nan, rows[best, :, 0]
+        own, block = self._places
+        split = (x.reshape(len(x) // passes, passes, *x.shape[1:]) for x in (final, saved))
+        final, saved = (x[:, own, :, block].transpose(1, 2, 0, 3) for x in split)
+        return Result(final[:, 0], each.t_final[best], each.counts[best], saved, each.kept[best])
 
     @cached_property
     def _singly(self) -> Forward:

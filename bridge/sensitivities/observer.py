@@ -115,7 +115,7 @@ class Observer:
             out.ragged = replace(ragged, rows=rows.astype(out.final.dtype))
             return
         if self.as_saved and not (self.blank or self.request.events):
-            out.saved[:] = found.saved.reshape(out.saved.shape)
+            out.saved.reshape(found.saved.shape)[:] = found.saved
             return
         times = saving.times(batch.tspan, batch.grid)
         if self.request.keep:
