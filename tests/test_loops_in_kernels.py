@@ -186,17 +186,22 @@ def test_a_matrix_product_of_a_loops_own_variables():
     assert sol.final == pytest.approx(math.exp(-1), rel=1e-5)
 
 
-@pytest.mark.parametrize("mode", ["forward", "reverse"])
-def test_a_gradient_through_an_iteration_down_to_rounding(mode):
+@pytest.mark.parametrize(("mode", "rounds"), [("forward", 12), ("reverse", None)])
+def test_a_gradient_through_an_iteration_down_to_rounding(mode, rounds):
     """The integral of cos E over the mean anomaly is sin E - e (E + sin E cos E) / 2."""
 
     def anomaly(mean, e):
-        angle, rounds = mean, 0
-        while True:
-            change = (angle - e * np.sin(angle) - mean) / (1 - e * np.cos(angle))
-            angle, rounds = angle - change, rounds + 1
-            if abs(change) < 1e-13 or rounds > 50:
-                return angle
+        def change(angle):
+            return (angle - e * np.sin(angle) - mean) / (1 - e * np.cos(angle))
+
+        angle, last = mean, 1.0
+        for _ in range(rounds or 0):
+            angle = angle - (last := change(angle))
+            if abs(last) < 1e-13:
+                break
+        while not rounds and abs(last) >= 1e-13:
+            angle = angle - (last := change(angle))
+        return angle
 
     def exact(e):
         angle = anomaly(5.0, e)

@@ -235,6 +235,25 @@ def _successors(listing: list[Instruction], at: int) -> list[int]:
     return sorted(found, reverse=True) + ([instruction.handler[0]] if instruction.handler else [])
 
 
+def ends_loop(listing: list[Instruction], at: int) -> bool:
+    """Whether one way on from a test leaves its loop. A `while` may also test before its head."""
+    test = listing[at]
+    back = (x for x in listing if x.target is not None and listing[x.target].rank <= x.rank)
+    if any(x.line == test.line and x.name != "JUMP" for x in back):
+        return True
+    around = [x for x in listing if x.latch and x.rank <= test.rank <= x.latch]
+    if not around or test.target is None:
+        return False
+    head = max(around, key=lambda x: x.rank)
+    for way in ([k] for k in (at + 1, test.target)):
+        for k in way:
+            inside = head.rank < listing[k].rank <= head.latch
+            way += [x for x in _successors(listing, k) if inside and x not in way]
+        if all(listing[k] is not head for k in way):
+            return True
+    return False
+
+
 def _find_ways_out(listing: list[Instruction]) -> None:
     before: list[list[int]] = [[] for _ in listing]
     for at in range(len(listing)):

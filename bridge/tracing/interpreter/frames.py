@@ -10,7 +10,7 @@ from types import FunctionType
 from bridge.graph import nodes, rounds
 from bridge.graph.nodes import Node
 from bridge.tracing.branches import Branch
-from bridge.tracing.bytecode import decode
+from bridge.tracing.bytecode import decode, ends_loop
 from bridge.tracing.interpreter.carried import Carried
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.merging import merge, mergeable
@@ -168,7 +168,8 @@ class Frame:
         if decided is None:
             other = path.copy()
             then(other)
-            if (marked := rounds.settling(condition)) is not condition and self._ends(path, other):
+            marked = rounds.settling(condition)
+            if marked is not condition and ends_loop(self.listing, path.at - 1):
                 condition = marked
             self.suspend(other, self.tree.split(condition))
             if self.listing[other.at].rank <= self.instruction.rank:
@@ -176,13 +177,6 @@ class Frame:
         elif decided:
             then(path)
         return bool(decided)
-
-    def _ends(self, *paths: Path) -> bool:
-        """Whether one of the paths leaves a loop here. A `while` may also test before its head."""
-        here, far = self.instruction, max(self.listing[x.at].rank for x in paths)
-        back = (x for x in self.listing if x.target and self.listing[x.target].rank <= x.rank)
-        closing = any(x.line == here.line and x.name != "JUMP" for x in back)
-        return closing or any(x.rank <= here.rank <= x.latch < far for x in self.listing)
 
     def _unfold(self, path: Path) -> None:
         """Fork a path for each option of the Choice on top of the stack."""
