@@ -452,3 +452,13 @@ def test_a_pattern_grows_from_noise_below_the_tolerance():
         :, -1
     ]
     assert_allclose(de.solve(de.ODEProblem(f, u0, 18), de.Rodas5P(), **LOOSE).final, exact, 1e-2)
+
+
+def test_every_block_that_sticks_is_found_stiff():
+    def f(u, p, t):
+        return [u[1], -u[0] - p[0] * np.tanh(u[1] / p[1])]
+
+    random = np.random.default_rng(1)
+    laws = np.c_[random.uniform(0.05, 0.3, 32), 10 ** random.uniform(-8, -4, 32)]
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, [1.0, 0], 30, laws[0]), p=laws)
+    assert (de.solve(ensemble).stats.nf < 10 * de.solve(ensemble, de.Rodas5P()).stats.nf).all()

@@ -41,8 +41,8 @@ FOLLOWED = 1e-5
 # the change in f, in tolerances, is below STRAIGHT / reltol. Generated passages through
 # bifurcations set that, and relaxation oscillators, whose slow phases are no lulls.
 STRAIGHT, FEW_TOLERANCES = 2.5, 1e3
-FEW_STEPS = 4  # in the last lull; with more, an explicit method has not passed over growth
 ENTRY = 0.4  # of that, below which a lull begins, so that a decay does not flicker
+FEW_STEPS = 4  # in the last lull; with more, an explicit method has not passed over growth
 FALLEN = 0.6  # of its longest step, at which the lull of an implicit method ends
 AT_REST = 30  # tolerances, that the first slope would have gone in all the time so far
 IMPURE = 0.02  # the squared share of a vector that may lie in other modes
@@ -59,8 +59,8 @@ class ModeWatch(Hook):
         lane, outputs = self.lane, self.lane.model.outputs
         self.watched = growth.any_watched and "past_times" not in outputs
         self.age, self.oldest, self.longest = (Var("lull", lane.real, 0) for _ in range(3))
-        # In squared tolerances, of a state that nothing but its own instability can move.
         self.first_speed = Var("first_speed", lane.real, math.inf)
+        # Whether nothing but its own instability can move a state at rest.
         self.alone = self.method.knows_slope and not nodes.inputs(outputs["rhs"], {"t", "hold"})
         self.mass = "mass" in outputs and lane.function("mode_mass", outputs["mass"])
         rates = self.watched and self.method.implicit and free_rates(lane)
@@ -79,6 +79,7 @@ class ModeWatch(Hook):
         self.first_speed.set(math.inf)
 
     def speed(self) -> Value:
+        """Squared, and in tolerances."""
         return mean_square(self.method.slope * self.control.weights(abs(self.lane.u)))
 
     def since_rest(self) -> Value:
@@ -179,11 +180,8 @@ class ModeWatch(Hook):
         if self.at_end:
             lane, h = self.lane, self.longest.get()
             with when((lane.code <= ReturnCode.Terminated) & (self.age > 0)):
-                length, folds = h * lane.direction, E_FOLDS * h / self.age
-                self.ask(
-                    self.at_end(lane.u, lane.t, length=length, folds=folds, least=self.least())[0]
-                    > 0
-                )
+                z, folds, least = h * lane.direction, E_FOLDS * h / self.age, self.least()
+                self.ask(self.at_end(lane.u, lane.t, length=z, folds=folds, least=least)[0] > 0)
         elif self.watched and self.alone and self.method.implicit:
             # Over a span that is merely short, the speed stays as it was.
-            self.ask(abs(self.since_rest() - 1) > 0.5)
+            self.ask(abs(self.since_rest() - 1) > 0.2)

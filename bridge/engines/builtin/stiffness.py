@@ -19,9 +19,9 @@ from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.methods.switching import Switching
 
 STIFF = 99  # a code that never leaves the engine
-# A stiff step adds 3 and any other takes 1 off. So this is twenty in a row, or more among others,
-# and a brief transient does not count.
-EVIDENCE = 60
+# A stiff step adds 5 and any other takes 1 off. So this is twenty in a row, or more among others,
+# and a brief transient does not count. Chatter at a steep friction law shows in one step of five.
+EVIDENCE = 100
 # Steps in a row that are not stiff, before an explicit one is tried. A false alarm wastes twenty.
 # Lanes that differ run both methods, which weighs more for few states: those wait longer.
 PATIENCE, SHARED_BY_STATES = 60, 1000
@@ -46,7 +46,7 @@ class StiffnessWatch(Hook):
         # Half of the attempts may be rejected.
         worthwhile = minimum(again, (lane.maxiters >> 1) - self.steps).to(lane.real)
         with when(abs(lane.end - lane.plain(step.t)) > abs(step.h) * worthwhile):
-            change = select(step.trial.stiff(self.control.weight), constant(3, I32), -1)
+            change = select(step.trial.stiff(self.control.weight), constant(5, I32), -1)
             self.evidence.set(maximum(self.evidence + change, 0))
             lane.code.set(select((self.evidence > EVIDENCE) & lane.code.eq(0), STIFF, lane.code))
 
@@ -75,7 +75,7 @@ class Switch(Hook):
     def weigh(self, found: Value) -> None:
         stiff = self.method.stiff.get()
         calm = select(found, 0, self.evidence + 1)
-        strained = maximum(self.evidence + select(found, constant(3, I32), -1), 0)
+        strained = maximum(self.evidence + select(found, constant(5, I32), -1), 0)
         self.evidence.set(select(stiff, calm, strained))
         with when(self.evidence > select(stiff, self.patience, EVIDENCE), rare=True):
             in_vain = ~stiff & (self.steps < 2 * PATIENCE)

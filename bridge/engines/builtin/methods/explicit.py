@@ -19,7 +19,7 @@ from bridge.engines.builtin.methods.base import (
     sums_to,
 )
 
-CHATTER = 2 * STIFF_STEP  # this estimate of |h lambda| is rougher, as a slope may be near 0
+CHATTER = 0.6  # of the trapezoid rule; a mode with |h lambda| at STIFF_STEP misses by just less
 # The degree of an interpolant. Beyond it, weights in the thousands would lose four digits of seven.
 HIGHEST_IN_POWERS = 4
 
@@ -124,12 +124,13 @@ class ExplicitRungeKutta(Method):
         def stiff(weight: Vector) -> Value:
             """From the last two stages, if both are at the end (Hairer and Wanner, IV.2).
 
-            Those can agree where the stages chatter across a steep part of f. Then the first two
-            differ by far more than the slope could change.
+            Those can agree where the stages chatter across a steep part of f. Then the step
+            does not go where the slopes at its ends say.
             """
             rise, run = norm(k[-1] - k[-2], weight), norm(states[-1] - states[-2], weight)
-            turn, pace = norm(k[1] - k[0], weight), norm(k[0], weight)
-            return (abs(h) * rise > STIFF_STEP * run) | (turn > CHATTER * tableau.a[0][0] * pace)
+            mean = (k[0] + k[-1]) * (0.5 * h)
+            missed = norm(states[-1] - lane.u - mean, weight)
+            return (abs(h) * rise > STIFF_STEP * run) | (missed > CHATTER * norm(mean, weight))
 
         k = with_stages([self.slope], tableau.a, self.stage)
         states = [state for state, *_ in self.stages]
