@@ -139,15 +139,22 @@ class ModeWatch(Hook):
         # A mode that has been rounded away leaves nothing, so the state's rounding stands in.
         seed = control.estimate if matrix else (step.trial.slope - self.method.slope) * step.h
         seed += step.u * (0.1 * control.eps)
-        size = operation("sqrt", mean_square(seed * control.weight * control.reltol[0]))
-        a, b, c = (Local.of("y", lane.real, seed * (control.eps**0.5 / size)) for _ in range(3))
+
+        def slight(v: Vector) -> Value:
+            """The factor that makes it the size of a finite difference."""
+            size = operation("sqrt", mean_square(v * control.weight * control.reltol[0]))
+            return control.eps**0.5 / size
+
+        seed *= slight(seed)
+        a, b, c = (Local.of("y", lane.real, seed) for _ in range(3))
         with loop(lambda: count < (4 if matrix else 3)):
             a.set(b)
             b.set(c)
             if matrix:  # which takes the stiff modes out
                 c.set(step.trial.damped(self.mass(c, step.t) if self.mass else c))
             else:
-                c.set((lane.f(step.u + c, step.t) - step.trial.slope) * step.h)
+                factor = slight(c)
+                c.set((lane.f(step.u + c * factor, step.t) - step.trial.slope) * (step.h / factor))
             count.increase()
         if not matrix:
             return a, b, c
