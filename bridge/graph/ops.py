@@ -88,7 +88,7 @@ OPS: dict[str, Op] = {
     "add": Op(np.add, 2, lambda f, y, a, b: (1, 1)),
     "sub": Op(np.subtract, 2, lambda f, y, a, b: (1, -1)),
     "mul": Op(np.multiply, 2, lambda f, y, a, b: (b, a)),
-    "div": Op(np.divide, 2, lambda f, y, a, b: (1 / b, -y / b)),
+    "div": Op(np.divide, 2, lambda f, y, a, b: (1 / b, y * -(1 / b))),  # one division, not two
     "neg": Op(np.negative, 1, lambda f, y, x: (-1,)),
     "mod": Op(np.mod, 2, lambda f, y, a, b: (1, -f("floordiv", a, b))),
     "floordiv": Op(np.floor_divide, 2),

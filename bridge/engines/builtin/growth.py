@@ -72,6 +72,14 @@ def _undelayed(lane: Lane) -> list[Node]:
     return past.without_lags(lane.model, nodes.variables("long", lane.size))
 
 
+def _mask(lane: Lane, slots: Sequence[int]) -> Vector:
+    mask = Local("watched", lane.real, lane.size, uniform=True)
+    mask.set(0)
+    for k in slots:
+        mask[k] = 1
+    return elementwise(lambda x: x > 0, mask)
+
+
 class Revival:
     """Suspects an oscillation that has died away, once J has changed enough to revive it.
 
@@ -130,11 +138,7 @@ class Unrolled:
             u, seed = (nodes.variables(x, lane.size) for x in ("u", "seed"))
             moved = derivatives.along(rates, dict(zip(u, seed, strict=True)))
             self.response = lane.function("response", moved, hoist=False)
-        mask = Local("watched", lane.real, lane.size, uniform=True)
-        mask.set(0)
-        for k in watched:
-            mask[k] = 1
-        self.any_watched, self.watched = bool(watched), elementwise(lambda x: x > 0, mask)
+        self.any_watched, self.watched = bool(watched), _mask(lane, watched)
         if watched:
             self.grows = lane.function("grows", list(map(nodes.as_real, tests)), hoist=False)
             self.one_sided = Local("one_sided", lane.real, lane.size, cold=True)  # for how long
@@ -180,7 +184,13 @@ class Probed:
 
     def __init__(self, control: Tolerant) -> None:
         self.control, self.lane, lane = control, control.lane, control.lane
-        self.watched = Vector(lane.size, lambda _: constant(True, BOOL))
+        self.watched, n = Vector(lane.size, lambda _: constant(True, BOOL)), lane.model.block
+        if n < lane.size and "mass" not in lane.model.outputs:
+            # A sensitivity has its state's Jacobian, so it can feed its growth only if that can.
+            own = lane.model.outputs["rhs"][:n]
+            if feedback.is_small(own):
+                fed = {k for group in feedback.amplification(own)[0] for k in group}
+                self.watched = _mask(lane, [k for k in range(lane.size) if k % n in fed])
         self.mass, self.mend, self.noise = (
             (roots := lane.model.outputs.get(x)) and lane.function(f"probed_{x}", roots)
             for x in ("mass", "constraint_step", "noise")

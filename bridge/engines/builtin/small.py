@@ -149,10 +149,14 @@ class SmallWatch(Hook):
         return elementwise(select, own, vector, otherwise)
 
     def watch_growth(self, step: Step, size: Vector, lost: Vector) -> None:
-        lane, h = self.lane, abs(step.h)
-        if lane.model.block < lane.size:
-            size = Local.of("size", lane.real, self.followed(step, size, 0))
+        if self.lane.model.block < self.lane.size:
+            size = Local.of("size", self.lane.real, self.followed(step, size, 0))
         low = elementwise(lambda size, level: (size < level) & (size > 0), size, self.level)
+        with when(low.any() | self.some_low):
+            self.age_lost(step, size, low, lost)
+
+    def age_lost(self, step: Step, size: Vector, low: Vector, lost: Vector) -> None:
+        lane, h = self.lane, abs(step.h)
         # Once one is lost, the others that are low count with it, as they may hold it back.
         begun = elementwise(operator.and_, low, lost).any() | (self.age.reduce(maximum, 0 * h) > 0)
 
