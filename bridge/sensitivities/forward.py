@@ -42,6 +42,7 @@ LARGEST, SMALL = 256, 32
 # Otherwise stiff passes come in whole vectors of lanes. On reaction networks, more directions than
 # this in each lose as much to the processor's cache as they gain by sharing the state's work.
 LANES, MOST_STIFF_DIRECTIONS = 8, 4
+SCALAR = 24  # states; a lone trajectory with more is quicker in passes, which fill its idle lanes
 SUCCESS = int(ReturnCode.Success)
 
 Choose = Callable[[Request, int], Runner]  # for so many trajectories
@@ -51,9 +52,13 @@ def _passes(request: Request, inputs: int) -> int:
     fitting, few = (max(1, size // request.model.states - 1) for size in (LARGEST, SMALL))
     if request.options.saving.steady:
         return -(-inputs // few)
-    if not isinstance(request.algorithm, StiffAlgorithm | Automatic | None):
-        return -(-inputs // fitting)
-    vectors = -(-inputs // (LANES * min(fitting, MOST_STIFF_DIRECTIONS)))
+    if isinstance(request.algorithm, StiffAlgorithm | Automatic | None):
+        fitting = min(fitting, MOST_STIFF_DIRECTIONS)
+    else:
+        few = fitting
+    if request.alone and request.model.states * (1 + inputs) > SCALAR:
+        few = min(few, 3 if LANES < inputs <= 3 * LANES // 2 else 1)  # 3 fill half a vector
+    vectors = -(-inputs // (LANES * fitting))
     return -(-inputs // max(few, -(-inputs // (LANES * vectors))))
 
 
