@@ -8,6 +8,7 @@ import pytest
 from test_gradients import TIGHT, differences, falling
 
 from bridge import de
+from bridge.engines.builtin import small
 
 TIMES = np.array([0.5, 1.0, 4.0])
 DRUG = {"ka": 1.5, "cl": 0.6, "v": 2.0}
@@ -176,6 +177,19 @@ def test_a_sensitivity_that_sinks_below_abstol_and_grows_back(start):
     prob = de.ODEProblem(lambda u, p, t: p * (t - 1) * u, start, 2.0, 80.0)
     sol = de.solve(prob, wrt="u0")
     np.testing.assert_allclose([sol.u[-1], sol.jacobian[-1, 0]], [start, 1], rtol=1e-3)
+
+
+def test_one_that_grows_back_is_found_among_many_that_only_decay(monkeypatch):
+    tests, choose = [], small.growth_test
+    monkeypatch.setattr(small, "growth_test", lambda x: tests.append(choose(x)) or tests[-1])
+
+    def f(u, p, t):
+        return [*(u[:k].sum() - p[1] * u[k] for k in range(11)), p[0] * (t - 1) * u[11]]
+
+    prob = de.ODEProblem(f, [1.0] * 11 + [0.0], 2.0, [80.0, 1.0])
+    sol = de.solve(de.EnsembleProblem(prob, p=[[80, 1], [90, 1]]), de.Tsit5(), wrt=["u0", "p"])
+    assert type(tests[0]).__name__ == "Probed"
+    np.testing.assert_allclose(sol.jacobian[:, -1, 11, 11], 1, rtol=1e-3)
 
 
 def test_a_sensitivity_that_is_zero_by_cancellation_costs_no_steps():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Literal, Unpack
+from typing import Literal, Unpack, cast
 
 import numpy as np
 
@@ -19,7 +19,6 @@ from bridge.engines.interface import (
     Array,
     Batch,
     Result,
-    Runner,
     parameters_read,
     take,
 )
@@ -110,7 +109,7 @@ def value_and_grad(
     if mode not in (None, "forward", "reverse"):
         raise BridgeValueError(f"mode must be 'forward' or 'reverse'; got {describe(mode)}.")
     wrt = keywords.pop("wrt", None)
-    wrt = wrt if wrt is None else KEYWORDS["wrt"].read("wrt", wrt)
+    wrt = wrt if wrt is None else cast(Wrt, KEYWORDS["wrt"].read("wrt", wrt))
     call, alike = Call("value_and_grad", prob, alg, ensemblealg, keywords), None
     if call.kept and isinstance(prob, Problem):
         with suppress(*NO_KEY):
@@ -123,25 +122,16 @@ def value_and_grad(
             return answer
     solver = call.solver(ends_only=True, compiled=True)
     arguments = solver.arguments
-    unwanted = {
-        **{name: name in arguments.keywords for name in ("keep", "observe", "wrt")},
-        arguments.sink: arguments.sink != "memory",
-        "EnsembleDistributed": arguments.distributed,
-    }
-    for name in filter(unwanted.get, unwanted):
+    unwanted: list[str] = [x for x in ("keep", "observe", "wrt") if x in arguments.keywords]
+    unwanted += [arguments.sink] * (arguments.sink != "memory")
+    for name in filter(None, [*unwanted, arguments.distributed and "EnsembleDistributed"]):
         raise BridgeTypeError(f"value_and_grad does not take {name}.")
     # A member that is given whole may bring an array of its own, and one loss must fit them all.
     rows = getattr(call.prob, "arrays", {}).get("p")
     whole = getattr(call.prob, "prob_func", None) or isinstance(rows, list | tuple)
     with progress.watched():
-        study = solver.study(
-            call.prob,
-            call.saveat,
-            call.seed,
-            lambda x: (call.fingerprint(x), _fingerprint(loss, x)),
-            sharing=bool(wrt) and not whole,
-            wrt=wrt,
-        )
+        given = call.prob, call.saveat, call.seed, partial(_fingerprint, call, loss)
+        study = solver.study(*given, sharing=bool(wrt) and not whole, wrt=wrt)
         _check_plan(plan := study.plan)
         members, _, inputs = study.pack(range(study.source.count))
         _check_rows(plan, members, batch := inputs[:])
@@ -152,21 +142,21 @@ def value_and_grad(
         losses = remember(_jobs, key, job, MOST_KEPT).losses(loss)
         answer = job.answer(losses, *job.run(losses, batch, study.batch_size))
     if not arguments.alone:
-        study.tally.add(Tally.of(answer[1].retcodes, range(len(batch))))
+        study.tally.add(Tally.of(np.asarray(answer[1].retcodes), range(len(batch))))
         study.warn({slot for x in losses.traced.values() for slot in x.p})
     elif alike:
         remember(_workspaces, alike, partial(job.workspace, study, losses), MOST_KEPT)
     return answer
 
 
-def _fingerprint(loss: LossFunction, plan: Plan) -> Hashable:
-    """Of the loss as things now stand, which prob_func must not change."""
+def _fingerprint(call: Call, loss: LossFunction, plan: Plan) -> Hashable:
+    """Of the call and the loss as things now stand, which prob_func must not change."""
     base, request = plan.base, plan.request
     with suppress(BridgeError):  # It may be defined only near a solution.
         rows = np.ones((request.saves(plan.batch(members_of(base, ())).grid), request.width))
         sample = rows[0] if request.options.saving.steady else rows
-        return Loss(loss, plan.layout, base.parameters, sample, base.p).root
-    return None
+        return call.fingerprint(plan), Loss(loss, plan.layout, base.parameters, sample, base.p).root
+    return call.fingerprint(plan)
 
 
 def _check_rows(plan: Plan, members: Members, batch: Batch) -> None:
@@ -229,10 +219,7 @@ class _Job:
         self.model = with_preset_times(plan.base, request.model, plan.stops, slots)
         self.parameters = sorted(slots.intersection(parameters_read(self.model)))
         # Where the model reads none that is wanted, any one will do.
-        self.inputs = [
-            *sorted(wanted.intersection(range(n))),
-            *(n + k for k in self.parameters),
-        ] or [0]
+        self.inputs = sorted(wanted & {*range(n), *(n + k for k in self.parameters)}) or [0]
         self._losses: dict[Hashable, Losses] = {}
         self.free, self.steady = mode is None, request.options.saving.steady
         many = len(self.inputs) > MOST_INPUTS_FORWARD
@@ -243,11 +230,8 @@ class _Job:
             if reason and mode:
                 raise BridgeValueError(f"Reverse mode cannot do this: {reason}. Use forward mode.")
             self.mode, self.engine = ("forward", engine) if reason else ("reverse", "builtin")
-        self.runner: Runner = (
-            self.forward.runner
-            if self.mode == "forward"
-            else steady.choose(request, count, self.engine)
-        )
+        forward = self.mode == "forward"
+        self.runner = self.forward.runner if forward else steady.choose(request, count, self.engine)
 
     def losses(self, function: LossFunction) -> Losses:
         key = frozen(function)
@@ -276,19 +260,19 @@ class _Job:
         if not success.all():
             values[~success] = found.u0[~success] = found.p[~success] = np.nan
         counts = self.model.frozen.keys() | {k for x in losses.traced.values() for k in x.frozen}
-        n, codes, row = base.state.size, found.codes, 0 if self.request.alone else slice(None)
+        n, row = base.state.size, 0 if (alone := self.request.alone) else slice(None)
         found.u0[:, self.unwanted[:n]] = found.p[:, self.unwanted[n:]] = np.nan
         if wanted := [slot for slot in counts if not self.unwanted[n + slot]]:
             found.p[:, counts_among(base.parameters, wanted)] = np.nan
-        if self.request.alone:
-            codes, success = ReturnCode(codes[0]), bool(success[0])
-            if not success:
-                warn(f"The solve or its derivatives failed with {codes} ({codes.remedy}).")
+        code = ReturnCode(found.codes[0])
+        if alone and not code.successful:
+            warn(f"The solve or its derivatives failed with {code} ({code.remedy}).")
+        ending = (code, code.successful) if alone else (found.codes, success)
         u0 = _structured(base.state, base.state, found.u0[row])
         p = _structured(self.equations.base.parameters, base.parameters, found.p[row])
         modes = ", ".join(["reverse"] * (forward < self.count) + ["forward"] * (forward > 0))
-        where = self.runner.engine, self.runner.device
-        return values[row], Gradient(u0, p, codes, success, modes, *where)
+        ran = modes, self.runner.engine, self.runner.device
+        return values[row], Gradient(u0, p, ending[0], ending[1], *ran)
 
     def workspace(self, study: Study, losses: Losses) -> Workspace | None:
         """For a lone problem, if it is so small that setting it up is much of the time."""
@@ -298,11 +282,11 @@ class _Job:
         if not (small and isinstance(runner, BuiltinRunner) and runner.device == "cpu"):
             return None
 
-        def bind(batch: Batch, out: Result, seed: Array) -> Callable[[], Answer | None]:
+        def bind(batch: Batch, out: Result, seed: Array) -> Callable[[], object]:
             forward, kept = self.mode == "forward" and self.forward.bound(batch, seed), Kernels()
             plain = None if forward else runner.bound(batch, out, seed)
 
-            def launch() -> Answer | None:
+            def launch() -> object:
                 out.abstol = out.stiff = out.tightened = None
                 if not (losses.unchanged() and self.model.holds_for(batch.p[0])):
                     return None
@@ -325,9 +309,8 @@ class _Job:
                 name = self.plan.base.parameters.names[slot]
                 refuse(f"a callback's times use {name} as a count, and it varies in the ensemble")
         values, whole, forward = np.empty(count, dtype), _blank(batch), 0
-        for which, (own, found, taken) in chunks(
-            count, size, lambda x: partial(self._chunk, losses, batch[x], {})
-        ):
+        solved = chunks(count, size, lambda x: partial(self._chunk, losses, batch[x], {}))
+        for which, (own, found, taken) in solved:
             values[which], forward = own, forward + taken
             whole.put(which, found)
         return values, whole, forward
