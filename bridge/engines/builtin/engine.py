@@ -380,7 +380,9 @@ class BuiltinRunner:
         tolerance = options.reltol.min() if keep and options.adaptive else 1e-7
         if spec.method == "BDF":
             options = replace(options, reltol=np.minimum(options.reltol, bdf.LOOSEST_RELTOL))
+        order = 1 if spec.noise else METHODS[spec.method].order
         return stepping_arguments(spec.model.data, options, batch) | {
+            **modes.arguments(float(options.reltol.max(initial=0)), order),
             "stiff_solve": self.stiff_solve,
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],

@@ -12,7 +12,6 @@ import operator
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive
-from bridge.engines.builtin.fast_log import fast_power
 from bridge.engines.builtin.growth import E_FOLDS, Probed, Unrolled, free_rates
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
@@ -21,9 +20,9 @@ from bridge.engines.builtin.language import (
     Value,
     Var,
     Vector,
+    argument,
     loop,
     maximum,
-    minimum,
     operation,
     select,
     when,
@@ -53,52 +52,57 @@ def tightest(order: int) -> float:
     return max(1e-14, 1e-4**order)
 
 
+def arguments(reltol: float, order: int) -> dict[str, float]:
+    """As such they take no registers on a GPU."""
+    reltol = max(reltol, 1e-30)
+    return {
+        "mode_reltol": reltol,
+        "most_bend": min(STRAIGHT / reltol, FEW_TOLERANCES**2),
+        "followed": max((reltol / FOLLOWED) ** (1 / order), 1),
+    }
+
+
 class ModeWatch(Hook):
     def __init__(self, control: Adaptive, growth: Probed | Unrolled) -> None:
         self.control, self.method, self.lane = control, control.method, control.lane
         lane, outputs = self.lane, self.lane.model.outputs
         self.watched = growth.any_watched and "past_times" not in outputs
-        self.age, self.oldest, self.longest = (Var("lull", lane.real, 0) for _ in range(3))
-        self.first_speed = Var("first_speed", lane.real, math.inf)
+        self.age, self.longest = Var("lull", lane.real, 0), Var("longest_step", lane.real, 0)
+        self.oldest, self.first_speed = (
+            Local(x, lane.real, 1, cold=True) for x in ("oldest_lull", "first_speed")
+        )
         # Whether nothing but its own instability can move a state at rest.
         self.alone = self.method.knows_slope and not nodes.inputs(outputs["rhs"], {"t", "hold"})
         self.mass = "mass" in outputs and lane.function("mode_mass", outputs["mass"])
         rates = self.watched and self.method.implicit and free_rates(lane)
         test = feedback.outpaced(rates[: lane.model.block], control.eps) if rates else None
         self.at_end = test and lane.function("outpaced", [test], hoist=False)
-        self.most = minimum(STRAIGHT / control.reltol[0], FEW_TOLERANCES**2)  # squared
+        self.reltol, self.most, self.least = (argument(x, lane.real) for x in arguments(1, 1))
 
     def start(self) -> None:
         for time in (self.age, self.oldest, self.longest):
             time.set(0)
         if self.watched and self.alone:
-            self.first_speed.set(self.speed())
+            self.first_speed[0] = mean_square(
+                self.method.slope * self.control.weights(abs(self.lane.u))
+            )
 
     def after_effect(self, number: int, event: Event) -> None:
         self.age.set(0)
         self.first_speed.set(math.inf)
 
-    def speed(self) -> Value:
-        """Squared, and in tolerances."""
-        return mean_square(self.method.slope * self.control.weights(abs(self.lane.u)))
-
-    def since_rest(self) -> Value:
-        """The factor by which `speed` has grown, if it began at rest within tolerance. Or NaN.
+    def since_rest(self, weight: Vector) -> tuple[Value, Value]:
+        """The squared speed in tolerances, and the first, if that was at rest within them. Or NaN.
 
         That tells of any number of modes, as in a pattern that grows from noise.
         """
-        time, first = self.lane.plain(self.lane.t) - self.lane.start, self.first_speed
-        return select(
-            (first > 0) & (first * time * time < AT_REST**2), self.speed() / first, math.nan
-        )
-
-    def least(self) -> Value:
-        reltol = self.control.reltol[0]
-        return maximum(fast_power(reltol * (1 / FOLLOWED), 1 / self.method.order), 1)
+        time, first = self.lane.plain(self.lane.t) - self.lane.start, self.first_speed[0]
+        rested = (first > 0) & (first * time * time < AT_REST**2)
+        return mean_square(self.method.slope * weight), select(rested, first, math.nan)
 
     def ask(self, grows: Value) -> None:
         lane = self.lane
-        grows &= self.control.reltol[0] > 2 * tightest(self.method.order)
+        grows &= self.reltol > 2 * tightest(self.method.order)
         lane.code.set(select(grows & (lane.code <= ReturnCode.Terminated), TIGHTER, lane.code))
 
     def accepted(self, step: Step) -> None:
@@ -118,7 +122,7 @@ class ModeWatch(Hook):
                 calm |= step.trial.stiff(control.weight)
             ends, longest = ~calm | last, h / FALLEN
         # To look costs half a step, so only ever longer lulls get that.
-        with when(ends & (age > self.oldest), rare=True):
+        with when(ends & (age > self.oldest[0]), rare=True):
             self.oldest.set(age)
             # The first steps are straight for being short, but each far outlasts all before it.
             due = FEW_STEPS * age > h
@@ -126,10 +130,11 @@ class ModeWatch(Hook):
                 due = select(last, (FEW_STEPS * control.dt > age) | bend.eq(0), due)
             with when(due):
                 if self.alone:
-                    self.ask(~calm & (self.since_rest() > 100))
+                    speed, first = self.since_rest(control.weight)
+                    self.ask(~calm & (speed > 100 * first))
                 rate, size = self.dominant(step)
                 folds = rate * (age + select(last, h, 0))
-                self.ask((folds > E_FOLDS) & (size * longest > self.least()))
+                self.ask((folds > E_FOLDS) & (size * longest > self.least))
         self.age.set(select(calm, age + h, 0))
 
     def powers(self, step: Step) -> tuple[Vector, Vector, Vector]:
@@ -142,7 +147,7 @@ class ModeWatch(Hook):
 
         def slight(v: Vector) -> Value:
             """The factor that makes it the size of a finite difference."""
-            size = operation("sqrt", mean_square(v * control.weight * control.reltol[0]))
+            size = operation("sqrt", mean_square(v * control.weight * self.reltol))
             return control.eps**0.5 / size
 
         seed *= slight(seed)
@@ -187,8 +192,9 @@ class ModeWatch(Hook):
         if self.at_end:
             lane, h = self.lane, self.longest.get()
             with when((lane.code <= ReturnCode.Terminated) & (self.age > 0)):
-                z, folds, least = h * lane.direction, E_FOLDS * h / self.age, self.least()
+                z, folds, least = h * lane.direction, E_FOLDS * h / self.age, self.least
                 self.ask(self.at_end(lane.u, lane.t, length=z, folds=folds, least=least)[0] > 0)
         elif self.watched and self.alone and self.method.implicit:
             # Over a span that is merely short, the speed stays as it was.
-            self.ask(abs(self.since_rest() - 1) > 0.2)
+            speed, first = self.since_rest(self.control.weights(abs(self.lane.u)))
+            self.ask(abs(speed - first) > 0.2 * first)
