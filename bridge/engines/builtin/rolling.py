@@ -41,7 +41,7 @@ def graph_function(
     for those, so their code stays straight for longer."""
     order = nodes.ordered(roots)
     length = sum(_LENGTHS.get(node.op, node.op not in nodes.LEAVES) for node in order)
-    if length + len(roots) <= MOST_STRAIGHT * min(blocks, 3):
+    if length + len(roots) <= MOST_STRAIGHT * (6 if blocks > 1 else 1):
         return GraphFunction(name, real, roots, places)
     return RolledFunction(name, real, order, roots, places or range(len(roots)))
 
