@@ -207,6 +207,7 @@ def nvrtc(source):
 def test_lorenz_stays_in_registers(jit, options):
     ptx, log = nvrtc(de.kernel_source(sweep(jit), de.Tsit5(), target="cuda", **options))
     assert "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in log
+    assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}  # in each of its functions
     assert int(re.search(r"Used (\d+) registers", log)[1]) <= (96 if jit is de.jit32 else 168)
     assert (".f64" in ptx) == (jit is de.jit)
 

@@ -133,7 +133,8 @@ class Tolerant(Control):
         self.reltol, self.abstols = Buffer("reltol", real, 1), Buffer("abstol", real, 2)
         self.abstol = Local("own_abstol", real, self.lane.size)
         self.abstol.set(1)
-        self.weight = Local("weight", real, self.lane.size, loose=True)  # in the last trial
+        # Of the last trial. Like its estimate, it lies unused while rows are saved.
+        self.weight = Local("weight", real, self.lane.size, loose=True, cold=True)
         self.dt, self.slack = Var("size", real, 1), Var("slack", real, 0)
         self.longest = Var("longest", real, 1)
         outside = self.lane.model.outputs.get("outside")
@@ -184,7 +185,7 @@ class Tolerant(Control):
     def own_error(self, trial: Trial, h: Value, t_new: Value) -> Value:
         """By the method's estimate, which stays in `estimate`."""
         assert trial.error is not None
-        self.estimate = Local.of("estimate", self.lane.real, trial.error())
+        self.estimate = Local.of("estimate", self.lane.real, trial.error(), cold=True)
         too_far = self.overshoot(trial.u, t_new, dt=h)[0].get() if self.overshoot else None
         hold_zeros(self.method, trial, t_new, self.estimate)
         error = self.error(trial, self.estimate)

@@ -11,7 +11,7 @@ from typing import TypeVar
 import numpy as np
 
 from bridge import memory
-from bridge.codes import ReturnCode
+from bridge.codes import TERMINATED, ReturnCode
 from bridge.engines.builtin import choice, history, modes, queue, stiff_matrix
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
@@ -53,7 +53,7 @@ BOUND_REALS = 2**15  # the room for ragged rows that a bound launch holds on to
 # Two vectors at a time hide the latency of each, until an unrolled step outgrows the processor's
 # cache of instructions. A stiff step is mostly loops. Both limits are in reals, as `_live` counts.
 MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
-INT32_MAX, TERMINATED = 2**31 - 1, int(ReturnCode.Terminated)
+INT32_MAX = 2**31 - 1
 BY_ROW: tuple[str, ...] = ("u0", "ps", "tspan", "abstol", "grid", "stops", "labels", "numbers")
 BY_ROW += ("final", "t_final", "counts", "saved", "kept")
 Bound = Callable[[], bool]

@@ -36,7 +36,7 @@ class Lane:
         self.data = Buffer("data", real, 1)
         self._given = [Buffer(name, real, 2) for name in ("u0", "ps", "tspan")]
         self.maxiters = argument("maxiters", I32)
-        self.index = Var("index", I32, 0)
+        self.index = Var("index", I32, 0, cold=True)
         self.code = Var("code", I32, 0)
         self.evaluations = Var("evaluations", I32, 0)  # of f, beyond each attempt's own
         self.u, self.p = Local("u", real, model.states), Local("p", real, model.parameters)
@@ -46,7 +46,7 @@ class Lane:
         self.stop, self.hold = Var("stop", real, 0), Var("hold", real, 0)
         self.origin = Var("origin", real, 0)  # of `t` and `stop`; see `precision.Clock`
         self.direction = Var("direction", real, 1)
-        self.start = Var("first_time", real, 0)
+        self.start = Var("first_time", real, 0, cold=True)
         self.recall: Callable[[Local, Scalar], Local]  # of a delay equation; see `History`
         self._steady: list[tuple[GraphFunction | RolledFunction, Local]] = []
         self._cursors: dict[Node, Local] = {}

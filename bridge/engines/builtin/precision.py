@@ -99,7 +99,7 @@ class Carry:
         self.method = method
         self.needed = lane.real == F32 and "noise" not in lane.model.outputs
         self.next_look = Var("next_look", I32, 0)
-        self.lost = Local("lost", lane.real, lane.size if self.needed else 0)
+        self.lost = Local("lost", lane.real, lane.size * self.needed, cold=True)
 
     def load(self) -> None:
         self.lost.set(0)
@@ -163,7 +163,10 @@ class Underflow(Hook):
             self.exact = feedback.is_small(rhs, MOST_CHECKED)
             roots = derivatives.underflows(rhs, TINY) if self.exact else [_largest_factor(rhs)]
             self.check = lane.function("lost", roots, hoist=False)
-            self.first, self.begun = Local("first", F32, lane.size, cold=True), Var("t0", F32, 0)
+            self.first, self.begun = (
+                Local("first", F32, lane.size, cold=True),
+                Var("t0", F32, 0, cold=True),
+            )
 
     def start(self) -> None:
         if self.check:

@@ -50,7 +50,7 @@ class Rows:
 
     def __init__(self, lane: Lane, width: int, many: bool) -> None:
         self.lane, self.width, self.many = lane, width, many
-        self.count = Var("length", I32, 0)
+        self.count = Var("length", I32, 0, cold=True)
         self.declare()
 
     def declare(self) -> None:
@@ -101,7 +101,7 @@ class Saver(Hook):
 
     def __init__(self, lane: Lane, saving: Saving, queue: Queue, has_events: bool) -> None:
         self.lane, self.saving, self.has_events = lane, saving, has_events
-        self.begun = Var("begun", lane.real, 0)  # the size of the first time
+        self.begun = Var("begun", lane.real, 0, cold=True)  # the size of the first time
         width = lane.size if saving.columns is None else len(saving.columns)
         self.rows = (
             RaggedRows(lane, width, queue) if saving.ragged else Rows(lane, width, saving.grid)
@@ -111,7 +111,10 @@ class Saver(Hook):
         self.arrived = Local.of("arrived", lane.real, lane.u) if has_events and saving.end else None
         if saving.grid:
             self.grid, self.times = Buffer("grid", lane.real, 2), argument("grid_size", I32)
-            self.cursor, self.next = Var("cursor", I32, 0), Var("next_save", lane.real, 0)
+            self.cursor, self.next = (
+                Var("cursor", I32, 0, cold=True),
+                Var("next_save", lane.real, 0),
+            )
 
     def chosen(self, state: Vector) -> Vector:
         if self.saving.columns is None:

@@ -175,8 +175,8 @@ class Local(Vector):
         here.function.locals.append(self)
 
     @classmethod
-    def of(cls, name: str, type: Type, vector: Vector) -> Local:
-        local = cls(name, type, vector.size)
+    def of(cls, name: str, type: Type, vector: Vector, cold: bool = False) -> Local:
+        local = cls(name, type, vector.size, cold=cold)
         local.set(vector)
         return local
 

@@ -25,6 +25,7 @@ from bridge.graph.ops import OPS
 
 BLOCK = 128  # threads: four warps, which fit a multiprocessor's registers whatever each takes
 MOST_SHARED = 4  # entries of a cold Local in shared memory; more would leave room for fewer blocks
+SHARED_BYTES = 26 * 2**10  # for all of those. With the rings, five blocks fit an H100.
 RING_BYTES = 128  # of shared memory, in which a thread gathers its saved rows
 # The language fuses only where it says so, which makes arithmetic agree with the CPU to the bit.
 OPTIONS = ("--fmad=false",)
@@ -111,15 +112,17 @@ def _parking(kernel: ir.Function, assignment: str) -> list[str]:
     return lines
 
 
-def _declaration(local: Local) -> list[str]:
-    type, name = _TYPES[local.type], local.name
-    if not (local.cold and local.size <= MOST_SHARED):
-        return [f"{type} {name}[{max(local.size, 1)}];"]
-    # Rows of odd length fall in different banks.
-    return [
-        f"__shared__ {type} {name}_rows[{BLOCK}][{local.size | 1}];",
-        f"{type}* const {name} = {name}_rows[threadIdx.x];",
-    ]
+def _declarations(locals: Sequence[Local]) -> Iterator[str]:
+    room = SHARED_BYTES // BLOCK
+    for local in locals:
+        # Rows of odd length fall in different banks.
+        type, name, row = _TYPES[local.type], local.name, local.size | 1
+        if local.cold and 0 < local.size <= MOST_SHARED and row * local.type.itemsize <= room:
+            room -= row * local.type.itemsize
+            yield f"__shared__ {type} {name}_rows[{BLOCK}][{row}];"
+            yield f"{type}* const {name} = {name}_rows[threadIdx.x];"
+        else:
+            yield f"{type} {name}[{max(local.size, 1)}];"
 
 
 class _Renderer:
@@ -133,7 +136,7 @@ class _Renderer:
         self, function: ir.Function, prefix: str, code: Iterable[str], more: Sequence[str] = ()
     ) -> None:
         parameters = ",\n    ".join([*map(_parameter, function.parameters), *more])
-        body = [*(line for local in function.locals for line in _declaration(local)), *code]
+        body = [*_declarations(function.locals), *code]
         if function.result is not None:
             body.append(f"return {_value(function.result)};")
         lines = [f"{prefix} {function.name}(\n    {parameters}) {{", *_indented(body), "}"]
