@@ -346,8 +346,9 @@ def test_a_negative_lag_fails_that_member():
     with pytest.warns(de.SolveWarning, match="NegativeLag"):
         sol = de.solve(de.EnsembleProblem(prob, p=[1, -1e-3]), de.Tsit5(), saveat=0.25, **TIGHT)
     assert list(sol.retcodes) == [de.ReturnCode.Success, de.ReturnCode.NegativeLag]
-    with pytest.warns(de.SolveWarning, match=r"t=1\S* with NegativeLag"):
-        de.solve(de.DDEProblem(lambda u, h, p, t: -h(p, 2 * t - 1), 1.0, one, 3))
+    for method in (None, de.Rodas5P()):
+        with pytest.warns(de.SolveWarning, match=r"t=1\S* with NegativeLag"):
+            de.solve(de.DDEProblem(lambda u, h, p, t: -h(p, 2 * t - 1), 1.0, one, 3), method)
 
 
 def test_a_lag_that_is_nan_fails():

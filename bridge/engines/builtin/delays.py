@@ -196,7 +196,6 @@ class Delays(Hook):
         drift = self.control.eps**0.5 * abs(lane.plain(lane.t) - lane.start)
         history.leeway.set(0 if self.straight else 0.01 * abs(t_new - lane.t) + drift)
         history.overlaps.set(False)
-        history.ahead.set(False)
         return t_new
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
@@ -267,6 +266,9 @@ class Delays(Hook):
         lane, history = self.lane, self.history
         history.guess(step.h, step.interpolant(keep=True).terms)
         history.count.increase()
+        # Steps that only creep up to a negative lag do not clear it as the cause of a failure.
+        creeps = abs(step.h) < 16 * self.control.eps * abs(lane.plain(step.t))
+        history.ahead.set(history.ahead & creeps)
         if self.adaptive and (watch := self.adaptive.jumps):
             with when((watch.flips > 0) & (watch.lately < SLIDING)):
                 self.pending.set(self.generations - 1)
