@@ -211,6 +211,18 @@ def test_what_is_truly_zero_costs_little(method, rest, start, factor):
     assert default.success and default.stats.nf < factor * plain.stats.nf
 
 
+@pytest.mark.parametrize(("method", "reltol"), [(None, 1e-6), (None, 1e-10), (de.Rodas5P(), 1e-10)])
+def test_residue_is_no_growing_mode_and_no_stall(method, reltol):
+    def f(u, p, t):
+        return [u[1], -(p[0] ** 2) * u[0], (u[0] + p[1]) * p[2] - p[1] * p[2] - p[2] * u[0], u[2]]
+
+    p = np.random.default_rng(0).uniform(0.3, 2, (40, 3))
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, [0.0, 1, 0, 0], 40, p[0]), p=p)
+    default, plain = (de.solve(ensemble, method, abstol=x, reltol=reltol) for x in (None, reltol))
+    assert_allclose(default.final[:, 1], np.cos(40 * p[:, 0]), atol=1e-4)
+    assert (default.stats.nf < 10 * plain.stats.nf).all()
+
+
 @pytest.mark.parametrize("method", [None, de.Vern7(), de.Rodas5P(), de.Rodas4()], ids=str)
 def test_a_saturated_sink_does_not_drain_below_zero(method):
     prob = de.ODEProblem(lambda u, p, t: -u / (p + u), 1.0, 3, 1e-3)

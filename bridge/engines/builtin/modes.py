@@ -21,6 +21,7 @@ from bridge.engines.builtin.language import (
     Var,
     Vector,
     argument,
+    elementwise,
     loop,
     maximum,
     operation,
@@ -150,6 +151,13 @@ class ModeWatch(Hook):
             size = operation("sqrt", mean_square(v * control.weight * self.reltol))
             return control.eps**0.5 / size
 
+        def known(v: Vector) -> Vector:
+            """Without the components that are residue, whose noise a difference would magnify."""
+            if not control.residue:
+                return v
+            return elementwise(lambda x, noise: select(noise > 0, 0, x), v, control.residue.noise)
+
+        seed = known(seed)
         seed *= slight(seed)
         a, b, c = (Local.of("y", lane.real, seed) for _ in range(3))
         with loop(lambda: count < (4 if matrix else 3)):
@@ -159,7 +167,8 @@ class ModeWatch(Hook):
                 c.set(step.trial.damped(self.mass(c, step.t) if self.mass else c))
             else:
                 factor = slight(c)
-                c.set((lane.f(step.u + c * factor, step.t) - step.trial.slope) * (step.h / factor))
+                change = lane.f(step.u + c * factor, step.t) - step.trial.slope
+                c.set(known(change) * (step.h / factor))
             count.increase()
         if not matrix:
             return a, b, c

@@ -27,7 +27,9 @@ from bridge.engines.builtin.methods.base import Method, Trial
 from bridge.engines.interface import PLAIN_ABSTOL
 
 MOST_SHAKES = 4  # in a step; by chance, one may show nothing
-MOST_SHAKEN = 1e-5  # of each component, or its reltol if that is less
+# Of each component: its reltol, within these, and never more than its tolerance. Near 0, less than
+# the least would not change how a sum rounds.
+LEAST_SHAKEN, MOST_SHAKEN = 1e-6, 1e-5
 # An error estimate magnifies noise, and a Rosenbrock method's far more. These leave room to spare.
 MARGIN, STIFF_MARGIN = 16, 256
 # Any component responds a little. It is residue if that, kept up from the start, would be this much
@@ -81,8 +83,10 @@ class Residue:
             passing = (count & 1).to(real)
             for k in each(lane.size):
                 phase.set(1 - 1.99 * phase * phase)  # chaotic, and within (-1, 1)
-                share = maximum(minimum(self.reltol[k], MOST_SHAKEN) * 0.5, 16 * eps)
-                size = muladd(share, abs(lane.u[k]), passing * minimum(abs(error[k]), own[k]))
+                share = minimum(maximum(self.reltol[k], LEAST_SHAKEN), MOST_SHAKEN)
+                size = minimum(share * abs(lane.u[k]), scale[k]) * 0.5
+                size = maximum(size, 16 * eps * abs(lane.u[k]))
+                size += passing * minimum(abs(error[k]), own[k])
                 shaken[k] = muladd(phase, size, trial.u[k])
             t = muladd(abs(phase) * -(eps**0.5), h, t_new)
             response = abs(trial.damped(lane.f(shaken, t) - ending))
