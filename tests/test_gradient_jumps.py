@@ -141,6 +141,92 @@ def test_a_limit_that_is_written_out_has_the_slope_of_its_neighbours(mode):
     np.testing.assert_allclose(flat(grad), [1, -1 / 6, 2 * first - second, -second], rtol=1e-6)
 
 
+def newton(x):
+    root = 1.0
+    while abs(root * root - 1 - x) > 1e-12:
+        root = (root + (1 + x) / root) / 2
+    return root
+
+
+def picard(x):
+    w = 0.0
+    for _ in range(40):
+        if abs(x - 0.5 * np.tanh(w) - w) < 1e-11:
+            break
+        w = x - 0.5 * np.tanh(w)
+    return w
+
+
+def slow_picard(x):
+    w, last = 0.0, 1.0
+    while abs(w - last) > 1e-11:
+        w, last = x - 0.9 * np.tanh(w), w
+    return w
+
+
+def briggs(x):
+    """The logarithm of 1 + x. Its count of rounds matters, unlike an iteration's."""
+    root, power = 1 + x, 1.0
+    while abs(root - 1) > 1e-7:
+        root, power = np.sqrt(root), 2 * power
+    return (root - 1) * power
+
+
+FLAT_AT_ZERO = {  # as they are written; with their slopes there
+    "band": (lambda x: x / np.expm1(x) if abs(x) > 1e-12 else 1, -1 / 2),
+    "one side": (lambda x: (3**x - 1) / x if x > 1e-9 else np.log(3), np.log(3) ** 2 / 2),
+    "isclose": (lambda x: 1 if np.isclose(x, 0) else np.log1p(x) / x, -1 / 2),
+    "masked": (lambda x: np.where(x == 0, 1, np.expm1(x) / np.where(x == 0, 1, x)), 1 / 2),
+    "double root": (lambda x: (np.exp(x) - 1 - x) / x**2 if x else 0.5, 1 / 6),
+    "two poles": (lambda x: 1 / np.tanh(x) - 1 / x if abs(x) > 1e-6 else 0, 1 / 3),
+    "power": (lambda x: (1 + x) ** (1 / x) if x else math.e, -math.e / 2),
+    "skipped": (lambda x: 3 * x if abs(x) > 1e-12 else 0, 3),
+    "wide": (lambda x: 3 * x if abs(x) > 0.1 else 0, 0),
+    "guard": (lambda x: (1 + x * x) / x if abs(x) > 1e-9 else 0, 0),
+    "newton": (newton, 1 / 2),
+    "picard": (picard, 1 / 1.5),
+    "slow picard": (slow_picard, 1 / 1.9),
+    "briggs": (briggs, 1),
+}
+
+
+@pytest.mark.parametrize("name", FLAT_AT_ZERO)
+def test_a_band_or_a_right_guess_has_the_slope_of_the_function(name):
+    g, slope = FLAT_AT_ZERO[name]
+    prob = de.ODEProblem(lambda u, p, t: 2 * t * g(p), 0.0, 1.0, 0.0)
+    for mode in ("forward", "reverse"):
+        grad = de.value_and_grad(lambda u, p: u[-1], prob, mode=mode)[1]
+        assert grad.p == pytest.approx(slope, rel=1e-6)
+    prob = de.ODEProblem(lambda u, p, t: [g(u[1]), 0], [0.0, 0.0], 1.0)
+    assert de.solve(prob, wrt="u0").jacobian[-1, 0, 1] == pytest.approx(slope, rel=1e-6)
+
+
+def test_a_steady_state_at_which_a_guess_is_right():
+    prob = de.SteadyStateProblem(lambda u, p, t: p + 1 - u - newton(u), 0.0, 0.0)
+    assert de.value_and_grad(lambda u, p: u, prob)[1].p == pytest.approx(1 / 1.5)
+
+
+def test_a_limit_that_is_out_of_reach_has_no_slope():
+    def f(u, p, t):
+        return p[1] * (np.sin(np.sqrt(p[0]) * t) / np.sqrt(p[0]) if p[0] else t)
+
+    with pytest.warns(de.SolveWarning, match="some inputs are NaN"):
+        sol = de.solve(de.ODEProblem(f, 0.0, 1.0, [0.0, 1.0]), wrt="p")
+    np.testing.assert_allclose(sol.jacobian[-1], [np.nan, 0.5])
+
+
+def test_a_secant_iteration_is_no_narrow_feature():
+    def f(u, p, t):
+        a, b = 2.0, 1.0
+        while abs(miss := b * b - 1 - p * t) > 1e-12:
+            a, b = b, b - miss * (b - a) / (miss - (a * a - 1 - p * t))
+        return b
+
+    prob = de.ODEProblem(f, 1.0, 1.0, 3.0)  # the integral of sqrt(1 + p t)
+    assert de.solve(prob).final == pytest.approx(1 + 14 / 9, rel=1e-5)
+    assert de.solve(prob, wrt="p").jacobian[-1] == pytest.approx(2 / 3 - 14 / 27, rel=1e-5)
+
+
 HILLS = {
     "powers": lambda c, n, half: c**n / (half**n + c**n),
     "ratio": lambda c, n, half: 1 / (1 + (half / c) ** n),

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from bridge.graph import loops, nodes
 from bridge.graph.derivatives import OVERFLOWING, STEEP, along, jacobian
-from bridge.graph.discontinuities import without_shortcuts
 from bridge.graph.nodes import ZERO, Node, apply, dependents
 from bridge.graph.ops import OPS
+from bridge.graph.shortcuts import without_shortcuts
 
 LARGEST_UNROLLED_OUTER = 256  # entries of an outer product; more would swell the code
 

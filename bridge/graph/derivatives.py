@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 
 from bridge.graph import loops, nodes
-from bridge.graph.discontinuities import factors, without_shortcuts
+from bridge.graph.discontinuities import factors
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.ops import OPS
+from bridge.graph.shortcuts import without_shortcuts
 
 Tangent = dict[int, Node]  # by direction; a missing one is zero
 

@@ -9,14 +9,13 @@ they move together, and where their effects add up. Otherwise there is no deriva
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
 from bridge.graph.switches import without_nudges
 
-Along = Callable[[Sequence[Node], Mapping[Node, Node]], list[Node]]  # `derivatives.along`
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
 _NAN = nodes.const(math.nan)  # an arm of np.sign, whose other tests are switches already
 _INFINITY = nodes.const(math.inf)
@@ -67,7 +66,7 @@ def with_inequalities(roots: Sequence[Node], guards: bool) -> tuple[list[Node], 
         elif test.op != "lt" and not (level.op == "const" and math.isinf(level.attr)):
             holds, choices = test.op == "eq", [y.args[1:] for y in _choices(test, users)]
             pairs = [] if all(_fills_in(arms, x, level) for arms in choices) else [(x, level)]
-            guard, otherwise = all(_poles(arms, x, level) for arms in choices), nodes.FALSE
+            guard, otherwise = all(poles(arms, x, level) for arms in choices), nodes.FALSE
         else:
             continue
         if guard and not guards:
@@ -92,9 +91,9 @@ def factors(product: Node, depth: int = 6) -> list[Node]:
     return [product, *(y for x in args for y in factors(x, depth - 1))]
 
 
-def _poles(arms: Sequence[Node], x: Node, level: Node) -> list[Node]:
+def poles(arms: Sequence[Node], x: Node, level: Node) -> list[Node]:
     singular = (y for y in nodes.ordered(arms) if y.op in ("div", "log", "pow"))
-    return [y for y in singular if _meet([y.args[y.op == "div"], ZERO], x, level)]
+    return [y for y in singular if meet([y.args[y.op == "div"], ZERO], x, level)]
 
 
 def _fills_in(arms: Sequence[Node], x: Node, level: Node) -> bool:
@@ -102,56 +101,9 @@ def _fills_in(arms: Sequence[Node], x: Node, level: Node) -> bool:
 
     A plain 0 in the place of that may be only a guard.
     """
-    if not (quotients := [y for y in _poles(arms, x, level) if y.op == "div"]):
-        return _NAN in arms or _meet(arms, x, level)
-    return ZERO not in arms and all(_meet([y.args[0], ZERO], x, level) for y in quotients)
-
-
-def without_shortcuts(roots: Sequence[Node], along: Along) -> Sequence[Node]:
-    """The same values, to be differentiated. `a * x if x else 0` has the slope a at 0 too."""
-    order = nodes.ordered(roots)
-    fixed = sloped(order, nodes.inputs(roots, {"p"}))
-    fixed -= dependents(order, nodes.inputs(roots, {"u", "t", "hold"}))
-
-    def rule(node: Node, args: list[Node]) -> Node | None:
-        if node.op != "select" or (test := node.args[0]).op not in ("eq", "ne"):
-            return None
-        way = 1 if test.op == "eq" else -1
-        general, (a, b) = [node.args[1:][::way][1]], args[1:][::way]
-        for x, level in (test.args, test.args[::-1]):
-            # A parameter that the general arm reads is no flag, so equal values are no accident.
-            if (x in fixed and _at(general, x, level) != general) or _meet(node.args[1:], x, level):
-                apart = apply("ne", b + 1e-4 * (a - b), b)  # by more than rounding
-                special = apply("and", apply("eq", *args[0].args), apart)
-                poles = [y.args[1] for y in _poles(general, x, level) if y.op == "div"]
-                if x in fixed and poles:
-                    a += _slope_of_limit(node.args[1:][::way], poles[0], x - level, along)
-                return apply("select", special, a, b)
-        return None
-
-    return nodes.rewritten(roots, rule) if any(x.op in ("eq", "ne") for x in order) else roots
-
-
-def _slope_of_limit(arms: Sequence[Node], pole: Node, gap: Node, along: Along) -> Node:
-    """0 with the slope that a limit lacks, as t does for `(1 - exp(-k * t)) / k if k else t`.
-
-    That is l'Hopital's rule, taken one order further. `gap` and `pole` are 0 at the special value.
-    """
-    (special, general), products = arms, dict[Node, Node]()
-    for y in nodes.ordered([general]):  # Those with the pole in them, times the pole.
-        inner = [products.get(x) for x in y.args]
-        if y.op == "div" and y.args[1] is pole:
-            products[y] = y.args[0]
-        elif y.op in ("add", "sub", "neg") and any(inner):
-            products[y] = apply(y.op, *(products.get(x, x * pole) for x in y.args))
-        elif y.op in ("mul", "div") and any(inner):
-            products[y] = apply(y.op, *(products.get(x, x) for x in y.args))
-    way = {x: ONE for x in nodes.inputs([gap], {"p"})[:1] if x.op == "input"}
-    top, bottom, own, across = along([products.get(general, _NAN), pole, special, gap], way)
-    limit, bends = top / bottom, along([top, bottom], way)
-    slope = ((bends[0] - limit * bends[1]) / (2 * bottom) - own) / across
-    meets = apply("le", apply("abs", limit - special), 1e-4 * apply("abs", special))
-    return apply("select", apply("and", meets, nodes.is_finite(slope)), slope, 0) * gap
+    if not (quotients := [y for y in poles(arms, x, level) if y.op == "div"]):
+        return _NAN in arms or meet(arms, x, level)
+    return ZERO not in arms and all(meet([y.args[0], ZERO], x, level) for y in quotients)
 
 
 def _is_whole(index: Node) -> bool:
@@ -169,13 +121,18 @@ def switches(roots: Sequence[Node], moving: Collection[Node], tested: bool = Fal
     order = nodes.ordered(roots)
     smooth = sloped(order, moving)
     found = [x for x in order if x.op in _SWITCHES and not smooth.isdisjoint(x.args)]
-    found = [x for x in found if x.attr != "settling"]  # see `rounds.settling`
+    found = [x for x in found if not is_harmless(x)]
     if not found:
         return []
     users = _users(order)
     kinks = {x for x in found if x.kind == "bool" and _is_kink(x, users)}
     kinks -= _tested(order, kinks, {*found} - kinks) if tested else set()
     return [x for x in found if x not in kinks]
+
+
+def is_harmless(node: Node) -> bool:
+    """Whether it is a test that is marked as making no jump, as by `rounds.settling`."""
+    return node.op in ("lt", "le") and bool(node.attr)
 
 
 def _tested(order: Sequence[Node], kinks: set[Node], jumps: Collection[Node]) -> set[Node]:
@@ -228,15 +185,15 @@ def _is_kink(comparison: Node, users: Mapping[Node, list[Node]]) -> bool:
     """Whether all that it chooses between is equal where its two sides are."""
     a, b = comparison.args
     choices = (x.args[1:] for x in _choices(comparison, users))
-    return all({*arms} == {a, b} or _meet(arms, a, b) or _meet(arms, b, a) for arms in choices)
+    return all({*arms} == {a, b} or meet(arms, a, b) or meet(arms, b, a) for arms in choices)
 
 
-def _meet(arms: Sequence[Node], old: Node, new: Node) -> bool:
+def meet(arms: Sequence[Node], old: Node, new: Node) -> bool:
     """Whether the arms reduce to one expression with `new` in the place of `old`."""
-    return old.op != "const" and len(set(_at(arms[:2], old, new))) == 1
+    return old.op != "const" and len(set(reduced_at(arms[:2], old, new))) == 1
 
 
-def _at(roots: Sequence[Node], old: Node, new: Node) -> list[Node]:
+def reduced_at(roots: Sequence[Node], old: Node, new: Node) -> list[Node]:
     done = {old: new, new: new}
 
     def reduced(node: Node, depth: int) -> Node:
@@ -244,13 +201,13 @@ def _at(roots: Sequence[Node], old: Node, new: Node) -> list[Node]:
             # A kink shows within a few operations. To miss one only costs a needless check.
             deep = depth > 12 or node.kind == "array" or node.op in ("item", "load")
             args = node.args if deep else [reduced(arg, depth + 1) for arg in node.args]
-            done[node] = _cancelled(node, args)
+            done[node] = cancelled(node, args)
         return done[node]
 
     return [reduced(x, 0) for x in roots]
 
 
-def _cancelled(node: Node, args: Sequence[Node]) -> Node:
+def cancelled(node: Node, args: Sequence[Node]) -> Node:
     if node.op in ("sub", "div") and args[0] is args[1]:
         return ZERO if node.op == "sub" else ONE
     if (node.op == "mul" and ZERO in args) or (node.op in ("div", "neg") and args[0] is ZERO):

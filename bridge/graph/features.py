@@ -248,7 +248,7 @@ class Features:
 
     def _passed_on(self, node: Node, given: list[Node | None]) -> Node:
         bounds, parts = self.bounds, [x or ZERO for x in given]
-        if not any(given):
+        if not any(given) or discontinuities.is_harmless(node):
             return FALSE if node.kind == "bool" else ZERO
         if node.kind == "bool":
             return apply("and", self._undecided(node), any_of(map(nodes.as_bool, parts)))

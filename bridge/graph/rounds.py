@@ -15,6 +15,7 @@ from bridge.graph.nodes import ONE, ZERO, Node, apply
 
 MOST_ROUNDS = 100_000  # A loop that would go on is taken never to end.
 NEGLIGIBLE = 1e-7  # as the tolerance of an iteration, which is then below the default reltol
+SETTLING = "settling", "unsettled"  # marks of a test that holds once that is met, and until then
 _LOGIC = "and", "or", "not"
 _SIZES = "abs", "sqrt", "hypot", "select"  # the last as in a maximum
 
@@ -65,10 +66,12 @@ def settling(way_out: Node) -> Node:
         return nodes.rebuild(way_out, list(map(settling, way_out.args)))
     if way_out.op not in ("lt", "le"):
         return way_out
-    factors = [y for x in way_out.args for y in discontinuities.factors(x, 1)]
-    fine = any(x.op == "const" and 0 < x.attr <= NEGLIGIBLE for x in factors)
-    fine = fine and any(x.op in _SIZES for x in factors)
-    return nodes.intern(way_out.op, way_out.args, "settling", "bool") if fine else way_out
+    left, right = (discontinuities.factors(x, 1) for x in way_out.args)
+    for mark, side in zip(SETTLING, (right, left), strict=True):
+        fine = any(x.op == "const" and 0 < x.attr <= NEGLIGIBLE for x in side)
+        if fine and any(x.op in _SIZES for x in left + right):
+            return nodes.intern(way_out.op, way_out.args, mark, "bool")
+    return way_out
 
 
 def _converges(test: Node, following: Mapping[Node, Node], whole: Collection[Node]) -> bool:

@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping
 
-from bridge.graph import discontinuities, nodes
+from bridge.graph import discontinuities, nodes, rounds
 from bridge.graph.enclosures import ROUNDINGS
 from bridge.graph.nodes import LARGEST_EXPANDED_POWER, ONE, ZERO, Node, dependents
 from bridge.graph.switches import T
@@ -86,6 +86,12 @@ class Shapes:
         # The tests of a bisection flip all the time, to no effect.
         searching = dependents(order, [x for x in carried if carried[x]])
         self.exempt.update(x for x in searching if x.op not in SWEEPS)
+        # And as a secant converges, it divides by nearly 0.
+        marked = (x for x in order if x.attr in rounds.SETTLING)
+        tests = dependents([x for x in order if x.kind == "bool"], marked)
+        ends = nodes.ordered(x for x in order if x.op == "select" and x.args[0] in tests)
+        late = dependents(order, filter(rounds.is_while, ends)) | iterated
+        self.exempt.update(x for x in ends if x.op == "div" and x in late)
         windows = [x for x in order if x.args and self.is_watched(x) and not self.is_lone(x)]
         windows += self._crossed_edges(order, set(jumping) - self.exempt)
         windows = [x for x in windows if x not in self.loose or self.is_watched(x)]
@@ -249,7 +255,7 @@ class Shapes:
 
     def is_watched(self, node: Node) -> bool:
         op, timed = node.op, node in self.timed
-        if node not in self.moving or node in self.exempt:
+        if node not in self.moving or node in self.exempt or discontinuities.is_harmless(node):
             return False
         if node.kind == "bool" and self.stepwise.issuperset(node.args):
             return False  # a table's test of its own points

@@ -11,6 +11,7 @@ from bridge.engines.interface import Array
 from bridge.graph import derivatives, nodes, sparsity
 from bridge.graph.evaluate import evaluate
 from bridge.graph.model import Model
+from bridge.graph.shortcuts import without_shortcuts
 
 EPS = float(np.finfo(float).eps)
 FILTERS = 3  # each costs a solve, and lets `_distance` see rates that are nearer to rounding
@@ -27,7 +28,8 @@ class Linearised:
 
     def __init__(self, model: Model) -> None:
         self.model, self.rhs, n = model, model.outputs["rhs"], model.states
-        self.rows = rows = derivatives.jacobian(self.rhs, nodes.variables("u", n))
+        smooth = without_shortcuts(self.rhs, derivatives.along)
+        self.rows = rows = derivatives.jacobian(smooth, nodes.variables("u", n))
         self.entries = {i * n + j: x for i, row in enumerate(rows) for j, x in row.items()}
 
     def at(self, roots: Sequence[nodes.Node], u: Array, p: Array, t: Array, **more: Array) -> Array:
