@@ -145,7 +145,8 @@ class SmallWatch(Hook):
         if (n := self.lane.model.block) == vector.size:
             return vector
         proper = Vector(vector.size, lambda k: constant(k, I32) < n)
-        own = elementwise(lambda x, u: x | u.eq(0), proper, self.of_state(step.u))
+        seen = abs(step.u) + self.peak if self.default else step.u  # A decay may end at 0 too.
+        own = elementwise(lambda x, u: x | u.eq(0), proper, self.of_state(seen))
         return elementwise(select, own, vector, otherwise)
 
     def watch_growth(self, step: Step, size: Vector, lost: Vector) -> None:
@@ -186,12 +187,19 @@ class SmallWatch(Hook):
         ratio = abstol / self.of_state(abstol) if lane.model.block < lane.size else None
         if self.default:
             if ratio:
-                faint = self.of_state(self.peak) * ratio * FAINT
-                self.peak.set(elementwise(maximum, self.peak, Local.of("faint", lane.real, faint)))
+                faint = Local.of("faint", lane.real, self.of_state(self.peak) * ratio * FAINT)
+                self.peak.set(elementwise(maximum, self.peak, faint))
             # A peak says little before the end, but a failure may be due to these very errors.
             with when((lane.code <= ReturnCode.Unstable) & lane.code.ne(ReturnCode.MaxIters)):
-                for k in each(lane.size):
+                # In a repeat, `ratio` no longer tells what is faint, and noise would be chased.
+                for k in each(lane.model.block if self.control.residue else lane.size):
                     wanted[k] = self.for_peak(k)
+                if ratio:
+                    wanted.set(
+                        elementwise(
+                            maximum, wanted, elementwise(minimum, abstol, faint * AIMED_SHARE)
+                        )
+                    )
         if self.watched:
             with when(self.grew):
                 wanted.set(elementwise(self.for_growth, abstol, self.age))
