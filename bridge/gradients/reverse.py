@@ -189,9 +189,11 @@ class Reverse:
         times: Array,
         steps: Array | None = None,
         lowered: bool = False,
+        unwanted: Array | bool = False,
     ) -> Callable[[Array, Array], Pulled]:
         """`steps` is how many each trajectory took in the plain solve, if that is known, and
-        `lowered` whether that solve has lowered abstol.
+        `lowered` whether that solve has lowered abstol. The steps need not suit the modes of a
+        state that is absent, if its entry of u0 is `unwanted`.
 
         A call takes the loss's gradient by the states at `times`, as (trajectory, time, state), and
         abstol. It reads the u0 and p of that moment, and overwrites the last one's result.
@@ -210,6 +212,7 @@ class Reverse:
             "abstol": spread(abstols.reshape(-1, 2 * n), count),
             "reltol": np.concatenate([options.reltol, floor]),
             "mixture": self.mixture.astype(real),
+            "from_zero": np.where(unwanted, 0, self.mixture[:n]).astype(real),
             "order": order.astype(I32),
             "times": times,
             "weights": weights,

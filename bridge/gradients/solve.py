@@ -396,7 +396,8 @@ class _Job:
                 request = replace(request, algorithm=Rodas5P()) if stiff else request
                 kernel, own = reverse.prepared(request, self.parameters), batch[which]
                 given = own, options.saving.times(own.tspan, own.grid), steps[which], lowered
-                bound = kernel.bound(request, kernel.target(request, self.count), *given)
+                target = kernel.target(request, self.count)
+                bound = kernel.bound(request, target, *given, self.unwanted[: request.model.states])
                 remember(kept, key, bound, MOST_KEPT)
             abstol = take(batch.abstol if result.abstol is None else result.abstol, which)
             found.put(which, kept[key](self._whole_rows(weights[which]), abstol))

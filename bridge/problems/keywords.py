@@ -78,6 +78,8 @@ def _function(name: str, value: object) -> object:
 def _inputs(name: str, value: Any) -> str | tuple[str | int, ...]:
     if isinstance(value, str):
         return value
+    if type(value) in (list, tuple) and value and {str, int}.issuperset(map(type, value)):
+        return tuple(value)  # as below, in a tenth of the time
     # A set has no order to give the columns.
     listed = isinstance(value, Iterable) and not isinstance(value, set | frozenset)
     keys = [x.item() if isinstance(x, np.generic) else x for x in (value if listed else [value])]

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 
 import numpy as np
@@ -57,7 +57,7 @@ def _passes(request: Request, inputs: int) -> int:
     else:
         few = fitting
     if request.alone and request.model.states * (1 + inputs) > SCALAR:
-        few = min(few, 3 if LANES < inputs <= 3 * LANES // 2 else 1)  # 3 fill half a vector
+        few = 1
     vectors = -(-inputs // (LANES * fitting))
     return -(-inputs // max(few, -(-inputs // (LANES * vectors))))
 
@@ -233,14 +233,27 @@ class Forward:
         inputs = np.take_along_axis(places, chosen[None], 2).repeat(n)
         states, slopes = np.tile(places[..., :n], self.width).ravel(), places[..., n:size].ravel()
         smallest, least = (np.array(x, rows.dtype) for x in (SMALLEST_SCALE, least_abstol(p.dtype)))
-        views, span = self.passes == 1 and self._gathered(each), [like.tspan.tobytes()]
+        # Where each row of the result comes from, if all passes succeed.
+        each.counts[:, CODE], span = SUCCESS, [like.tspan.tobytes()]
+        found, copies = self._gathered(each), []
+        for name in ("final", "saved") if self.passes > 1 else ():
+            shape, source = getattr(found, name).shape, getattr(each, name)
+            source = source.reshape(-1, shape[-1])
+            source[:] = np.arange(len(source))[:, None]
+            picks = getattr(self._gathered(each), name)[..., 0].astype(np.intp)
+            setattr(found, name, np.empty(shape, source.dtype))
+            copies.append(partial(source.take, picks, 0, getattr(found, name), "clip"))
 
         def solve(batch: Batch) -> Result | None:
             if (now := batch.tspan.tobytes()) != span[0]:
                 own.p[:], span[0] = self._batch(batch).p, now
             abstol[...], u0[...], p[...] = batch.abstol, batch.u0, batch.p
             flat[slopes] = np.fmax(flat[states] / np.fmax(abs(flat[inputs]), smallest), least)
-            return (views or self._gathered(each)) if launch() else None
+            if not launch():
+                return None
+            for copy in copies:
+                copy()
+            return found
 
         return solve
 

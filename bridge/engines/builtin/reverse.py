@@ -141,12 +141,13 @@ class _Reverse:
     def aim_probe(self, control: Adaptive) -> None:
         """Each input moves by about its own size, and by enough for the tolerances to notice."""
         lane, n, probed = self.lane, self.spec.states, self.spec.probed
-        mixture = Buffer("mixture", lane.real, 1)
+        mixture, from_zero = (Buffer(x, lane.real, 1) for x in ("mixture", "from_zero"))
         largest = abs(lane.u.part(0, n)).reduce(maximum, constant(0, lane.real))
         for k in each(n):
             size = select(lane.u[k].ne(0), abs(lane.u[k]), select(largest > 0, largest, 1))
             noticed = minimum(control.abstol[k] / maximum(control.reltol[k], 1e-12), 1)
-            lane.u[k + n] = START_SHARE * mixture[k] * maximum(size, noticed)
+            share = START_SHARE * select(lane.u[k].ne(0), mixture[k], from_zero[k])
+            lane.u[k + n] = share * maximum(size, noticed)
         for k in each(len(probed)):
             p = lane.p[k + probed.start]
             size = select(p.ne(0), maximum(abs(p), SMALLEST_SCALE), 1)

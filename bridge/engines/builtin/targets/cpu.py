@@ -96,8 +96,8 @@ def _width(program: Program, count: int) -> int:
     if count == 1 or program.scalar:
         return 1
     native = _compiler().host().vector_bytes // program.real.itemsize
-    if program.halved and 2 * count <= native:
-        return native // 2
+    if program.halved and count <= native:
+        return native // 2 if 2 * count <= native else native
     return native * 2 if program.doubled else native
 
 
