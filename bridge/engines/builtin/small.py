@@ -139,19 +139,18 @@ class SmallWatch(Hook):
             if self.watched:
                 self.watch_growth(step, size, lost)
 
-    def followed(self, step: Step, vector: Vector, otherwise: Vector | float) -> Vector:
+    def followed(self, step: Step, vector: Vector, otherwise: Vector) -> Vector:
         """A sensitivity often changes sign, and a low one is often mere rounding. So it is left to
         its state, and has the entry of `otherwise`, unless that state is absent."""
         if (n := self.lane.model.block) == vector.size:
             return vector
         proper = Vector(vector.size, lambda k: constant(k, I32) < n)
-        seen = abs(step.u) + self.peak if self.default else step.u  # A decay may end at 0 too.
-        own = elementwise(lambda x, u: x | u.eq(0), proper, self.of_state(seen))
+        own = elementwise(lambda x, u: x | u.eq(0), proper, self.of_state(step.u))
         return elementwise(select, own, vector, otherwise)
 
     def watch_growth(self, step: Step, size: Vector, lost: Vector) -> None:
         if self.lane.model.block < self.lane.size:
-            size = Local.of("size", self.lane.real, self.followed(step, size, 0))
+            size = Local.of("size", self.lane.real, self.followed(step, size, self.level))
         low = elementwise(lambda size, level: (size < level) & (size > 0), size, self.level)
         with when(low.any() | self.some_low):
             self.age_lost(step, size, low, lost)
