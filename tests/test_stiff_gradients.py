@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.integrate import solve_ivp
 from scipy.linalg import expm, expm_frechet
 from scipy.sparse import csr_array
 
@@ -131,3 +132,21 @@ def test_calls_in_a_loop_give_what_a_first_call_gives(mode):
         found(*points[0])
     with pytest.warns(Warning, match="failed"):
         assert np.isnan(found([1.0, 10], [10, 10, 0.0])[2]).all()
+
+
+def test_the_sensitivities_of_a_cascade_need_no_further_solves():
+    """Its states are absent at first, which says nothing of their sensitivities later."""
+
+    def f(u, p, t):
+        fed = (p[2] * u[k - 1] * u[k - 2] / (1 + u[k - 2]) - u[k] for k in range(3, len(u)))
+        return [-p[0] * u[0], p[0] * u[0] - u[1] + p[1] * u[-1], p[2] * u[1] - u[2], *fed]
+
+    p = np.array([20.0, 2, 3])
+    prob = de.ODEProblem(f, [50.0] + [0] * 11, 30.0, p)
+    sol = de.solve(prob, de.Rodas5P(), wrt="p")
+    assert sol.stats.nf < 1.5 * de.solve(prob, de.Rodas5P()).stats.nf
+    ends = [
+        solve_ivp(lambda t, u, q=q: f(u, q, t), (0, 30), np.array(prob.u0, complex), rtol=1e-9)
+        for q in p + 1e-30j * np.eye(3)
+    ]
+    assert_allclose(sol.jacobian[-1].T, [x.y[:, -1].imag / 1e-30 for x in ends], rtol=1e-3)

@@ -325,6 +325,19 @@ def test_values_far_out_and_nan(function):
     np.testing.assert_allclose(found, function(y), rtol=1e-8, atol=1e-300)
 
 
+def test_limits_at_the_start_and_in_a_band():
+    """The integrals of (a t)**n and of (1 - exp(-k t)) / k, from 0 to 1."""
+
+    def func(t, y):
+        (a, n, k), band = p, p[2].abs() < 1e-9
+        grown = torch.where(band, t, -torch.expm1(-k * t) / torch.where(band, 1.0, k))
+        return torch.exp(n * (torch.log(a) + torch.log(t))) + grown + 0 * y
+
+    p = torch.tensor([1.0, 1.0, 0.0], requires_grad=True)
+    odeint(func, torch.zeros(1), torch.tensor([0.0, 1.0]))[-1].sum().backward()
+    np.testing.assert_allclose(p.grad, [1 / 2, -1 / 4, -1 / 6], rtol=1e-5)
+
+
 def test_second_derivatives_are_refused():
     def end(k):
         return odeint(lambda t, y: -k * y, torch.ones(1), torch.arange(2.0))[-1].sum()

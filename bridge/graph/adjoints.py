@@ -13,9 +13,11 @@ from bridge.graph.shortcuts import without_shortcuts
 LARGEST_UNROLLED_OUTER = 256  # entries of an outer product; more would swell the code
 
 
-def gradient(roots: Sequence[Node], weights: Sequence[Node], inputs: Sequence[Node]) -> list[Node]:
+def gradient(
+    roots: Sequence[Node], weights: Sequence[Node], inputs: Sequence[Node], as_written: bool = False
+) -> list[Node]:
     """The derivative of sum(weight * root) by each input, with the weights held constant."""
-    order = nodes.ordered(roots := without_shortcuts(roots, along))
+    order = nodes.ordered(roots := roots if as_written else without_shortcuts(roots, along))
     sweep = _Sweep(dependents(order, inputs))
     for root, weight in zip(roots, weights, strict=True):
         sweep.add(root, weight)
@@ -79,7 +81,7 @@ class _Sweep:
         if not isinstance(slope, Node):
             return -weight if slope == -1 else slope * weight
         term = slope * weight
-        if node in self.branched or node.op in STEEP | OVERFLOWING:
+        if node in self.branched or node.op in STEEP | OVERFLOWING or slope.op == "log":
             term = apply("select", apply("eq", weight, 0), 0, term)
         return apply("select", apply("eq", slope, 0), 0, term) if node in self.steep else term
 

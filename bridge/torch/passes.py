@@ -72,11 +72,13 @@ class _Backward:
         return Forward(self.request, inputs, len(self.batch), choose)
 
     def pull(self, weights: Array) -> Pulled:
-        """Forward mode follows jumps, those of a guard at which the adjoint has failed too."""
+        """Forward mode follows jumps, and passes a guard or a pole at which the adjoint fails."""
         if self.adjoint:
             found = self.adjoint(weights, self.batch.abstol)
-            failed = np.count_nonzero(found.codes != SUCCESS)
-            if not failed or Switches.of(self.request, self.slots).lost is FALSE:
+            if np.count_nonzero(found.codes != SUCCESS):
+                if Switches.of(self.request, self.slots).lost is FALSE:
+                    return found
+            elif not np.isnan(found.p.sum()) or not np.isfinite(weights).all():
                 return found
         rows = self.forward.solve(self.batch)
         return reverse.pulled(self.forward, rows.saved, weights, rows.counts[:, CODE])

@@ -248,7 +248,7 @@ def _check_gradient(
         for slot in slots_wanted([x.numel() for x in inputs], [x.requires_grad for x in inputs])
     ]
     u, symbols = nodes.variables("u", n), nodes.variables("weight", n)
-    roots = adjoints.gradient(program.rhs, symbols, [*u, *p])
+    roots = adjoints.gradient(program.rhs, symbols, [*u, *p], as_written=True)
     got = _at(roots, rows, t, y, p=flat(inputs), weight=weights.reshape(rows, n))
     pairs = [(got[:, :n].ravel(), flat(found[:1]))]
     # Autograd adds to a tensor's gradient what reaches it through another that was made from it.
