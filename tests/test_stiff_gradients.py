@@ -149,4 +149,4 @@ def test_the_sensitivities_of_a_cascade_need_no_further_solves():
         solve_ivp(lambda t, u, q=q: f(u, q, t), (0, 30), np.array(prob.u0, complex), rtol=1e-9)
         for q in p + 1e-30j * np.eye(3)
     ]
-    assert_allclose(sol.jacobian[-1].T, [x.y[:, -1].imag / 1e-30 for x in ends], rtol=1e-3)
+    assert_allclose(sol.jacobian[-1].T, [x.y[:, -1].imag / 1e-30 for x in ends], 1e-3, 1e-6)

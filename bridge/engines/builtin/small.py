@@ -145,7 +145,8 @@ class SmallWatch(Hook):
         if (n := self.lane.model.block) == vector.size:
             return vector
         proper = Vector(vector.size, lambda k: constant(k, I32) < n)
-        own = elementwise(lambda x, u: x | u.eq(0), proper, self.of_state(step.u))
+        seen = self.of_state(abs(step.u) + abs(self.age))  # A decay may be held at 0 too.
+        own = elementwise(lambda x, u: x | u.eq(0), proper, seen)
         return elementwise(select, own, vector, otherwise)
 
     def watch_growth(self, step: Step, size: Vector, lost: Vector) -> None:
@@ -194,11 +195,8 @@ class SmallWatch(Hook):
                 for k in each(lane.model.block if self.control.residue else lane.size):
                     wanted[k] = self.for_peak(k)
                 if ratio:
-                    wanted.set(
-                        elementwise(
-                            maximum, wanted, elementwise(minimum, abstol, faint * AIMED_SHARE)
-                        )
-                    )
+                    floor = elementwise(minimum, abstol, faint * AIMED_SHARE)
+                    wanted.set(elementwise(maximum, wanted, floor))
         if self.watched:
             with when(self.grew):
                 wanted.set(elementwise(self.for_growth, abstol, self.age))
