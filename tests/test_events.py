@@ -263,3 +263,14 @@ def test_a_discrete_condition_with_a_window_in_time(condition, span, tstops, cou
     callback = de.DiscreteCallback(lambda u, t, integrator: condition(t), add)
     prob = de.ODEProblem(lambda u, p, t: 0, 1.0, span, callback=callback)
     assert de.solve(prob, tstops=tstops).final == 1 + count
+
+
+def test_a_condition_that_jumps_at_a_stop_is_passed():
+    def house(u, p, t):
+        return [p[0] * (u[1] - u[0]) + (1 if 50 < t < 200 else 0), p[1] * (u[0] + 20 - 2 * u[1])]
+
+    p = np.exp(np.random.default_rng(0).uniform(-4, 0, (200, 2)))
+    ensemble = de.EnsembleProblem(de.ODEProblem(house, [20.0, 20], 500, p[0]), p=p)
+    peaks = de.ContinuousCallback(lambda u, t, integrator: house(u, integrator.p, t)[0], None)
+    sol = de.solve(ensemble, callback=peaks, save_everystep=False, maxiters=10_000)
+    assert_allclose(sol.final, de.solve(ensemble).final, rtol=1e-4)

@@ -157,7 +157,7 @@ class Crossings:
             length = abs(b.t - a.t)
             straight = maximum(8 * abs(defect), 0.2 * length * abs(b.rate - a.rate)) <= allowed
             growth = select(straight, 3 * length, 1.25 * length)
-            self.stride.set(select(rough, 0.5 * length, maximum(growth, stride)))
+            self.stride.set(select(rough, 0.5 * minimum(length, stride), maximum(growth, stride)))
             with when(~rough, skip=False):
                 self.examine(curve, a, b)
                 a.set(b)
@@ -276,7 +276,7 @@ class Crossings:
             self.time.set(select(short > self.next_band, math.nan, self.time))
             self.next_band.set(maximum(self.next_band, select(near, -4 * short, 0)))
 
-    def arrive(self, knows_slope: bool) -> tuple[Value, Value]:
+    def arrive(self, knows_slope: bool, abstol: Vector | None) -> tuple[Value, Value]:
         """At a crossing: whether to fire, and the time since the last. A pile-up fails the lane."""
         lane = self.lane
         gap, rate = abs(lane.t - self.last), Var("approach", lane.real, math.inf)
@@ -294,6 +294,11 @@ class Crossings:
             at_once = (gap <= CLOSEST * self.eps * abs(lane.t)) & ~(rate < 0)
             piling = at_once | (self.faint >= FAINT_FIRINGS)
             lane.code.set(select(piling, ReturnCode.DtLessThanMin, lane.code))
+        elif abstol:
+            # At rest, the rounding of f may cross at the start of every step, and time would creep.
+            with when(soon):
+                moved, still = (self.at(lane.t, lane.u, x).rate for x in (abstol, abstol * 0))
+                self.next_band.set(maximum(abs(moved - still), self.next_band))
         self.band.set(self.next_band)
         self.last.set(lane.t)
         return ~(self.unsettled & (rate < 0) & ~self.jumped) & lane.code.eq(0), gap

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.constraints import Constraints
-from bridge.engines.builtin.control import Control, finite
+from bridge.engines.builtin.control import Control, Tolerant, finite
 from bridge.engines.builtin.crossings import Crossings
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
@@ -111,7 +111,8 @@ class Events:
                     self.constraints.meet()
                     crossings.reconsider()
             with when(crossings.time.eq(crossings.time) & lane.code.eq(0)):
-                real, gap = crossings.arrive(self.method.knows_slope)
+                abstol = self.control.abstol if isinstance(self.control, Tolerant) else None
+                real, gap = crossings.arrive(self.method.knows_slope, abstol)
                 fires.set(real)
                 # A shorter step has a truer interpolant.
                 self.control.limit(
