@@ -320,7 +320,7 @@ def test_a_large_model_that_washes_out_between_doses_is_solved_once(method):
 
     prob = de.ODEProblem(chain, np.ones(70), 300, callback=de.PresetTimeCallback([100, 200], give))
     sol = de.solve(prob, method)
-    assert sol.success and sol.stats.nf < 12 * (sol.stats.naccept + sol.stats.nreject)
+    assert sol.success and sol.stats.nf < 3000  # to follow the washout takes thirty times that
 
 
 @pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
@@ -394,6 +394,39 @@ def test_an_oscillation_about_a_level_sinks_and_grows_back(method, keywords, bou
     ensemble = de.EnsembleProblem(de.ODEProblem(ramped, [2.1, 3], 42, 1.0), p=rates)
     exact = [ramped_exactly(p, 42) for p in rates]
     assert_allclose(de.solve(ensemble, method, **keywords).final, exact, atol=3 * bound)
+
+
+@pytest.mark.parametrize("method", [None, de.Vern7()], ids=str)
+def test_a_mode_grows_back_beside_a_filter_that_outweighs_it(method):
+    def f(u, p, t):
+        x, y, gain = u[0] - 2, u[1] - 3, p[0] * (t - 20)
+        return [gain * x - p[1] * y, p[1] * x + gain * y, 3 * (x - u[2])]
+
+    p = np.random.default_rng(0).uniform([0.04, 0.5], [0.12, 5], (60, 2))
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [2.3, 3, 0], 40, p[0]), p=p), method)
+    assert_allclose(sol.final[:, 0], 2 + 0.3 * np.cos(40 * p[:, 1]), atol=0.02)
+
+
+@pytest.mark.parametrize("watch", [None, de.ContinuousCallback(lambda u, t, _: u[1], None)])
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_a_control_loop_that_settles_is_no_growing_mode(method, watch):
+    def f(u, p, t):
+        return [u[1], p[0] * (1 - u[0]) + p[1] * u[2] - u[0] - p[2] * u[1], 1 - u[0]]
+
+    p = np.random.default_rng(0).uniform([0.3, 0.2, 1.1], [5, 1, 3], (300, 3))
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, np.zeros(3), 400, p[0]), p=p)
+    sol = de.solve(ensemble, method, callback=watch, save_everystep=False)
+    assert_allclose(sol.final[:, 2], 1 / p[:, 1], rtol=1e-4)
+    assert sol.stats.nf.max() < 20 * np.median(sol.stats.nf)  # a false alarm costs about ten
+
+
+def test_a_slow_start_beside_a_saddle_does_not_stall_on_rounding():
+    depth = np.linspace(20, 24, 20)
+    u0 = np.c_[1.3 + np.exp(-depth), 0 * depth]
+    prob = de.ODEProblem(lambda u, p, t: [u[1], p**2 * (u[0] - 1.3)], u0[0], 40, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, u0=u0, p=depth / 40), de.Rodas5P(), reltol=1e-3)
+    assert_allclose(sol.final[:, 0] - 1.3, (u0[:, 0] - 1.3) * np.cosh(depth), rtol=0.01)
+    assert sol.stats.nf.max() < 20_000
 
 
 def test_a_mode_that_is_damped_to_the_end_on_every_device(device):

@@ -15,17 +15,20 @@ from bridge.engines.builtin.control import Adaptive
 from bridge.engines.builtin.growth import E_FOLDS, Probed, Unrolled, free_rates
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
+    BOOL,
     I32,
     Local,
     Value,
     Var,
     Vector,
     argument,
+    constant,
     elementwise,
     loop,
     maximum,
     operation,
     select,
+    vector_of,
     when,
 )
 from bridge.engines.builtin.methods.base import Step, mean_square
@@ -45,7 +48,10 @@ ENTRY = 0.4  # of that, below which a lull begins, so that a decay does not flic
 FEW_STEPS = 4  # in the last lull; with more, an explicit method has not passed over growth
 FALLEN = 0.6  # of its longest step, at which the lull of an implicit method ends
 AT_REST = 30  # tolerances, that the first slope would have gone in all the time so far
-IMPURE = 0.02  # the squared share of a vector that may lie in other modes
+STABLE = 3.3  # -h lambda of a mode that jitters in explicit steps; a shift by it takes that out
+# The squared share of a vector that a fit may miss. An explicit method's has its stiff modes in it.
+# Published stiff networks raise false alarms at that share, which cost far more there.
+IMPURE, STIFF_IMPURE = 0.7, 0.1
 
 
 def tightest(order: int) -> float:
@@ -74,6 +80,8 @@ class ModeWatch(Hook):
         )
         # Whether nothing but its own instability can move a state at rest.
         self.alone = self.method.knows_slope and not nodes.inputs(outputs["rhs"], {"t", "hold"})
+        # The step may end elsewhere than at the state that its last slope is of.
+        self.may_be_cut = bool(lane.model.effects) or "clipped" in outputs
         self.mass = "mass" in outputs and lane.function("mode_mass", outputs["mass"])
         rates = self.watched and self.method.implicit and free_rates(lane)
         test = feedback.outpaced(rates[: lane.model.block], control.eps) if rates else None
@@ -138,62 +146,66 @@ class ModeWatch(Hook):
                 self.ask((folds > E_FOLDS) & (size * longest > self.least))
         self.age.set(select(calm, age + h, 0))
 
-    def powers(self, step: Step) -> tuple[Vector, Vector, Vector]:
-        """v, h J v and (h J)**2 v, for a v that has only the modes that limit the step."""
-        lane, matrix, count = self.lane, self.method.matrix, Var("powers", I32, 0)
-        control = self.control
-        # A mode that has been rounded away leaves nothing, so the state's rounding stands in.
-        seed = control.estimate if matrix else (step.trial.slope - self.method.slope) * step.h
-        seed += step.u * (0.1 * control.eps)
+    def slight(self, v: Vector) -> Value:
+        """The factor that makes it the size of a finite difference."""
+        size = operation("sqrt", mean_square(v * self.control.weight * self.reltol))
+        return self.control.eps**0.5 / size
 
-        def slight(v: Vector) -> Value:
-            """The factor that makes it the size of a finite difference."""
-            size = operation("sqrt", mean_square(v * control.weight * self.reltol))
-            return control.eps**0.5 / size
+    def known(self, v: Vector) -> Vector:
+        """Without the components that are residue, whose noise a difference would magnify."""
+        residue = self.control.residue
+        return elementwise(lambda x, y: select(y > 0, 0, x), v, residue.noise) if residue else v
 
-        def known(v: Vector) -> Vector:
-            """Without the components that are residue, whose noise a difference would magnify."""
-            if not control.residue:
-                return v
-            return elementwise(lambda x, noise: select(noise > 0, 0, x), v, control.residue.noise)
-
-        seed = known(seed)
-        seed *= slight(seed)
-        a, b, c = (Local.of("y", lane.real, seed) for _ in range(3))
-        with loop(lambda: count < (4 if matrix else 3)):
-            a.set(b)
-            b.set(c)
-            if matrix:  # which takes the stiff modes out
-                c.set(step.trial.damped(self.mass(c, step.t) if self.mass else c))
-            else:
-                factor = slight(c)
-                change = lane.f(step.u + c * factor, step.t) - step.trial.slope
-                c.set(known(change) * (step.h / factor))
-            count.increase()
-        if not matrix:
-            return a, b, c
-        # That was the inverse of 1 / gamma - h J.
-        moved = c * (1 / matrix.gamma) - b
-        return c, moved, (moved - b) * (1 / matrix.gamma) + a
+    def iterated(self, step: Step, v: Vector) -> Vector:
+        """h J v. An implicit method solves with 1 / gamma - h J, which takes stiff modes out."""
+        lane = self.lane
+        if self.method.matrix:
+            return step.trial.damped(self.mass(v, step.t) if self.mass else v)
+        factor = self.slight(v)
+        slope = lane.f(step.u, step.t) if self.may_be_cut else step.trial.slope
+        change = lane.f(step.u + v * factor, step.t) - slope
+        return self.known(change) * (step.h / factor)
 
     def dominant(self, step: Step) -> tuple[Value, Value]:
-        """The real part and the size of the eigenvalue of v, or NaN if v has more than two.
+        """The real part and the size of the eigenvalue that limits the step, or NaN.
 
-        By least squares on the characteristic equation, which the ridge makes regular for one.
+        A characteristic equation for two modes is fitted to v, h J v and (h J)**2 v by least
+        squares, which a ridge makes regular for one. One or two components may outweigh the rest.
+        So the fit is to two such triples, and counts only if the fit before it predicted them.
         """
-        n, real, matrix = self.lane.model.block, self.lane.real, self.method.matrix
-        v, a, b = (
-            Local.of("y", real, (x * self.control.weight).part(0, n)) for x in self.powers(step)
-        )
-        vv, va, aa, vb, ab, bb = (
-            (x * y).reduce(operator.add, 0 * step.h)
-            for x, y in ((v, v), (v, a), (a, a), (v, b), (a, b), (b, b))
-        )
-        spread = 1.001 * vv * aa - va * va
-        trace, det = (1.001 * vv * ab - va * vb) / spread, (va * ab - aa * vb) / spread
+        lane, control, matrix = self.lane, self.control, self.method.matrix
+        seed = control.estimate if matrix else (step.trial.slope - self.method.slope) * step.h
+        # A mode that has been rounded away leaves nothing, so the state's rounding stands in.
+        seed = self.known(seed + step.u * (0.1 * control.eps))
+        seed *= self.slight(seed)
+        x, y, z = (Local.of("y", lane.real, seed) for _ in range(3))
+        trace, det = Var("trace", lane.real, 0), Var("det", lane.real, 0)
+        count, pure = Var("powers", I32, 0), Var("pure", BOOL, False)
+        earlier = Local("sums", lane.real, 6)
+        earlier.set(0)
+        with loop(lambda: count < 6):
+            x.set(y)
+            y.set(z)
+            shift = 0 if matrix else select(count < 2, constant(STABLE, lane.real), 0)
+            z.set(self.iterated(step, z) + z * shift)
+            powers: tuple[Vector, ...] = x, y, z
+            if matrix:
+                moved = z * (1 / matrix.gamma) - y
+                powers = z, moved, (moved - y) * (1 / matrix.gamma) + x
+            v, a, b = ((w * control.weight).part(0, lane.model.block) for w in powers)
+            pairs = (v, v), (v, a), (a, a), (v, b), (a, b), (b, b)
+            sums = vector_of(*((p * q).reduce(operator.add, 0 * step.h) for p, q in pairs))
+            vv, va, aa, vb, ab, bb = (sums[k] + earlier[k] for k in range(6))
+            earlier.set(sums)
+            fitted = trace * (trace * aa - 2 * det * va) + det * det * vv
+            missed = bb - 2 * (trace * ab - det * vb) + fitted
+            pure.set(missed < (STIFF_IMPURE if matrix else IMPURE) * bb)
+            spread = 1.001 * vv * aa - va * va
+            trace.set((1.001 * vv * ab - va * vb) / spread)
+            det.set((va * ab - aa * vb) / spread)
+            count.increase()
         gap = 0.25 * trace * trace - det
         rate = 0.5 * trace + operation("sqrt", maximum(gap, 0))
-        pure = bb - trace * ab + det * vb < IMPURE * bb
         h = abs(matrix.h if matrix else step.h)
         return select(pure, rate, math.nan) / h, select(gap < 0, operation("sqrt", det), rate) / h
 

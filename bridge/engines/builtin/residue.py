@@ -65,11 +65,14 @@ class Residue:
         # A stochastic method leaves no slope.
         ending = lane.f(trial.u, t_new) if "noise" in lane.model.outputs else trial.slope
 
-        def as_noise(response: Value, old: Value, new: Value) -> Value:
+        def as_noise(response: Value, old: Value, new: Value, tolerance: Value) -> Value:
             telling = response * abs(lane.plain(t_new) - self.start) > TELLING * maximum(old, new)
             # A trial that has gone astray responds without bound, and must not excuse its error.
             noise = minimum(response * (abs(h) * self.margin), PLAIN_ABSTOL)
-            return select(telling & response.finite(), noise, 0)
+            # Of any component, no step can lessen the response to the rounding of the state.
+            rounding = noise * (eps / maximum(self.reltol[0], 16 * eps))
+            noise = select(telling, noise, select(rounding > tolerance, rounding, 0))
+            return select(response.finite(), noise, 0)
 
         change = abs(trial.u - lane.u) * SMOOTH
         rough = elementwise(lambda x, y: x > y, abs(error), change).any()
@@ -77,7 +80,7 @@ class Residue:
 
         def wanted() -> Value:
             more = (count < MOST_SHAKES) & excess.any()
-            return rough & (count.eq(0) | (count.eq(1) & own.any()) | more)
+            return more | rough & (count.eq(0) | (count.eq(1) & own.any()))
 
         with loop(wanted):
             passing = (count & 1).to(real)
@@ -91,7 +94,7 @@ class Residue:
             t = muladd(abs(phase) * -(eps**0.5), h, t_new)
             response = abs(trial.damped(lane.f(shaken, t) - ending))
             found = Local.of(
-                "found", real, elementwise(as_noise, response, abs(lane.u), abs(trial.u))
+                "found", real, elementwise(as_noise, response, abs(lane.u), abs(trial.u), scale)
             )
             own.set(elementwise(maximum, found * (1 - passing), own))
             noise.set(elementwise(maximum, found, noise))

@@ -34,7 +34,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Step
-from bridge.engines.interface import least_abstol
+from bridge.engines.interface import Event, least_abstol
 from bridge.graph import feedback, nodes
 
 AGAIN = 98  # a code that never leaves the engine; the final state is then the abstol to use
@@ -108,6 +108,12 @@ class SmallWatch(Hook):
             self.growth.start()
             self.some_low.set(False)
             self.grew.set(False)
+
+    def after_effect(self, number: int, event: Event) -> None:
+        """What a dose has lifted is no longer lost, and its feeding the others is no regrowth."""
+        if self.watched:
+            low = elementwise(operator.lt, abs(self.lane.u), self.level)
+            self.age.set(elementwise(select, low, self.age, 0))
 
     def accepted(self, step: Step) -> None:
         if isinstance(self.growth, Probed):

@@ -177,7 +177,8 @@ class _Renderer:
 
     def loop(self, loop: ir.While, *more: str) -> list[str]:
         test = [*self.block(loop.test), f"if (!{_value(loop.condition)}) break;", *more]
-        return ["for (;;) {", *_indented([*test, *self.block(loop.body)]), "}"]
+        body = _indented([*test, *self.block(loop.body)])
+        return ["#pragma unroll 1", "for (;;) {", *body, "}"]  # Unrolled, it takes more registers.
 
     def braced(self, head: str, body: list[ir.Statement]) -> list[str]:
         return [f"{head} {{", *_indented(list(self.block(body))), "}"]
