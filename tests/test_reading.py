@@ -360,3 +360,17 @@ def test_a_row_of_totals_is_named():
         de.solve(de.EnsembleProblem(prob, p=numbered))
     design = pd.DataFrame({"leak": [0, 1, 0, 1], "inflow": [0, 0, 1, 1]})
     assert_allclose(de.solve(de.EnsembleProblem(prob, p=design)).final[[0, 2]], [1, 2])
+
+
+def test_an_array_of_bools_takes_no_other_numbers():
+    base = {"k": 1.0, "on": np.array([True, False])}
+    prob = de.ODEProblem(lambda u, p, t: p["k"] * (p["on"] + p["on"]), [0.0, 0.0], 1, base)
+    for rows in [{"on": [[1, 0], [0.5, 2]]}, np.array([[1, 1, 0], [1, 0.5, 2]])]:
+        with pytest.raises(de.BridgeError, match=r"p\['on'\] must hold bools"):
+            de.solve(de.EnsembleProblem(prob, p=rows))
+    other = {"k": 1.0, "on": np.array([0.5, 2.0])}
+    with pytest.raises(de.BridgeError, match="must hold bools"):
+        de.prepare(prob)(p=other)
+    np.testing.assert_allclose(de.solve(de.remake(de.jit(prob), p=other)).final, [1, 4])
+    masks = de.solve(de.EnsembleProblem(prob, p={"on": [[1, 0], [0, 1]]}))
+    np.testing.assert_allclose(masks.final, np.eye(2))

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from tracing.harness import Compiled
 
-from bridge import de
 from bridge.errors import TraceError
 
 U = np.array([1.0, 2.0, 3.0])
@@ -31,20 +30,6 @@ def test_the_type_of_whole_numbers_in_p_cuts_no_fraction(blank):
 
     p = np.array([1.5, 2.25, 0.5])
     np.testing.assert_allclose(Compiled(f, U, np.array([1, 2, 3]))(U, p=p), p * U + p)
-
-
-def test_an_array_of_bools_takes_no_other_numbers():
-    base = {"k": 1.0, "on": np.array([True, False])}
-    prob = de.ODEProblem(lambda u, p, t: p["k"] * (p["on"] + p["on"]), [0.0, 0.0], 1, base)
-    for rows in [{"on": [[1, 0], [0.5, 2]]}, np.array([[1, 1, 0], [1, 0.5, 2]])]:
-        with pytest.raises(de.BridgeError, match=r"p\['on'\] must hold bools"):
-            de.solve(de.EnsembleProblem(prob, p=rows))
-    other = {"k": 1.0, "on": np.array([0.5, 2.0])}
-    with pytest.raises(de.BridgeError, match="must hold bools"):
-        de.prepare(prob)(p=other)
-    np.testing.assert_allclose(de.solve(de.remake(de.jit(prob), p=other)).final, [1, 4])
-    masks = de.solve(de.EnsembleProblem(prob, p={"on": [[1, 0], [0, 1]]}))
-    np.testing.assert_allclose(masks.final, np.eye(2))
 
 
 @pytest.mark.parametrize("name", ["sort", "argsort", "median", "argmax", "argmin"])
