@@ -54,6 +54,9 @@ class Tank:
         owner = weakref.ref(self)
         return lambda u: owner().k * u
 
+    def by_proxy(self):
+        return Part(weakref.proxy(self))
+
     def by_tuple(self):
         self.terms = (lambda u: self.k * u / 2, {"other": lambda u: self.drain(u) / 2})
         return lambda u: self.terms[0](u) + self.terms[1]["other"](u)
@@ -87,6 +90,14 @@ def test_a_reference_to_self_reads_each_member(kind):
     prob.p.k = 2.0
     assert solver(p=prob.p).final == pytest.approx(np.exp(-2), 1e-5)
     assert solver().final == pytest.approx(np.exp(-1), 1e-5)
+
+
+def test_a_part_of_p_is_no_key_of_a_dict_outside_it():
+    small, large = Tank("closure", 1.0), Tank("closure", 2.0)
+    inflows = {large: 5.0}
+    prob = de.ODEProblem(lambda u, p, t: inflows.get(p, 0.0) - p.k * u, 1.0, (0, 1), small)
+    with pytest.raises(de.BridgeError, match="p holds copies"):
+        de.solve(de.EnsembleProblem(prob, p=[small, large]))
 
 
 SHARED = {"k": 1.0, "doses": [1.0], "rate": lambda u: SHARED["k"] * u}
@@ -161,5 +172,5 @@ SUN = Part(None)
 )
 def test_a_model_that_tells_p_from_its_copy_is_refused(rate, p):
     prob = de.ODEProblem(lambda u, p, t: -rate(p) * u, 0.0, (0, 1), p)
-    with pytest.raises(de.BridgeError, match="a copy of p"):
+    with pytest.raises(de.BridgeError, match=r"a copy of p|p holds copies"):
         de.solve(prob, engine="builtin")

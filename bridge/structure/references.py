@@ -15,7 +15,16 @@ from typing import Any, TypeAlias
 # To a container: how many levels up it is, or else the way on from some of what an object holds.
 Route: TypeAlias = "int | dict[Hashable, Route] | None"
 MOST_HELD = 256  # entries of a tuple or a dict. A longer one is data, and slow to look through.
-WRAPPERS = FunctionType, MethodType, partial, CellType, weakref.ref, tuple, dict
+WRAPPERS = (
+    FunctionType,
+    MethodType,
+    partial,
+    CellType,
+    tuple,
+    dict,
+    weakref.ref,
+    *weakref.ProxyTypes,
+)
 
 
 @lru_cache(maxsize=1024)
@@ -36,6 +45,9 @@ def held(x: Any) -> dict[Any, Any]:
     elif cls is CellType or cls is weakref.ref:
         with suppress(ValueError):  # from an empty cell
             parts = [x.cell_contents if cls is CellType else x()]
+    elif cls in weakref.ProxyTypes:
+        with suppress(ReferenceError):  # Only a bound method tells what a proxy stands for.
+            parts = [x.__repr__.__self__]
     elif len(x) <= MOST_HELD:
         return x if cls is dict else dict(enumerate(x))
     return dict(enumerate(parts))
@@ -56,6 +68,8 @@ def redirected(x: Any, route: Route, levels: int, to: object) -> Any:
         new.__kwdefaults__, new.__dict__ = parts[4], x.__dict__
     elif cls is partial:
         new = partial(parts[0], *parts[1], **parts[2])
+    elif cls in weakref.ProxyTypes:
+        new = weakref.proxy(parts[0])
     else:
         new = entries if cls is dict else tuple(parts) if cls is tuple else cls(*parts)
     return new

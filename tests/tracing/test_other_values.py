@@ -62,3 +62,9 @@ def test_a_dict_whose_order_differs_by_branch_is_read_only_by_key(rates):
         Compiled(lambda u, p, t: list(rates(u).values()), U[:2])
     by_key = Compiled(lambda u, p, t: rates([u["a"]]), {"a": 1.0, "b": 2.0})
     np.testing.assert_array_equal(by_key(np.array([200.0, 0.0])), [4, 3])
+
+
+@pytest.mark.parametrize("place", [np.searchsorted, lambda edges, x: np.digitize(x, edges)])
+def test_a_missing_parameter_is_placed_last(place):
+    compiled = Compiled(lambda u, p, t: u * place([1.0, 2.0, 4.0], p), U, np.array([0.5, 1.5, 3]))
+    np.testing.assert_array_equal(compiled(U, p=np.array([np.nan, 1.5, 3])), U * [3, 1, 2])

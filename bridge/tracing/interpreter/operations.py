@@ -88,11 +88,15 @@ def _require_original(a: object, b: object) -> None:
         )
 
 
-def contains(container: object, x: object) -> bool | Node:
-    require_known_text(container, x)
+def require_findable(container: object, x: object) -> None:
     if type(x).__eq__ is object.__eq__ and isinstance(container, list | tuple | set | dict):
         for entry in container:
             _require_original(x, entry)
+
+
+def contains(container: object, x: object) -> bool | Node:
+    require_known_text(container, x)
+    require_findable(container, x)
     if isinstance(container, dict) and not is_traced(x):
         entry = container.get(x, UNBOUND)
         return entry.bound() if type(entry) is Choice else x in container

@@ -20,6 +20,8 @@ _WRITING = {
 
 
 def call_method(owner: object, name: str, args: Sequence[Value], keywords: Keywords) -> Value:
+    if args and name in ("get", "pop", "setdefault", "count", "index", "remove", "discard"):
+        operations.require_findable(owner, args[0])
     if name == "get" and isinstance(owner, dict):
         return items.lookup(owner, *args)
     # Only adding makes sense where some entries are there under a condition.

@@ -33,7 +33,6 @@ _UNSORTED = "the points of this table are not in increasing order"
 _OUT_OF_BOUNDS = "a value is outside the range of the interpolation"
 
 
-@replaces("numpy", "searchsorted")
 def search(a: ArrayLike, v: ArrayLike, side: str = "left") -> Numeric:
     knots = array_node(a)
     if session().parameter_slots(knots) is not None:
@@ -45,9 +44,19 @@ def search(a: ArrayLike, v: ArrayLike, side: str = "left") -> Numeric:
     return each(lambda x: Real(nodes.search(knots, x.node, side), int), v)
 
 
+@replaces("numpy", "searchsorted")
+def _searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left") -> Numeric:
+    """NaN, a missing value in `p`, sorts last. To test the state too would add switches."""
+
+    def place(x: Real, found: Real) -> Numeric:
+        return where(x != x, objects(a).size, found) if session().parameter_slots(x.node) else found
+
+    return each(place, v, search(a, v, side)) if is_traced(v) else search(a, v, side)
+
+
 @replaces("numpy", "digitize")
 def _digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Numeric:
-    return search(bins, x, "left" if right else "right")
+    return _searchsorted(bins, x, "left" if right else "right")
 
 
 def _rows(table: np.ndarray, piece: Numeric) -> Numeric:
