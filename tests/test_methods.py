@@ -223,6 +223,21 @@ def test_the_default_solves_a_sweep_from_mild_to_stiff(device, jit, options):
     assert_allclose(sol[rates.argmax()]([3.3, 7.7]), np.cos([3.3, 7.7]), atol=1e-3)
 
 
+@pytest.mark.parametrize("reltol", [1e-10, 1e-12])
+def test_stiffness_is_noticed_at_a_tight_tolerance(reltol):
+    def beside(u, p, t):
+        """A rotation, and a fast mode that barely feels it."""
+        return [10 * u[1], -10 * u[0], p * (1 + 1e-4 * u[0] - u[2])]
+
+    rates = np.logspace(4, 6, 8)
+    ensemble = de.EnsembleProblem(de.ODEProblem(beside, [0, 1, 0], 3, 1.0), p=rates)
+    free, stiff = (
+        de.solve(ensemble, x, reltol=reltol, abstol=reltol) for x in (None, de.Rodas5P())
+    )
+    assert_allclose(free.final[:, 0], np.sin(30), atol=100 * reltol)
+    assert (free.stats.nf < 3 * stiff.stats.nf).all(), free.stats.nf / stiff.stats.nf
+
+
 def test_the_default_is_tsit5_on_a_problem_that_is_not_stiff():
     ensemble = de.EnsembleProblem(lorenz_problem(30), p=lorenz_sweep(50))
     assert_array_equal(de.solve(ensemble).final, de.solve(ensemble, de.Tsit5()).final)
