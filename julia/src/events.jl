@@ -59,6 +59,8 @@ end
 function cross!(integrator, directions)
     m, t = integrator.p, integrator.t
     crossed, (values, rates) = findall(!=(0), directions), conditions(m, integrator.u, t)
+    # At a root on the step's very start, the discrete callbacks have had their turn before these effects.
+    waiting = [k for k in of_kind(m, DISCRETE) if t == m.t0 && values[k] == 0]
     for k in crossed
         last, quiet, _ = m.firings[k]
         abs(t - last) <= 2 * quiet && return fail!(integrator, ReturnCode.DtLessThanMin)   # they pile up
@@ -75,6 +77,7 @@ function cross!(integrator, directions)
             SciMLBase.set_proposed_dt!(integrator, integrator.tdir * 4 * gap)
         end
     end
+    foreach(k -> holds(m, k, integrator.u, t) && apply!(integrator, k, false, 0), waiting)
     return mark_switch!(integrator)
 end
 
