@@ -24,6 +24,21 @@ const Kvaerno = Union{OrdinaryDiffEqSDIRK.Kvaerno3, OrdinaryDiffEqSDIRK.Kvaerno4
 mend!(::Kvaerno, integrator) = integrator.cache.tab.c[2] = 2 * integrator.cache.tab.Ai[2, 2]
 mend!(alg, integrator) = nothing
 
+# SciML cuts a step at a stop twice over. Where only the second cut bites, it interpolates as if the
+# step had its full length. So the first step is cut beforehand, and none grows at a change of method.
+function cut_first_step!(integrator)
+    integrator.opts.adaptive && SciMLBase.has_tstop(integrator) || return
+    room = SciMLBase.first_tstop(integrator) - integrator.tdir * integrator.t
+    0 < room < abs(integrator.dt) && (integrator.dt = integrator.tdir * room)
+    return nothing
+end
+
+function mend!(::OrdinaryDiffEqCore.CompositeAlgorithm, integrator)
+    choice = integrator.alg.choice_function
+    choice isa OrdinaryDiffEqCore.AutoSwitchCache && (choice.dtfac = 1)
+    return nothing
+end
+
 # SciML gives up on a NaN error estimate. A huge one only rejects the step.
 error_norm(x::Number, t) = abs(Op.plain(x))
 function error_norm(v::AbstractArray, t)
@@ -113,6 +128,7 @@ function integrate!(job::Job{R}, i, prob, alg; callback, abstol, heartbeat = Ret
         step_keywords(job, prob.tspan)..., noisy..., keywords...,
     )
     mend!(method, integrator)
+    prob isa SciMLBase.SDEProblem || cut_first_step!(integrator)
     is_running(integrator) && SciMLBase.solve!(integrator)
     length(integrator.sol.t) > room && (job.room[] = -1; job.cancel[] = true)
     report!(job, i, integrator, dog.failure)

@@ -29,3 +29,28 @@ def test_a_discrete_callback_sees_the_effect_of_a_root_just_after_a_stop():
         members, callback=callback, tstops=times, adaptive=False, dt=0.25, alg=de.Tsit5()
     )
     assert_allclose(sol.final[:, 2], times, rtol=1e-12)
+
+
+@pytest.mark.parametrize("method", [None, de.Vern7(), de.Rodas5P()], ids=str)
+@pytest.mark.parametrize("way", [1, -1])
+def test_inside_a_first_step_that_a_stop_cuts_short(method, way):
+    prob = de.ODEProblem(lambda u, p, t: -way * u, 1.0, way * 10, dt=1, tstops=[way * 0.1])
+    assert_allclose(de.solve(prob, method, saveat=[way * 0.05]).u, np.exp(-0.05), rtol=1e-6)
+    level = de.ContinuousCallback(lambda u, t, integrator: u - 0.95, de.terminate_b)
+    assert_allclose(de.solve(prob, method, callback=level).t_final, -way * np.log(0.95), rtol=1e-5)
+
+
+def test_inside_a_first_step_of_a_delay_equation():
+    prob = de.DDEProblem(
+        lambda u, h, p, t: -u * h(p, t - 1), 1.0, lambda p, t: 1.0, 5, constant_lags=[1]
+    )
+    sol = de.solve(prob, dt=0.8, tstops=[0.1], saveat=[0.05], engine="julia")
+    assert_allclose(sol.u, np.exp(-0.05), rtol=1e-6)
+
+
+def test_inside_a_first_stiff_step_that_a_stop_cuts_short():
+    f = de.seval("(du, u, p, t) -> du .= cos(t) .- p * exp(t) .* (u .- sin(t))")
+    members = de.EnsembleProblem(de.ODEProblem(f, [0.0], 10, 1.0), p=np.linspace(1, 2, 20))
+    stops = np.arange(1, 2000) / 200
+    sol = de.solve(members, tstops=stops, saveat=stops - 1 / 400, reltol=1e-6, abstol=1e-6)
+    assert abs(sol.array[..., 0] - np.sin(sol.t)).max() < 1e-5
