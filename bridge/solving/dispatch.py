@@ -31,10 +31,7 @@ def choose(request: Request, trajectories: int, engine: Any) -> Runner:
     for candidate in order:
         reason = _only_in_julia(request) if candidate == "builtin" else None
         if not (reason := reason or _engine(candidate).decline(request)):
-            runner = _engine(candidate).prepare(request, trajectories)
-            if candidate == "builtin":
-                return runner
-            return piloted(request, runner, lockstep=bool(getattr(runner, "way", None)))
+            return (builtin.prepare if candidate == "builtin" else piloted)(request, trajectories)
         refusals[candidate] = f"The {_TITLES[candidate]} engine cannot run this: {reason}."
     raise BridgeValueError(" ".join(refusals[x] for x in _TITLES if x in refusals))
 

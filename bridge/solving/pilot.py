@@ -9,12 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from bridge import memory
 from bridge.codes import ReturnCode
 from bridge.engines.builtin import engine as builtin
+from bridge.engines.builtin.engine import as_reals
 from bridge.engines.interface import (
     CODE,
     LENGTH,
@@ -22,6 +24,7 @@ from bridge.engines.interface import (
     Around,
     Array,
     Batch,
+    DType,
     Noise,
     Ragged,
     Request,
@@ -32,7 +35,7 @@ from bridge.engines.interface import (
 )
 from bridge.errors import BridgeError, BridgeValueError
 from bridge.graph.features import Features
-from bridge.problems.algorithms import EnsembleThreads
+from bridge.problems.algorithms import EnsembleSerial, EnsembleThreads
 from bridge.problems.implicit_and_delay import DDEProblem
 from bridge.solving.model import jitted_or_traced
 
@@ -40,10 +43,14 @@ SAMPLE = 256  # members that speak for a chunk of DiffEqGPU's, which may be far 
 AT_ONCE = 1024  # members whose steps are kept
 # Non-diagonal noise gets Euler's method, whose variance needs steps so much shorter.
 EULER_STEPS = 8
+DOUBLE = np.dtype(float)
 
 
-def piloted(request: Request, inner: Runner, *, lockstep: bool) -> Runner:
-    """`lockstep` says that DiffEqGPU solves the members, unless they have stops."""
+def piloted(request: Request, trajectories: int) -> Runner:
+    from bridge.engines.julia import engine
+
+    inner = engine.prepare(request, trajectories)
+    lockstep = bool(getattr(inner, "way", None))  # DiffEqGPU solves the members that have no stops
     if request.whole and isinstance(request.whole.prob, DDEProblem) and request.options.adaptive:
         with suppress(BridgeError):  # Julia calls its Python functions all the same.
             request = replace(request, model=jitted_or_traced(request.whole.prob).model)
@@ -70,7 +77,7 @@ def piloted(request: Request, inner: Runner, *, lockstep: bool) -> Runner:
         pilot = replace(pilot, algorithm=None)
     if builtin.decline(pilot):
         return inner
-    return Piloted(inner, builtin.prepare(pilot, 1), lockstep and not steps, parts)
+    return Piloted(inner, request, builtin.prepare(pilot, 1), lockstep and not steps, parts)
 
 
 def _saving(pilot: Request, steps: bool) -> Request:
@@ -95,6 +102,7 @@ def _can_follow(request: Request) -> bool:
 
 @dataclass(frozen=True)
 class Piloted(Around):
+    request: Request
     pilot: builtin.BuiltinRunner
     samples: bool
     parts: int  # of each of the pilot's steps
@@ -106,39 +114,61 @@ class Piloted(Around):
                 return self.inner.run(batch, out, budget)
         size, pieces = AT_ONCE if self.pilot.request.options.saving.steps else len(batch), []
         for start in range(0, len(batch), size):
-            part, (guided, hopeless) = out[start : start + size], self._guided(batch[start:][:size])
-            self.inner.run(guided, part, budget)
+            part = out[start : start + size]
+            self._run_part(batch[start : start + size], part, budget)
             if part.ragged:
                 pieces.append(part.ragged)
                 budget -= part.ragged.nbytes
-            else:
-                part.counts[hopeless, LENGTH] = 0
-            part.counts[hopeless, CODE] = ReturnCode.FloatingPointLimit
-            part.saved[hopeless] = np.nan
         out.ragged = Ragged.joined(pieces) if pieces else None
 
+    def _run_part(self, batch: Batch, out: Result, budget: int) -> None:
+        found = self._flown(batch)
+        self.inner.run(self._guided(batch, found), out, budget)
+        beyond = np.flatnonzero(_beyond_range(found))
+        if beyond.size and (wider := self._in_float64()):
+            real, redone = self.request.dtype, as_reals(out.like(beyond.size), DOUBLE)
+            wider.run(as_reals(batch[beyond], DOUBLE), redone, budget)
+            redone.ragged = redone.ragged and as_reals(redone.ragged, real)
+            out.put(beyond, as_reals(redone, real))
+        else:
+            out.counts[beyond, CODE], out.saved[beyond] = ReturnCode.FloatingPointLimit, np.nan
+            if not out.ragged:
+                out.counts[beyond, LENGTH] = 0
+
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
-        return self.inner.interpolant(self._guided(batch)[0])
+        found = self._flown(batch)
+        if _beyond_range(found).any() and (wider := self._in_float64()):
+            states_at = wider.interpolant(as_reals(batch, DOUBLE))
+            return partial(_narrowed, states_at, self.request.dtype)
+        return self.inner.interpolant(self._guided(batch, found))
+
+    def _in_float64(self) -> Runner | None:
+        """For the members that Float32 cannot serve. They go to the CPU."""
+        request = self.request
+        if request.dtype == DOUBLE or request.whole:
+            return None
+        where = request.ensemble
+        where = where if isinstance(where, EnsembleSerial) else EnsembleThreads()
+        options = as_reals(request.options, DOUBLE)
+        return piloted(replace(request, dtype=DOUBLE, options=options, ensemble=where), 1)
 
     def _flown(self, batch: Batch) -> Result:
         found = Result.empty(self.pilot.request, len(batch), 0)
         self.pilot.run(batch, found, memory.budget())
         return found
 
-    def _guided(self, batch: Batch) -> tuple[Batch, Array]:
-        """And which members leave the range of their precision."""
-        found, given = self._flown(batch), batch
-        hopeless = found.counts[:, CODE] == ReturnCode.FloatingPointLimit
+    def _guided(self, batch: Batch, found: Result) -> Batch:
+        given = batch
         if found.abstol is not None:
-            hopeless |= np.isnan(found.abstol).any(axis=1)
-            batch = replace(batch, abstol=np.where(hopeless[:, None], batch.abstol, found.abstol))
+            beyond = _beyond_range(found)[:, None]
+            batch = replace(batch, abstol=np.where(beyond, batch.abstol, found.abstol))
         if found.stiff is not None and batch.grid.size:
             # SciML may turn stiff just before a long step, over which it interpolates badly.
             saves = np.full(batch.grid.shape, np.nan, batch.grid.dtype)
             saves[found.stiff] = batch.grid[found.stiff]
             batch = _with_stops(batch, np.where(saves == batch.tspan[:, :1], np.nan, saves))
         if found.ragged:
-            return _with_stops(batch, self._steps(batch, found)), hopeless
+            return _with_stops(batch, self._steps(batch, found))
         if found.tightened is not None:  # With these steps, SciML follows the small mode too.
             pilot = replace(self.pilot, request=_saving(self.pilot.request, True))
             some = given[found.tightened]
@@ -146,7 +176,7 @@ class Piloted(Around):
             stops = np.full((len(batch), steps.shape[1]), np.nan, steps.dtype)
             stops[found.tightened] = steps
             batch = _with_stops(batch, stops)
-        return batch, hopeless
+        return batch
 
     def _steps(self, batch: Batch, found: Result) -> Array:
         assert found.ragged
@@ -156,6 +186,16 @@ class Piloted(Around):
         times[~found.success] = np.nan
         shares = np.arange(self.parts, dtype=times.dtype) / self.parts
         return (times[:, :-1, None] + np.diff(times)[..., None] * shares).reshape(count, -1)[:, 1:]
+
+
+def _beyond_range(found: Result) -> Array:
+    """Which members their precision could not serve."""
+    failed = found.codes == ReturnCode.FloatingPointLimit
+    return failed if found.abstol is None else failed | np.isnan(found.abstol).any(axis=1)
+
+
+def _narrowed(states_at: Callable[[Array], Array], real: DType, times: Array) -> Array:
+    return states_at(times.astype(DOUBLE)).astype(real)
 
 
 def _with_stops(batch: Batch, added: Array) -> Batch:

@@ -4,9 +4,14 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from bridge import de
+from bridge import cuda, de
 
 pytestmark = pytest.mark.julia
+
+
+def dip(u, p, t):
+    """From 1, it sinks to exp(-p) at t = 1 and is back at t = 2."""
+    return 2 * p * (t - 1) * u
 
 
 def test_a_discrete_callback_sees_the_effect_of_a_root_just_after_a_stop():
@@ -54,3 +59,12 @@ def test_inside_a_first_stiff_step_that_a_stop_cuts_short():
     stops = np.arange(1, 2000) / 200
     sol = de.solve(members, tstops=stops, saveat=stops - 1 / 400, reltol=1e-6, abstol=1e-6)
     assert abs(sol.array[..., 0] - np.sin(sol.t)).max() < 1e-5
+
+
+@pytest.mark.parametrize("method", [None, cuda.GPUTsit5()], ids=str)
+def test_float32_members_that_leave_its_range_are_solved_in_float64(method):
+    depths = np.array([1, 130, 2, 150])
+    members = de.EnsembleProblem(de.jit32(de.ODEProblem(dip, 1.0, 2, 1.0)), p=depths)
+    sol = de.solve(members, method, saveat=[0.1, 1.9, 2])
+    assert sol.array.dtype == np.float32
+    assert_allclose(sol.array, np.exp(np.outer(depths, sol.t * (sol.t - 2))), rtol=0.01)

@@ -131,7 +131,7 @@ def _history_bytes(spec: Spec) -> int:
     return spec.history * each * spec.real.itemsize
 
 
-def _as_reals(arrays: Arrays, real: DType) -> Arrays:
+def as_reals(arrays: Arrays, real: DType) -> Arrays:
     reals = {k: x for k, x in vars(arrays).items() if getattr(x, "ndim", 0) and x.dtype.kind == "f"}
     with np.errstate(all="ignore"):
         return replace(arrays, **{k: x.astype(real, copy=False) for k, x in reals.items()})
@@ -297,17 +297,17 @@ class BuiltinRunner:
 
     def _in_float64(self, spec: Spec) -> tuple[BuiltinRunner, Spec]:
         real, options = np.dtype(float), self.request.options
-        request = replace(self.request, dtype=real, options=_as_reals(options, real))
+        request = replace(self.request, dtype=real, options=as_reals(options, real))
         return replace(self, request=request), replace(spec, real=real)
 
     def _again(
         self, spec: Spec, part: Batch, out: Result, which: Array, whole: Batch, budget: int
     ) -> None:
-        real, redone = part.u0.dtype, _as_reals(out.like(which.size), spec.real)
-        self._solve(spec, _as_reals(part, spec.real), redone, budget)
+        real, redone = part.u0.dtype, as_reals(out.like(which.size), spec.real)
+        self._solve(spec, as_reals(part, spec.real), redone, budget)
         redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
-        redone.ragged = redone.ragged and _as_reals(redone.ragged, real)
-        out.put(which, _as_reals(redone, real))
+        redone.ragged = redone.ragged and as_reals(redone.ragged, real)
+        out.put(which, as_reals(redone, real))
         if spec.real != real:
             return _note_abstol(out, whole, which, np.nan)
         stiff = which if METHODS[spec.method].implicit else None
