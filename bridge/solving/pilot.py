@@ -31,6 +31,7 @@ from bridge.engines.interface import (
     Result,
     Runner,
     Saving,
+    distinct,
     spread,
 )
 from bridge.errors import BridgeError, BridgeValueError
@@ -108,10 +109,8 @@ class Piloted(Around):
     parts: int  # of each of the pilot's steps
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
-        if self.samples and len(batch) > SAMPLE:
-            sample = np.linspace(0, len(batch) - 1, SAMPLE).astype(int)
-            if self._flown(batch[sample]).abstol is None:
-                return self.inner.run(batch, out, budget)
+        if self.samples and len(batch) > SAMPLE and self._flown(_sample(batch)).abstol is None:
+            return self.inner.run(batch, out, budget)
         size, pieces = AT_ONCE if self.pilot.request.options.saving.steps else len(batch), []
         for start in range(0, len(batch), size):
             part = out[start : start + size]
@@ -186,6 +185,14 @@ class Piloted(Around):
         times[~found.success] = np.nan
         shares = np.arange(self.parts, dtype=times.dtype) / self.parts
         return (times[:, :-1, None] + np.diff(times)[..., None] * shares).reshape(count, -1)[:, 1:]
+
+
+def _sample(batch: Batch) -> Batch:
+    """Members at even intervals, and those with the least and the greatest of each input."""
+    inputs = [distinct(x) for x in (batch.u0, batch.p, batch.tspan)]
+    extremes = [end(x, axis=0) for x in inputs for end in (np.argmin, np.argmax)]
+    even = np.linspace(0, len(batch) - 1, SAMPLE).astype(int)
+    return batch[np.unique(np.concatenate([even, *extremes]))]
 
 
 def _beyond_range(found: Result) -> Array:

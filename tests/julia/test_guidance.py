@@ -68,3 +68,10 @@ def test_float32_members_that_leave_its_range_are_solved_in_float64(method):
     sol = de.solve(members, method, saveat=[0.1, 1.9, 2])
     assert sol.array.dtype == np.float32
     assert_allclose(sol.array, np.exp(np.outer(depths, sol.t * (sol.t - 2))), rtol=0.01)
+
+
+def test_one_extreme_member_among_thousands_is_guided():
+    depths = np.ones(3000)
+    depths[1001] = 70
+    members = de.EnsembleProblem(de.ODEProblem(dip, 1.0, 2, 1.0), p=depths)
+    assert_allclose(de.solve(members, cuda.GPUTsit5(), save_everystep=False).final, 1, rtol=0.01)
