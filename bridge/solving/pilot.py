@@ -44,6 +44,9 @@ SAMPLE = 256  # members that speak for a chunk of DiffEqGPU's, which may be far 
 AT_ONCE = 1024  # members whose steps are kept
 # Non-diagonal noise gets Euler's method, whose variance needs steps so much shorter.
 EULER_STEPS = 8
+# SciML finds a terminating event a little later or sooner, and must not step over it if later. So
+# it also stops at the pilot's end and beyond it, by these shares of the time that the pilot took.
+BEYOND = np.r_[0, 4.0 ** np.arange(-25, 0)]
 DOUBLE = np.dtype(float)
 
 
@@ -184,7 +187,14 @@ class Piloted(Around):
         times[np.arange(times.shape[1]) < lengths[:, None]] = found.ragged.times
         times[~found.success] = np.nan
         shares = np.arange(self.parts, dtype=times.dtype) / self.parts
-        return (times[:, :-1, None] + np.diff(times)[..., None] * shares).reshape(count, -1)[:, 1:]
+        steps = (times[:, :-1, None] + np.diff(times)[..., None] * shares).reshape(count, -1)[:, 1:]
+        ended = found.codes[:, None] == ReturnCode.Terminated
+        if not ended.any():
+            return steps
+        start, end, last = batch.tspan[:, :1], batch.tspan[:, 1:], found.t_final[:, None]
+        later = (last + (last - start) * BEYOND).astype(times.dtype)
+        inside = (later != start) & (abs(later - start) < abs(end - start))
+        return np.hstack([steps, np.where(ended & inside, later, np.nan)])
 
 
 def _sample(batch: Batch) -> Batch:

@@ -70,6 +70,22 @@ def test_float32_members_that_leave_its_range_are_solved_in_float64(method):
     assert_allclose(sol.array, np.exp(np.outer(depths, sol.t * (sol.t - 2))), rtol=0.01)
 
 
+@pytest.mark.parametrize(
+    "shape",
+    [lambda x: np.exp2(-(x**2)), lambda x: 1.0 * (x * x < 1), lambda x: max(0, 1 - abs(x) / 2)],
+    ids=["bell", "box", "tent"],
+)
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_narrow_condition_that_terminates(shape, way):
+    near = de.ContinuousCallback(lambda u, t, i: shape((u - i.p) / 1e-4) - 0.5, de.terminate_b)
+    prob, targets = (
+        de.ODEProblem(lambda u, p, t: way * u, 1.0, way * 5, 1.0),
+        np.linspace(2, 90, 40),
+    )
+    sol = de.solve(de.EnsembleProblem(prob, p=targets), callback=near)
+    assert_allclose(sol.final, targets - 1e-4, rtol=1e-9)
+
+
 def test_one_extreme_member_among_thousands_is_guided():
     depths = np.ones(3000)
     depths[1001] = 70
