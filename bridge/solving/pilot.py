@@ -126,6 +126,7 @@ class Piloted(Around):
     def _run_part(self, batch: Batch, out: Result, budget: int) -> None:
         found = self._flown(batch)
         self.inner.run(self._guided(batch, found), out, budget)
+        self._end_with_pilot(batch, out, found)
         beyond = np.flatnonzero(_beyond_range(found))
         if beyond.size and (wider := self._in_float64()):
             real, redone = self.request.dtype, as_reals(out.like(beyond.size), DOUBLE)
@@ -136,6 +137,23 @@ class Piloted(Around):
             out.counts[beyond, CODE], out.saved[beyond] = ReturnCode.FloatingPointLimit, np.nan
             if not out.ragged:
                 out.counts[beyond, LENGTH] = 0
+
+    def _end_with_pilot(self, batch: Batch, out: Result, found: Result) -> None:
+        """Beyond the pilot's failure SciML lacks the steps that it needs, so that is the end."""
+        guided = np.full(len(batch), bool(found.ragged) and not self.request.noise)
+        guided[found.tightened if found.tightened is not None else []] = True
+        direction = np.sign(np.diff(batch.tspan)[:, 0])
+        ahead = out.success | (direction * (out.t_final - found.t_final) > 0)
+        if not (which := np.flatnonzero(guided & ahead & ~found.success)).size:
+            return
+        fixed = self.request.options.saving.times(batch.tspan, batch.grid)
+        for k in which:
+            times = out.ragged.times[out.ragged.starts[k] :] if out.ragged else fixed[k]
+            reached = np.sum(direction[k] * (times[: out.lengths[k]] - found.t_final[k]) <= 0)
+            out.lengths[k], out.saved[k, reached:] = reached, np.nan
+        out.counts[which, CODE] = found.codes[which]
+        out.final[which], out.t_final[which] = found.final[which], found.t_final[which]
+        out.ragged = out.ragged and out.ragged.compact(out.lengths)
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
         found = self._flown(batch)
@@ -185,10 +203,11 @@ class Piloted(Around):
         count, lengths = len(batch), found.lengths
         times = np.full((count, lengths.max(initial=1)), np.nan, batch.tspan.dtype)
         times[np.arange(times.shape[1]) < lengths[:, None]] = found.ragged.times
-        times[~found.success] = np.nan
+        if self.request.noise:  # A path that failed says little of SciML's.
+            times[~found.success] = np.nan
         shares = np.arange(self.parts, dtype=times.dtype) / self.parts
         steps = (times[:, :-1, None] + np.diff(times)[..., None] * shares).reshape(count, -1)[:, 1:]
-        ended = found.codes[:, None] == ReturnCode.Terminated
+        ended = found.codes[:, None] != ReturnCode.Success
         if not ended.any():
             return steps
         start, end, last = batch.tspan[:, :1], batch.tspan[:, 1:], found.t_final[:, None]

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.special import erf
 
 from bridge import cuda, de
 
@@ -91,3 +92,24 @@ def test_one_extreme_member_among_thousands_is_guided():
     depths[1001] = 70
     members = de.EnsembleProblem(de.ODEProblem(dip, 1.0, 2, 1.0), p=depths)
     assert_allclose(de.solve(members, cuda.GPUTsit5(), save_everystep=False).final, 1, rtol=0.01)
+
+
+def pulses(u, period, t):
+    """Each has the area 1, to 1e-6, and lies in the middle of its period."""
+    x = period / np.pi * np.cos(np.pi * t / period)
+    return np.exp(-((x / 1e-3) ** 2)) / (1e-3 * np.sqrt(np.pi))
+
+
+@pytest.mark.parametrize("saving", [{"save_everystep": True}, {"saveat": 2}, {}], ids=str)
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_member_ends_where_its_guide_ran_out_of_steps(saving, way):
+    prob = de.ODEProblem(pulses, 1.0, way * 100, 1.0)
+    with pytest.warns(de.SolveWarning, match="1 MaxIters"):
+        sol = de.solve(de.EnsembleProblem(prob, p=[50.0, 1, 100]), maxiters=600, **saving)
+    assert sol.success.tolist() == [True, False, True] and 2 < way * sol.t_final[1] < 50
+    for member, period in zip(sol, [50, 1, 100], strict=True):
+        reached = way * member.t <= way * member.t_final
+        assert np.isnan(member.u[~reached]).all() and reached.any()
+        t, u = np.r_[member.t[reached], member.t_final], np.r_[member.u[reached], member.final]
+        passed = (1 + erf((way * t[:, None] - np.arange(period / 2, 100, period)) / 1e-3)) / 2
+        assert_allclose(way * (u - 1), passed.sum(axis=1), atol=2e-3)
