@@ -42,6 +42,7 @@ from bridge.solving.model import jitted_or_traced
 
 SAMPLE = 256  # members that speak for a chunk of DiffEqGPU's, which may be far faster than a CPU
 AT_ONCE = 1024  # members whose steps are kept
+MOST_STOPS = 2**21  # in their table, whose rows are all as long as the longest
 # Non-diagonal noise gets Euler's method, whose variance needs steps so much shorter.
 EULER_STEPS = 8
 # SciML finds a terminating event a little later or sooner, and must not step over it if later. So
@@ -114,7 +115,11 @@ class Piloted(Around):
     def run(self, batch: Batch, out: Result, budget: int) -> None:
         if self.samples and len(batch) > SAMPLE and self._flown(_sample(batch)).abstol is None:
             return self.inner.run(batch, out, budget)
-        size, pieces = AT_ONCE if self.pilot.request.options.saving.steps else len(batch), []
+        size = AT_ONCE if self.pilot.request.options.saving.steps else len(batch)
+        self._run_parts(batch, out, budget, size)
+
+    def _run_parts(self, batch: Batch, out: Result, budget: int, size: int) -> None:
+        pieces = []
         for start in range(0, len(batch), size):
             part = out[start : start + size]
             self._run_part(batch[start : start + size], part, budget)
@@ -125,6 +130,11 @@ class Piloted(Around):
 
     def _run_part(self, batch: Batch, out: Result, budget: int) -> None:
         found = self._flown(batch)
+        size = len(batch) if found.tightened is None else AT_ONCE
+        if found.ragged:
+            size = max(1, MOST_STOPS // (self.parts * int(found.lengths.max(initial=1))))
+        if size < len(batch):
+            return self._run_parts(batch, out, budget, size)
         self.inner.run(self._guided(batch, found), out, budget)
         self._end_with_pilot(batch, out, found)
         beyond = np.flatnonzero(_beyond_range(found))

@@ -1,5 +1,7 @@
 """What SciML gets wrong unless the built-in engine guides it, or its stepper is mended."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -113,3 +115,16 @@ def test_a_member_ends_where_its_guide_ran_out_of_steps(saving, way):
         t, u = np.r_[member.t[reached], member.t_final], np.r_[member.u[reached], member.final]
         passed = (1 + erf((way * t[:, None] - np.arange(period / 2, 100, period)) / 1e-3)) / 2
         assert_allclose(way * (u - 1), passed.sum(axis=1), atol=2e-3)
+
+
+def test_one_member_with_many_steps_does_not_give_the_others_as_many_stops():
+    periods = np.full(1000, 500.0)
+    periods[7] = 1
+    members = de.EnsembleProblem(de.ODEProblem(pulses, 1.0, 500, 1.0), p=periods)
+    de.solve(de.EnsembleProblem(members.prob, p=[400.0, 500]))  # compiles
+    tracemalloc.start()
+    sol = de.solve(members)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert_allclose(sol.final, 1 + 500 / periods, rtol=1e-3)
+    assert peak < 200e6
