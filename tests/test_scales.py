@@ -507,3 +507,33 @@ def test_every_block_that_sticks_is_found_stiff():
     laws = np.c_[random.uniform(0.05, 0.3, 32), 10 ** random.uniform(-8, -4, 32)]
     ensemble = de.EnsembleProblem(de.ODEProblem(f, [1.0, 0], 30, laws[0]), p=laws)
     assert (de.solve(ensemble).stats.nf < 10 * de.solve(ensemble, de.Rodas5P()).stats.nf).all()
+
+
+def step_response(u, p, t):
+    return [u[1], p[1] - u[0] - 2 * p[0] * u[1]]
+
+
+@pytest.mark.parametrize(
+    ("jit", "level", "start", "most"),
+    [(de.jit, 1, 0, 1.5), (de.jit32, 1, 0, 1.5), (de.jit32, 1e5, 0.3, 6), (de.jit, 1e14, 0.3, 15)],
+)
+def test_a_speed_that_settles_on_zero_is_not_followed_into_rounding(jit, level, start, most):
+    damping, t = np.linspace(0.3, 0.7, 16)[:, None], np.linspace(0, 200, 101)
+    prob = jit(de.ODEProblem(step_response, [start * level, 0], 200, [0.5, level]))
+    ensemble = de.EnsembleProblem(prob, p=np.c_[damping, np.full(16, level)])
+    sol, by_hand = (de.solve(ensemble, saveat=t, abstol=x) for x in (None, 1e-6 * level))
+    w = np.sqrt(1 - damping**2)
+    left = (1 - start) * np.exp(-damping * t) * (np.cos(w * t) + damping / w * np.sin(w * t))
+    assert_allclose(sol.array[..., 0] / level, 1 - left, atol=3e-4 if jit is de.jit32 else 1e-5)
+    assert np.median(sol.stats.nf / by_hand.stats.nf) < most
+
+
+def test_the_jacobian_of_a_tank_that_runs_dry_takes_one_pass():
+    def tank(u, p, t):
+        flow = p[0] * np.sqrt(max(u[0], 0))
+        return [-flow, flow - u[1]]
+
+    prob, t = de.ODEProblem(tank, [4.0, 0], 8, [1.0]), np.array([1, 3, 5, 8])
+    sol = de.solve(prob, saveat=t, wrt="p")
+    assert_allclose(sol.jacobian[:, 0, 0], -t * np.maximum(2 - t / 2, 0), atol=1e-4)
+    assert sol.stats.nf < 5 * de.solve(prob).stats.nf

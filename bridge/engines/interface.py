@@ -152,7 +152,8 @@ class Options:
     saving: Saving
     seed: int  # 63 bits; with `Batch.numbers`, it fixes each path of an SDE
     span: float = 0.0  # the length of the base problem's
-    default_abstol: bool = False  # whether an engine may lower it for a component that stays small
+    # That of an ordinary component, if an engine may fit abstol to each one's size. Otherwise 0.
+    default_abstol: float = 0.0
     high_orders: bool = True  # whether a tight tolerance may raise the default method's order
 
 

@@ -116,7 +116,7 @@ def _solved(
     names = {*kept, *changes, "maxiters"} - {"abstol"}
     names |= {"reltol"} if isinstance(alg, SimpleExplicitTauLeaping) else set()  # its epsilon
     new = {name: getattr(plan.request.options, name) for name in names}
-    options = replace(options, **new, default_abstol=options.default_abstol and plan.abstol is None)
+    options = replace(options, **new, default_abstol=options.default_abstol * (plan.abstol is None))
     check_watched(last.model, last.events, options)
     listed = failed.request.options.maxiters  # A periodic callback lists no more times than that.
     if last.events and options.maxiters > listed and batch.stops.shape[1] >= listed:

@@ -85,10 +85,12 @@ def settling(request: Request) -> Request:
     reltol = _reachable(request)
     steps = np.clip(reltol / _tighter(model), 10 * eps, max(LOOSEST_STEPS, 10 * eps)).astype(dtype)
     saving = replace(options.saving, steady=False, end=False)
+    # The test is against abstol as it starts, so that may fall but not rise.
+    ceiling = min(options.default_abstol, least_abstol(dtype))
     return replace(
         request,
         model=_with_test(model, tuple(reltol.tolist()), eps, len(request.events)),
-        options=replace(options, reltol=steps, saving=saving),
+        options=replace(options, reltol=steps, saving=saving, default_abstol=ceiling),
         events=(*request.events, Event("discrete", False, False)),
     )
 

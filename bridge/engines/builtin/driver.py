@@ -172,6 +172,8 @@ class _Driver:
         trial = self.method.attempt(h, t_new)
         accepted = control.judge(trial, h, t_new)
         self.attempts.increase()
+        for hook in self.hooks:
+            hook.judged(accepted)
         with when(accepted, skip=False):
             self.accepted.increase()
             step = Step(lane, h, t_new, trial)

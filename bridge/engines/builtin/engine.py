@@ -17,7 +17,7 @@ from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.methods import METHODS, NAMED, bdf
 from bridge.engines.builtin.methods.stochastic import Stochastic
-from bridge.engines.builtin.small import AGAIN, lost_share
+from bridge.engines.builtin.small import AGAIN, lost_share, risen_abstol
 from bridge.engines.builtin.stiffness import STIFF
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
@@ -334,7 +334,7 @@ class BuiltinRunner:
             events=request.events,
             noise=request.noise,
             keep=None if dense else request.keep,
-            default_abstol=options.default_abstol,
+            default_abstol=bool(options.default_abstol),
             watch_stiffness=watch and options.adaptive,
             history=history.FIRST_RING * ("past_times" in model.outputs),
         )
@@ -384,6 +384,7 @@ class BuiltinRunner:
         return stepping_arguments(spec.model.data, options, batch) | {
             **modes.arguments(float(options.reltol.max(initial=0)), order),
             "stiff_solve": self.stiff_solve,
+            "risen_abstol": risen_abstol(options),
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],
             "numbers": batch.numbers,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bridge.engines.builtin.language import Value
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.interface import Event
 
@@ -12,6 +13,9 @@ class Hook:
 
     def accepted(self, step: Step) -> None:
         """The lane still holds the start of the step."""
+
+    def judged(self, accepted: Value) -> None:
+        """An attempt has been accepted or rejected."""
 
     def before_effect(self, number: int, event: Event) -> None:
         """A callback is about to fire."""

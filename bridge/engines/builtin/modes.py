@@ -74,7 +74,8 @@ class ModeWatch(Hook):
         self.control, self.method, self.lane = control, control.method, control.lane
         lane, outputs = self.lane, self.lane.model.outputs
         self.watched = growth.any_watched and "past_times" not in outputs
-        self.age, self.longest = Var("lull", lane.real, 0), Var("longest_step", lane.real, 0)
+        self.age = Var("lull", lane.real, 0, cold=True)
+        self.longest = Var("longest_step", lane.real, 0)
         self.oldest, self.first_speed = (
             Local(x, lane.real, 1, cold=True) for x in ("oldest_lull", "first_speed")
         )

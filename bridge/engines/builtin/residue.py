@@ -65,13 +65,16 @@ class Residue:
         # A stochastic method leaves no slope.
         ending = lane.f(trial.u, t_new) if "noise" in lane.model.outputs else trial.slope
 
+        coarsest = abs(lane.u).reduce(maximum, 0 * h) * (self.margin * eps)
+
         def as_noise(response: Value, old: Value, new: Value, tolerance: Value) -> Value:
             telling = response * abs(lane.plain(t_new) - self.start) > TELLING * maximum(old, new)
             # A trial that has gone astray responds without bound, and must not excuse its error.
-            noise = minimum(response * (abs(h) * self.margin), PLAIN_ABSTOL)
+            noise = response * (abs(h) * self.margin)
             # Of any component, no step can lessen the response to the rounding of the state.
-            rounding = noise * (eps / maximum(self.reltol[0], 16 * eps))
-            noise = select(telling, noise, select(rounding > tolerance, rounding, 0))
+            rounding = minimum(noise * (eps / maximum(self.reltol[0], 16 * eps)), coarsest)
+            noise = select(telling, minimum(noise, PLAIN_ABSTOL), 0)
+            noise = select(rounding > tolerance, maximum(noise, rounding), noise)
             return select(response.finite(), noise, 0)
 
         change = abs(trial.u - lane.u) * SMOOTH

@@ -11,7 +11,7 @@ import operator
 import numpy as np
 
 from bridge.codes import ReturnCode
-from bridge.engines.builtin.control import Tolerant
+from bridge.engines.builtin.control import Adaptive, Tolerant
 from bridge.engines.builtin.growth import SUNK, Probed, growth_test
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
@@ -34,7 +34,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Step
-from bridge.engines.interface import Event, least_abstol
+from bridge.engines.interface import PLAIN_ABSTOL, Event, Options, least_abstol
 from bridge.graph import feedback, nodes
 
 AGAIN = 98  # a code that never leaves the engine; the final state is then the abstol to use
@@ -55,11 +55,18 @@ AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
 FAINT = 1e-4
 # Of another's peak: what a component at SUNK abstols may do to it in a step. A tenth is in doubt.
 HEARD = 1e-2
+# Steps that fail on an error within the rounding of a peak, before a repeat looks for residue.
+MOST_NOISY = 12
 
 
 def lost_share(reltol: float) -> float:
     """The error of a step, as a share of a component, beyond which it is no longer followed."""
     return max(reltol, min(100 * reltol, WORST_SHARE))
+
+
+def risen_abstol(options: Options) -> float:
+    """For a component that started small, once it has reached 1."""
+    return min(options.default_abstol, PLAIN_ABSTOL, float(options.reltol.min(initial=1)))
 
 
 class SmallWatch(Hook):
@@ -74,6 +81,11 @@ class SmallWatch(Hook):
         self.peak, self.worst = (
             Local(name, real, n * default_abstol, cold=True) for name in ("peak", "worst")
         )
+        # In a first pass, an abstol that starts low rises with its component's peak. Otherwise a
+        # start from rest would follow every decay down to 1e-15.
+        self.rises = default_abstol and isinstance(control, Adaptive) and not control.residue
+        self.rising, self.noisy = Var("rising", BOOL, False), Var("noisy", I32, 0, cold=True)
+        self.risen = argument("risen_abstol", real)
         self.growth = growth_test(control)
         self.watched, self.mask = self.growth.any_watched, self.growth.watched
         self.listeners = _Listeners(self) if default_abstol else None
@@ -103,11 +115,37 @@ class SmallWatch(Hook):
         if self.default:
             self.peak.set(abs(self.lane.u))
             self.worst.set(0)
+        if self.rises:
+            self.noisy.set(0)
+            self.rise()
         if self.watched:
             self.age.set(0)
             self.growth.start()
             self.some_low.set(False)
             self.grew.set(False)
+
+    def rise(self) -> None:
+        """A sensitivity's abstol keeps its ratio to that of its state."""
+        abstol, n = self.control.abstol, self.lane.model.block
+        aim = elementwise(minimum, self.peak, 1) * self.risen
+        if n < abstol.size:
+            aim = Local.of("aim", abstol.type, self.of_state(aim / abstol) * abstol)
+        abstol.set(elementwise(maximum, aim, abstol))
+        self.rising.set(elementwise(operator.lt, abstol.part(0, n), self.risen).any())
+
+    def judged(self, accepted: Value) -> None:
+        """A large component that settles on 0 as a difference of equals cannot meet abstol."""
+        if not self.rises:
+            return
+        control, lane = self.control, self.lane
+
+        def noisy(error: Value, weight: Value, peak: Value) -> Value:
+            return (abs(error) * weight > 1) & (abs(error) < 16 * control.eps * peak)
+
+        with when(~accepted, rare=True):
+            found = elementwise(noisy, control.estimate, control.weight, self.peak).any()
+            self.noisy.increase(found.to(I32))
+            lane.code.set(select((self.noisy > MOST_NOISY) & lane.code.eq(0), AGAIN, lane.code))
 
     def after_effect(self, number: int, event: Event) -> None:
         """What a dose has lifted is no longer lost, and its feeding the others is no regrowth."""
@@ -131,11 +169,12 @@ class SmallWatch(Hook):
                     self.watch_growth(step, size, lost)
             return
         self.peak.set(elementwise(maximum, size, self.peak))
-        if self.listeners and self.listeners.slots.size:
-            self.listeners.listen(step)
         # What cannot grow back need only be right beside its peak.
         bound = elementwise(select, self.mask, bound, self.peak * self.share)
-        with when(elementwise(operator.gt, error, bound).any() | self.some_low, rare=True):
+        due = elementwise(operator.gt, error, bound).any() | self.some_low
+        with when(due | self.rising, rare=True):
+            if self.rises:
+                self.rise()
             if self.control.residue:
                 error -= self.control.residue.noise
             # A component that is absent has no errors but those of rounding.
@@ -144,6 +183,8 @@ class SmallWatch(Hook):
             self.worst.set(elementwise(maximum, error, self.worst))
             if self.watched:
                 self.watch_growth(step, size, lost)
+        if self.listeners and self.listeners.slots.size:  # last, since it lowers abstol itself
+            self.listeners.listen(step)
 
     def followed(self, step: Step, vector: Vector, otherwise: Vector) -> Vector:
         """A sensitivity often changes sign, and a low one is often mere rounding. So it is left to
@@ -213,7 +254,8 @@ class SmallWatch(Hook):
         wanted.set(elementwise(maximum, wanted, self.least))
         lowered = elementwise(operator.lt, wanted * 2, abstol)
         with when(lowered.any() | lane.code.eq(AGAIN)):
-            lane.u.set(wanted)
+            given = self.control.abstols.read(lane.size, lane.index)
+            lane.u.set(elementwise(minimum, wanted, given) if self.rises else wanted)
             lane.code.set(AGAIN)
 
     def for_peak(self, k: Value | int) -> Value:
@@ -275,7 +317,9 @@ class _Listeners:
             for effect in self.effects:
                 a, b = (effect(x, step.t, event_index=0 * step.h) for x in (high, low))
                 change.set(change + abs(a - b))
-            heard = elementwise(operator.gt, change, watch.peak * HEARD + abstol * FEW_DIGITS).any()
+            # Not by a sensitivity, which sinks with its state, but is held fixed here.
+            loud = elementwise(operator.gt, change, watch.peak * HEARD + abstol * FEW_DIGITS)
+            heard = loud.part(0, lane.model.block).any()
             if self.tests:
                 heard |= elementwise(
                     _differ, self.tests(high, step.t), self.tests(low, step.t)
