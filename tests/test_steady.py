@@ -176,3 +176,15 @@ def test_generated_networks_end_where_a_long_solve_does(seed):
 def test_a_tiny_steady_value_has_its_own_digits(start):
     sol = settle(lambda u, p, t: [1 - u[0], 1e-13 * u[0] - 0.01 * u[1]], [2.0, start])
     np.testing.assert_allclose(sol.u, [1, 1e-11], rtol=2e-3)
+
+
+def test_a_small_deflection_is_right_on_its_own_scale():
+    sol = settle(lambda u, p, t: [u[1], p - u[0] - u[1]], [1.0, 0.0], 1e-7)
+    assert sol.u[0] == pytest.approx(1e-7, rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize("level", [1e-40, 1e-20, 1e-6, 1])
+def test_a_step_response_from_rest_settles_in_any_units(level):
+    sol = settle(lambda u, p, t: [u[1], p - u[0] - u[1]], [0.0, 0.0], level)
+    np.testing.assert_allclose(sol.u / level, [1, 0], atol=2e-4)
+    assert level < 1 or sol.stats.nf < 3000  # to follow the speed into rounding takes 25,000

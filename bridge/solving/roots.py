@@ -75,9 +75,16 @@ def doubts(
     step = _distance(matrix, shift, rate, np.minimum(allowed, OWN_SHARE * abs(u)))
     far = ~(abs(step) <= allowed) | (abs(rate) > 2 * _times(abs(matrix), allowed) + shift * allowed)
     root = abs(u + step)
-    real = root * abs(matrix[:, range(n), range(n)]) > RESIDUE * terms
-    real &= root > DEEPEST * abstol
+    diagonal = abs(matrix[:, range(n), range(n)])
+    real = root * diagonal > RESIDUE * terms
+    if not diagonal.all():  # A position counts only in the rate of its speed.
+        real |= (diagonal == 0) & (abs(matrix) * root[:, None] > RESIDUE * terms[..., None]).any(1)
+    real &= root > np.minimum(DEEPEST * abstol, abs(u))
     own = np.where(real & (abs(step) > 10 * OWN_SHARE * root), OWN_SHARE * root, np.inf)
+    # From rest, what returns to 0 has no size but that of the others.
+    largest = np.where(real, root, 0).max(axis=1, keepdims=True)
+    returns = ~u0.any(axis=1, keepdims=True) & ~real & (largest > 0)
+    own = np.where(returns, OWN_SHARE * largest, own)
     grows = _unstable(matrix * (awake[:, :, None] & awake[:, None]), f.blocks)
     return far.any(axis=1) | (grows & ("mass" not in f.model.outputs)), own
 

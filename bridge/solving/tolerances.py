@@ -60,11 +60,13 @@ def to_settle(callback: TerminateSteadyState, base: TracedProblem) -> Keywords:
 
 def absolute(given: Array | None, u0: Array, options: Options | None = None) -> Array:
     """A row for each row of `u0`. It is never 0, since errors are divided by it."""
-    rows = _default(distinct(u0)) if given is None else given[None]
-    if options and given is None and options.saving.steady:
-        rows = STEADY_SHARE * rows
-    elif options and given is not None and options.default_abstol:  # a Ceiling
-        rows = np.minimum(rows, _default(distinct(u0)))
+    if given is not None:
+        ceiling = options and options.default_abstol
+        rows = np.minimum(given, _default(distinct(u0))) if ceiling else given[None]
+    elif options and options.saving.steady:  # The root tells its own size, if that is small.
+        rows = STEADY_SHARE * _default(distinct(u0), 1)
+    else:
+        rows = _default(distinct(u0))
     return spread(np.maximum(rows, least_abstol(u0.dtype)).astype(u0.dtype), len(u0))
 
 
@@ -74,7 +76,7 @@ def is_ordinary(u0: Array) -> bool:
     return any(row) and min(map(abs, filter(None, row))) >= SMALL
 
 
-def _default(u0: Array) -> Array:
+def _default(u0: Array, unknown: float = UNKNOWN_SIZE) -> Array:
     """`u0` may be on a GPU, so this keeps to what CuPy has."""
     if is_ordinary(u0):
         return np.array([[PLAIN_ABSTOL] * u0.size])  # as below, in a fifth of the time
@@ -88,7 +90,7 @@ def _default(u0: Array) -> Array:
     # A component at zero is about to be fed by the others, the smallest included.
     telling = own > ROUNDING * np.minimum(own.max(axis=1, keepdims=True), 1)
     smallest = np.where(telling, own, np.inf).min(axis=1, keepdims=True)
-    smallest[blank[affected]] = UNKNOWN_SIZE
+    smallest[blank[affected]] = unknown
     own = np.where(own > 0, own, smallest)
     rows = np.full_like(u0, PLAIN_ABSTOL)
     rows[affected] = PLAIN_ABSTOL * np.where(own < SMALL, own, 1)
