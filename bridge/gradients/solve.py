@@ -16,9 +16,11 @@ from bridge.engines.builtin.engine import BuiltinRunner
 from bridge.engines.interface import (
     ACCEPTED,
     CODE,
+    PLAIN_ABSTOL,
     Array,
     Batch,
     Result,
+    distinct,
     parameters_read,
     take,
 )
@@ -382,6 +384,8 @@ class _Job:
         options, codes, steps = self.request.options, result.codes, result.counts[:, ACCEPTED]
         values, weights, direct = losses(result.saved, batch.p, codes, kept)
         found, most, lowered = _blank(batch), options.maxiters, result.abstol is not None
+        # The tape's abstol does not rise from a small start, and may be below Float32's rounding.
+        lowered |= batch.u0.dtype == np.float32 and distinct(batch.abstol).min() < PLAIN_ABSTOL / 2
         automatic = isinstance(self.request.algorithm, Automatic | None) and options.adaptive
         if automatic and self.free:  # A trajectory that drags on goes to forward mode.
             most = min(most, 1 << (64 * int(steps.max()) + 1000).bit_length())
