@@ -188,3 +188,16 @@ def test_a_step_response_from_rest_settles_in_any_units(level):
     sol = settle(lambda u, p, t: [u[1], p - u[0] - u[1]], [0.0, 0.0], level)
     np.testing.assert_allclose(sol.u / level, [1, 0], atol=2e-4)
     assert level < 1 or sol.stats.nf < 3000  # to follow the speed into rounding takes 25,000
+
+
+@pytest.mark.filterwarnings("ignore:.* trajectories failed")
+def test_the_steep_start_of_tiny_tanks_is_no_steady_state():
+    def tanks(u, p, t):
+        first, second = np.sqrt(abs(u / p[:2]))
+        return np.array([1 - first, first - 0.5 * second]) * p[:2] * p[2]
+
+    p = 10 ** np.random.default_rng(0).uniform([-13, -9, 9], [-11, -4, 12], (12, 3))
+    prob = de.SteadyStateProblem(tanks, [0.0, 0.0], p[0])
+    sol = de.solve(de.EnsembleProblem(prob, p=p), de.DynamicSS(), maxiters=5000)
+    assert sol.success.sum() > 3
+    np.testing.assert_allclose(sol.final[sol.success], (p[:, :2] * [1, 4])[sol.success], rtol=1e-3)

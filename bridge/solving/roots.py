@@ -50,8 +50,11 @@ class Linearised:
 
 def doubts(
     f: Linearised, u0: Array, u: Array, p: Array, t: Array, abstol: Array, reltol: Array
-) -> tuple[Array, Array]:
-    """Which states are not at a stable root, and the abstol that each component's size asks for."""
+) -> tuple[Array, Array, Array]:
+    """Which states are not at a stable root, and the abstol that each component's size asks for.
+
+    And which have a component that has yet to double: on a steep slope, Newton's step falls short.
+    """
     # With the trajectories running fastest, NumPy is several times as quick on few components.
     n, (u0, u, abstol) = u.shape[1], (np.asfortranarray(x, float) for x in (u0, u, abstol))
     allowed, ratio = abstol + reltol * abs(u), 4 * float(reltol.min()) ** (-1 / (FILTERS + 1))
@@ -86,7 +89,8 @@ def doubts(
     returns = ~u0.any(axis=1, keepdims=True) & ~real & (largest > 0)
     own = np.where(returns, OWN_SHARE * largest, own)
     grows = _unstable(matrix * (awake[:, :, None] & awake[:, None]), f.blocks)
-    return far.any(axis=1) | (grows & ("mass" not in f.model.outputs)), own
+    early = far.any(axis=1) | (grows & ("mass" not in f.model.outputs))
+    return early, own, (real & (root > 2 * abs(u))).any(axis=1)
 
 
 def _times(matrix: Array, vector: Array) -> Array:

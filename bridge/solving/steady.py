@@ -214,9 +214,10 @@ class Settling(Around):
             which = stopped[start : start + size]
             part, u, t = batch[which], result.final[which], result.t_final[which]
             with np.errstate(all="ignore"):
-                early, own = roots.doubts(
+                early, own, rising = roots.doubts(
                     f, part.u0, u, part.p, t, part.abstol, _reachable(self.request)
                 )
+                early |= rising & bool(self.request.options.default_abstol)
                 later = (t * np.where(early, 2.0**tries, 1)).astype(t.dtype)[:, None]
             wanting = early.copy()
             if self.request.options.default_abstol and tries <= MOST_LOWERINGS:
