@@ -537,3 +537,11 @@ def test_the_jacobian_of_a_tank_that_runs_dry_takes_one_pass():
     sol = de.solve(prob, saveat=t, wrt="p")
     assert_allclose(sol.jacobian[:, 0, 0], -t * np.maximum(2 - t / 2, 0), atol=1e-4)
     assert sol.stats.nf < 5 * de.solve(prob).stats.nf
+
+
+@pytest.mark.filterwarnings("ignore:The solve failed")
+def test_a_step_that_overflows_below_zero_does_not_hang():
+    def f(u, p, t):  # Only the third stage of the first step meets the plunge.
+        return [-np.exp(800 - (1e3 * (t - 0.327)) ** 2), -u[1]]
+
+    assert not de.solve(de.ODEProblem(f, [1.0, 1.0], 1), de.Tsit5(), dt=1).success

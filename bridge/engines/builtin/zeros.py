@@ -73,7 +73,7 @@ def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> N
             slope = lane.f(trial.u - held, t_new)
             lane.evaluations.increase()
             still = Local.of("still", lane.real, elementwise(rests, held, slope))
-            freed = (held - still).any()
+            freed = elementwise(lambda x, y: x.ne(0) & y.eq(0), held, still).any()
             held.set(still)
             doubt.set(freed & held.any())
             with when(~freed):
