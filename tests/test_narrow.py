@@ -431,3 +431,14 @@ def test_the_tip_of_a_throw_above_a_lone_limiter(level):
 )
 def test_only_peaks_and_windows_keep_a_model_from_diffeqgpu(term, eventful):
     assert Features([term(nodes.variable("t"))], 1).is_eventful(edges=False) == eventful
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_a_narrow_feature_reaches_a_tiny_component_beside_a_large_one(method):
+    def f(u, p, t):
+        return [1, p * np.exp(-(((t - 37.3) / 0.01) ** 2)), p * (abs(u[0] - 61.7) < 0.01)]
+
+    sizes = np.logspace(-20, 0, 6)
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [1.0, 0, 0], 100, 1.0), p=sizes), method)
+    areas = [0.01 * np.sqrt(np.pi), 0.02]
+    np.testing.assert_allclose(sol.final[:, 1:], np.outer(sizes, areas), rtol=2e-3)

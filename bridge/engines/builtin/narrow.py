@@ -21,6 +21,7 @@ from bridge.engines.builtin.language import (
     Var,
     Vector,
     elementwise,
+    maximum,
     select,
     when,
 )
@@ -135,6 +136,8 @@ class NarrowWatch:
         if self:
             self.reach, self.growth = Var("reach", lane.real, 1), Var("growth", lane.real, 1)
             self.too_sharp = Var("too_sharp", BOOL, False)
+            # The most that a step was let pass over. It is an error too, for `SmallWatch`.
+            self.unseen = Local("unseen", lane.real, lane.size, cold=True)
 
     def __bool__(self) -> bool:
         return bool(self.lookout)
@@ -143,6 +146,7 @@ class NarrowWatch:
         self.reach.set(math.inf)
         self.growth.set(1)
         self.too_sharp.set(False)
+        self.unseen.set(0)
 
     def passes(
         self,
@@ -163,6 +167,8 @@ class NarrowWatch:
             allowed = 1 + self.jumps.chatter * SLIDING_SLACK**2 if self.jumps else 1
             matters = ~(error(trial, hidden.amount * h) <= allowed)
             blind.set(matters & (abs(h) > 2 * least))
+            passed = elementwise(select, matters, 0, hidden.amount * abs(h))
+            self.unseen.set(elementwise(maximum, passed, self.unseen))
             # A peak between two ticks of the clock can be neither followed nor left out.
             tick = float(np.finfo(lane.real).eps) * abs(lane.plain(lane.t))
             sharp = matters & (abs(h) <= 4 * tick) & hidden.peaks_in_time

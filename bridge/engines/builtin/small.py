@@ -233,6 +233,8 @@ class SmallWatch(Hook):
         # From a state's units to those of a sensitivity.
         ratio = abstol / self.of_state(abstol) if lane.model.block < lane.size else None
         if self.default:
+            if isinstance(self.control, Adaptive) and self.control.narrow:
+                self.worst.set(elementwise(maximum, self.control.narrow.unseen, self.worst))
             if ratio:
                 faint = Local.of("faint", lane.real, self.of_state(self.peak) * ratio * FAINT)
                 self.peak.set(elementwise(maximum, self.peak, faint))
