@@ -85,7 +85,7 @@ class World:
         project.mkdir(exist_ok=True)
         command = ["julia", "--startup-file=no", f"--project={project}"]
         command += [environment.PACKAGE / "install.jl", self.lock, "BridgeEngine", *arguments]
-        own = {"JULIA_DEPOT_PATH": self.depots, "JULIA_PKG_SERVER": ""}
+        own = {"JULIA_DEPOT_PATH": self.depots, "JULIA_PKG_SERVER": "", "JULIA_PKG_OFFLINE": "no"}
         return subprocess.run(command, env=os.environ | own, capture_output=True, text=True)
 
 
