@@ -86,15 +86,17 @@ holds(m::Member, k, u, t) = evaluate(m, :conditions, u, t, u)[k] != 0
 
 function is_due(u, t, integrator)
     m = integrator.p
-    advanced, m.t0, m.implicit = t != m.t0, t, is_implicit(integrator)
+    advanced, m.t0, m.implicit, fallen = t != m.t0, t, is_implicit(integrator), strayed(m, u, t)
     m.u0 .= u
+    foreach(k -> m.u0[k] = 0, fallen)
     advanced && is_running(integrator) || return false
-    return t == m.switch || any(j -> m.labels[1, j] >= 0, due_stops(m, t)) || any(k -> holds(m, k, u, t), of_kind(m, DISCRETE))
+    return !isempty(fallen) || t == m.switch || any(j -> m.labels[1, j] >= 0, due_stops(m, t)) || any(k -> holds(m, k, u, t), of_kind(m, DISCRETE))
 end
 
 "Fire the discrete and the preset callbacks in their given order, and pass a switch on time."
 function arrive!(integrator, stepped::Bool)
     m, t = integrator.p, integrator.t
+    integrator.u .= m.u0   # with what has strayed back on 0
     for k in axes(m.events, 2)
         stepped && m.events[KIND, k] == DISCRETE && holds(m, k, integrator.u, t) && apply!(integrator, k, false, 0)
         for j in due_stops(m, t)
@@ -141,9 +143,11 @@ fail!(integrator, code) = (integrator.uprev .= integrator.u; SciMLBase.terminate
 """
 Whether the trial step to `u` at `t` must be shorter, for reasons that its error estimate cannot see.
 SciML compares a condition's signs at a few points, so a step may not hold a bend that could hide a
-crossing. A Rosenbrock method sees no error in a jump of f just before the step's end.
+crossing. A Rosenbrock method sees no error in a jump of f just before the step's end. What has
+strayed below 0 is put back there, so it may stray by no more than abstol.
 """
 function is_too_long(u, m::Member, t)
+    any(k -> u[k] < -m.abstol[k], strayed(m, u, t)) && return true
     h, jumpy = t - m.t0, m.implicit && haskey(m.outputs, :switches)
     (jumpy || has_kind(m, CONTINUOUS)) && abs(h) > 100 * moment(m, t) || return false
     before, after = drift(m.u0, m, m.t0), drift(u, m, t)

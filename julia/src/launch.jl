@@ -15,6 +15,11 @@ function share_out(@nospecialize(work), job::Job, count::Int, threads::Int)
     end
 end
 
+"The members in which one of these components has ended well below 0, from a start that was not."
+drained(job::Job, positive) = filter(axes(job.final, 2)) do i
+    any(k -> column(job.u0, i)[k] >= 0 > job.final[k, i] + 8 * column(job.abstol, i)[k], positive)
+end
+
 """
 Solve a job with `alg`, member by member. If `together` is `(Kernel or Stacked, method, back end)`,
 DiffEqGPU gets them first.
@@ -27,7 +32,7 @@ function run!(job::Job, outputs, alg, noise::String, processes::Int, together, t
         parts = collect(Iterators.partition(axes(job.final, 2), part_size(job, way)::Int))
         found = fill(Int[], length(parts))
         share_out(k -> found[k] = solve_part!(job, way, parts[k]), job, length(parts), way.backend isa CPU ? threads : 1)
-        left = reduce(vcat, found)
+        left = union(reduce(vcat, found), drained(job, kept_positive(job, outputs)))
         job.set_aside[] = length(left)
     end
     members, method = left, Ref{Any}(alg)

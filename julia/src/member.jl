@@ -15,6 +15,7 @@ Base.@kwdef mutable struct Member
     const stops::Vector{Float64}
     const labels::Matrix{Int32}
     const firings::Vector{NTuple{3, Float64}} = fill((NaN, 0.0, 0.0), size(events, 2))   # see events.jl
+    const positive::Vector{Int}
     p::Vector{Float64}
     hold::Float64 = tspan[1]
     switch::Float64 = NaN   # the time of the next one
@@ -54,6 +55,21 @@ function settled(m::Member, u, t)
     return haskey(m.outputs, :constraint_step) ? consistent(m.outputs[:constraint_step], u, inputs(m, t)) : u
 end
 
+"The components whose equations may keep them from falling below 0. Fixed steps are left as they are."
+function kept_positive(job, outputs)::Vector{Int}
+    job.options.adaptive && haskey(outputs, :positive) || return []
+    return outputs[:positive](Float64[], Inputs(Float64[], Float64[], 0.0, 0.0, 1.0, nothing))
+end
+
+"Those that the step in hand took below 0, though they would not leave it. Beyond, f can drain them on."
+function strayed(m::Member, u, t)
+    any(k -> u[k] < 0 <= m.u0[k], m.positive) || return ()
+    fallen, held = filter(k -> u[k] < 0 <= m.u0[k], m.positive), copy(u)
+    held[fallen] .= 0
+    rates = drift(held, m, t)
+    return filter(k -> direction_of(m.tspan) * rates[k] >= 0, fallen)
+end
+
 function problem(m::Member, noise::String, processes::Int)
     u0, n = copy(m.u0), length(m.u0)
     noise == "none" || return sde_problem(drift, noise == "general" ? diffusion_matrix : diffusion, noise, processes, u0, m.tspan, m)
@@ -67,6 +83,7 @@ function solve_member!(job::Job{T}, i, outputs, alg, noise::String, processes::I
     m = Member(;
         outputs, data = vec(job.data), tspan, abstol = column(job.abstol, i), reltol = vec(job.reltol), job.events,
         stops = listed(job.stops, i), labels = reshape(column(job.labels, i), 2, :), p = column(job.p, i), u0 = given,
+        positive = kept_positive(job, outputs),
     )
     m.u0 = settled(m, given, tspan[1])
     if !all(isfinite, m.u0)

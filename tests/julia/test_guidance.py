@@ -128,3 +128,15 @@ def test_one_member_with_many_steps_does_not_give_the_others_as_many_stops():
     tracemalloc.stop()
     assert_allclose(sol.final, 1 + 500 / periods, rtol=1e-3)
     assert peak < 200e6
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P(), cuda.GPUTsit5()], ids=str)
+def test_a_saturated_enzyme_makes_no_more_product_than_it_had_substrate(method):
+    def f(u, p, t):
+        rate = 2 * u[0] / (p + u[0])
+        return [-rate, rate]
+
+    members = de.EnsembleProblem(de.ODEProblem(f, [5.0, 0], 8, 1.0), p=np.logspace(-10, -2, 30))
+    sol = de.solve(members, method, reltol=1e-3, saveat=[1, 4, 8])
+    assert abs(sol.array - [[3, 2], [0, 5], [0, 5]]).max() < 0.01
+    assert abs(sol.final - [0, 5]).max() < 1e-4

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from bridge.engines.interface import Event
 from bridge.engines.julia.source import Output
-from bridge.graph import derivatives, discontinuities, nodes
+from bridge.graph import derivatives, discontinuities, feedback, nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 
@@ -32,6 +32,9 @@ def outputs_of(
         found["switches"] = Output.of(
             [nodes.apply("select", x, 1, 0) if x.kind == "bool" else x for x in switches]
         )
+    if not {"mass", "noise"} & model.outputs.keys():
+        kept = [k for k in feedback.kept_positive(model.outputs["rhs"]) if k < model.block]
+        found |= {"positive": Output.of([nodes.const(k + 1) for k in kept])} if kept else {}
     if events:
         found["conditions"] = _conditions(model, len(events), u)
         found["effect"] = _effect(model, len(events))
