@@ -55,7 +55,8 @@ SHARED = {
         a_window_between_two_states a_train_of_pulses""",
     test_scales: """
         a_trace_product_in_any_units a_component_that_sinks_and_grows_back
-        growing_back_from_underflow_fails a_dip_beyond_the_range_of_float32""",
+        growing_back_from_underflow_fails a_dip_beyond_the_range_of_float32
+        bdf_does_not_drift_at_a_loose_tolerance""",
 }
 
 for module, names in SHARED.items():
