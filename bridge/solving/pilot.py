@@ -35,7 +35,9 @@ from bridge.engines.interface import (
     spread,
 )
 from bridge.errors import BridgeError, BridgeValueError
+from bridge.graph import loops, nodes
 from bridge.graph.features import Features
+from bridge.graph.switches import T
 from bridge.problems.algorithms import EnsembleSerial, EnsembleThreads
 from bridge.problems.implicit_and_delay import DDEProblem
 from bridge.solving.model import jitted_or_traced
@@ -62,8 +64,13 @@ def piloted(request: Request, trajectories: int) -> Runner:
     if not request.options.adaptive or (request.whole and not _can_follow(request)):
         return inner
     model, noise, n = request.model, request.noise, request.model.states
-    watched = [x for name, x in model.outputs.items() if name.startswith(("rhs", "condition"))]
-    steps = bool(noise) or any(Features(x, n).is_eventful(not lockstep) for x in watched)
+    if noise:
+        _refuse_what_paths_miss(request)
+    steps = bool(noise) or Features(model.outputs["rhs"], n).is_eventful(not lockstep)
+    # A wave in a condition leaves no trace in the error estimate, as one in f does.
+    steps |= any(
+        Features(x, n) for name, x in model.outputs.items() if name.startswith("condition")
+    )
     steps |= {"past_times", "next_stop"} <= model.outputs.keys()
     parts = EULER_STEPS if noise and noise.kind == "general" else 1
     if noise and parts > 1:
@@ -103,6 +110,26 @@ def _can_follow(request: Request) -> bool:
             "stepping over it. Give dtmax=, below the time that the narrowest one lasts."
         )
     return False
+
+
+def _refuse_what_paths_miss(request: Request) -> None:
+    """The pilot's path is not SciML's. Its steps mark only features in time, up to its end."""
+    model, n = request.model, request.model.states
+    roots = [*model.outputs["rhs"], *model.outputs["noise"]]
+    frozen = nodes.substitute(roots, {T: loops.unknowns(1)[0]})
+    if Features(frozen, n, noisy=True).is_eventful(edges=False):
+        if request.options.dtmax == np.inf:
+            raise BridgeValueError(
+                "This SDE has a peak or a window in its state, and nothing keeps SciML from "
+                "stepping over it. Give dtmax=, well below the time that a path takes to cross it."
+            )
+    elif Features(roots, n, noisy=True).is_eventful(edges=False) and any(
+        model.outputs[name][-1] is not nodes.ZERO for name in model.effects
+    ):
+        raise BridgeValueError(
+            "This SDE has a pulse in time and a callback that can terminate, so SciML's paths may "
+            "step over the pulse. Use the built-in engine, or adaptive=False with a short dt."
+        )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What SciML gets wrong unless the built-in engine guides it, or its stepper is mended."""
 
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -128,6 +129,40 @@ def test_one_member_with_many_steps_does_not_give_the_others_as_many_stops():
     tracemalloc.stop()
     assert_allclose(sol.final, 1 + 500 / periods, rtol=1e-3)
     assert peak < 200e6
+
+
+def test_a_wave_in_a_condition_is_met_at_every_crest():
+    def count(integrator):
+        integrator.u += 1
+
+    crests = de.ContinuousCallback(lambda u, t, i: np.cos(i.p * t) - 0.98, count, None)
+    rates = np.linspace(1, 30, 200)
+    members = de.EnsembleProblem(de.ODEProblem(lambda u, p, t: 0, 0.0, 10, 1.0), p=rates)
+    passed = np.floor((10 * rates + np.arccos(0.98)) / (2 * np.pi))
+    assert_allclose(de.solve(members, callback=crests).final, passed)
+
+
+def test_a_window_in_the_state_of_an_sde_needs_dtmax():
+    # With unit drift, a path spends the window's width in it, on average.
+    def f(u, p, t):
+        return [1, 10.0 * (2 < u[0] < 2.1)]
+
+    members = de.EnsembleProblem(de.SDEProblem(f, lambda u, p, t: [0.5, 0], [0, 1.0], 6))
+    solve = partial(de.solve, members, trajectories=200, seed=0, save_everystep=False)
+    with pytest.raises(de.BridgeError, match="dtmax"):
+        solve()
+    assert_allclose(solve(dtmax=0.01).final[:, 1].mean(), 2, rtol=0.1)
+
+
+def test_an_sde_with_a_pulse_in_time_may_not_terminate():
+    prob = de.SDEProblem(
+        lambda u, p, t: [0, pulses(u, p, t)], lambda u, p, t: [1, 0], [0, 1.0], 1, 1.0
+    )
+    solve = partial(de.solve, de.EnsembleProblem(prob), trajectories=50, seed=0, dtmax=0.1)
+    escape = de.ContinuousCallback(lambda u, t, integrator: u[0] - 0.5, de.terminate_b)
+    with pytest.raises(de.BridgeError, match="terminate"):
+        solve(callback=escape)
+    assert_allclose(solve().final[:, 1], 2, rtol=0.01)
 
 
 @pytest.mark.parametrize("method", [None, de.Rodas5P(), cuda.GPUTsit5()], ids=str)
