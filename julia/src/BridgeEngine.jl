@@ -8,7 +8,7 @@ solve one by one (`member.jl`). `native.jl` makes problems of functions that wer
 module BridgeEngine
 
 using KernelAbstractions: KernelAbstractions, CPU
-using LinearAlgebra: I
+using LinearAlgebra: I, pinv
 using PrecompileTools: @compile_workload
 using SciMLBase: ReturnCode
 using StaticArrays: MVector, SMatrix, SVector

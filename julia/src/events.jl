@@ -20,9 +20,17 @@ function callbacks(m::Member)
 end
 
 "The values of the conditions, and their rates as the state moves along `du`."
-function conditions(m::Member, u, t, du = drift(u, m, t))
+function conditions(m::Member, u, t, du = velocity(m, u, t))
     both = evaluate(m, :conditions, u, t, du)
     return both[1:(end ÷ 2)], both[(end ÷ 2 + 1):end]
+end
+
+"With a singular mass matrix, f lacks the rates of the algebraic variables. They come from a difference."
+function velocity(m::Member, u, t)
+    haskey(m.outputs, :constraint_step) || return drift(u, m, t)
+    du = pinv(reshape(evaluate(m, :mass, u, t), length(u), :)) * drift(u, m, t)
+    δ = direction_of(m.tspan) * 100 * moment(m, t)
+    return (constrained(m, u + δ * du, t + δ) - constrained(m, u, t)) / δ
 end
 
 # At its own root a condition's sign is only rounding. So `Member.firings` has, for each, the time of
@@ -58,7 +66,7 @@ end
 "`directions` has 1 for each condition that crosses upwards here, and -1 for downwards."
 function cross!(integrator, directions)
     m, t = integrator.p, integrator.t
-    crossed, (values, rates) = findall(!=(0), directions), conditions(m, integrator.u, t)
+    crossed, (values, rates) = findall(!=(0), directions), conditions(m, constrained(m, integrator.u, t), t)
     # At a root on the step's very start, the discrete callbacks have had their turn before these effects.
     waiting = [k for k in of_kind(m, DISCRETE) if t == m.t0 && values[k] == 0]
     for k in crossed
@@ -66,12 +74,15 @@ function cross!(integrator, directions)
         abs(t - last) <= 2 * quiet && return fail!(integrator, ReturnCode.DtLessThanMin)   # they pile up
         m.events[directions[k] > 0 ? UP : DOWN, k] == 0 || apply!(integrator, k, directions[k] < 0, 0)
     end
-    new_values, new_rates = conditions(m, integrator.u, t)
+    new_values, new_rates = conditions(m, constrained(m, integrator.u, t), t)
     for k in crossed
         gap = abs(t - (isnan(m.firings[k][1]) ? m.t0 : m.firings[k][1]))
         moved = abs(new_values[k] - values[k]) > moment(t, gap) * abs(rates[k])
         onwards = sign(new_rates[k]) == sign(rates[k]) ? directions[k] : -directions[k]
-        m.firings[k] = (t, moment(t, gap), moved ? sign(new_values[k]) : haskey(m.outputs, :noise) ? 0 : onwards)
+        # Meeting the constraints takes the state off the root, by about the tolerance.
+        lag = 4 * abs(values[k]) / min(abs(rates[k]), abs(new_rates[k]))
+        quiet = moment(t, gap) + (haskey(m.outputs, :constraint_step) && !moved && lag < gap / 20 ? lag : 0.0)
+        m.firings[k] = (t, quiet, moved ? sign(new_values[k]) : haskey(m.outputs, :noise) ? 0 : onwards)
         # Where the method is exact, steps would grow tenfold at each bounce.
         if integrator.opts.adaptive && !haskey(m.outputs, :noise) && 0 < 4 * gap < abs(SciMLBase.get_proposed_dt(integrator))
             SciMLBase.set_proposed_dt!(integrator, integrator.tdir * 4 * gap)
@@ -103,8 +114,21 @@ function arrive!(integrator, stepped::Bool)
             m.labels[1, j] == k - 1 && apply!(integrator, k, false, m.labels[2, j])
         end
     end
-    t == m.switch && move!(integrator, integrator.u)
+    t == m.switch && pass_switch!(integrator)
     return mark_switch!(integrator)
+end
+
+"An algebraic variable may jump here, and take a condition across zero."
+function pass_switch!(integrator)
+    m, t, old = integrator.p, integrator.t, copy(integrator.u)
+    move!(integrator, integrator.u)
+    is_running(integrator) && has_kind(m, CONTINUOUS) && old != integrator.u || return
+    before, after = (evaluate(m, :conditions, u, t, u) for u in (old, integrator.u))
+    directions = zeros(size(m.events, 2))
+    for k in of_kind(m, CONTINUOUS)
+        before[k] * after[k] < 0 && t != m.firings[k][1] && (directions[k] = sign(after[k]))
+    end
+    return cross!(integrator, directions)
 end
 
 function mark_switch!(integrator)

@@ -52,8 +52,10 @@ function settled(m::Member, u, t)
         m.switch = direction_of(m.tspan) * (next - m.tspan[2]) < 0 ? next : NaN
         m.hold = t / 2 + (isnan(m.switch) ? m.tspan[2] : next) / 2
     end
-    return haskey(m.outputs, :constraint_step) ? consistent(m.outputs[:constraint_step], u, inputs(m, t)) : u
+    return constrained(m, u, t)
 end
+
+constrained(m::Member, u, t) = haskey(m.outputs, :constraint_step) ? consistent(m.outputs[:constraint_step], u, inputs(m, t)) : u
 
 "The components whose equations may keep them from falling below 0. Fixed steps are left as they are."
 function kept_positive(job, outputs)::Vector{Int}

@@ -175,3 +175,36 @@ def test_a_saturated_enzyme_makes_no_more_product_than_it_had_substrate(method):
     sol = de.solve(members, method, reltol=1e-3, saveat=[1, 4, 8])
     assert abs(sol.array - [[3, 2], [0, 5], [0, 5]]).max() < 0.01
     assert abs(sol.final - [0, 5]).max() < 1e-4
+
+
+@pytest.mark.parametrize("turns", [False, True])
+@pytest.mark.parametrize("reltol", [1e-3, 1e-6])
+def test_a_condition_on_an_algebraic_variable_fires_once(turns, reltol):
+    def effect(integrator):
+        integrator.u[2] += 1
+        integrator.p[0] *= -1 if turns else 1
+
+    # u[1] is the logarithm of u[0], which runs from 1 to the level and then on or back.
+    f = de.ODEFunction(
+        lambda u, p, t: [p[0], np.exp(u[1]) - u[0], 0], mass_matrix=np.diag([1, 0, 1])
+    )
+    levels = np.linspace(4, 5.9, 30)
+    members = de.EnsembleProblem(
+        de.ODEProblem(f, [1.0, 0, 0], 5, [1.0, 0]), p=np.c_[np.ones(30), levels]
+    )
+    reached = de.ContinuousCallback(lambda u, t, i: u[1] - np.log(i.p[1]), effect)
+    final = de.solve(members, callback=reached, reltol=reltol).final
+    assert_allclose(final[:, 2], 1)
+    assert_allclose(final[:, 0], 2 * levels - 6 if turns else 6, rtol=30 * reltol)
+
+
+def test_an_algebraic_variable_that_jumps_at_a_switch_on_time_fires_its_condition():
+    def f(u, p, t):
+        return [u[1], u[1] - (t % 1 > p), 0]
+
+    def count(integrator):
+        integrator.u[2] += 1
+
+    prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=np.diag([1, 0, 1])), [0, 0, 0], 3.9, 0.25)
+    rises = de.ContinuousCallback(lambda u, t, integrator: u[1] - 0.5, count, None)
+    assert_allclose(de.solve(prob, callback=rises).final, [2.9, 1, 4])
