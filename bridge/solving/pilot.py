@@ -181,7 +181,10 @@ class Piloted(Around):
         guided[found.tightened if found.tightened is not None else []] = True
         direction = np.sign(np.diff(batch.tspan)[:, 0])
         ahead = out.success | (direction * (out.t_final - found.t_final) > 0)
-        if not (which := np.flatnonzero(guided & ahead & ~found.success)).size:
+        lost = guided & ahead & ~found.success
+        if self.request.events and not self.request.noise:  # SciML does not see them pile up.
+            lost |= (found.codes == ReturnCode.DtLessThanMin) & (out.codes == ReturnCode.MaxIters)
+        if not (which := np.flatnonzero(lost)).size:
             return
         fixed = self.request.options.saving.times(batch.tspan, batch.grid)
         for k in which:

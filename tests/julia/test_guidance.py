@@ -198,6 +198,19 @@ def test_a_condition_on_an_algebraic_variable_fires_once(turns, reltol):
     assert_allclose(final[:, 0], 2 * levels - 6 if turns else 6, rtol=30 * reltol)
 
 
+def test_bounces_that_pile_up_end_there():
+    def bounce(integrator):
+        integrator.u[1] /= -2
+
+    floor = de.ContinuousCallback(lambda u, t, integrator: u[0] - 7, bounce)
+    with pytest.warns(de.SolveWarning, match="DtLessThanMin"):
+        sol = de.solve(
+            de.ODEProblem(lambda u, p, t: [u[1], -2], [8.0, 0], 5), callback=floor, maxiters=5000
+        )
+    assert_allclose([sol.t_final, sol.t[-1]], 3, rtol=1e-4)
+    assert len(sol.t) < 1000
+
+
 def test_an_algebraic_variable_that_jumps_at_a_switch_on_time_fires_its_condition():
     def f(u, p, t):
         return [u[1], u[1] - (t % 1 > p), 0]
