@@ -95,3 +95,15 @@ def test_the_last_row_is_the_terminating_event(device):
     many = de.solve(de.EnsembleProblem(prob, p=[0.1, 1, 9]), callback=half, saveat=[0.5, 2])
     assert [len(x) for x in many] == [2, 2, 1] and many.lengths.tolist() == [2, 1, 0]
     assert_allclose([x[-1][0] for x in many], [np.exp(-0.2), 0.5, 0.5], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("unit", "method"), [(1, None), (1e-2, de.Rodas5P()), (1e-7, None), (1e-12, None)], ids=str
+)
+def test_dry_friction_lets_go_in_time_in_any_units(unit, method):
+    def block(u, p, t):
+        """It sticks until the push exceeds the friction, at t = 1."""
+        return [u[1], p * (t - np.sign(u[1])), -u[2]]
+
+    sol = de.solve(de.ODEProblem(block, [0, 0, 1], 3, unit), method, save_everystep=False)
+    np.testing.assert_allclose(sol.final[:2] / unit, [4 / 3, 2], rtol=2e-3)

@@ -90,7 +90,7 @@ def doubts(
     own = np.where(returns, OWN_SHARE * largest, own)
     grows = _unstable(matrix * (awake[:, :, None] & awake[:, None]), f.blocks)
     early = far.any(axis=1) | (grows & ("mass" not in f.model.outputs))
-    return early, own, (real & (root > 2 * abs(u))).any(axis=1)
+    return early, own, np.asarray((real & (root > 2 * abs(u))).any(axis=1))
 
 
 def _times(matrix: Array, vector: Array) -> Array:

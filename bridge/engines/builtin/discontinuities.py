@@ -39,6 +39,9 @@ class DiscontinuityWatch:
             self.sides = lane.function("sides", list(map(nodes.as_real, self.switches)))
             self.lately, self.flips = Var("lately", I32, 0), Var("flips", I32, 0)
             self.thwarted = Var("thwarted", lane.real, 0)
+            # Steps in a row. A Rosenbrock method, whose first stage has a negative weight, would be
+            # thrown back long after the slide has ended. So one in 256 of them is checked.
+            self.slid = Var("slid", I32, 0)
             self.chatter = Var("chatter", lane.real, 0)  # the squared error of late, while sliding
 
     def __bool__(self) -> bool:
@@ -46,6 +49,7 @@ class DiscontinuityWatch:
 
     def load(self) -> None:
         self.lately.set(0)
+        self.slid.set(0)
         self.chatter.set(0)
         self.thwarted.set(0)
 
@@ -64,7 +68,7 @@ class DiscontinuityWatch:
         end = self.sides(*self.method.stages[-1][:2])
         self.returned = abs(end - start).reduce(operator.add, constant(0, lane.real)).eq(0)
         self.flips.set(flipped.reduce(operator.add, constant(0, I32)))
-        return (self.flips > 0) & (self.lately < SLIDING)
+        return (self.flips > 0) & ((self.lately < SLIDING) | (self.slid & 255).eq(255))
 
     def error(self, h: Value) -> Vector:
         """Between two switches f may be anything, so then the state itself must hardly move."""
@@ -90,7 +94,7 @@ class DiscontinuityWatch:
         if not method.knows_slope:
             return
         moved = self.sides(trial.u, t_new) - self.sides(lane.u, lane.t)
-        with when(~moved.any()):
+        with when(~moved.any() | (self.slid > 0)):
             shift.set(lane.u + method.slope * h - trial.u)
             trial.u.set(lane.u + method.slope * h)
             trial.slope.set(lane.f(trial.u, t_new))
@@ -103,6 +107,8 @@ class DiscontinuityWatch:
         change = select(self.flips > 0, constant(CROSSING, I32), -1)
         counted = minimum(maximum(self.lately + change, 0), 2 * SLIDING)
         self.lately.set(select(accepted, counted, self.lately))
+        if self.method.implicit:
+            self.slid.set(select(self.lately < SLIDING, 0, self.slid + accepted.to(I32)))
         # A state that climbs a staircase crosses all the time too, but never comes back.
         seen = select(self.returned & (self.flips > 0), minimum(error, 1), 0)
         recent = maximum(seen, 0.75 * self.chatter)

@@ -25,6 +25,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Method, Trial
 from bridge.engines.interface import PLAIN_ABSTOL
+from bridge.graph import discontinuities, nodes
 
 MOST_SHAKES = 4  # in a step; by chance, one may show nothing
 # Of each component: its reltol, within these, and never more than its tolerance. Near 0, less than
@@ -36,6 +37,9 @@ MARGIN, STIFF_MARGIN = 16, 256
 # of its size. For another, that takes some 100,000 steps.
 TELLING = 0.05
 SMOOTH = 1e-3  # an error below this share of a component's change is no noise, and needs no shake
+# A shake across a switch shows a jump, not noise. A state that slides along it may jitter by what
+# the jump would add in this share of the span.
+JITTER = 1e-4
 FADING = 0.9  # from one step to the next, so that the tolerance is steady
 
 
@@ -47,6 +51,8 @@ class Residue:
         # on to it. Only the former is passed on, or it would feed on itself.
         self.own, self.noise = (Local(name, lane.real, lane.size) for name in ("own", "noise"))
         self.start = Var("start", lane.real)
+        switches = list(map(nodes.as_real, discontinuities.unforeseen(lane.model)))
+        self.sides = switches and lane.function("shaken_sides", switches)
         self.load()
 
     def load(self) -> None:
@@ -99,6 +105,10 @@ class Residue:
             found = Local.of(
                 "found", real, elementwise(as_noise, response, abs(lane.u), abs(trial.u), scale)
             )
+            if self.sides:
+                with when((self.sides(shaken, t) - self.sides(trial.u, t_new)).any()):
+                    most = response * (JITTER * abs(lane.end - self.start))
+                    found.set(elementwise(minimum, found, most))
             own.set(elementwise(maximum, found * (1 - passing), own))
             noise.set(elementwise(maximum, found, noise))
             weight.set(1 / (scale + noise))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from bridge.engines.builtin.control import Tolerant
+from bridge.engines.builtin.control import Adaptive, Tolerant
+from bridge.engines.builtin.discontinuities import SLIDING
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     BOOL,
@@ -42,6 +43,8 @@ class _Probe:
     def stiff(self, step: Step, steps: Var) -> Value:
         control, lane, method = self.control, self.control.lane, self.control.method
         found = step.trial.stiff(control.weight)
+        if isinstance(control, Adaptive) and control.jumps and not control.residue:
+            found &= control.jumps.lately < SLIDING  # No stiff method helps along a true jump.
         if lane.real == F32:
             return found
         self.held.set(self.held | (steps & (PROBED - 1)).eq(PROBED // 4))
