@@ -509,6 +509,23 @@ def test_every_block_that_sticks_is_found_stiff():
     assert (de.solve(ensemble).stats.nf < 10 * de.solve(ensemble, de.Rodas5P()).stats.nf).all()
 
 
+@pytest.mark.parametrize("reltol", [1e-3, 1e-4])
+def test_the_upstroke_of_a_spike_is_no_hidden_mode(reltol):
+    def neuron(u, p, t):
+        v, m, h, n = u
+        return [
+            p - 120 * m**3 * h * (v - 50) - 36 * n**4 * (v + 77) - 0.3 * (v + 54.4),
+            (1 - m) * (v + 40) / 10 / -np.expm1(-(v + 40) / 10) - 4 * m * np.exp(-(v + 65) / 18),
+            0.07 * (1 - h) * np.exp(-(v + 65) / 20) - h / (1 + np.exp(-(v + 35) / 10)),
+            (1 - n) * (v + 55) / 100 / -np.expm1(-(v + 55) / 10) - n / 8 * np.exp(-(v + 65) / 80),
+        ]
+
+    prob = de.ODEProblem(neuron, [-65, 0.053, 0.596, 0.318], 50, 1.0)
+    ensemble = de.EnsembleProblem(prob, p=np.linspace(7, 20, 32))
+    loose, tight = (de.solve(ensemble, de.Tsit5(), reltol=x, abstol=x) for x in (reltol, 1e-6))
+    assert loose.stats.nf.mean() < tight.stats.nf.mean()
+
+
 def step_response(u, p, t):
     return [u[1], p[1] - u[0] - 2 * p[0] * u[1]]
 

@@ -26,6 +26,7 @@ from bridge.engines.builtin.language import (
     elementwise,
     loop,
     maximum,
+    muladd,
     operation,
     select,
     vector_of,
@@ -81,8 +82,6 @@ class ModeWatch(Hook):
         )
         # Whether nothing but its own instability can move a state at rest.
         self.alone = self.method.knows_slope and not nodes.inputs(outputs["rhs"], {"t", "hold"})
-        # The step may end elsewhere than at the state that its last slope is of.
-        self.may_be_cut = bool(lane.model.effects) or "clipped" in outputs
         self.mass = "mass" in outputs and lane.function("mode_mass", outputs["mass"])
         rates = self.watched and self.method.implicit and free_rates(lane)
         test = feedback.outpaced(rates[: lane.model.block], control.eps) if rates else None
@@ -158,14 +157,20 @@ class ModeWatch(Hook):
         return elementwise(lambda x, y: select(y > 0, 0, x), v, residue.noise) if residue else v
 
     def iterated(self, step: Step, v: Vector) -> Vector:
-        """h J v. An implicit method solves with 1 / gamma - h J, which takes stiff modes out."""
+        """h J v. An implicit method solves with 1 / gamma - h J, which takes stiff modes out.
+
+        J is of mid-step: by the end a spike may have begun, which the lull did not hide. Euler's
+        step back stands in for that state, which would take a GPU's registers to keep.
+        """
         lane = self.lane
         if self.method.matrix:
             return step.trial.damped(self.mass(v, step.t) if self.mass else v)
-        factor = self.slight(v)
-        slope = lane.f(step.u, step.t) if self.may_be_cut else step.trial.slope
-        change = lane.f(step.u + v * factor, step.t) - slope
-        return self.known(change) * (step.h / factor)
+        factor, back = self.slight(v), -0.5 * step.h
+        above, below = (
+            lane.f(step.u + elementwise(muladd, step.trial.slope, back, v * x), step.t)
+            for x in (factor, -factor)
+        )
+        return self.known(above - below) * (0.5 * step.h / factor)
 
     def dominant(self, step: Step) -> tuple[Value, Value]:
         """The real part and the size of the eigenvalue that limits the step, or NaN.
@@ -196,7 +201,10 @@ class ModeWatch(Hook):
             v, a, b = ((w * control.weight).part(0, lane.model.block) for w in powers)
             pairs = (v, v), (v, a), (a, a), (v, b), (a, b), (b, b)
             sums = vector_of(*((p * q).reduce(operator.add, 0 * step.h) for p, q in pairs))
-            vv, va, aa, vb, ab, bb = (sums[k] + earlier[k] for k in range(6))
+            last = [earlier[k] for k in range(6)]
+            if not matrix:  # The triples overlap, which spares a GPU's registers.
+                last[2], last[4], last[5] = sums[0], sums[1], sums[2]
+            vv, va, aa, vb, ab, bb = (sums[k] + last[k] for k in range(6))
             earlier.set(sums)
             fitted = trace * (trace * aa - 2 * det * va) + det * det * vv
             missed = bb - 2 * (trace * ab - det * vb) + fitted
