@@ -1,5 +1,6 @@
 """A trace at values far from those at which it was checked."""
 
+import bisect
 import itertools
 
 import numpy as np
@@ -68,3 +69,9 @@ def test_a_dict_whose_order_differs_by_branch_is_read_only_by_key(rates):
 def test_a_missing_parameter_is_placed_last(place):
     compiled = Compiled(lambda u, p, t: u * place([1.0, 2.0, 4.0], p), U, np.array([0.5, 1.5, 3]))
     np.testing.assert_array_equal(compiled(U, p=np.array([np.nan, 1.5, 3])), U * [3, 1, 2])
+
+
+@pytest.mark.parametrize("place", [bisect.bisect_left, bisect.bisect_right])
+def test_bisect_places_a_missing_parameter_as_python_does(place):
+    compiled = Compiled(lambda u, p, t: u * place([1.0, 2.0, 4.0], p[0]), U, np.array([1.5]))
+    np.testing.assert_array_equal(compiled(U, p=np.array([np.nan])), U * place([1, 2, 4], np.nan))

@@ -90,5 +90,3 @@ for _name in ["exp", "sqrt", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh"]
 replaces("cmath", "phase")(np.angle)
 replaces("cmath", "polar")(lambda z: (abs(z), np.angle(z)))
 replaces("cmath", "rect")(lambda r, angle: r * np.exp(1j * angle))
-replaces("bisect", "bisect_left")(lambda a, x: np.searchsorted(as_array(a), x, "left"))
-replaces("bisect", "bisect_right")(lambda a, x: np.searchsorted(as_array(a), x, "right"))

@@ -54,6 +54,11 @@ def _searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left") -> Numeric:
     return each(place, v, search(a, v, side)) if is_traced(v) else search(a, v, side)
 
 
+# Both only ask whether one number is less, so the left one puts NaN first.
+replaces("bisect", "bisect_left")(lambda a, x: search(as_array(a), x, "left"))
+replaces("bisect", "bisect_right")(lambda a, x: _searchsorted(as_array(a), x, "right"))
+
+
 @replaces("numpy", "digitize")
 def _digitize(x: ArrayLike, bins: ArrayLike, right: bool = False) -> Numeric:
     return _searchsorted(bins, x, "left" if right else "right")
