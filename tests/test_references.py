@@ -163,14 +163,18 @@ SUN = Part(None)
 
 
 @pytest.mark.parametrize(
-    ("rate", "p"),
+    ("rate", "p", "message"),
     [
-        (lambda p: {SUN: 2.0}.get(p["body"], 1.0), {"body": SUN}),
-        (lambda p: p["k"] * (1 + (p.name == "north")), pd.Series({"k": 1.0}, name="north")),
+        (lambda p: {SUN: 2.0}.get(p["body"], 1.0), {"body": SUN}, "p holds copies"),
+        (
+            lambda p: p["k"] * (1 + (p.name == "north")),
+            pd.Series({"k": 1.0}, name="north"),
+            "a copy of p",
+        ),
     ],
     ids=["key", "name"],
 )
-def test_a_model_that_tells_p_from_its_copy_is_refused(rate, p):
+def test_a_model_that_tells_p_from_its_copy_is_refused(rate, p, message):
     prob = de.ODEProblem(lambda u, p, t: -rate(p) * u, 0.0, (0, 1), p)
-    with pytest.raises(de.BridgeError, match=r"a copy of p|p holds copies"):
+    with pytest.raises(de.BridgeError, match=message):
         de.solve(prob, engine="builtin")

@@ -321,6 +321,8 @@ def test_a_large_model_that_washes_out_between_doses_is_solved_once(method):
     prob = de.ODEProblem(chain, np.ones(70), 300, callback=de.PresetTimeCallback([100, 200], give))
     sol = de.solve(prob, method)
     assert sol.success and sol.stats.nf < 3000  # to follow the washout takes thirty times that
+    if method:  # The default's count includes the explicit pass that it abandons.
+        assert sol.stats.nf < 12 * (sol.stats.naccept + sol.stats.nreject)
 
 
 @pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
