@@ -512,7 +512,8 @@ def test_every_block_that_sticks_is_found_stiff():
 
 
 @pytest.mark.parametrize("reltol", [1e-3, 1e-4])
-def test_the_upstroke_of_a_spike_is_no_hidden_mode(reltol):
+@pytest.mark.parametrize("method", [de.Tsit5(), de.Vern7()], ids=str)
+def test_the_upstroke_of_a_spike_is_no_hidden_mode(method, reltol):
     def neuron(u, p, t):
         v, m, h, n = u
         return [
@@ -524,8 +525,8 @@ def test_the_upstroke_of_a_spike_is_no_hidden_mode(reltol):
 
     prob = de.ODEProblem(neuron, [-65, 0.053, 0.596, 0.318], 50, 1.0)
     ensemble = de.EnsembleProblem(prob, p=np.linspace(7, 20, 32))
-    loose, tight = (de.solve(ensemble, de.Tsit5(), reltol=x, abstol=x) for x in (reltol, 1e-6))
-    assert loose.stats.nf.mean() < tight.stats.nf.mean()
+    loose, tight = (de.solve(ensemble, method, reltol=x, abstol=x) for x in (reltol, 1e-6))
+    assert (loose.stats.nf < tight.stats.nf).all()
 
 
 def step_response(u, p, t):

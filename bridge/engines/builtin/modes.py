@@ -70,6 +70,10 @@ def arguments(reltol: float, order: int) -> dict[str, float]:
     }
 
 
+def _dot(a: Vector, b: Vector) -> Value:
+    return (a * b).reduce(operator.add, constant(0, a[0].type))
+
+
 class ModeWatch(Hook):
     def __init__(self, control: Adaptive, growth: Probed | Unrolled) -> None:
         self.control, self.method, self.lane = control, control.method, control.lane
@@ -156,16 +160,22 @@ class ModeWatch(Hook):
         residue = self.control.residue
         return elementwise(lambda x, y: select(y > 0, 0, x), v, residue.noise) if residue else v
 
-    def iterated(self, step: Step, v: Vector) -> Vector:
-        """h J v. An implicit method solves with 1 / gamma - h J, which takes stiff modes out.
+    def time_back(self, step: Step) -> Value:
+        """How far the last slope leads back to the step's first state, by the trapezoid rule.
 
-        J is of mid-step: by the end a spike may have begun, which the lull did not hide. Euler's
-        step back stands in for that state, which would take a GPU's registers to keep.
+        J is taken there: by the end a spike may have begun, which the lull did not hide. That
+        state itself would take a GPU's registers to keep.
         """
+        late, early = (x * self.control.weight for x in (step.trial.slope, self.method.slope))
+        along = _dot(late, early) / _dot(late, late)
+        return -0.5 * step.h * (1 + select(along.finite(), along, 0))
+
+    def iterated(self, step: Step, v: Vector, back: Value) -> Vector:
+        """h J v. An implicit method solves with 1 / gamma - h J, which takes stiff modes out."""
         lane = self.lane
         if self.method.matrix:
             return step.trial.damped(self.mass(v, step.t) if self.mass else v)
-        factor, back = self.slight(v), -0.5 * step.h
+        factor = self.slight(v)
         above, below = (
             lane.f(step.u + elementwise(muladd, step.trial.slope, back, v * x), step.t)
             for x in (factor, -factor)
@@ -189,18 +199,18 @@ class ModeWatch(Hook):
         count, pure = Var("powers", I32, 0), Var("pure", BOOL, False)
         earlier = Local("sums", lane.real, 6)
         earlier.set(0)
+        back = self.time_back(step)
         with loop(lambda: count < 6):
             x.set(y)
             y.set(z)
             shift = 0 if matrix else select(count < 2, constant(STABLE, lane.real), 0)
-            z.set(self.iterated(step, z) + z * shift)
+            z.set(self.iterated(step, z, back) + z * shift)
             powers: tuple[Vector, ...] = x, y, z
             if matrix:
                 moved = z * (1 / matrix.gamma) - y
                 powers = z, moved, (moved - y) * (1 / matrix.gamma) + x
             v, a, b = ((w * control.weight).part(0, lane.model.block) for w in powers)
-            pairs = (v, v), (v, a), (a, a), (v, b), (a, b), (b, b)
-            sums = vector_of(*((p * q).reduce(operator.add, 0 * step.h) for p, q in pairs))
+            sums = vector_of(*map(_dot, (v, v, a, v, a, b), (v, a, a, b, b, b)))
             last = [earlier[k] for k in range(6)]
             if not matrix:  # The triples overlap, which spares a GPU's registers.
                 last[2], last[4], last[5] = sums[0], sums[1], sums[2]
