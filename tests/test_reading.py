@@ -362,15 +362,32 @@ def test_a_row_of_totals_is_named():
     assert_allclose(de.solve(de.EnsembleProblem(prob, p=design)).final[[0, 2]], [1, 2])
 
 
-def test_an_array_of_bools_takes_no_other_numbers():
-    base = {"k": 1.0, "on": np.array([True, False])}
-    prob = de.ODEProblem(lambda u, p, t: p["k"] * (p["on"] + p["on"]), [0.0, 0.0], 1, base)
-    for rows in [{"on": [[1, 0], [0.5, 2]]}, np.array([[1, 1, 0], [1, 0.5, 2]])]:
-        with pytest.raises(de.BridgeError, match=r"p\['on'\] must hold bools"):
-            de.solve(de.EnsembleProblem(prob, p=rows))
-    other = {"k": 1.0, "on": np.array([0.5, 2.0])}
-    with pytest.raises(de.BridgeError, match="must hold bools"):
+@pytest.mark.parametrize("kind", [np.array, list, tuple])
+def test_bools_take_no_other_numbers(kind):
+    def f(u, p, t):
+        return p["k"] * (np.array(p["on"]) + np.array(p["on"]))
+
+    prob = de.ODEProblem(f, [0.0, 0.0], 1, {"k": 1.0, "on": kind([True, False])})
+    other = {"k": 1.0, "on": kind([0.5, 2.0])}
+    refused = pytest.raises(de.BridgeError, match=r"p\['on'\]\[0\] must be a bool.*got 0.5")
+    for members in [
+        {"p": {"on": [[1, 0], [0.5, 2]]}},
+        {"p": np.array([[1, 1, 0], [1, 0.5, 2]])},
+        {"p": [prob.p, other]},
+        {"p": [prob.p, {"k": 1.0, "on": [0.5, 1, 1]}]},
+        {"prob_func": lambda prob, i, repeat: de.remake(prob, p=other)},
+    ]:
+        with refused:
+            de.solve(de.EnsembleProblem(prob, **members), trajectories=2)
+    with refused:
         de.prepare(prob)(p=other)
     np.testing.assert_allclose(de.solve(de.remake(de.jit(prob), p=other)).final, [1, 4])
     masks = de.solve(de.EnsembleProblem(prob, p={"on": [[1, 0], [0, 1]]}))
     np.testing.assert_allclose(masks.final, np.eye(2))
+
+
+def test_a_grid_gives_a_bool_no_other_numbers():
+    prob = de.ODEProblem(lambda u, p, t: p["on"] + (u > -1), [0.0], 1, {"on": True})
+    with pytest.raises(de.BridgeError, match="must be a bool"):
+        de.solve(de.EnsembleProblem(prob, de.grid(on=[0, 0.5, 1])))
+    np.testing.assert_allclose(de.solve(de.EnsembleProblem(prob, de.grid(on=[0, 1]))).final, 1)

@@ -54,6 +54,8 @@ class Columns:
                         continue  # the first member has it
                     if (plain := _plain(column)) is None or plain[:1].size != field.size:
                         return None
+                    if plain.dtype != bool and any(x.dtype == bool for x in field.leaves()):
+                        return None  # whose values must be checked
                     found.append((name, field.start, plain[numbers.start : numbers.stop]))
             if not (first := source.take(numbers[:1])).variants:
                 copies = [(name, slot, _copied(x, base.dtype)) for name, slot, x in found]

@@ -106,7 +106,8 @@ class Shapes:
     def _fitted(self, value: Structured) -> Structured:
         if not self.is_fitted:
             return value
-        return self.given[0].root.rebuilt(value, lambda _, part: piecewise(part))
+        root = self.given[0].root
+        return root.rebuilt(value, lambda _, part: piecewise(part), dict(_lists(root)))
 
     def _open(self) -> None:
         """Start again, with slots for all the numbers in p."""

@@ -115,7 +115,11 @@ class GridSource(Source):
         self.base, self.axes = base, grid.resolved({"u0": base.state, "p": base.parameters})
         self.count = math.prod(len(axis.values) for axis in self.axes)
         rows = {"u0": base.u0.copy(), "p": base.p.copy()}
-        for name, slot in (axis.place for axis in self.axes):
+        for axis in self.axes:
+            name, slot = axis.place
+            if name == "p" and slot in base.parameters.bools:
+                for value in np.unique(axis.values):
+                    base.parameters.checked(np.where(np.arange(base.p.size) == slot, value, base.p))
             leaves = (base.state if name == "u0" else base.parameters).leaves
             if any(x.complex and x.start <= slot < x.start + x.size for x in leaves):
                 rows[name][slot + 1] = 0  # An axis is real.

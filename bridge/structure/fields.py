@@ -91,10 +91,6 @@ class Numbers(Field):
     def complex(self) -> bool:
         return self.dtype.kind == "c"
 
-    @property
-    def mask(self) -> bool:
-        return self.dtype.kind == "b" and bool(self.shape)
-
     def leaves(self) -> Iterator[Numbers]:
         yield self
 
@@ -139,11 +135,6 @@ class Numbers(Field):
             raise BridgeValueError(
                 f"{self.path} is read as a plain array, so its labels must be the base problem's, "
                 f"in the same order: {describe(self.labels)}; got {describe(axis_labels(value))}."
-            )
-        if self.mask and array.dtype != bool and not np.isin(array, (0, 1)).all():
-            raise BridgeTypeError(
-                f"{self.path} must hold bools, as in the base problem, where True + True is True; "
-                "got other numbers. Give it as floats in the base problem too."
             )
         if array.dtype.kind == "c" and not self.complex:
             raise BridgeTypeError(

@@ -41,6 +41,8 @@ class Structure:
         self.vector = isinstance(root, Numbers) and root.shape == (root.size,)
         self.flat = isinstance(root, Container) and root.flat
         self._all_floats = all(leaf.dtype.kind == "f" for leaf in self.leaves)
+        bools = (leaf for leaf in self.leaves if leaf.dtype.kind == "b")
+        self.bools = [slot for leaf in bools for slot in range(leaf.start, leaf.start + leaf.size)]
 
     @cached_property
     def names(self) -> list[str]:
@@ -51,7 +53,16 @@ class Structure:
         """The slots of `value`, which must be laid out in this structure."""
         row = np.empty(self.size)
         self.root.write(row, value)
-        return row
+        return self.checked(row)
+
+    def checked(self, rows: Array) -> Array:
+        """The rows, if their bools are still bools. In NumPy, True + True is True."""
+        if self.bools and (odd := ((x := rows[..., self.bools]) != 0) & (x != 1)).any():
+            raise BridgeTypeError(
+                f"{self.names[self.bools[odd.nonzero()[-1][0]]]} must be a bool, as in the base "
+                f"problem; got {x[odd][0]:g}. Give it as a float in the base problem too."
+            )
+        return rows
 
     def per_slot(self, value: Structured, name: str, kinds: str = "fiu") -> Array:
         """A row from one value for all components, or one for each. `kinds` are NumPy's."""
@@ -77,7 +88,15 @@ class Structure:
 
     def writer(self, rows: NDArray[np.float64]) -> Callable[[int, Structured], None]:
         """`write(k, value)`, which is `rows[k] = flatten(value)`, and fast for plain values."""
-        return _writer(self.root, rows)
+        write, bools, cells = _writer(self.root, rows), self.bools, rows.data
+
+        def write_checked(k: int, value: Structured) -> None:
+            write(k, value)
+            for slot in bools:
+                if cells[k, slot] not in (0.0, 1.0):
+                    self.checked(rows[k])
+
+        return write_checked if bools else write
 
     def copy(self, value: Structured) -> Structured:
         """A copy that shares no mutable numbers with `value`."""
@@ -110,9 +129,7 @@ class Structure:
             self.view(rows)[...] = self.root.checked(table, (count,))
         else:
             rows = np.array(self._real_rows(table), dtype, order="C").reshape(count, self.size)
-            for leaf in (x for x in self.leaves if x.mask):
-                leaf.checked(leaf.view(rows), (count,))
-        return rows.astype(dtype, copy=False)
+        return self.checked(rows).astype(dtype, copy=False)
 
     def _real_rows(self, table: tables.Table) -> Array:
         name, size = self.root.path, self.size
@@ -163,7 +180,7 @@ class Structure:
 
 def _writer(field: Field, rows: NDArray[np.float64]) -> Callable[[int, Structured], None]:
     size, general = field.size, field.write
-    if not size or (isinstance(field, Numbers) and (field.complex or field.mask)):
+    if not size or (isinstance(field, Numbers) and field.complex):
         return lambda k, value: general(rows[k], value)
     pack, stride, start = struct.Struct(f"{size}d").pack_into, 8 * rows.shape[1], 8 * field.start
     buffer, all_real = rows.data, REAL_TYPES.issuperset
