@@ -114,3 +114,34 @@ def test_a_sample_outside_its_span_names_the_patient():
     late = {**BASE.p, "samples": [3, 30]}
     with pytest.raises(de.BridgeError, match=r"sol\[1\].*got 30"):
         de.solve(de.EnsembleProblem(BASE, p=[BASE.p, late]), saveat=lambda p: p["samples"])
+
+
+def test_indices_where_the_base_problem_has_none():
+    def f(u, p, t):
+        du = np.ones(3)
+        du[p["held"]] = 0
+        return du
+
+    prob = de.ODEProblem(f, np.zeros(3), 1, {"held": []})
+    sol = de.solve(de.EnsembleProblem(prob, p={"held": [[], [2], [0, 1]]}))
+    assert_allclose(sol.final, [[1, 1, 1], [1, 1, 0], [0, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    "amount", [lambda t: {1: 5, 2.5: 7}[t], lambda t: [5, 7][[1, 2.5].index(t)]]
+)
+def test_an_effect_looks_its_time_up(amount):
+    def dose(integrator):
+        integrator.u += amount(integrator.t)
+
+    prob = de.ODEProblem(eliminate, 0.0, 4, {"k": 1.0})
+    sol = de.solve(prob, callback=de.PresetTimeCallback([1, 2.5], dose), **TIGHT)
+    assert_allclose(sol.final, 5 * np.exp(-3) + 7 * np.exp(-1.5), rtol=1e-7)
+
+
+def test_an_effect_may_count_into_bins():
+    def pool(integrator):
+        integrator.u = np.bincount([1, 1], integrator.u)
+
+    prob = de.ODEProblem(eliminate, [1.0, 2.0], 2, {"k": 0.0})
+    assert_allclose(de.solve(prob, callback=de.PresetTimeCallback([1], pool)).final, [0, 3])

@@ -82,7 +82,9 @@ class Shapes:
             def resized(field: Field, value: Structured) -> Structured:
                 if field not in wanted:
                     return value
-                entries = np.resize(value if field.size else [0.0], wanted[field])
+                # Integers serve as indices, and may be fractions as well.
+                unknown = isinstance(field, Items) and not field.size
+                entries = np.resize([0] if unknown else value, wanted[field])
                 return field.join(entries.tolist()) if isinstance(field, Items) else entries
 
             value = self.base.root.rebuilt(self.base.unflatten(self.row), resized, wanted)

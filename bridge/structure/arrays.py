@@ -140,7 +140,8 @@ def check_filled(value: Structured, expected: str) -> None:
 
 
 def is_table(value: object) -> bool:
-    return is_pandas(value, "Series") or is_pandas(value, "DataFrame")
+    pandas = sys.modules.get("pandas")
+    return isinstance(value, (getattr(pandas, "Series", ()), getattr(pandas, "DataFrame", ())))
 
 
 def _place(value: Structured, flat: int) -> str:

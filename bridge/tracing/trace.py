@@ -214,6 +214,10 @@ class _Job:
     def check(self, traced: Traced, session: Session) -> None:
         points = {given.name: given.points(traced.frozen) for given in self.inputs}
         endless = check.endless(self.counts, points)
+        # An effect may look its own time up in a schedule, which has none of these times.
+        timed = self.pure and nodes.inputs([session.failure], {"t"})
+        if timed and evaluate([session.failure], points, None, check.MOST_ROUNDS).all():
+            return
 
         def natively(k: int) -> NDArray[np.float64]:
             own = k == OWN and not session.tree.root.log  # as it might write to the user's p

@@ -75,3 +75,16 @@ def test_a_missing_parameter_is_placed_last(place):
 def test_bisect_places_a_missing_parameter_as_python_does(place):
     compiled = Compiled(lambda u, p, t: u * place([1.0, 2.0, 4.0], p[0]), U, np.array([1.5]))
     np.testing.assert_array_equal(compiled(U, p=np.array([np.nan])), U * place([1, 2, 4], np.nan))
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda times, t: times[times <= t].sum(),
+        lambda times, t: np.append(0.5, times)[np.searchsorted(times, t)],
+        lambda times, t: np.full(1, t, (times * t).dtype),
+    ],
+    ids=["mask", "search", "type"],
+)
+def test_a_schedule_may_be_empty(rate):
+    Compiled(lambda u, p, t: rate(p["times"], t) - u, U, {"times": np.array([])}).assert_agrees()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 
 import numpy as np
 
 from bridge.graph import nodes
-from bridge.structure.arrays import is_foreign
+from bridge.structure.arrays import is_foreign, is_table
 from bridge.tracing.interpreter import calls, indexing
 from bridge.tracing.interpreter.heap import heap, owner_of
 from bridge.tracing.interpreter.locations import writable
@@ -18,8 +17,17 @@ from bridge.tracing.refusals import require_known_text, traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.user_code import own_method
 from bridge.tracing.values import Value
-from bridge.tracing.values.arrays import Array, Masked, as_array, concrete, is_traced, objects
+from bridge.tracing.values.arrays import (
+    Array,
+    Masked,
+    as_array,
+    concrete,
+    is_traced,
+    objects,
+    type_of,
+)
 from bridge.tracing.values.choice import UNBOUND, Choice, options
+from bridge.tracing.values.labelled import Rows, labelled, selected, unlabelled
 from bridge.tracing.values.scalars import NUMBERS, Real, Scalar, lift, truth
 
 
@@ -33,6 +41,7 @@ def get_item(container: object, index: object) -> Value:
         return _by_key(container, index)
     container = heap().resolve(container)
     if isinstance(container, np.ndarray):
+        index = _positional(index)
         result = (
             indexing.get_item(container, index)
             if type(container) is not Array and is_traced(index)
@@ -42,6 +51,8 @@ def get_item(container: object, index: object) -> Value:
         return calls.note_created(result) if is_copy and container.ndim else result
     if type(container) is Masked:
         return _by_rank(container, index)
+    if type(container) is Rows and container.by_rank:
+        return get_item(container.table.iloc, _by_rank(container.positions, index))
     if type(container).__name__ in ("RClass", "CClass") and is_traced(index):
         pieces = [container[x] if type(x) is slice else x for x in np.index_exp[index]]
         return (np.hstack if container is np.r_ else np.column_stack)(list(map(as_array, pieces)))
@@ -54,6 +65,10 @@ def get_item(container: object, index: object) -> Value:
         return as_array(container)[index]
     result = container[index]
     return calls.note_created(result) if type(index) is slice and type(result) is list else result
+
+
+def _positional(index: object) -> Value:
+    return tuple(map(unlabelled, index)) if type(index) is tuple else unlabelled(index)
 
 
 def _by_rank(masked: Masked, index: object) -> Value:
@@ -72,13 +87,16 @@ def _by_rank(masked: Masked, index: object) -> Value:
 
 
 def _from_pandas(indexer: Value, index: Value) -> Value:
-    """A computed row of a Series or DataFrame, by position or by label."""
+    """Computed rows of a Series or DataFrame: by position, by label or by a mask."""
     table = indexer.obj if "Indexer" in type(indexer).__name__ else indexer
     row, *columns = index if type(index) is tuple else (index,)
-    if type(row) is not Real:
-        return indexer[concrete(index, "to select from a table")]
     by_position = type(indexer).__name__.startswith("_i")
-    if not by_position:
+    conditions = _conditions(table, row)
+    # Where p alone selects, what is left is a table, with all that pandas can do.
+    varies = conditions and (is_traced(table) or None in map(session().parameter_slots, conditions))
+    if type(row) is not Real and not varies:
+        return indexer[concrete(index, "to select from a table")]
+    if not (by_position or conditions):
         labels = table.index
         counted = type(labels).__name__ == "RangeIndex" and (labels.start, labels.step) == (0, 1)
         if counted:
@@ -86,11 +104,22 @@ def _from_pandas(indexer: Value, index: Value) -> Value:
         row = Real(row.node, int) if counted else _by_key({x: k for k, x in enumerate(labels)}, row)
     if columns:
         table = table.iloc[:, columns[0]] if by_position else table[columns[0]]
+    if conditions:
+        return selected(table, conditions)
     if table.ndim == 1:
         return get_item(table.to_numpy(), row)
     numeric = table.select_dtypes(["number", "bool"])
     values = [get_item(numeric[name].to_numpy(), row) for name in numeric]
-    return sys.modules["pandas"].Series(objects(values), numeric.columns, dtype=object)
+    return labelled(values, [numeric.columns])
+
+
+def _conditions(table: Value, mask: Value) -> tuple[nodes.Node, ...]:
+    """Of each row, if this is a traced mask."""
+    if not (is_table(table) and is_traced(mask) and objects(mask).shape == table.shape[:1]):
+        return ()
+    if is_table(mask) and not mask.index.equals(table.index):
+        mask = mask.loc[table.index]
+    return tuple(map(truth, objects(mask))) if type_of(mask) is bool else ()
 
 
 def _by_position(entries: Value, index: Real) -> Value:
@@ -151,8 +180,12 @@ def set_item(container: Value, index: Value, value: Value) -> None:
     if isinstance(container, np.flatiter):
         shape = container.base.shape
         container, index = container.base, np.unravel_index(np.arange(len(container))[index], shape)
-    if isinstance(container, np.ndarray) or is_foreign(container):
-        value = heap().resolve_deep(value)
+    if conditions := _conditions(container, index):
+        entries = calls.note_created(as_array(container).copy())
+        entries[Masked(conditions, np.arange(len(entries)))] = value
+        container, index, value = writable(container, True).iloc, slice(None), objects(entries)
+    elif isinstance(container, np.ndarray) or is_foreign(container):
+        index, value = _positional(index), heap().resolve_deep(value)
         container = writable(container, is_traced(value) or is_traced(index))
     elif isinstance(container, dict):
         if heap().is_ragged(container) and index in list(container)[:-1]:  # Else it may go last.

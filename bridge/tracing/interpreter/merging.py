@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from enum import Enum
+from functools import partial
 from types import MethodType
 
 import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
+from bridge.structure.arrays import is_table
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.values import Value
-from bridge.tracing.values.arrays import each
+from bridge.tracing.values.arrays import each, is_traced
 from bridge.tracing.values.choice import Choice, options
+from bridge.tracing.values.labelled import aligned
 from bridge.tracing.values.scalars import NUMBERS, Scalar, select, where
 
 # Larger constant arrays stay tables, and the code that uses them is traced for each.
@@ -32,6 +35,9 @@ def mergeable(a: Value, b: Value) -> bool:
         return small and heap().is_intact(a) and heap().is_intact(b)
     if type(a) is not type(b):
         return False
+    if is_table(a) and (is_traced(a) or is_traced(b)):
+        same = all(x.equals(y) for x, y in zip(a.axes, b.axes, strict=True))
+        return same and all(isinstance(x, NUMBERS) for y in (a, b) for x in y.to_numpy().flat)
     if isinstance(a, list | tuple):
         intact = heap().is_intact(a) and heap().is_intact(b)
         return intact and len(a) == len(b) and all(map(mergeable, a, b))
@@ -50,6 +56,8 @@ def merge(condition: Node, a: Value, b: Value) -> Value:
     if isinstance(a, np.ndarray):
         merged = each(lambda x, y: where(condition, x, y), heap().resolve(a), heap().resolve(b))
         return heap().link(merged, a, b) if a.ndim else merged
+    if is_table(a):
+        return heap().link(aligned(partial(each, partial(where, condition)), a, b), a, b)
     if not isinstance(a, list | tuple):
         return a
     entries = [merge(condition, x, y) for x, y in zip(a, b, strict=True)]

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from types import ModuleType
 
 import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.structure.arrays import is_pandas
+from bridge.structure.arrays import is_pandas, is_table
 from bridge.tracing.interpreter import calls
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.items import get_item, or_else, set_item
@@ -31,6 +31,7 @@ from bridge.tracing.values.arrays import (
     wrapped,
 )
 from bridge.tracing.values.choice import UNBOUND, Choice, options
+from bridge.tracing.values.labelled import aligned, product
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import (
     COMPARISONS,
@@ -141,6 +142,8 @@ def binary(name: str, a: object, b: object) -> Value:
             )
             return equal if name == "eq" else equal == 0
         a, b = _operand(name, a, b), _operand(name, b, a)
+        if is_table(a) or is_table(b):
+            return product(a, b) if name == "matmul" else aligned(partial(binary, name), a, b)
     result = wrapped(_NATIVE[name](a, b))
     return calls.note_created(result) if result is not a and result is not b else result
 
@@ -154,10 +157,6 @@ def _operand(name: str, x: Value, other: Value) -> Value:
         raise traced_shape()
     if isinstance(x, np.matrix):
         return Matrix(x)
-    if is_pandas(x, "Series") and is_pandas(other, "Series"):
-        return x
-    if is_pandas(x, "Series") or is_pandas(x, "DataFrame"):
-        return x if isinstance(other, NUMBERS) and is_traced(x) else wrapped(x.to_numpy())
     if isinstance(x, list | tuple) and isinstance(other, Scalar | np.ndarray | np.floating):
         repeats = name == "mul" and type(other) is Real and other.type is not float
         return x if repeats else as_array(x)
@@ -211,6 +210,8 @@ def get_attribute(value: Value, name: str) -> Value:
             Attribute(value, name).assign(or_else(stored, calls.call(member.func, [value], {})))
     if not isinstance(value, list | dict):
         value = heap().resolve(value)
+    if type(value) is Masked and name in ("values", "iloc", "to_numpy", "empty"):  # of a Series
+        return {"to_numpy": lambda: value, "empty": value.count() == 0}.get(name, value)
     if name == "dtype" and isinstance(value, Array | Scalar):
         return dtype_of(value)
     if isinstance(value, np.ndarray) and session().met_foreign:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from bridge.graph import nodes
 from bridge.tracing.interpreter import calls, items, operations
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.locations import writable
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.values import Keywords, Value
-from bridge.tracing.values.arrays import Maybe
+from bridge.tracing.values.arrays import Masked, Maybe, is_traced
 
 _WRITING = {
     *("append", "extend", "insert", "pop", "remove", "clear", "reverse", "sort"),
@@ -19,7 +20,7 @@ _WRITING = {
 }
 
 
-def call_method(owner: object, name: str, args: Sequence[Value], keywords: Keywords) -> Value:
+def call_method(owner: Value, name: str, args: Sequence[Value], keywords: Keywords) -> Value:
     if args and name in ("get", "pop", "setdefault", "count", "index", "remove", "discard"):
         operations.require_findable(owner, args[0])
     if name == "get" and isinstance(owner, dict):
@@ -28,6 +29,9 @@ def call_method(owner: object, name: str, args: Sequence[Value], keywords: Keywo
     adds = name in ("append", "extend", "__iadd__", "__setitem__")
     if not adds and heap().resolve(owner) is not owner:
         raise traced_shape()
+    if name == "index" and len(args) == 1 and is_traced((owner, *args)):
+        found = [operations.condition(operations.binary("eq", x, *args)) for x in owner]
+        return items.get_item(Masked(tuple(map(nodes.as_bool, found)), range(len(found))), 0)
     if name in _WRITING:
         writable(owner, True)
     if isinstance(owner, list) and name in ("extend", "__iadd__"):

@@ -174,7 +174,7 @@ def _nan_to_num(
 ) -> Numeric:
     largest = float(np.finfo(np.float64).max)
     high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
-    result = _select([np.isnan(x), np.equal(x, np.inf), np.equal(x, -np.inf)], [nan, high, low], x)
+    result = each(lambda x: _select([x != x, x == np.inf, x == -np.inf], [nan, high, low], x), x)
     if not copy and isinstance(x, np.ndarray):
         x[...] = result
     return result
@@ -193,7 +193,11 @@ def _part(name: str, z: Numeric) -> Numeric:
 
 
 replaces("numpy", "allclose")(lambda *args, **keywords: np.all(_isclose(*args, **keywords)))
-replaces("numpy", "array_equal")(lambda a, b: np.shape(a) == np.shape(b) and np.all(np.equal(a, b)))
+replaces("numpy", "array_equal")(
+    lambda a, b: np.shape(a) == np.shape(b) and np.all(each(UFUNCS["equal"], a, b))
+)
+replaces("numpy", "isreal")(partial(each, lambda z: z.imag == 0))
+replaces("numpy", "iscomplex")(partial(each, lambda z: z.imag != 0))
 replaces("numpy", "fix")(lambda x: each(UFUNCS["trunc"], x))
 replaces("numpy", "real")(partial(_part, "real"))
 replaces("numpy", "imag")(partial(_part, "imag"))

@@ -19,6 +19,7 @@ from bridge.tracing.library import (  # noqa: F401 (these register their functio
     creation,
     foreign,
     fourier,
+    labelled,
     linear,
     linear_maps,
     maths,
@@ -89,6 +90,9 @@ def call_library(function: Function, args: Sequence[Value], keywords: Keywords) 
     for x in args:
         calls.require_own_iterator(x)
     traced = is_traced((*args, *keywords.values()))
+    form = names[0].startswith("pandas.") and labelled.FORMS.get(names[0].rpartition(".")[2])
+    if form and (traced or is_traced(owner)):
+        return _attempt(partial(form, *selves), True, function, names[0], args, keywords)
     if isinstance(owner, np.matrix) and traced:
         return getattr(Matrix(owner), function.__name__)(*args)
     if isinstance(owner, np.ndarray):

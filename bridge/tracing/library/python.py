@@ -22,6 +22,7 @@ from bridge.tracing.user_code import own_method
 from bridge.tracing.values import Function, Value
 from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_of, is_traced
 from bridge.tracing.values.choice import UNBOUND, Choice
+from bridge.tracing.values.labelled import Rows
 from bridge.tracing.values.scalars import COMPARISONS, OPERATORS, Real, Scalar
 
 _ABSENT: Value = object()
@@ -101,7 +102,7 @@ def _replace(record: Value, /, **changes: object) -> Value:
 def _len(x: object) -> Value:
     if method := own_method(x, "__len__"):
         return _call(method, x)
-    x = heap().resolve(x)
+    x = x.positions if type(x) is Rows else heap().resolve(x)
     return x.count() if type(x) is Masked else len(x)
 
 

@@ -10,6 +10,7 @@ from functools import partial, reduce
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from bridge.tracing.interpreter.calls import note_created
 from bridge.tracing.library.registry import UFUNCS, replaces
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
@@ -71,6 +72,7 @@ def _reduction(name: str) -> Function:
     return lambda a, axis=None, **keywords: _reduce(name, a, axis, **keywords)
 
 
+_is_number = partial(each, lambda x: x == x)
 total = replaces("numpy", "sum")(_reduction("add"))
 replaces("numpy", "prod")(_reduction("multiply"))
 replaces("numpy", "max amax")(_reduction("maximum"))
@@ -79,8 +81,8 @@ replaces("numpy", "nanmax")(_reduction("fmax"))
 replaces("numpy", "nanmin")(_reduction("fmin"))
 replaces("numpy", "any")(_reduction("logical_or"))
 replaces("numpy", "all")(_reduction("logical_and"))
-replaces("numpy", "nansum")(lambda a, axis=None: total(a, axis, where=~np.isnan(a)))
-replaces("numpy", "count_nonzero")(lambda a, axis=None: total(np.not_equal(a, 0), axis))
+_nansum = replaces("numpy", "nansum")(lambda a, axis=None: total(a, axis, where=_is_number(a)))
+replaces("numpy", "count_nonzero")(lambda a, axis=None: total(each(lambda x: x != 0, a), axis))
 replaces("numpy", "ptp")(
     lambda a, axis=None: _reduce("maximum", a, axis) - _reduce("minimum", a, axis)
 )
@@ -196,12 +198,12 @@ def _quantile(a: Numeric, q: Numeric, axis: Axis = None) -> Numeric:
 replaces("numpy", "median")(lambda a, axis=None: _quantile(a, 0.5, axis))
 replaces("numpy", "percentile")(lambda a, q, axis=None: _quantile(a, np.divide(q, 100), axis))
 replaces("numpy", "isin")(lambda a, values: np.any(as_array(a)[..., None] == np.ravel(values), -1))
-replaces("numpy", "nanmean")(lambda a, axis=None: np.nansum(a, axis) / total(~np.isnan(a), axis))
+replaces("numpy", "nanmean")(lambda a, axis=None: _nansum(a, axis) / total(_is_number(a), axis))
 
 
 @replaces("numpy", "bincount")
 def _bincount(x: Numeric, weights: Numeric = None, minlength: int = 0) -> Numeric:
     bins = [int(k) for k in x]
-    totals = as_array(np.zeros(max(max(bins) + 1, minlength)))
+    totals = note_created(as_array(np.zeros(max(max(bins, default=-1) + 1, minlength))))
     np.add.at(totals, bins, 1 if weights is None else weights)
     return totals

@@ -51,6 +51,8 @@ def _searchsorted(a: ArrayLike, v: ArrayLike, side: str = "left") -> Numeric:
     def place(x: Real, found: Real) -> Numeric:
         return where(x != x, objects(a).size, found) if session().parameter_slots(x.node) else found
 
+    if not len(as_array(a)):
+        return np.full(objects(v).shape, 0)[()]
     return each(place, v, search(a, v, side)) if is_traced(v) else search(a, v, side)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.graph.ops import OPS
 from bridge.structure import ArrayPartition
+from bridge.structure.arrays import is_table
 from bridge.tracing.library.registry import FUNCTIONS, UFUNCS
 from bridge.tracing.refusals import Untraceable, unsupported
 from bridge.tracing.values import Function, Keywords, Numeric, Value
@@ -25,6 +26,7 @@ from bridge.tracing.values.arrays import (
     objects,
     type_for,
 )
+from bridge.tracing.values.labelled import aligned, product
 from bridge.tracing.values.scalars import (
     COMPARISONS,
     OPERATORS,
@@ -53,6 +55,8 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Key
         if method != "__call__":
             return NotImplemented
         return store(partition.__array_ufunc__(ufunc, method, *inputs), out)
+    if method == "__call__" and ufunc.nout == 1 and not keywords and any(map(is_table, inputs)):
+        return product(*inputs) if name == "matmul" else aligned(ufunc, *inputs)
     if ufunc.signature and f"numpy.{name}" in FUNCTIONS:
         return store(FUNCTIONS[f"numpy.{name}"](*inputs), out)
     if name in _SEVERAL:
@@ -77,7 +81,7 @@ def apply(ufunc: np.ufunc, method: str, inputs: Sequence[Numeric], keywords: Key
         result = each(partial(convert, to=type_for(options["dtype"])), result)
     if "where" in options:
         result = each(where, options["where"], result, np.nan if out is None else out)
-    if type(result) is Array and all(getattr(x, "type", None) is bool for x in result.flat):
+    if type(result) is Array and {getattr(x, "type", None) for x in result.flat} == {bool}:
         result.holds = bool
     return store(result, out)
 

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
-from bridge.structure.arrays import is_foreign, is_pandas, to_numpy
+from bridge.structure.arrays import is_foreign, is_table, to_numpy
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.values import Function, Numeric, Value
@@ -178,8 +178,10 @@ def is_traced(value: Value) -> bool:
         return any(map(is_traced, value))
     if type(value) is slice:
         return is_traced((value.start, value.stop, value.step))
-    if isinstance(value, np.ndarray) or is_pandas(value, "Series"):
+    if isinstance(value, np.ndarray):
         return value.dtype == object and any(isinstance(x, Scalar) for x in np.asarray(value).flat)
+    if is_table(value):
+        return object in np.ravel(value.dtypes) and is_traced(value.to_numpy())
     return False
 
 
@@ -306,7 +308,8 @@ def concrete(value: object, use: str) -> Value:
     if isinstance(value, list | tuple):
         return (list if isinstance(value, list) else tuple)(concrete(x, use) for x in value)
     entries = objects(value)
-    return np.array([concrete(x, use) for x in entries.flat]).reshape(entries.shape)
+    known = [concrete(x, use) for x in entries.flat]
+    return np.array(known, None if known else int).reshape(entries.shape)  # It may be an index.
 
 
 def is_constant(array: np.ndarray) -> bool:
