@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -20,7 +20,7 @@ from bridge.problems.problems import SAME, Lender, Problem, time_span
 from bridge.results.compact import Varied, differing, joined, pieces
 from bridge.results.inputs import NO_LABELS, labels_of
 from bridge.structure import parameter_structure, tables
-from bridge.structure.arrays import Structured
+from bridge.structure.arrays import Structured, is_pandas
 from bridge.structure.fields import Field, Numbers
 
 MOST_TRAJECTORIES = 10**13  # below 2**48, where a member's number meets that of its rerun
@@ -42,6 +42,10 @@ class Source:
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         return members_of(self.base, numbers)
+
+    def columns(self) -> set[int]:
+        """The slots of p that are set by name, while the others keep their values."""
+        return {axis.place[1] for axis in self.axes if axis.place[0] == "p"}
 
 
 def source_of(
@@ -167,6 +171,12 @@ class _Arrays(Source):
             )
         for name, given in self.given.items():
             tables.warn_of_totals(name, given)
+
+    def columns(self) -> set[int]:
+        given, root = self.given.get("p"), self.base.parameters.root
+        named = isinstance(given, Mapping) or is_pandas(given, "DataFrame")
+        fields = [field for field, _ in tables.matched_columns(root, given)] if named else ()
+        return {slot for x in fields for slot in range(x.start, x.start + x.size)}
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         base, rows = self.base, {}
