@@ -145,3 +145,38 @@ def test_an_effect_may_count_into_bins():
 
     prob = de.ODEProblem(eliminate, [1.0, 2.0], 2, {"k": 0.0})
     assert_allclose(de.solve(prob, callback=de.PresetTimeCallback([1], pool)).final, [0, 3])
+
+
+@dataclass
+class Dose:
+    time: float
+    amount: float
+    route: str = "vein"
+
+    def __getitem__(self, k):
+        return (self.time, self.amount)[k]
+
+
+@pytest.mark.parametrize("form", ["list", "columns", "prob_func"])
+@pytest.mark.parametrize(
+    "table",
+    [list, lambda rows: [Dose(*x) for x in rows], lambda rows: np.reshape(rows, (-1, 2))],
+    ids=["tuples", "objects", "matrix"],
+)
+def test_each_patient_has_their_own_rows_of_doses(table, form):
+    def dose(integrator):
+        integrator.u += integrator.p["doses"][integrator.event_index][1]
+
+    schedules = [[(0, 100), (12, 50)], [(3.5, 0.25)], [], [(1, 2), (2, 3), (20, 4.5)]]
+    people = [{"doses": table(rows), "k": 0.1} for rows in schedules]
+    members = {
+        "list": {"p": people},
+        "columns": {"p": {"doses": [x["doses"] for x in people]}},
+        "prob_func": {"prob_func": lambda prob, i, _: de.remake(prob, p=people[i - 1])},
+    }[form]
+    ensemble = de.EnsembleProblem(de.ODEProblem(eliminate, 0.0, 24, people[0]), **members)
+    doses = de.PresetTimeCallback(lambda p: [x[0] for x in p["doses"]], dose)
+    sol = de.solve(ensemble, callback=doses, trajectories=4, **TIGHT)
+    left = [sum(a * np.exp(0.1 * (t - 24)) for t, a in rows) for rows in schedules]
+    assert_allclose(sol.final, left, rtol=1e-7)
+    assert [len(one.p["doses"]) for one in sol] == [2, 1, 0, 3]

@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, cycle, islice
 
 import numpy as np
 
@@ -36,13 +36,23 @@ Lengths = tuple[int, ...]
 
 @lru_cache(maxsize=256)
 def _is_list(field: Field) -> bool:
+    """Of numbers, or of rows of them: `[(time, amount), ...]`, dicts, objects, or a matrix."""
     if isinstance(field, Numbers):
-        return len(field.shape) == 1 and not field.complex
-    return isinstance(field, Items) and field.flat and not hasattr(field.cls, "_fields")
+        return bool(field.shape) and not field.complex
+    if not isinstance(field, Items) or hasattr(field.cls, "_fields") or field.tied:
+        return False
+    rows = [x for x in field.children.values() if isinstance(x, Container) and x.cls is not list]
+    plain = field.cls is list and len(rows) == len(field.children)
+    alike = plain and len({(x.cls, *x.children) for x in rows}) == 1
+    return field.flat or (alike and not any(any(_lists(x)) for x in rows))
+
+
+def _count(field: Field) -> int:
+    return field.shape[0] if isinstance(field, Numbers) else len(field.children)  # type: ignore[attr-defined]
 
 
 def _lists(field: Field, value: Structured = None) -> Iterator[tuple[Field, Structured]]:
-    """The lists of numbers inside a field, each with its part of `value` if one is given."""
+    """The lists inside a field, each with its part of `value` if one is given."""
     if isinstance(field, Container):
         parts = [None] * len(field.children) if value is None else field.parts(value)
         for child, part in zip(field.children.values(), parts, strict=True):
@@ -64,7 +74,7 @@ class Shapes:
     def _begin(self, base: Structure, row: Array) -> None:
         self.base, self.row = base, row
         self.fields = [field for field, _ in _lists(base.root)]
-        self.usual = tuple(field.size for field in self.fields)
+        self.usual = tuple(map(_count, self.fields))
         self._structures = _known_structures(base, row.tobytes())
         self._structures[self.usual] = base, row
         self._gathered: dict[Lengths, tuple[list[int], list[Array]]] = {}
@@ -82,10 +92,11 @@ class Shapes:
             def resized(field: Field, value: Structured) -> Structured:
                 if field not in wanted:
                     return value
-                # Integers serve as indices, and may be fractions as well.
-                unknown = isinstance(field, Items) and not field.size
-                entries = np.resize([0] if unknown else value, wanted[field])
-                return field.join(entries.tolist()) if isinstance(field, Items) else entries
+                if not isinstance(field, Items):
+                    return np.resize(value, (wanted[field], *value.shape[1:])).view(type(value))
+                # One type for all numbers. Integers serve as indices, and may be fractions too.
+                entries = np.array(value or [0]).tolist() if field.flat else value
+                return field.join(list(islice(cycle(entries), wanted[field])))
 
             value = self.base.root.rebuilt(self.base.unflatten(self.row), resized, wanted)
             structure = parameter_structure(value)
@@ -196,7 +207,7 @@ class Shapes:
             rows[np.ix_(np.array(members), slots)] = np.concatenate(values)
             # With copies of the last entry, a padded list clamps and sorts as the list itself does.
             for (field, _), length in zip(_lists(padded.root), lengths, strict=True):
-                if length:
+                if length and field.size == _count(field):
                     last = field.start + length - 1
                     rows[members, last : field.start + field.size] = rows[members, last][:, None]
             variants.append(Variant(structure, slots, np.array(members)))
@@ -219,7 +230,7 @@ def padded_model(model: Model, variant: Variant, padded: Structure) -> Model:
     wide = {
         nodes.span("p", own.start, own.size): nodes.span("p", full.start, full.size)
         for (own, _), (full, _) in pairs
-        if own.size
+        if own.size and full.size == _count(full)
     }
 
     def rule(node: Node, args: list[Node]) -> Node | None:

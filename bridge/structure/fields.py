@@ -159,9 +159,13 @@ class Setting(Field):
 
     def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
         if not _equal(value, self.value, self.route):
+            table = ", or give its columns, as .to_dict('list') does" * is_pandas(
+                value, "DataFrame"
+            )
             raise BridgeValueError(
                 f"{self.path} is not a number, so it is compiled into the model and must stay "
-                f"{describe(self.value)}; got {describe(value)}. Solve one ensemble for each value."
+                f"{describe(self.value)}; got {describe(value)}. "
+                f"Solve one ensemble for each value{table}."
             )
 
     def referring(self, value: Structured, to: object, levels: int, change: bool) -> Structured:
@@ -265,9 +269,10 @@ class Container(Field):
             missing = [key for key in self.children if key not in given]
             extra = [key for key in given if key not in self.children]
             faults = [f"lacks {missing}"] * bool(missing) + [f"adds {extra}"] * bool(extra)
+            column = " For a list of any length, use .to_numpy()." * isinstance(self, Labelled)
             raise BridgeValueError(
                 f"{self.path} must have the fields {list(self.children)}; "
-                f"got one that {' and '.join(faults)}."
+                f"got one that {' and '.join(faults)}.{column}"
             )
         return [given[key] for key in self.children]
 
