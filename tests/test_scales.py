@@ -548,6 +548,35 @@ def test_a_speed_that_settles_on_zero_is_not_followed_into_rounding(jit, level, 
     assert np.median(sol.stats.nf / by_hand.stats.nf) < most
 
 
+def fed_forward(u, p, t):
+    """A PI controller with perfect feedforward, whose integral stays at 0."""
+    miss = np.sin(t) - u[0]
+    return [np.cos(t) + p * miss + u[1], miss]
+
+
+@pytest.mark.parametrize(
+    ("jit", "method"), [(de.jit, None), (de.jit, de.Rodas5P()), (de.jit32, None)], ids=str
+)
+def test_a_balance_that_starts_from_rest_is_not_followed_into_its_errors(jit, method):
+    prob = jit(de.ODEProblem(fed_forward, [0, 0], 50, 1.0))
+    ensemble = de.EnsembleProblem(prob, p=np.linspace(0.6, 1.7, 8))
+    sol, by_hand = (de.solve(ensemble, method, abstol=x) for x in (None, 1e-6))
+    assert_allclose(sol.final, [[np.sin(50), 0]] * 8, atol=1e-4 if jit is de.jit32 else 1e-5)
+    assert (sol.stats.nf < 3 * by_hand.stats.nf).all()
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.parametrize("width", [1e-3, 1e-4])
+def test_the_gradient_of_a_tiny_uptake_in_a_narrow_zone(mode, width):
+    def f(u, p, t):
+        return [p[0], 1e-9 * np.exp(-(((u[0] - 1.3) / p[1]) ** 2)), -1e-3 * u[2]]
+
+    prob = de.ODEProblem(f, [0, 0, 1], 20, [0.1, width])
+    value, gradient = de.value_and_grad(lambda u, p: 1e9 * u[-1, 1], prob, mode=mode)
+    exact = np.sqrt(np.pi) * width / 0.1  # Within the zone, one slope is 1 / width of its last.
+    assert_allclose([value, *gradient.p], [exact, -exact / 0.1, exact / width], rtol=1e-6 / width)
+
+
 def test_the_jacobian_of_a_tank_that_runs_dry_takes_one_pass():
     def tank(u, p, t):
         flow = p[0] * np.sqrt(max(u[0], 0))

@@ -42,9 +42,9 @@ class Lane:
         self.u, self.p = Local("u", real, model.states), Local("p", real, model.parameters)
         self.u.set(1)
         self.p.set(1)
-        self.t, self.end = Var("t", real, 0), Var("end", real, 0)
+        self.t, self.end = Var("t", real, 0), Var("end", real, 0, cold=True)
         self.stop, self.hold = Var("stop", real, 0), Var("hold", real, 0)
-        self.origin = Var("origin", real, 0)  # of `t` and `stop`; see `precision.Clock`
+        self.origin = Var("origin", real, 0, cold=True)  # of `t` and `stop`; see `precision.Clock`
         self.direction = Var("direction", real, 1)
         self.start = Var("first_time", real, 0, cold=True)
         self.recall: Callable[[Local, Scalar], Local]  # of a delay equation; see `History`

@@ -104,14 +104,14 @@ class ModeWatch(Hook):
         self.age.set(0)
         self.first_speed.set(math.inf)
 
-    def since_rest(self, weight: Vector) -> tuple[Value, Value]:
+    def since_rest(self, t: Value, slope: Vector, weight: Vector) -> tuple[Value, Value]:
         """The squared speed in tolerances, and the first, if that was at rest within them. Or NaN.
 
         That tells of any number of modes, as in a pattern that grows from noise.
         """
-        time, first = self.lane.plain(self.lane.t) - self.lane.start, self.first_speed[0]
+        time, first = self.lane.plain(t) - self.lane.start, self.first_speed[0]
         rested = (first > 0) & (first * time * time < AT_REST**2)
-        return mean_square(self.method.slope * weight), select(rested, first, math.nan)
+        return mean_square(slope * weight), select(rested, first, math.nan)
 
     def ask(self, grows: Value) -> None:
         lane = self.lane
@@ -137,14 +137,14 @@ class ModeWatch(Hook):
         # To look costs half a step, so only ever longer lulls get that.
         with when(ends & (age > self.oldest[0]), rare=True):
             self.oldest.set(age)
+            if self.alone:
+                speed, first = self.since_rest(step.t, step.trial.slope, control.weight)
+                self.ask(~calm & (speed > 100 * first))
             # The first steps are straight for being short, but each far outlasts all before it.
             due = FEW_STEPS * age > h
             if not method.implicit:
                 due = select(last, (FEW_STEPS * control.dt > age) | bend.eq(0), due)
             with when(due):
-                if self.alone:
-                    speed, first = self.since_rest(control.weight)
-                    self.ask(~calm & (speed > 100 * first))
                 rate, size = self.dominant(step)
                 folds = rate * (age + select(last, h, 0))
                 self.ask((folds > E_FOLDS) & (size * longest > self.least))
@@ -236,5 +236,6 @@ class ModeWatch(Hook):
                 self.ask(self.at_end(lane.u, lane.t, length=z, folds=folds, least=least)[0] > 0)
         elif self.watched and self.alone and self.method.implicit:
             # Over a span that is merely short, the speed stays as it was.
-            speed, first = self.since_rest(self.control.weights(abs(self.lane.u)))
+            weight = self.control.weights(abs(self.lane.u))
+            speed, first = self.since_rest(self.lane.t.get(), self.method.slope, weight)
             self.ask(abs(speed - first) > 0.2 * first)

@@ -31,6 +31,8 @@ MOST_SHAKES = 4  # in a step; by chance, one may show nothing
 # Of each component: its reltol, within these, and never more than its tolerance. Near 0, less than
 # the least would not change how a sum rounds.
 LEAST_SHAKEN, MOST_SHAKEN = 1e-6, 1e-5
+# Nor more than so many errors and roundings, or a steep function of an exact one would be noise.
+BEYOND_ERROR = 1e3
 # An error estimate magnifies noise, and a Rosenbrock method's far more. These leave room to spare.
 MARGIN, STIFF_MARGIN = 16, 256
 # Any component responds a little. It is residue if that, kept up from the start, would be this much
@@ -71,15 +73,20 @@ class Residue:
         # A stochastic method leaves no slope.
         ending = lane.f(trial.u, t_new) if "noise" in lane.model.outputs else trial.slope
 
-        coarsest = abs(lane.u).reduce(maximum, 0 * h) * (self.margin * eps)
+        unit = abs(lane.u).reduce(maximum, 0 * h) * eps  # of the coarsest rounding
+
+        def for_rounding() -> Value:
+            """Whether this shake is by the whole tolerance, and only to be scaled down."""
+            return count.eq(2)
 
         def as_noise(response: Value, old: Value, new: Value, tolerance: Value) -> Value:
             telling = response * abs(lane.plain(t_new) - self.start) > TELLING * maximum(old, new)
             # A trial that has gone astray responds without bound, and must not excuse its error.
             noise = response * (abs(h) * self.margin)
             # Of any component, no step can lessen the response to the rounding of the state.
-            rounding = minimum(noise * (eps / maximum(self.reltol[0], 16 * eps)), coarsest)
-            noise = select(telling, minimum(noise, PLAIN_ABSTOL), 0)
+            rounding = noise * (eps / maximum(self.reltol[0], 16 * eps))
+            rounding = minimum(rounding, unit * self.margin)
+            noise = select(telling & ~for_rounding(), minimum(noise, PLAIN_ABSTOL), 0)
             noise = select(rounding > tolerance, maximum(noise, rounding), noise)
             return select(response.finite(), noise, 0)
 
@@ -97,6 +104,8 @@ class Residue:
                 phase.set(1 - 1.99 * phase * phase)  # chaotic, and within (-1, 1)
                 share = minimum(maximum(self.reltol[k], LEAST_SHAKEN), MOST_SHAKEN)
                 size = minimum(share * abs(lane.u[k]), scale[k]) * 0.5
+                own_size = minimum(size, BEYOND_ERROR * (abs(error[k]) + 16 * unit))
+                size = select(for_rounding(), size, own_size)
                 size = maximum(size, 16 * eps * abs(lane.u[k]))
                 size += passing * minimum(abs(error[k]), own[k])
                 shaken[k] = muladd(phase, size, trial.u[k])

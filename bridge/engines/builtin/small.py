@@ -34,6 +34,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.residue import SMOOTH
 from bridge.engines.interface import PLAIN_ABSTOL, Event, Options, least_abstol
 from bridge.graph import feedback, nodes
 
@@ -55,8 +56,9 @@ AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
 FAINT = 1e-4
 # Of another's peak: what a component at SUNK abstols may do to it in a step. A tenth is in doubt.
 HEARD = 1e-2
-# Steps that fail on an error within the rounding of a peak, before a repeat looks for residue.
+# Steps that are held back by what may be residue, before a repeat looks for that.
 MOST_NOISY = 12
+ROUNDINGS = 100  # of the largest component, to which residue may add up
 
 
 def lost_share(reltol: float) -> float:
@@ -137,15 +139,32 @@ class SmallWatch(Hook):
         """A large component that settles on 0 as a difference of equals cannot meet abstol."""
         if not self.rises:
             return
-        control, lane = self.control, self.lane
+        control = self.control
 
         def noisy(error: Value, weight: Value, peak: Value) -> Value:
             return (abs(error) * weight > 1) & (abs(error) < 16 * control.eps * peak)
 
         with when(~accepted, rare=True):
-            found = elementwise(noisy, control.estimate, control.weight, self.peak).any()
-            self.noisy.increase(found.to(I32))
-            lane.code.set(select((self.noisy > MOST_NOISY) & lane.code.eq(0), AGAIN, lane.code))
+            self.suspect(elementwise(noisy, control.estimate, control.weight, self.peak))
+
+    def suspect(self, noisy: Vector) -> None:
+        code = self.lane.code
+        self.noisy.increase(noisy.any().to(I32))
+        code.set(select((self.noisy > MOST_NOISY) & code.eq(0), AGAIN, code))
+
+    def lingering(self, step: Step, error: Vector) -> Vector:
+        """Which are all errors and hold the steps back, as the integral of a perfect balance."""
+        control, n = self.control, self.lane.model.block
+        rounding = self.peak.part(0, n).reduce(maximum, 0 * step.h) * (ROUNDINGS * control.eps)
+
+        def lingers(error: Value, old: Value, new: Value, peak: Value, abstol: Value) -> Value:
+            low = (abstol < 0.5 * self.risen) & (peak < maximum(FEW_DIGITS * abstol, rounding))
+            # What a front has just reached is as inexact, but it grows fast.
+            noise = (error > SMOOTH * abs(new - old)) & (abs(new) < 1.02 * abs(old))
+            return low & noise & (error > 0.1 * abstol)
+
+        given = error, self.lane.u, step.u, self.peak, control.abstol
+        return elementwise(lingers, *given).part(0, n)
 
     def after_effect(self, number: int, event: Event) -> None:
         """What a dose has lifted is no longer lost, and its feeding the others is no regrowth."""
@@ -175,6 +194,7 @@ class SmallWatch(Hook):
         with when(due | self.rising, rare=True):
             if self.rises:
                 self.rise()
+                self.suspect(self.lingering(step, error))
             if self.control.residue:
                 error -= self.control.residue.noise
             # A component that is absent has no errors but those of rounding.

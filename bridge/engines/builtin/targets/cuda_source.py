@@ -25,7 +25,7 @@ from bridge.graph.ops import OPS
 
 BLOCK = 128  # threads: four warps, which fit a multiprocessor's registers whatever each takes
 MOST_SHARED = 4  # entries of a cold Local in shared memory; more would leave room for fewer blocks
-SHARED_BYTES = 26 * 2**10  # for all of those. With the rings, five blocks fit an H100.
+SHARED_BYTES = 28 * 2**10  # for all of those: what the rings leave of a block's 48 KiB
 RING_BYTES = 128  # of shared memory, in which a thread gathers its saved rows
 # The language fuses only where it says so, which makes arithmetic agree with the CPU to the bit.
 OPTIONS = ("--fmad=false",)
