@@ -13,7 +13,7 @@ from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
-from bridge.structure.arrays import numeric
+from bridge.structure.arrays import is_pandas, numeric
 from bridge.structure.discover import discover, numbers_field, parameter_leaf
 from bridge.structure.fields import Container, Field, Numbers
 from bridge.tracing.interpreter.heap import heap
@@ -21,6 +21,7 @@ from bridge.tracing.refusals import traced_shape
 from bridge.tracing.values import Value
 from bridge.tracing.values.arrays import Masked, as_array, dtype_of, is_traced, objects, type_for
 from bridge.tracing.values.choice import UNBOUND, Choice
+from bridge.tracing.values.labelled import unlabelled
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import (
     Complex,
@@ -62,11 +63,12 @@ def plain(structure: Structure, row: NDArray[np.float64]) -> Value:
 def structure_of(value: object, name: str) -> Structure:
     """The structure of a traced result."""
 
-    def leaf(value: object, path: str, start: int) -> Field | None:
+    def leaf(value: Value, path: str, start: int) -> Field | None:
         if type(value) is Choice:
             known = [x for _, x in value.options if x is not None and x is not UNBOUND]
             return discover(known[0] if known else None, path, leaf, start)
-        value = heap().resolve(value)
+        named = is_pandas(value, "Series") and not is_pandas(value.index, "RangeIndex")
+        value = heap().resolve(value if named else unlabelled(value))
         if type(value) is Masked:
             raise traced_shape()
         if isinstance(value, Scalar | np.ndarray) and is_traced(value):

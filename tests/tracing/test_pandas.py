@@ -5,6 +5,8 @@ import pytest
 from scipy import sparse
 from tracing.harness import Compiled, flat_function
 
+from bridge.errors import TraceError
+
 pd = pytest.importorskip("pandas")
 
 U, AGES = np.array([1.0, 2.0, 0.5]), ["young", "adult", "old"]
@@ -35,6 +37,10 @@ du = doses[doses.time <= t].iloc[-1].amount + len(doses[doses.time > t]) - u
 du = -u if doses[doses.time > t].empty else doses[doses.time > t]["amount"].min() * u
 du = sum(x.amount for x in doses[doses.time <= t].itertuples() if x.drug == "a") - u
 du = size[::-1][size * u > 15].sum() * p - u
+du = p * (contacts * u).round().sum() + p * (doses.time * u).round().isin([0]).values
+x = np.log(size * u - 15); du = p * (x.sum() + np.sum(x) + x.dropna().sum()) - u
+du = doses.amount[4 if t < 0.5 else 9] + doses.loc[9 * int(t > 0.5)].time - u
+du = doses.amount[(doses.time <= t) & (t < doses.time + [0.3, 0.3, 1])].item() - u
 du = size * u; du[du < 12] *= p; du["old"] = t
 """
 
@@ -58,3 +64,9 @@ def test_rows_that_p_alone_selects_are_a_table():
     compiled = Compiled(f, U, 0.5)
     compiled.assert_agrees()
     assert compiled.frozen == {0: 0.5}
+
+
+def test_a_label_that_repeats_cannot_be_computed():
+    amounts = pd.Series([1.0, 2.0, 4.0], [0, 7, 7])
+    with pytest.raises(TraceError, match="number of entries"):
+        Compiled(lambda u, p, t: np.sum(amounts.loc[int(t)]) - u, U)

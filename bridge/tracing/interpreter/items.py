@@ -99,9 +99,11 @@ def _from_pandas(indexer: Value, index: Value) -> Value:
     if not (by_position or conditions):
         labels = table.index
         counted = type(labels).__name__ == "RangeIndex" and (labels.start, labels.step) == (0, 1)
-        if counted:
-            session().raise_if(truth(row < 0), KeyError(row))
-        row = Real(row.node, int) if counted else _by_key({x: k for k, x in enumerate(labels)}, row)
+        if not labels.is_unique:
+            raise traced_shape()
+        places = {} if counted else {x: k for k, x in enumerate(labels)}
+        row = Real(row.node, int) if counted else lift(lookup(places, row, -1))
+        session().raise_if(truth(row < 0), KeyError(index))
     if columns:
         table = table.iloc[:, columns[0]] if by_position else table[columns[0]]
     if conditions:

@@ -210,8 +210,9 @@ def get_attribute(value: Value, name: str) -> Value:
             Attribute(value, name).assign(or_else(stored, calls.call(member.func, [value], {})))
     if not isinstance(value, list | dict):
         value = heap().resolve(value)
-    if type(value) is Masked and name in ("values", "iloc", "to_numpy", "empty"):  # of a Series
-        return {"to_numpy": lambda: value, "empty": value.count() == 0}.get(name, value)
+    if type(value) is Masked and name in ("values", "iloc", "to_numpy", "empty", "item"):
+        methods = {"to_numpy": lambda: value, "item": lambda: get_item(value, 0)}
+        return value.count() == 0 if name == "empty" else methods.get(name, value)
     if name == "dtype" and isinstance(value, Array | Scalar):
         return dtype_of(value)
     if isinstance(value, np.ndarray) and session().met_foreign:

@@ -9,6 +9,7 @@ from types import MethodDescriptorType, WrapperDescriptorType
 
 import numpy as np
 
+from bridge.structure.arrays import is_pandas
 from bridge.structure.discover import is_record
 from bridge.tracing.interpreter import calls
 from bridge.tracing.interpreter.heap import heap, owner_of
@@ -90,7 +91,13 @@ def call_library(function: Function, args: Sequence[Value], keywords: Keywords) 
     for x in args:
         calls.require_own_iterator(x)
     traced = is_traced((*args, *keywords.values()))
-    form = names[0].startswith("pandas.") and labelled.FORMS.get(names[0].rpartition(".")[2])
+    package, _, short = names[0].rpartition(".")
+    passes_on = (
+        package == "numpy"
+        and short in labelled.SKIP_NAN
+        and any(is_pandas(x, "Series") for x in args[:1])
+    )
+    form = (passes_on or package.startswith("pandas")) and labelled.FORMS.get(short)
     if form and (traced or is_traced(owner)):
         return _attempt(partial(form, *selves), True, function, names[0], args, keywords)
     if isinstance(owner, np.matrix) and traced:

@@ -11,7 +11,10 @@ from bridge.tracing.interpreter import items
 from bridge.tracing.library.creation import array
 from bridge.tracing.values import DType, Function, Numeric, Value
 from bridge.tracing.values.arrays import as_array, each
-from bridge.tracing.values.labelled import aligned, labelled, product
+from bridge.tracing.values.labelled import aligned, labelled, product, selected
+from bridge.tracing.values.scalars import truth
+
+SKIP_NAN = ("sum", "mean", "max", "min")  # as NumPy's do too, when they are given a Series
 
 
 def _reduced(function: Function, table: Value, axis: int | None = 0) -> Value:
@@ -27,6 +30,11 @@ def _clip(table: Value, lower: Numeric = None, upper: Numeric = None) -> Value:
     return aligned(np.clip, table, lower, upper)
 
 
+def _dropna(table: Value) -> Value:
+    rows = as_array(table).reshape(len(table), -1)
+    return selected(table, tuple(map(truth, (rows == rows).all(axis=1))))
+
+
 def _to_numpy(table: Value, dtype: DType = None, copy: bool = False) -> Numeric:
     return array(table, dtype)
 
@@ -35,15 +43,17 @@ def _to_numpy(table: Value, dtype: DType = None, copy: bool = False) -> Numeric:
 FORMS: dict[str, Function] = {
     **{
         name: partial(_reduced, getattr(np, name))
-        for name in ("sum", "prod", "mean", "any", "all", "argmax", "argmin")
+        for name in ("prod", "any", "all", "argmax", "argmin")
     },
-    "max": partial(_reduced, np.nanmax),
-    "min": partial(_reduced, np.nanmin),
+    **{name: partial(_reduced, getattr(np, "nan" + name)) for name in SKIP_NAN},
+    "dropna": _dropna,
     **dict.fromkeys(("isna", "isnull"), partial(_entrywise, lambda x: x != x)),
     **dict.fromkeys(("notna", "notnull"), partial(_entrywise, lambda x: x == x)),
     "fillna": lambda table, value: _entrywise(lambda x, y: np.where(x == x, x, y), table, value),
     "cumsum": lambda table, axis=0: aligned(partial(np.cumsum, axis=axis), table),
     "astype": lambda table, dtype: aligned(partial(array, dtype=dtype), table),
+    "round": lambda table, decimals=0: aligned(partial(np.round, decimals=decimals), table),
+    "isin": lambda table, values: aligned(lambda x: np.isin(as_array(x), list(values)), table),
     "clip": _clip,
     "dot": product,
     "to_numpy": _to_numpy,

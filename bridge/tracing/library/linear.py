@@ -191,6 +191,9 @@ def dot(a: ArrayLike, b: ArrayLike) -> Numeric:
 replaces("numpy", "inner")(lambda a, b: tensordot(a, b, (-1, -1)))
 replaces("numpy", "vdot")(lambda a, b: dot(np.conj(np.ravel(a)), np.ravel(b)))
 replaces("numpy", "vecdot")(lambda a, b: total(np.conj(a) * b, -1))
+replaces("numpy", "correlate")(  # On objects, NumPy's own leaves out the conjugate.
+    lambda a, v, mode="valid": np.correlate(objects(a), objects(np.conj(as_array(v))), mode)
+)
 replaces("numpy", "matvec")(lambda a, b: matmul(a, as_array(b)[..., None])[..., 0])
 replaces("numpy", "outer")(lambda a, b: np.multiply.outer(as_array(a).ravel(), as_array(b).ravel()))
 replaces("numpy.linalg", "multi_dot")(lambda arrays: reduce(dot, arrays))

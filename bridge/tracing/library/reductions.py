@@ -47,6 +47,8 @@ def _reduce(
     initial: ArrayLike | None = None,
     where: Numeric = True,
 ) -> Numeric:
+    if type(a) is tuple and axis is None and [*map(type, a)] == [Masked]:  # as from np.where
+        (a,) = a
     if where is not True:
         a = each(scalars.where, where, a, _NEUTRAL[name])
     if type(a) is Masked:

@@ -311,7 +311,7 @@ def power(a: Number, b: Number) -> Number:
         return Real(nodes.apply("pow", a.node, b.node), kind, a.plain and b.plain)
     count = b.node.attr if type(b) is Real and b.node.op == "const" else 0.5
     if count % 1 or not abs(count) <= 64:  # Products are exact at 0, and cheaper up to about here.
-        return where(a == 0, 0.0, np.exp(b * np.log(Complex(*parts(a)))))
+        return where(a == 0, where(b == 0, 1.0, 0.0), np.exp(b * np.log(Complex(*parts(a)))))
     result = lift(1.0)
     for _ in range(int(abs(count))):
         result = multiply(result, a)
