@@ -226,7 +226,8 @@ def test_a_field_that_the_constructor_derives_from_a_column_gives_a_warning(memb
             assert volume > 0
             self.flow, self.volume, self.leak = flow, volume, float(2 * flow)
             time = volume / flow
-            self.rate = 1 / time
+            self.time = time
+            self.rate = 1 / self.time
 
     def solve(f):
         return de.solve(de.EnsembleProblem(de.ODEProblem(f, 1.0, 1, Tank(1, 1)), **members))

@@ -124,6 +124,7 @@ def _computed(cls: type) -> list[tuple[str, str]]:
                 read, computes, names = set(), False, names[1:]
             if "LOAD_FAST" in step.opname or step.opname in ("LOAD_ATTR", "LOAD_DEREF"):
                 read.update(names, *(origins.get(name, ()) for name in names))
+                computes |= any(map(origins.get, names))
             elif step.opname.startswith(
                 ("POP_", "SWAP", "UNPACK")
             ):  # a test, or several assignments
