@@ -116,16 +116,20 @@ class Kept:
     over time   (trajectory, OVER_TIME, size) of the Model's output `kept`
     events      (trajectory, size, 1): the times of the last firings of `event`, whose states are
                 all that `Result.saved` holds
+    scales      (trajectory, 2, size): each component's peak, and its largest error in a step that
+                was put down to noise in f. It needs adaptive steps and the default abstol.
     """
 
-    kind: Literal["over time", "events"]
+    kind: Literal["over time", "events", "scales"]
     size: int
     event: int = 0
     window: tuple[float, float] = field(default=(0, 0), compare=False)
 
     @property
     def shape(self) -> tuple[int, int]:
-        return (self.size, 1) if self.kind == "events" else (len(OVER_TIME), self.size)
+        if self.kind == "events":
+            return self.size, 1
+        return 2 if self.kind == "scales" else len(OVER_TIME), self.size
 
 
 class NoiseKey(int):

@@ -45,7 +45,7 @@ from bridge.engines.builtin.over_time import OverTimeHook
 from bridge.engines.builtin.precision import Carry, Clock, Ticks, Underflow
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
-from bridge.engines.builtin.small import SmallWatch
+from bridge.engines.builtin.small import Scales, SmallWatch
 from bridge.engines.builtin.stiffness import StiffnessWatch, Switch
 from bridge.engines.builtin.stops import Stops
 from bridge.engines.builtin.zeros import deepest_dips
@@ -134,6 +134,8 @@ class _Driver:
                 self.hooks.append(Switch(self.control, self.method))
             small = SmallWatch(self.control, spec.default_abstol)
             self.hooks += [Underflow(lane, small.peak if spec.default_abstol else None), small]
+            if spec.keep and spec.keep.kind == "scales":
+                self.hooks.append(Scales(small))
             if isinstance(self.control, Adaptive):
                 self.hooks.append(ModeWatch(self.control, small.growth))
                 if real == F32 and nodes.inputs(spec.model.outputs["rhs"], {"t"}):

@@ -17,6 +17,7 @@ from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     BOOL,
     I32,
+    Buffer,
     Indices,
     Local,
     Value,
@@ -294,6 +295,27 @@ class SmallWatch(Hook):
         return select(
             counts, abstol * minimum(factor, select(abstol < FROM_ZERO**2, abstol, 1)), abstol
         )
+
+
+class Scales(Hook):
+    """What another solver needs to fit its abstol to each component. See `Kept`."""
+
+    def __init__(self, watch: SmallWatch) -> None:
+        self.watch, lane = watch, watch.lane
+        self.kept = Buffer("kept", lane.real, 3, output=True)
+        self.excused = Local("excused", lane.real, lane.size, cold=True)
+
+    def start(self) -> None:
+        self.excused.set(0)
+
+    def accepted(self, step: Step) -> None:
+        if residue := self.watch.control.residue:
+            error = elementwise(minimum, abs(self.watch.control.estimate), residue.noise)
+            self.excused.set(elementwise(maximum, error, self.excused))
+
+    def finish(self) -> None:
+        for place, row in enumerate((self.watch.peak, self.excused)):
+            self.kept.write(row, self.watch.lane.index, place)
 
 
 class _Listeners:
