@@ -1,7 +1,7 @@
 """Giving the Julia engine what the built-in one finds out by solving first.
 
 SciML's steppers do not look out for narrow features, small components or small noise. They get
-them right with the abstol that the built-in engine came to, and with its steps as stops.
+them right with an abstol that fits what the built-in engine saw, and with its steps as stops.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from bridge import memory
 from bridge.codes import ReturnCode
 from bridge.engines.builtin import engine as builtin
 from bridge.engines.builtin.engine import as_reals
+from bridge.engines.builtin.small import AIMED_SHARE, WORST_SHARE
 from bridge.engines.interface import (
     CODE,
     LENGTH,
@@ -25,6 +26,7 @@ from bridge.engines.interface import (
     Array,
     Batch,
     DType,
+    Kept,
     Noise,
     Ragged,
     Request,
@@ -32,15 +34,20 @@ from bridge.engines.interface import (
     Runner,
     Saving,
     distinct,
+    least_abstol,
     spread,
 )
 from bridge.errors import BridgeError, BridgeValueError
-from bridge.graph import loops, nodes
+from bridge.graph import derivatives, loops, nodes
+from bridge.graph.evaluate import evaluate
 from bridge.graph.features import Features
+from bridge.graph.model import Model
 from bridge.graph.switches import T
 from bridge.problems.algorithms import EnsembleSerial, EnsembleThreads
 from bridge.problems.implicit_and_delay import DDEProblem
+from bridge.solving.mass import mass_outputs
 from bridge.solving.model import jitted_or_traced
+from bridge.structure import state_structure
 
 SAMPLE = 256  # members that speak for a chunk of DiffEqGPU's, which may be far faster than a CPU
 AT_ONCE = 1024  # members whose steps are kept
@@ -50,17 +57,25 @@ EULER_STEPS = 8
 # SciML finds a terminating event a little later or sooner, and must not step over it if later. So
 # it also stops at the pilot's end and beyond it, by these shares of the time that the pilot took.
 BEYOND = np.r_[0, 4.0 ** np.arange(-25, 0)]
+# Of a component's peak: noise that counts. The default reltol allows no ordinary error so large.
+NOISY = 1e-5
 DOUBLE = np.dtype(float)
 
 
 def piloted(request: Request, trajectories: int) -> Runner:
     from bridge.engines.julia import engine
 
-    inner = engine.prepare(request, trajectories)
+    inner = trusting = engine.prepare(request, trajectories)
+    if request.whole:
+        given = replace(request.options, default_abstol=0.0)
+        trusting = engine.prepare(replace(request, options=given), trajectories)
     lockstep = bool(getattr(inner, "way", None))  # DiffEqGPU solves the members that have no stops
     if request.whole and isinstance(request.whole.prob, DDEProblem) and request.options.adaptive:
         with suppress(BridgeError):  # Julia calls its Python functions all the same.
             request = replace(request, model=jitted_or_traced(request.whole.prob).model)
+    if "residual" in request.model.outputs and request.options.adaptive:
+        with suppress(BridgeError):
+            request = replace(request, model=_with_mass_matrix(request.model))
     if not request.options.adaptive or (request.whole and not _can_follow(request)):
         return inner
     model, noise, n = request.model, request.noise, request.model.states
@@ -83,18 +98,39 @@ def piloted(request: Request, trajectories: int) -> Runner:
         noise=noise,
         ensemble=EnsembleThreads(),
         events=tuple(event.unsaved() for event in request.events),
+        keep=Kept("scales", n) if request.options.default_abstol else None,
     )
     pilot = _saving(pilot, steps)
     if noise or builtin.decline(pilot):
         pilot = replace(pilot, algorithm=None)
     if builtin.decline(pilot):
         return inner
-    return Piloted(inner, request, builtin.prepare(pilot, 1), lockstep and not steps, parts)
+    samples = lockstep and not steps
+    return Piloted(inner, trusting, request, builtin.prepare(pilot, 1), samples, parts)
 
 
 def _saving(pilot: Request, steps: bool) -> Request:
     saving = Saving(steps, steps, steps=steps, columns=(0,))
     return replace(pilot, options=replace(pilot.options, saving=saving))
+
+
+def _with_mass_matrix(model: Model) -> Model:
+    """A DAE as M du/dt = f with a constant M, if scaling its equations makes it one."""
+    n = model.states
+    residual, du = model.outputs["residual"], nodes.variables("extra", n)
+    mass, rhs = np.zeros((n, n)), nodes.substitute(residual, dict.fromkeys(du, nodes.ZERO))
+    for i, row in enumerate(derivatives.jacobian(residual, du)):
+        if not nodes.inputs(row.values(), {"extra", "u", "p", "t"}):
+            mass[i, list(row)] = -evaluate(list(row.values()), {"data": model.data})
+        elif len(row) == 1:
+            ((j, factor),) = row.items()
+            mass[i, j], rhs[i] = -1, rhs[i] / factor
+        else:
+            return model
+    if nodes.inputs(rhs, {"extra"}):
+        return model
+    outputs = {"rhs": rhs, **mass_outputs(mass, rhs, state_structure(np.zeros(n)))}
+    return replace(model, outputs={}).extended(outputs, {})
 
 
 def _can_follow(request: Request) -> bool:
@@ -134,6 +170,7 @@ def _refuse_what_paths_miss(request: Request) -> None:
 
 @dataclass(frozen=True)
 class Piloted(Around):
+    trusting: Runner  # takes abstol as it comes, where `inner` checks that of a whole problem
     request: Request
     pilot: builtin.BuiltinRunner
     samples: bool
@@ -162,7 +199,7 @@ class Piloted(Around):
             size = max(1, MOST_STOPS // (self.parts * int(found.lengths.max(initial=1))))
         if size < len(batch):
             return self._run_parts(batch, out, budget, size)
-        self.inner.run(self._guided(batch, found), out, budget)
+        self._follower(found).run(self._guided(batch, found), out, budget)
         self._end_with_pilot(batch, out, found)
         beyond = np.flatnonzero(_beyond_range(found))
         if beyond.size and (wider := self._in_float64()):
@@ -200,7 +237,10 @@ class Piloted(Around):
         if _beyond_range(found).any() and (wider := self._in_float64()):
             states_at = wider.interpolant(as_reals(batch, DOUBLE))
             return partial(_narrowed, states_at, self.request.dtype)
-        return self.inner.interpolant(self._guided(batch, found))
+        return self._follower(found).interpolant(self._guided(batch, found))
+
+    def _follower(self, found: Result) -> Runner:
+        return self.trusting if found.success.all() else self.inner
 
     def _in_float64(self) -> Runner | None:
         """For the members that Float32 cannot serve. They go to the CPU."""
@@ -215,6 +255,8 @@ class Piloted(Around):
     def _flown(self, batch: Batch) -> Result:
         found = Result.empty(self.pilot.request, len(batch), 0)
         self.pilot.run(batch, found, memory.budget())
+        if self.pilot.request.keep:
+            found.abstol = _fitted(batch, found)
         return found
 
     def _guided(self, batch: Batch, found: Result) -> Batch:
@@ -262,6 +304,21 @@ def _sample(batch: Batch) -> Batch:
     extremes = [end(x, axis=0) for x in inputs for end in (np.argmin, np.argmax)]
     even = np.linspace(0, len(batch) - 1, SAMPLE).astype(int)
     return batch[np.unique(np.concatenate([even, *extremes]))]
+
+
+def _fitted(batch: Batch, found: Result) -> Array | None:
+    """SciML's abstol, if that is not the batch's.
+
+    The pilot lowers its own only after an error that it has seen, and SciML's steps may be longer.
+    Nor can SciML tell a component from noise in f, which it would follow with ever shorter steps.
+    """
+    abstol = batch.abstol if found.abstol is None else found.abstol
+    peak, noise = found.kept[:, 0], found.kept[:, 1]
+    small, noisy = (abstol > WORST_SHARE * peak) & (peak > 0), noise > NOISY * peak
+    if not (small.any() or noisy.any()):
+        return found.abstol
+    abstol = np.where(small, np.maximum(AIMED_SHARE * peak, least_abstol(peak.dtype)), abstol)
+    return np.where(noisy, np.maximum(abstol, noise), abstol)
 
 
 def _beyond_range(found: Result) -> Array:

@@ -8,7 +8,7 @@ solve one by one (`member.jl`). `native.jl` makes problems of functions that wer
 module BridgeEngine
 
 using KernelAbstractions: KernelAbstractions, CPU
-using LinearAlgebra: I, pinv
+using LinearAlgebra: I, LU, NoPivot, eigvals, issuccess, lu, lu!, pinv
 using PrecompileTools: @compile_workload
 using SciMLBase: ReturnCode
 using StaticArrays: MVector, SMatrix, SVector
@@ -33,6 +33,7 @@ include("array.jl")
 include("launch.jl")
 include("names.jl")
 include("values.jl")
+include("sizes.jl")
 include("native.jl")
 include("workload.jl")
 

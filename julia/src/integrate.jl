@@ -141,7 +141,7 @@ function report!(job::Job{R}, i, integrator, failure) where {R}
     fine = SciMLBase.successful_retcode(sol) && all(isfinite, integrator.u)
     code = fine || !SciMLBase.successful_retcode(sol) ? sol.retcode : ReturnCode.Unstable
     code, t, u = something(failure, (code, integrator.t, fine ? integrator.u : integrator.uprev))
-    if code == ReturnCode.DtLessThanMin && sol.prob isa SciMLBase.ODEProblem && !has_slope(sol.prob, u, integrator.p, t)
+    if code == ReturnCode.DtLessThanMin && sol.prob isa SciMLBase.ODEProblem && !all(isfinite, slope(sol.prob, u, integrator.p, t))
         code = ReturnCode.Unstable
     end
     success = SciMLBase.successful_retcode(code)
@@ -152,9 +152,9 @@ function report!(job::Job{R}, i, integrator, failure) where {R}
     return store!(job, i, times, k -> flat(k <= good ? sol.u[k] : u), places(job, i, times, success), t, flat(u), counts)
 end
 
-function has_slope(prob, u, p, t)
-    SciMLBase.isinplace(prob) || return all(isfinite, prob.f(u, p, t))
+function slope(prob, u, p, t)
+    SciMLBase.isinplace(prob) || return prob.f(u, p, t)
     du = zero(u)
     prob.f(du, u, p, t)
-    return all(isfinite, du)
+    return du
 end

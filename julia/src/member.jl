@@ -80,6 +80,28 @@ function problem(m::Member, noise::String, processes::Int)
     return SciMLBase.ODEProblem{true}(ode, u0, m.tspan, m)
 end
 
+"""
+Rows that are exchanged by size hand the rounding of a large component to a small one, whose abstol
+is then out of reach. So the diagonal is kept unless it grows, which no change of units affects.
+"""
+function factored(A)
+    if size(A, 1) <= 50   # beyond that, LAPACK is much quicker
+        F = lu(A, NoPivot(); check = false)
+        growth(k) = sum(j -> abs(F.factors[k, j] * F.factors[j, k]), 1:(k - 1); init = 0.0) / abs(A[k, k])
+        issuccess(F) && all(k -> growth(k) < 1e4, axes(A, 1)) && return F
+    end
+    # SciML takes a failed solve for a step of zero. Dividing by the zero pivot rejects the step.
+    G = lu!(A; check = false)
+    return LU(G.factors, G.ipiv, zero(G.info))
+end
+
+"The method with those factors, unless it was given a linear solver."
+function in_any_units(alg)
+    alg isa OrdinaryDiffEqCore.OrdinaryDiffEqAlgorithm && hasproperty(alg, :linsolve) && alg.linsolve === nothing || return alg
+    return SciMLBase.remake(alg; linsolve = LinearSolve.GenericFactorization(factored))
+end
+in_any_units(alg::OrdinaryDiffEqCore.CompositeAlgorithm) = OrdinaryDiffEqCore.CompositeAlgorithm(map(in_any_units, alg.algs), alg.choice_function)
+
 function solve_member!(job::Job{T}, i, outputs, alg, noise::String, processes::Int) where {T}
     given, tspan = Float64.(column(job.u0, i)), Float64.(span_of(job, i))
     m = Member(;
@@ -95,8 +117,9 @@ function solve_member!(job::Job{T}, i, outputs, alg, noise::String, processes::I
     # Implicit methods hand reltol on to their linear solver, which takes one number.
     each = !allequal(m.reltol) && noise == "none" && alg !== nothing && !traits(alg)[4]
     own = noise == "none" ? (; initializealg = SciMLBase.NoInit(), isoutofdomain = is_too_long) : (;)
+    prob = problem(m, noise, processes)
     integrate!(
-        job, i, problem(m, noise, processes), alg; callback = callbacks(m), abstol = copy(m.abstol), internalnorm = error_norm,
+        job, i, prob, in_any_units(suited(prob, alg)); callback = callbacks(m), abstol = copy(m.abstol), internalnorm = error_norm,
         # A lowered abstol can be out of reach at a jump in f, which is no reason to fail.
         force_dtmin = haskey(outputs, :switches) && job.options.dtmin == 0, own..., (each ? (; m.reltol) : (;))...,
     )

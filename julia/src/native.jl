@@ -154,10 +154,12 @@ function preset_callback(times, effect, save_positions)
     return DiffEqCallbacks.PresetTimeCallback(sort!(unique(times)), affect!; save_positions)
 end
 
-"Solve `prob` as trajectory `i` of `job`, on this thread."
-function solve_whole(job::Job, i::Int, prob, alg; keywords...)
+"Solve `prob` as trajectory `i` of `job`, on this thread. `sizes` is the address for `Sizes`."
+function solve_whole(job::Job, i::Int, prob, alg, sizes::Int; callback, keywords...)
+    seen = Sizes(sizes, size(job.u0, 1))
     singular = prob isa SciMLBase.ODEProblem && prob.f.mass_matrix !== I
-    return integrate!(job, i, prob, alg; (singular ? (; initializealg = DiffEqBase.BrownFullBasicInit()) : (;))..., keywords...)
+    callback = SciMLBase.CallbackSet(SciMLBase.DiscreteCallback(seen, identity; save_positions = (false, false)), callback)
+    return integrate!(job, i, prob, alg; callback, (singular ? (; initializealg = DiffEqBase.BrownFullBasicInit()) : (;))..., keywords...)
 end
 
 interpolate(sol, times) = stack(t -> flat(sol(t)), times)

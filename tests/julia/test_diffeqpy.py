@@ -323,8 +323,10 @@ def dose(t):
     return np.exp(-(((t - 61.3) / 0.05) ** 2)) / (0.05 * np.sqrt(np.pi))
 
 
-def test_a_narrow_term_in_a_dae_needs_dtmax():
+def test_a_narrow_term_in_a_dae_needs_dtmax_unless_that_is_guided():
     prob = de.DAEProblem(lambda du, u, p, t: du - dose(t), [0.0], [1.0], 100)
+    assert_allclose(de.solve(prob).final, 2, rtol=1e-3)
+    prob = de.DAEProblem(lambda du, u, p, t: np.sinh(du) - np.sinh(dose(t) / 4), [0.0], [1.75], 100)
     with pytest.raises(ValueError, match="Give dtmax="):
         de.solve(prob)
     assert_allclose(de.solve(prob, dtmax=0.05).final, 2, rtol=1e-3)

@@ -56,7 +56,8 @@ SHARED = {
     test_scales: """
         a_trace_product_in_any_units a_component_that_sinks_and_grows_back
         growing_back_from_underflow_fails a_dip_beyond_the_range_of_float32
-        bdf_does_not_drift_at_a_loose_tolerance""",
+        bdf_does_not_drift_at_a_loose_tolerance what_is_truly_zero_costs_little
+        residue_is_no_growing_mode_and_no_stall""",
 }
 
 for module, names in SHARED.items():

@@ -11,6 +11,7 @@ import numpy as np
 
 from bridge.engines.interface import Request
 from bridge.graph import discontinuities
+from bridge.problems.implicit_and_delay import DAEProblem
 
 # How much too small an embedded error estimate can be, on a step across a jump in f.
 UNDERESTIMATE = 1000
@@ -20,11 +21,13 @@ LOOSEST_FOR_BDF = 1e-5
 
 def guarded(request: Request) -> Request:
     options, model = request.options, request.model
-    if not options.adaptive or request.noise or "rhs" not in model.outputs:
+    if not options.adaptive or request.noise:
         return request
-    if request.algorithm and request.algorithm.method == "BDF":
+    # A DAE gets DFBDF, which computes in the problem's own precision.
+    dae = request.whole and isinstance(request.whole.prob, DAEProblem) and request.dtype == float
+    if request.algorithm.method == "BDF" if request.algorithm else dae:
         options = replace(options, reltol=np.minimum(options.reltol, LOOSEST_FOR_BDF))
-    if discontinuities.unforeseen(model):
+    if "rhs" in model.outputs and discontinuities.unforeseen(model):
         floor = np.minimum(options.reltol, 8 * np.finfo(request.dtype).eps)
         options = replace(options, reltol=np.maximum(options.reltol / UNDERESTIMATE, floor))
     return replace(request, options=options)

@@ -9,11 +9,27 @@ from typing import Any
 import numpy as np
 
 from bridge import memory, progress
-from bridge.engines.interface import Array, Batch, Request, Result, Saving
+from bridge.codes import TERMINATED
+from bridge.engines.interface import (
+    ACCEPTED,
+    CODE,
+    PLAIN_ABSTOL,
+    Array,
+    Batch,
+    Request,
+    Result,
+    Saving,
+    least_abstol,
+)
 from bridge.engines.julia import methods, runtime
 from bridge.engines.julia.jobs import Job
 from bridge.engines.julia.native import Native
 from bridge.errors import BridgeValueError
+
+FOLLOWED = 999  # abstols; a component whose peak is lower has fewer than three digits
+DEEPER = 1e-12  # how far abstol falls for one that grew from an unknown depth
+# A repeat may take so many times the steps, and so many more. Beyond that it chases rounding.
+MOST_WORK, MOST_EXTRA = 10, 10_000
 
 
 @dataclass(frozen=True)
@@ -50,18 +66,51 @@ class WholeRunner:
         return states
 
     def _solve(self, job: Job, native: Native, batch: Batch, k: int, **keywords: Any) -> Any:
-        request, p, tspan, abstol = self.request, batch.p[k], batch.tspan[k], batch.abstol[k]
-        state = native.base.state
+        """Again with a lower default abstol, where a component proves too small for that."""
+        request, abstol, engine = self.request, batch.abstol[k], native.engine
+        p, tspan, state, options = batch.p[k], batch.tspan[k], native.base.state, request.options
         by_entry = state.shape and not any(leaf.complex for leaf in state.leaves)
-        return runtime.call(
-            native.engine.solve_whole,
-            job.value,
-            k + 1,
-            native.problem(batch.u0[k], p, tspan),
-            methods.in_julia(request.algorithm),
-            abstol=native.state(abstol) if by_entry and np.ptp(abstol) else abstol.min(),
-            callback=native.callbacks(request.whole.callbacks, p, request.options.saving.steps),
-            stops=native.array(native.switches(p, tspan)),
-            heartbeat=lambda: None,
-            **keywords,
+        refusal, least = None, least_abstol(request.dtype)
+        while True:
+            lowest, sizes = abstol.min(), np.zeros((3, abstol.size))  # for sizes.jl
+            sizes[0] = abstol if by_entry else lowest
+            sol = runtime.call(
+                engine.solve_whole,
+                job.value,
+                k + 1,
+                native.problem(batch.u0[k], p, tspan),
+                methods.in_julia(request.algorithm),
+                sizes.ctypes.data,
+                abstol=native.state(abstol) if sizes[0].max() > lowest else lowest,
+                callback=native.callbacks(request.whole.callbacks, p, options.saving.steps),
+                stops=native.array(native.switches(p, tspan)),
+                heartbeat=lambda: None,
+                **keywords,
+            )
+            if not (options.adaptive and options.default_abstol):
+                return sol
+            job.check_room()
+            ended = job.out.counts[k, CODE] <= TERMINATED  # A peak says little before that.
+            if refusal and not ended:
+                raise refusal
+            abstol, peak, lost = sizes[0], sizes[1], sizes[2] > 0
+            small = ended & (peak > 0) & (peak < FOLLOWED * abstol) & (abstol > 2 * least)
+            if not (small | lost).any():
+                return sol
+            refusal = self._refusal(int((small | lost).argmax()), peak, lost)
+            # Callbacks may count or remember, so they run only once.
+            if request.whole.callbacks or (abstol[lost] <= 2 * least).any():
+                raise refusal
+            lower = np.select([lost, small], [DEEPER * abstol, PLAIN_ABSTOL * peak], abstol)
+            abstol = np.maximum(lower, least).astype(request.dtype)
+            most = MOST_WORK * int(job.out.counts[k, ACCEPTED]) + MOST_EXTRA
+            keywords["maxiters"] = min(most, options.maxiters)
+
+    def _refusal(self, slot: int, peak: Array, lost: Array) -> BridgeValueError:
+        whole = self.request.whole
+        course = "grows from too low a level" if lost[slot] else f"stays below {peak[slot]:.2g}"
+        return BridgeValueError(
+            f"The component that starts as {whole.base.state.names[slot]} {course}, and with "
+            f"{whole.reason} the default abstol cannot follow it. Give abstol=, a millionth of the "
+            "least size that matters."
         )

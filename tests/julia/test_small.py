@@ -1,0 +1,134 @@
+"""Components that stay far below the default abstol, or that pass below it and grow back."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.integrate import solve_ivp
+from test_scales import LOOSE, network_errors
+
+from bridge import de
+
+pytestmark = pytest.mark.julia
+
+TIMES = np.linspace(0, 2, 9)
+# A wave of a billionth beside a decay of size 1.
+WAVE = np.c_[np.exp(-TIMES / 10), 1e-9 * np.sin(20 * TIMES) / 20]
+DIP = np.exp(40 * TIMES * (TIMES - 2))
+
+
+def worst(found, exact):
+    """The largest error of any component, relative to its peak."""
+    return (abs(found - exact) / abs(exact).max(axis=0)).max()
+
+
+@pytest.mark.parametrize("seed", [0, 2, 7])
+def test_trace_species_of_networks_in_mixed_units(seed):
+    """SciML's steps are too long for some that the guide got right without lowering abstol."""
+    (default, stiff, loose), _ = network_errors(seed, 24, [{}, {"alg": de.Rodas5P()}, LOOSE])
+    assert max(default.max(), stiff.max()) < 2e-4 and loose.max() < 1e-2
+
+
+def test_a_trace_product_with_a_method_that_the_guide_lacks():
+    def f(u, p, t):
+        return [-p * u[0], p * u[0], 1e-12 * u[1] - 3 * u[2]]
+
+    k, t = np.logspace(0, 2, 5), np.linspace(0, 10, 21)[:, None]
+    members = de.EnsembleProblem(de.ODEProblem(f, [1.0, 0, 0], 10, 1.0), p=k)
+    exact = 1e-12 * ((1 - np.exp(-3 * t)) / 3 - (np.exp(-3 * t) - np.exp(-k * t)) / (k - 3))
+    assert worst(de.solve(members, de.KenCarp4(), saveat=t[:, 0]).array[..., 2].T, exact) < 3e-4
+
+
+@pytest.mark.parametrize("units", [[1, 1, 1], [1e6, 1e-12, 1], [1, 1e-6, 1e-12]], ids=str)
+def test_robertson_as_a_dae_in_any_units(units):
+    def rates(y):
+        fed, paired = 0.04 * y[0] - 1e4 * y[1] * y[2], 3e7 * y[1] ** 2
+        return [-fed, fed - paired, paired]
+
+    def residual(du, u, p, t):
+        return [*(du / p - rates(u / p))[:2], sum(u / p) - 1]
+
+    times, units = np.logspace(-3, 5, 17), np.array(units, float)
+    exact = solve_ivp(
+        lambda t, y: rates(y), (0, 1e5), [1, 0, 0], "LSODA", times, rtol=1e-10, atol=1e-20
+    )
+    prob = de.DAEProblem(
+        residual, [0, 0, 0], units * [1, 0, 0], 1e5, units, differential_vars=[True, True, False]
+    )
+    assert worst(de.solve(prob, saveat=times).u / units, exact.y.T) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "bend", [lambda x: x, lambda x: x + 1e-9 * x**3], ids=["guided", "nonlinear"]
+)
+class TestDAEs:
+    def test_a_small_component(self, bend):
+        def residual(du, u, p, t):
+            return [bend(du[0] + u[0] / 10), du[1] - 1e-9 * np.cos(20 * t)]
+
+        prob = de.DAEProblem(residual, [0, 0], [1, 0], 2, differential_vars=[True, True])
+        sol = de.solve(prob, saveat=TIMES)
+        assert worst(sol.u, WAVE) < 1e-4 and worst(sol(TIMES), WAVE) < 1e-4
+
+    @pytest.mark.parametrize(("keywords", "bound"), [({}, 1e-3), (LOOSE, 1e-2)], ids=str)
+    def test_one_that_sinks_and_grows_back(self, bend, keywords, bound):
+        def residual(du, u, p, t):
+            return [bend(du[0] - u[1] * u[0]), u[1] - 80 * (t - 1)]
+
+        prob = de.DAEProblem(residual, [-80, 80], [1, -80], 2, differential_vars=[True, False])
+        assert_allclose(de.solve(prob, saveat=TIMES, **keywords).u[:, 0], DIP, rtol=bound)
+
+
+def test_rounding_in_an_algebraic_variable_is_not_chased():
+    def residual(du, u, p, t):
+        return [du[0] - u[1], du[1] + u[0], u[2] - ((u[0] + 0.1) * 3 - 0.3 - 3 * u[0])]
+
+    prob = de.DAEProblem(residual, [0, 0, 0], [1, 0, 0], 10, differential_vars=[True, True, False])
+    default, plain = (de.solve(prob, abstol=x) for x in (None, 1e-6))
+    assert_allclose(default.final, [np.cos(10), -np.sin(10), 0], atol=1e-4)
+    assert default.stats.nf < 3 * plain.stats.nf
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_with_a_julia_callback_they_are_refused(method):
+    def solve(f, u0, **keywords):
+        halve = de.seval(
+            "PresetTimeCallback([1.1], i -> (i.u[1] /= 2); save_positions = (false, false))"
+        )
+        return de.solve(de.ODEProblem(f, u0, 2), method, callback=halve, saveat=TIMES, **keywords).u
+
+    def wave(u, p, t):
+        return [-u[0] / 10, 1e-9 * np.cos(20 * t)]
+
+    def dip(u, p, t):
+        return 80 * (t - 1) * u
+
+    kept = np.where(TIMES > 1.1, 0.5, 1)
+    with pytest.raises(de.BridgeError, match=r"u0\[1\] stays below .* Give abstol="):
+        solve(wave, [1.0, 0])
+    assert worst(solve(wave, [1.0, 0], abstol=1e-16)[:, 1], WAVE[:, 1]) < 1e-4
+    with pytest.raises(de.BridgeError, match=r"u0\[0\] grows from too low"):
+        solve(dip, [1.0])
+    assert_allclose(solve(dip, [1.0], abstol=1e-24)[:, 0], DIP * kept, rtol=1e-3)
+    # A true decay is not, though its components feed each other.
+    found = solve(lambda u, p, t: [9 * u[1] - 30 * u[0], 9 * u[0] - 30 * u[1]], [1.0, 1])
+    assert_allclose(found[:, 1], np.exp(-21 * TIMES), atol=1e-5)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_a_julia_function_is_solved_again(method):
+    def solve(rates):
+        f = de.seval(f"(du, u, p, t) -> du .= ({rates})")
+        return de.solve(de.ODEProblem(f, [1.0, 0], 2), method, saveat=TIMES).u
+
+    assert worst(solve("-u[1] / 10, 1e-9 * cos(20t)"), WAVE) < 1e-4
+    spiral = solve("80(t - 1) * u[1] - 9u[2], 80(t - 1) * u[2] + 9u[1]")
+    assert_allclose(spiral @ [1, 1j], DIP * np.exp(9j * TIMES), rtol=1e-3)
+    assert_allclose(solve("0, 15e-13 + 15u[2]")[-1, 1], 1e-13 * np.expm1(30), rtol=1e-3)
+
+
+def test_rounding_in_a_julia_function_needs_an_abstol():
+    f = de.seval("(du, u, p, t) -> du .= (u[2], -u[1], (u[1] + 0.1) * 3 - 0.3 - 3u[1])")
+    prob = de.ODEProblem(f, [1.0, 0, 0], 10)
+    with pytest.raises(de.BridgeError, match="Give abstol="):
+        de.solve(prob)
+    assert_allclose(de.solve(prob, abstol=1e-6).final[0], np.cos(10), rtol=1e-4)
