@@ -47,8 +47,8 @@ class ReturnCode(IntEnum, metaclass=_Plain):
 TERMINATED = int(ReturnCode.Terminated)  # the codes above it are failures
 _REMEDIES = {
     ReturnCode.MaxIters: (
-        "out of steps: raise maxiters, use a stiff method, or smooth a jump in f along which the "
-        "state slides"
+        "out of steps: raise maxiters, use a stiff method, or smooth a jump in f across which the "
+        "state chatters"
     ),
     ReturnCode.DtLessThanMin: (
         "steps shrank to nothing, or events piled up: the solution may blow up or need Float64, "

@@ -107,9 +107,14 @@ def _fills_in(arms: Sequence[Node], x: Node, level: Node) -> bool:
 
 
 def _is_whole(index: Node) -> bool:
-    if index.op in ("add", "sub", "mul", "select"):
-        return all(map(_is_whole, index.args[-2:]))
-    return index.op in (*_SWITCHES, "const") or (index.op == "input" and index.attr[0] == "data")
+    pending, seen = [index], set()  # An argmin over a long table is too deep for recursion.
+    while pending:
+        if (x := pending.pop()).op in ("add", "sub", "mul", "select"):
+            pending += x.args[-2:] if x not in seen else ()
+            seen.add(x)
+        elif not (x.op in (*_SWITCHES, "const") or (x.op == "input" and x.attr[0] == "data")):
+            return False
+    return True
 
 
 def switches(roots: Sequence[Node], moving: Collection[Node], tested: bool = False) -> list[Node]:
@@ -221,10 +226,14 @@ def argument(switch: Node) -> Node:
     """What is at a fixed level when the switch flips."""
     a, b = switch.args[0], switch.args[-1]
     if switch.op == "search":
-        above = nodes.search(a, b)
-        low, high = nodes.load(a, above - 1), nodes.load(a, above)
-        return b - apply("select", apply("lt", b - low, high - b), low, high)
+        return b - nearest_knot(a, b)
     return a - b if switch.kind == "bool" else a / b if switch.op == "floordiv" else a
+
+
+def nearest_knot(knots: Node, x: Node) -> Node:
+    above = nodes.search(knots, x)
+    low, high = nodes.load(knots, above - 1), nodes.load(knots, above)
+    return apply("select", apply("lt", x - low, high - x), low, high)
 
 
 def level_of(switch: Node) -> Node:

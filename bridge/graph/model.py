@@ -44,6 +44,7 @@ class Model:
         outside    only with `isoutofdomain`: not 0 where a step may not end
         clipped    only with PositiveDomain: u without its negative parts
         positions  only for an ArrayPartition of two: the second part's entries of u
+        plain_rhs  only in `sliding.with_slides`, which has more: `rhs` as the user wrote it
         and those of noise and of callbacks, which `engines.interface` describes, and those of
         `observe` and `wrt`, in `sensitivities`
 
@@ -109,6 +110,10 @@ class Model:
     def block(self) -> int:
         """The number of states, without any sensitivities."""
         return len(self.outputs.get("block", ())) or self.states
+
+    @property
+    def plain_rhs(self) -> tuple[Node, ...]:
+        return self.outputs.get("plain_rhs") or self.outputs["rhs"]
 
     @property
     def effects(self) -> list[str]:

@@ -270,8 +270,9 @@ class Adaptive(Tolerant):
         if self.jumps:
             # Where the clock is too coarse to do better, the usual estimate has to serve.
             of_jump, shift = Var("of_jump", h.type, 0), self.jumps.mendable(trial)
-            with when(self.jumps.crossed() & (abs(h) > 16 * self.least)):
-                of_jump.set(self.error(trial, self.jumps.error(h)))
+            with when(self.jumps.crossed()):
+                found = self.error(trial, self.jumps.error(h))
+                of_jump.set(select(abs(h) > 16 * self.least, found, 0))
                 with when(of_jump <= 1):
                     self.jumps.get_across(trial, h, t_new, shift)
         error = self.own_error(trial, h, t_new)

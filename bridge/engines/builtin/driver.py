@@ -45,6 +45,7 @@ from bridge.engines.builtin.over_time import OverTimeHook
 from bridge.engines.builtin.precision import Carry, Clock, Ticks, Underflow
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
+from bridge.engines.builtin.slides import ChatterWatch, Slides
 from bridge.engines.builtin.small import Scales, SmallWatch
 from bridge.engines.builtin.stiffness import StiffnessWatch, Switch
 from bridge.engines.builtin.stops import Stops
@@ -79,6 +80,7 @@ class Spec:
     default_abstol: bool = False
     lowered: bool = False  # whether `small` has lowered abstol
     pivoting: bool = False  # whether a fixed order of elimination has failed
+    watch_chatter: bool = False
     history: int = 0  # the steps that a delay equation keeps
 
 
@@ -121,6 +123,13 @@ class _Driver:
         self.delays = Delays(self.control, spec.history) if spec.history else None
         if self.delays:
             self.hooks.insert(0, self.delays)
+        self.slides = None
+        if isinstance(self.control, Adaptive) and self.control.jumps:
+            if lane.sliding.size:
+                self.slides = Slides(self.control)
+                self.hooks.insert(0, self.slides)
+            elif spec.watch_chatter:
+                self.hooks.append(ChatterWatch(self.control))
         if spec.keep and spec.keep.kind == "over time":
             self.hooks.append(OverTimeHook(self.control))
         if isinstance(self.control, Tolerant):
@@ -213,6 +222,8 @@ class _Driver:
                 fresh.set(True)
         with when(busy & ~self.stepping):
             self.stops.choose()
+            if self.slides:
+                self.slides.resume()
             if self.delays:
                 self.delays.cross()
             self.events.meet_constraints(fresh.get())
@@ -242,6 +253,8 @@ class _Driver:
             self.method.matrix.load()
         self.events.load()
         self.carry.load()
+        if self.slides:
+            self.slides.load()
         if self.delays:
             self.delays.load()
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from bridge import memory
 from bridge.codes import TERMINATED, ReturnCode
-from bridge.engines.builtin import choice, history, modes, queue, stiff_matrix
+from bridge.engines.builtin import choice, history, modes, queue, slides, stiff_matrix
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.methods import METHODS, NAMED, bdf
@@ -40,6 +40,7 @@ from bridge.engines.interface import (
     spread,
 )
 from bridge.errors import BridgeValueError
+from bridge.graph.sliding import with_slides
 from bridge.graph.sparsity import TooDense
 from bridge.problems.algorithms import CPU, Automatic, CUDABackend, EnsembleSerial
 from bridge.progress import uncollected
@@ -259,6 +260,8 @@ class BuiltinRunner:
             options = replace(options, reltol=np.maximum(options.reltol * modes.TIGHTENING, least))
             request = replace(runner.request, options=options)
             return replace(runner, request=request), replace(spec, lowered=True)
+        if code == slides.SLIDES:
+            return self._with_slides(replace(spec, watch_chatter=False))
         if code == stiff_matrix.PIVOTING:
             return self, replace(spec, pivoting=True)
         if code == history.FULL:
@@ -268,6 +271,12 @@ class BuiltinRunner:
         if code in (STIFF, ReturnCode.DtLessThanMin) and spec.watch_stiffness:
             return self._for_stiffness(spec)
         return None
+
+    def _with_slides(self, spec: Spec) -> tuple[BuiltinRunner, Spec]:
+        if not (model := with_slides(spec.model)):
+            return self, spec
+        runner = replace(self, request=replace(self.request, model=model))
+        return runner._in_float64(replace(spec, model=model, model_key=model.key))
 
     def _with_longer_history(self, spec: Spec, count: int) -> Spec:
         longer = replace(spec, history=spec.history * history.GROWTH)
@@ -336,6 +345,7 @@ class BuiltinRunner:
             keep=None if dense else request.keep,
             default_abstol=bool(options.default_abstol),
             watch_stiffness=watch and options.adaptive,
+            watch_chatter=not {"mass", "past_times", "block"} & model.outputs.keys(),
             history=history.FIRST_RING * ("past_times" in model.outputs),
         )
 

@@ -27,7 +27,7 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 
 # Inputs that change only at a stop or an event.
-STEADY = ("p", "data", "hold", "direction", "start")
+STEADY = ("p", "data", "hold", "direction", "start", "sliding")
 
 
 class Lane:
@@ -47,6 +47,7 @@ class Lane:
         self.origin = Var("origin", real, 0, cold=True)  # of `t` and `stop`; see `precision.Clock`
         self.direction = Var("direction", real, 1)
         self.start = Var("first_time", real, 0, cold=True)
+        self.sliding = Local("sliding", real, len(model.outputs.get("gaps", ())))
         self.recall: Callable[[Local, Scalar], Local]  # of a delay equation; see `History`
         self._steady: list[tuple[GraphFunction | RolledFunction, Local]] = []
         self._cursors: dict[Node, Local] = {}
@@ -104,7 +105,14 @@ class Lane:
         return nodes.rewritten(roots, rule) if searches else roots
 
     def sources(self) -> dict[str, Source]:
-        held: list[Source] = [self.p, self.data, self.hold, self.direction, self.start]
+        held: list[Source] = [
+            self.p,
+            self.data,
+            self.hold,
+            self.direction,
+            self.start,
+            self.sliding,
+        ]
         return dict(zip(STEADY, held, strict=True)) | {x.name: x for x in self._cursors.values()}
 
     def refresh(self) -> None:

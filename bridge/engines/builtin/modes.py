@@ -115,6 +115,7 @@ class ModeWatch(Hook):
 
     def ask(self, grows: Value) -> None:
         lane = self.lane
+        grows &= ~lane.sliding.any()  # J then has a zero for each slide, which no fit can tell.
         grows &= self.reltol > 2 * tightest(self.method.order)
         lane.code.set(select(grows & (lane.code <= ReturnCode.Terminated), TIGHTER, lane.code))
 

@@ -68,11 +68,12 @@ class Lookout:
         order: int = 5,
         bounded: bool = False,
         hold: Scalar | None = None,
+        shares: Sequence[Node] = (),
     ) -> None:
         self.lane, self.size = lane, len(roots)
         states, noisy = lane.size, "noise" in lane.model.outputs
-        # What a delay equation reads of its past moves as a state does.
-        roots, readings = past.as_states(roots, states)
+        # What a delay equation reads of its past moves as a state does, and so do a slide's shares.
+        roots, readings = (roots, shares) if shares else past.as_states(roots, states)
         features = Features(roots, states + len(readings), max(order / 5, 1), noisy)
         self.hold, function = (
             lane.hold if hold is None else hold,
@@ -132,7 +133,9 @@ class NarrowWatch:
 
     def __init__(self, method: Method, jumps: DiscontinuityWatch) -> None:
         self.method, self.jumps, lane = method, jumps, method.lane
-        self.lookout = Lookout(lane, "f", lane.model.outputs["rhs"], order=method.order)
+        outputs = lane.model.outputs
+        rhs, shares = outputs.get("by_shares", outputs["rhs"]), outputs.get("shares", ())
+        self.lookout = Lookout(lane, "f", rhs, order=method.order, shares=shares)
         if self:
             self.reach, self.growth = Var("reach", lane.real, 1), Var("growth", lane.real, 1)
             self.too_sharp = Var("too_sharp", BOOL, False)

@@ -39,14 +39,14 @@ HARMLESS_DIP = 0.1
 
 def clamped(method: Method) -> list[int]:
     """The components that a stage takes for 0 if they dip below it, as f would be NaN there."""
-    return feedback.under_roots(method.lane.model.outputs["rhs"]) if method.knows_slope else []
+    return feedback.under_roots(method.lane.model.plain_rhs) if method.knows_slope else []
 
 
 def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> None:
     """Put the components that have strayed back on zero, and count the distance as an error."""
     lane, zero = method.lane, constant(0, method.lane.real)
     leaks = method.exchanges_rows
-    if not (method.knows_slope and (leaks or feedback.kept_positive(lane.model.outputs["rhs"]))):
+    if not (method.knows_slope and (leaks or feedback.kept_positive(lane.model.plain_rhs))):
         return
 
     def strayed(old: Value, new: Value) -> Value:
@@ -94,7 +94,7 @@ def dip_depths(model: Model) -> Array:
     """For each component, how many tolerances below zero an interpolated value is taken for 0."""
     depths = np.zeros(model.states)
     if not {"mass", "noise"} & model.outputs.keys():
-        kept = feedback.kept_positive(model.outputs["rhs"])
+        kept = feedback.kept_positive(model.plain_rhs)
         depths[:] = HARMLESS_DIP * bool(kept)
         depths[kept] = DEEPEST_DIP
     return depths

@@ -1,0 +1,244 @@
+"""The motion along a switch whose two sides push the state back to it, as in dry friction.
+
+Short steps would cross it back and forth. Their limit is a mix of f from the two sides, with the
+share that keeps the state on the switch (A. F. Filippov, "Differential Equations with
+Discontinuous Righthand Sides", 1988, section 4).
+
+The input `sliding` has an entry for each surface, which is 1 while the state slides along it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from bridge.graph import derivatives, discontinuities, nodes
+from bridge.graph.model import Model
+from bridge.graph.nodes import ZERO, Node, all_of, any_of, apply
+from bridge.graph.signs import with_signs
+from bridge.graph.switches import DIRECTION, T
+
+MOST_WORK = 2_000_000  # nodes of f, times its surfaces
+MOST_COUPLED = 40  # surfaces whose shares must be solved for together
+# Two spellings of one surface make their system singular. With this, they get equal shares.
+RIDGE = 1e-8
+SLACK = 1e-9  # of a share beyond 0 or 1, so that rounding does not end a slide
+REACH = 100  # tolerances; the error of a step across a jump can be fifty times its estimate
+
+
+class _Surface(NamedTuple):
+    position: Node  # which is continuous
+    gap: Node  # from the nearest level at which its switches flip
+    switches: list[Node]
+
+
+def _surfaces(roots: Sequence[Node], u: Sequence[Node]) -> list[_Surface]:
+    found: dict[object, _Surface] = {}
+    for switch in discontinuities.switches(roots, u):
+        x = discontinuities.level_of(switch)
+        key = frozenset(switch.args) if switch.kind == "bool" else switch
+        found.setdefault(key, _Surface(x, x - _level(switch, x), [])).switches.append(switch)
+    for test in nodes.ordered(roots):
+        if test.op in ("eq", "ne") and (surface := found.get(frozenset(test.args))):
+            surface.switches.append(test)
+    return list(found.values())
+
+
+def _level(switch: Node, x: Node) -> Node:
+    if switch.op == "search":
+        return discontinuities.nearest_knot(switch.args[0], x)
+    if switch.kind == "bool":
+        return ZERO
+    return apply("floor", x) + 0.5 if switch.op == "rint" else apply("rint", x)
+
+
+def _beside(switch: Node, position: Node, above: bool) -> Node:
+    if switch.op in ("lt", "le"):
+        return nodes.const(above != (discontinuities.level_of(switch) is position))
+    if switch.kind == "bool":
+        return nodes.const(switch.op == "ne")
+    if switch.op == "search":
+        return nodes.search(switch.args[0], _level(switch, position), "right" if above else "left")
+    op = "floor" if switch.op == "floordiv" else switch.op
+    return apply(op, _level(switch, position) + (0.25 if above else -0.25))
+
+
+def _on_sides(
+    roots: Sequence[Node], modes: dict[Node, _Surface], upper: Iterable[Node]
+) -> list[Node]:
+    """With the surfaces that the state slides along on their lower sides, but for `upper`."""
+    owners, upper = {x: on for on, surface in modes.items() for x in surface.switches}, set(upper)
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if not (on := owners.get(node)):
+            return None
+        # Whichever form is not in use stands still, so that no step closes in on its flips.
+        still = [x if x.kind == "array" else apply("select", on, 1, x) for x in args]
+        position = modes[on].position
+        position = position if node.kind == "bool" else apply("select", on, position, 0)
+        return apply("select", on, _beside(node, position, on in upper), nodes.rebuild(node, still))
+
+    return nodes.rewritten(roots, rule)
+
+
+def _at_start(roots: Sequence[Node], states: int) -> list[Node]:
+    """At the inputs `u_start` and `t_start`, where a step began."""
+    back = dict(zip(nodes.variables("u", states), nodes.variables("u_start", states), strict=True))
+    return nodes.substitute(roots, back | {T: nodes.variable("t_start")})
+
+
+def turns_back(switches: Sequence[Node], states: int) -> Node:
+    """Whether one has flipped since the start of a step, and the slope `du` leads back."""
+    positions = list(map(discontinuities.level_of, switches))
+    flips = (apply("ne", *x) for x in zip(switches, _at_start(switches, states), strict=True))
+    before, speeds = _at_start(positions, states), derivatives.in_time(positions, states)
+    return any_of(
+        apply("and", flipped, apply("lt", (x - old) * speed * DIRECTION, 0))
+        for flipped, x, old, speed in zip(flips, positions, before, speeds, strict=True)
+    )
+
+
+def _sum(terms: Iterable[Node]) -> Node:
+    first, *rest = [x for x in terms if x is not ZERO] or [ZERO]
+    return sum(rest, first)
+
+
+def _size(terms: Iterable[Node]) -> Node:
+    return _sum(apply("abs", x) for x in terms)
+
+
+def _beyond(share: Node) -> tuple[Node, Node]:
+    """With the slack, each end of a slide is a switch, which the steps close in on."""
+    return apply("lt", share, -SLACK), apply("lt", 1 + SLACK, share)
+
+
+class _Mix:
+    """Each root is `lower`, plus each surface's share of its jump. The first `n` roots are f.
+
+    `speeds` are those across the surfaces with no share at all, and `pushes` what the jumps add.
+    """
+
+    def __init__(self, roots: Sequence[Node], n: int, surfaces: Sequence[_Surface]) -> None:
+        self.roots, self.surfaces = roots, surfaces
+        self.u = nodes.variables("u", n)
+        self.on = list(map(nodes.as_bool, nodes.variables("sliding", len(surfaces))))
+        self.modes = dict(zip(self.on, surfaces, strict=True))
+        self.lower = _on_sides(roots, self.modes, ())
+        sides = (zip(_on_sides(roots, self.modes, [x]), self.lower, strict=True) for x in self.on)
+        self.jumps = [{k: a - b for k, (a, b) in enumerate(x) if a is not b} for x in sides]
+        self.normals = derivatives.jacobian([x.position for x in surfaces], [*self.u, T])
+        self.kicks = [{k: x for k, x in jump.items() if k < n} for jump in self.jumps]
+        slopes = [*self.lower[:n], nodes.ONE]
+        self.speeds = [_sum(x * slopes[k] for k, x in row.items()) for row in self.normals]
+        self.pushes = [
+            {
+                j: _sum(row[k] * x for k, x in jump.items() if k in row)
+                for j, jump in enumerate(self.kicks)
+                if not row.keys().isdisjoint(jump)
+            }
+            for row in self.normals
+        ]
+        self.coupled = sorted(
+            {k for i, row in enumerate(self.pushes) for j in row if i != j for k in (i, j)}
+        )
+
+    def shares(self) -> list[Node]:
+        """Those that stop the motion across the surfaces."""
+        sizes = [_size(row.values()) for row in self.pushes]
+        sizes = [
+            apply("select", on, x * DIRECTION, 1) for on, x in zip(self.on, sizes, strict=True)
+        ]
+        found = [x / size for x, size in zip(self.speeds, sizes, strict=True)]
+        if m := len(coupled := self.coupled):
+            matrix, side = [], []
+            for i in coupled:
+                pushes = [self.pushes[i].get(j, ZERO) / sizes[i] for j in coupled]
+                row = [apply("select", self.on[i], x, 0) for x in pushes]
+                matrix += [RIDGE - x if i == j else -x for j, x in zip(coupled, row, strict=True)]
+                side.append(apply("select", self.on[i], found[i] + 0.5 * _sum(row), 0))
+            first = nodes.solve(nodes.pack(matrix), nodes.pack(side), m)
+            second = nodes.solve(nodes.pack(matrix), first, m)  # undoes the ridge's bias
+            for i, a, b in zip(coupled, nodes.items(first), nodes.items(second), strict=True):
+                found[i] = 0.5 + a + RIDGE * b
+        return [apply("select", on, x, 0.5) for on, x in zip(self.on, found, strict=True)]
+
+    def adds_up(self) -> Node:
+        """Whether the jumps do. Where they act on each other, the mix is not unique."""
+        tests = []
+        for k, upper in enumerate(_on_sides(self.roots, self.modes, self.on)):
+            if len(terms := [self.lower[k], *(x[k] for x in self.jumps if k in x)]) > 2:
+                tests.append(apply("le", apply("abs", upper - _sum(terms)), SLACK * _size(terms)))
+        return all_of(tests)
+
+    def put_back(self, holds: Sequence[Node]) -> list[Node]:
+        """The state on the surfaces, after the moment on one side that would take it there."""
+        u, gaps = list(self.u), [x.gap for x in self.surfaces]
+        for j, jump in enumerate(self.kicks):
+            own, gap = self.pushes[j].get(j, ZERO), gaps[j]
+            able = apply("and", holds[j], apply("lt", own * DIRECTION, 0))
+            for k, x in jump.items():
+                u[k] -= apply("select", able, x / own * gap, 0)
+            for i in (i for i, row in enumerate(self.pushes) if j in row):
+                gaps[i] -= apply("select", able, self.pushes[i][j] / own * gap, 0)
+        return u
+
+    def arrivals(self) -> list[Node]:
+        """Which surfaces a step has reached, if it has crossed one."""
+        n, near, crossed = len(self.u), [], []
+        before = _at_start([x.position for x in self.surfaces], n)
+        for (position, gap, _), old, row in zip(self.surfaces, before, self.normals, strict=True):
+            tolerance = _size(x * nodes.variable("scale", k) for k, x in row.items() if k < n)
+            reach = nodes.lesser(2 * apply("abs", position - old), REACH * tolerance)
+            near.append(apply("le", apply("abs", gap), reach))
+            crossed.append(apply("and", near[-1], apply("le", gap * (gap - (position - old)), 0)))
+        return [apply("and", x, any_of(crossed)) for x in near]
+
+    def mixed(self, shares: Sequence[Node]) -> list[Node]:
+        rhs = list(self.lower)
+        for share, jump in zip(shares, self.jumps, strict=True):
+            low, high = _beyond(share)
+            for k, x in jump.items():
+                rhs[k] += x * apply("select", low, 0, apply("select", high, 1, share))
+        return rhs
+
+    def outputs(self) -> dict[str, list[Node]]:
+        shares, holds, adds_up, n = self.shares(), [], self.adds_up(), len(self.u)
+        rhs = self.mixed(shares)
+        for j, share in enumerate(shares):
+            attracts = apply("le", self.pushes[j].get(j, ZERO) * DIRECTION, 0)
+            within = apply("not", any_of(_beyond(share)))
+            holds.append(all_of([self.on[j], within, attracts, apply("eq", share, share)]))
+        for row, fixed in zip(self.normals, holds, strict=True):
+            if len(row) == 1:  # A level of one state, which then rests to the bit.
+                rhs[min(row)] = apply("select", fixed, 0, rhs[min(row)])
+        holds = [apply("and", x, adds_up) for x in holds]
+        return {
+            "rhs": rhs[:n],
+            "kept": rhs[n:],
+            # Bounds on a share would be far too wide, so `Lookout` takes it for a further state.
+            "shares": shares,
+            "by_shares": self.mixed(nodes.variables("u", n + len(shares))[n:])[:n],
+            "gaps": [x.gap for x in self.surfaces],
+            "slides": [*map(nodes.as_real, holds), *self.put_back(holds)],
+            "arrivals": list(map(nodes.as_real, self.arrivals())),
+        }
+
+
+@lru_cache(maxsize=8)
+def with_slides(model: Model) -> Model | None:
+    """None if no switch acts on its own argument, or if there are too many."""
+    plain, n = model.outputs["rhs"], model.states
+    roots = discontinuities.spelled_out(with_signs([*plain, *model.outputs.get("kept", ())]))
+    surfaces = _surfaces(roots, nodes.variables("u", n))
+    if len(surfaces) * len(nodes.ordered(roots)) > MOST_WORK:
+        return None
+    pushes = _Mix(roots, n, surfaces).pushes
+    # Any switch that these move may lie on the same surface, and must then take its share.
+    leading = {j for j, row in enumerate(pushes) if j in row}
+    moved = [x for x, row in zip(surfaces, pushes, strict=True) if leading & row.keys()]
+    if not leading or len((mix := _Mix(roots, n, moved)).coupled) > MOST_COUPLED:
+        return None
+    added = {name: tuple(found) for name, found in mix.outputs().items() if found}
+    return replace(model, outputs={**model.outputs, **added, "plain_rhs": plain})

@@ -1,0 +1,142 @@
+"""States that slide along a switch in f, pushed back to it from both sides."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from scipy.optimize import brentq
+
+from bridge import de
+
+METHODS = pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+SIGNS = {
+    "sign": np.sign,
+    "quotient": lambda v: v / abs(v) if v != 0 else 0,
+    "copysign": lambda v: np.copysign(1, v),
+}
+
+
+def resting_place(x, friction):
+    """Each swing ends twice the friction nearer to 0."""
+    while abs(x) > friction:
+        x = -np.sign(x) * (abs(x) - 2 * friction)
+    return x
+
+
+@pytest.mark.parametrize("sign", SIGNS)
+def test_a_block_comes_to_rest_and_stays(sign):
+    sign, frictions = SIGNS[sign], np.linspace(0.11, 0.43, 9)
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -u[0] - p * sign(u[1])], [1.05, 0], 1e6, 0.1)
+    sol = de.solve(de.EnsembleProblem(prob, p=frictions), saveat=[50, 1e6])
+    assert_allclose(sol.final[:, 0], [resting_place(1.05, x) for x in frictions], atol=2e-5)
+    assert (sol.array[:, 0] == sol.final).all() and sol.stats.nf.max() < 20_000
+
+
+def heated(u, p, t):
+    power = p if u[0] < 20 else 0
+    return [power - 0.1 * (u[0] - 5), power]
+
+
+def test_a_thermostat_supplies_what_is_lost(device):
+    sol = de.solve(de.ODEProblem(heated, [15, 0], 1000, 5.0))
+    arrival = 10 * np.log(40 / 35)
+    assert_allclose(sol.final, [20, 5 * arrival + 1.5 * (1000 - arrival)], rtol=1e-6)
+    assert_allclose(sol(500.0), [20, 5 * arrival + 1.5 * (500 - arrival)], rtol=1e-6)
+
+
+@METHODS
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_a_block_sticks_and_slips_in_any_units(jit, method):
+    def f(u, p, t):
+        return [u[1], p[1] * (np.sin(t) - p[0] * np.sign(u[1]))]
+
+    def slip(friction):
+        a = np.arcsin(friction)
+        b = brentq(lambda t: np.cos(a) - np.cos(t) - friction * (t - a), np.pi - a, 2 * np.pi)
+        return np.cos(a) * (b - a) - np.sin(b) + friction - friction * (b - a) ** 2 / 2
+
+    p = np.c_[[0.6, 0.7, 0.8, 0.9, 0.99], [1, 1e-9, 1e6, 1e-3, 1]]
+    ends = np.c_[np.zeros(5), np.pi + np.arcsin(p[:, 0])]  # as the slip back begins
+    prob = jit(de.ODEProblem(f, [0, 0], 1, p[0]))
+    sol = de.solve(de.EnsembleProblem(prob, p=p, tspan=ends), method)
+    assert_allclose(sol.final[:, 0] / p[:, 1], [slip(x) for x in p[:, 0]], rtol=1e-3)
+
+
+def test_a_narrow_kick_moves_a_stuck_block():
+    def f(u, p, t):
+        return [u[1], np.exp(-(((t - 70) / 1e-4) ** 2)) / 1e-4 / np.sqrt(np.pi) - np.sign(u[1])]
+
+    assert_allclose(de.solve(de.ODEProblem(f, [0, 1], 100)).final, [1, 0], atol=1e-3)
+
+
+def test_doses_and_a_schedule_lift_the_state_off_its_level():
+    def f(u, p, t):
+        removed = 1.0 if u[0] > (0 if t < 30 else -1) else 0
+        return [0.5 - removed, u[0]]
+
+    def dose(integrator):
+        integrator.u[0] += 2
+
+    prob = de.ODEProblem(f, [0, 0], 40, callback=de.PresetTimeCallback([10, 20], dose))
+    sol = de.solve(prob, saveat=[5, 12, 19, 22, 31, 40])
+    assert_allclose(sol.u[:, 0], [0, 1, 0, 1, -0.5, -1], atol=1e-6)
+    assert sol.final[1] == pytest.approx(4 + 4 - 1 - 8, abs=1e-5)
+
+
+def test_an_event_sees_the_arrival_at_a_second_level():
+    def f(u, p, t):
+        return [-np.sign(u[0]), 1 if u[1] < 5 else -1]
+
+    full = de.ContinuousCallback(lambda u, t, integrator: u[1] - 5, de.terminate_b)
+    assert de.solve(de.ODEProblem(f, [1, 0], 9), callback=full).t_final == pytest.approx(5)
+
+
+def test_spellings_of_one_level_get_one_share():
+    def f(u, p, t):
+        first, second, counted = 1.0 * (u[0] > 3), 3.0 * (2 * u[0] > 6), 1.0 * (u[0] / 3 >= 1)
+        return [1 - first - second, first, second, counted]
+
+    sol = de.solve(de.ODEProblem(f, [1, 0, 0, 0], 10))
+    assert_allclose(sol.final, [3, 2, 6, 2], rtol=1e-5)
+
+
+def test_both_sides_are_mixed_and_not_the_choice():
+    def f(u, p, t):
+        current = 3 if u[0] < 1 else 1
+        return [current**2 - 5 * u[0], current]  # Half of 9 and 1, and not the root of 5.
+
+    assert_allclose(de.solve(de.ODEProblem(f, [1, 0], 10)).final, [1, 20], rtol=1e-5)
+
+
+@METHODS
+@pytest.mark.parametrize("way", [1, -1])
+def test_a_curved_surface_that_moves(method, way):
+    def f(u, p, t):
+        gain = way * (1 if u @ u < (2 + np.sin(t)) ** 2 else -1)
+        return [gain * u[0] - u[1], gain * u[1] + u[0]]
+
+    t = way * np.linspace(2, 30, 50)
+    sol = de.solve(de.ODEProblem(f, [1, 0], t[-1]), method, saveat=t)
+    assert_allclose(sol.u, np.c_[np.cos(t), np.sin(t)] * (2 + np.sin(t))[:, None], atol=1e-4)
+    assert sol.stats.nf < 10_000
+
+
+def test_a_block_on_a_block():
+    def f(u, p, t):  # Both stick until t = 2, and then move as one until t = 4.
+        between = np.sign(u[0] - u[1])
+        return [-between, between - 2 * np.sign(u[1]) + t]
+
+    sol = de.solve(de.ODEProblem(f, [0, 0], 6), saveat=[1, 3, 6])
+    assert_allclose(sol.u, [[0, 0], [0.25, 0.25], [3, 5]], atol=1e-5)
+
+
+@pytest.mark.parametrize("stairs", [np.floor, lambda x: np.searchsorted([1, 2, 3], x)])
+def test_a_stair_of_a_rounding_or_a_table(stairs):
+    sol = de.solve(de.ODEProblem(lambda u, p, t: [1.5 - stairs(u[0]), stairs(u[0])], [0, 0], 20))
+    assert_allclose(sol.final, [2, 28], rtol=1e-5)
+
+
+@pytest.mark.parametrize("is_on", [lambda x: x < 20, lambda x: x - 20 <= 0], ids=["same", "other"])
+def test_the_mean_of_a_switch_is_its_share(is_on):
+    ensemble = de.EnsembleProblem(de.ODEProblem(heated, [20, 0], 100, 5.0), p=[5.0, 3.0])
+    sol = de.solve(ensemble, keep=de.OverTime(lambda u, p, t: 1.0 * is_on(u[0])))
+    assert_allclose(sol.mean, [0.3, 0.5], rtol=1e-5)
