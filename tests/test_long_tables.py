@@ -64,3 +64,9 @@ def test_a_table_only_rises_or_falls_up_to_its_next_turn():
         assert turn > k
         assert sorted(run) in (run, run[::-1])
         assert longer == run or sorted(longer) not in (longer, longer[::-1]) or len({*run}) == 1
+
+
+def test_a_look_up_by_argmax_in_a_long_table():
+    times = np.arange(700.0)
+    prob = de.ODEProblem(lambda u, p, t: (times**2)[np.argmax(times > t)], 0.0, 3)
+    assert de.solve(prob).final == pytest.approx(1 + 4 + 9)
