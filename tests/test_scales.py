@@ -555,7 +555,7 @@ def fed_forward(u, p, t):
 
 
 @pytest.mark.parametrize(
-    ("jit", "method"), [(de.jit, None), (de.jit, de.Rodas5P()), (de.jit32, None)], ids=str
+    ("jit", "method"), [(de.jit, None), (de.jit, de.Rodas5P()), (de.jit32, None)]
 )
 def test_a_balance_that_starts_from_rest_is_not_followed_into_its_errors(jit, method):
     prob = jit(de.ODEProblem(fed_forward, [0, 0], 50, 1.0))
