@@ -32,7 +32,10 @@ from bridge.sensitivities.forward import Forward
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
 # A stiff step is dearer to repeat than to fetch from beyond the cache.
 CPU_TAPE, STIFF_CPU_TAPE, GPU_TAPE = 2**15, 2**20, 2**10
-FEWEST_TAPED, MOST_TAPED = 4, 1024  # steps in a block: fewer would be solved again too often
+LONE = 16  # a trajectory has the room of so many lanes
+# Of the probe's tolerances. Rodas's steps are cut to its interpolant, and their ends far better.
+STIFF_SLACK = 5
+FEWEST_TAPED, MOST_TAPED = 4, 4096  # steps in a block: fewer would be solved again too often
 # One pass back through the Jacobian stands for one through a rate of f at each of the stages. It
 # is taken if its graph is under this many times as large.
 MOST_BENT = 3
@@ -200,7 +203,8 @@ class Reverse:
         """
         options, real, n, count = request.options, request.dtype, self.states, len(batch)
         gradient, codes = np.empty((count, n + len(self.parameters)), real), np.empty(count, I32)
-        floor = np.maximum(options.reltol, 8 * np.finfo(real).eps)
+        slack = np.array([[1], [STIFF_SLACK if METHODS[_method(request)].implicit else 1]], real)
+        floor = np.maximum(options.reltol * slack[1], 8 * np.finfo(real).eps)
         order = np.arange(count)
         if steps is not None:  # 16 bits sort in linear time
             order = np.argsort(~np.minimum(steps, 2**16 - 1).astype(np.uint16), kind="stable")
@@ -229,7 +233,7 @@ class Reverse:
                 p = batch.p[0, self.probed.start : self.probed.stop]
                 aim = self.mixture[n:] * np.where(p == 0, 1, np.maximum(abs(p), SMALLEST_SCALE))
                 arguments["data"][-room.size :] = np.r_[batch.p[0], aim]  # type: ignore[index]
-            weights[:], abstols[:] = given, distinct(abstol)[:, None]
+            weights[:], abstols[:] = given, distinct(abstol)[:, None] * slack
             launch()
             by_p = gradient[:, n:]
             if by_p.shape != batch.p.shape:
@@ -268,7 +272,8 @@ class Reverse:
         self, request: Request, target: Target, batch: Batch, times: Array, lowered: bool
     ) -> Program:
         method, model, scheduled = _method(request), self.model, batch.stops.shape[1] > 0
-        tape = STIFF_CPU_TAPE if METHODS[method].implicit else CPU_TAPE
+        lanes = LONE if len(batch) == 1 else 1
+        tape = STIFF_CPU_TAPE * lanes if METHODS[method].implicit else CPU_TAPE
         tape = GPU_TAPE if isinstance(target, cuda.CUDATarget) else tape
         start, end = batch.tspan[:, :1], batch.tspan[:, 1:]
         dense = times.shape[1] > 2 or not ((times == start) | (times == end)).all()
