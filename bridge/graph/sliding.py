@@ -9,9 +9,9 @@ The input `sliding` has an entry for each surface, which is 1 while the state sl
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from bridge.graph import derivatives, discontinuities, nodes
@@ -21,9 +21,10 @@ from bridge.graph.signs import with_signs
 from bridge.graph.switches import DIRECTION, T
 
 MOST_WORK = 2_000_000  # nodes of f, times its surfaces
-MOST_COUPLED = 40  # surfaces whose shares must be solved for together
+MOST_COUPLED = 20  # surfaces that all act on each other
 # Two spellings of one surface make their system singular. With this, they get equal shares.
 RIDGE = 1e-8
+DEPENDENT = 1e-4  # a pivot below this is that of such a second spelling
 SLACK = 1e-9  # of a share beyond 0 or 1, so that rounding does not end a slide
 REACH = 100  # tolerances; the error of a step across a jump can be fifty times its estimate
 
@@ -114,6 +115,43 @@ def _beyond(share: Node) -> tuple[Node, Node]:
     return apply("lt", share, -SLACK), apply("lt", 1 + SLACK, share)
 
 
+class _System:
+    """Factors of minus the pushes, among the surfaces that are `on`.
+
+    A positive pivot says that its surface attracts the state that slides along those before it.
+    """
+
+    def __init__(self, pushes: Sequence[Mapping[int, Node]], on: Sequence[Node]) -> None:
+        self.on, self.sizes = on, [_size(row.values()) * DIRECTION for row in pushes]
+        self.lower: list[dict[int, Node]] = []
+        self.upper: list[dict[int, Node]] = []
+        self.pivots: list[Node] = []
+        for i, given in enumerate(pushes):
+            row = {j: apply("select", on[i], -x / self.sizes[i], 0) for j, x in given.items()}
+            row[i] = row.get(i, ZERO) + RIDGE
+            self.lower.append({})
+            while (j := min(row)) < i:
+                factor = self.lower[i][j] = row.pop(j) / self.pivots[j]
+                for k, x in self.upper[j].items():
+                    row[k] = row.get(k, ZERO) - factor * x
+            self.pivots.append(row.pop(i))
+            self.upper.append(row)
+
+    def scaled(self, side: Iterable[Node]) -> list[Node]:
+        rows = zip(self.on, side, self.sizes, strict=True)
+        return [apply("select", on, x / size, 0) for on, x, size in rows]
+
+    def solve(self, side: Sequence[Node], least: float = 0) -> list[Node]:
+        """An unknown whose pivot is below `least` is left at 0."""
+        x = list(side)
+        for i, row in enumerate(self.lower):
+            x[i] -= _sum(factor * x[j] for j, factor in row.items())
+        for i in reversed(range(len(x))):
+            x[i] = (x[i] - _sum(a * x[j] for j, a in self.upper[i].items())) / self.pivots[i]
+            x[i] = apply("select", apply("lt", self.pivots[i], least), 0, x[i]) if least else x[i]
+        return x
+
+
 class _Mix:
     """Each root is `lower`, plus each surface's share of its jump. The first `n` roots are f.
 
@@ -130,6 +168,8 @@ class _Mix:
         self.jumps = [{k: a - b for k, (a, b) in enumerate(x) if a is not b} for x in sides]
         self.normals = derivatives.jacobian([x.position for x in surfaces], [*self.u, T])
         self.kicks = [{k: x for k, x in jump.items() if k < n} for jump in self.jumps]
+        # The surfaces that are levels of one state, which can then rest to the bit.
+        self.levels = {j: min(row) for j, row in enumerate(self.normals) if len(row) == 1}
         slopes = [*self.lower[:n], nodes.ONE]
         self.speeds = [_sum(x * slopes[k] for k, x in row.items()) for row in self.normals]
         self.pushes = [
@@ -140,29 +180,17 @@ class _Mix:
             }
             for row in self.normals
         ]
-        self.coupled = sorted(
-            {k for i, row in enumerate(self.pushes) for j in row if i != j for k in (i, j)}
-        )
+
+    @cached_property
+    def system(self) -> _System:
+        return _System(self.pushes, self.on)
 
     def shares(self) -> list[Node]:
         """Those that stop the motion across the surfaces."""
-        sizes = [_size(row.values()) for row in self.pushes]
-        sizes = [
-            apply("select", on, x * DIRECTION, 1) for on, x in zip(self.on, sizes, strict=True)
-        ]
-        found = [x / size for x, size in zip(self.speeds, sizes, strict=True)]
-        if m := len(coupled := self.coupled):
-            matrix, side = [], []
-            for i in coupled:
-                pushes = [self.pushes[i].get(j, ZERO) / sizes[i] for j in coupled]
-                row = [apply("select", self.on[i], x, 0) for x in pushes]
-                matrix += [RIDGE - x if i == j else -x for j, x in zip(coupled, row, strict=True)]
-                side.append(apply("select", self.on[i], found[i] + 0.5 * _sum(row), 0))
-            first = nodes.solve(nodes.pack(matrix), nodes.pack(side), m)
-            second = nodes.solve(nodes.pack(matrix), first, m)  # undoes the ridge's bias
-            for i, a, b in zip(coupled, nodes.items(first), nodes.items(second), strict=True):
-                found[i] = 0.5 + a + RIDGE * b
-        return [apply("select", on, x, 0.5) for on, x in zip(self.on, found, strict=True)]
+        halfway = (_sum(row.values()) * 0.5 for row in self.pushes)
+        first = self.system.solve(self.system.scaled(map(Node.__add__, self.speeds, halfway)))
+        second = self.system.solve(first)  # undoes the ridge's bias
+        return [0.5 + a + RIDGE * b for a, b in zip(first, second, strict=True)]
 
     def adds_up(self) -> Node:
         """Whether the jumps do. Where they act on each other, the mix is not unique."""
@@ -173,15 +201,15 @@ class _Mix:
         return all_of(tests)
 
     def put_back(self, holds: Sequence[Node]) -> list[Node]:
-        """The state on the surfaces, after the moment on one side that would take it there."""
-        u, gaps = list(self.u), [x.gap for x in self.surfaces]
-        for j, jump in enumerate(self.kicks):
-            own, gap = self.pushes[j].get(j, ZERO), gaps[j]
-            able = apply("and", holds[j], apply("lt", own * DIRECTION, 0))
-            for k, x in jump.items():
-                u[k] -= apply("select", able, x / own * gap, 0)
-            for i in (i for i, row in enumerate(self.pushes) if j in row):
-                gaps[i] -= apply("select", able, self.pushes[i][j] / own * gap, 0)
+        """The state on the surfaces, after the moments on one side that would take it there."""
+        gaps = (apply("select", on, x.gap, 0) for on, x in zip(holds, self.surfaces, strict=True))
+        u, moments = list(self.u), self.system.solve(self.system.scaled(gaps), DEPENDENT)
+        for on, kick, moment in zip(holds, self.kicks, moments, strict=True):
+            for k, x in kick.items():
+                u[k] += apply("select", on, x * moment, 0)
+        for j, k in self.levels.items():
+            exact = self.u[k] - self.surfaces[j].gap / self.normals[j][k]
+            u[k] = apply("select", holds[j], exact, u[k])
         return u
 
     def arrivals(self) -> list[Node]:
@@ -207,12 +235,11 @@ class _Mix:
         shares, holds, adds_up, n = self.shares(), [], self.adds_up(), len(self.u)
         rhs = self.mixed(shares)
         for j, share in enumerate(shares):
-            attracts = apply("le", self.pushes[j].get(j, ZERO) * DIRECTION, 0)
+            attracts = apply("lt", 0, self.system.pivots[j])
             within = apply("not", any_of(_beyond(share)))
             holds.append(all_of([self.on[j], within, attracts, apply("eq", share, share)]))
-        for row, fixed in zip(self.normals, holds, strict=True):
-            if len(row) == 1:  # A level of one state, which then rests to the bit.
-                rhs[min(row)] = apply("select", fixed, 0, rhs[min(row)])
+        for j, k in self.levels.items():
+            rhs[k] = apply("select", holds[j], 0, rhs[k])
         holds = [apply("and", x, adds_up) for x in holds]
         return {
             "rhs": rhs[:n],
@@ -238,7 +265,7 @@ def with_slides(model: Model) -> Model | None:
     # Any switch that these move may lie on the same surface, and must then take its share.
     leading = {j for j, row in enumerate(pushes) if j in row}
     moved = [x for x, row in zip(surfaces, pushes, strict=True) if leading & row.keys()]
-    if not leading or len((mix := _Mix(roots, n, moved)).coupled) > MOST_COUPLED:
+    if not leading or sum(len(row) ** 2 for row in pushes) > MOST_COUPLED**3:
         return None
-    added = {name: tuple(found) for name, found in mix.outputs().items() if found}
+    added = {name: tuple(x) for name, x in _Mix(roots, n, moved).outputs().items() if x}
     return replace(model, outputs={**model.outputs, **added, "plain_rhs": plain})
