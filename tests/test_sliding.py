@@ -140,3 +140,23 @@ def test_the_mean_of_a_switch_is_its_share(is_on):
     ensemble = de.EnsembleProblem(de.ODEProblem(heated, [20, 0], 100, 5.0), p=[5.0, 3.0])
     sol = de.solve(ensemble, keep=de.OverTime(lambda u, p, t: 1.0 * is_on(u[0])))
     assert_allclose(sol.mean, [0.3, 0.5], rtol=1e-5)
+
+
+def test_generated_relays_follow_short_fixed_steps():
+    def f(u, p, t):
+        a, b, c, d = p[:9].reshape(3, 3), p[9:15].reshape(3, 2), p[15:21].reshape(2, 3), p[21:]
+        s = c @ u + 0.3 * d[0] * u[0] * u[1] - d[1:3] * np.sin(d[3] * t)
+        return a @ u + b @ [np.sign(s[0]), 1 if s[1] > 0 else -0.5] + d[4:] * np.cos(t)
+
+    normal, count = np.random.default_rng(1).normal, 200
+    a, c = 0.5 * normal(size=(count, 3, 3)) - np.eye(3), normal(size=(count, 2, 3))
+    b = 0.4 * normal(size=(count, 3, 2)) - 0.8 * c.transpose(0, 2, 1)
+    p = np.hstack([x.reshape(count, -1) for x in (a, b, c, normal(size=(count, 7)))])
+    u0 = normal(size=(count, 3))
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, u0[0], 5, p[0]), u0=u0, p=p)
+    # These chatter across each switch, with an error of the order of dt.
+    chattering = de.solve(ensemble, de.RK4(), adaptive=False, dt=1e-4, saveat=0.5).array
+    for reltol in 1e-6, 1e-3:
+        sol = de.solve(ensemble, saveat=0.5, reltol=reltol)
+        assert_allclose(sol.array, chattering, atol=1e-2)
+        assert np.percentile(sol.stats.nf, 95) < 5000

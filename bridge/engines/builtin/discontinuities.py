@@ -104,7 +104,9 @@ class DiscontinuityWatch:
         """Whether the state is stuck before a jump."""
         at_jump = select(accepted & ~self.returned, 0, self.thwarted + 1)
         self.thwarted.set(select(self.flips > 0, at_jump, maximum(self.thwarted - 0.25, 0)))
-        change = select(self.flips > 0, constant(CROSSING, I32), -1)
+        # Long steps may all be thrown back short of a surface, and a slide would never begin.
+        crossed = ~self.returned if self.method.lane.sliding.size else self.flips > 0
+        change = select(crossed, constant(CROSSING, I32), -1)
         counted = minimum(maximum(self.lately + change, 0), 2 * SLIDING)
         self.lately.set(select(accepted, counted, self.lately))
         if self.method.implicit:
