@@ -160,3 +160,26 @@ def test_generated_relays_follow_short_fixed_steps():
         sol = de.solve(ensemble, saveat=0.5, reltol=reltol)
         assert_allclose(sol.array, chattering, atol=1e-2)
         assert np.percentile(sol.stats.nf, 95) < 5000
+
+
+def test_generated_valves_with_a_dose_and_a_kick_do_not_depend_on_units():
+    def f(u, p, t):
+        x, a, k = u / p[:3], p[3:12].reshape(3, 3), p[12:]
+        pump = 2 * abs(k[0]) * (x[0] > (0.3 * k[1] if t < 4 else 0))
+        valve, kick = abs(k[2]) * (x[0] + x[1] < 0.5 * k[3]), np.exp(-(((t - 5) / 0.01) ** 2))
+        force = k[4] * np.sin(t) + 30 * kick - abs(k[5]) * np.sign(x[2]) - x[1]
+        return (a @ x + [valve - pump + 0.5 * k[6], 0.5 * pump + x[2], force]) * p[:3]
+
+    def dose(integrator):
+        integrator.u[0] += integrator.p[0]
+
+    random, count = np.random.default_rng(2), 500
+    a = 0.25 * random.normal(size=(count, 9)) - 0.5 * np.eye(3).ravel()
+    p, u0 = np.c_[a, random.normal(size=(count, 7))], random.normal(size=(count, 3))
+
+    def solved(units):
+        rows = np.c_[units, p]
+        prob = de.ODEProblem(f, u0[0], 8, rows[0], callback=de.PresetTimeCallback([2, 6], dose))
+        return de.solve(de.EnsembleProblem(prob, u0=u0 * units, p=rows)).final / units
+
+    assert_allclose(solved(10 ** random.uniform(-9, 6, (count, 3))), solved(0 * u0 + 1), atol=1e-3)

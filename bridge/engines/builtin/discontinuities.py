@@ -102,7 +102,7 @@ class DiscontinuityWatch:
 
     def note(self, accepted: Value, error: Value) -> Value:
         """Whether the state is stuck before a jump."""
-        at_jump = select(accepted & ~self.returned, 0, self.thwarted + 1)
+        at_jump = select(accepted, 0, self.thwarted + 1)
         self.thwarted.set(select(self.flips > 0, at_jump, maximum(self.thwarted - 0.25, 0)))
         # Long steps may all be thrown back short of a surface, and a slide would never begin.
         crossed = ~self.returned if self.method.lane.sliding.size else self.flips > 0
