@@ -150,3 +150,14 @@ def test_the_sensitivities_of_a_cascade_need_no_further_solves():
         for q in p + 1e-30j * np.eye(3)
     ]
     assert_allclose(sol.jacobian[-1].T, [x.y[:, -1].imag / 1e-30 for x in ends], 1e-3, 1e-6)
+
+
+def test_all_stiff_members_get_stiff_steps_when_one_is_solved_a_third_time():
+    def f(u, p, t):  # The second member's product is so small that it needs a lower abstol.
+        return [-1e6 * (u[0] - np.cos(t)), p * u[0] ** 2 - u[1]]
+
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, [1.0, 0], 5, 1.0), p=[1, 1e-9])
+    _, gradient = de.value_and_grad(lambda u, p: u[-1, 1], ensemble, mode="reverse", maxiters=9999)
+    exact = 0.5 + 0.1 * np.cos(10) + 0.2 * np.sin(10) - 0.6 * np.exp(-5)
+    assert gradient.mode == "reverse"
+    assert_allclose(gradient.p, exact, rtol=1e-4)

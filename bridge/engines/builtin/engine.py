@@ -319,8 +319,8 @@ class BuiltinRunner:
         out.put(which, as_reals(redone, real))
         if spec.real != real:
             return _note_abstol(out, whole, which, np.nan)
-        stiff = which if METHODS[spec.method].implicit else None
-        out.stiff = _union(out.stiff, stiff if redone.stiff is None else which[redone.stiff])
+        stiff = slice(None) if METHODS[spec.method].implicit else redone.stiff
+        out.stiff = _union(out.stiff, None if stiff is None else which[stiff])
         if redone.tightened is not None:
             out.tightened = _union(out.tightened, which[redone.tightened])
         if spec.lowered or redone.abstol is not None:
