@@ -313,6 +313,26 @@ def test_a_singular_mass_matrix_with_no_zero_row():
     assert_allclose(sol.u, np.exp(-sol.t)[:, None] * [1, 1], rtol=1e-5)
 
 
+def test_a_guess_finds_the_free_drug_and_not_a_negative_root():
+    def f(u, p, t):
+        total, free, _ = u / p[1:]
+        return [0, free + free / (p[0] + free) - total, 0]
+
+    bound, total = np.array([0.2, 1e-6, 0.4, 0.01, 0.2]), np.array([0.1, 0.5, 0.14, 0.85, 0])
+    units = np.ones((5, 3))
+    units[2] = 1e-9, 1e-9, 1e5
+    p, u0 = np.c_[bound, units], np.c_[total, [2, 0.5, 1.45, 2, 2], np.ones(5)] * units
+    prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=np.diag([1, 0, 1])), u0[0], 1, p[0])
+    sol, b = de.solve(de.EnsembleProblem(prob, u0=u0, p=p)), 1 + bound - total
+    exact = 2 * bound * total / (b + np.sqrt(b * b + 4 * bound * total))
+    assert_allclose(sol.final[:, 1] / units[:, 1], exact, rtol=1e-9, atol=1e-18)
+
+
+def test_a_guess_of_the_wrong_sign():
+    f = de.ODEFunction(lambda u, p, t: [0, u[1] ** 3 + u[0]], mass_matrix=np.diag([1, 0]))
+    assert_allclose(de.solve(de.ODEProblem(f, [8, 1], 1)).final, [8, -2])
+
+
 @pytest.mark.parametrize("method", [de.Tsit5(), de.Rodas5P()], ids=str)
 def test_an_invertible_mass_matrix(method):
     from scipy.linalg import expm

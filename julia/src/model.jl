@@ -42,16 +42,23 @@ end
 "An infinite slope, as of sqrt at 0, only costs an implicit method some accuracy if it is left out."
 @inline finite_or_zero(x) = ifelse(isfinite(x), x, zero(x))
 
-"Newton's method on the algebraic equations of a singular mass matrix. It gives NaN if it fails."
-function consistent(step::Output, u::Vector{T}, x::Inputs) where {T}
-    previous = T(Inf)
+"""
+Newton's method on the algebraic equations of a singular mass matrix. It gives NaN if it fails.
+As in the built-in engine, it first tries to keep each sign, for up to `holds` steps.
+"""
+function consistent(step::Output, guess::Vector{T}, x::Inputs; holds = 12) where {T}
+    u, previous, held, stalls = guess, T(Inf), 0, 0
     for _ in 1:100
-        change = step(u, x)::Vector{T}
-        u -= change
-        move, size = sum(abs, change), maximum(abs, u)
+        change, size = step(u, x)::Vector{T}, maximum(abs, u)
+        crosses = @. (u != 0) & (change / u > 1 + T(1e-6)) & (abs(change) > eps(T) * size)
+        share = holds > 0 && any(crosses) ? T(0.99) * minimum((u ./ change)[crosses]) : one(T)
+        share < 1 && (held += 1) == holds && return consistent(step, guess, x; holds = 0)
+        u -= share * change
         # It has settled when rounding keeps a small move from getting any smaller.
-        stalled = previous <= move <= sqrt(eps(T)) * size
-        isfinite(move) && (stalled || move <= eps(T)^2 * size) && return u
+        move = maximum(@. abs(change) / (abs(u) + floatmin(T)))
+        small = share == 1 && sum(abs, change) <= sqrt(eps(T)) * size
+        stalls += stalled = small && move >= previous
+        (stalled && (move <= sqrt(eps(T)) || stalls > 6) || small && move <= eps(T)^2) && return u
         previous = move
     end
     return fill(T(NaN), length(u))
