@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import lorenz_problem, lorenz_sweep, robertson, scipy_solution
+from scipy.optimize import brentq
 
 from bridge import de
 from bridge.engines.builtin.methods import METHODS
@@ -326,6 +327,35 @@ def test_a_guess_finds_the_free_drug_and_not_a_negative_root():
     sol, b = de.solve(de.EnsembleProblem(prob, u0=u0, p=p)), 1 + bound - total
     exact = 2 * bound * total / (b + np.sqrt(b * b + 4 * bound * total))
     assert_allclose(sol.final[:, 1] / units[:, 1], exact, rtol=1e-9, atol=1e-18)
+
+
+@pytest.mark.parametrize("reltol", [1e-6, 1e-3])
+@pytest.mark.parametrize("species", [1, 3])
+def test_a_titration_keeps_to_the_positive_root(species, reltol):
+    def balance(h, base, acidity):
+        return h + base - 1e-14 / h - 0.1 * acidity / (acidity + h)
+
+    def f(u, p, t):
+        if species == 1:
+            return [0.2, balance(u[1], u[0], p)]
+        base, h, oh, anion = u
+        return [0.2, h + base - oh - anion, h * oh - 1e-14, anion * h - p * (0.1 - anion)]
+
+    acids, t, mass = [1.8e-5, 1e-2, 1e3], np.linspace(0, 1, 20), np.diag([1] + [0] * species)
+    u0 = [0, 1e-2, 1e-12, 1e-2][: 1 + species]
+    prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=mass), u0, 1, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=acids), saveat=t, reltol=reltol)
+    exact = [[brentq(balance, 1e-16, 1, (0.2 * x, k), xtol=1e-30) for x in t] for k in acids]
+    assert_allclose(sol.array[..., 1], exact, rtol=20 * reltol)
+
+
+@pytest.mark.parametrize("supply", [5, 100])
+def test_a_diode_from_a_guess_of_zero(supply):
+    def current(v):
+        return (supply - v) / 100 - 1e-12 * np.expm1(v / 0.026)
+
+    f = de.ODEFunction(lambda u, p, t: [0, current(u[1])], mass_matrix=np.diag([1, 0]))
+    assert de.solve(de.ODEProblem(f, [0, 0], 1)).final[1] == pytest.approx(brentq(current, 0, 1))
 
 
 def test_a_guess_of_the_wrong_sign():

@@ -48,7 +48,7 @@ As in the built-in engine, it first tries to keep each sign, for up to `holds` s
 """
 function consistent(step::Output, guess::Vector{T}, x::Inputs; holds = 12) where {T}
     u, previous, held, stalls = guess, T(Inf), 0, 0
-    for _ in 1:100
+    for _ in 1:1000
         change, size = step(u, x)::Vector{T}, maximum(abs, u)
         crosses = @. (u != 0) & (change / u > 1 + T(1e-6)) & (abs(change) > eps(T) * size)
         share = holds > 0 && any(crosses) ? T(0.99) * minimum((u ./ change)[crosses]) : one(T)

@@ -8,6 +8,7 @@ import operator
 import numpy as np
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.control import finite
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
@@ -24,7 +25,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 
-MOST_ITERATIONS = 100  # of Newton's method, which needs far fewer wherever it converges
+MOST_ITERATIONS = 1000  # of Newton's method, which comes down an exponential by an e-fold in each
 MOST_STALLS = 6  # of a component that is only rounding, and so never settles on its own scale
 MOST_HELD = 12  # steps that stop short of 0, each by two decades
 
@@ -51,6 +52,7 @@ class Constraints:
             return
         real, eps = lane.real, float(np.finfo(lane.real).eps)
         u, zero = Local.of("candidate", real, lane.u), constant(0, real)
+        last = Local.of("last_step", real, u * 0)
         settled, previous = Var("settled", BOOL, False), Var("previous_move", real, math.inf)
         count, held, stalls = (Var(x, I32, 0) for x in ("count", "held", "stalls"))
         sound = lane.code.eq(0) | lane.code.eq(ReturnCode.Terminated)
@@ -58,10 +60,18 @@ class Constraints:
             step, size = self.step(u, lane.t), abs(u).reduce(maximum, zero)
             shares = elementwise(_short_of_zero, u, step, eps * size).part(0, lane.model.block)
             share = select(held < MOST_HELD, shares.reduce(minimum, zero + 1), 1)
-            u.set(u - step * share)
+            # Where the last step has gone too far to evaluate, half of it is taken back.
+            lost = ~finite(step) & (count > 0)
+            share = select(lost, 1, share)
+            last.set(elementwise(select, lost, last * 0.5, step * share))
+            u.set(u - elementwise(select, lost, last * -1, last))
             # It has settled when rounding keeps a small move from getting any smaller.
             move = (abs(step) / (abs(u) + np.finfo(real).tiny)).reduce(maximum, zero)
-            small = share.eq(1) & (abs(step).reduce(operator.add, zero) <= math.sqrt(eps) * size)
+            small = (
+                ~lost
+                & share.eq(1)
+                & (abs(step).reduce(operator.add, zero) <= math.sqrt(eps) * size)
+            )
             stalled = small & (move >= previous)
             stalls.increase(stalled.to(I32))
             fine = (move <= math.sqrt(eps)) | (stalls > MOST_STALLS)

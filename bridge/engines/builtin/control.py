@@ -34,6 +34,7 @@ from bridge.engines.builtin.residue import Residue
 from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import nodes
+from bridge.graph.branches import branches
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
 
@@ -240,6 +241,8 @@ class Adaptive(Tolerant):
         super().__init__(method)
         self.jumps = DiscontinuityWatch(method)
         self.narrow = NarrowWatch(method, self.jumps)
+        signs = branches(self.lane.model).signs
+        self.branch = signs and self.lane.function("branch", signs)
         method.clamped = clamped(method)
         self.logs = FastLogs(self.lane.real)
         self.previous = Var("previous", self.lane.real, 1)  # log of the last accepted squared error
@@ -276,6 +279,11 @@ class Adaptive(Tolerant):
                 with when(of_jump <= 1):
                     self.jumps.get_across(trial, h, t_new, shift)
         error = self.own_error(trial, h, t_new)
+        if self.branch:  # Two roots that truly cross are passed by the shortest steps.
+            signs = self.branch(self.lane.u, self.lane.t) * self.branch(trial.u, t_new)
+            strays = elementwise(lambda x: x < 0, signs).any() & (abs(h) > 16 * self.least)
+            strays &= self.jumps.flips.eq(0) if self.jumps else strays
+            error = select(strays, error + OUTSIDE, error)
         if self.jumps:
             if "mass" in self.lane.model.outputs:
                 # An algebraic variable may jump, in however short a step. It is solved for after.

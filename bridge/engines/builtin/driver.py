@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.branches import BranchWatch
 from bridge.engines.builtin.control import Adaptive, Control, Fixed, Tolerant, finite
 from bridge.engines.builtin.delays import Delays
 from bridge.engines.builtin.events import Events
@@ -147,6 +148,8 @@ class _Driver:
                 self.hooks.append(Scales(small))
             if isinstance(self.control, Adaptive):
                 self.hooks.append(ModeWatch(self.control, small.growth))
+                if self.control.branch:
+                    self.hooks.append(BranchWatch(self.control))
                 if real == F32 and nodes.inputs(spec.model.outputs["rhs"], {"t"}):
                     self.hooks.append(Ticks(lane))
         else:

@@ -11,6 +11,7 @@ import numpy as np
 from bridge.engines.builtin.language import (
     I32,
     Buffer,
+    Indices,
     Local,
     Value,
     Var,
@@ -26,6 +27,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Method, Trial
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import discontinuities, nodes
+from bridge.graph.branches import branches
 
 MOST_SHAKES = 4  # in a step; by chance, one may show nothing
 # Of each component: its reltol, within these, and never more than its tolerance. Near 0, less than
@@ -55,6 +57,7 @@ class Residue:
         self.start = Var("start", lane.real)
         switches = list(map(nodes.as_real, discontinuities.unforeseen(lane.model)))
         self.sides = switches and lane.function("shaken_sides", switches)
+        self.algebraic = Indices(branches(lane.model).slots)
         self.load()
 
     def load(self) -> None:
@@ -109,6 +112,9 @@ class Residue:
                 size = maximum(size, 16 * eps * abs(lane.u[k]))
                 size += passing * minimum(abs(error[k]), own[k])
                 shaken[k] = muladd(phase, size, trial.u[k])
+            # An algebraic variable would answer its own shake, and so excuse any error.
+            for k in map(self.algebraic.__getitem__, each(self.algebraic.size)):
+                shaken[k] = trial.u[k]
             t = muladd(abs(phase) * -(eps**0.5), h, t_new)
             response = abs(trial.damped(lane.f(shaken, t) - ending))
             found = Local.of(
