@@ -39,6 +39,7 @@ from bridge.engines.interface import (
 )
 from bridge.errors import BridgeError, BridgeValueError
 from bridge.graph import derivatives, loops, nodes
+from bridge.graph.branches import branches
 from bridge.graph.evaluate import evaluate
 from bridge.graph.features import Features
 from bridge.graph.model import Model
@@ -255,6 +256,10 @@ class Piloted(Around):
     def _flown(self, batch: Batch) -> Result:
         found = Result.empty(self.pilot.request, len(batch), 0)
         self.pilot.run(batch, found, memory.budget())
+        if found.abstol is not None and (slots := branches(self.pilot.request.model).slots):
+            # Where two roots of the algebraic equations come close, it needs the steps too.
+            near = np.flatnonzero((found.abstol < batch.abstol)[:, slots].any(axis=1))
+            found.tightened = builtin.union(found.tightened, near if near.size else None)
         if self.pilot.request.keep:
             found.abstol = _fitted(batch, found)
         return found

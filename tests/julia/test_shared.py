@@ -48,6 +48,7 @@ SHARED = {
         saves_between_long_stiff_steps_are_accurate an_infinite_derivative_at_the_start
         a_singular_mass_matrix_with_no_zero_row an_invertible_mass_matrix
         a_guess_finds_the_free_drug_and_not_a_negative_root a_guess_of_the_wrong_sign
+        a_titration_keeps_to_the_positive_root a_diode_from_a_guess_of_zero
         mass_matrices_that_cannot_be_solved published_stiff_problems""",
     test_noise: """
         strong_order noise_that_switches_on_in_time the_seed_and_the_index_fix_a_path

@@ -138,7 +138,7 @@ def as_reals(arrays: Arrays, real: DType) -> Arrays:
         return replace(arrays, **{k: x.astype(real, copy=False) for k, x in reals.items()})
 
 
-def _union(a: Array | None, b: Array | None) -> Array | None:
+def union(a: Array | None, b: Array | None) -> Array | None:
     return b if a is None else a if b is None else np.union1d(a, b)
 
 
@@ -248,7 +248,7 @@ class BuiltinRunner:
                     part = replace(part, abstol=to_numpy(out.final[which]))
                 if code == modes.TIGHTER:
                     lower = np.maximum(part.abstol * modes.TIGHTENING, least_abstol(spec.real))
-                    part, out.tightened = replace(part, abstol=lower), _union(out.tightened, which)
+                    part, out.tightened = replace(part, abstol=lower), union(out.tightened, which)
                 runner._again(better, part, out, which, batch, budget)
 
     def _remedy(self, spec: Spec, code: int, count: int) -> tuple[BuiltinRunner, Spec] | None:
@@ -320,9 +320,9 @@ class BuiltinRunner:
         if spec.real != real:
             return _note_abstol(out, whole, which, np.nan)
         stiff = slice(None) if METHODS[spec.method].implicit else redone.stiff
-        out.stiff = _union(out.stiff, None if stiff is None else which[stiff])
+        out.stiff = union(out.stiff, None if stiff is None else which[stiff])
         if redone.tightened is not None:
-            out.tightened = _union(out.tightened, which[redone.tightened])
+            out.tightened = union(out.tightened, which[redone.tightened])
         if spec.lowered or redone.abstol is not None:
             _note_abstol(out, whole, which, part.abstol if redone.abstol is None else redone.abstol)
 
