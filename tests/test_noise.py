@@ -273,3 +273,11 @@ def test_interpolation_follows_the_path_that_was_saved():
 def test_bad_input(prob, options, message):
     with pytest.raises(de.BridgeError, match=message):
         de.solve(prob, **options)
+
+
+def test_a_jump_in_the_drift_at_zero_costs_the_same_in_large_units():
+    prob = de.SDEProblem(lambda u, p, t: -p * np.sign(u), lambda u, p, t: p, 0.0, 10, 1.0)
+    units = np.repeat([1, 1e7], 1000)
+    sol = de.solve(de.EnsembleProblem(prob, p=units), seed=1)
+    assert_allclose((sol.final / units).reshape(2, -1).var(axis=1), 0.5, rtol=0.2)  # Laplace's law
+    assert np.ptp(np.median(sol.stats.naccept.reshape(2, -1), axis=1)) < 200

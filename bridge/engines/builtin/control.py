@@ -179,6 +179,7 @@ class Tolerant(Control):
     def error(self, trial: Trial, estimate: Vector) -> Value:
         """The square of the error in tolerances; NaN if the trial is not finite."""
         size = elementwise(maximum, abs(self.lane.u), abs(trial.u))
+        size = elementwise(maximum, size, trial.spread) if trial.spread else size
         # Divisions are slow, so they do not wait for the estimate.
         self.weight.set(1 / self.scale(size))
         return mean_square(estimate * self.weight, poison(trial.u))

@@ -72,6 +72,8 @@ class Trial:
     # The next step over this one, for a method that chooses it along with its order. It is given
     # the squared error, whether the step is accepted, and the weights.
     resize: Callable[[Value, Value, Vector], Value] | None = None
+    # How far noise may take each component. Near 0, that is the size that reltol is a share of.
+    spread: Vector | None = None
 
 
 class Method:

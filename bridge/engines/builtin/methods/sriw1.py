@@ -75,6 +75,7 @@ class SRIW1(Stochastic):
             return drift / layer + noise * select(self.divisible(), root, 0)
 
         trial = self.trial(f1 * h + bend + low + high, error)
+        trial.spread = abs(g1) * (REACH * root)
         if self.walls:
             # Near a wall, Euler's noise follows the drift. It is cut off equally on both sides, so
             # it keeps the mean, which decides the odds of extinction.
