@@ -47,13 +47,17 @@ Newton's method on the algebraic equations of a singular mass matrix. It gives N
 As in the built-in engine, it first tries to keep each sign, for up to `holds` steps.
 """
 function consistent(step::Output, guess::Vector{T}, x::Inputs; holds = 12) where {T}
-    u, previous, held, stalls = guess, T(Inf), 0, 0
+    u, before, previous, held, stalls = guess, guess, T(Inf), 0, 0
     for _ in 1:1000
         change, size = step(u, x)::Vector{T}, maximum(abs, u)
+        if !all(isfinite, change)   # The last step went too far, so half of it is taken back.
+            u = (u + before) / 2
+            continue
+        end
         crosses = @. (u != 0) & (change / u > 1 + T(1e-6)) & (abs(change) > eps(T) * size)
         share = holds > 0 && any(crosses) ? T(0.99) * minimum((u ./ change)[crosses]) : one(T)
         share < 1 && (held += 1) == holds && return consistent(step, guess, x; holds = 0)
-        u -= share * change
+        u, before = u - share * change, u
         # It has settled when rounding keeps a small move from getting any smaller.
         move = maximum(@. abs(change) / (abs(u) + floatmin(T)))
         small = share == 1 && sum(abs, change) <= sqrt(eps(T)) * size
