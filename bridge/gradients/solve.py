@@ -57,7 +57,7 @@ from bridge.solving.workspace import MOST_BYTES, Workspace
 from bridge.structure import Structure
 from bridge.structure.arrays import Structured
 
-MOST_INPUTS_FORWARD = 12  # by default; forward mode's cost grows with their number
+MOST_INPUTS_FORWARD = 10  # by default; in forward mode each costs up to a solve
 CHUNK_BYTES = 2**27  # of the rows and sensitivities that are held at once
 Mode = Literal["forward", "reverse"]
 Backwards = tuple[Array, Pulled, Array]  # with the trajectories that are left to forward mode
