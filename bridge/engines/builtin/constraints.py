@@ -67,11 +67,7 @@ class Constraints:
             u.set(u - elementwise(select, lost, last * -1, last))
             # It has settled when rounding keeps a small move from getting any smaller.
             move = (abs(step) / (abs(u) + np.finfo(real).tiny)).reduce(maximum, zero)
-            small = (
-                ~lost
-                & share.eq(1)
-                & (abs(step).reduce(operator.add, zero) <= math.sqrt(eps) * size)
-            )
+            small = share.eq(1) & (abs(step).reduce(operator.add, zero) <= math.sqrt(eps) * size)
             stalled = small & (move >= previous)
             stalls.increase(stalled.to(I32))
             fine = (move <= math.sqrt(eps)) | (stalls > MOST_STALLS)
