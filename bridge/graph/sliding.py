@@ -15,6 +15,7 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 from bridge.graph import derivatives, discontinuities, nodes
+from bridge.graph.enclosures import total
 from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, all_of, any_of, apply
 from bridge.graph.signs import with_signs
@@ -102,8 +103,7 @@ def turns_back(switches: Sequence[Node], states: int) -> Node:
 
 
 def _sum(terms: Iterable[Node]) -> Node:
-    first, *rest = [x for x in terms if x is not ZERO] or [ZERO]
-    return sum(rest, first)
+    return total(*terms)
 
 
 def _size(terms: Iterable[Node]) -> Node:

@@ -270,20 +270,25 @@ class Adaptive(Tolerant):
             size = minimum(size, maximum(0.5 * left, self.least))
         return usually(self.size < left, muladd(lane.direction, size, lane.t), lane.stop)
 
+    def can_shorten(self, h: Value) -> Value:
+        """Whether the clock is fine enough to close in on something within this step."""
+        return abs(h) > 16 * self.least
+
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         if self.jumps:
             # Where the clock is too coarse to do better, the usual estimate has to serve.
             of_jump, shift = Var("of_jump", h.type, 0), self.jumps.mendable(trial)
             with when(self.jumps.crossed()):
                 found = self.error(trial, self.jumps.error(h))
-                of_jump.set(select(abs(h) > 16 * self.least, found, 0))
+                of_jump.set(select(self.can_shorten(h), found, 0))
                 with when(of_jump <= 1):
                     self.jumps.get_across(trial, h, t_new, shift)
         error = self.own_error(trial, h, t_new)
         if self.branch:  # Two roots that truly cross are passed by the shortest steps.
             signs = self.branch(self.lane.u, self.lane.t) * self.branch(trial.u, t_new)
-            strays = elementwise(lambda x: x < 0, signs).any() & (abs(h) > 16 * self.least)
-            strays &= self.jumps.flips.eq(0) if self.jumps else strays
+            strays = elementwise(lambda x: x < 0, signs).any() & self.can_shorten(h)
+            if self.jumps:
+                strays &= self.jumps.flips.eq(0)
             error = select(strays, error + OUTSIDE, error)
         if self.jumps:
             if "mass" in self.lane.model.outputs:
