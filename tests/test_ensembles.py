@@ -215,23 +215,3 @@ def test_keywords_of_the_problem_are_defaults_for_solve():
     prob = de.ODEProblem(decay, [1.0], (0, 1), [1.0], saveat=0.5)
     assert len(de.solve(prob).t) == 3 and len(de.solve(prob, saveat=0.25).t) == 5
     assert len(de.solve(de.remake(prob, saveat=0.1)).t) == 11
-
-
-@pytest.mark.parametrize(
-    "members", [{"p": {"volume": [1, 2]}}, {"prob_func": de.grid(volume=[1, 2])}]
-)
-def test_a_field_that_the_constructor_derives_from_a_column_gives_a_warning(members):
-    class Tank:
-        def __init__(self, flow, volume):
-            assert volume > 0
-            self.flow, self.volume, self.leak = flow, volume, float(2 * flow)
-            time = volume / flow
-            self.time = time
-            self.rate = 1 / self.time
-
-    def solve(f):
-        return de.solve(de.EnsembleProblem(de.ODEProblem(f, 1.0, 1, Tank(1, 1)), **members))
-
-    with pytest.warns(de.SolveWarning, match="p.rate is computed from p.volume"):
-        solve(lambda u, p, t: 1 / p.volume - p.rate * u)
-    np.testing.assert_allclose(solve(lambda u, p, t: p.leak * p.flow / p.volume).final, [3, 2])

@@ -274,3 +274,17 @@ def test_a_condition_that_jumps_at_a_stop_is_passed():
     peaks = de.ContinuousCallback(lambda u, t, integrator: house(u, integrator.p, t)[0], None)
     sol = de.solve(ensemble, callback=peaks, save_everystep=False, maxiters=10_000)
     assert_allclose(sol.final, de.solve(ensemble).final, rtol=1e-4)
+
+
+def test_an_effect_keeps_a_bool_a_bool():
+    def solve(new):
+        def effect(integrator):
+            integrator.p["on"] = new(integrator.p["on"], integrator.event_index)
+
+        prob = de.ODEProblem(lambda u, p, t: p["on"], 0.0, 4, {"on": False})
+        return de.solve(prob, callback=de.PresetTimeCallback([1, 3], effect)).final
+
+    assert_allclose([solve(lambda on, k: 1 - on), solve(lambda on, k: [1, 0][k])], 2)
+    for new in lambda on, k: 0.25, lambda on, k: on + 1:
+        with pytest.raises(de.BridgeError, match="is a bool, but an effect"):
+            solve(new)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
@@ -18,7 +18,6 @@ from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.structure import Structure, tables
-from bridge.structure.arrays import is_pandas
 from bridge.structure.fields import Container, Field, Numbers, Setting
 
 # Smaller arrays, and fewer numbers in all their copies, do not repay a kernel of their own.
@@ -34,7 +33,7 @@ def narrowed(
     """
     large = [x for x in base.parameters.leaves if x.size >= SMALLEST and x.dtype.kind in "fc"]
     moving = {k - base.state.size for k in by()} if large else set()
-    large = [x for x in large if moving.isdisjoint(range(x.start, x.start + x.size))]
+    large = [x for x in large if moving.isdisjoint(x.slots)]
     found: list[Numbers] = []
     with suppress(BridgeError):  # which the source of the members will raise
         found = large and _shared(large, base, ensemble, count)
@@ -73,7 +72,7 @@ def _shared(
         axes = ensemble.grid.resolved({"u0": base.state, "p": base.parameters})
         varied[[axis.place[1] for axis in axes if axis.place[0] == "p"]] = True
         count = math.prod(len(axis.values) for axis in axes)
-    elif isinstance(given, Mapping) or is_pandas(given, "DataFrame"):
+    elif tables.has_columns(given):
         for field, _ in tables.matched_columns(root, given):
             varied[field.start : field.start + field.size] = True
     elif isinstance(given, list | tuple) and isinstance(root, Container):

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
@@ -20,7 +21,7 @@ from bridge.problems.problems import SAME, Lender, Problem, time_span
 from bridge.results.compact import Varied, differing, joined, pieces
 from bridge.results.inputs import NO_LABELS, labels_of
 from bridge.structure import parameter_structure, tables
-from bridge.structure.arrays import Structured, is_pandas
+from bridge.structure.arrays import Structured
 from bridge.structure.fields import Field, Numbers
 
 MOST_TRAJECTORIES = 10**13  # below 2**48, where a member's number meets that of its rerun
@@ -36,6 +37,7 @@ class Source:
     axes: Sequence[Axis] = ()
     labels = NO_LABELS
     from_arrays = False
+    by_name = False  # whether fields of p may keep their values while others vary
 
     def __init__(self, base: TracedProblem, count: int) -> None:
         self.base, self.count = base, count
@@ -43,9 +45,11 @@ class Source:
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         return members_of(self.base, numbers)
 
-    def columns(self) -> set[int]:
-        """The slots of p that are set by name, while the others keep their values."""
-        return {axis.place[1] for axis in self.axes if axis.place[0] == "p"}
+    @cached_property
+    def columns(self) -> tuple[set[int], set[int]]:
+        """The slots of p that are set by name, and those of them that leave the base's values."""
+        axes = {axis.place[1]: axis.values for axis in self.axes if axis.place[0] == "p"}
+        return set(axes), {slot for slot, x in axes.items() if (x != self.base.p[slot]).any()}
 
 
 def source_of(
@@ -115,6 +119,8 @@ class Alone(Source):
 
 
 class GridSource(Source):
+    by_name = True
+
     def __init__(self, grid: Grid, base: TracedProblem, trajectories: int | None) -> None:
         self.base, self.axes = base, grid.resolved({"u0": base.state, "p": base.parameters})
         self.count = math.prod(len(axis.values) for axis in self.axes)
@@ -158,7 +164,7 @@ class _Arrays(Source):
     ) -> None:
         self.base = base
         self.given = ensemble.arrays
-        self.labels = labels_of(self.given)
+        self.labels, self.by_name = labels_of(self.given), tables.has_columns(self.given.get("p"))
         lengths = {name: tables.length(name, given) for name, given in self.given.items()}
         counts = {f"{name} has {length} rows": length for name, length in lengths.items()}
         if trajectories is not None:
@@ -172,11 +178,15 @@ class _Arrays(Source):
         for name, given in self.given.items():
             tables.warn_of_totals(name, given)
 
-    def columns(self) -> set[int]:
-        given, root = self.given.get("p"), self.base.parameters.root
-        named = isinstance(given, Mapping) or is_pandas(given, "DataFrame")
-        fields = [field for field, _ in tables.matched_columns(root, given)] if named else ()
-        return {slot for x in fields for slot in range(x.start, x.start + x.size)}
+    @cached_property
+    def columns(self) -> tuple[set[int], set[int]]:
+        base, varied = self.base, set[int]()
+        fields = tables.matched_columns(base.parameters.root, self.given["p"])
+        given = {slot for field, _ in fields for slot in field.slots}
+        for members in map(self.take, pieces(self.count, base.p.size)):
+            own = differing(members.p, base.p.astype(base.dtype)).tolist()
+            varied.update(given if members.variants else own)
+        return given, varied
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         base, rows = self.base, {}
@@ -342,8 +352,7 @@ def _lender(base: TracedProblem, prob: Problem) -> Lender:
     def widened(leaf: Field, value: Structured) -> Structured:
         """An array that happens to hold integers must not truncate what prob_func assigns to it."""
         whole = isinstance(leaf, Numbers) and leaf.shape and leaf.dtype.kind in "iu"
-        slots = range(leaf.start, leaf.start + leaf.size)
-        return value * 1.0 if whole and base.model.frozen.keys().isdisjoint(slots) else value
+        return value * 1.0 if whole and base.model.frozen.keys().isdisjoint(leaf.slots) else value
 
     u0, p = base.state.copy(prob.u0), base.parameters.copy(prob.p)
     if not any(x.shape and x.dtype.kind in "iu" for x in base.parameters.leaves):

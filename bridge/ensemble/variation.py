@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import dis
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
-from itertools import chain, product
-from types import FunctionType
+from itertools import chain
 
 import numpy as np
 
@@ -19,7 +17,6 @@ from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.results.compact import differing
-from bridge.structure.fields import Container, Field, Record
 
 MOST_NAMED = 5
 _CHOICES = ("select", "load", "search", "copysign")  # operations whose result can ignore a NaN
@@ -71,16 +68,6 @@ class Variation:
 
     def warn(self, also_read: Collection[int] = ()) -> None:
         """`also_read` has the slots that something reads after the solve, such as a loss."""
-        derived = list(_derived(self.source.base.parameters.root))
-        given = self.source.columns() if derived else set()
-        for stale, origin in derived:
-            slots = set(range(stale.start, stale.start + stale.size))
-            if origin.start in given and slots.isdisjoint(given) and slots.intersection(self.read):
-                return warn(
-                    f"{stale.path} is computed from {origin.path} when the object is made, so it "
-                    f"keeps the base problem's value while {origin.path} varies. Give it a column "
-                    "too, make it a property, or pass a list of objects."
-                )
         varied = self.varied.nonzero()[0].tolist()
         unread = sorted(set(varied).difference(self.read, also_read))
         # Rows of p may carry labels or data beside what is swept. An axis has no other purpose.
@@ -96,41 +83,6 @@ class Variation:
                 f"All {self.source.count:,} trajectories have the same u0, p and tspan, so they "
                 "are all the same. Does prob_func return the result of de.remake?"
             )
-
-
-def _derived(field: Field) -> Iterator[tuple[Field, Field]]:
-    """Each attribute that a constructor computes, with one that it is computed from."""
-    if isinstance(field, Container):
-        parts = field.children
-        for name, origin in _computed(field.cls) if isinstance(field, Record) else ():
-            if name in parts and origin in parts:
-                yield parts[name], parts[origin]
-        for child in parts.values():
-            yield from _derived(child)
-
-
-@lru_cache(maxsize=64)
-def _computed(cls: type) -> list[tuple[str, str]]:
-    """By the names in each assignment that has an operator or a call. No constructor is run."""
-    origins: dict[str, set[str]] = {}
-    for base, method in product(cls.__mro__[::-1], ("__init__", "__post_init__")):
-        if type(function := vars(base).get(method)) is not FunctionType:
-            continue
-        read, computes = set[str](), False
-        for step in dis.get_instructions(function):
-            names = step.argval if type(step.argval) is tuple else (step.argval,)
-            if step.opname.startswith("STORE_"):
-                origins[names[0]] = read if computes else set()
-                read, computes, names = set(), False, names[1:]
-            if "LOAD_FAST" in step.opname or step.opname in ("LOAD_ATTR", "LOAD_DEREF"):
-                read.update(names, *(origins.get(name, ()) for name in names))
-                computes |= any(map(origins.get, names))
-            elif step.opname.startswith(
-                ("POP_", "SWAP", "UNPACK")
-            ):  # a test, or several assignments
-                read = set()
-            computes |= step.opname == "BINARY_OP" or step.opname.startswith("CALL")
-    return [(name, x) for name, found in origins.items() for x in sorted(found) if x != name]
 
 
 @lru_cache(maxsize=4)

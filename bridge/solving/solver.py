@@ -255,4 +255,4 @@ class SolverCore:
 
 
 def _shape(arrays: Mapping[str, tables.Table]) -> Hashable:
-    return tuple([(name, tables.length(name, rows)) for name, rows in arrays.items()])
+    return tuple([(k, tables.length(k, x), tables.has_columns(x)) for k, x in arrays.items()])

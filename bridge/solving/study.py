@@ -26,6 +26,7 @@ from bridge.engines.interface import (
 )
 from bridge.ensemble import moments
 from bridge.ensemble.columns import Columns
+from bridge.ensemble.derived import check_derived
 from bridge.ensemble.members import Members, is_shared, members_of
 from bridge.ensemble.sources import GridSource, Source, take_compact
 from bridge.ensemble.tally import Tally
@@ -73,8 +74,9 @@ class Study:
             )
         self.job = Job(request, engine or ("builtin" if request.keep else None), source.count)
         # What untraced functions read of p is not known, and for one member it is of no interest.
-        known = source.count > 1 and not (plan.times_vary or request.whole)
+        known = (source.count > 1 or source.by_name) and not (plan.times_vary or request.whole)
         read = _slots_read(request.model) if known else range(request.model.parameters)
+        self.may_go_stale = source.by_name and check_derived(source, read)
         self.variation = Variation(source, read, bool(request.noise))
         self.tally = Tally()
         self.devices: set[str] = set()

@@ -140,7 +140,7 @@ def is_worthwhile(study: Study, run: Run) -> bool:
     bindable = isinstance(study.runner, BuiltinRunner) or (observed and run.engine == "builtin")
     if not bindable or study.runner.device != "cpu" or run.variants:
         return False
-    if study.workers.slots or study.equations.untraced_effects:
+    if study.workers.slots or study.equations.untraced_effects or study.may_go_stale:
         return False
     size = count * 8 * (request.model.parameters + 3 * request.model.states) + result.saved.nbytes
     return (

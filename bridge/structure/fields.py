@@ -45,6 +45,10 @@ class Field:
     size: int
     tied = False  # whether a setting in it refers back to a container
 
+    @property
+    def slots(self) -> range:
+        return range(self.start, self.start + self.size)
+
     def leaves(self) -> Iterator[Numbers]:
         return iter(())
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from operator import itemgetter
 
@@ -17,7 +17,6 @@ from bridge.structure.arrays import (
     Array,
     Structured,
     by_label,
-    is_pandas,
     read,
 )
 from bridge.structure.discover import discover, parameter_leaf, state_leaf
@@ -42,7 +41,7 @@ class Structure:
         self.flat = isinstance(root, Container) and root.flat
         self._all_floats = all(leaf.dtype.kind == "f" for leaf in self.leaves)
         bools = (leaf for leaf in self.leaves if leaf.dtype.kind == "b")
-        self.bools = [slot for leaf in bools for slot in range(leaf.start, leaf.start + leaf.size)]
+        self.bools = [slot for leaf in bools for slot in leaf.slots]
 
     @cached_property
     def names(self) -> list[str]:
@@ -115,9 +114,7 @@ class Structure:
     def rows(self, table: tables.Table, base_row: Array, dtype: DTypeLike) -> Array:
         """A new (trajectories, size) array. A field with no column keeps its `base_row` value."""
         count = tables.length(self.root.path, table)
-        if isinstance(table, np.ndarray) and table.dtype.names:
-            table = {label: table[label] for label in table.dtype.names}
-        if isinstance(table, Mapping) or is_pandas(table, "DataFrame"):
+        if tables.has_columns(table):
             rows = np.empty((count, self.size), dtype)
             rows[:] = base_row
             tables.write_columns(self.root, table, rows)

@@ -48,6 +48,12 @@ def _each_column(given: Table, change: Callable[[Table], Table]) -> Table:
     return change(given) if _has_rows(given) else given
 
 
+def has_columns(table: Table) -> bool:
+    if isinstance(table, np.ndarray):
+        return bool(table.dtype.names)
+    return isinstance(table, Mapping) or is_pandas(table, "DataFrame")
+
+
 def length(name: str, given: Table) -> int:
     if type(given) is np.ndarray and given.ndim:
         return len(given)
@@ -155,28 +161,11 @@ def write_columns(root: Field, table: Table, rows: Array) -> None:
         raise BridgeValueError(
             f"{root.path} has no columns. If it came from a file, check the separator (sep=)."
         )
-    _refuse_stale_derived_fields(root, set(columns))
     for field, column in columns.items():
         if isinstance(field, Numbers):
             field.view(rows)[...] = field.checked(column, (len(rows),) * _has_rows(column))
         else:
             _write_entries(field, column if _has_rows(column) else [column] * len(rows), rows)
-
-
-def _refuse_stale_derived_fields(field: Field, given: set[Field]) -> None:
-    """What a dataclass computes in __post_init__ would keep the base problem's value."""
-    if not isinstance(field, Container) or field in given:
-        return
-    declared = getattr(field.cls, "__dataclass_fields__", {})
-    if hasattr(field.cls, "__post_init__") and not given.isdisjoint(field.children.values()):
-        for key, child in field.children.items():
-            if child.size and child not in given and not (key in declared and declared[key].init):
-                raise BridgeValueError(
-                    f"{child.path} is computed in __post_init__, which columns do not run. Give "
-                    f"it a column too, make it a property, or pass a list of {field.cls.__name__}."
-                )
-    for child in field.children.values():
-        _refuse_stale_derived_fields(child, given)
 
 
 def _write_entries(field: Field, column: Table, rows: Array) -> None:
@@ -202,7 +191,8 @@ def matched_columns(parent: Field, table: Table) -> Iterator[tuple[Field, Table]
         exact = [f for keys, f in named.items() if label in (keys, _dotted(keys), f.path)]
         return exact or [f for keys, f in named.items() if keys[-1] == label]
 
-    columns = list(table.items())
+    structured = isinstance(table, np.ndarray)
+    columns = [(x, table[x]) for x in table.dtype.names] if structured else list(table.items())
     if is_pandas(table, "DataFrame"):
         # set_index and groupby move a column into the index, where it is still that field's value.
         levels = [x for x in table.index.names if x is not None and x not in table.columns]

@@ -36,8 +36,8 @@ from bridge.tracing.values.scalars import (
 NAN = nodes.const(math.nan)
 
 
-def symbolic(structure: Structure, slots: Sequence[Node]) -> Value:
-    """A value of this structure that holds the nodes."""
+def symbolic(field: Field, slots: Sequence[Node]) -> Value:
+    """A value of this field that holds the nodes."""
 
     def make(leaf: Numbers) -> Value:
         own, kind = slots[leaf.start : leaf.start + leaf.size], type_for(leaf.dtype)
@@ -52,7 +52,7 @@ def symbolic(structure: Structure, slots: Sequence[Node]) -> Value:
         array.holds = None if kind is int else kind
         return Matrix(array) if leaf.matrix else array
 
-    return structure.root.build(make)
+    return field.build(make)
 
 
 def plain(structure: Structure, row: NDArray[np.float64]) -> Value:

@@ -57,7 +57,7 @@ class Input:
 def whole_slots(structure: Structure) -> list[int]:
     """The slots that were given as integers or bools."""
     leaves = (leaf for leaf in structure.leaves if leaf.dtype.kind in "biu")
-    return [slot for leaf in leaves for slot in range(leaf.start, leaf.start + leaf.size)]
+    return [slot for leaf in leaves for slot in leaf.slots]
 
 
 @lru_cache(maxsize=16)

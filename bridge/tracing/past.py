@@ -38,7 +38,7 @@ def recall(
     (time,) = boundary.result_nodes(TIME.root, t, "The time in h(p, t)")
     factor = 1 + nodes.apply("sin", time + marks[-1].node) / 8
     like = state_structure(chosen.unflatten(np.zeros(len(slots)))) if chosen.columns else state
-    value = boundary.symbolic(like, [marks[k].node * factor for k in slots])
+    value = boundary.symbolic(like.root, [marks[k].node * factor for k in slots])
     execution.adopt(like.root, value)
     return value
 

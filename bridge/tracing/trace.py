@@ -137,7 +137,7 @@ class _Job:
                 args.append(earlier[k])
             else:
                 slots = nodes.variables(given.name + "'" * bool(earlier), given.structure.size)
-                args.append(boundary.symbolic(given.structure, slots))
+                args.append(boundary.symbolic(given.structure.root, slots))
                 if given.name == "p":
                     execution.note_homes(given.structure.root, args[-1], 0)
         return args

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from bridge.ensemble.derived import assignments
 from bridge.errors import BridgeError
 from bridge.structure import ArrayPartition, parameter_structure, state_structure
 
@@ -122,18 +123,6 @@ def test_columns_match_fields_by_name():
             structure.rows(bad, base, float)
 
 
-def test_columns_do_not_leave_a_derived_field_behind():
-    @dataclass
-    class Spring:
-        stiffness: float
-
-        def __post_init__(self):
-            self.frequency = self.stiffness**0.5
-
-    with pytest.raises(BridgeError, match=r"p\.frequency is computed"):
-        parameter_structure(Spring(4.0)).rows({"stiffness": [1, 9]}, np.array([4, 2]), float)
-
-
 def test_a_dataframe_is_a_batch_for_a_series():
     pd = pytest.importorskip("pandas")
     structure = parameter_structure(pd.Series({"a": 1.0, "b": 2.0}))
@@ -148,3 +137,25 @@ def test_rows_are_a_fresh_array_of_the_asked_type():
     assert rows.shape == (3, 1) and not np.shares_memory(rows, batch)
     listed = parameter_structure(drug()).rows([drug(), drug(ka=4)], np.zeros(5), np.float32)
     assert listed.dtype == np.float32 and listed[:, 0].tolist() == [1.5, 4]
+
+
+def test_what_a_constructor_computes_each_attribute_from():
+    class Model:
+        def __init__(self, a, b, c):
+            assert a > 0
+            self.a, self.b, self.c = a / 60, b, c
+            self.chosen = a if b > 1 else 0
+            self.listed = [c * k for k in range(3)]
+            self.filled = [0, 0]
+            for k in range(2):
+                self.filled[k] = b
+            self.closure = lambda t: a * t
+            self.helped = self.helper(c)
+
+        def helper(self, x):
+            return x * self.b
+
+    found = assignments(Model, frozenset("abc"))
+    expected = {"a": "a", "b": "b", "chosen": "ab", "listed": "c", "filled": "b", "closure": "a"}
+    for name, origins in (expected | {"helped": "bc"}).items():
+        assert found[name] & set("abc") == set(origins), name

@@ -1,0 +1,159 @@
+"""Refusing columns and axes that would leave behind what a constructor computed from them."""
+
+from __future__ import annotations
+
+import dis
+import inspect
+import re
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from types import CodeType, FunctionType
+
+import numpy as np
+
+from bridge.engines.interface import Array
+from bridge.ensemble.sources import Source
+from bridge.errors import BridgeValueError
+from bridge.graph import nodes
+from bridge.graph.adjoints import slots_read
+from bridge.graph.evaluate import evaluate
+from bridge.structure.fields import Container, Field, Numbers, Record, Setting
+from bridge.tracing import boundary, execution
+from bridge.tracing.refusals import Untraceable
+
+
+def check_derived(source: Source, read: Collection[int]) -> bool:
+    """Whether columns with other names or values could be refused. `read` has slots of p."""
+    base, found = source.base, False
+    for owner, name, origins in _suspects(base.parameters.root):
+        stale = owner.children[name]
+        used = set(stale.slots).intersection([*read, *base.model.frozen])
+        # Whether the model calls a function or an interpolant is not known.
+        if not used and (type(stale) is not Setting or isinstance(stale.value, str | None)):
+            continue
+        found, (given, varied) = True, source.columns
+        causes = varied.intersection(slot for x in origins for slot in x.slots)
+        if not causes or (used and used <= given):
+            continue
+        if used and (exact := _inputs(source, owner, name, sorted(used - given))) is not None:
+            causes = varied.intersection(exact)
+        if causes:
+            origin = base.parameters.names[min(causes)]
+            raise BridgeValueError(
+                f"{owner.cls.__name__} computes {stale.path} from {origin} when it is made, so "
+                f"that would keep the base problem's value while {origin} varies. Give "
+                f"{stale.path} too, make it a property, or make each p anew in a prob_func."
+            )
+    return found
+
+
+def _inputs(source: Source, owner: Record, name: str, used: list[int]) -> list[int] | None:
+    """The slots that the constructor computes these from. None if it cannot be traced again."""
+    base, stale = source.base, owner.children[name]
+    p = nodes.variables("p", base.p.size)
+    try:
+        with execution.new_session(base.p) as session:
+
+            def made(keys: Collection[str]) -> dict[str, list[nodes.Node]]:
+                given = {k: boundary.symbolic(owner.children[k], p) for k in keys}
+                new = execution.run(lambda: owner.cls(**given), [])
+                return {
+                    key: boundary.result_nodes(field, getattr(new, key), "")
+                    for key, field in owner.children.items()
+                    if field.size
+                }
+
+            accepted = inspect.signature(owner.cls).parameters
+            new = made(accepted)
+            # Each argument must be stored as it is given, and nothing else may be read.
+            if not accepted or any(
+                new.get(k, []) != [p[slot] for slot in owner.children[k].slots] for k in accepted
+            ):
+                return None
+            optional = name in accepted and accepted[name].default is not inspect.Parameter.empty
+            new = made(accepted.keys() - {name}) if optional else new
+    except (Untraceable, Exception):
+        return None
+    roots = [new[name][slot - stale.start] for slot in used]
+    values: Array = evaluate(roots, {"p": base.p})
+    if np.allclose(values, base.p[used], rtol=1e-6, atol=0, equal_nan=True):
+        return [*slots_read(roots, "p"), *session.frozen]
+    return [] if optional else None
+
+
+def _suspects(field: Field) -> Iterator[tuple[Record, str, list[Field]]]:
+    """Each attribute that a constructor may compute from others, with those."""
+    if isinstance(field, Record):
+        parts, declared = field.children, getattr(field.cls, "__dataclass_fields__", {})
+        scalars = frozenset(k for k, x in parts.items() if type(x) is Numbers and not x.shape)
+        found = assignments(field.cls, scalars)
+        for name, part in parts.items():
+            late = hasattr(field.cls, "__post_init__") and part.size
+            late = late and not (name in declared and declared[name].init)
+            origins = [x for k, x in parts.items() if late or k in found.get(name, ())]
+            if not part.tied and (origins := [x for x in origins if x is not part]):
+                yield field, name, origins
+    for child in field.children.values() if isinstance(field, Container) else ():
+        yield from _suspects(child)
+
+
+@lru_cache(maxsize=64)
+def assignments(cls: type, scalars: frozenset[str]) -> dict[str, set[str]]:
+    """For each name that the constructor assigns to, the names that the value comes from."""
+    origins: dict[str, set[str]] = {}
+
+    def read(name: str, active: set[str]) -> set[str]:
+        """A method or a property stands for all that it reads."""
+        found = {name, *origins.get(name, ())} - {"self"}
+        for base in cls.__mro__[::-1] if name not in active else ():
+            method = vars(base).get(name)
+            method = getattr(method, "fget", getattr(method, "__func__", method))
+            found |= scan(method, active | {name}) if type(method) is FunctionType else set()
+        return found
+
+    def scan(method: FunctionType, active: set[str]) -> set[str]:
+        """Straight through, with names for values. A condition counts for the next assignment."""
+        stack, tested, everything, op = list[set[str]](), set[str](), set[str](), ""
+        for step in dis.get_instructions(method):
+            before, op, value = op, step.opname, step.argval
+            names = [*value] if type(value) is tuple else [value]
+            stack[:0] = [set()] * (64 - len(stack))  # for an `except` clause, which finds more
+            height = len(stack) + dis.stack_effect(step.opcode, step.arg, jump=False)
+            height += op == "END_FOR"
+            op = "POP_ITER" if (before, op) == ("END_FOR", "POP_TOP") else op  # as after 3.13
+            if op == "SWAP":
+                stack[-1], stack[-value] = stack[-value], stack[-1]
+            elif op.endswith(("FAST", "BORROW", "CHECK", "DEREF", "CLOSURE")):
+                for verb, name in zip(re.findall("LOAD|STORE", op), names, strict=False):
+                    if verb == "LOAD":
+                        stack.append(read(name, active))
+                    else:
+                        old = () if before == "FOR_ITER" else origins.get(name, ())
+                        origins[name], tested = tested.union(stack.pop(), old), set()
+            elif op.startswith("STORE_") or op in ("POP_TOP", "RAISE_VARARGS"):
+                given, tested = tested.union(*stack[height:]), set()
+                # Setting an entry, or a call, may change any array that it names.
+                arrays = (
+                    stack[height + 1] if op in ("STORE_SUBSCR", "STORE_SLICE") else given
+                ) - scalars
+                for name in names if type(value) is str else arrays & origins.keys():
+                    origins[name] = given.union(origins.get(name, ()))
+                del stack[height:]
+            elif "JUMP" in op:
+                tested |= stack[-1]
+                del stack[height:]
+            elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+                stack[-1] = stack[-1] | read(value, active)
+                stack = [*stack, set()][:height]
+            elif op.startswith(("LOAD", "PUSH", "BUILD")) and height > len(stack):
+                inner = value.co_names if type(value) is CodeType else ()
+                stack += [{x for k in inner for x in read(k, active)}] * (height - len(stack))
+            else:
+                at = min(height, len(stack)) - 1
+                stack[at:] = [set[str]().union(*stack[at:])] * (height - at)
+            everything.update(*stack[-2:])
+        return everything
+
+    read("__init__", set())
+    read("__post_init__", set())
+    return origins

@@ -1,0 +1,109 @@
+"""Columns and axes for a field from which a constructor computes another."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from bridge import de
+
+
+class Tank:
+    def __init__(self, flow=1.0, volume=1.0, rate=None):
+        assert volume > 0
+        self.flow, self.volume, self.leak = flow, volume, float(2 * flow)
+        time = volume / flow
+        self.rate = 1 / time if rate is None else rate
+
+
+@dataclass(frozen=True)
+class Frozen:
+    flow: float = 1.0
+    volume: float = 1.0
+    leak: float = field(init=False)
+    rate: float = field(init=False)
+
+    def __post_init__(self):
+        object.__setattr__(self, "leak", 2 * self.flow)
+        object.__setattr__(self, "rate", self.flow / self.volume)
+
+
+class Methods:
+    def __init__(self):
+        self.flow, self.volume = 1.0, 1.0
+        self.update()
+
+    @property
+    def time(self):
+        return self.volume / self.flow
+
+    def update(self):
+        self.leak = 2 * self.flow
+        self.rate = 1 / self.time
+
+
+class Converted:
+    def __init__(self, flow=60.0, volume=1.0, rate=3.0):
+        self.flow, self.volume = flow / 60, volume
+        self.leak = 2 * self.flow
+        self.rate = rate
+        self.rate /= volume
+
+
+class Filled:
+    def __init__(self, **given):
+        self.flow = given.get("flow", 1.0)
+        self.volume = given.get("volume", 1.0)
+        self.leak = 2 * self.flow
+        rates = np.zeros(1)
+        rates[0] = self.flow / self.volume
+        self.rate = rates
+
+
+CLASSES = [Tank, Frozen, Methods, Converted, Filled]
+
+
+def inflow(u, p, t):
+    return np.sum(p.rate) + p.flow / p.volume
+
+
+def solve(base, f=inflow, **members):
+    return de.solve(de.EnsembleProblem(de.ODEProblem(f, 0.0, 1, base), **members)).final
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_an_attribute_that_would_be_stale_is_refused(cls):
+    records = np.array([(1.0,), (2.0,)], [("volume", float)])
+    for members in {"p": {"volume": [2]}}, {"p": records}, {"prob_func": de.grid(volume=[1, 2])}:
+        with pytest.raises(de.BridgeError, match=r"computes p\.rate from p\.volume"):
+            solve(cls(), **members)
+
+
+@pytest.mark.parametrize("cls", CLASSES)
+def test_attributes_that_are_unread_or_computed_from_others_do_no_harm(cls):
+    got = solve(cls(), lambda u, p, t: p.leak / p.volume, p={"volume": [1, 2], "flow": [1, 1]})
+    assert_allclose(got, [2, 1])
+
+
+def test_an_attribute_that_is_given_keeps_its_value():
+    assert_allclose(solve(Tank(), p={"volume": [1, 2], "rate": 3}), [4, 3.5])
+    assert_allclose(solve(Tank(rate=3.0), p={"volume": [1, 2]}), [4, 3.5])
+
+
+def test_a_closure_over_an_argument_is_stale_too():
+    class Pump:
+        def __init__(self, flow):
+            self.flow = flow
+            self.at = lambda t: flow * t
+
+    with pytest.raises(de.BridgeError, match=r"computes p\.at from p\.flow"):
+        solve(Pump(1.0), lambda u, p, t: p.at(t) + p.flow, p={"flow": [1, 2]})
+
+
+def test_a_repeated_solve_checks_its_own_columns():
+    solver = de.prepare(de.EnsembleProblem(de.ODEProblem(inflow, 0.0, 1, Tank()), p=[Tank()]))
+    for members in [Tank(1, 1), Tank(1, 2)], {"volume": [1, 2], "rate": [1, 0.5]}:
+        assert_allclose(solver(p=members).final, [2, 1])
+    with pytest.raises(de.BridgeError, match="computes"):
+        solver(p={"volume": [1, 2]})
