@@ -594,3 +594,25 @@ def test_a_step_that_overflows_below_zero_does_not_hang():
         return [-np.exp(800 - (1e3 * (t - 0.327)) ** 2), -u[1]]
 
     assert not de.solve(de.ODEProblem(f, [1.0, 1.0], 1), de.Tsit5(), dt=1).success
+
+
+# Each has the value at t = 40 of a component that starts at 1.
+LEVELS = {
+    "leak": (lambda u, p, t: [p * 1e-13 - 2 * u[0], 0], lambda p: p * 0.5e-13),
+    "binding": (
+        lambda u, p, t: [1e-11 * (1 - u[0]) - u[0] * (u[0] + p), 0],
+        lambda p: 1e-11 / p,
+    ),
+    "survivors": (
+        lambda u, p, t: [-12 * p * u[1] * u[0], -u[1]],
+        lambda p: np.exp(-12 * p * (1 - np.exp(-40))),
+    ),
+}
+
+
+@BOTH_TOLERANCES
+@pytest.mark.parametrize("name", LEVELS)
+def test_a_component_that_levels_off_far_below_abstol(name, keywords, bound):
+    (f, level), p = LEVELS[name], np.linspace(1, 2.5, 24)
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [1.0, 1.0], 40, 1.0), p=p), **keywords)
+    assert_allclose(sol.final[:, 0], level(p), rtol=bound)

@@ -12,6 +12,7 @@ import numpy as np
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive, Tolerant
+from bridge.engines.builtin.floors import follow_to_floors
 from bridge.engines.builtin.growth import SUNK, Probed, growth_test
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
@@ -267,6 +268,7 @@ class SmallWatch(Hook):
                 if ratio:
                     floor = elementwise(minimum, abstol, faint * AIMED_SHARE)
                     wanted.set(elementwise(maximum, wanted, floor))
+            follow_to_floors(self.control, self.peak, wanted)
         if self.watched:
             with when(self.grew):
                 wanted.set(elementwise(self.for_growth, abstol, self.age))
