@@ -21,7 +21,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.graph import feedback
 
-# In abstols. Below the first it has under two digits; a source below the second may be decaying too.
+# In abstols: below the first it has under two digits, and a source below the second may be fading.
 FALLEN, FADED = 100, 1e3
 DEEPER = 1e-12  # abstol falls by this, once, which reaches the rounding of the peak
 # Of the peak: where f is asked what would come of it, and what a source must add over the span.
