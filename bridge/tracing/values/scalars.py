@@ -275,7 +275,9 @@ def add(a: Number, b: Number) -> Number:
 def subtract(a: Number, b: Number) -> Number:
     if type(a) is Complex or type(b) is Complex:
         return Complex(*map(_minus, parts(a), parts(b)))
-    return Real(a.node - b.node, _wider(a, b), a.plain and b.plain)
+    # As on the diagonal of pairwise distances. Bounds over a step would not show that it is 0.
+    same = a.node is b.node and a.node.op != "const"
+    return Real(ZERO if same else a.node - b.node, _wider(a, b), a.plain and b.plain)
 
 
 def multiply(a: Number, b: Number) -> Number:
