@@ -107,3 +107,15 @@ def test_a_repeated_solve_checks_its_own_columns():
         assert_allclose(solver(p=members).final, [2, 1])
     with pytest.raises(de.BridgeError, match="computes"):
         solver(p={"volume": [1, 2]})
+
+
+def test_what_is_computed_from_a_shared_object_is_stale_too():
+    class Outlet:
+        def __init__(self, tank):
+            self.tank, self.rate = tank, 2 * tank.flow
+
+    site = {"tank": (tank := Tank()), "outlet": Outlet(tank)}
+    got = solve(site, lambda u, p, t: p["outlet"].rate / p["tank"].volume, p={"volume": [1, 2]})
+    assert_allclose(got, [2, 1])
+    with pytest.raises(de.BridgeError, match="Outlet computes"):
+        solve(site, lambda u, p, t: p["outlet"].rate, p={"flow": [1, 2]})

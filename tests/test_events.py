@@ -288,3 +288,28 @@ def test_an_effect_keeps_a_bool_a_bool():
     for new in lambda on, k: 0.25, lambda on, k: on + 1:
         with pytest.raises(de.BridgeError, match="is a bool, but an effect"):
             solve(new)
+
+
+def test_what_f_stores_is_for_a_saving_callback_alone():
+    def f(u, p, t):
+        p["flux"] = stored["flux"] = 2 * u
+        return -p["flux"]
+
+    def add(integrator):
+        integrator.u += integrator.p["flux"]
+
+    def double(integrator):
+        while integrator.u < 1:
+            integrator.u *= 2
+
+    stored, saved = {"flux": 0.0}, de.SavedValues(float, float)
+    prob = de.ODEProblem(f, 1.0, 1, {"flux": 0.0})
+    for callback in (
+        de.PresetTimeCallback([0.5], add),
+        de.DiscreteCallback(lambda u, t, integrator: stored["flux"] < 1, double),
+    ):
+        with pytest.raises(de.BridgeError, match="reads a value that f stores"):
+            de.solve(prob, callback=callback)
+    saver = de.SavingCallback(lambda u, t, i: i.p["flux"] + stored["flux"], saved, saveat=[1])
+    de.solve(prob, callback=de.CallbackSet(de.PresetTimeCallback([0.5], double), saver), **TIGHT)
+    assert_allclose(saved.saveval, [16 * np.exp(-2)])

@@ -442,3 +442,8 @@ def test_a_narrow_feature_reaches_a_tiny_component_beside_a_large_one(method):
     sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [1.0, 0, 0], 100, 1.0), p=sizes), method)
     areas = [0.01 * np.sqrt(np.pi), 0.02]
     np.testing.assert_allclose(sol.final[:, 1:], np.outer(sizes, areas), rtol=2e-3)
+
+
+def test_the_diagonal_of_pairwise_distances_hides_no_pulse():
+    prob = de.ODEProblem(lambda u, p, t: -u * (abs(u[:, None] - u) > 0).sum(1), [1.0, 2.0], (0, 1))
+    np.testing.assert_allclose(de.solve(prob).final, np.array([1, 2]) / np.e, rtol=1e-5)

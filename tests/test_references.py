@@ -178,3 +178,71 @@ def test_a_model_that_tells_p_from_its_copy_is_refused(rate, p, message):
     prob = de.ODEProblem(lambda u, p, t: -rate(p) * u, 0.0, (0, 1), p)
     with pytest.raises(de.BridgeError, match=message):
         de.solve(prob, engine="builtin")
+
+
+class Vessel:
+    def __init__(self, k):
+        self.k, self.level, self.neighbours = k, 0.0, []
+
+
+class Network:
+    """Its pipes come before its vessels, and each of those refers to all the others."""
+
+    def __init__(self, k=1.0, count=2):
+        vessels = [Vessel(k) for _ in range(count)]
+        self.pipes, self.vessels = [{"from": vessels[0], "to": vessels[1]}], vessels
+        for vessel in vessels:
+            vessel.neighbours = [x for x in vessels if x is not vessel]
+
+
+def drain(u, p, t):
+    p.vessels[0].level = u
+    source = p.pipes[0]["from"]
+    return -source.k * source.neighbours[0].neighbours[0].level
+
+
+def test_an_object_in_several_places_is_one_object():
+    def changed(prob, i, repeat):
+        prob.p.vessels[0].k = RATES[i - 1]
+        return prob
+
+    def double(integrator):
+        integrator.p.vessels[0].k *= 2
+
+    prob = de.ODEProblem(drain, 1.0, (0, 1), Network())
+    for members in [
+        {"p": {"vessels.0.k": RATES}},
+        {"p": [Network(k) for k in RATES]},
+        {"prob_func": changed},
+    ]:
+        sol = de.solve(de.EnsembleProblem(prob, **members), trajectories=3)
+        np.testing.assert_allclose(sol.final, np.exp(-RATES), rtol=1e-5)
+    assert pickle.loads(pickle.dumps(sol))[1].p.pipes[0]["from"].k == RATES[1]
+    sol = de.solve(de.remake(prob, p=Network(count=20)), callback=de.PeriodicCallback(double, 0.5))
+    assert sol.final == pytest.approx(np.exp(-1.5), 1e-5)
+    slopes = de.value_and_grad(lambda u, p: u[-1], prob)[1].p
+    assert slopes.vessels[0].k == pytest.approx(-np.exp(-1), 1e-5)
+
+
+def test_members_must_share_what_the_base_problem_shares():
+    prob, other = de.ODEProblem(drain, 1.0, (0, 1), Network()), Network()
+    other.pipes[0]["from"] = Vessel(2.0)
+    with pytest.raises(de.BridgeError, match=r"same object as p\.vessels\[0\]"):
+        de.solve(de.EnsembleProblem(prob, p=[Network(), other]))
+    with pytest.raises(de.BridgeError, match="shares an object"):
+        de.solve(de.EnsembleProblem(prob, p={"pipes": [other.pipes] * 2}))
+
+
+def test_repeats_in_a_list_are_copies_that_cannot_be_written_to():
+    def fill(u, p, t):
+        p[0][0] = u
+        return -p[1][0]
+
+    cells = [{"inner": Vessel(1.0)}] * 2
+    prob = de.ODEProblem(lambda u, p, t: p[0]["inner"].k - p[1]["inner"].k, 0.0, (0, 1), cells)
+    sol = de.solve(de.EnsembleProblem(prob, p={"1.inner.k": RATES}))
+    np.testing.assert_allclose(sol.final, 1 - RATES)
+    whole = np.zeros(2)
+    for p in [[0.0]] * 2, [whole, whole[:1]]:
+        with pytest.raises(de.BridgeError, match=r"writes to p\[0\], which is in p twice"):
+            de.solve(de.ODEProblem(fill, 1.0, (0, 1), p))

@@ -6,8 +6,9 @@ import dis
 import inspect
 import re
 from collections.abc import Collection, Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
 from types import CodeType, FunctionType
+from typing import Any, cast
 
 import numpy as np
 
@@ -35,7 +36,11 @@ def check_derived(source: Source, read: Collection[int]) -> bool:
         causes = varied.intersection(slot for x in origins for slot in x.slots)
         if not causes or (used and used <= given):
             continue
-        if used and (exact := _inputs(source, owner, name, sorted(used - given))) is not None:
+        if (
+            used
+            and not owner.tied
+            and (exact := _inputs(source, owner, name, sorted(used - given))) is not None
+        ):
             causes = varied.intersection(exact)
         if causes:
             origin = base.parameters.names[min(causes)]
@@ -81,7 +86,7 @@ def _inputs(source: Source, owner: Record, name: str, used: list[int]) -> list[i
     return [] if optional else None
 
 
-def _suspects(field: Field) -> Iterator[tuple[Record, str, list[Field]]]:
+def _suspects(field: Field, *around: Field) -> Iterator[tuple[Record, str, list[Field]]]:
     """Each attribute that a constructor may compute from others, with those."""
     if isinstance(field, Record):
         parts, declared = field.children, getattr(field.cls, "__dataclass_fields__", {})
@@ -90,11 +95,20 @@ def _suspects(field: Field) -> Iterator[tuple[Record, str, list[Field]]]:
         for name, part in parts.items():
             late = hasattr(field.cls, "__post_init__") and part.size
             late = late and not (name in declared and declared[name].init)
-            origins = [x for k, x in parts.items() if late or k in found.get(name, ())]
-            if not part.tied and (origins := [x for x in origins if x is not part]):
-                yield field, name, origins
+            names = found.get(name, set())
+            origins = [x for k, x in parts.items() if x is not part and (late or k in names)]
+            if origins and not getattr(part, "route", None):
+                yield field, name, [y for x in origins for y in _named(x, names, field, *around)]
     for child in field.children.values() if isinstance(field, Container) else ():
-        yield from _suspects(child)
+        yield from _suspects(child, field, *around)
+
+
+def _named(field: Any, names: set[str], *around: Field) -> list[Field]:
+    """The field, or the one that it refers to; of an object, the attributes that are named."""
+    if isinstance(route := getattr(field, "route", None), int | tuple):
+        levels, *keys = route if isinstance(route, tuple) else [route]
+        field = reduce(lambda x, key: x.children[key], keys, cast(Any, around[levels - 1]))
+    return [x for key, x in getattr(field, "children", {}).items() if key in names] or [field]
 
 
 @lru_cache(maxsize=64)

@@ -271,4 +271,8 @@ def layout(value: Structured) -> object:
 def _outline(field: Field) -> object:
     if isinstance(field, Container):
         return field.cls, tuple(field.children), *map(_outline, field.children.values())
-    return (field.dtype, field.shape, field.matrix) if isinstance(field, Numbers) else field.tied
+    return (
+        (field.dtype, field.shape, field.matrix)
+        if isinstance(field, Numbers)
+        else (field.tied, field.reach)
+    )

@@ -6,8 +6,10 @@ import dataclasses
 import enum
 import numbers
 import sys
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
+from itertools import takewhile
+from operator import eq
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -18,6 +20,7 @@ from bridge.errors import BridgeTypeError
 from bridge.structure import fields
 from bridge.structure.arrays import (
     REAL_TYPES,
+    Array,
     RaggedError,
     Structured,
     axis_labels,
@@ -42,6 +45,10 @@ PLAIN = REAL_TYPES | {list, tuple, dict, np.ndarray, type(None), object}
 
 MOST_MET = 300  # objects behind a setting, which keeps the search within Python's depth of calls
 
+MOST_VIEWS = 32  # of one array, with which each further view is compared
+_OPEN = (list, tuple, dict, OrderedDict, defaultdict)
+
+Keys = tuple[Any, ...]
 Leaf = Callable[[Structured, str, int], Field | None]
 
 
@@ -61,14 +68,59 @@ def is_record(value: object) -> bool:
     return bool(packages) and not any(p in LIBRARIES and p not in helpers for p in packages)
 
 
+def sharing(p: Structured, name: str) -> dict[str, Setting | None]:
+    """By path, what is in `p` more than once: a reference to its first place, or None for a copy.
+
+    The search is breadth first, so the nodes of a network keep their numbers in the list of them.
+    """
+    found: dict[str, Setting | None] = {}
+    homes: dict[int, tuple[Keys, str]] = {}
+    arrays: dict[int, list[tuple[Array, str]]] = defaultdict(list)
+    # With the keys that lead to each, those that do in the original of a copy, and its containers.
+    queue: list[tuple[Structured, str, Keys, Keys, tuple[object, ...]]] = [(p, name, (), (), ())]
+    for x, path, keys, original, inside in queue:
+        if type(x) is np.ndarray:
+            views = arrays[id(x if x.base is None else x.base)]
+            found |= {k: None for y, at in views if np.shares_memory(x, y) for k in (at, path)}
+            views += [(x, path)] * (len(views) < MOST_VIEWS)
+        known = type(x) in _OPEN or hasattr(type(x), "_fields") or is_record(x)
+        if not known or id(x) in map(id, inside) or not (opened := _open(x)):
+            continue
+        home, first = homes.setdefault(id(x), (keys, path))
+        if home != keys:
+            frozen = getattr(getattr(x, "__dataclass_params__", None), "frozen", False)
+            repeated = home[:-1] == keys[:-1] and not is_record(inside[0])  # as in `[cell] * 3`
+            if repeated or home == original:
+                original = home
+            elif not (frozen or isinstance(x, list | tuple)):
+                common = len(list(takewhile(bool, map(eq, home, keys))))
+                found[path] = Setting(path, 0, 0, first, (len(keys) - common, *home[common:]))
+                continue
+            found[first] = found[path] = None
+        queue += [
+            (y, path + opened[1].format(k), (*keys, k), (*original, k), (x, *inside))
+            for k, y in opened[2].items()
+            if type(y) not in REAL_TYPES
+        ]
+    return found
+
+
 def discover(
-    value: Structured, path: str, leaf: Leaf, start: int = 0, inside: tuple[object, ...] = ()
+    value: Structured,
+    path: str,
+    leaf: Leaf,
+    start: int = 0,
+    inside: tuple[object, ...] = (),
+    shared: Mapping[str, Setting | None] = {},
 ) -> Field:
     """The field tree of `value`. `leaf` claims numeric parts, and gives None for the rest."""
     if type(value) not in REAL_TYPES:
         check_plain(value, f"{path} must hold numbers")
+    if reference := shared.get(path):
+        return dataclasses.replace(reference, start=start)
     found = leaf(value, path, start)
     if found is not None:
+        found.is_copy = path in shared
         return found
     opened = None if id(value) in map(id, inside) else _open(value)
     if opened is None:
@@ -78,9 +130,12 @@ def discover(
     kind, spelling, entries = opened
     children, end = {}, start
     for key, entry in entries.items():
-        children[key] = discover(entry, path + spelling.format(key), leaf, end, (value, *inside))
+        children[key] = discover(
+            entry, path + spelling.format(key), leaf, end, (value, *inside), shared
+        )
         end += children[key].size
     container = kind(path, start, end - start, type(value), children)
+    container.is_copy = path in shared
     if isinstance(container, fields.Keyed):
         container.default_factory = (
             value.default_factory if isinstance(value, defaultdict) else None

@@ -44,6 +44,8 @@ class Field:
     start: int
     size: int
     tied = False  # whether a setting in it refers back to a container
+    reach = 0  # how many levels above it lies an object that it shares with the rest of p
+    is_copy = False  # whether the user's object, or its memory, is in another field too
 
     @property
     def slots(self) -> range:
@@ -153,6 +155,7 @@ class Setting(Field):
     """Anything that is not a number: a string, None, a function. It is part of the model.
 
     `route` leads back to containers that it is in, as from a parent pointer or a closure over self.
+    Or it leads to the field that has the numbers of this object, and `value` is that field's path.
     """
 
     value: Structured
@@ -160,6 +163,7 @@ class Setting(Field):
 
     def __post_init__(self) -> None:
         self.tied = bool(self.route)
+        self.reach = self.route[0] if isinstance(self.route, tuple) else 0
 
     def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
         if not _equal(value, self.value, self.route):
@@ -176,6 +180,11 @@ class Setting(Field):
         """`value` with `to` for the container `levels` up. Without `change`, it must be so now."""
         self.match(value, lambda *_: None)
         if (new := redirected(value, self.route, levels, to)) is not value and not change:
+            if self.reach:
+                raise BridgeValueError(
+                    f"In the base problem, {self.path} is the same object as {self.value}, so it "
+                    "must be here too. To let them differ, give the base problem two objects."
+                )
             raise BridgeValueError(
                 f"{self.path} refers back to another object than the one that it is in, so it "
                 "would read that one's numbers. Make each p anew, change prob.p in place in "
@@ -191,7 +200,7 @@ class Setting(Field):
 
 def _equal(a: Structured, b: Structured, route: Route) -> bool:
     """Apart from the containers that the route leads to."""
-    if a is b or isinstance(route, int):
+    if a is b or isinstance(route, int | tuple):
         return True
     if route and type(a) is type(b):
         a, b = held(a), held(b)
@@ -226,6 +235,7 @@ class Container(Field):
 
     def __post_init__(self) -> None:
         self.tied = any(x.tied for x in self.children.values())
+        self.reach = max((x.reach - 1 for x in self.children.values()), default=0)
 
     def parts(self, value: Structured) -> Sequence[Structured]:
         """The entry of `value` for each child. Labels are matched as labels."""

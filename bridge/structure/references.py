@@ -7,13 +7,14 @@ import dis
 import weakref
 from collections.abc import Hashable
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import lru_cache, partial, reduce
 from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any, TypeAlias
 
 # To a container: how many levels up it is, or else the way on from some of what an object holds.
-Route: TypeAlias = "int | dict[Hashable, Route] | None"
+# A tuple has how many levels up, and then the keys that lead down from there.
+Route: TypeAlias = "int | tuple[Any, ...] | dict[Hashable, Route] | None"
 MOST_HELD = 256  # entries of a tuple or a dict. A longer one is data, and slow to look through.
 WRAPPERS = (
     FunctionType,
@@ -53,8 +54,15 @@ def held(x: Any) -> dict[Any, Any]:
     return dict(enumerate(parts))
 
 
+def _part(x: Any, key: Any) -> Any:
+    with suppress(LookupError, TypeError):
+        return x[key] if isinstance(x, dict) or type(key) is int else getattr(x, key, None)
+
+
 def redirected(x: Any, route: Route, levels: int, to: object) -> Any:
     """A copy that refers `to` this where the route ends in `levels`, unless `x` itself does."""
+    if isinstance(route, tuple):
+        return reduce(_part, route[1:], to) if route[0] == levels else x
     if not isinstance(route, dict):
         return to if route == levels else x
     cls, old = type(x), held(x)

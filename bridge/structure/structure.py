@@ -6,6 +6,7 @@ import struct
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -19,7 +20,7 @@ from bridge.structure.arrays import (
     by_label,
     read,
 )
-from bridge.structure.discover import discover, parameter_leaf, state_leaf
+from bridge.structure.discover import discover, parameter_leaf, sharing, state_leaf
 from bridge.structure.fields import Container, Field, Items, Keyed, Numbers, Record
 from bridge.structure.partition import ArrayPartition
 
@@ -30,6 +31,8 @@ class Structure:
     Each real takes one slot and each complex number two. What is not a number takes none, and
     must be the same in every value. `shape` is the array shape, or (size,) if there is none.
     """
+
+    changed_by: Any = None  # the trace of a right-hand side that writes to p, or outside it
 
     def __init__(self, root: Field) -> None:
         self.root, self.size = root, root.size
@@ -205,7 +208,7 @@ def _writer(field: Field, rows: NDArray[np.float64]) -> Callable[[int, Structure
     else:
         assert isinstance(field, Container)
         writers, parts = [_writer(x, rows) for x in field.children.values()], field.parts
-        plain = tuple if isinstance(field, Items) else None
+        plain = tuple if isinstance(field, Items) and not field.tied else None
 
         def write_parts(k: int, value: Structured) -> None:
             as_is = type(value) is plain and len(value) == len(writers)
@@ -254,4 +257,4 @@ def state_structure(u0: Structured, name: str = "u0") -> Structure:
 
 def parameter_structure(p: Structured, name: str = "p") -> Structure:
     """The structure of any parameters: numbers and settings, in containers to any depth."""
-    return Structure(discover(p, name, parameter_leaf))
+    return Structure(discover(p, name, parameter_leaf, shared=sharing(p, name)))

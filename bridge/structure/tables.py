@@ -156,6 +156,11 @@ def write_columns(root: Field, table: Table, rows: Array) -> None:
     for field, column in matched_columns(root, aligned({root.path: table})[root.path]):
         if field in columns:
             raise BridgeValueError(f"{root.path} has two columns for {field.path}; give one.")
+        if field.reach > 0:
+            raise BridgeValueError(
+                f"{field.path} shares an object with the rest of {root.path}, which a column would "
+                "set apart. Give columns for its numbers, or a list of whole values."
+            )
         columns[field] = column
     if not columns:
         raise BridgeValueError(

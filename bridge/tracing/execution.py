@@ -50,11 +50,13 @@ def run(function: Function, args: Sequence[Value]) -> Value:
     return result
 
 
-def note_homes(field: Field, value: object, home: int) -> None:
+def note_homes(field: Field, value: object, home: int, is_copy: bool = False) -> None:
+    if (is_copy := is_copy or field.is_copy) and field.size:
+        heap.heap().copies[id(heap.owner_of(value))] = value, field.path
     if isinstance(field, Container):
         session.session().homes[id(value)] = home
         for child, part in zip(field.children.values(), field.parts(value), strict=True):
-            note_homes(child, part, id(value))
+            note_homes(child, part, id(value), is_copy)
 
 
 def adopt(field: Field, value: object) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -166,7 +167,37 @@ class _Job:
             )
         if session.tree.root.log:
             self._check_memoryless(session, args, slots)
-        return Traced(guarded, structure, session.frozen)
+        traced = Traced(guarded, structure, session.frozen.copy())
+        for p in (x for x in self.inputs if x.name == "p"):
+            if p.persistent and session.tree.root.log:
+                p.structure.changed_by = self
+            elif p.structure.changed_by and not p.persistent:
+                self._check_after(p.structure.changed_by, session, slots)
+        return traced
+
+    def _check_after(self, f: _Job, session: Session, slots: list[Node]) -> None:
+        """Refuse to read what the right-hand side stores, such as a flux that it has computed."""
+        try:
+            args, theirs = self._arguments(), f._arguments([None] * len(f.inputs))
+            p = args[[x.name for x in self.inputs].index("p")]
+            f._run([p if x.persistent else arg for x, arg in zip(f.inputs, theirs, strict=True)])
+            again = self._run(args)[0]
+        except (Untraceable, Exception):
+            return session.restart()
+        # An effect hands on the slots of p that it leaves alone.
+        own = getattr(self.like and self.like.root, "children", {}).get("p")
+        kept = dict(enumerate(nodes.variables("p", own.size), own.start)) if own else {}
+        if any(x is not again[k] and x is not kept.get(k) for k, x in enumerate(slots)):
+            raise Untraceable(
+                "it reads a value that f stores, which compiled code does not keep",
+                "Compute it from u and t here too, in a helper that both call.",
+            )
+
+    def replay(self, u: Value, p: Value, t: float) -> None:
+        """Call the right-hand side, so that what it stores is there for plain Python to read."""
+        du = [boundary.plain(x.structure, x.sample) for x in self.inputs[:-3]]
+        with np.errstate(all="ignore"), suppress(ArithmeticError, ValueError):
+            self.function(*du, u, p, t)
 
     def _check_memoryless(self, session: Session, args: list[Value], slots: list[Node]) -> None:
         """The function changed something that outlives the call: trace it again, after that.

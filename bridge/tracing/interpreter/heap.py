@@ -48,6 +48,7 @@ class Heap:
         self._merges: dict[int, list[Value]] = {}
         # What would be a view, but for a computed index: the copy, its array and that index.
         self.rows: dict[int, tuple[np.ndarray, np.ndarray, object]] = {}
+        self.copies: dict[int, tuple[Value, str]] = {}  # parts of p that the user's p has twice
 
     def resolve(self, value: Value) -> Value:
         """What to operate on in place of `value`."""
@@ -98,6 +99,12 @@ class Heap:
         """Call before writing to a location."""
         self.tree.record(location)
         written = location.owner
+        if id(written) in self.copies:
+            raise Untraceable(
+                f"this writes to {self.copies[id(written)][1]}, which is in p twice or shares its "
+                "memory with another part, and that other would not change with it",
+                "Give each place an object of its own, or reach this one by one path only.",
+            )
         if id(written) in self._sources or id(written) in self._merges:
             possibly = _closure([written], self._sources)
             for other in _closure(possibly, self._merges):
