@@ -161,3 +161,22 @@ def test_all_stiff_members_get_stiff_steps_when_one_is_solved_a_third_time():
     exact = 0.5 + 0.1 * np.cos(10) + 0.2 * np.sin(10) - 0.6 * np.exp(-5)
     assert gradient.mode == "reverse"
     assert_allclose(gradient.p, exact, rtol=1e-4)
+
+
+def test_explicit_steps_that_outgrow_a_mode_which_has_died_out(device):
+    """The first member's states are held at 0, and the second's settle to the last bit."""
+
+    def f(u, p, t):
+        flow = p[0] * u[0] - p[1] * u[1]
+        return [p[2] - flow - p[3] * u[0], flow, p[4] * np.exp(-t) * np.cos(30 * t)]
+
+    def exact(p):
+        matrix = np.array([[-p[0] - p[3], p[1], p[2]], [p[0], -p[1], 0], [0, 0, 0]])
+        return sum(expm(t * matrix)[1] @ [1, 0, 1] for t in (1, 40))
+
+    rows = np.array([[100, 5, 0, 80, 0], [20, 20, 0, 0, 1], [0.5, 20, 30, 30, 1.0]])
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, [1.0, 0, 0], 40, rows[0]), p=rows)
+    options = {"mode": "reverse", "saveat": [1, 40], "wrt": [0, 1, 3]}
+    grad = de.value_and_grad(lambda u, p: u[:, 1].sum(), ensemble, de.Tsit5(), **options)[1]
+    right = [[exact(p + 1e-30j * np.eye(5)[k]).imag / 1e-30 for k in (0, 1, 3)] for p in rows]
+    assert_allclose(grad.p[:, [0, 1, 3]], right, rtol=1e-3, atol=1e-7)

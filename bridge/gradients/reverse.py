@@ -154,13 +154,13 @@ class Reverse:
         def summed(found: list[Node]) -> list[Node]:
             return [x if k < n else nodes.variable("sum", k) + x for k, x in enumerate(found)]
 
-        outputs: dict[str, Sequence[Node]] = {}
+        outputs: dict[str, Sequence[Node]] = {"block": u[:n]}
         pullback, factors = pulled_back(rhs), list[Node]()
         self.outers: tuple[tuple[int, int, int], ...] = ()
         self.bent: tuple[tuple[int, int], ...] = ()
         if stiff:
             rates, self.bent = _rates(model)
-            outputs = {"bend": summed(pulled_back(rates)), "block": u[:n]}
+            outputs["bend"] = summed(pulled_back(rates))
         else:
             pullback, factors, self.outers = _without_outer_products(pullback, n)
         outputs["pullback"] = summed(pullback) + factors
@@ -245,7 +245,7 @@ class Reverse:
 
     def _live(self, method: str, block: int) -> int:
         model, stages = self.model, len(stage_rows(method))
-        tape = block * (HEAD + stages * self.states)
+        tape = block * (HEAD + stages * self.states + self.states)
         tape += 2 * stiff_matrix.stored(model) if METHODS[method].implicit else 0
         return tape + 2 * (CHECKPOINTS + 2 * stages) * model.states + 4 * model.parameters
 

@@ -72,11 +72,13 @@ class _Backward:
         return Forward(self.request, inputs, len(self.batch), choose)
 
     def pull(self, weights: Array) -> Pulled:
-        """Forward mode follows jumps, and passes a guard or a pole at which the adjoint fails."""
+        """Forward mode follows jumps, passes a guard or a pole at which the adjoint fails, and
+        magnifies no rounding errors. Against those in Float32, the caller has Float64."""
         if self.adjoint:
             found = self.adjoint(weights, self.batch.abstol)
             if np.count_nonzero(found.codes != SUCCESS):
-                if Switches.of(self.request, self.slots).lost is FALSE:
+                swollen = weights.itemsize == 8 and ReturnCode.FloatingPointLimit in found.codes
+                if not swollen and Switches.of(self.request, self.slots).lost is FALSE:
                     return found
             elif not np.isnan(found.p.sum()) or not np.isfinite(weights).all():
                 return found

@@ -5,6 +5,8 @@ backwards, which can be unstable.
 
 Steps that suit the state need not suit its derivatives: at an equilibrium any step will do. So an
 adaptive solve carries a probe, the derivative in one generic direction, under error control.
+Where a fast mode has died out of the probe to the last bit, explicit steps may outgrow its
+stability. The adjoint then swells until its rounding errors show, and the trajectory fails.
 
 The lanes of a vector stay in step, so that the tape is written and read as whole vectors. So
 trajectories are taken in an order that puts those with about as many steps together.
@@ -49,7 +51,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.lowering import Source
-from bridge.engines.builtin.methods.base import Row, sums_to
+from bridge.engines.builtin.methods.base import Row, norm, sums_to
 from bridge.engines.builtin.methods.explicit import ExplicitRungeKutta
 from bridge.engines.builtin.methods.rosenbrock import Rodas
 from bridge.engines.builtin.precision import HARMLESS_STEPS
@@ -60,6 +62,7 @@ from bridge.engines.interface import SMALLEST_SCALE
 
 # The probe's part from p starts at 0, and its part from u0 must not drown that.
 START_SHARE = 1 / 16
+HARMLESS_SWELLING = 1e3  # of rounding errors, whatever the tolerances; 1e-4 in Float32
 
 
 def write_reverse(spec: ReverseSpec) -> Function:
@@ -98,6 +101,9 @@ class _Reverse:
         self.jumped = Local("jumped", real, len(jump or ()))
         self.cursor, self.next = Var("cursor", I32, 0), Var("next_save", real, 0)
         self.busy, self.many_steps = Var("busy", BOOL, False), Var("many_steps", BOOL, False)
+        # In the loss's derivative along the probe: its largest term, and the error allowed.
+        self.largest, self.allowed = Var("largest", real, 0), Var("allowed", real, 0)
+        self.sizes = Local("sizes", real, n * self.forward.with_probe)
         sums = (self.adjoint, self.total) if real == F32 else ()
         self.lost = {x: Local("lost", real, x.size) for x in sums}
 
@@ -135,8 +141,8 @@ class _Reverse:
             total.set(0)
         self.cursor.set(self.saves)
         self.seek()
-        with loop(lambda: self.next.eq(lane.end)):
-            self.take_save()
+        self.largest.set(0)
+        self.allowed.set(0)
 
     def aim_probe(self, control: Adaptive) -> None:
         """Each input moves by about its own size, and by enough for the tolerances to notice."""
@@ -155,23 +161,27 @@ class _Reverse:
 
     def differentiate(self, going: Var) -> Var:
         """Returns the code that each solve ended with."""
-        forward, code = self.forward, Var("ending", I32, 0)
+        lane, forward, code = self.lane, self.forward, Var("ending", I32, 0)
         block = Var("block", I32, 0, uniform=True)
         wanted = Var("wanted", I32, 2**31 - 1, uniform=True)  # the last not yet swept
         forward.blocks.set(-1)
-        swept = Var("swept", self.lane.real, 0)  # the time that the sweep has come back to
+        swept = Var("swept", lane.real, 0)  # the time that the sweep has come back to
         with loop(lambda: (wanted >= 0) & going):
             forward.keep(block)
             forward.solve_block(self.queue, going)
             with when(~any_lane(forward.running()) & (block < wanted)):
                 wanted.set(block)
-                code.set(self.lane.code)
-                swept.set(self.lane.t)
+                code.set(lane.code)
+                swept.set(lane.t)
                 self.many_steps.set(forward.attempts > HARMLESS_STEPS)
+                if n := self.sizes.size:
+                    self.sizes.set(abs(lane.u.part(0, n)) + abs(lane.u.part(n, n)))
+                with loop(lambda: self.next.eq(lane.end) & self.busy):
+                    self.take_save()
             block.set(block + 1)
             with when((block > wanted) & going):
                 # A block that has not repeated itself would make the gradient wrong.
-                code.set(select(self.lane.t.eq(swept), code, ReturnCode.Unstable))
+                code.set(select(lane.t.eq(swept), code, ReturnCode.Unstable))
                 swept.set(forward.tape[0])
                 with repeat(0, forward.taped) as back:
                     self.sweep((forward.taped - 1 - back) * forward.stride, code)
@@ -262,6 +272,9 @@ class _Reverse:
         self, method: ExplicitRungeKutta, at: Value, h: Value, t_new: Value
     ) -> None:
         lane, n, rows, tableau = self.lane, self.spec.states, self.forward.rows, method.tableau
+        if self.sizes.size:
+            self.sizes.set(abs(self.taped(at, 0)) + abs(self.taped(at, len(rows))))
+            self.largest.set(maximum(self.largest, norm(self.adjoint, self.sizes)))
         # The weight of each stage's slope, over h.
         weights = [Local("weight", lane.real, n) for _ in rows]
         for weight, b in zip(weights, [*tableau.a[-1], *[0] * len(rows)], strict=False):
@@ -346,6 +359,10 @@ class _Reverse:
     def take_save(self) -> Local:
         given = self.weights.read(self.spec.states, self.lane.index, self.cursor)
         self.adjoint.set(self.adjoint + given)
+        if (n := self.sizes.size) and isinstance(control := self.forward.control, Adaptive):
+            share = control.reltol[0] + HARMLESS_SWELLING * control.eps
+            allowed = norm(given, self.sizes * share + control.abstol.part(0, n))
+            self.allowed.set(self.allowed + allowed)
         self.seek()
         return given
 
@@ -360,4 +377,5 @@ class _Reverse:
             for j in each(self.total.size):
                 self.whole[places[j]] = self.total[j]
         self.result.write(self.whole + self.jumped if self.jump else self.whole, lane.index)
-        self.codes[lane.index] = code
+        swollen = self.largest * self.forward.control.eps > self.allowed
+        self.codes[lane.index] = select(swollen, ReturnCode.FloatingPointLimit, code)

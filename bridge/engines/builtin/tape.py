@@ -42,7 +42,7 @@ from bridge.graph.model import Model
 
 CHECKPOINTS = 32  # one for each bit of a block's number; the last is the start
 # A taped step has its start, its end, `hold`, `origin`, the time of the switch before if it starts
-# at one, and then its `stage_rows`.
+# at one, its `stage_rows`, and for adaptive explicit steps the probe at its start.
 HEAD = 5
 
 
@@ -107,7 +107,8 @@ class Tape:
             self.kept_vectors += [residue.own, residue.noise]
         self.stops, self.clock = Stops(lane, spec.scheduled), Clock(self.control)
         self.rows = stage_rows(spec.method, spec.dense)
-        self.stride = HEAD + len(self.rows) * spec.states
+        self.with_probe = spec.adaptive and not method.implicit
+        self.stride = HEAD + (len(self.rows) + self.with_probe) * spec.states
         self.tape = Local("tape", real, spec.block * self.stride, loose=True)
         self.taped = Var("taped", I32, 0, uniform=True)
         self.attempts = Var("attempts", I32, 0)
@@ -191,18 +192,20 @@ class Tape:
         self.tape[at + 4] = before
 
     def step(self, at: Value) -> None:
-        lane, f = self.lane, self.lane.f
-        places = iter(range(HEAD, self.stride, self.spec.states))
+        lane, f, n = self.lane, self.lane.f, self.spec.states
+        places = iter(range(HEAD, self.stride - self.with_probe * n, n))
 
         def note(u: Vector) -> None:
             for place in islice(places, 1):
-                _put(self.tape, at + place, u, self.spec.states)
+                _put(self.tape, at + place, u, n)
 
         def noting(u: Vector, t: Scalar) -> Local:
             note(u)
             return f(u, t)
 
         note(lane.u)
+        if self.with_probe:
+            _put(self.tape, at + (self.stride - n), lane.u.part(n, n), n)
         t_new = self.control.propose()
         h = t_new - lane.t
         if isinstance(method := self.method, Rodas):
