@@ -501,3 +501,16 @@ def test_uncompiled_fixed_steps_call_func_no_more_than_they_must():
     times = []
     odeint(lambda t, y: times.append(t) or -y, torch.ones(2), torch.arange(4.0), method="rk4")
     assert len(times) == 3 * 4
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("solve", [odeint, odeint_adjoint])
+@pytest.mark.parametrize(
+    "fast", [[[-60, 0], [0, -20]], [[0, 1], [-225, 0]]], ids=["damped", "spring"]
+)
+def test_uncompiled_derivatives_along_fast_modes_that_the_state_lacks(solve, fast):
+    matrix = torch.block_diag(-torch.eye(1), torch.tensor(fast)).requires_grad_()
+    y0 = torch.eye(3)[0].requires_grad_()
+    ends = solve(lambda t, y: matrix @ y, y0, torch.tensor([0.0, 1]))[1], matrix.matrix_exp() @ y0
+    ours, exact = (torch.autograd.grad(x.sum(), [y0, matrix]) for x in ends)
+    torch.testing.assert_close(ours, exact, rtol=1e-3, atol=1e-6)

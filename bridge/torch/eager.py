@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 
 import numpy as np
@@ -27,6 +27,10 @@ SAFETY, LEAST_FACTOR, MOST_FACTOR, MAXITERS = 0.9, 0.2, 10, 100_000
 # each step. With kinks it keeps what it does not use, since each step has them in other rows.
 WORST_ROW = 10
 DOPRI5_ESTIMATE = 2 / 3  # torchdiffeq's, over that of Dormand and Prince
+# A mode that the state lacks shows in no error, but its derivatives have it. One step in so many
+# is checked against the fastest mode, and if it is too long, all are. Each method is stable up to
+# the second |h lambda|, and accurate up to the third times a root of the error allowed.
+CHECKED, STABLE, RESOLVED = 8, 3, 10
 Trial = tuple[Tensor, Tensor, Tensor, Tensor]  # the end, f there, the error and the saved rows
 
 
@@ -46,8 +50,15 @@ class Steps:
         stops = self.options.get("tstops", times[:1]) if told else resolving(survey, times)
         own = np.clip((stops - self.start) * self.direction, 0, self.times[-1])
         self.stops = dict.fromkeys(np.union1d(own, [0, self.times[-1]]).tolist())
+        self.mode = torch.zeros_like(survey.y)  # the fastest, as far as it has been found
         self.frozen = [x for x in survey.inputs if x.requires_grad and id(x) in fixed]
         self.learned = [x for x in survey.inputs if x.requires_grad and id(x) not in fixed]
+
+    @cached_property
+    def noise(self) -> Tensor:
+        return torch.randn(self.mode.shape, generator=torch.Generator().manual_seed(0)).to(
+            self.mode
+        )
 
     def f(self, t: float, y: Tensor, side: int = 0) -> Tensor:
         """`side` counts at a switch. It gets and gives copies, since func may write to either."""
@@ -123,7 +134,7 @@ class Steps:
         """The relative error of a step's derivatives, in one direction, by y and by the weights."""
         y = y.detach().requires_grad_()
         end, _, error, _ = self.attempt(t, t + h, [], y, self.f(t, y, 1))
-        aim, sizes = torch.randn(y.shape, generator=torch.Generator().manual_seed(0)).to(y), []
+        aim, sizes = self.noise, []
         for x in (error + 0 * y, end):
             total, wanted = (aim * x).sum(), [y, *self.learned]
             found = torch.autograd.grad(total, wanted, retain_graph=True, materialize_grads=True)
@@ -131,17 +142,37 @@ class Steps:
         shares = np.divide(sizes[0], np.add(sizes[1], 1e-300)) * [1, h / self.times[-1]]
         return float(np.nan_to_num(shares).max())
 
+    def overreach(self, t: float, h: float, y: Tensor, slope: Tensor | None, error: float) -> float:
+        """The step that has led to y, over the longest that suits the Jacobian's fastest mode
+        there, which power iteration finds. A damped mode needs less accuracy as it fades."""
+        if slope is None or not (y.requires_grad and slope.requires_grad):
+            slope = self.f(t + h, y := y.detach().requires_grad_(), -1) + 0 * y
+        v, sizes = [self.mode + self.noise], list[float]()
+        most = min(RESOLVED * error ** (1 / self.order), STABLE)
+        back = partial(torch.autograd.grad, slope, y, retain_graph=True, materialize_grads=True)
+        for turn in range(3):
+            (found,) = back(v[-1])
+            sizes.append((found := found.nan_to_num(0, 0, 0)).abs().max().item())
+            v.append(found / (sizes[-1] or 1))
+            self.mode = 100 * v[-1]
+            if turn and h * max(sizes[0] / v[0].abs().max().item(), *sizes[1:]) < most / 2:
+                return 0
+        rate, turns = math.sqrt(sizes[1] * sizes[2]), [(v[1] * x).sum() for x in v[2:]]
+        damped = bool(self.direction * turns[0] < 0 < turns[1])
+        return h * rate / min(most * (1 + damped * rate * t / self.order), STABLE)
+
     def refuse_chance(self, t: float, y: Tensor, share: float) -> None:
         if _differ(self.f(t, y), self.f(t, y), share):
             raise TraceError("func is random: for dropout, call .eval() first.")
 
-    def path(self, y: Tensor, adjoint: bool) -> Tensor:
+    def path(self, y0: Tensor, adjoint: bool, wary: bool = False) -> Tensor:
         """Steps that suit the state suit its derivatives once it has moved along a curve. Until
         then, as at an equilibrium, their errors are controlled too."""
-        options, times, eps = self.options, self.times, torch.finfo(y.dtype).eps
+        options, times, eps = self.options, self.times, torch.finfo(y0.dtype).eps
         # They get three quarters of the state's digits. A curve must be resolved to half of them.
         allowed, loose = (max(options["reltol"], eps) ** power for power in (0.75, 0.5))
-        curved = not (torch.is_grad_enabled() and (self.learned or y.requires_grad))
+        y, steps = y0, 0
+        curved = plain = not (torch.is_grad_enabled() and (self.learned or y.requires_grad))
         if self.survey.jump and not curved:
             raise TraceError(
                 f"func cannot be differentiated: it may jump at {self.survey.jump}, which only a "
@@ -170,6 +201,13 @@ class Steps:
                         bend = (t_new - start) * self.norm(last - first, y, end) * loose
                         if not (curved := bend > 1) and error >= bend:
                             error = max(error, self.derivatives_error(t, h, y) / allowed)
+                    steps += error <= 1
+                    due = wary or steps % CHECKED == 0 or t_new == times[-1]
+                    if error <= 1 and due and not plain:
+                        over = self.overreach(t, h, end, None if adjoint else last, allowed)
+                        if over > 1 and not wary:
+                            return self.path(y0, adjoint, wary=True)
+                        error = max(error, min(over, 10) ** self.order * wary)
                     factor = max(LEAST_FACTOR, SAFETY * (error + 1e-30) ** (-1 / self.order))
                     if error <= 1 and self.survey.kinks:
                         room = room + WORST_ROW**2 - squares
