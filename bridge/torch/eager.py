@@ -30,7 +30,7 @@ DOPRI5_ESTIMATE = 2 / 3  # torchdiffeq's, over that of Dormand and Prince
 # A mode that the state lacks shows in no error, but its derivatives have it. One step in so many
 # is checked against the fastest mode, and if it is too long, all are. Each method is stable up to
 # the second |h lambda|, and accurate up to the third times a root of the error allowed.
-CHECKED, STABLE, RESOLVED = 8, 3, 10
+CHECKED, STABLE, RESOLVED = 8, 3, 6
 Trial = tuple[Tensor, Tensor, Tensor, Tensor]  # the end, f there, the error and the saved rows
 
 
