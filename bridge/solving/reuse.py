@@ -47,6 +47,7 @@ from bridge.solving.solver import SolverCore
 from bridge.solving.workspace import NO_ARRAYS
 from bridge.structure import parameter_structure
 from bridge.structure.arrays import Structured
+from bridge.structure.discover import is_record
 from bridge.structure.fields import Container, Field, Numbers
 from bridge.tracing.bytecode import rebinds
 from bridge.tracing.reach import is_plain_class
@@ -250,22 +251,30 @@ def _state_layout(u0: Structured) -> object:
 
 def layout(value: Structured) -> object:
     """Equal for values that are traced alike: with the same containers, shapes and dtypes."""
+    return _plain_layout(value, set()) or _outline(parameter_structure(value).root)
+
+
+def _plain_layout(value: Structured, met: set[int]) -> object:
+    """In a tenth of the time. None if one of its parts may refer to another."""
     cls: type = type(value)
-    if cls is tuple or cls is list or cls is dict or isinstance(value, tuple):
-        entries = value.values() if cls is dict else value
-        if not _PLAIN.issuperset(parts := tuple(map(type, entries))):
-            if any(map(callable, entries)):  # which may refer back to it
-                return _outline(parameter_structure(value).root)
-            parts = tuple(map(layout, entries))  # type: ignore[arg-type]
-        return cls, cls is dict and tuple(value), parts
     if cls is np.ndarray:
         return value.dtype, value.shape
     if cls in _PLAIN:
         return cls
-    fields = vars(value) if is_plain_class(cls) else None
-    if fields and _PLAIN.issuperset(parts := tuple(map(type, fields.values()))):
-        return cls, tuple(fields), parts  # as below, in a tenth of the time
-    return _outline(parameter_structure(value).root)
+    if isinstance(value, tuple) or cls is list:
+        keys, entries = None, value
+    elif (cls is dict or is_plain_class(cls)) and id(value) not in met:
+        met.add(id(value))
+        named = value if cls is dict else vars(value)
+        keys, entries = tuple(named), named.values()
+    else:
+        may_refer = cls is dict or callable(value) or is_record(value)
+        return None if may_refer else _outline(parameter_structure(value).root)
+    if not _PLAIN.issuperset(parts := tuple(map(type, entries))):
+        parts = tuple([_plain_layout(x, met) for x in entries])  # type: ignore[misc]
+        if not all(parts):
+            return None
+    return cls, keys, parts
 
 
 def _outline(field: Field) -> object:

@@ -102,7 +102,13 @@ def result_nodes(field: Field, value: object, label: str) -> list[Node]:
     if isinstance(field, Numbers):
         return _leaf_nodes(field, value, label)
     if not isinstance(field, Container):
-        field.match(value, lambda leaf, part: None)
+        try:
+            field.match(value, lambda leaf, part: None)
+        except BridgeValueError:
+            raise BridgeValueError(
+                f"{label} changes {field.path}, which is not a number and so is compiled into the "
+                "model. Use a number: 0 and 1 for two modes, or inf for a time yet to come."
+            ) from None
         return []
     pairs = zip(field.children.values(), field.parts(value), strict=True)
     return [node for child, part in pairs for node in result_nodes(child, part, label)]

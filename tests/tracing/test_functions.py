@@ -109,6 +109,9 @@ ip.splev(3 * u, ip.splrep(grid, row), ext=3)
 ip.InterpolatedUnivariateSpline(grid, row, ext="zeros")(3 * x, 1)
 ip.RegularGridInterpolator((grid, grid), table, bounds_error=False)((x, y))
 ip.interp1d(grid, u)(0.3)
+[ip.interp1d(grid, u, k, fill_value="extrapolate")(3 * u) for k in kinds]
+[ip.interp1d(grid, u, k, bounds_error=False, fill_value=(x, y))(3 * z) for k in kinds]
+ip.CubicSpline(grid, u, bc_type="natural")(grid / 2, 2), ip.make_interp_spline(grid, u, k=2)(x)
 ip.RegularGridInterpolator((grid, grid), table, bounds_error=False, fill_value=None)([x, 3 * y])
 [ip.interpn((grid, grid), table, (x, y), k) for k in ("nearest", "cubic")]
 ip.RegularGridInterpolator((grid, grid), np.dstack([table, table.T]))(m)

@@ -41,6 +41,9 @@ du = p * (contacts * u).round().sum() + p * (doses.time * u).round().isin([0]).v
 x = np.log(size * u - 15); du = p * (x.sum() + np.sum(x) + x.dropna().sum()) - u
 du = doses.amount[4 if t < 0.5 else 9] + doses.loc[9 * int(t > 0.5)].time - u
 du = doses.amount[(doses.time <= t) & (t < doses.time + [0.3, 0.3, 1])].item() - u
+du = p * (doses.iloc[int(3 * t)].drug == "a") + p * (doses.drug.values[int(3 * t)] == "b") * u
+du = p * doses.amount[(doses.time - t).abs().idxmin()] - u
+du = p * doses.set_index("time").amount.asof(t) - u
 du = size * u; du[du < 12] *= p; du["old"] = t
 """
 

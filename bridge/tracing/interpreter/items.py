@@ -30,6 +30,8 @@ from bridge.tracing.values.choice import UNBOUND, Choice, options
 from bridge.tracing.values.labelled import Rows, labelled, selected, unlabelled
 from bridge.tracing.values.scalars import NUMBERS, Real, Scalar, lift, truth
 
+MOST_TEXTS = 32  # in a column of a computed row, as code that reads it is traced for each
+
 
 def get_item(container: object, index: object) -> Value:
     if type(index) is int and type(container) in (Array, np.ndarray, tuple):
@@ -42,6 +44,11 @@ def get_item(container: object, index: object) -> Value:
     container = heap().resolve(container)
     if isinstance(container, np.ndarray):
         index = _positional(index)
+        if type(index) is Real and container.ndim == 1 and _is_text(container):
+            texts, codes = np.unique(
+                np.asarray(container, str), return_index=True, return_inverse=True
+            )[1:]
+            return _by_position([*objects(container)[texts]], indexing.get_item(codes, index))
         result = (
             indexing.get_item(container, index)
             if type(container) is not Array and is_traced(index)
@@ -58,13 +65,19 @@ def get_item(container: object, index: object) -> Value:
         return (np.hstack if container is np.r_ else np.column_stack)(list(map(as_array, pieces)))
     if is_traced(index):
         if type(container).__module__.startswith("pandas"):
-            return _from_pandas(container, index)
+            if is_table(container) or not hasattr(container, "to_numpy"):
+                return _from_pandas(container, index)
+            return get_item(container.to_numpy(), index)  # an index, or a column's `values`
         if isinstance(container, list | tuple | range) and type(index) is Real:
             return _by_position(container, index)
     if isinstance(container, Scalar) and not getattr(container, "plain", False):
         return as_array(container)[index]
     result = container[index]
     return calls.note_created(result) if type(index) is slice and type(result) is list else result
+
+
+def _is_text(array: np.ndarray) -> bool:
+    return array.dtype.kind in "OU" and any(isinstance(x, str) for x in objects(array).flat)
 
 
 def _positional(index: object) -> Value:
@@ -110,9 +123,14 @@ def _from_pandas(indexer: Value, index: Value) -> Value:
         return selected(table, conditions)
     if table.ndim == 1:
         return get_item(table.to_numpy(), row)
-    numeric = table.select_dtypes(["number", "bool"])
-    values = [get_item(numeric[name].to_numpy(), row) for name in numeric]
-    return labelled(values, [numeric.columns])
+    kept = {name: x.to_numpy() for name, x in table.items()}
+    kept = {
+        k: x
+        for k, x in kept.items()
+        if x.dtype.kind in "biufc" or (_is_text(x) and len(set(x)) <= MOST_TEXTS)
+    }
+    values = np.fromiter((get_item(x, row) for x in kept.values()), object)
+    return labelled(values, [list(kept)])
 
 
 def _conditions(table: Value, mask: Value) -> tuple[nodes.Node, ...]:

@@ -10,7 +10,7 @@ from bridge.structure.arrays import is_table
 from bridge.tracing.interpreter import items
 from bridge.tracing.library.creation import array
 from bridge.tracing.values import DType, Function, Numeric, Value
-from bridge.tracing.values.arrays import as_array, each
+from bridge.tracing.values.arrays import as_array, each, is_traced
 from bridge.tracing.values.labelled import aligned, labelled, product, selected
 from bridge.tracing.values.scalars import truth
 
@@ -39,6 +39,20 @@ def _to_numpy(table: Value, dtype: DType = None, copy: bool = False) -> Numeric:
     return array(table, dtype)
 
 
+def _label_of(position: Function, table: Value) -> Value:
+    if table.ndim != 1:
+        raise NotImplementedError
+    return items.get_item(table.index.to_numpy(), position(table.to_numpy()))
+
+
+def _asof(table: Value, where: Numeric) -> Value:
+    if table.ndim != 1 or is_traced(table):
+        raise NotImplementedError
+    table = table.dropna()
+    place = np.searchsorted(table.index.to_numpy(), where, "right")
+    return items.get_item(np.r_[np.nan, table.to_numpy()], place)
+
+
 # By the name of a function, or of a method, whose object comes first.
 FORMS: dict[str, Function] = {
     **{
@@ -54,6 +68,9 @@ FORMS: dict[str, Function] = {
     "astype": lambda table, dtype: aligned(partial(array, dtype=dtype), table),
     "round": lambda table, decimals=0: aligned(partial(np.round, decimals=decimals), table),
     "isin": lambda table, values: aligned(lambda x: np.isin(as_array(x), list(values)), table),
+    "idxmin": partial(_label_of, lambda x: np.argmin(np.fmin(as_array(x), np.inf))),
+    "idxmax": partial(_label_of, lambda x: np.argmax(np.fmax(as_array(x), -np.inf))),
+    "asof": _asof,
     "clip": _clip,
     "dot": product,
     "to_numpy": _to_numpy,

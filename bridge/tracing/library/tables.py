@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -29,6 +30,8 @@ from bridge.tracing.values.arrays import (
 )
 from bridge.tracing.values.scalars import ArrayLike, Real, truth, where
 
+# Values from p of a spline that is built inside a model. A call reads each, so more are frozen.
+MOST_COMBINED = 32
 _UNSORTED = "the points of this table are not in increasing order"
 _OUT_OF_BOUNDS = "a value is outside the range of the interpolation"
 
@@ -232,21 +235,59 @@ def _traced_interp1d(
     fill_value: ArrayLike = math.nan,
 ) -> Numeric:
     """One that is built inside the model, from parameters or from the state."""
-    if kind != "linear" or objects(y).ndim != 1 or isinstance(fill_value, str):
+    if objects(y).ndim != 1:
         raise NotImplementedError
-    if (
-        session().parameter_slots(array_node(x)) is None
-    ):  # Points from p are checked before a solve.
-        session().raise_if(truth(np.any(np.diff(as_array(x)) < 0)), ValueError(_UNSORTED))
+    x, y, extends = as_array(x), as_array(y), isinstance(fill_value, str)
+    curve: Function = partial(_interp, xp=x, fp=y)
+    if kind != "linear":
+        curve = _Combination("interp1d", x, y, kind, 0, fill_value="extrapolate")
+        x = np.sort(concrete(x, "as the points of a table"))
+    elif session().parameter_slots(array_node(x)) is None:  # Those from p are checked beforehand.
+        session().raise_if(truth(np.any(np.diff(x) < 0)), ValueError(_UNSORTED))
     fills = fill_value if isinstance(fill_value, tuple) else (fill_value, fill_value)
 
     def interpolate(at: ArrayLike) -> Numeric:
-        if bounds_error in (None, True):
-            require_inside(as_array(at)[()], as_array(x))
-            return _interp(at, x, y)
-        return _interp(at, x, y, *fills)
+        at = as_array(at)[()]
+        if extends and kind == "linear":
+            lines = (y[k] + (at - x[k]) * (y[k + 1] - y[k]) / (x[k + 1] - x[k]) for k in (0, -2))
+            return outside(at, x, curve(at), *lines)
+        if not extends and bounds_error in (None, True):
+            require_inside(at, x)
+        elif not extends:
+            return outside(at, x, curve(at), *fills)
+        return curve(at)
 
     return interpolate
+
+
+class _Combination:
+    """A spline that is built inside the model: the sum of those through each unit vector."""
+
+    def __init__(
+        self, name: str, x: ArrayLike, y: ArrayLike, *args: Value, **keywords: Value
+    ) -> None:
+        make = getattr(importlib.import_module("scipy.interpolate"), name)
+        self._y, settings = as_array(y).copy(), [*args, *keywords.values()]
+        plain = all(isinstance(k, str | int | None) and k != "periodic" for k in settings)
+        fixed = session().parameter_slots(array_node(self._y.real)) is not None
+        if self._y.ndim != 1 or not plain or (fixed and len(self._y) > MOST_COMBINED):
+            raise NotImplementedError
+        self._make = lambda values: make(
+            concrete(x, "as the points of a spline"), values, *args, **keywords
+        )
+        self._basis = self._make(np.eye(len(self._y)))
+
+    def __call__(self, *args: Value, **keywords: Value) -> Numeric:
+        return np.sum(calls.call(self._basis, args, keywords) * self._y, -1)
+
+    def __getattr__(self, name: str) -> Value:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._make(concrete(self._y, f"for a spline's {name}")), name)
+
+
+for _name in ("CubicSpline", "make_interp_spline"):
+    replaces("scipy.interpolate", _name)(partial(_Combination, _name))
 
 
 @replaces("bridge.results.solutions.Solution", "__call__")
