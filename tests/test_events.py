@@ -313,3 +313,16 @@ def test_what_f_stores_is_for_a_saving_callback_alone():
     saver = de.SavingCallback(lambda u, t, i: i.p["flux"] + stored["flux"], saved, saveat=[1])
     de.solve(prob, callback=de.CallbackSet(de.PresetTimeCallback([0.5], double), saver), **TIGHT)
     assert_allclose(saved.saveval, [16 * np.exp(-2)])
+
+
+def test_an_effect_cannot_read_what_its_condition_stores():
+    def condition(u, t, integrator):
+        highest[0] = np.argmax(u)
+        return max(u) - 1
+
+    def reset(integrator):
+        integrator.u[highest[0]] = 0
+
+    highest, prob = [0], de.ODEProblem(lambda u, p, t: [1, 1], [0.0, 0.5], 1)
+    with pytest.raises(de.BridgeError, match="reads a value that condition stores"):
+        de.solve(prob, callback=de.ContinuousCallback(condition, reset))

@@ -246,3 +246,33 @@ def test_repeats_in_a_list_are_copies_that_cannot_be_written_to():
     for p in [[0.0]] * 2, [whole, whole[:1]]:
         with pytest.raises(de.BridgeError, match=r"writes to p\[0\], which is in p twice"):
             de.solve(de.ODEProblem(fill, 1.0, (0, 1), p))
+
+
+def test_a_method_of_another_part_reads_each_member():
+    def site(k):
+        return {"tank": (part := Tank("closure", k)), "outflow": part.drain}
+
+    prob = de.ODEProblem(lambda u, p, t: -p["outflow"](u), 1.0, (0, 1), site(1.0))
+    for members in {"k": RATES}, [site(k) for k in RATES]:
+        sol = de.solve(de.EnsembleProblem(prob, p=members))
+        np.testing.assert_allclose(sol.final, np.exp(-RATES), rtol=1e-5)
+
+
+def test_a_change_to_p_that_is_read_from_the_original_is_refused():
+    def double(integrator):
+        integrator.p.k *= 2
+
+    def stores(u, p, t):
+        p.level = u
+        return -own.level
+
+    own, callback = Vessel(1.0), de.PresetTimeCallback([0.5], double)
+    with pytest.raises(de.BridgeError, match="f reads the original"):
+        de.solve(de.ODEProblem(lambda u, p, t: -own.k * u, 1.0, 1, own), callback=callback)
+    with pytest.raises(de.BridgeError, match="a copy of p"):
+        de.solve(de.ODEProblem(stores, 1.0, 1, own))
+    sol = de.solve(
+        de.ODEProblem(lambda u, p, t: own.level - p.k * u, 1.0, 1, own), callback=callback
+    )
+    assert sol.final == pytest.approx(np.exp(-1.5), 1e-5)
+    assert (own.k, own.level) == (1, 0)

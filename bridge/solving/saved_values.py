@@ -61,7 +61,7 @@ def fill(saver: SavingCallback, earlier: int, plan: Plan, run: Run) -> None:
     for t, row in zip(times, found.rows[places[saved]], strict=True):
         u, p[slots] = base.state.unflatten(row[:n]), row[n:]
         now = run.unflatten_p(0, p) if slots else now
-        if f := base.parameters.changed_by:
+        if (f := base.parameters.traces.get("f")) and f.stores:
             f.replay(base.state.copy(u), now, t)
         values.append(saver.save_func(u, t, Integrator(u, now, t)))
     saver.saved_values.t[:], saver.saved_values.saveval[:] = times, values

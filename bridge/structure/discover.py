@@ -10,7 +10,7 @@ from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from itertools import takewhile
 from operator import eq
-from types import FunctionType, SimpleNamespace
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -93,8 +93,7 @@ def sharing(p: Structured, name: str) -> dict[str, Setting | None]:
             if repeated or home == original:
                 original = home
             elif not (frozen or isinstance(x, list | tuple)):
-                common = len(list(takewhile(bool, map(eq, home, keys))))
-                found[path] = Setting(path, 0, 0, first, (len(keys) - common, *home[common:]))
+                found[path] = Setting(path, 0, 0, first, _way(keys, home))
                 continue
             found[first] = found[path] = None
         queue += [
@@ -102,7 +101,15 @@ def sharing(p: Structured, name: str) -> dict[str, Setting | None]:
             for k, y in opened[2].items()
             if type(y) not in REAL_TYPES
         ]
+    for x, path, keys, _, inside in queue:
+        if type(x) is MethodType and (at := id(x.__self__)) in homes and at not in map(id, inside):
+            found[path] = Setting(path, 0, 0, x, {1: _way(keys, homes[at][0])})
     return found
+
+
+def _way(start: Keys, end: Keys) -> Route:
+    common = len(list(takewhile(bool, map(eq, start, end))))
+    return len(start) - common, *end[common:]
 
 
 def discover(

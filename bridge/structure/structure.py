@@ -32,10 +32,9 @@ class Structure:
     must be the same in every value. `shape` is the array shape, or (size,) if there is none.
     """
 
-    changed_by: Any = None  # the trace of a right-hand side that writes to p, or outside it
-
     def __init__(self, root: Field) -> None:
         self.root, self.size = root, root.size
+        self.traces: dict[str, Any] = {}  # the tracer's, of f and a condition, with this as their p
         self.leaves = list(root.leaves())
         self.shape = root.shape if isinstance(root, Numbers) else (root.size,)
         inexact = {leaf.dtype.char for leaf in self.leaves if leaf.dtype.kind in "fc"}

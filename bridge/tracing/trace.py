@@ -6,6 +6,7 @@ import threading
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from operator import is_not
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,8 +17,10 @@ from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
+from bridge.structure.fields import Container, Field
 from bridge.tracing import boundary, check, execution, reports, watch
 from bridge.tracing.inputs import OWN, Input, whole_slots
+from bridge.tracing.lifting import reach_of
 from bridge.tracing.refusals import Retrace, Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
@@ -71,11 +74,25 @@ def trace(
     with _LOCK, progress.uncollected():
         watch.notify(function, [given.structure.root for given in inputs])
         try:
-            return job.trace()
+            traced = job.trace()
+            if "p" in (x.name for x in inputs):
+                job.check_others(traced.structure)
+            return traced
         except Untraceable as refusal:
             line = reports.shown(refusal.place or reports.definition(origin or function))
             message = f"{label} cannot be compiled: {refusal.reason}.{line}{refusal.remedy}"
             raise TraceError(message) from None
+
+
+def _may_reach(function: Function, root: Field, p: Value) -> bool:
+    """Whether it could read a part of the user's own p that can change, other than through p."""
+    parts = [(root, p)]
+    with suppress(BridgeError):  # from a p that has changed since `jit`
+        for field, value in parts:
+            if isinstance(field, Container):
+                parts += zip(field.children.values(), field.parts(value), strict=True)
+    reach = reach_of([function], [root])
+    return not reach or any(field.size and id(value) in reach.seen for field, value in parts)
 
 
 @dataclass
@@ -87,6 +104,14 @@ class _Job:
     writes: int | None
     pure: bool
     counts: Sequence[Node] = ()  # of the loops in the first call
+    slots: Sequence[Node] = ()  # of its result
+    computed: Sequence[int] = ()  # the positions of those that are not just handed on
+    stores: bool = False  # whether it changes something that outlives the call
+    settled: tuple[frozenset[int], set[Hashable] | None] = frozenset(), None  # fixed, and rolled
+
+    @property
+    def p_at(self) -> int:
+        return [x.name for x in self.inputs].index("p")
 
     def trace(self) -> Traced:
         """Take both sides of each condition on p. Where that fails, freeze ever more of p."""
@@ -104,6 +129,7 @@ class _Job:
                         session.rolled, session.whole = rolled, whole
                         traced = self._trace_in(session)
                     self.check(traced, session)
+                    self.stores, self.settled = bool(session.tree.root.log), (fixed, rolled)
                     return traced
                 except Retrace:
                     continue
@@ -143,9 +169,9 @@ class _Job:
                     execution.note_homes(given.structure.root, args[-1], 0)
         return args
 
-    def _run(self, args: list[Value]) -> tuple[list[Node], Structure]:
+    def _run(self, args: list[Value], own: Value = None) -> tuple[list[Node], Structure]:
         for given, value in zip(self.inputs, args, strict=True):
-            if not given.persistent:
+            if not (given.persistent or value is own):
                 execution.adopt(given.structure.root, value)
         result = execution.run(self.function, args)
         result = result if self.writes is None else args[self.writes]
@@ -157,7 +183,7 @@ class _Job:
         session.reserve(3 * sum(x.structure.size for x in self.inputs if x.name == "u"))
         args = self._arguments()
         slots, structure = self._run(args)
-        self.counts = session.counts.copy()
+        self.counts, self.slots = session.counts.copy(), slots
         guarded = [select(session.failure, boundary.NAN, slot) for slot in slots]
         if session.tree.root.log and self.pure:
             own = "an argument, or " * any(given.persistent for given in self.inputs)
@@ -167,31 +193,49 @@ class _Job:
             )
         if session.tree.root.log:
             self._check_memoryless(session, args, slots)
-        traced = Traced(guarded, structure, session.frozen.copy())
-        for p in (x for x in self.inputs if x.name == "p"):
-            if p.persistent and session.tree.root.log:
-                p.structure.changed_by = self
-            elif p.structure.changed_by and not p.persistent:
-                self._check_after(p.structure.changed_by, session, slots)
-        return traced
+        return Traced(guarded, structure, session.frozen)
 
-    def _check_after(self, f: _Job, session: Session, slots: list[Node]) -> None:
-        """Refuse to read what the right-hand side stores, such as a flux that it has computed."""
-        try:
-            args, theirs = self._arguments(), f._arguments([None] * len(f.inputs))
-            p = args[[x.name for x in self.inputs].index("p")]
-            f._run([p if x.persistent else arg for x, arg in zip(f.inputs, theirs, strict=True)])
-            again = self._run(args)[0]
-        except (Untraceable, Exception):
-            return session.restart()
+    def check_others(self, structure: Structure) -> None:
+        """Refuse what in Python would pass between this function and f, or the last condition."""
+        p = self.inputs[self.p_at]
+        others: dict[str, _Job] = p.structure.traces
+        own = others["f"].inputs[others["f"].p_at].given if "f" in others else None
         # An effect hands on the slots of p that it leaves alone.
-        own = getattr(self.like and self.like.root, "children", {}).get("p")
-        kept = dict(enumerate(nodes.variables("p", own.size), own.start)) if own else {}
-        if any(x is not again[k] and x is not kept.get(k) for k, x in enumerate(slots)):
-            raise Untraceable(
-                "it reads a value that f stores, which compiled code does not keep",
-                "Compute it from u and t here too, in a helper that both call.",
-            )
+        part = getattr(structure.root, "children", {}).get("p")
+        kept = dict(enumerate(nodes.variables("p", part.size), part.start)) if part else {}
+        self.computed = [k for k, x in enumerate(self.slots) if x is not kept.get(k)]
+        changes_p = self.pure and own is not None and not kept.keys().isdisjoint(self.computed)
+        for other in () if p.persistent else others.values():
+            if other.stores and any(self._follows(other, x, x) for x in (None, own)):
+                raise Untraceable(
+                    f"it reads a value that {other.label} stores, which a kernel does not keep",
+                    "Compute it from u and t here too, in a helper that both call.",
+                )
+            reached = changes_p and _may_reach(other.function, p.structure.root, own)
+            if reached and other._follows(self, own, None):
+                raise Untraceable(
+                    f"it changes p, of which each trajectory has a copy, but {other.label} reads "
+                    "the original, as a global, a closure or self",
+                    "Read it from the argument p, or from integrator.p.",
+                )
+        if not self.pure and (p.persistent or (self.label == "condition" and not self.like)):
+            others[self.label] = self
+
+    def _follows(self, writer: _Job, its_p: Value, own_p: Value) -> bool:
+        """Whether this gives another result after `writer`. A p of None is a traced one."""
+        (fixed, rolled), more, results = self.settled, writer.settled, []
+        sample = self.inputs[self.p_at].sample
+        with suppress(Untraceable, Retrace, Exception):
+            for jobs in [(self, own_p)], [(writer, its_p), (self, own_p)]:
+                with execution.new_session(sample, fixed | more[0]) as session:
+                    session.rolled = {*(rolled or ()), *(more[1] or ())} or None
+                    p = self._arguments()[self.p_at]
+                    for job, given in jobs:
+                        args = job._arguments(None if job is self else [None] * len(job.inputs))
+                        args[job.p_at] = p if given is None else given
+                        slots = job._run(args, given)[0]
+                results.append([slots[k] for k in self.computed])
+        return len(results) == 2 and any(map(is_not, *results))
 
     def replay(self, u: Value, p: Value, t: float) -> None:
         """Call the right-hand side, so that what it stores is there for plain Python to read."""
@@ -226,11 +270,14 @@ class _Job:
         if remembers:
             raise check.impure()
 
-    def _call(self, rows: Sequence[NDArray[np.float64]], own: bool = False) -> Value:
-        args = [
+    def _plain(self, rows: Sequence[NDArray[np.float64]], own: bool) -> list[Value]:
+        return [
             x.given if own and x.given is not None else boundary.plain(x.structure, row)
             for x, row in zip(self.inputs, rows, strict=True)
         ]
+
+    def _call(self, rows: Sequence[NDArray[np.float64]], own: bool = False) -> Value:
+        args = self._plain(rows, own)
         result = self.function(*args)
         return result if self.writes is None else args[self.writes]
 
@@ -251,16 +298,20 @@ class _Job:
             return
 
         def natively(k: int) -> NDArray[np.float64]:
-            own = k == OWN and not session.tree.root.log  # as it might write to the user's p
+            if k == OWN and session.tree.root.log:  # It might write to the user's p.
+                with suppress(Untraceable, Exception):
+                    return interpreted(k)
+            own = k == OWN and not session.tree.root.log
             result = self._call([rows[k] for rows in points.values()], own)
             return boundary.result_row(traced.structure, result, self.label)
 
         def interpreted(k: int) -> NDArray[np.float64]:
             """For a function that mixes arrays of several libraries, which Python cannot run, and
             for one that would print or log these made-up points as if they had happened."""
-            args = [boundary.plain(given.structure, points[given.name][k]) for given in self.inputs]
+            args = self._plain([rows[k] for rows in points.values()], k == OWN)
+            own = next((x.given for x in self.inputs if x.given is not None), None)
             with execution.new_session():
-                slots = self._run(args)[0]
+                slots = self._run(args, own)[0]
             return evaluate(slots, {})
 
         run = interpreted if session.met_output else natively
