@@ -245,3 +245,27 @@ def test_a_prepared_jacobian_in_passes_follows_every_input(members):
         prob, rows = problem(u0, p, end)
         found = solver(u0=u0, p=rows, tspan=(0, end))
         np.testing.assert_array_equal(found.jacobian, de.solve(prob, **options).jacobian)
+
+
+@pytest.mark.parametrize("front", ["observe", "forward", "reverse"])
+def test_the_logarithm_of_a_tail_far_below_abstol(front):
+    def f(u, p, t):
+        return [-p[0] * u[0], p[0] * u[0] - p[1] * u[1]]
+
+    def exact(p):
+        return np.log(100 * p[0] / (p[0] - p[1]) * (np.exp(-p[1] * times) - np.exp(-p[0] * times)))
+
+    def found(prob):
+        if front == "observe":
+            sol = de.solve(prob, saveat=times, wrt="p", observe=lambda u, p, t: np.log(u[1]))
+            return sol.jacobian.sum(axis=-2)
+        return de.value_and_grad(loss, prob, saveat=times, mode=front)[1].p
+
+    def loss(u, p):
+        return np.log(u[:, 1]).sum()
+
+    times, rows = np.array([1.0, 30, 100]), np.array([[1.2, 0.01], [1.2, 0.15], [3, 2.0]])
+    right = [[exact(p + x).sum().imag / 1e-30 for x in 1e-30j * np.eye(2)] for p in rows]
+    probs = [de.ODEProblem(f, [100.0, 0], 100, p) for p in rows]
+    np.testing.assert_allclose(found(de.EnsembleProblem(probs[0], p=rows)), right, rtol=1e-4)
+    np.testing.assert_allclose([found(x) for x in probs * 2], right * 2, rtol=1e-4)

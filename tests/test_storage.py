@@ -180,6 +180,7 @@ def test_no_field_is_left_out_of_the_format_by_accident(monkeypatch):
         "known_codes",
         "stiff",
         "tightened",
+        "lowered",
     }
 
 

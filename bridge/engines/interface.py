@@ -159,6 +159,7 @@ class Options:
     # That of an ordinary component, if an engine may fit abstol to each one's size. Otherwise 0.
     default_abstol: float = 0.0
     high_orders: bool = True  # whether a tight tolerance may raise the default method's order
+    lowered: bool = False  # whether the batch has less than that abstol, which must then not rise
 
 
 @dataclass(frozen=True)

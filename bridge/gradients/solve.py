@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Literal, Unpack, cast
@@ -20,6 +21,7 @@ from bridge.engines.interface import (
     Array,
     Batch,
     Result,
+    Runner,
     distinct,
     parameters_read,
     take,
@@ -37,6 +39,7 @@ from bridge.problems.keywords import KEYWORDS, Keywords, takes_keywords
 from bridge.problems.problems import Problem
 from bridge.sensitivities.effects import refuse
 from bridge.sensitivities.forward import Forward
+from bridge.sensitivities.magnified import lowered
 from bridge.solving import steady, times
 from bridge.solving.arguments import AnyProblem, Method
 from bridge.solving.chunks import chunks
@@ -232,8 +235,21 @@ class _Job:
             if reason and mode:
                 raise BridgeValueError(f"Reverse mode cannot do this: {reason}. Use forward mode.")
             self.mode, self.engine = ("forward", engine) if reason else ("reverse", "builtin")
-        forward = self.mode == "forward"
-        self.runner = self.forward.runner if forward else steady.choose(request, count, self.engine)
+        self.runner = self._runner()
+
+    def _runner(self) -> Runner:
+        if self.mode == "forward":
+            return self.forward.runner
+        return steady.choose(self.request, self.count, self.engine)
+
+    @cached_property
+    def finer(self) -> _Job:
+        """For the trajectories whose loss needs a lower abstol."""
+        job = copy(self)
+        vars(job).pop("forward", None)
+        job.request, job.finer = lowered(self.request), job
+        job.runner = job._runner()
+        return job
 
     def losses(self, function: LossFunction) -> Losses:
         key = frozen(function)
@@ -250,7 +266,7 @@ class _Job:
     def implicit(self) -> Implicit:
         return Implicit(self.request.model, self.parameters)
 
-    def answer(self, losses: Losses, values: Array, found: Pulled, forward: int) -> Answer:
+    def answer(self, losses: Losses, values: Array, found: Pulled, forward: Array) -> Answer:
         """From what `run` gives."""
         base, success = self.plan.base, found.codes <= ReturnCode.Terminated
         if (blank := (success & np.isnan(values)).nonzero()[0]).size:
@@ -272,7 +288,8 @@ class _Job:
         ending = (code, code.successful) if alone else (found.codes, success)
         u0 = _structured(base.state, base.state, found.u0[row])
         p = _structured(self.equations.base.parameters, base.parameters, found.p[row])
-        modes = ", ".join(["reverse"] * (forward < self.count) + ["forward"] * (forward > 0))
+        taken = int(np.count_nonzero(forward))
+        modes = ", ".join(["reverse"] * (taken < self.count) + ["forward"] * (taken > 0))
         ran = modes, self.runner.engine, self.runner.device
         return values[row], Gradient(u0, p, ending[0], ending[1], *ran)
 
@@ -299,8 +316,8 @@ class _Job:
 
         return Workspace(study, run_of(out), (), self.equations, study.keywords, [], bind)
 
-    def run(self, losses: Losses, batch: Batch, size: int | None) -> tuple[Array, Pulled, int]:
-        """The losses, their gradients, and the number of trajectories that took forward mode."""
+    def run(self, losses: Losses, batch: Batch, size: int | None) -> tuple[Array, Pulled, Array]:
+        """The losses, their gradients, and whether each trajectory took forward mode."""
         model, dtype, count = self.request.model, self.request.dtype, len(batch)
         copies = 4 * (len(self.inputs) if self.mode == "forward" else 1)
         reals = (self.request.saves(batch.grid) + 2) * model.states * copies + 3 * model.parameters
@@ -310,28 +327,38 @@ class _Job:
             if (batch.p[:, slot] != value).any():
                 name = self.plan.base.parameters.names[slot]
                 refuse(f"a callback's times use {name} as a count, and it varies in the ensemble")
-        values, whole, forward = np.empty(count, dtype), _blank(batch), 0
+        values, whole, forward = np.empty(count, dtype), _blank(batch), np.empty(count, bool)
         solved = chunks(count, size, lambda x: partial(self._chunk, losses, batch[x], {}))
         for which, (own, found, taken) in solved:
-            values[which], forward = own, forward + taken
+            values[which], forward[which] = own, taken
             whole.put(which, found)
         return values, whole, forward
 
     @np.errstate(all="ignore")
     def _chunk(
         self, losses: Losses, batch: Batch, kept: Kernels, result: Result | None = None
-    ) -> tuple[Array, Pulled, int]:
+    ) -> tuple[Array, Pulled, Array]:
         if self.mode == "forward":
-            return *self._forward(losses, batch, kept, result), len(batch)
-        if not result:
-            result = Result.empty(self.request, len(batch), self.request.saves(batch.grid))
-            self.runner.run(batch, result, 0)
-        backwards = self._steady if self.steady else self._reverse
-        values, found, left = backwards(losses, batch, kept, result)
-        if left.size:
-            values[left], redone = self._forward(losses, batch[left], {}, None)
-            found.put(left, redone)
-        return values, found, left.size
+            result = result or self.forward.solve(batch)
+            values, found = self._forward(losses, batch, kept, result)
+            rows, taken = result.saved[:, :, 0], np.ones(len(batch), bool)
+        else:
+            if not result:
+                result = Result.empty(self.request, len(batch), self.request.saves(batch.grid))
+                self.runner.run(batch, result, 0)
+            backwards = self._steady if self.steady else self._reverse
+            values, found, left = backwards(losses, batch, kept, result)
+            rows, taken = result.saved, np.zeros(len(batch), bool)
+            if left.size:
+                values[left], redone = self._forward(losses, batch[left], {}, None)
+                found.put(left, redone)
+                taken[left] = True
+        if loss := losses.traced.get(rows.shape[1:]):
+            at = partial(loss.inputs, batch.p)
+            if again := loss.magnified.finer(self.request, batch, rows, at):
+                values[again[0]], redone, taken[again[0]] = self.finer._chunk(losses, again[1], {})
+                found.put(again[0], redone)
+        return values, found, taken
 
     def _whole_rows(self, weights: Array) -> Array:
         """Weights of the saved columns, as weights of the whole state."""
@@ -383,9 +410,10 @@ class _Job:
     def _reverse(self, losses: Losses, batch: Batch, kept: Kernels, result: Result) -> Backwards:
         options, codes, steps = self.request.options, result.codes, result.counts[:, ACCEPTED]
         values, weights, direct = losses(result.saved, batch.p, codes, kept)
-        found, most, lowered = _blank(batch), options.maxiters, result.abstol is not None
+        found, most = _blank(batch), options.maxiters
+        low = options.lowered or result.abstol is not None
         # The tape's abstol does not rise from a small start, and may be below Float32's rounding.
-        lowered |= batch.u0.dtype == np.float32 and distinct(batch.abstol).min() < PLAIN_ABSTOL / 2
+        low |= batch.u0.dtype == np.float32 and distinct(batch.abstol).min() < PLAIN_ABSTOL / 2
         automatic = isinstance(self.request.algorithm, Automatic | None) and options.adaptive
         if automatic and self.free:  # A trajectory that drags on goes to forward mode.
             most = min(most, 1 << (64 * int(steps.max()) + 1000).bit_length())
@@ -395,11 +423,11 @@ class _Job:
             if result.stiff.size < len(batch):
                 groups = {False: np.delete(np.arange(len(batch)), result.stiff), True: result.stiff}
         for stiff, which in groups.items():
-            if (key := (stiff, most, lowered)) not in kept:
+            if (key := (stiff, most, low)) not in kept:
                 request = replace(self.request, options=replace(options, maxiters=most))
                 request = replace(request, algorithm=Rodas5P()) if stiff else request
                 kernel, own = reverse.prepared(request, self.parameters), batch[which]
-                given = own, options.saving.times(own.tspan, own.grid), steps[which], lowered
+                given = own, options.saving.times(own.tspan, own.grid), steps[which], low
                 target = kernel.target(request, self.count)
                 bound = kernel.bound(request, target, *given, self.unwanted[: request.model.states])
                 remember(kept, key, bound, MOST_KEPT)

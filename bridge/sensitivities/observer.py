@@ -31,6 +31,7 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply
 from bridge.graph.switches import T
 from bridge.sensitivities.forward import Choose, Forward
+from bridge.sensitivities.magnified import Magnified, lowered
 
 
 class Observer:
@@ -62,7 +63,7 @@ class Observer:
         rates[T] = rates[clock[0]] if clock else ZERO
         slopes = derivatives.along(self.g, rates, limits=True)
         self.g, self.slopes = (nodes.substitute(x, places) for x in (self.g, slopes))
-        self.as_saved = self.g == list(places.values())
+        self.as_saved, self.magnified = self.g == list(places.values()), Magnified(self.g)
         inputs = [x.attr[1] + model.states * (x.attr[0] == "p") for x in known]
         self.forward = Forward(self.inner, inputs, trajectories, choose) if inputs else None
         first = self.forward.runner if self.forward else self.plain
@@ -71,6 +72,10 @@ class Observer:
     @cached_property
     def plain(self) -> Runner:
         return self.given[1](self.inner, self.given[0])
+
+    @cached_property
+    def finer(self) -> Observer:
+        return Observer(lowered(self.request), *self.given)
 
     def _batch(self, batch: Batch) -> Batch:
         if not (added := self.inner.model.states - self.request.model.states):
@@ -96,12 +101,11 @@ class Observer:
         return rows.reshape(*rows.shape[:-2], self.request.width)
 
     def run(self, batch: Batch, out: Result, budget: int) -> None:
-        batch = self._batch(batch)
         if self.forward:
-            found = self.forward.solve(batch)
+            found = self.forward.solve(self._batch(batch))
         else:
             found = Result.empty(self.inner, len(batch), out.saved.shape[1])
-            self.plain.run(batch, found, budget)
+            self.plain.run(self._batch(batch), found, budget)
             found.final, found.saved = found.final[:, None], found.saved[:, :, None]
         self._read(batch, found, out)
 
@@ -130,6 +134,12 @@ class Observer:
             if saving.end:
                 early = found.counts[:, CODE] == ReturnCode.Terminated
                 out.saved[early, -1] = out.kept[early, 0]
+        at = {"p": batch.p[:, None], "t": times[..., None], "data": self.request.model.data}
+        rows = found.saved[:, :, 0]
+        if again := self.magnified.finer(self.request, batch, rows, lambda u: at | {"u": u}):
+            finer = self if self.request.options.lowered else self.finer
+            finer.run(again[1], redone := out.like(len(again[1])), 0)
+            out.put(again[0], redone)
 
     def bound(self, batch: Batch, out: Result, seed: Array) -> Callable[[], bool]:
         """As `BuiltinRunner.bound`, for an ODE with a fixed number of rows."""
@@ -139,9 +149,9 @@ class Observer:
             if not solve:
                 self.run(batch, out, 0)
                 return bool(out.success.all())
-            if found := solve(given := self._batch(batch)):
-                self._read(given, found, out)
-            return bool(found)
+            if found := solve(self._batch(batch)):
+                self._read(batch, found, out)
+            return bool(found) and (self.as_saved or bool(out.success.all()))
 
         return run
 

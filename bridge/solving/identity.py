@@ -22,6 +22,7 @@ HASHED_REALS = 2**21  # at a time
 MOST_NAMED = 8
 # Where a study runs has no say in what it gives. The others are among its settings.
 _APART = {"ensemble", "threads", "options", "algorithm", "dtype", "default_abstol", "whole", "span"}
+_APART |= {"lowered"}
 _TITLES = {"model": "the model (f, g, a callback, or a value that they read)", "events": "callback"}
 
 

@@ -344,6 +344,7 @@ class BuiltinRunner:
             noise=request.noise,
             keep=None if dense else request.keep,
             default_abstol=bool(options.default_abstol),
+            lowered=options.lowered,
             watch_stiffness=watch and options.adaptive,
             watch_chatter=not {"mass", "past_times", "block"} & model.outputs.keys(),
             history=history.FIRST_RING * ("past_times" in model.outputs),
