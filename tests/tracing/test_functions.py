@@ -20,7 +20,7 @@ NAMES = {
     **{"np": np, "math": math, "cmath": cmath, "scipy": scipy, "sp": special, "ip": interpolate},
     **{"grid": GRID, "table": HEIGHTS, "row": HEIGHTS[0], "wide": rng.normal(size=(90, 6))},
 }
-NAMES |= {"op": optimize, "quad": integrate.quad}
+NAMES |= {"fine": np.arange(-20, 21) / 16, "op": optimize, "quad": integrate.quad}
 NAMES |= {"R": Rotation, "turn": Rotation.from_rotvec([0.3, -1, 2])}
 NAMES["surface"] = interpolate.RectBivariateSpline(GRID, GRID, HEIGHTS, ky=2)
 
@@ -109,6 +109,12 @@ ip.splev(3 * u, ip.splrep(grid, row), ext=3)
 ip.InterpolatedUnivariateSpline(grid, row, ext="zeros")(3 * x, 1)
 ip.RegularGridInterpolator((grid, grid), table, bounds_error=False)((x, y))
 ip.interp1d(grid, u)(0.3)
+np.einsum("ij,k,jk->i", table, u, table * u), np.einsum("i,i,ij,k->kj", u[:1], u, table, row)
+np.argmin(abs(fine - x)), abs(y - fine).argmin(), np.argmax(abs(fine - x))
+np.argmin(abs(x - fine**2)), fine[np.max(np.where(fine < abs(x)))], fine[fine < abs(y)][0]
+[[f(k) for k in (fine < x, fine <= x, fine > x, fine >= x)] for f in (np.argmax, np.argmin, np.sum)]
+fine[fine <= abs(x)][-2], len(fine[fine > x]), np.where(fine > -abs(x))[0][1]
+[np.sum(k) for n in [np.round(x)] for k in (fine < n, fine <= n, fine > n, fine >= n)]
 [ip.interp1d(grid, u, k, fill_value="extrapolate")(3 * u) for k in kinds]
 [ip.interp1d(grid, u, k, bounds_error=False, fill_value=(x, y))(3 * z) for k in kinds]
 ip.CubicSpline(grid, u, bc_type="natural")(grid / 2, 2), ip.make_interp_spline(grid, u, k=2)(x)

@@ -24,6 +24,7 @@ from bridge.tracing.values.arrays import (
     concrete,
     is_traced,
     objects,
+    true_run,
     type_of,
 )
 from bridge.tracing.values.choice import UNBOUND, Choice, options
@@ -88,6 +89,11 @@ def _by_rank(masked: Masked, index: object) -> Value:
     """Such as `values[times <= t][-1]`."""
     if not isinstance(index, int):
         raise traced_shape()
+    if run := true_run(masked.conditions):
+        session().raise_if(
+            truth(run[1] - run[0] <= max(index, -1 - index)), IndexError("index out of range")
+        )
+        return get_item(masked.values, run[index < 0] + index)
     entries, rank = (
         (masked.entries(), index) if index >= 0 else (masked.entries()[::-1], -1 - index)
     )
@@ -149,6 +155,8 @@ def _by_position(entries: Value, index: Real) -> Value:
     if all(isinstance(entry, NUMBERS) for entry in entries):
         return indexing.get_item(as_array(list(entries)), index)
     position = indexing.checked_index(index, len(entries))
+    if all(type(x) is dict for x in entries):  # None merges with another, so they need no pairing.
+        return Choice([(truth(position == k), x) for k, x in enumerate(entries)])
     result = entries[-1]
     for k in reversed(range(len(entries) - 1)):
         result = merge(truth(position == k), entries[k], result)

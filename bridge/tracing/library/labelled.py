@@ -39,10 +39,12 @@ def _to_numpy(table: Value, dtype: DType = None, copy: bool = False) -> Numeric:
     return array(table, dtype)
 
 
-def _label_of(position: Function, table: Value) -> Value:
+def _label_of(position: Function, worst: float, table: Value) -> Value:
     if table.ndim != 1:
         raise NotImplementedError
-    return items.get_item(table.index.to_numpy(), position(table.to_numpy()))
+    if (place := position(as_array(table))).node.op != "search":  # which has met no NaN
+        place = position(_entrywise(lambda x: np.where(x == x, x, worst), as_array(table)))
+    return items.get_item(table.index.to_numpy(), place)
 
 
 def _asof(table: Value, where: Numeric) -> Value:
@@ -68,8 +70,8 @@ FORMS: dict[str, Function] = {
     "astype": lambda table, dtype: aligned(partial(array, dtype=dtype), table),
     "round": lambda table, decimals=0: aligned(partial(np.round, decimals=decimals), table),
     "isin": lambda table, values: aligned(lambda x: np.isin(as_array(x), list(values)), table),
-    "idxmin": partial(_label_of, lambda x: np.argmin(np.fmin(as_array(x), np.inf))),
-    "idxmax": partial(_label_of, lambda x: np.argmax(np.fmax(as_array(x), -np.inf))),
+    "idxmin": partial(_label_of, np.argmin, np.inf),
+    "idxmax": partial(_label_of, np.argmax, -np.inf),
     "asof": _asof,
     "clip": _clip,
     "dot": product,

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict, namedtuple
 from collections.abc import Sequence
 from functools import cache, reduce
+from itertools import combinations
 
 import numpy as np
 
@@ -202,13 +203,27 @@ replaces("numpy.linalg", "multi_dot")(lambda arrays: reduce(dot, arrays))
 @replaces("numpy", "einsum")
 def _einsum(subscripts: str, *operands: ArrayLike, optimize: bool | str = False) -> Numeric:
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
+    if len(operands) > 2 and arrow and "." not in given:
+        # Two at a time, beginning with the pair that has the fewest terms.
+        keys = given.split(",")
+        sizes = dict(
+            zip("".join(keys), (n for x in operands for n in objects(x).shape), strict=True)
+        )
+        pairs = combinations(range(len(keys)), 2)
+        i, j = min(pairs, key=lambda x: math.prod(sizes[k] for k in {*keys[x[0]], *keys[x[1]]}))
+        others = [k for k in range(len(keys)) if k not in (i, j)]
+        rest = ",".join(keys[k] for k in others)
+        kept = "".join(sorted(set(keys[i] + keys[j]) & set(rest + wanted)))
+        both = _einsum(f"{keys[i]},{keys[j]}->{kept}", operands[i], operands[j])
+        return _einsum(f"{kept},{rest}->{wanted}", both, *(operands[k] for k in others))
     if len(operands) == 2 and "." not in given:
         a, b = given.split(",")
         summed = [x for x in a if x in b]
         free = "".join(x for x in a + b if x not in summed)
         wanted = wanted if arrow else "".join(sorted(free))
         plain = all(len(set(x)) == len(x) for x in (a, b)) and sorted(wanted) == sorted(free)
-        if summed and plain:  # then it is a matrix product
+        sized = set(zip(a + b, (n for x in operands for n in objects(x).shape), strict=True))
+        if summed and plain and len(sized) == len({*a, *b}):  # then it is a matrix product
             axes = [list(map(letters.index, summed)) for letters in (a, b)]
             return np.transpose(tensordot(*operands, axes), list(map(free.index, wanted)))[()]
     arrays = [objects(each(number, x)) for x in operands]

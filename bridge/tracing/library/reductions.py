@@ -10,12 +10,25 @@ from functools import partial, reduce
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from bridge.graph import nodes
+from bridge.graph.nodes import Node
 from bridge.tracing.interpreter.calls import note_created
 from bridge.tracing.library.registry import UFUNCS, replaces
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.values import Axis, DType, Function, Numeric, Value, scalars
-from bridge.tracing.values.arrays import Masked, as_array, counted, each, number, objects, wrapped
+from bridge.tracing.values.arrays import (
+    Masked,
+    against_table,
+    as_array,
+    counted,
+    each,
+    number,
+    objects,
+    true_run,
+    type_of,
+    wrapped,
+)
 from bridge.tracing.values.scalars import ArrayLike, Number, Real
 
 RowFunction = Callable[[list[Numeric]], Numeric]
@@ -56,7 +69,10 @@ def _reduce(
             return Masked(a.conditions, _reduce(name, a.values, axis, dtype, keepdims, initial))
         if math.isinf(_NEUTRAL[name]) and initial is None:
             session().raise_if((a.count() == 0).node, ValueError("the selection is empty"))
-        a = each(scalars.where, a.mask(), a.values, _NEUTRAL[name])
+        blank: Numeric = _NEUTRAL[name]
+        if math.isinf(blank) and type_of(a.values) is int:  # The result may serve as an index.
+            blank = Real(nodes.const(blank), int)
+        a = each(scalars.where, a.mask(), a.values, blank)
     start = [] if initial is None else [number(initial)]
     if name.startswith("logical"):
         start.append(number(_NEUTRAL.get(name, False)))
@@ -64,6 +80,8 @@ def _reduce(
     def fold(row: list[Numeric]) -> Numeric:
         if not start and not row and math.isinf(_NEUTRAL.get(name, math.inf)):
             raise ValueError(f"cannot take the {name} of an empty array")
+        if name == "add" and not start and (run := true_run(_nodes(row))):
+            return number(run[1] - run[0])
         row = list(map(counted, row)) if name in ("add", "multiply") else row
         return reduce(UFUNCS[name], [*start, *row] or [number(_NEUTRAL[name])])
 
@@ -123,11 +141,28 @@ def squared(x: Number) -> Numeric:
 replaces("numpy", "std")(lambda *args, **keywords: np.sqrt(_variance(*args, **keywords)))
 
 
+def _nodes(row: list[Numeric]) -> list[Node]:
+    return [x.node for x in row] if all(type(x) is Real for x in row) else []
+
+
+def _subtractions(gaps: list[Node]) -> list[Node]:
+    """Each as x - c, whatever its sign. A difference from 0 has been simplified to x."""
+    pairs = (x.args if x.op == "sub" else (x, nodes.ZERO) for x in gaps)
+    return [nodes.intern("sub", (b, a) if a.op == "const" else (a, b)) for a, b in pairs]
+
+
 def _position(sign: int, a: Numeric, axis: Axis = None) -> Numeric:
     if type(a) is Masked:
         raise traced_shape()
 
     def first_best(row: list[Numeric]) -> Numeric:
+        if run := true_run(found := _nodes(row)):
+            first = run[0] if sign > 0 else scalars.where(run[0] > 0, 0, run[1])
+            return number(scalars.where(first < len(row), first, 0))
+        gaps = [x.args[0] for x in found if x.op == "abs"]
+        if sign < 0 and len(gaps) == len(row) and (table := against_table(_subtractions(gaps))):
+            middles = nodes.table((table[1][1:] + table[1][:-1]) / 2)
+            return Real(nodes.search(middles, table[0], "left"), int)
         best, at = row[0], number(0)
         for k, x in enumerate(row[1:], 1):
             wins = ~(x <= best if sign > 0 else x >= best) & (best == best)  # as a NaN does

@@ -31,6 +31,8 @@ _DTYPES: dict[type, np.dtype] = {cls: np.dtype(cls) for cls in (bool, int, float
 _TYPES = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 # Of integers that may be fractions in another trajectory, so that nothing is cut down to it.
 _LOOSE = np.dtype(int, metadata={"loose": True})
+# A shorter table is compared entry by entry. A longer one would be slow to compile and to run.
+SHORTEST_SEARCHED = 32
 
 
 class Array(Traced, np.ndarray):
@@ -137,6 +139,8 @@ class Masked(Traced, NDArrayOperatorsMixin):
         return as_array([Real(c, bool) for c in self.conditions]).reshape(-1, *trailing)
 
     def count(self) -> Real:
+        if run := true_run(self.conditions):
+            return run[1] - run[0]
         return sum((Real(nodes.as_real(c), int, True) for c in self.conditions), lift(0))
 
     @property
@@ -152,6 +156,37 @@ class Masked(Traced, NDArrayOperatorsMixin):
         raise traced_shape()
 
     __len__ = __iter__ = __getitem__ = __setitem__ = __array__ = __bool__ = _refuse
+
+
+def against_table(found: Sequence[Node]) -> tuple[Node, np.ndarray, bool] | None:
+    """Of one operation on x and each of many rising constants: x, those, and if x is first."""
+    first = found[0] if len(found) >= SHORTEST_SEARCHED else nodes.ZERO
+    if len(first.args) != 2:
+        return None
+    leads = first.args[1].op == "const"
+    x = first.args[not leads]
+    if not all(
+        y.op == first.op and y.args[not leads] is x and y.args[leads].op == "const" for y in found
+    ):
+        return None
+    points = np.array([y.args[leads].attr for y in found])
+    return (
+        (x, points, leads)
+        if (np.diff(points) > 0).all() and not session().parameter_slots(x)
+        else None
+    )
+
+
+def true_run(conditions: Sequence[Node]) -> tuple[Real, Real] | None:
+    """Where those of a mask like `times <= t` start and stop holding, by one search."""
+    if not (
+        conditions and conditions[0].op in ("lt", "le") and (found := against_table(conditions))
+    ):
+        return None
+    x, points, leads = found
+    side = "right" if leads == (conditions[0].op == "lt") else "left"
+    place = Real(nodes.search(nodes.table(points), x, side), int, True)
+    return (place, lift(len(points))) if leads else (lift(0), place)
 
 
 def _as_method(name: str) -> Function:
