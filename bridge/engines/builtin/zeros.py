@@ -19,6 +19,7 @@ from bridge.engines.builtin.language import (
     constant,
     each,
     elementwise,
+    indices,
     loop,
     maximum,
     minimum,
@@ -70,7 +71,13 @@ def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> N
         doubt = Var("doubt", BOOL, held.any())
         # One that is free to move may take others with it.
         with loop(doubt.get):
-            slope = lane.f(trial.u - held, t_new)
+            state = Local.of("y", lane.real, trial.u - held)
+            if method.clamped:  # A root would magnify what is left of a sensitivity without bound.
+                faint = abs(state) * method.weights(abs(state))
+                for k in each(lane.size - n):
+                    gone = held[indices(np.arange(lane.size) % n)[k]].ne(0) & (faint[k + n] < 1)
+                    state[k + n] = select(gone, 0, state[k + n])
+            slope = lane.f(state, t_new)
             lane.evaluations.increase()
             still = Local.of("still", lane.real, elementwise(rests, held, slope))
             freed = elementwise(lambda x, y: x.ne(0) & y.eq(0), held, still).any()
@@ -78,7 +85,7 @@ def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> N
             doubt.set(freed & held.any())
             with when(~freed):
                 estimate.set(elementwise(maximum, abs(held), abs(estimate)))
-                trial.u.set(trial.u - held)
+                trial.u.set(state)
                 trial.slope.set(slope)
         if method.clamped:
             # Where one is truly below zero, the equation itself must say whether it can be.
