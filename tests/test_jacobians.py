@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from scipy.special import loggamma
 from test_gradients import TIGHT, differences, falling
 
 from bridge import de
@@ -269,3 +270,27 @@ def test_the_logarithm_of_a_tail_far_below_abstol(front):
     probs = [de.ODEProblem(f, [100.0, 0], 100, p) for p in rows]
     np.testing.assert_allclose(found(de.EnsembleProblem(probs[0], p=rows)), right, rtol=1e-4)
     np.testing.assert_allclose([found(x) for x in probs * 2], right * 2, rtol=1e-4)
+
+
+def test_a_low_hill_exponent_long_after_the_drug_has_gone():
+    def f(u, p, t):
+        return [-p[0] * u[0], p[0] * u[0] - p[1] * u[1], u[1] ** p[2]]
+
+    # The area is (a / (a - b))**n B(n b / (a - b), n + 1) / (a - b).
+    def exact(a, b, n):
+        x = n * b / (a - b)
+        beta = np.exp(loggamma(x) + loggamma(n + 1) - loggamma(x + n + 1))
+        return (a / (a - b)) ** n * beta / (a - b)
+
+    rows = np.array([[a, b, 0.3] for a in (0.6, 0.8, 1.1, 2) for b in (0.2, 0.27, 0.35, 0.5)])
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, [1.0, 0, 0], 600, rows[0]), p=rows)
+    right = [[exact(*p + x).imag / 1e-9 for x in 1e-9j * np.eye(3)] for p in rows]
+    found = de.solve(ensemble, wrt="p").jacobian[:, -1, 2]
+    assert (np.linalg.norm(found - right, axis=1) < 2e-3 * np.linalg.norm(right, axis=1)).all()
+
+
+def test_residuals_that_are_relative_to_a_tail():
+    times = np.array([1.0, 10, 30])
+    prob, data = de.ODEProblem(lambda u, p, t: -p * u, 1.0, 30, 1.0), np.exp(-times) / 2
+    value, grad = de.value_and_grad(lambda u, p: np.sum((u / data - 1) ** 2), prob, saveat=times)
+    np.testing.assert_allclose([value, grad.p], [3, -4 * times.sum()], rtol=1e-3)

@@ -16,7 +16,6 @@ from bridge.memory import remember
 from bridge.problems.layout import Layout
 from bridge.results.sampled import Partitions
 from bridge.sensitivities.effects import refuse
-from bridge.sensitivities.magnified import Magnified
 from bridge.solving.plan import Plan
 from bridge.structure import ArrayPartition, Structure, state_structure
 from bridge.structure.arrays import Structured
@@ -56,7 +55,7 @@ class Losses:
             if (p[:, slot] != value).any():
                 name = self.parameters.names[slot]
                 refuse(f"loss uses {name} as a count or an index, and it varies in the ensemble")
-        u, key = loss.inputs(p, rows)["u"], (loss, len(rows))
+        u, key = rows.reshape(len(rows), -1).take(loss.order, axis=1), (loss, len(rows))
         if key not in kept:
             remember(kept, key, evaluator(loss.model, u, p, self.request.threads), MOST_KEPT)
         found, split = kept[key](u, p), 1 + len(loss.places)
@@ -92,7 +91,3 @@ class Loss:
         read = [nodes.variable(name, k) for name, own in slots.items() for k in own]
         roots = [*traced.nodes, *adjoints.gradient(traced.nodes, [nodes.ONE], read)]
         self.model = Model.build(rows.size, parameters.size, {"rhs": roots})
-        self.magnified = Magnified(traced.nodes)
-
-    def inputs(self, p: Array, rows: Array) -> dict[str, Array]:
-        return {"u": rows.reshape(len(rows), -1).take(self.order, axis=1), "p": p}

@@ -39,7 +39,7 @@ from bridge.problems.keywords import KEYWORDS, Keywords, takes_keywords
 from bridge.problems.problems import Problem
 from bridge.sensitivities.effects import refuse
 from bridge.sensitivities.forward import Forward
-from bridge.sensitivities.magnified import lowered
+from bridge.sensitivities.magnified import finer, lowered
 from bridge.solving import steady, times
 from bridge.solving.arguments import AnyProblem, Method
 from bridge.solving.chunks import chunks
@@ -353,11 +353,17 @@ class _Job:
                 values[left], redone = self._forward(losses, batch[left], {}, None)
                 found.put(left, redone)
                 taken[left] = True
-        if loss := losses.traced.get(rows.shape[1:]):
-            at = partial(loss.inputs, batch.p)
-            if again := loss.magnified.finer(self.request, batch, rows, at):
-                values[again[0]], redone, taken[again[0]] = self.finer._chunk(losses, again[1], {})
-                found.put(again[0], redone)
+
+        def effect(rows: Array, changes: Array) -> Array:
+            """Large terms may cancel, as in the logarithm of a difference."""
+            value, weights, _ = losses(rows, batch.p, result.codes, kept)
+            sums = np.where(changes > 0, abs(weights) * changes, 0).sum(axis=(2, 3))
+            return np.stack([sums[0], np.minimum(sums[1], abs(value))])[..., None, None]
+
+        whole = rows.shape[1:] in losses.traced
+        if whole and (again := finer(self.request, batch, rows, result.success, effect)):
+            values[again[0]], redone, taken[again[0]] = self.finer._chunk(losses, again[1], {})
+            found.put(again[0], redone)
         return values, found, taken
 
     def _whole_rows(self, weights: Array) -> Array:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import starmap
 
 import numpy as np
 
@@ -31,7 +32,7 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply
 from bridge.graph.switches import T
 from bridge.sensitivities.forward import Choose, Forward
-from bridge.sensitivities.magnified import Magnified, lowered
+from bridge.sensitivities.magnified import finer, lowered
 
 
 class Observer:
@@ -63,7 +64,7 @@ class Observer:
         rates[T] = rates[clock[0]] if clock else ZERO
         slopes = derivatives.along(self.g, rates, limits=True)
         self.g, self.slopes = (nodes.substitute(x, places) for x in (self.g, slopes))
-        self.as_saved, self.magnified = self.g == list(places.values()), Magnified(self.g)
+        self.as_saved = self.g == list(places.values())
         inputs = [x.attr[1] + model.states * (x.attr[0] == "p") for x in known]
         self.forward = Forward(self.inner, inputs, trajectories, choose) if inputs else None
         first = self.forward.runner if self.forward else self.plain
@@ -75,7 +76,19 @@ class Observer:
 
     @cached_property
     def finer(self) -> Observer:
-        return Observer(lowered(self.request), *self.given)
+        return (
+            self if self.request.options.lowered else Observer(lowered(self.request), *self.given)
+        )
+
+    @cached_property
+    def effects(self) -> list[Node]:
+        """The most that each output moves, if its inputs do by `du`."""
+        u, du = (nodes.variables(x, len(self.columns)) for x in ("u", "du"))
+
+        def term(k: int, slope: Node) -> Node:
+            return apply("select", apply("lt", 0, du[k]), apply("abs", slope) * du[k], 0)
+
+        return [sum(starmap(term, x.items()), ZERO) for x in derivatives.jacobian(self.g, u)]
 
     def _batch(self, batch: Batch) -> Batch:
         if not (added := self.inner.model.states - self.request.model.states):
@@ -135,10 +148,13 @@ class Observer:
                 early = found.counts[:, CODE] == ReturnCode.Terminated
                 out.saved[early, -1] = out.kept[early, 0]
         at = {"p": batch.p[:, None], "t": times[..., None], "data": self.request.model.data}
+
+        def effect(rows: Array, changes: Array) -> Array:
+            return evaluate(self.effects, at | {"u": rows, "du": changes})
+
         rows = found.saved[:, :, 0]
-        if again := self.magnified.finer(self.request, batch, rows, lambda u: at | {"u": u}):
-            finer = self if self.request.options.lowered else self.finer
-            finer.run(again[1], redone := out.like(len(again[1])), 0)
+        if not self.as_saved and (again := finer(self.request, batch, rows, found.success, effect)):
+            self.finer.run(again[1], redone := out.like(len(again[1])), 0)
             out.put(again[0], redone)
 
     def bound(self, batch: Batch, out: Result, seed: Array) -> Callable[[], bool]:
