@@ -37,11 +37,10 @@ def finer(
         return None
     with np.errstate(all="ignore"):
         size, shift = size + small * shift, np.where(size >= 0, shift, 0)
-        doubt, scale = effect(np.copysign(size, rows), np.stack([shift, size])).max(axis=2)
-        share = (doubt / (np.fmax(scale, 0) + SMALLEST)).max(axis=1, keepdims=True)[..., None]
-        which = np.flatnonzero(
-            ~(share <= DOUBT) & (level > 2 * least) & small.any((1, 2), keepdims=True)
-        )
+        doubt, scale = effect(np.copysign(size, rows), np.stack([shift, size]))
+        scale = np.where(np.isfinite(scale), scale, 0).max(axis=1, keepdims=True) + SMALLEST
+        share = np.where(small.any(2, keepdims=True), doubt / scale, 0).max((1, 2), keepdims=True)
+        which = np.flatnonzero(~(share <= DOUBT) & (level > 2 * least))
         # A thousandth or less, and the square where the value is so drowned as to tell nothing.
         lower = level * np.where(share < 0.1, DOUBT**3 / share**2, np.minimum(level, 1e-12))
     if not which.size:
