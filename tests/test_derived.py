@@ -119,3 +119,13 @@ def test_what_is_computed_from_a_shared_object_is_stale_too():
     assert_allclose(got, [2, 1])
     with pytest.raises(de.BridgeError, match="Outlet computes"):
         solve(site, lambda u, p, t: p["outlet"].rate, p={"flow": [1, 2]})
+
+
+def test_functions_that_are_not_traced_count_if_they_name_the_attribute():
+    prob = de.ODEProblem(lambda u, p, t: 1 / p.volume, 0.0, 1, Tank())
+    ensemble = de.EnsembleProblem(prob, p={"volume": [1, 2]})
+    assert_allclose(de.solve(ensemble, saveat=lambda p: [p.flow]).final, [1, 0.5])
+    with pytest.raises(de.BridgeError, match="computes"):
+        de.solve(ensemble, saveat=lambda p: [p.rate])
+    with pytest.raises(de.BridgeError, match="computes"):
+        solve(Tank(), prob.f, p={"volume": [1, 2]}, output_func=lambda s, i: (s.p.rate, False))

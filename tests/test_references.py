@@ -276,3 +276,17 @@ def test_a_change_to_p_that_is_read_from_the_original_is_refused():
     )
     assert sol.final == pytest.approx(np.exp(-1.5), 1e-5)
     assert (own.k, own.level) == (1, 0)
+
+
+def test_members_may_share_objects_otherwise_if_nothing_writes_to_them():
+    slow, fast = {"k": 1.0}, {"k": 2.0}
+    uses = [[slow, slow], [slow, fast], [fast, fast, slow], [fast]]
+    members = [{"usual": slow, "doses": [{"drug": x} for x in drugs]} for drugs in uses]
+    prob = de.ODEProblem(
+        lambda u, p, t: sum(x["drug"]["k"] for x in p["doses"]), 0.0, 1, members[0]
+    )
+    for ensemble in (
+        de.EnsembleProblem(prob, p=members),
+        de.EnsembleProblem(prob, lambda prob, i, _: de.remake(prob, p=members[i - 1])),
+    ):
+        np.testing.assert_allclose(de.solve(ensemble, trajectories=4).final, [2, 3, 5, 2])

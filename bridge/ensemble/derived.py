@@ -5,7 +5,7 @@ from __future__ import annotations
 import dis
 import inspect
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache, reduce
 from types import CodeType, FunctionType
 from typing import Any, cast
@@ -20,15 +20,20 @@ from bridge.graph.adjoints import slots_read
 from bridge.graph.evaluate import evaluate
 from bridge.structure.fields import Container, Field, Numbers, Record, Setting
 from bridge.tracing import boundary, execution
+from bridge.tracing.lifting import reach_of
 from bridge.tracing.refusals import Untraceable
 
 
-def check_derived(source: Source, read: Collection[int]) -> bool:
-    """Whether columns with other names or values could be refused. `read` has slots of p."""
+def check_derived(source: Source, read: Collection[int], untraced: Sequence[Any]) -> bool:
+    """Whether other columns could be refused. The `untraced` functions get p too."""
     base, found = source.base, False
     for owner, name, origins in _suspects(base.parameters.root):
         stale = owner.children[name]
         used = set(stale.slots).intersection([*read, *base.model.frozen])
+        reach = reach_of(untraced, [base.parameters.root]) if untraced else None
+        named = (name in x.__code__.co_names for x in untraced if type(x) is FunctionType)
+        if reach.may_read(name) if reach else any(named):
+            used = set(stale.slots)
         # Whether the model calls a function or an interpolant is not known.
         if not used and (type(stale) is not Setting or isinstance(stale.value, str | None)):
             continue
@@ -92,9 +97,10 @@ def _suspects(field: Field, *around: Field) -> Iterator[tuple[Record, str, list[
         parts, declared = field.children, getattr(field.cls, "__dataclass_fields__", {})
         scalars = frozenset(k for k, x in parts.items() if type(x) is Numbers and not x.shape)
         found = assignments(field.cls, scalars)
+        code = getattr(getattr(field.cls, "__post_init__", None), "__code__", None)
+        unseen = code and {"setattr", "__setattr__", "__dict__", "vars"} & {*code.co_names}
         for name, part in parts.items():
-            late = hasattr(field.cls, "__post_init__") and part.size
-            late = late and not (name in declared and declared[name].init)
+            late = unseen and part.size and not (name in declared and declared[name].init)
             names = found.get(name, set())
             origins = [x for k, x in parts.items() if x is not part and (late or k in names)]
             if origins and not getattr(part, "route", None):

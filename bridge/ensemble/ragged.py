@@ -5,7 +5,8 @@ they do in Python. Rows are padded to the longest, which lets the variants share
 such a field is only indexed or interpolated.
 
 An interpolant that differs by trajectory becomes such lists. So does an array that was taken to be
-shared, and is not.
+shared, and is not. Where members share their objects otherwise than the base problem does, each
+place gets a copy, if nothing writes to p.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from bridge.graph.nodes import Node
 from bridge.results.run import Variant
 from bridge.structure import Structure, parameter_structure
 from bridge.structure.arrays import Structured, is_pandas
+from bridge.structure.discover import sharing
 from bridge.structure.fields import Container, Field, Items, Numbers, Setting
 from bridge.structure.piecewise import piecewise
 from bridge.structure.tables import Table, matched_columns
@@ -69,6 +71,7 @@ class Shapes:
 
     def __init__(self, base: Structure, row: Array) -> None:
         self.given, self.is_fitted, self.numbers = (base, row), False, 0
+        self.root, self.shares = base.root, True
         self._begin(base, row)
 
     def _begin(self, base: Structure, row: Array) -> None:
@@ -99,7 +102,7 @@ class Shapes:
                 return field.join(list(islice(cycle(entries), wanted[field])))
 
             value = self.base.root.rebuilt(self.base.unflatten(self.row), resized, wanted)
-            structure = parameter_structure(value)
+            structure = parameter_structure(value, shares=self.shares)
             self._structures[lengths] = structure, structure.flatten(value)
         return self._structures[lengths]
 
@@ -108,24 +111,29 @@ class Shapes:
         if not self:
             self._open()
         try:
-            self._add(member, value)
+            return self._add(member, value)
         except BridgeError:
-            if self.is_fitted:
+            (base, row), may_copy = self.given, self.shares and not self.given[0].is_written
+            if not self.is_fitted:
+                self.is_fitted = True
+            elif may_copy and _shares_plainly(base, row):
+                self.root = parameter_structure(base.unflatten(row), shares=False).root
+                self.shares = False
+            else:
                 raise
-            self.is_fitted = True
-            self._open()
-            self._add(member, value)
+        self._open()
+        self.add(member, value)
 
     def _fitted(self, value: Structured) -> Structured:
         if not self.is_fitted:
             return value
-        root = self.given[0].root
-        return root.rebuilt(value, lambda _, part: piecewise(part), dict(_lists(root)))
+        return self.root.rebuilt(value, lambda _, part: piecewise(part), dict(_lists(self.root)))
 
     def _open(self) -> None:
         """Start again, with slots for all the numbers in p."""
         value = self._fitted(self.given[0].unflatten(self.given[1]))
-        if (structure := parameter_structure(value)).size != self.base.size:
+        structure = parameter_structure(value, shares=self.shares)
+        if (structure.size, structure.root.tied) != (self.base.size, self.base.root.tied):
             earlier = [
                 (member, self.resized(lengths)[0].unflatten(row))
                 for lengths, (members, rows) in self._gathered.items()
@@ -212,6 +220,13 @@ class Shapes:
                     rows[members, last : field.start + field.size] = rows[members, last][:, None]
             variants.append(Variant(structure, slots, np.array(members)))
         return rows, padded, tuple(variants)
+
+
+def _shares_plainly(base: Structure, row: Array) -> bool:
+    """Whether it shares objects, none of which refers to others: their copies could be endless."""
+    found = [x for x in sharing(base.unflatten(row), "p").values() if x]
+    targets = tuple(f"{x.value}{mark}" for x in found for mark in ".[")
+    return bool(found) and all(x.reach and not x.path.startswith(targets) for x in found)
 
 
 def _length(part: Structured, otherwise: int) -> int:

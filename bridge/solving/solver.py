@@ -173,7 +173,10 @@ class SolverCore:
                 plan.check_room(source.count, 1)
             progress.expect(source.count if keywords["progress"] else 0)
         assign = partial(self._variants.assigned, trace=partial(self._variant, single))
-        return Study(arguments, equations, plan, source, assign)
+        study = Study(arguments, equations, plan, source, assign)
+        if source.by_name:
+            study.check_columns(getattr(prob, "output_func", None))
+        return study
 
     def _plan(self, equations: Equations, arguments: Arguments) -> Plan:
         """The last call's, where this one differs only in u0, p and its members."""

@@ -74,12 +74,18 @@ class Study:
             )
         self.job = Job(request, engine or ("builtin" if request.keep else None), source.count)
         # What untraced functions read of p is not known, and for one member it is of no interest.
-        known = (source.count > 1 or source.by_name) and not (plan.times_vary or request.whole)
+        known = source.count > 1 and not (plan.times_vary or request.whole)
         read = _slots_read(request.model) if known else range(request.model.parameters)
-        self.may_go_stale = source.by_name and check_derived(source, read)
         self.variation = Variation(source, read, bool(request.noise))
         self.tally = Tally()
+        self.may_go_stale = False
         self.devices: set[str] = set()
+
+    def check_columns(self, output_func: object) -> None:
+        plan, model = self.plan, self.plan.request.model
+        read = range(model.parameters) if plan.request.whole else _slots_read(model)
+        untraced = [*filter(callable, (plan.saveat, *plan.stops.values(), output_func))]
+        self.may_go_stale = check_derived(self.source, read, untraced)
 
     @cached_property
     def runner(self) -> Runner:

@@ -35,6 +35,7 @@ class Structure:
     def __init__(self, root: Field) -> None:
         self.root, self.size = root, root.size
         self.traces: dict[str, Any] = {}  # the tracer's, of f and a condition, with this as their p
+        self.is_written = False  # whether, as p, one of the traced functions changes it
         self.leaves = list(root.leaves())
         self.shape = root.shape if isinstance(root, Numbers) else (root.size,)
         inexact = {leaf.dtype.char for leaf in self.leaves if leaf.dtype.kind in "fc"}
@@ -254,6 +255,6 @@ def state_structure(u0: Structured, name: str = "u0") -> Structure:
     return structure
 
 
-def parameter_structure(p: Structured, name: str = "p") -> Structure:
+def parameter_structure(p: Structured, name: str = "p", shares: bool = True) -> Structure:
     """The structure of any parameters: numbers and settings, in containers to any depth."""
-    return Structure(discover(p, name, parameter_leaf, shared=sharing(p, name)))
+    return Structure(discover(p, name, parameter_leaf, shared=sharing(p, name) if shares else {}))

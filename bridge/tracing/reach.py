@@ -241,6 +241,9 @@ class Reach:
     def tests_identity(self) -> bool:
         return "is_" in self._attributes
 
+    def may_read(self, attribute: str) -> bool:
+        return self._reflective or attribute in self._attributes
+
     def unread(self) -> frozenset[str]:
         """The names of those attributes of the user's instances that no code can read."""
         spaces = [x for x in self._namespaces.values() if is_plain_class(x.owner.__class__)]

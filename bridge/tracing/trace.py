@@ -204,14 +204,17 @@ class _Job:
         part = getattr(structure.root, "children", {}).get("p")
         kept = dict(enumerate(nodes.variables("p", part.size), part.start)) if part else {}
         self.computed = [k for k, x in enumerate(self.slots) if x is not kept.get(k)]
-        changes_p = self.pure and own is not None and not kept.keys().isdisjoint(self.computed)
+        changes_p = self.pure and not kept.keys().isdisjoint(self.computed)
+        p.structure.is_written |= changes_p or self.stores
         for other in () if p.persistent else others.values():
             if other.stores and any(self._follows(other, x, x) for x in (None, own)):
                 raise Untraceable(
                     f"it reads a value that {other.label} stores, which a kernel does not keep",
                     "Compute it from u and t here too, in a helper that both call.",
                 )
-            reached = changes_p and _may_reach(other.function, p.structure.root, own)
+            reached = (
+                changes_p and own is not None and _may_reach(other.function, p.structure.root, own)
+            )
             if reached and other._follows(self, own, None):
                 raise Untraceable(
                     f"it changes p, of which each trajectory has a copy, but {other.label} reads "
