@@ -514,3 +514,9 @@ def test_uncompiled_derivatives_along_fast_modes_that_the_state_lacks(solve, fas
     ends = solve(lambda t, y: matrix @ y, y0, torch.tensor([0.0, 1]))[1], matrix.matrix_exp() @ y0
     ours, exact = (torch.autograd.grad(x.sum(), [y0, matrix]) for x in ends)
     torch.testing.assert_close(ours, exact, rtol=1e-3, atol=1e-6)
+
+
+def test_softplus_on_the_way_to_overflow():
+    y0 = torch.tensor([100.0], requires_grad=True)
+    odeint(lambda t, y: F.softplus(y), y0, torch.tensor([0.0, 3]))[1].backward()
+    np.testing.assert_allclose(y0.grad, np.exp(3), rtol=1e-6)

@@ -93,7 +93,8 @@ def _softplus(x: Node, beta: float = 1, threshold: float = 20) -> Node:
     """It has no switch at 0, which derivatives would take for a jump. From the default threshold
     on, the jump there is below 2e-9, and not worth one either."""
     odds = apply("exp", scaled := beta * x)
-    linear = apply("eq", odds, math.inf) if threshold >= 20 else apply("lt", threshold, scaled)
+    huge = apply("eq", odds * odds, math.inf)  # long before a derivative of the odds overflows
+    linear = huge if threshold >= 20 else apply("lt", threshold, scaled)
     return _where(linear, x, apply("log1p", odds) / beta)
 
 
