@@ -361,3 +361,12 @@ def test_generated_models_against_differences(seed, moving):
     for mode in ["forward"] if moving == "all" else ["forward", "reverse"]:
         grad = de.value_and_grad(lambda u, p: np.sum(u**2), prob, de.Tsit5(), mode=mode, **TIGHT)[1]
         np.testing.assert_allclose(flat(grad), right, rtol=1e-4, atol=1e-4, err_msg=mode)
+
+
+@pytest.mark.parametrize(("mode", "jit"), [("forward", de.jit), ("reverse", de.jit32)])
+def test_a_switch_on_the_state_that_is_smoothed_very_little(mode, jit):
+    prob = de.ODEProblem(lambda u, p, t: [1, np.tanh((u[0] - p[0]) / p[1])], [0.0, 1], 10, [3, 1.0])
+    rows = np.c_[np.linspace(2, 8, 16), np.geomspace(1e-2, 1e-10, 16)]
+    ensemble = de.EnsembleProblem(jit(prob), p=rows)
+    grad = de.value_and_grad(lambda u, p: u[-1, 1], ensemble, mode=mode, wrt=[0])[1]
+    np.testing.assert_allclose(grad.p[:, 0], -2, rtol=1e-2)

@@ -45,6 +45,7 @@ class Shapes:
     """What the graph alone tells of how each moving node can vary.
 
     In the body of a loop, `carried` has the variables, with whether each is the iteration's own.
+    With `slopes`, the function has its own derivatives too, in which each rise is a pulse.
     """
 
     def __init__(
@@ -53,6 +54,7 @@ class Shapes:
         states: list[Node],
         jumping: Collection[Node],
         carried: Mapping[Node, bool],
+        slopes: bool = False,
     ) -> None:
         self.moving, self.timed = dependents(order, [T, *states]), dependents(order, [T])
         self.stepwise = self.moving - discontinuities.sloped(order, [T, *states])
@@ -74,6 +76,9 @@ class Shapes:
         # A corner that is part of a window needs as much care as the rest of it.
         # The rounds of a loop can add up single edges to one.
         self.joined = dependents(order, carried)
+        rises = [x for x in order if slopes and x.op in _RISES and x in self.moving]
+        self.lone_rises = {*filter(self.is_lone, rises)} if len(rises) <= FEW else set()
+        self.joined |= self.lone_rises
         self.exempt: set[Node] = set()
         # A network, an iteration or a flux limiter repeats its operations. The odd one is a term.
         suspects = [x for x in order if x not in inner and x.args and self.is_watched(x)]

@@ -15,6 +15,7 @@ from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.lane import Lane, LaneFunction
 from bridge.engines.builtin.language import (
     BOOL,
+    F32,
     Local,
     Scalar,
     Value,
@@ -69,12 +70,13 @@ class Lookout:
         bounded: bool = False,
         hold: Scalar | None = None,
         shares: Sequence[Node] = (),
+        slopes: bool = False,
     ) -> None:
         self.lane, self.size = lane, len(roots)
         states, noisy = lane.size, "noise" in lane.model.outputs
         # What a delay equation reads of its past moves as a state does, and so do a slide's shares.
         roots, readings = (roots, shares) if shares else past.as_states(roots, states)
-        features = Features(roots, states + len(readings), max(order / 5, 1), noisy)
+        features = Features(roots, states + len(readings), max(order / 5, 1), noisy, None, slopes)
         self.hold, function = (
             lane.hold if hold is None else hold,
             partial(lane.function, hoist=hold is None),
@@ -135,7 +137,8 @@ class NarrowWatch:
         self.method, self.jumps, lane = method, jumps, method.lane
         outputs = lane.model.outputs
         rhs, shares = outputs.get("by_shares", outputs["rhs"]), outputs.get("shares", ())
-        self.lookout = Lookout(lane, "f", rhs, order=method.order, shares=shares)
+        self.slopes = slopes = lane.model.block < lane.size
+        self.lookout = Lookout(lane, "f", rhs, order=method.order, shares=shares, slopes=slopes)
         if self:
             self.reach, self.growth = Var("reach", lane.real, 1), Var("growth", lane.real, 1)
             self.too_sharp = Var("too_sharp", BOOL, False)
@@ -177,6 +180,9 @@ class NarrowWatch:
             sharp = matters & (abs(h) <= 4 * tick) & hidden.peaks_in_time
             self.too_sharp.set(self.too_sharp | sharp)
             lane.code.set(select(sharp, ReturnCode.DtLessThanMin, lane.code))
+            if self.slopes and lane.real == F32:  # A slope's peak needs three digits.
+                blurred = matters & (abs(h) < 1000 * tick)
+                lane.code.set(select(blurred, ReturnCode.FloatingPointLimit, lane.code))
         # Once the way has been clear for a few steps, the limit soon stops mattering.
         self.reach.set(select(blind, 0.5 * abs(h), self.reach * self.growth))
         self.growth.set(select(blind, 1, 1.5 * self.growth))
