@@ -2,6 +2,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from scipy import special
 from test_kernels import nvrtc
 
 from bridge import de
@@ -511,3 +512,15 @@ def test_refusals(f, keywords, message):
 def test_an_sde_is_refused():
     with pytest.raises(de.BridgeError, match="SDEProblem"):
         de.value_and_grad(last, de.SDEProblem(decay, decay, [1.0], 1.0, [1.0]))
+
+
+def test_softplus_and_others_of_a_parameter_and_a_state_that_are_zero():
+    def f(u, p, t):
+        return [
+            0,
+            np.logaddexp(0, p + u[0]) + special.j1(u[0]) + special.xlogy(p, np.e**0.5 + u[0]),
+        ]
+
+    prob = de.ODEProblem(f, [0.0, 0], 1, 0.0)
+    grad = de.value_and_grad(lambda u, p: u[-1, 1], prob, mode="forward")[1]
+    np.testing.assert_allclose([grad.p, grad.u0[0]], 1)

@@ -67,7 +67,7 @@ def _mirrored(family: Family, flip: int) -> Family:
         if v % 1:
             return family(v, x)
         value = family(abs(v), abs(x)) * (flip**v if v < 0 else 1)
-        return value * np.sign(x) if v % 2 else value
+        return value * np.copysign(1, x) if v % 2 else value
 
     return whole
 

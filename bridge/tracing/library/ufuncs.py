@@ -130,7 +130,10 @@ def _sign(x: Number) -> Number:
 
 
 def _log_add_exp(a: Real, b: Real) -> Real:
-    return where(a == b, a + math.log(2), maximum(a, b) + np.log1p(np.exp(-abs(a - b))))
+    """One test orders the two, so that the slopes are right where they are equal."""
+    low, high = where(a < b, a, b), where(a < b, b, a)
+    endless = (abs(a) == math.inf) & (abs(b) == math.inf)
+    return high + np.log1p(np.exp(where(endless, -math.inf, low - high)))
 
 
 def _logical(op: str) -> Callable[..., Real]:
