@@ -370,3 +370,11 @@ def test_a_switch_on_the_state_that_is_smoothed_very_little(mode, jit):
     ensemble = de.EnsembleProblem(jit(prob), p=rows)
     grad = de.value_and_grad(lambda u, p: u[-1, 1], ensemble, mode=mode, wrt=[0])[1]
     np.testing.assert_allclose(grad.p[:, 0], -2, rtol=1e-2)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_an_infusion_whose_lag_is_zero(mode):
+    prob = de.ODEProblem(lambda u, p, t: (p[0] <= t < p[0] + p[1]) - u, 0.0, 3, [0.0, 1.0])
+    options = {"mode": mode, "saveat": [0, 0.5, 3]}
+    grad = de.value_and_grad(lambda u, p: u.sum(), prob, **options)[1]
+    np.testing.assert_allclose(grad.p, np.exp(-2) - np.array([np.exp(-0.5) + np.exp(-3), 0]), 1e-4)

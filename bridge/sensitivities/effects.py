@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from bridge.engines.interface import Event, Request
+from bridge.engines.interface import JUST_BEFORE, Event, Request
 from bridge.errors import BridgeValueError
 from bridge.graph import derivatives, discontinuities, nodes
 from bridge.graph.derivatives import Tangent
@@ -319,6 +319,15 @@ class Effects:
         effect = self.effect(self.flat(tangents), changed | {inputs.settled: clock})
         bar = nodes.as_real(apply("and", any_of(too_far), apply("lt", instant, step)))
         return {"condition{}": [nodes.as_real(turns)], "effect{}": effect, "overshoot": [bar]}
+
+    def opening(self) -> list[Node]:
+        """The state beyond the switches at the very start. They count as just after it."""
+        inputs = self.inputs
+        earlier = T - inputs.direction * (JUST_BEFORE * inputs.span + 8 * self.eps * _size(T))
+        clocks = dict.fromkeys([inputs.seen, inputs.settled], earlier)
+        old, new = self.flat(inputs.tangents()), self.flat(self.time_jump())
+        pairs = zip(nodes.substitute(new, clocks), old, strict=True)
+        return [apply("select", is_finite(a), a, b) for a, b in pairs]
 
     def time_jump(self) -> list[Tangent]:
         """The sensitivities beyond the switches on time that fall now, if any do."""

@@ -123,7 +123,9 @@ class Forward:
         }
         outputs["rhs"], outputs["block"] = self._rhs(inputs), inputs.u
         events: list[Event] = []
-        for event, named in Effects(request, inputs, self.switches).callbacks():
+        effects = Effects(request, inputs, self.switches)
+        outputs |= {"opening": effects.opening()} if self.switches.on_time else {}
+        for event, named in effects.callbacks():
             outputs |= {name.format(len(events)): roots for name, roots in named.items()}
             events.append(event)
         larger = replace(model, states=len(u), parameters=len(p), outputs={}).extended(outputs, {})

@@ -38,6 +38,7 @@ from bridge.engines.builtin.methods.rosenbrock import Rodas
 from bridge.engines.builtin.precision import Carry, Clock
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.stops import Stops
+from bridge.engines.interface import JUST_BEFORE
 from bridge.graph.model import Model
 
 CHECKPOINTS = 32  # one for each bit of a block's number; the last is the start
@@ -185,7 +186,8 @@ class Tape:
             return
         lane, before = self.lane, Var("switch_before", self.lane.real, math.nan)
         with when(self.running() & lane.t.eq(lane.stop)):
-            self.seen.set(select(self.attempts.eq(0), lane.t, self.seen))
+            lead = JUST_BEFORE * abs(lane.end - lane.t) + 8 * self.control.eps * abs(lane.t)
+            self.seen.set(select(self.attempts.eq(0), lane.t - lane.direction * lead, self.seen))
             with when(lane.reached(lane.t, self.stops.switch(lane.u, self.seen)[0])):
                 before.set(self.seen)
                 self.seen.set(lane.t)
