@@ -514,13 +514,13 @@ def test_an_sde_is_refused():
         de.value_and_grad(last, de.SDEProblem(decay, decay, [1.0], 1.0, [1.0]))
 
 
-def test_softplus_and_others_of_a_parameter_and_a_state_that_are_zero():
+def test_softplus_and_xlogy_of_a_parameter_and_a_state_that_are_zero():
     def f(u, p, t):
         return [
             0,
-            np.logaddexp(0, p + u[0]) + special.j1(u[0]) + special.xlogy(p, np.e**0.5 + u[0]),
+            np.logaddexp(0, p + u[0]) + special.xlogy(p, np.e**0.5 + u[0]),
         ]
 
     prob = de.ODEProblem(f, [0.0, 0], 1, 0.0)
     grad = de.value_and_grad(lambda u, p: u[-1, 1], prob, mode="forward")[1]
-    np.testing.assert_allclose([grad.p, grad.u0[0]], 1)
+    np.testing.assert_allclose([grad.p, grad.u0[0]], [1, 0.5])

@@ -163,7 +163,7 @@ def test_all_stiff_members_get_stiff_steps_when_one_is_solved_a_third_time():
     assert_allclose(gradient.p, exact, rtol=1e-4)
 
 
-def test_explicit_steps_that_outgrow_a_mode_which_has_died_out(device):
+def test_explicit_steps_that_outgrow_a_mode_which_has_died_out():
     """The first member's states are held at 0, and the second's settle to the last bit."""
 
     def f(u, p, t):
