@@ -155,6 +155,7 @@ class _Driver:
         else:
             self.hooks.append(Underflow(lane, None))
         self.events = Events(self.control, spec.events, self.stops, self.hooks)
+        self.bar = max(hook.bar for hook in self.hooks)
         self.attempts, self.accepted = Var("attempts", I32, 0), Var("accepted", I32, 0)
         cost = self.method.evaluations * spec.model.cost + self.method.implicit * lane.size**3 // 3
         self.ticks = min(1 + cost // TICK_COST, WAITING_LIMIT * TICKS)
@@ -167,17 +168,26 @@ class _Driver:
             self.service()
             steps, waited = Var("steps", I32, 0, uniform=True), Var("waited", I32, 0, uniform=True)
             busy, stepping = share(self.busy), Var("share", I32, share(self.stepping), uniform=True)
-            with loop(lambda: (stepping > 0) & (waited < WAITING_LIMIT * TICKS)):
+
+            def goes_on() -> Value:
+                patient = waited < WAITING_LIMIT * TICKS
+                return (stepping > 0) & (patient | ~on_beat() if self.bar > 1 else patient)
+
+            def on_beat() -> Value:
+                """Service comes between bars, so a lane's beats do not depend on the others."""
+                return (steps & (self.bar - 1)).eq(0)
+
+            with loop(goes_on):
                 waited.set(waited + (busy - stepping) * TICKS + self.ticks)
-                steps.set(steps + 1)
                 with when(self.stepping, skip=False):
-                    self.step()
+                    self.step(on_beat())
+                steps.set(steps + 1)
                 stepping.set(share(self.stepping))
             with when(busy > 0):
                 going.set(self.queue.may_go_on(steps + 1))
             going.set(share(self.busy & going) > 0)
 
-    def step(self) -> None:
+    def step(self, on_beat: Value) -> None:
         lane = self.lane
         control = self.delays or self.control
         t_new = control.propose()
@@ -187,7 +197,7 @@ class _Driver:
         accepted = control.judge(trial, h, t_new)
         self.attempts.increase()
         for hook in self.hooks:
-            hook.judged(accepted)
+            hook.judged(accepted, on_beat)
         with when(accepted, skip=False):
             self.accepted.increase()
             step = Step(lane, h, t_new, trial)

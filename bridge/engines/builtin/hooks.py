@@ -8,13 +8,17 @@ from bridge.engines.interface import Event
 
 
 class Hook:
+    # A power of two. One attempt in so many is on the beat, and so is the first after a stop. It
+    # is the same one for all lanes, so that what is done only then is not done at every step.
+    bar = 1
+
     def start(self) -> None:
         """The lane holds its initial state."""
 
     def accepted(self, step: Step) -> None:
         """The lane still holds the start of the step."""
 
-    def judged(self, accepted: Value) -> None:
+    def judged(self, accepted: Value, on_beat: Value) -> None:
         """An attempt has been accepted or rejected."""
 
     def before_effect(self, number: int, event: Event) -> None:

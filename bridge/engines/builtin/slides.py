@@ -38,7 +38,7 @@ class ChatterWatch(Hook):
     def start(self) -> None:
         self.count.set(0)
 
-    def judged(self, accepted: Value) -> None:
+    def judged(self, accepted: Value, on_beat: Value) -> None:
         lane = self.method.lane
         with when(self.jumps.flips > 0):
             start: dict[str, Source] = {"u_start": lane.u, "t_start": lane.plain(lane.t)}

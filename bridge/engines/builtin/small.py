@@ -35,6 +35,7 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.residue import SMOOTH
 from bridge.engines.interface import PLAIN_ABSTOL, Event, Options, least_abstol
@@ -60,6 +61,7 @@ FAINT = 1e-4
 HEARD = 1e-2
 # Steps that are held back by what may be residue, before a repeat looks for that.
 MOST_NOISY = 12
+BAR = 4  # explicit steps, which are too few for a component to sink and rise again
 ROUNDINGS = 100  # of the largest component, to which residue may add up
 
 
@@ -92,6 +94,12 @@ class SmallWatch(Hook):
         self.risen = argument("risen_abstol", real)
         self.growth = growth_test(control)
         self.watched, self.mask = self.growth.any_watched, self.growth.watched
+        # To keep these books takes longer than an explicit step of a long state.
+        self.reviewed = lane.u  # the state at the last review
+        explicit = isinstance(control, Adaptive) and not control.method.implicit
+        if explicit and n > LONGEST_UNROLLED and isinstance(self.growth, Probed):
+            self.bar, self.reviewed = BAR, Local("reviewed", real, n * (not default_abstol))
+            self.owed, self.elapsed = Var("owed", BOOL, False), Var("elapsed", real, 0)
         self.listeners = _Listeners(self) if default_abstol else None
         if self.watched:
             # How long each has been lost. It is negative if it has never been above `level`.
@@ -122,6 +130,9 @@ class SmallWatch(Hook):
         if self.rises:
             self.noisy.set(0)
             self.rise()
+        if self.bar > 1:
+            self.elapsed.set(0)
+            self.reviewed.set(self.lane.u)
         if self.watched:
             self.age.set(0)
             self.growth.start()
@@ -137,8 +148,10 @@ class SmallWatch(Hook):
         abstol.set(elementwise(maximum, aim, abstol))
         self.rising.set(elementwise(operator.lt, abstol.part(0, n), self.risen).any())
 
-    def judged(self, accepted: Value) -> None:
+    def judged(self, accepted: Value, on_beat: Value) -> None:
         """A large component that settles on 0 as a difference of equals cannot meet abstol."""
+        if self.bar > 1:
+            self.owed.set(self.owed | on_beat)
         if not self.rises:
             return
         control = self.control
@@ -177,36 +190,52 @@ class SmallWatch(Hook):
     def accepted(self, step: Step) -> None:
         if isinstance(self.growth, Probed):
             self.growth.note_swings(self.followed(step, step.u, self.lane.u))
-        error = abs(self.control.estimate)
         size = elementwise(maximum, abs(self.lane.u), abs(step.u))
+        if self.default:
+            self.peak.set(elementwise(maximum, size, self.peak))
+        if self.bar == 1:
+            self.review(step, size, abs(step.h))
+        else:
+            if self.default:
+                self.note_errors(step)
+            self.elapsed.set(self.elapsed + abs(step.h))
+            with when(self.owed | step.t.eq(self.lane.stop)):
+                self.review(step, size, self.elapsed.get())
+                self.reviewed.set(step.u)
+                self.owed.set(False)
+                self.elapsed.set(0)
+        if self.listeners and self.listeners.slots.size:  # last, since it lowers abstol itself
+            self.listeners.listen(step)
+
+    def review(self, step: Step, size: Vector, elapsed: Value) -> None:
+        error = abs(self.control.estimate)
         # Near underflow, the estimate is lost before the component is.
         bound = elementwise(muladd, self.share, size, -self.least)
         lost = elementwise(operator.gt, error, bound)
-        if not self.default:
-            if self.watched:
-                with when(
-                    elementwise(operator.lt, size, self.level).any() | self.some_low, rare=True
-                ):
-                    self.watch_growth(step, size, lost)
+        if self.default:
+            # What cannot grow back need only be right beside its peak.
+            bound = elementwise(select, self.mask, bound, self.peak * self.share)
+            due = elementwise(operator.gt, error, bound).any() | self.rising
+        elif self.watched:
+            due = elementwise(operator.lt, size, self.level).any()
+        else:
             return
-        self.peak.set(elementwise(maximum, size, self.peak))
-        # What cannot grow back need only be right beside its peak.
-        bound = elementwise(select, self.mask, bound, self.peak * self.share)
-        due = elementwise(operator.gt, error, bound).any() | self.some_low
-        with when(due | self.rising, rare=True):
+        with when(due | self.some_low, rare=True):
             if self.rises:
                 self.rise()
                 self.suspect(self.lingering(step, error))
-            if self.control.residue:
-                error -= self.control.residue.noise
-            # A component that is absent has no errors but those of rounding.
-            present = self.peak + abs(step.trial.slope)
-            error = elementwise(lambda x, size: select(size > 0, x, 0), error, present)
-            self.worst.set(elementwise(maximum, error, self.worst))
+            if self.default and self.bar == 1:
+                self.note_errors(step)
             if self.watched:
-                self.watch_growth(step, size, lost)
-        if self.listeners and self.listeners.slots.size:  # last, since it lowers abstol itself
-            self.listeners.listen(step)
+                self.watch_growth(step, size, lost, elapsed)
+
+    def note_errors(self, step: Step) -> None:
+        error, residue = abs(self.control.estimate), self.control.residue
+        error = error - residue.noise if residue else error
+        # A component that is absent has no errors but those of rounding.
+        present = self.peak + abs(step.trial.slope)
+        error = elementwise(lambda x, size: select(size > 0, x, 0), error, present)
+        self.worst.set(elementwise(maximum, error, self.worst))
 
     def followed(self, step: Step, vector: Vector, otherwise: Vector) -> Vector:
         """A sensitivity often changes sign, and a low one is often mere rounding. So it is left to
@@ -218,15 +247,15 @@ class SmallWatch(Hook):
         own = elementwise(lambda x, u: x | u.eq(0), proper, seen)
         return elementwise(select, own, vector, otherwise)
 
-    def watch_growth(self, step: Step, size: Vector, lost: Vector) -> None:
+    def watch_growth(self, step: Step, size: Vector, lost: Vector, elapsed: Value) -> None:
         if self.lane.model.block < self.lane.size:
             size = Local.of("size", self.lane.real, self.followed(step, size, self.level))
         low = elementwise(lambda size, level: (size < level) & (size > 0), size, self.level)
         with when(low.any() | self.some_low):
-            self.age_lost(step, size, low, lost)
+            self.age_lost(step, size, low, lost, elapsed)
 
-    def age_lost(self, step: Step, size: Vector, low: Vector, lost: Vector) -> None:
-        lane, h = self.lane, abs(step.h)
+    def age_lost(self, step: Step, size: Vector, low: Vector, lost: Vector, h: Value) -> None:
+        lane = self.lane
         # Once one is lost, the others that are low count with it, as they may hold it back.
         begun = elementwise(operator.and_, low, lost).any() | (self.age.reduce(maximum, 0 * h) > 0)
 
@@ -236,7 +265,7 @@ class SmallWatch(Hook):
             begins = (begun | self.some_low if self.default else begun | fresh) & (size > 0)
             return select((size < level) & (age.ne(0) | begins), age + select(from_zero, -h, h), 0)
 
-        was = self.peak if self.default else lane.u
+        was = self.peak if self.default else self.reviewed
         before = Local.of("before", lane.real, self.counted())
         self.age.set(elementwise(older, self.age, size, self.level, was))
         self.some_low.set(self.age.any())

@@ -26,9 +26,9 @@ from bridge.engines.builtin.language.values import (
 Index = Scalar | int
 # Entries that are computed side by side share their coefficients, and still fit the registers.
 SIDE_BY_SIDE = 4
-# A long reduction keeps this many running totals, which fill a few vectors. It does so at every
-# SIMD width, so that all give the same bits.
-PARTIAL_TOTALS = 32
+# A reduction in a loop keeps running totals that fill a vector, or a few from LONG entries on. It
+# does so at every SIMD width, so that all give the same bits.
+FEW_TOTALS, MANY_TOTALS, LONG = 8, 32, 256
 Fold = Callable[[Value, Value], Value]
 _FIRST = Value("", I32, True, 0)
 
@@ -75,17 +75,15 @@ class Vector:
 
         `merge` joins two totals, if `fold` cannot.
         """
-        blocks, rest = divmod(self.size, PARTIAL_TOTALS)
-        if blocks >= 8:
-            totals = Local("totals", initial.type, PARTIAL_TOTALS)
+        if self.size > LONGEST_UNROLLED:
+            totals = Local("totals", initial.type, FEW_TOTALS if self.size < LONG else MANY_TOTALS)
             totals.set(initial)
-            for block in each(blocks, unroll=0):
-                part = self.part(block * PARTIAL_TOTALS, PARTIAL_TOTALS)
-                totals.set(elementwise(fold, totals, part))
-            totals.set(elementwise(fold, totals, self.part(self.size - rest, rest)), 0, rest)
+            for index, value in _computed(self, self.size):
+                slot = index & (totals.size - 1)
+                totals[slot] = fold(totals[slot], value)
             return totals.reduce(merge or fold, initial)
         total = Var("total", initial.type, initial)
-        for _, value in _computed(self, self.size, independent=False):
+        for _, value in _computed(self, self.size):
             total.set(fold(total.get(), value))
         return total.get()
 
@@ -111,10 +109,10 @@ def elementwise(function: Callable[..., Value], *operands: Vector | Operand) -> 
     return _Mapped(function, *operands)
 
 
-def _computed(vector: Vector, size: int, *, independent: bool) -> Iterator[tuple[Index, Value]]:
+def _computed(vector: Vector, size: int) -> Iterator[tuple[Index, Value]]:
     """The first `size` entries, with their indices."""
     if size > LONGEST_UNROLLED:
-        with repeat(0, size, independent=independent) as index:
+        with repeat(0, size, independent=True) as index:
             yield index, vector[index]
         return
     for start in range(0, size, SIDE_BY_SIDE):
@@ -204,14 +202,14 @@ class Local(Vector):
             filler = constant(source, self.type)
             source = Vector(self.size, lambda _: filler)
         size = self.size if size is None else size
-        for index, value in _computed(source, size, independent=True):
+        for index, value in _computed(source, size):
             self[index + start if start else index] = value
 
 
 def set_together(targets: Sequence[Local], sources: Sequence[Vector]) -> Sequence[Local]:
     """Fill them all in one pass, in which what the sources share is fetched from memory once."""
     rows = elementwise(lambda *row: row, *sources)  # type: ignore[arg-type]
-    for index, row in _computed(rows, rows.size, independent=True):
+    for index, row in _computed(rows, rows.size):
         for target, value in zip(targets, row, strict=True):  # type: ignore[call-overload]
             target[index] = value
     return targets

@@ -41,7 +41,10 @@ def widened(loop: ir.For) -> list[tuple[bool, ir.Statement]] | None:
                     wide.add(target.name)
                     body.append((True, ir.Let(spread(target), "load_run", args)))
                 case ir.Let(target, op, args) if any(among(runs, *args)):
-                    if op != "add" or not target.uniform or all(among(runs | wide, *args)):
+                    # A power of two of running totals are taken in turn.
+                    wraps = op == "and" and loop.start.literal == 0 and args[1].literal in (7, 31)
+                    steps = op == "add" and not all(among(runs | wide, *args))
+                    if not (target.uniform and (steps or wraps)):
                         return None
                     runs.add(target.name)
                     body.append((False, statement))

@@ -14,6 +14,7 @@ from typing import Any
 from bridge.engines.builtin.language import BOOL, F32, I32, I64, Buffer, Local, Type, Value, ir
 from bridge.engines.builtin.language.control import define
 from bridge.engines.builtin.targets.across import widened
+from bridge.engines.builtin.targets.fusion import fused
 from bridge.engines.builtin.targets.llvm_builder import ALIGNMENT, SCALARS, USUAL, Builder
 from bridge.engines.builtin.targets.vector_math import routine
 from bridge.graph.ops import OPS
@@ -56,6 +57,7 @@ class _Writer(Builder):
     def __init__(self, module: Module, function: ir.Function, width: int) -> None:
         super().__init__(width, module.mask, module.declarations)
         self.module, self.function = module, function
+        self.is_entry = function.name == module.name
         self.bits_of: dict[str, str] = {}  # see `on_bits`
         # In a short function, elementary functions overlap each other and spill nothing.
         calls = sum(len(x.body) for x in function.body if isinstance(x, ir.Together))
@@ -105,7 +107,8 @@ class _Writer(Builder):
 
     def block(self, statements: Sequence[ir.Statement], mask: str | None = None) -> None:
         outer, self.mask = self.mask, mask or self.mask
-        for statement in statements:
+        # A subroutine's arrays may be one and the same.
+        for statement in fused(statements) if self.is_entry else statements:
             match statement:
                 case ir.Let(target, op, args):
                     self.names[target.name] = self.expression(op, target, args)
