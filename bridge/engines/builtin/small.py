@@ -39,7 +39,7 @@ from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.residue import SMOOTH
 from bridge.engines.interface import PLAIN_ABSTOL, Event, Options, least_abstol
-from bridge.graph import feedback, nodes
+from bridge.graph import feedback, meshes, nodes
 
 AGAIN = 98  # a code that never leaves the engine; the final state is then the abstol to use
 # Of a component's peak: the error of a step that calls for a repeat, and the abstol of that repeat.
@@ -90,6 +90,8 @@ class SmallWatch(Hook):
         # In a first pass, an abstol that starts low rises with its component's peak. Otherwise a
         # start from rest would follow every decay down to 1e-15.
         self.rises = default_abstol and isinstance(control, Adaptive) and not control.residue
+        rates = lane.model.plain_rhs[: lane.model.block]
+        self.fields = meshes.fields(rates) if self.rises else None
         self.rising, self.noisy = Var("rising", BOOL, False), Var("noisy", I32, 0, cold=True)
         self.risen = argument("risen_abstol", real)
         self.growth = growth_test(control)
@@ -142,11 +144,23 @@ class SmallWatch(Hook):
     def rise(self) -> None:
         """A sensitivity's abstol keeps its ratio to that of its state."""
         abstol, n = self.control.abstol, self.lane.model.block
-        aim = elementwise(minimum, self.peak, 1) * self.risen
+        aim = elementwise(minimum, self.peaks_of_fields(), 1) * self.risen
         if n < abstol.size:
             aim = Local.of("aim", abstol.type, self.of_state(aim / abstol) * abstol)
         abstol.set(elementwise(maximum, aim, abstol))
         self.rising.set(elementwise(operator.lt, abstol.part(0, n), self.risen).any())
+
+    def peaks_of_fields(self) -> Vector:
+        """A front will most likely reach a cell. To follow its foot would take many short steps."""
+        peaks: Vector = self.peak
+        if self.fields is not None:
+            table = Indices(np.resize(self.fields, peaks.size))
+            numbers = Vector(peaks.size, lambda k: constant(table[k], I32))
+            for field in range(self.fields.max() + 1):
+                own = elementwise(Value.eq, numbers, field)
+                sizes = elementwise(select, own, self.peak, 0).part(0, self.fields.size)
+                peaks = elementwise(select, own, sizes.reduce(maximum, sizes[0]), peaks)
+        return peaks
 
     def judged(self, accepted: Value, on_beat: Value) -> None:
         """A large component that settles on 0 as a difference of equals cannot meet abstol."""
@@ -308,8 +322,9 @@ class SmallWatch(Hook):
         wanted.set(elementwise(maximum, wanted, self.least))
         lowered = elementwise(operator.lt, wanted * 2, abstol)
         with when(lowered.any() | lane.code.eq(AGAIN)):
+            own_rise = self.rises and self.fields is None
             given = self.control.abstols.read(lane.size, lane.index)
-            lane.u.set(elementwise(minimum, wanted, given) if self.rises else wanted)
+            lane.u.set(elementwise(minimum, wanted, given) if own_rise else wanted)
             lane.code.set(AGAIN)
 
     def for_peak(self, k: Value | int) -> Value:

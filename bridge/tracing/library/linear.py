@@ -35,6 +35,7 @@ from bridge.tracing.values.scalars import ArrayLike, Complex, Real, lift, parts
 # That drops the zeros and shows the Jacobian's pattern, but each term adds to the compile time.
 MOST_UNROLLED_TERMS = 400
 DENSEST_UNROLLED = 0.1
+FEWEST_IN_FULL = 16  # rows and columns; with no zeros to drop, loops are then the quicker
 MOST_SPARSE_TERMS = 30_000
 MOST_FACTORS = 6  # in a sum of constant matrices, each of which then takes a product
 # Expansion by minors needs no pivots, but n 2^n operations.
@@ -137,7 +138,8 @@ def _product(a: Numeric, b: Numeric) -> Numeric:
     sparse = min(DENSEST_UNROLLED * m * k * n, MOST_SPARSE_TERMS)
     if min(m, n) > 1 and _pattern(of_a[1]).any() | _pattern(of_b[1]).any():
         sparse = 0  # An equation for a density matrix has many of these, and is seldom stiff.
-    if terms > max(MOST_UNROLLED_TERMS, sparse):
+    full = terms == m * k * n and min(k, m * n) >= FEWEST_IN_FULL
+    if full or terms > max(MOST_UNROLLED_TERMS, sparse):
         return _dense_product(of_a, of_b)
     session().reserve(2 * terms)
     result = np.full((m, n), number(0.0), object)
