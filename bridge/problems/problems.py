@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, replace
 from types import MappingProxyType
 from typing import Any, Never, Self, TypeAlias, TypeVar, Unpack, cast
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from bridge import checks
@@ -79,8 +80,13 @@ class Problem:
         check_function("f", definition.f)
         check_names(type(self).__name__, definition.keywords)
         self.definition, self._p, self.tspan = definition, p, time_span(tspan)
-        structure = state_structure(u0)
-        self._u0 = structure.copy(u0) if isinstance(u0, list | tuple) else u0
+        # To check and copy the usual state in general takes longer than a small solve.
+        if type(u0) in (list, tuple) and u0 and {*map(type, u0)} <= {float, int}:
+            u0 = np.array(u0, float)
+        elif not (type(u0) is np.ndarray and u0.dtype == float and u0.size):
+            structure = state_structure(u0)
+            u0 = structure.copy(u0) if isinstance(u0, list | tuple) else u0
+        self._u0 = u0
 
     @property
     def u0(self) -> Structured:

@@ -194,16 +194,20 @@ class BuiltinRunner:
         successes = np.full(len(batch), ReturnCode.Success, np.int32).data
 
         @cache
-        def stiffly() -> tuple[Bound, Array | None]:  # `_redo` takes longer than a small solve.
-            runner, better = self._for_stiffness(spec)
+        def remedied(code: int) -> tuple[Bound, Batch, Array | None]:
+            """For all of them. `_redo` takes longer than a small solve."""
+            runner, better = self._remedy(spec, code, len(batch)) or (self, spec)
+            own = replace(batch, abstol=out.final.copy()) if code == AGAIN else batch
             stiff = np.arange(len(batch)) if METHODS[better.method].implicit else None
-            return runner._bound(better, batch, out, seed), stiff
+            return runner._bound(better, own, out, seed), own, stiff
 
         def run() -> bool:
             if launch():
                 return False
-            if codes[0] == STIFF and min(codes) == max(codes):
-                again, out.stiff = stiffly()
+            if codes[0] in (STIFF, AGAIN) and min(codes) == max(codes):
+                again, own, out.stiff = remedied(codes[0])
+                if own is not batch:
+                    own.abstol[:], out.abstol = out.final, out.final.copy()
                 before, solved = spent.copy(), again()
                 spent[:] += before
                 return solved
