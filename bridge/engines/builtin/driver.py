@@ -147,7 +147,7 @@ class _Driver:
             if spec.keep and spec.keep.kind == "scales":
                 self.hooks.append(Scales(small))
             if isinstance(self.control, Adaptive):
-                self.hooks.append(ModeWatch(self.control, small.growth))
+                self.hooks.append(ModeWatch(self.control, small))
                 if self.control.branch:
                     self.hooks.append(BranchWatch(self.control))
                 if real == F32 and nodes.inputs(spec.model.outputs["rhs"], {"t"}):

@@ -12,7 +12,7 @@ import operator
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive
-from bridge.engines.builtin.growth import E_FOLDS, Probed, Unrolled, free_rates
+from bridge.engines.builtin.growth import E_FOLDS, Probed, free_rates
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     BOOL,
@@ -34,6 +34,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Step, mean_square
 from bridge.engines.builtin.methods.switching import Switching
+from bridge.engines.builtin.small import SmallWatch
 from bridge.engines.interface import Event
 from bridge.graph import feedback, nodes
 
@@ -53,6 +54,7 @@ STABLE = 3.3  # -h lambda of a mode that jitters in explicit steps; a shift by i
 # The squared share of a vector that a fit may miss. An explicit method's has its stiff modes in it.
 # Published stiff networks raise false alarms at that share, which cost far more there.
 IMPURE, STIFF_IMPURE = 0.7, 0.1
+NOT_SUNK = 0.01  # the squared share of a mode that must lie in components well above abstol
 
 
 def tightest(order: int) -> float:
@@ -75,10 +77,12 @@ def _dot(a: Vector, b: Vector) -> Value:
 
 
 class ModeWatch(Hook):
-    def __init__(self, control: Adaptive, growth: Probed | Unrolled) -> None:
+    def __init__(self, control: Adaptive, small: SmallWatch) -> None:
+        # A mode of components that have sunk needs a lower abstol alone, which `small` will find.
+        self.sunk = small.age if isinstance(small.growth, Probed) else None
         self.control, self.method, self.lane = control, control.method, control.lane
         lane, outputs = self.lane, self.lane.model.outputs
-        self.watched = growth.any_watched and "past_times" not in outputs
+        self.watched = small.watched and "past_times" not in outputs
         self.age = Var("lull", lane.real, 0, cold=True)
         self.longest = Var("longest_step", lane.real, 0)
         self.oldest, self.first_speed = (
@@ -224,6 +228,10 @@ class ModeWatch(Hook):
             trace.set((1.001 * vv * ab - va * vb) / spread)
             det.set((va * ab - aa * vb) / spread)
             count.increase()
+        if self.sunk:
+            rest = elementwise(lambda age, x: select(age.eq(0), x, 0), self.sunk, z)
+            own, whole = (mean_square(x * control.weight) for x in (rest, z))
+            pure.set(pure & (own > NOT_SUNK * whole))
         gap = 0.25 * trace * trace - det
         rate = 0.5 * trace + operation("sqrt", maximum(gap, 0))
         h = abs(matrix.h if matrix else step.h)

@@ -75,6 +75,10 @@ def risen_abstol(options: Options) -> float:
     return min(options.default_abstol, PLAIN_ABSTOL, float(options.reltol.min(initial=1)))
 
 
+def _is_low(size: Value, level: Value) -> Value:
+    return (size < level) & (size > 0)
+
+
 class SmallWatch(Hook):
     """An abstol that the user gave stands, unless a component sinks below it and grows back."""
 
@@ -91,15 +95,17 @@ class SmallWatch(Hook):
         # start from rest would follow every decay down to 1e-15.
         self.rises = default_abstol and isinstance(control, Adaptive) and not control.residue
         rates = lane.model.plain_rhs[: lane.model.block]
-        self.fields = meshes.fields(rates) if self.rises else None
+        self.fields = meshes.fields(rates) if default_abstol else None
         self.rising, self.noisy = Var("rising", BOOL, False), Var("noisy", I32, 0, cold=True)
         self.risen = argument("risen_abstol", real)
         self.growth = growth_test(control)
         self.watched, self.mask = self.growth.any_watched, self.growth.watched
-        # To keep these books takes longer than an explicit step of a long state.
         self.reviewed = lane.u  # the state at the last review
+        # A review takes longer than an explicit step of a long state. But an event must not end a
+        # trajectory between two.
         explicit = isinstance(control, Adaptive) and not control.method.implicit
-        if explicit and n > LONGEST_UNROLLED and isinstance(self.growth, Probed):
+        events = any(name.startswith("condition") for name in lane.model.outputs)
+        if explicit and n > LONGEST_UNROLLED and isinstance(self.growth, Probed) and not events:
             self.bar, self.reviewed = BAR, Local("reviewed", real, n * (not default_abstol))
             self.owed, self.elapsed = Var("owed", BOOL, False), Var("elapsed", real, 0)
         self.listeners = _Listeners(self) if default_abstol else None
@@ -144,23 +150,24 @@ class SmallWatch(Hook):
     def rise(self) -> None:
         """A sensitivity's abstol keeps its ratio to that of its state."""
         abstol, n = self.control.abstol, self.lane.model.block
-        aim = elementwise(minimum, self.peaks_of_fields(), 1) * self.risen
+        # A front will most likely reach a cell, and to follow its foot would take short steps.
+        aim = elementwise(minimum, self.of_field(self.peak), 1) * self.risen
         if n < abstol.size:
             aim = Local.of("aim", abstol.type, self.of_state(aim / abstol) * abstol)
         abstol.set(elementwise(maximum, aim, abstol))
         self.rising.set(elementwise(operator.lt, abstol.part(0, n), self.risen).any())
 
-    def peaks_of_fields(self) -> Vector:
-        """A front will most likely reach a cell. To follow its foot would take many short steps."""
-        peaks: Vector = self.peak
+    def of_field(self, vector: Vector) -> Vector:
+        """On a mesh, with each entry replaced by the largest of its field."""
+        largest = vector
         if self.fields is not None:
-            table = Indices(np.resize(self.fields, peaks.size))
-            numbers = Vector(peaks.size, lambda k: constant(table[k], I32))
+            table = Indices(np.resize(self.fields, vector.size))
+            numbers = Vector(vector.size, lambda k: constant(table[k], I32))
             for field in range(self.fields.max() + 1):
                 own = elementwise(Value.eq, numbers, field)
-                sizes = elementwise(select, own, self.peak, 0).part(0, self.fields.size)
-                peaks = elementwise(select, own, sizes.reduce(maximum, sizes[0]), peaks)
-        return peaks
+                sizes = elementwise(select, own, vector, 0).part(0, self.fields.size)
+                largest = elementwise(select, own, sizes.reduce(maximum, sizes[0]), largest)
+        return largest
 
     def judged(self, accepted: Value, on_beat: Value) -> None:
         """A large component that settles on 0 as a difference of equals cannot meet abstol."""
@@ -213,7 +220,10 @@ class SmallWatch(Hook):
             if self.default:
                 self.note_errors(step)
             self.elapsed.set(self.elapsed + abs(step.h))
-            with when(self.owed | step.t.eq(self.lane.stop)):
+            # Once some are being watched, any that is low counts with them.
+            low = elementwise(_is_low, size, self.level)
+            first = elementwise(operator.and_, low, self.lost(size)).any() & ~self.some_low
+            with when(self.owed | first | step.t.eq(self.lane.stop)):
                 self.review(step, size, self.elapsed.get())
                 self.reviewed.set(step.u)
                 self.owed.set(False)
@@ -223,12 +233,9 @@ class SmallWatch(Hook):
 
     def review(self, step: Step, size: Vector, elapsed: Value) -> None:
         error = abs(self.control.estimate)
-        # Near underflow, the estimate is lost before the component is.
-        bound = elementwise(muladd, self.share, size, -self.least)
-        lost = elementwise(operator.gt, error, bound)
         if self.default:
             # What cannot grow back need only be right beside its peak.
-            bound = elementwise(select, self.mask, bound, self.peak * self.share)
+            bound = elementwise(select, self.mask, self.bound(size), self.peak * self.share)
             due = elementwise(operator.gt, error, bound).any() | self.rising
         elif self.watched:
             due = elementwise(operator.lt, size, self.level).any()
@@ -241,7 +248,14 @@ class SmallWatch(Hook):
             if self.default and self.bar == 1:
                 self.note_errors(step)
             if self.watched:
-                self.watch_growth(step, size, lost, elapsed)
+                self.watch_growth(step, size, self.lost(size), elapsed)
+
+    def bound(self, size: Vector) -> Vector:
+        """On the error of what is followed. Near underflow, the estimate is lost first."""
+        return elementwise(muladd, self.share, size, -self.least)
+
+    def lost(self, size: Vector) -> Vector:
+        return elementwise(operator.gt, abs(self.control.estimate), self.bound(size))
 
     def note_errors(self, step: Step) -> None:
         error, residue = abs(self.control.estimate), self.control.residue
@@ -264,7 +278,7 @@ class SmallWatch(Hook):
     def watch_growth(self, step: Step, size: Vector, lost: Vector, elapsed: Value) -> None:
         if self.lane.model.block < self.lane.size:
             size = Local.of("size", self.lane.real, self.followed(step, size, self.level))
-        low = elementwise(lambda size, level: (size < level) & (size > 0), size, self.level)
+        low = elementwise(_is_low, size, self.level)
         with when(low.any() | self.some_low):
             self.age_lost(step, size, low, lost, elapsed)
 
@@ -289,7 +303,12 @@ class SmallWatch(Hook):
             lane.code.set(AGAIN)
 
     def counted(self) -> Vector:
-        return abs(self.age) if self.default else elementwise(maximum, self.age, 0)
+        sunk = elementwise(maximum, self.age, 0)
+        if self.fields is None or not self.control.residue:
+            return abs(self.age) if self.default else sunk
+        # A front's foot grows from below any abstol. The steps that follow its top suit the rest.
+        foot = elementwise(operator.lt, self.control.abstol, self.of_field(self.peak) * FROM_ZERO)
+        return elementwise(select, foot, sunk, abs(self.age))
 
     def finish(self) -> None:
         """It comes after the hooks that read the last state."""
@@ -314,7 +333,9 @@ class SmallWatch(Hook):
             follow_to_floors(self.control, self.peak, wanted)
         if self.watched:
             with when(self.grew):
-                wanted.set(elementwise(self.for_growth, abstol, self.age))
+                sunk, fresh = self.of_field(self.age), self.of_field(self.age * -1)
+                age = elementwise(lambda x, y: select(y > 0, -y, x), sunk, fresh)
+                wanted.set(elementwise(self.for_growth, abstol, age))
                 lane.code.set(ReturnCode.FloatingPointLimit)
         if ratio:
             following = Local.of("following", lane.real, self.of_state(wanted) * ratio)

@@ -62,7 +62,8 @@ def loop(condition: Callable[[], Scalar]) -> Iterator[None]:
 def repeat(start: Operand, stop: Operand, *, independent: bool = False) -> Iterator[Value]:
     """Count from `start` up to `stop`, both uniform.
 
-    If no round reads what another writes, say so: a lone trajectory then runs several at once.
+    If no round reads what the seven before it write, say so: a lone trajectory then runs several
+    at once.
     """
     here = builder()
     bounds = constant(start, I32), constant(stop, I32)

@@ -70,7 +70,7 @@ class While:
 
 @dataclass
 class For:
-    """If `independent`, no round reads what another writes, so several may run at once."""
+    """If `independent`, no round reads what the last seven wrote, so eight may run at once."""
 
     counter: Value
     start: Value

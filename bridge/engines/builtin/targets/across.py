@@ -5,6 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 from bridge.engines.builtin.language import BOOL, Value, ir
+from bridge.engines.builtin.language.memory import FEW_TOTALS, MANY_TOTALS
+
+
+def _of_totals(mask: Any) -> bool:
+    return mask.literal in (FEW_TOTALS - 1, MANY_TOTALS - 1)
 
 
 def widened(loop: ir.For) -> list[tuple[bool, ir.Statement]] | None:
@@ -41,8 +46,8 @@ def widened(loop: ir.For) -> list[tuple[bool, ir.Statement]] | None:
                     wide.add(target.name)
                     body.append((True, ir.Let(spread(target), "load_run", args)))
                 case ir.Let(target, op, args) if any(among(runs, *args)):
-                    # A power of two of running totals are taken in turn.
-                    wraps = op == "and" and loop.start.literal == 0 and args[1].literal in (7, 31)
+                    # Running totals are taken in turn, and fill whole vectors.
+                    wraps = op == "and" and loop.start.literal == 0 and _of_totals(args[1])
                     steps = op == "add" and not all(among(runs | wide, *args))
                     if not (target.uniform and (steps or wraps)):
                         return None

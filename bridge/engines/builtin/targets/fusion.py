@@ -7,7 +7,7 @@ waits for memory, or for its own running total. What is computed does not change
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from bridge.engines.builtin.language import I32, Buffer, Value, ir
 from bridge.engines.builtin.targets.across import widened
@@ -34,8 +34,9 @@ class _Effects:
                 self.read.update(x.name for x in args if isinstance(x, Value))
                 self.written.add(target.name)
             case ir.For() | ir.Together():
+                own = statement.counter.name if isinstance(statement, ir.For) else counter
                 for inner in statement.body:
-                    self.note(inner, getattr(statement, "counter", _ZERO).name or counter)
+                    self.note(inner, own)
         return self
 
     def touch(
@@ -53,39 +54,50 @@ class _Effects:
 
 def _length(statement: ir.Statement) -> int:
     """Of a loop over consecutive entries, and otherwise 0."""
-    whole = isinstance(statement, ir.For) and statement.start.literal == 0 and widened(statement)
-    return int(statement.stop.literal or 0) if whole else 0  # type: ignore[union-attr]
+    if isinstance(statement, ir.For) and statement.start.literal == 0 and widened(statement):
+        return int(statement.stop.literal or 0)
+    return 0
+
+
+class _Joined:
+    """A loop that may yet grow, and the statements that must follow it."""
+
+    def __init__(self, first: ir.For, length: int) -> None:
+        self.loop, self.length = replace(first, body=[*first.body]), length
+        self.inside, self.after = _Effects().note(first), _Effects()
+        self.following: list[ir.Statement] = []
+
+    def takes(self, other: ir.For) -> bool:
+        own = _Effects().note(other)
+        common = own.shared(self.inside)
+        if own.shared(self.after) or common & own.astray or common & self.inside.astray:
+            return False
+        self.loop.body += [ir.Let(other.counter, "add", (self.loop.counter, _ZERO)), *other.body]
+        self.inside.note(other)
+        return True
+
+    def holds_back(self, statement: ir.Statement) -> bool:
+        own = _Effects().note(statement)
+        if waits := bool(own.shared(self.inside) or own.shared(self.after)):
+            self.following.append(statement)
+            self.after.note(statement)
+        return waits
 
 
 def fused(statements: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
     """What stands between two such loops goes before both if it can, or else after them."""
-    held: list[ir.Statement] = []  # the loop that may yet grow, and what must follow it
-    joined: ir.For
-    size, inside, after = 0, _Effects(), _Effects()
+    joined = None
     for statement in statements:
         length = _length(statement)
         plain = isinstance(statement, ir.Let) and statement.op not in ("poll", "fetch_add")
-        if size and (plain or isinstance(statement, ir.Store) or 0 < length <= size):
-            own = _Effects().note(statement)
-            common, waits = own.shared(inside), own.shared(after)
-            if length < size:
-                if common or waits:
-                    held.append(statement)
-                    after.note(statement)
-                else:
-                    yield statement
-                continue
-            if not (waits or common & own.astray or common & inside.astray):
-                assert isinstance(statement, ir.For)
-                same = ir.Let(statement.counter, "add", (joined.counter, _ZERO))
-                joined.body += [same, *statement.body]
-                inside.note(statement)
-                continue
-        yield from held
-        held, size = [], length
-        if isinstance(statement, ir.For) and length:
-            joined = ir.For(statement.counter, _ZERO, statement.stop, [*statement.body], True)
-            held, inside, after = [joined], _Effects().note(statement), _Effects()
-        else:
+        if joined and (plain or isinstance(statement, ir.Store) or 0 < length < joined.length):
+            if not joined.holds_back(statement):
+                yield statement
+            continue
+        loop = statement if isinstance(statement, ir.For) and length else None
+        if joined and loop and length == joined.length and joined.takes(loop):
+            continue
+        yield from (joined.loop, *joined.following) if joined else ()
+        if not (joined := loop and _Joined(loop, length)):
             yield statement
-    yield from held
+    yield from (joined.loop, *joined.following) if joined else ()
