@@ -9,6 +9,7 @@ from scipy.linalg import expm
 
 from bridge import de
 from bridge.engines.builtin import rolling, sparse_lu
+from bridge.engines.builtin.targets import llvm_source
 from bridge.errors import BridgeValueError
 from bridge.graph import nodes, sparsity
 
@@ -98,6 +99,22 @@ def test_loops_and_vectors_across_states_change_no_bit(name, monkeypatch):
     # Other saving makes another kernel.
     assert_array_equal(solved(rates, save_everystep=False), straight)
     assert_array_equal(solved(rates[7:8], save_everystep=False), straight[7:8])
+
+
+@pytest.mark.parametrize("cells", [21, 300])
+def test_joined_passes_and_beats_change_no_bit(cells, monkeypatch):
+    def f(u, p, t):
+        return np.diff(np.r_[u[0], u, u[-1]], 2) * (0.5 + 0.3 * (t > p)) + np.sin(p * u)
+
+    def solved(rows, **keywords):
+        ensemble = de.EnsembleProblem(de.ODEProblem(f, np.eye(cells)[0], 8.0, 1.0), p=rows)
+        return de.solve(ensemble, **keywords).final
+
+    rates = np.random.default_rng(0).uniform(0.2, 3, 19)
+    together = solved(rates, saveat=1.0)
+    assert_array_equal(solved(rates[-1:], saveat=1.0), together[-1:])
+    monkeypatch.setattr(llvm_source, "fused", iter)
+    assert_array_equal(solved(rates[::-1], save_everystep=False), together[::-1])
 
 
 def test_a_large_graph_of_every_kind_of_node(device):

@@ -447,3 +447,22 @@ def test_a_narrow_feature_reaches_a_tiny_component_beside_a_large_one(method):
 def test_the_diagonal_of_pairwise_distances_hides_no_pulse():
     prob = de.ODEProblem(lambda u, p, t: -u * (abs(u[:, None] - u) > 0).sum(1), [1.0, 2.0], (0, 1))
     np.testing.assert_allclose(de.solve(prob).final, np.array([1, 2]) / np.e, rtol=1e-5)
+
+
+# Each says whether a demand exceeds a supply of 1.5, by a difference that is otherwise exactly 0.
+SHORTFALLS = {
+    "overflow": lambda x: x - min(x, 1.5) > 0,
+    "scaled": lambda x: 2 * x - 2 * min(x, 1.5) > 0,
+    "share": lambda x: min(x + 1, 2.5) / (x + 1) < 1,
+    "windup": lambda x: abs(np.clip(x, -9, 1.5) - x) > 1e-9,
+    "unequal": lambda x: min(x, 1.5) != x,
+}
+
+
+@pytest.mark.parametrize("name", SHORTFALLS)
+def test_a_comparison_whose_sides_cancel_on_a_stretch(name):
+    def f(u, p, t):
+        return [np.cos(t), 1.0 * SHORTFALLS[name](u[0] + 0.5 * np.sin(t))]
+
+    sol = de.solve(de.ODEProblem(f, [1.0, 0], 4 * np.pi))
+    assert sol.final[1] == pytest.approx(4 * np.arccos(1 / 3), rel=2e-5) and sol.stats.nf < 5000

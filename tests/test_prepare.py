@@ -159,6 +159,14 @@ def test_repeats_that_are_stiff_or_not_give_what_a_first_solve_gives(saveat):
         assert_same(solver(p=rate), first_solve(de.remake(prob, p=rate), saveat=saveat))
 
 
+@pytest.mark.parametrize("saveat", [None, 0.25])
+def test_repeats_that_need_a_lower_abstol_give_what_a_first_solve_gives(saveat):
+    prob = de.ODEProblem(lambda u, p, t: [-u[0], p * np.cos(30 * t) * u[0]], [1.0, 0], 1, 1e-9)
+    solver = de.prepare(prob, saveat=saveat)
+    for size in (1e-9, 1e-12, 1.0, 1e-7):
+        assert_same(solver(p=size), first_solve(de.remake(prob, p=size), saveat=saveat))
+
+
 def test_a_table_in_p_that_has_changed_is_refused():
     p = {"table": pd.DataFrame({"t": [0.0, 1.0], "y": [1.0, 1.0]}), "gain": 1.0}
     prob = de.ODEProblem(

@@ -616,3 +616,40 @@ def test_a_component_that_levels_off_far_below_abstol(name, keywords, bound):
     (f, level), p = LEVELS[name], np.linspace(1, 2.5, 24)
     sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [1.0, 1.0], 40, 1.0), p=p), **keywords)
     assert_allclose(sol.final[:, 0], level(p), rtol=bound)
+
+
+def spreading(u):
+    return np.diff(np.r_[u[0], u, u[-1]], 2)
+
+
+@pytest.mark.parametrize(("coupling", "end"), [(0.5, 40), (1e-14, 700)])
+def test_a_front_grows_through_a_mesh_from_nothing(coupling, end):
+    def f(u, p, t):
+        return coupling * spreading(u) + u * (1 - u)
+
+    u0 = np.eye(40)[0]
+    exact = solve_ivp(lambda t, u: f(u, 0, t), (0, end), u0, "DOP853", rtol=1e-9, max_step=0.4)
+    sol = de.solve(de.ODEProblem(f, u0, end))
+    assert_allclose(sol.final, exact.y[:, -1], atol=1e-3)
+    assert sol.stats.nf < 100 * end
+
+
+@pytest.mark.parametrize("height", [0, 1], ids=["from rest", "from a bell"])
+def test_the_foot_of_a_front_that_reaches_every_cell_is_not_followed(height):
+    bell = np.exp(-0.1 * np.arange(50) ** 2) * height
+    prob = de.ODEProblem(lambda u, p, t: -np.diff(np.r_[1 - height, u]), bell, 100)
+    default, plain = (de.solve(prob, saveat=[50, 100], abstol=x) for x in (None, 1e-6))
+    flow = expm(50 * (np.eye(50, k=-1) - np.eye(50)))
+    assert_allclose(default.u[0], flow @ (bell - 1 + height) + 1 - height, atol=1e-5)
+    assert default.stats.nf < 1.5 * plain.stats.nf
+
+
+def test_a_short_burst_of_growth_among_many_quick_states():
+    def f(u, p, t):
+        rate = p * (80 / np.sqrt(np.pi / 4) * np.exp(-(((t - 37) / 0.5) ** 2)) - 2)
+        swinging = 5 * (np.roll(u[40:], 1) - np.roll(u[40:], -1))
+        return np.r_[rate * u[:40] + spreading(u[:40]), swinging]
+
+    prob = de.ODEProblem(f, np.r_[np.ones(40), np.sin(np.arange(40))], 40, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(0.05, 0.3, 32)))
+    assert_allclose(sol.final[:, :40], 1, rtol=1e-2)

@@ -121,7 +121,7 @@ def switches(roots: Sequence[Node], moving: Collection[Node], tested: bool = Fal
     """Those that may make the roots jump as the `moving` inputs change, inner ones first.
 
     The roots are spelled out. A mere kink, as in max(x, 0), is left out where that can be shown.
-    With `tested`, it stays if a switch or `==` reads it, since it may then rest on their level.
+    It stays if `==` reads it, or with `tested` a switch, since it may then rest on their level.
     """
     order = nodes.ordered(roots)
     smooth = sloped(order, moving)
@@ -131,7 +131,8 @@ def switches(roots: Sequence[Node], moving: Collection[Node], tested: bool = Fal
         return []
     users = _users(order)
     kinks = {x for x in found if x.kind == "bool" and _is_kink(x, users)}
-    kinks -= _tested(order, kinks, {*found} - kinks) if tested else set()
+    if tested or any(x.op in ("eq", "ne") for x in order):
+        kinks -= _tested(order, kinks, {*found} - kinks if tested else ())
     return [x for x in found if x not in kinks]
 
 

@@ -48,6 +48,9 @@ from bridge.graph.switches import T, without_nudges
 LONE_SWEEPS = 8  # The state's own error sees a lone rise, unless a step all but leaps over it.
 _LENGTH = nodes.variable("length")
 _THIRD = _LENGTH * (1 / 3)
+_TESTS = "lt", "le", "abs"
+FLAT = 1e-4  # of its enclosure: a change that is only rounding, even in Float32
+MOST_FLAT = 200  # tests that are examined for it; each adds to the compile time
 
 
 class Features:
@@ -170,8 +173,33 @@ class Features:
             else:
                 self.unresolved[node] = self._is_unresolved(node)
                 alarms.append(self.unresolved[node])
+        self._settle_flat(watched)
         alarms += [apply("lt", 1, self.bounds[core].width * x) for core, x in paces.items()]
         self.alarm = any_of(alarms)
+
+    def _settle_flat(self, watched: list[Node]) -> None:
+        """Bounds never decide a test whose sides cancel all along a step, as x - min(x, cap) may.
+
+        That shows at the ends, if no choice within them may change.
+        """
+        order = nodes.ordered(x for x in watched if x.op in _TESTS and not self.shapes.is_lone(x))
+        choices = {x for x in order if x in self.shapes.moving and x.op in (*_TESTS, *ROUNDINGS)}
+        after = dependents(order, choices)
+        tests = [x for x in order if x.op in _TESTS and not after.isdisjoint(x.args)][:MOST_FLAT]
+        gaps = {x: reduce(Node.__sub__, x.args) for x in tests}
+        ends = dict(zip(gaps, self._at_ends([*gaps.values()]), strict=True))
+        wavers: dict[Node, Node] = {}
+        for node in (x for x in order if x in after):
+            within = any_of(wavers[x] for x in node.args if x in wavers)
+            own = self._is_unresolved(node) if node in choices else FALSE
+            if node in ends:
+                (start, rate, end, last), width = ends[node], self.bounds[gaps[node]].width
+                moves = (apply("abs", x) for x in (end - start, _THIRD * rate, _THIRD * last))
+                doubts = apply("le", FLAT * width, total(*moves)), apply("eq", width, math.inf)
+                own = apply("and", own, any_of([within, *doubts]))
+                if node in self.unresolved and not self.shapes.is_lone(node):
+                    self.unresolved[node] = own
+            wavers[node] = any_of([within, own])
 
     def is_eventful(self, edges: bool) -> bool:
         """Whether it may have a peak or a window, or with `edges` even one steep edge or corner."""
