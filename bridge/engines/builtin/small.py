@@ -61,6 +61,7 @@ FAINT = 1e-4
 HEARD = 1e-2
 # Steps that are held back by what may be residue, before a repeat looks for that.
 MOST_NOISY = 12
+FOOT_STEPS = 3  # in which the foot of a front may grow by two e-folds
 BAR = 4  # explicit steps, which are too few for a component to sink and rise again
 ROUNDINGS = 100  # of the largest component, to which residue may add up
 
@@ -294,21 +295,31 @@ class SmallWatch(Hook):
             return select((size < level) & (age.ne(0) | begins), age + select(from_zero, -h, h), 0)
 
         was = self.peak if self.default else self.reviewed
-        before = Local.of("before", lane.real, self.counted())
+        before = Local.of("before", lane.real, self.counted(0 * h))
         self.age.set(elementwise(older, self.age, size, self.level, was))
         self.some_low.set(self.age.any())
-        with when(self.growth.found(step, size, before, self.counted()) & lane.code.eq(0)):
+        after = self.counted(abs(step.h) * FOOT_STEPS)
+        with when(self.growth.found(step, size, before, after) & lane.code.eq(0)):
             self.age.set(elementwise(lambda x, old: select(x.ne(0), x, old), self.age, before))
             self.grew.set(True)
             lane.code.set(AGAIN)
 
-    def counted(self) -> Vector:
-        sunk = elementwise(maximum, self.age, 0)
-        if self.fields is None or not self.control.residue:
-            return abs(self.age) if self.default else sunk
-        # A front's foot grows from below any abstol. The steps that follow its top suit the rest.
-        foot = elementwise(operator.lt, self.control.abstol, self.of_field(self.peak) * FROM_ZERO)
-        return elementwise(select, foot, sunk, abs(self.age))
+    def counted(self, of_foot: Value) -> Vector:
+        """The ages for the test of growth, which are at most `of_foot` at the foot of a front.
+
+        That has come from 0, through a network or a mesh, and grows from below any abstol. It is
+        linear, so steps that are short beside its rate follow it however small it is.
+        """
+        if not self.default:
+            return elementwise(maximum, self.age, 0)
+        if not (self.control.residue and isinstance(self.growth, Probed)):
+            return abs(self.age)
+
+        def counts(age: Value, abstol: Value) -> Value:
+            foot = (age < 0) & (abstol < 10 * FROM_ZERO * PLAIN_ABSTOL)
+            return select(foot, minimum(-age, of_foot), abs(age))
+
+        return elementwise(counts, self.age, self.control.abstol)
 
     def finish(self) -> None:
         """It comes after the hooks that read the last state."""
