@@ -634,6 +634,34 @@ def test_a_front_grows_through_a_mesh_from_nothing(coupling, end):
     assert sol.stats.nf < 100 * end
 
 
+def test_an_epidemic_spreads_through_an_uneven_network():
+    generator, links = np.random.default_rng(0), np.zeros((40, 40))
+    for k in range(1, 40):
+        links[k, generator.integers(max(k - 4, 0), k, 2)] = generator.uniform(2e-4, 1e-3)
+    flow, rates = links + links.T - np.diag(sum(links + links.T)), generator.uniform(0.3, 0.6, 40)
+
+    def f(u, p, t):
+        cases = rates * u[:40] * u[40:]
+        return np.r_[flow @ u[:40] - cases, flow @ u[40:] + cases - 0.15 * u[40:]]
+
+    u0 = np.r_[np.ones(40), 1e-4, np.zeros(39)]
+    exact = solve_ivp(lambda t, u: f(u, 0, t), (0, 250), u0, "DOP853", rtol=1e-9, max_step=0.5)
+    sol = de.solve(de.ODEProblem(f, u0, 250))
+    assert_allclose(sol.final, exact.y[:, -1], atol=1e-4)
+    assert sol.stats.nf < 10_000
+
+
+def test_the_deepest_mutant_of_a_chain_outgrows_the_others():
+    def f(u, p, t):
+        gain = 0.05 * np.arange(25)
+        return u * (gain - gain @ u) + 1e-6 * np.r_[0, u[:-1]]
+
+    u0 = np.eye(25)[0]
+    exact = solve_ivp(lambda t, u: f(u, 0, t), (0, 280), u0, "DOP853", rtol=1e-9, max_step=0.2)
+    assert_allclose(de.solve(de.ODEProblem(f, u0, 280)).final, exact.y[:, -1], atol=1e-3)
+    assert exact.y[1:, -1].sum() > 0.5
+
+
 @pytest.mark.parametrize("height", [0, 1], ids=["from rest", "from a bell"])
 def test_the_foot_of_a_front_that_reaches_every_cell_is_not_followed(height):
     bell = np.exp(-0.1 * np.arange(50) ** 2) * height

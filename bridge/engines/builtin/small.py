@@ -17,6 +17,7 @@ from bridge.engines.builtin.growth import SUNK, Probed, growth_test
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     BOOL,
+    F32,
     I32,
     Buffer,
     Indices,
@@ -312,7 +313,9 @@ class SmallWatch(Hook):
         """
         if not self.default:
             return elementwise(maximum, self.age, 0)
-        if not (self.control.residue and isinstance(self.growth, Probed)):
+        # Among few components it has an end, which a lower abstol finds. In Float32 it underflows.
+        few = self.lane.model.block <= meshes.FEWEST_CELLS
+        if few or not self.control.residue or self.lane.real == F32:
             return abs(self.age)
 
         def counts(age: Value, abstol: Value) -> Value:
