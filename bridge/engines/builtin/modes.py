@@ -32,6 +32,7 @@ from bridge.engines.builtin.language import (
     vector_of,
     when,
 )
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Step, mean_square
 from bridge.engines.builtin.methods.switching import Switching
 from bridge.engines.builtin.small import SmallWatch
@@ -54,7 +55,7 @@ STABLE = 3.3  # -h lambda of a mode that jitters in explicit steps; a shift by i
 # The squared share of a vector that a fit may miss. An explicit method's has its stiff modes in it.
 # Published stiff networks raise false alarms at that share, which cost far more there.
 IMPURE, STIFF_IMPURE = 0.7, 0.1
-NOT_SUNK = 0.01  # the squared share of a mode that must lie in components well above abstol
+ON_LEVELS = 0.01  # the squared share of a mode that must lie in what `on_levels` keeps
 
 
 def tightest(order: int) -> float:
@@ -78,8 +79,8 @@ def _dot(a: Vector, b: Vector) -> Value:
 
 class ModeWatch(Hook):
     def __init__(self, control: Adaptive, small: SmallWatch) -> None:
-        # A mode of components that have sunk needs a lower abstol alone, which `small` will find.
-        self.sunk = small.age if isinstance(small.growth, Probed) else None
+        many = isinstance(small.growth, Probed) or control.lane.size > LONGEST_UNROLLED
+        self.ages = small.age if many and small.watched else None
         self.control, self.method, self.lane = control, control.method, control.lane
         lane, outputs = self.lane, self.lane.model.outputs
         self.watched = small.watched and "past_times" not in outputs
@@ -143,7 +144,8 @@ class ModeWatch(Hook):
         with when(ends & (age > self.oldest[0]), rare=True):
             self.oldest.set(age)
             if self.alone:
-                speed, first = self.since_rest(step.t, step.trial.slope, control.weight)
+                slope = self.on_levels(step.trial.slope, step)
+                speed, first = self.since_rest(step.t, slope, control.weight)
                 self.ask(~calm & (speed > 100 * first))
             # The first steps are straight for being short, but each far outlasts all before it.
             due = FEW_STEPS * age > h
@@ -154,6 +156,17 @@ class ModeWatch(Hook):
                 folds = rate * (age + select(last, h, 0))
                 self.ask((folds > E_FOLDS) & (size * longest > self.least))
         self.age.set(select(calm, age + h, 0))
+
+    def on_levels(self, v: Vector, step: Step) -> Vector:
+        """Without the components that have sunk, and those that double in a step, as in a front.
+
+        A lower abstol alone follows those. Among few components, `small` has found them by now.
+        """
+
+        def kept(x: Value, age: Value, old: Value, new: Value) -> Value:
+            return select(age.eq(0) & (abs(new) < 2 * abs(old)), x, 0)
+
+        return elementwise(kept, v, self.ages, self.lane.u, step.u) if self.ages else v
 
     def slight(self, v: Vector) -> Value:
         """The factor that makes it the size of a finite difference."""
@@ -228,10 +241,9 @@ class ModeWatch(Hook):
             trace.set((1.001 * vv * ab - va * vb) / spread)
             det.set((va * ab - aa * vb) / spread)
             count.increase()
-        if self.sunk:
-            rest = elementwise(lambda age, x: select(age.eq(0), x, 0), self.sunk, z)
-            own, whole = (mean_square(x * control.weight) for x in (rest, z))
-            pure.set(pure & (own > NOT_SUNK * whole))
+        if self.ages:
+            own, whole = (mean_square(x * control.weight) for x in (self.on_levels(z, step), z))
+            pure.set(pure & (own > ON_LEVELS * whole))
         gap = 0.25 * trace * trace - det
         rate = 0.5 * trace + operation("sqrt", maximum(gap, 0))
         h = abs(matrix.h if matrix else step.h)
