@@ -25,7 +25,6 @@ from bridge.engines.builtin.language import (
     Vector,
     any_lane,
     constant,
-    each,
     loop,
     repeat,
     select,
@@ -138,7 +137,7 @@ class Tape:
         for store, variable in zip(self.scalars, self.kept, strict=True):
             store[slot] = variable
         for offset, vector in enumerate(self.kept_vectors):
-            _put(self.vectors, (slot * len(self.kept_vectors) + offset) * size, vector, size)
+            self.vectors.set(vector, (slot * len(self.kept_vectors) + offset) * size, size)
 
     def resume(self, block: Scalar) -> Value:
         """From the last checkpoint that is not beyond this block. Returns that one's block."""
@@ -199,7 +198,7 @@ class Tape:
 
         def note(u: Vector) -> None:
             for place in islice(places, 1):
-                _put(self.tape, at + place, u, n)
+                self.tape.set(u, at + place, n)
 
         def noting(u: Vector, t: Scalar) -> Local:
             note(u)
@@ -207,7 +206,7 @@ class Tape:
 
         note(lane.u)
         if self.with_probe:
-            _put(self.tape, at + (self.stride - n), lane.u.part(n, n), n)
+            self.tape.set(lane.u.part(n, n), at + (self.stride - n), n)
         t_new = self.control.propose()
         h = t_new - lane.t
         if isinstance(method := self.method, Rodas):
@@ -228,8 +227,3 @@ class Tape:
             lane.u.set(trial.u)
             lane.t.set(t_new)
         lane.code.set(select(self.attempts < lane.maxiters, lane.code, ReturnCode.MaxIters))
-
-
-def _put(store: Local, start: Value, vector: Vector, size: int) -> None:
-    for index in each(size):
-        store[start + index] = vector[index]

@@ -196,14 +196,14 @@ class Local(Vector):
         else:
             raise TypeError(f"{self.name} is uniform and cannot take a varying value")
 
-    def set(self, source: Vector | Operand, start: int = 0, size: int | None = None) -> None:
+    def set(self, source: Vector | Operand, start: Index = 0, size: int | None = None) -> None:
         """Fill all entries, or `size` of them from `start` on."""
         if not isinstance(source, Vector):
             filler = constant(source, self.type)
             source = Vector(self.size, lambda _: filler)
         size = self.size if size is None else size
         for index, value in _computed(source, size):
-            self[index + start if start else index] = value
+            self[index if isinstance(start, int) and not start else start + index] = value
 
 
 def set_together(targets: Sequence[Local], sources: Sequence[Vector]) -> Sequence[Local]:
