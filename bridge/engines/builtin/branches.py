@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from bridge.engines.builtin.control import Adaptive
+from bridge.engines.builtin.growth import AGAIN, FEW_DIGITS, FROM_ZERO
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import Indices, Local, Value, each, elementwise, select, when
 from bridge.engines.builtin.methods.base import Step
-from bridge.engines.builtin.small import AGAIN, FEW_DIGITS, FROM_ZERO
 from bridge.graph.branches import branches
 
 

@@ -15,9 +15,10 @@ from bridge.codes import TERMINATED, ReturnCode
 from bridge.engines.builtin import choice, history, modes, queue, slides, stiff_matrix
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
+from bridge.engines.builtin.growth import AGAIN
 from bridge.engines.builtin.methods import METHODS, NAMED, bdf
 from bridge.engines.builtin.methods.stochastic import Stochastic
-from bridge.engines.builtin.small import AGAIN, lost_share, risen_abstol
+from bridge.engines.builtin.small import lost_share, risen_abstol
 from bridge.engines.builtin.stiffness import STIFF
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target

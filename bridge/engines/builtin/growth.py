@@ -34,6 +34,13 @@ from bridge.engines.builtin.stiff_matrix import StiffMatrix
 from bridge.graph import derivatives, feedback, nodes, past
 from bridge.graph.nodes import Node
 
+AGAIN = 98  # a code that never leaves the engine; the final state is then the abstol to use
+# Growth that starts within this many abstols of zero has fewer than three digits. An abstol that
+# the user gave is doubted only within the range over which an explicit method jitters.
+FEW_DIGITS, JITTER = 1e3, 30
+# How far abstol falls for a component that grew from below it: after sinking there, to a depth
+# that is not known, or after starting at 0. Once it is lower than that, it is squared.
+AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
 E_FOLDS = 2  # of growth, below which an error stays about the size that it was allowed
 SUNK = 10  # abstols, within which an explicit method jitters
 UNFED = 0.01  # of a rise, that may come from other components
@@ -45,6 +52,10 @@ POWERS = 6  # of a step's matrix: four fit a recurrence, and two check it
 WATCHFUL = 0.25  # of the time for which an oscillation has been lost: the longest step
 FOLLOWED = 1e-40  # an abstol below this has been lowered for growth already
 MOST_PEELS = 6  # each takes a link off the chains that are only fed
+
+
+def deeper(abstol: Value, factor: Value | float) -> Value:
+    return abstol * minimum(factor, select(abstol < FROM_ZERO**2, abstol, 1))
 
 
 def growth_test(control: Tolerant) -> Unrolled | Probed:

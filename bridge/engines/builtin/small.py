@@ -12,8 +12,17 @@ import numpy as np
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive, Tolerant
-from bridge.engines.builtin.floors import follow_to_floors
-from bridge.engines.builtin.growth import SUNK, Probed, growth_test
+from bridge.engines.builtin.decays import Listeners, follow_to_floors
+from bridge.engines.builtin.growth import (
+    AFTER_SINKING,
+    AGAIN,
+    FEW_DIGITS,
+    FROM_ZERO,
+    JITTER,
+    Probed,
+    deeper,
+    growth_test,
+)
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     BOOL,
@@ -40,26 +49,17 @@ from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.residue import SMOOTH
 from bridge.engines.interface import PLAIN_ABSTOL, Event, Options, least_abstol
-from bridge.graph import feedback, meshes, nodes
+from bridge.graph import meshes
 
-AGAIN = 98  # a code that never leaves the engine; the final state is then the abstol to use
 # Of a component's peak: the error of a step that calls for a repeat, and the abstol of that repeat.
 # The first keeps 31 published reaction networks within 2e-3. The second is the default for size 1.
 WORST_SHARE, AIMED_SHARE = 1e-4, 1e-6
 # With errors above this share, the peak is itself an error, and the true one may be far lower.
 DROWNED, DROWNED_SHARE = 3e-2, 1e-11
-# Growth that starts within this many abstols of zero has fewer than three digits. An abstol that
-# the user gave is doubted only within the range over which an explicit method jitters.
-FEW_DIGITS, JITTER = 1e3, 30
 UNLIKE = 0.6  # a power of eps; generated networks in mixed units stalled below about this ratio
-# How far abstol falls for a component that grew from below it: after sinking there, to a depth
-# that is not known, or after starting at 0. Once it is lower than that, it is squared.
-AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
 # A sensitivity's peak counts as at least this share of its state's, per relative change of the
 # input. A fainter one is often a difference of equals, and of no weight in a fit.
 FAINT = 1e-4
-# Of another's peak: what a component at SUNK abstols may do to it in a step. A tenth is in doubt.
-HEARD = 1e-2
 # Steps that are held back by what may be residue, before a repeat looks for that.
 MOST_NOISY = 12
 FOOT_STEPS = 3  # in which the foot of a front may grow by two e-folds
@@ -110,7 +110,7 @@ class SmallWatch(Hook):
         if explicit and n > LONGEST_UNROLLED and isinstance(self.growth, Probed) and not events:
             self.bar, self.reviewed = BAR, Local("reviewed", real, n * (not default_abstol))
             self.owed, self.elapsed = Var("owed", BOOL, False), Var("elapsed", real, 0)
-        self.listeners = _Listeners(self) if default_abstol else None
+        self.listeners = Listeners(control, self.peak) if default_abstol else None
         if self.watched:
             # How long each has been lost. It is negative if it has never been above `level`.
             self.age = Local("age", real, n, cold=True)
@@ -373,9 +373,7 @@ class SmallWatch(Hook):
     def for_growth(self, abstol: Value, age: Value) -> Value:
         factor = select(age > 0, constant(AFTER_SINKING, age.type), FROM_ZERO)
         counts = age.ne(0) if self.default else age > 0
-        return select(
-            counts, abstol * minimum(factor, select(abstol < FROM_ZERO**2, abstol, 1)), abstol
-        )
+        return select(counts, deeper(abstol, factor), abstol)
 
 
 class Scales(Hook):
@@ -397,64 +395,3 @@ class Scales(Hook):
     def finish(self) -> None:
         for place, row in enumerate((self.watch.peak, self.excused)):
             self.kept.write(row, self.watch.lane.index, place)
-
-
-class _Listeners:
-    """As a component sinks to abstol: whether a rate, a condition or an effect still needs it."""
-
-    def __init__(self, watch: SmallWatch) -> None:
-        self.watch, lane, outputs = watch, watch.lane, watch.lane.model.outputs
-        # A test for rest reads f, and has tolerances of its own. A dose magnifies nothing.
-        rates = {x for x in outputs["rhs"] if x.args}
-        tests = [x[0] for name, x in outputs.items() if name.startswith("condition")]
-        tests = [x for x in tests if rates.isdisjoint(nodes.ordered([x]))]
-        effects = [outputs[x][: lane.size] for x in lane.model.effects]
-        effects = [x for x in effects if any(y.op in ("mul", "div") for y in nodes.ordered(x))]
-        read = [*tests, *(y for x in effects for y in x if y.args)]
-        fine = feedback.read_finely(outputs["rhs"][: lane.model.block], read)
-        self.slots = Indices([] if "noise" in outputs else fine)
-        self.tests = tests and lane.function("tests", tests, hoist=False)
-        self.effects = [lane.function("magnified", x, hoist=False) for x in effects]
-
-    def listen(self, step: Step) -> None:
-        watch, slots, lane = self.watch, self.slots, self.watch.lane
-        abstol, eps = watch.control.abstol, watch.control.eps
-
-        def sinks(k: Value | int) -> Value:
-            level = SUNK * abstol[k]
-            return (abs(lane.u[k]) >= level) & (abs(step.u[k]) < level)
-
-        with when(Vector(slots.size, lambda k: sinks(slots[k])).any(), rare=True):
-            high, low, lower = (Local.of("y", lane.real, x) for x in (step.u, step.u, abstol))
-            shrunk = Var("shrunk", lane.real, eps * eps)  # the first more, so that ratios change
-            for k in map(slots.__getitem__, each(slots.size)):
-                level, size = SUNK * abstol[k], abs(step.u[k])
-                with when(
-                    (sinks(k) | (size > 0) & (size < SUNK * level)) & (abstol[k] > 2 * watch.least)
-                ):
-                    high[k] = select(sinks(k), select(lane.u[k] < 0, -level, level), high[k])
-                    low[k] = high[k] * select(sinks(k), shrunk, eps)
-                    shrunk.set(select(sinks(k), eps, shrunk))
-                    lower[k] = watch.for_growth(abstol[k], -level)
-            change = Local.of(
-                "change", lane.real, abs(lane.f(high, step.t) - lane.f(low, step.t)) * abs(step.h)
-            )
-            for effect in self.effects:
-                a, b = (effect(x, step.t, event_index=0 * step.h) for x in (high, low))
-                change.set(change + abs(a - b))
-            # Not by a sensitivity, which sinks with its state, but is held fixed here.
-            loud = elementwise(operator.gt, change, watch.peak * HEARD + abstol * FEW_DIGITS)
-            heard = loud.part(0, lane.model.block).any()
-            if self.tests:
-                heard |= elementwise(
-                    _differ, self.tests(high, step.t), self.tests(low, step.t)
-                ).any()
-            with when(heard & lane.code.eq(0) & (abstol - lower).any()):
-                abstol.set(lower)
-                lane.code.set(AGAIN)
-
-
-def _differ(high: Value, low: Value) -> Value:
-    """Of a condition. One that merely goes to 0 with the component, as at a floor, does not."""
-    moved = (abs(high - low) > HEARD * abs(high)) & (abs(low) > HEARD * abs(high))
-    return ((high > 0) ^ (low > 0)) | moved
