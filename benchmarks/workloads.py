@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -107,6 +108,13 @@ def pleiades(u: Any, p: Any, t: Any, m: Any = np) -> list[Any]:
             ax[i], ay[i] = ax[i] + (j + 1.0) * fx, ay[i] + (j + 1.0) * fy
             ax[j], ay[j] = ax[j] - (i + 1.0) * fx, ay[j] - (i + 1.0) * fy
     return [*(u[k] for k in range(14, 28)), *ax, *ay]
+
+
+def string(u: Any, p: Any, t: Any, m: Any = np) -> list[Any]:
+    """Fermi, Pasta, Ulam and Tsingou's chain of 32 masses between walls: places, then speeds."""
+    places = [0.0, *(u[k] for k in range(32)), 0.0]
+    forces = [(b - a) * (1 + p[0] * (b - a)) for a, b in pairwise(places)]
+    return [*(u[k] for k in range(32, 64)), *(b - a for a, b in pairwise(forces))]
 
 
 def hires(u: Any, p: Any, t: Any, m: Any = np) -> list[Any]:
@@ -238,6 +246,10 @@ WORKLOADS = {
         Workload(
             "pleiades", pleiades, STARS, 3.0, lambda x: (1 + 0.002 * x,), 2**11,
             np.float64, 1e-6,
+        ),
+        Workload(
+            "string", string, (*np.sin(np.pi * np.arange(1, 33) / 33).tolist(), *[0] * 32), 200.0,
+            lambda x: (0.1 + 0.3 * x,), 2**10, np.float64, 1e-6,
         ),
         Workload(
             "hires", hires, (1, 0, 0, 0, 0, 0, 0, 0.0057), 321.8122, lambda x: (0.5 + x,), 2**11,
