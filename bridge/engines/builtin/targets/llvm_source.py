@@ -12,7 +12,7 @@ from contextlib import nullcontext
 from typing import Any
 
 from bridge.engines.builtin.language import BOOL, F32, I32, I64, Buffer, Local, Type, Value, ir
-from bridge.engines.builtin.language.control import define
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED, define
 from bridge.engines.builtin.targets.across import widened
 from bridge.engines.builtin.targets.fusion import fused
 from bridge.engines.builtin.targets.llvm_builder import ALIGNMENT, SCALARS, USUAL, Builder
@@ -89,11 +89,13 @@ class _Writer(Builder):
         self.module.functions[self.function] = f"define {signature} {attributes} {{\n  {body}\n}}\n"
 
     def allocate(self, local: Local) -> None:
-        place = f"alloca [{local.size} x {self.stored(local)}]"
+        # With a line of the cache to spare, or arrays of 2**k entries would all compete for a set.
+        entry = self.width * self.element(local.type, False).itemsize
+        room = local.size + (local.size > LONGEST_UNROLLED) * max(ALIGNMENT // entry, 1)
+        place = f"alloca [{room} x {self.stored(local)}]"
         if local.size > LARGEST_ON_STACK:
             place = f"getelementptr i8, ptr %.work, i64 {self.module.work}"
-            size = local.size * self.width * self.element(local.type, False).itemsize
-            self.module.work += -(-size // ALIGNMENT) * ALIGNMENT
+            self.module.work += -(-room * entry // ALIGNMENT) * ALIGNMENT
         self.head.append(f"%{local.name} = {place}")
 
     def slots(self, parameter: Value | Local | Buffer) -> list[tuple[str, str]]:
