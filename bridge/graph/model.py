@@ -121,6 +121,11 @@ class Model:
         """The names of the outputs that are callbacks' effects."""
         return [name for name in self.outputs if name.startswith("effect")]
 
+    @property
+    def conditions(self) -> list[tuple[Node, ...]]:
+        """The outputs that are callbacks' conditions."""
+        return [x for name, x in self.outputs.items() if name.startswith("condition")]
+
     def changed_by(self, effect: str) -> dict[int, Node]:
         """The slots of p that an effect may change, with their new values."""
         new = enumerate(self.outputs[effect][self.states : -1])

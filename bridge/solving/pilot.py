@@ -84,9 +84,7 @@ def piloted(request: Request, trajectories: int) -> Runner:
         _refuse_what_paths_miss(request)
     steps = bool(noise) or Features(model.outputs["rhs"], n).is_eventful(not lockstep)
     # A wave in a condition leaves no trace in the error estimate, as one in f does.
-    steps |= any(
-        Features(x, n) for name, x in model.outputs.items() if name.startswith("condition")
-    )
+    steps |= any(Features(x, n) for x in model.conditions)
     steps |= {"past_times", "next_stop"} <= model.outputs.keys()
     parts = EULER_STEPS if noise and noise.kind == "general" else 1
     if noise and parts > 1:

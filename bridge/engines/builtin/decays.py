@@ -74,8 +74,7 @@ class Listeners:
         outputs = lane.model.outputs
         # A test for rest reads f, and has tolerances of its own. A dose magnifies nothing.
         rates = {x for x in outputs["rhs"] if x.args}
-        tests = [x[0] for name, x in outputs.items() if name.startswith("condition")]
-        tests = [x for x in tests if rates.isdisjoint(nodes.ordered([x]))]
+        tests = [x for x, *_ in lane.model.conditions if rates.isdisjoint(nodes.ordered([x]))]
         effects = [outputs[x][: lane.size] for x in lane.model.effects]
         effects = [x for x in effects if any(y.op in ("mul", "div") for y in nodes.ordered(x))]
         read = [*tests, *(y for x in effects for y in x if y.args)]

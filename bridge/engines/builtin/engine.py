@@ -197,7 +197,9 @@ class BuiltinRunner:
         @cache
         def remedied(code: int) -> tuple[Bound, Batch, Array | None]:
             """For all of them. `_redo` takes longer than a small solve."""
-            runner, better = self._remedy(spec, code, len(batch)) or (self, spec)
+            remedy = self._remedy(spec, code, len(batch))
+            assert remedy
+            runner, better = remedy
             own = replace(batch, abstol=out.final.copy()) if code == AGAIN else batch
             stiff = np.arange(len(batch)) if METHODS[better.method].implicit else None
             return runner._bound(better, own, out, seed), own, stiff

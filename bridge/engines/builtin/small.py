@@ -106,8 +106,8 @@ class SmallWatch(Hook):
         # A review takes longer than an explicit step of a long state. But an event must not end a
         # trajectory between two.
         explicit = isinstance(control, Adaptive) and not control.method.implicit
-        events = any(name.startswith("condition") for name in lane.model.outputs)
-        if explicit and n > LONGEST_UNROLLED and isinstance(self.growth, Probed) and not events:
+        long = n > LONGEST_UNROLLED and isinstance(self.growth, Probed)
+        if explicit and long and not lane.model.conditions:
             self.bar, self.reviewed = BAR, Local("reviewed", real, n * (not default_abstol))
             self.owed, self.elapsed = Var("owed", BOOL, False), Var("elapsed", real, 0)
         self.listeners = Listeners(control, self.peak) if default_abstol else None

@@ -205,8 +205,7 @@ class StiffMatrix:
         self.couple(w, k, k)
         for block in each(1, k.size // n, unroll=1):
             found = solve(Vector(n, lambda i, block=block: k[block * n + i]))  # type: ignore[misc]
-            for i in each(n):
-                k[block * n + i] = found[i]
+            k.set(found, block * n, n)
         return k
 
     def _couple(self, w: Local, side: Local, k: Local) -> None:
