@@ -23,6 +23,8 @@ from bridge.results.inputs import NO_LABELS, labels_of
 from bridge.structure import parameter_structure, tables
 from bridge.structure.arrays import Structured
 from bridge.structure.fields import Field, Numbers
+from bridge.tracing.exposure import Writer
+from bridge.tracing.watch import compiled_in
 
 MOST_TRAJECTORIES = 10**13  # below 2**48, where a member's number meets that of its rerun
 
@@ -57,8 +59,9 @@ def source_of(
     base: TracedProblem,
     trajectories: int | None,
     fingerprint: Callable[[], Hashable],
+    fixed: Sequence[object],
 ) -> Source:
-    """`fingerprint` stands for the solve's functions, which prob_func must not change."""
+    """prob_func must not change the functions and keywords, `fixed`, as `fingerprint` shows."""
     if ensemble.grid:
         return GridSource(ensemble.grid, base, trajectories)
     if ensemble.arrays:
@@ -66,7 +69,7 @@ def source_of(
     if trajectories is None:
         raise BridgeTypeError("solve needs trajectories=, the number of members of the ensemble.")
     if ensemble.prob_func:
-        return _Calls(ensemble, base, trajectories, fingerprint)
+        return _Calls(ensemble, base, trajectories, fingerprint, fixed)
     return Source(base, trajectories)
 
 
@@ -220,12 +223,22 @@ class _Calls(Source):
         base: TracedProblem,
         count: int,
         fingerprint: Callable[[], Hashable],
+        fixed: Sequence[object],
     ) -> None:
         self.base, self.count, self.prob = base, count, ensemble.prob
         self.prob_func: Any = ensemble.prob_func
         self.with_context = takes_context(self.prob_func)
         self.lender = _lender(base, self.prob)
         self.fingerprint, self.before = fingerprint, fingerprint()
+        # A change may be undone by a later call, so what prob_func can reach is checked after each.
+        self.model_holds = self.own_values_hold = None
+        if count > 1:
+            prob, (settings, classes) = self.prob, compiled_in([base.parameters.root])
+            handed = prob.definition.entries() | {"kwargs": [*prob.kwargs.values()], "p": settings}
+            writer = Writer(self.prob_func, handed)
+            self.model_holds = writer.watch([*fixed, handed, *classes])
+            self.own_values_hold = writer.watch([prob.u0, prob.p], data_only=True)
+            self.borrows = writer.may_read("u0") or writer.may_read("p")
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         base, count = self.base, len(numbers)
@@ -239,10 +252,9 @@ class _Calls(Source):
         written = {name: np.zeros(count, bool) for name in rows}
         # A sweep that changes the model may well end at the base problem's value, so look twice.
         for part in [range(count)] if numbers[0] else (range(1), range(1, count))[:count]:
-            self.call(numbers, part, repeat, rows, written, shapes, refusal)
-            self.check_unchanged(
-                {name: bool(done[: part.stop].all() or shapes) for name, done in written.items()}
-            )
+            last = self.call(numbers, part, repeat, rows, written, shapes, refusal)
+            self.check_model()
+            self.check_own_values(last)
         for name, row in (("u0", base.u0), ("p", base.p), ("tspan", base.tspan)):
             if written[name].any():
                 rows[name][~written[name]] = row
@@ -259,15 +271,15 @@ class _Calls(Source):
         written: dict[str, Array],
         shapes: Shapes,
         refusal: BridgeError | None,
-    ) -> None:
-        """The loop that runs once per trajectory."""
+    ) -> Problem:
+        """The loop that runs once per trajectory. It gives the last one's problem."""
         prob_func, with_context, lender = self.prob_func, self.with_context, self.lender
         cls, definition, tspan = type(self.prob), self.prob.definition, self.base.tspan
         write_u0 = self.base.state.writer(rows["u0"])
         write_p: Any = None if refusal else self.base.parameters.writer(rows["p"])
         write_span = SPAN.writer(rows["tspan"])
         has_u0, has_p, has_span = (written[name].data for name in ("u0", "p", "tspan"))
-        new = object.__new__
+        new, model_holds, own_values_hold = object.__new__, self.model_holds, self.own_values_hold
         for row, number in zip(part, numbers[part.start : part.stop], strict=True):
             prob = new(cls)
             prob._u0 = prob._p = SAME
@@ -301,6 +313,13 @@ class _Calls(Source):
                     has_span[row] = True
             except BridgeError as error:
                 raise type(error)(f"For sol[{number}], from prob_func: {error}") from None
+            if model_holds and not model_holds():
+                self.check_model()
+            if own_values_hold and not own_values_hold():
+                self.check_own_values(prob)
+                own_values_hold = self.own_values_hold = bool  # It holds no more.
+                lender = self.lender = _lender(self.base, self.prob) if self.borrows else lender
+        return prob
 
     def explain(self, error: Exception, number: int) -> NoReturn:
         i = number + 1
@@ -331,15 +350,17 @@ class _Calls(Source):
                 "put what varies in p."
             )
 
-    def check_unchanged(self, replaced: dict[str, bool]) -> None:
-        """`replaced` says whether every member so far has had a u0, and a p, of its own."""
+    def check_model(self) -> None:
         if self.fingerprint() != self.before:
             raise BridgeValueError(
                 "prob_func changed something that f or a callback reads, such as a global or an "
                 "attribute. All trajectories share those: put what varies in p, with de.remake."
             )
+
+    def check_own_values(self, member: Problem) -> None:
+        """A member that has no u0 or p of its own gets the one that the base problem began with."""
         for name, structure in (("u0", self.base.state), ("p", self.base.parameters)):
-            if not replaced[name]:
+            if getattr(member, f"_{name}") is SAME:
                 now = structure.flatten(getattr(self.prob, name))
                 if not np.array_equal(now, getattr(self.base, name), equal_nan=True):
                     raise BridgeValueError(
@@ -354,9 +375,10 @@ def _lender(base: TracedProblem, prob: Problem) -> Lender:
         whole = isinstance(leaf, Numbers) and leaf.shape and leaf.dtype.kind in "iu"
         return value * 1.0 if whole and base.model.frozen.keys().isdisjoint(leaf.slots) else value
 
-    u0, p = base.state.copy(prob.u0), base.parameters.copy(prob.p)
-    if not any(x.shape and x.dtype.kind in "iu" for x in base.parameters.leaves):
-        return Lender(base.state, base.parameters, u0, p)
-    return Lender(
-        base.state, parameter_structure(p := base.parameters.root.rebuilt(p, widened)), u0, p
-    )
+    try:
+        parameters, p = base.parameters, base.parameters.copy(prob.p)
+    except BridgeError:  # prob_func has given a list in the base problem's own p another length.
+        p = (parameters := parameter_structure(prob.p)).copy(prob.p)
+    if any(x.shape and x.dtype.kind in "iu" for x in parameters.leaves):
+        parameters = parameter_structure(p := parameters.root.rebuilt(p, widened))
+    return Lender(base.state, parameters, base.state.copy(prob.u0), p)

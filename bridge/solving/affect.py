@@ -15,6 +15,7 @@ from bridge.problems.callbacks import Function, Integrator
 from bridge.structure import Structure, parameter_structure
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, trace
+from bridge.tracing.aftermath import Aftermath
 
 NAN = nodes.const(math.nan)
 
@@ -38,7 +39,13 @@ class Affected(NamedTuple):
     frozen: dict[int, float]
 
 
-def affected(affect: Function, inputs: Sequence[Input], label: str, pure: bool = True) -> Affected:
+def affected(
+    affect: Function,
+    inputs: Sequence[Input],
+    label: str,
+    pure: bool = True,
+    notes: Aftermath | None = None,
+) -> Affected:
     """`inputs` are u, p, t, and perhaps `event_index`."""
 
     def call(u: Structured, p: Structured, t: float, *entry: int) -> SimpleNamespace:
@@ -52,7 +59,7 @@ def affected(affect: Function, inputs: Sequence[Input], label: str, pure: bool =
     u, p = (x.structure.unflatten(x.sample) for x in inputs[:2])
     like = SimpleNamespace(u=u, p=p, t=0.0, terminated=0.0, gave=0.0)
     structure = parameter_structure(like, "integrator")
-    traced = trace(call, inputs, label, like=structure, origin=affect, pure=pure)
+    traced = trace(call, inputs, label, like=structure, origin=affect, pure=pure, effects=notes)
     (*new, t, terminated, gave), states = traced.nodes, inputs[0].structure.size
 
     def unguarded(node: Node) -> Node:

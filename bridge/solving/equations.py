@@ -27,7 +27,7 @@ from bridge.problems.jump_problems import JumpSet
 from bridge.problems.keep import AtEvents, Keep, OverTime
 from bridge.problems.keywords import Keywords, Times, read_times
 from bridge.problems.layout import Layout
-from bridge.problems.problems import ODEFunction, Problem
+from bridge.problems.problems import ODEFunction, Problem, remake
 from bridge.problems.second_order import Dynamical
 from bridge.solving import dispatch
 from bridge.solving.arguments import Arguments
@@ -37,8 +37,11 @@ from bridge.solving.model import inputs_of, jitted_or_traced, traced, untraced
 from bridge.solving.observed import with_observed
 from bridge.solving.summaries import with_kept
 from bridge.structure import Structure
-from bridge.structure.fields import Partition
+from bridge.structure.arrays import Structured
+from bridge.structure.fields import Field, Partition
 from bridge.tracing import watching
+from bridge.tracing.aftermath import Aftermath
+from bridge.tracing.boundary import plain
 from bridge.tracing.scipy_order import check_unread_parameters
 
 
@@ -64,9 +67,9 @@ class Equations:
         default_factory=list
     )
 
-    def on(self, base: TracedProblem) -> Equations:
+    def on(self, base: TracedProblem, notes: Aftermath | None = None) -> Equations:
         """The same callbacks and summary, traced for this problem."""
-        model, untraced_effects = with_callbacks(base, self.callbacks)
+        model, untraced_effects = with_callbacks(base, self.callbacks, notes or Aftermath())
         model = with_domain(base, model, self.isoutofdomain)
         root = base.state.root
         if "rhs" in model.outputs and isinstance(root, Partition) and len(root.children) == 2:
@@ -142,9 +145,9 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
             single = base.dtype == np.float32 and not prob.definition.traced
             found = Equations(base, stops | presets, callbacks, keep, checks_range=single)
             domain = keywords.get("isoutofdomain")
-            found = replace(found, observing=observing, isoutofdomain=domain, savers=savers).on(
-                base
-            )
+            found = replace(found, observing=observing, isoutofdomain=domain, savers=savers)
+            found = found.on(base, notes := Aftermath())
+            _check_types(prob, found, notes)
             model, times = found.base.model, (*found.stops.values(), keywords.get("saveat"))
             known = model.frozen or "rates" in model.outputs or any(map(callable, times))
             if not (known or isinstance(prob, DDEProblem) or parameters_read(model)):
@@ -167,6 +170,28 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
         raise BridgeTypeError(f"With {reason}, a SavingCallback must be the only callback.")
     whole = Whole(prob, base, callbacks, reason)
     return Equations(base, stops, keep=keep, whole=whole, savers=savers).on(base)
+
+
+def _check_types(prob: Problem, equations: Equations, notes: Aftermath) -> None:
+    """A kernel keeps the types of p. So none that an effect puts there may change the model."""
+    base, root = equations.base, equations.base.parameters.root
+
+    def model_with(changes: Mapping[Field, Structured]) -> Hashable:
+        p = root.rebuilt(base.parameters.unflatten(base.p), changes.get, changes)
+        with suppress(BridgeError):  # Then it is no model in Python either.
+            return equations.on(traced(remake(prob, p=p))).base.model.content
+        return None
+
+    usual = notes.retyped and model_with({})
+    for (part, _), new in notes.retyped.items():
+        row = np.resize(base.p[part.slots], new.size)
+        value = plain(new, np.sign(abs(row)) if new.bools else row)
+        if model_with({part: value}) not in (usual, None):
+            raise BridgeTypeError(
+                f"An effect gives {part.path} another type or shape, {type(value).__name__} of "
+                f"shape {new.shape}, which the model would treat differently. Keep to what it is "
+                "in the problem."
+            )
 
 
 def _why_whole(

@@ -35,6 +35,7 @@ from bridge.solving.tolerances import per_slot
 from bridge.structure import parameter_structure
 from bridge.structure.arrays import Structured
 from bridge.tracing import Input, trace
+from bridge.tracing.aftermath import Aftermath
 
 
 def event_of(callback: Callback, every_step: bool) -> Event:
@@ -47,7 +48,7 @@ def event_of(callback: Callback, every_step: bool) -> Event:
 
 
 def with_callbacks(
-    base: TracedProblem, callbacks: Sequence[Callback]
+    base: TracedProblem, callbacks: Sequence[Callback], notes: Aftermath
 ) -> tuple[Model, dict[int, BridgeError]]:
     """The Model, and why the effects of some preset callbacks could not be traced.
 
@@ -56,7 +57,7 @@ def with_callbacks(
     silent: dict[int, BridgeError] = {}
     if not callbacks:
         return base.model, silent
-    tracer = _Tracer(base)
+    tracer = _Tracer(base, notes)
     outputs: dict[str, Sequence[Node]] = {}
     rhs: Sequence[Node] = base.model.outputs.get("rhs", ())
     if any(isinstance(x, PositiveDomain) for x in callbacks):
@@ -106,6 +107,7 @@ def with_callbacks(
             f"An effect changes {base.parameters.names[slot]}, which the model uses as a count, an "
             "index or a setting. It must stay the same throughout a solve."
         )
+    notes.check(base.parameters, model.changed_slots)
     return model, silent
 
 
@@ -166,8 +168,8 @@ def _is_bool(x: Node, bools: list[int]) -> bool:
 
 
 class _Tracer:
-    def __init__(self, base: TracedProblem) -> None:
-        self.base = base
+    def __init__(self, base: TracedProblem, notes: Aftermath) -> None:
+        self.base, self.notes = base, notes
         self.frozen: dict[int, float] = {}
 
     def condition(self, condition: Function, *, continuous: bool) -> Sequence[Node]:
@@ -205,7 +207,7 @@ class _Tracer:
 
     def effect(self, affect: Function, *, preset: bool = False) -> Sequence[Node]:
         entry = [Input("event_index", parameter_structure(0), np.zeros(1), span=(0, 0))] * preset
-        new = affected(affect, [*inputs_of(self.base), *entry], "affect_b")
+        new = affected(affect, [*inputs_of(self.base), *entry], "affect_b", notes=self.notes)
         if new.changes_t:
             raise BridgeValueError("An effect may change integrator.u and integrator.p, but not t.")
         idle = not new.p and new.terminated is ZERO

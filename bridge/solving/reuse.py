@@ -10,6 +10,7 @@ import os
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePath
 from types import FunctionType, MethodType
 from typing import Any
@@ -43,12 +44,12 @@ from bridge.problems.problems import (
 )
 from bridge.solving.arguments import AnyProblem, Method, base_problem, read_arguments
 from bridge.solving.plan import Plan
-from bridge.solving.solver import SolverCore
+from bridge.solving.solver import Fingerprint, SolverCore
 from bridge.solving.workspace import NO_ARRAYS
 from bridge.structure import parameter_structure
 from bridge.structure.arrays import Structured
 from bridge.structure.discover import is_record
-from bridge.structure.fields import Container, Field, Numbers
+from bridge.structure.fields import Container, Field, Numbers, cached_names
 from bridge.tracing.bytecode import rebinds
 from bridge.tracing.reach import is_plain_class
 
@@ -152,11 +153,10 @@ class Call:
         solver = self.solver()
         return solver.solve(self.prob, self.saveat, self.seed, self.fingerprint, base=self.base)
 
-    def fingerprint(self, plan: Plan) -> object:
+    @property
+    def fingerprint(self) -> Fingerprint:
         """Of this call's own keywords. A kept solver holds those of an earlier call."""
-        with suppress(_Unknown, ValueError):
-            return frozen({**base_problem(self.prob).kwargs, **self.given[-1]})
-        return None
+        return partial(_fingerprint, {**base_problem(self.prob).kwargs, **self.given[-1]})
 
     def solver(self, *, ends_only: bool = False, compiled: bool = False) -> SolverCore:
         """The one that was kept, if the problem's values fit it; otherwise a new one."""
@@ -168,6 +168,12 @@ class Call:
         if self.key and not solver.equations.whole:
             remember(self.solvers, self.key, solver, MOST_KEPT)
         return solver
+
+
+def _fingerprint(keywords: Mapping[str, object], plan: Plan) -> object:
+    with suppress(_Unknown, ValueError):
+        return frozen(keywords)
+    return None
 
 
 def forget() -> None:
@@ -263,7 +269,7 @@ def _plain_layout(value: Structured, met: set[int]) -> object:
         return cls
     if isinstance(value, tuple) or cls is list:
         keys, entries = None, value
-    elif (cls is dict or is_plain_class(cls)) and id(value) not in met:
+    elif (cls is dict or (is_plain_class(cls) and not cached_names(cls))) and id(value) not in met:
         met.add(id(value))
         named = value if cls is dict else vars(value)
         keys, entries = tuple(named), named.values()

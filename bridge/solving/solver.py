@@ -168,6 +168,7 @@ class SolverCore:
                 base,
                 keywords.get("trajectories"),
                 lambda: (equations.fingerprint(single, plan.saveat), watched(plan)),
+                [watched, saveat, keywords],
             )
             if arguments.sink in ("memory", "output_func"):
                 plan.check_room(source.count, 1)

@@ -6,12 +6,13 @@ import math
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import compress
 from operator import attrgetter, is_not, setitem
 from types import MemberDescriptorType
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -358,20 +359,20 @@ class Record(Container):
     """A dataclass or another object, by its attributes."""
 
     def _parts(self, value: Structured) -> Sequence[Structured]:
-        return self._by_key(
-            value, attributes(value) if type(value) is self.cls else by_label(value)
-        )
+        if type(value) is not self.cls:
+            return self._by_key(value, by_label(value))
+        given = attributes(value, self.children)
+        for name in cached_names(cast(type, self.cls)):
+            if (name in given) != (name in self.children):
+                raise BridgeValueError(
+                    f"{self.path}.{name} is a cached_property, which here or in the base problem "
+                    "has been assigned to, or was read before its inputs changed. Make it a plain "
+                    "attribute, or a property."
+                )
+        return self._by_key(value, given)
 
     def join(self, parts: list[Structured]) -> Structured:
-        # Not through __init__, which may validate, convert or derive from its arguments.
-        value = self.cls.__new__(self.cls)  # type: ignore[call-overload]
-        slots = slot_names(self.cls)
-        for name, part in zip(self.children, parts, strict=True):
-            if name in slots:
-                object.__setattr__(value, name, part)
-            else:
-                value.__dict__[name] = part
-        return value
+        return _assembled(self.cls, dict(zip(self.children, parts, strict=True)))
 
 
 class Partition(Container):
@@ -405,10 +406,42 @@ def slot_names(cls: type) -> list[str]:
     ]
 
 
-def attributes(value: Structured) -> dict[str, Any]:
-    """What an object itself stores, in `__dict__` and in slots."""
-    cls, stored = type(value), getattr(value, "__dict__", {})
-    found = {n: x for n, x in stored.items() if type(getattr(cls, n, None)) is not cached_property}
+@lru_cache(maxsize=256)
+def cached_names(cls: type) -> list[str]:
+    return [name for name in dir(cls) if isinstance(getattr(cls, name, None), cached_property)]
+
+
+def attributes(value: Structured, kept: Collection[str] = ()) -> dict[str, Any]:
+    """What an object itself stores, in `__dict__` and in slots.
+
+    A cached_property is left out, unless it is to be `kept` or would not come out the same again.
+    """
+    cls, found = cast(type, type(value)), dict(getattr(value, "__dict__", {}))
     if hasattr(value, "__slots__"):
-        found.update({n: getattr(value, n) for n in slot_names(type(value)) if hasattr(value, n)})
+        found.update({n: getattr(value, n) for n in slot_names(cls) if hasattr(value, n)})
+    for name in [name for name in cached_names(cls) if name in found and name not in kept]:
+        stored = found.pop(name)
+        with suppress(Exception):  # An assignment may stand in for what cannot be computed.
+            fresh = getattr(_assembled(cls, found), name)
+            if _equal(stored, fresh, None) or _is_opaque(stored, fresh):
+                continue
+        found[name] = stored
     return found
+
+
+def _is_opaque(a: object, b: object) -> bool:
+    """Whether they are of one make that cannot be compared, like a closure or a factorisation."""
+    with suppress(Exception):
+        return not pickle.dumps(b)
+    return type(a) is type(b) and getattr(a, "__code__", None) == getattr(b, "__code__", None)
+
+
+def _assembled(cls: type, entries: Mapping[str, Any]) -> Structured:
+    """Not through __init__, which may validate, convert or derive from its arguments."""
+    value, slots = cls.__new__(cls), slot_names(cls)  # type: ignore[call-overload]
+    for name, part in entries.items():
+        if name in slots:
+            object.__setattr__(value, name, part)
+        else:
+            value.__dict__[name] = part
+    return value

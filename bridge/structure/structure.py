@@ -35,6 +35,7 @@ class Structure:
     def __init__(self, root: Field) -> None:
         self.root, self.size = root, root.size
         self.traces: dict[str, Any] = {}  # the tracer's, of f and a condition, with this as their p
+        self.aftermath: Any = None  # the tracer's, of all functions but the effects
         self.is_written = False  # whether, as p, one of the traced functions changes it
         self.leaves = list(root.leaves())
         self.shape = root.shape if isinstance(root, Numbers) else (root.size,)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import dis
 import operator
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 from typing import Any
@@ -116,12 +116,60 @@ def decode(code: CodeType) -> list[Instruction]:
     return listing
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
+def variable_names(code: CodeType) -> tuple[str, ...]:
+    cells = [name for name in code.co_cellvars if name not in code.co_varnames]
+    return (*code.co_varnames, *cells, *code.co_freevars)
+
+
+@dataclass
+class Names:
+    """What some code names. A chain is a global and the attributes taken from it: `np.fft.fft`."""
+
+    chains: list[list[str]] = field(default_factory=list)
+    attributes: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
+    words: set[str] = field(default_factory=set)  # all its names, keywords and instructions
+
+
+@lru_cache(maxsize=1024)
+def names_in(code: CodeType) -> Names:
+    names, codes = Names(), [code]
+    for inner in codes:
+        codes += [x for x in inner.co_consts if type(x) is CodeType]
+        listing, chain = decode(inner), list[str]()
+        keywords = (x for y in inner.co_consts if type(y) is tuple for x in y if type(x) is str)
+        names.words.update(inner.co_names, keywords, (step.name for step in listing))
+        joins = {step.target for step in listing}
+        for at, step in enumerate(listing):
+            before_method = "PUSH_NULL" in (step.name, step.name == "SWAP" and listing[at - 1].name)
+            if at in joins or not (step.name == "LOAD_ATTR" or before_method):
+                chain = []
+            match step.name:
+                case "LOAD_GLOBAL":
+                    names.chains.append(chain := [step.arg])
+                case "LOAD_ATTR" if chain:
+                    chain.append(step.arg)
+                case "LOAD_ATTR" | "IMPORT_FROM":
+                    names.attributes.add(step.arg)
+                case "STORE_ATTR":
+                    names.attributes |= {step.arg, "__setattr__"}
+                case "IMPORT_NAME":
+                    names.imports.add("." * listing[at - 2].arg + step.arg)
+                case "IS_OP" if listing[at - 1].name != "LOAD_CONST":
+                    names.attributes.add("is_")  # as `operator` calls it
+                case "STORE_DEREF" if variable_names(inner)[step.arg] in code.co_freevars:
+                    names.words.add("nonlocal")
+                case "FORMAT" | "MATCH_CLASS":
+                    names.attributes.add("format")
+                case "LOAD_CONST" if type(step.arg) is str and "%" in step.arg:
+                    names.attributes.add("format")
+    return names
+
+
 def rebinds(code: CodeType) -> bool:
     """Whether it, or a function inside it, assigns to a `nonlocal`."""
-    stored = {x.argval for x in dis.get_instructions(code) if x.opname == "STORE_DEREF"}
-    inner = (x for x in code.co_consts if type(x) is CodeType)
-    return not stored.isdisjoint(code.co_freevars) or any(map(rebinds, inner))
+    return VERSION > NEWEST or "nonlocal" in names_in(code).words
 
 
 def _scalings(raws: list[dis.Instruction]) -> dict[int, str]:

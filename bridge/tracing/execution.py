@@ -51,8 +51,9 @@ def run(function: Function, args: Sequence[Value]) -> Value:
 
 
 def note_homes(field: Field, value: object, home: int, is_copy: bool = False) -> None:
-    if (is_copy := is_copy or field.is_copy) and field.size:
-        heap.heap().copies[id(heap.owner_of(value))] = value, field.path
+    is_copy |= field.is_copy
+    if field.size:
+        heap.heap().parts[id(heap.owner_of(value))] = value, field.path, is_copy
     if isinstance(field, Container):
         session.session().homes[id(value)] = home
         for child, part in zip(field.children.values(), field.parts(value), strict=True):

@@ -18,9 +18,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bridge.structure.fields import Field
-from bridge.tracing.bytecode import rebinds
-from bridge.tracing.guards import Guards
-from bridge.tracing.reach import Reach, Unknowable, is_plain_class, names_in
+from bridge.tracing.bytecode import names_in, rebinds
+from bridge.tracing.reach import Reach, Unknowable, is_plain_class
 from bridge.tracing.user_code import is_users
 from bridge.tracing.values import Function, Value
 from bridge.tracing.watch import compiled_in
@@ -155,7 +154,7 @@ def reach_of(functions: Sequence[Function], args: Sequence[Field]) -> Reach | No
     """The code in `args` counts too, since the functions may hand their objects to it."""
     values, classes = compiled_in(args)
     try:
-        (reach := Reach(Guards())).extend([*functions, *values], classes)
+        (reach := Reach()).extend([*functions, *values], classes)
     except Unknowable:
         return None
     return reach

@@ -22,7 +22,6 @@ from functools import cached_property, lru_cache, partial
 from operator import attrgetter, is_
 from types import (
     BuiltinFunctionType,
-    CodeType,
     FunctionType,
     GetSetDescriptorType,
     MappingProxyType,
@@ -40,14 +39,15 @@ import numpy as np
 
 from bridge.structure.arrays import is_pandas
 from bridge.tracing import bytecode
+from bridge.tracing.bytecode import Names, names_in
 from bridge.tracing.guards import Guards
 from bridge.tracing.user_code import PACKAGE, is_users, python_function
 
 # Either takes about as long to compare as a small model takes to trace again.
 MOST_BYTES = 2**23
 MOST_GUARDS = 5000
-# Comparing an entry of a list takes as long as comparing this many bytes of an array.
-_ENTRY_BYTES = 128
+# An entry of a list, and the least table, take as long to compare as so many bytes of an array.
+_ENTRY_BYTES, _PICKLE_BYTES = 128, 2**15
 
 _ABSENT = object()
 _IMMUTABLE = {
@@ -110,46 +110,6 @@ class Unknowable(Exception):
     """Something in reach can change without a sign."""
 
 
-@dataclass
-class Names:
-    """What some code names. A chain is a global and the attributes taken from it: `np.fft.fft`."""
-
-    chains: list[list[str]] = field(default_factory=list)
-    attributes: set[str] = field(default_factory=set)
-    imports: set[str] = field(default_factory=set)
-
-
-@lru_cache(maxsize=1024)
-def names_in(code: CodeType) -> Names:
-    names, codes = Names(), [code]
-    for inner in codes:
-        codes += [x for x in inner.co_consts if type(x) is CodeType]
-        listing, chain = bytecode.decode(inner), list[str]()
-        joins = {step.target for step in listing}
-        for at, step in enumerate(listing):
-            before_method = "PUSH_NULL" in (step.name, step.name == "SWAP" and listing[at - 1].name)
-            if at in joins or not (step.name == "LOAD_ATTR" or before_method):
-                chain = []
-            match step.name:
-                case "LOAD_GLOBAL":
-                    names.chains.append(chain := [step.arg])
-                case "LOAD_ATTR" if chain:
-                    chain.append(step.arg)
-                case "LOAD_ATTR" | "IMPORT_FROM":
-                    names.attributes.add(step.arg)
-                case "STORE_ATTR":
-                    names.attributes |= {step.arg, "__setattr__"}
-                case "IMPORT_NAME":
-                    names.imports.add("." * listing[at - 2].arg + step.arg)
-                case "IS_OP" if listing[at - 1].name != "LOAD_CONST":
-                    names.attributes.add("is_")  # as `operator` calls it
-                case "FORMAT" | "MATCH_CLASS":
-                    names.attributes.add("format")
-                case "LOAD_CONST" if type(step.arg) is str and "%" in step.arg:
-                    names.attributes.add("format")
-    return names
-
-
 def _native_base(cls: type) -> type:
     """The nearest base that is written in C, whose state no attribute need show."""
     return next(
@@ -205,8 +165,13 @@ class Namespace:
 class Reach:
     """Puts guards on what can be reached from some values. With `data_only`, code is a dead end."""
 
-    def __init__(self, guards: Guards, *, data_only: bool = False) -> None:
-        self.guards, self.data_only = guards, data_only
+    lenient = False  # whether it passes over what it cannot look into
+    by_name = False  # whether a library's objects, too, count only for the attributes named
+
+    def __init__(self, *, data_only: bool = False) -> None:
+        self.guards = self.contents = Guards()  # on what names stand for, and what containers hold
+        self.data_only, self.lenient = data_only, self.lenient or data_only
+        self.words: set[str] = set()  # of all the code
         self._pending: list[object] = []
         self.seen: dict[int, object] = {}
         self._readings: dict[tuple[int, str], object] = {}
@@ -224,10 +189,9 @@ class Reach:
                 try:
                     self._visit(self._pending.pop())
                 except Exception as error:  # Even looking at an object may run code of its own.
-                    if not self.data_only:
-                        raise Unknowable from error
+                    self._lose_track(error)
             if not _ANYTHING.isdisjoint(self._attributes):
-                raise Unknowable
+                self._lose_track()
             self._reflective |= not _ANY_ATTRIBUTE.isdisjoint(self._attributes)
             if "__class__" in self._attributes:
                 self._attributes |= _CONSTRUCTORS
@@ -260,10 +224,19 @@ class Reach:
     def _entry(self, owner: object, entries: Mapping[str, object], name: str) -> object:
         return self._once(owner, name, partial(entries.get, name, _ABSENT))
 
+    def _lose_track(self, cause: Exception | None = None) -> None:
+        if not self.lenient:
+            raise Unknowable from cause
+
     def _spend(self, size: int) -> None:
         self._bytes += size
-        if not self.data_only and (self._bytes > MOST_BYTES or len(self.guards) > MOST_GUARDS):
-            raise Unknowable
+        if self._bytes > MOST_BYTES or len(self.guards) > MOST_GUARDS:
+            self._lose_track()
+
+    def _compares(self, owner: object, size: int) -> bool:
+        """Whether to guard its contents, which are of this many bytes."""
+        self._spend(size)
+        return True
 
     def _visit(self, value: Any) -> None:
         cls = type(value)
@@ -331,10 +304,11 @@ class Reach:
 
     def _globals(self, function: FunctionType, names: Names) -> None:
         self._attributes |= names.attributes
+        self.words |= names.words
         for module in names.imports:
             for name in (module, module.partition(".")[0]):
                 if name not in sys.modules:
-                    raise Unknowable
+                    self._lose_track()
                 self._pending.append(self._entry(sys.modules, sys.modules, name))
         for first, *rest in names.chains:
             for scope in (function.__globals__, function.__builtins__):  # type: ignore[attr-defined]
@@ -343,7 +317,7 @@ class Reach:
             while rest and type(value) is ModuleType:
                 value = self._entry(value, vars(value), rest.pop(0))
                 if value is _ABSENT:  # The module's __getattr__ may make it up.
-                    raise Unknowable
+                    self._lose_track()
             if rest and isinstance(value, type) and _is_users(value) and rest[0] in vars(value):
                 self._class(value)  # To take a member makes no instance.
             else:
@@ -379,7 +353,7 @@ class Reach:
             for slot in vars(base).values() if "__slots__" in vars(base) else ():
                 if type(slot) is MemberDescriptorType:
                     self._follow(partial(_slot, slot, value))
-        if cls.__dictoffset__ and users:
+        if cls.__dictoffset__ and (users or self.by_name):
             self._namespaces[id(value)] = Namespace(value)
         elif cls.__dictoffset__:
             self._contents(self.guards.same(partial(getattr, value, "__dict__")), dict)
@@ -389,12 +363,13 @@ class Reach:
         if base is np.ndarray:
             self._array(np.asarray(value), value)
         elif base in (tuple, frozenset):
-            self._hold(tuple(base.__iter__(value)))  # type: ignore[attr-defined]
+            self._hold(entries := tuple(base.__iter__(value)))  # type: ignore[attr-defined]
+            self._spend(_ENTRY_BYTES * len(entries))
         elif base in (list, deque, set):
-            self._sequence(lambda: tuple(base.__iter__(value)))  # type: ignore[attr-defined]
+            self._sequence(value, lambda: tuple(base.__iter__(value)))  # type: ignore[attr-defined]
         elif base in _MAPPINGS:
             keys, values = base.keys(value), base.values(value)  # type: ignore[attr-defined]
-            self._sequence(lambda: (*keys, *values))
+            self._sequence(value, lambda: (*keys, *values))
             if base is defaultdict:
                 self._follow(partial(getattr, value, "default_factory"))
         elif base in _PARTS:
@@ -405,32 +380,32 @@ class Reach:
             raise Unknowable
 
     def _hold(self, entries: Collection[object]) -> None:
-        self._spend(_ENTRY_BYTES * len(entries))
         if not _IMMUTABLE.issuperset(map(type, entries)):
             self._pending += entries
 
-    def _sequence(self, read: Callable[[], tuple[object, ...]]) -> None:
+    def _sequence(self, owner: object, read: Callable[[], tuple[object, ...]]) -> None:
         """By identity, since == takes 1 for 1.0 and for True, and arrays answer it with arrays."""
-        self._hold(saved := read())
-        self.guards.same(lambda: len(now := read()) == len(saved) and all(map(is_, now, saved)))
+        self._hold(old := read())
+        if self._compares(owner, _ENTRY_BYTES * len(old)):
+            self.contents.same(lambda: len(now := read()) == len(old) and all(map(is_, now, old)))
 
     def _array(self, array: np.ndarray, original: np.ndarray) -> None:
-        self._spend(array.nbytes)
         self._bases.append(original.base)
         if array.dtype.hasobject:
             if array.dtype != object:
                 raise Unknowable
-            self._sequence(lambda: tuple(array.flat))
-        self.guards.same(partial(_LAYOUT, original), by_value=True)
-        self.guards.same(partial(np.ndarray.tobytes, original), by_value=True)
+            self._sequence(original, lambda: tuple(array.flat))
+        if self._compares(original, array.nbytes):
+            self.contents.same(partial(_LAYOUT, original), by_value=True)
+            self.contents.same(partial(np.ndarray.tobytes, original), by_value=True)
 
     def _table(self, table: Any) -> None:
         """pandas keeps its labels and blocks in types written in C, which its pickles cover."""
-        self._spend(8 * table.size)
-        self.guards.same(partial(pickle.dumps, table), by_value=True)
-        self._namespaces[id(table)] = Namespace(table)
-        if np.any(table.dtypes == object):  # noqa: E721
-            self._hold(table.to_numpy().ravel().tolist())
+        if self._compares(table, 8 * table.size + _PICKLE_BYTES):
+            self.contents.same(partial(pickle.dumps, table), by_value=True)
+            self._namespaces[id(table)] = Namespace(table)
+            if np.any(table.dtypes == object):  # noqa: E721
+                self._hold(table.to_numpy().ravel().tolist())
 
     def _look_up(self, namespace: Namespace) -> None:
         """Guard the attributes that the code found so far may take from an object."""
@@ -439,7 +414,7 @@ class Reach:
         if type(owner) is ModuleType:
             invents = "__getattr__" in entries and is_users(owner.__name__, "<frozen >")
             if self._reflective or invents:
-                raise Unknowable
+                self._lose_track()
         elif isinstance(owner, type):
             names = names | {x for x in entries if self._is_implicit(x, entries[x])}
         elif type(owner) is FunctionType or _is_users(type(owner)):

@@ -19,6 +19,7 @@ from bridge.graph.nodes import Node
 from bridge.structure import Structure
 from bridge.structure.fields import Container, Field
 from bridge.tracing import boundary, check, execution, reports, watch
+from bridge.tracing.aftermath import Aftermath
 from bridge.tracing.inputs import OWN, Input, whole_slots
 from bridge.tracing.lifting import reach_of
 from bridge.tracing.refusals import Retrace, Untraceable
@@ -54,6 +55,7 @@ def trace(
     writes: int | None = None,
     origin: Function | None = None,
     pure: bool = False,
+    effects: Aftermath | None = None,
 ) -> Traced:
     """Trace `function(*inputs)`, and compare the result with the function at a few points.
 
@@ -69,8 +71,10 @@ def trace(
         The user's function, where `function` is an adapter around it: messages show its line.
     pure
         Refuse a function that changes anything but its arguments, since that change would be lost.
+    effects
+        Where to note what becomes of p, for an effect. Its result has that p as an attribute.
     """
-    job = _Job(python_function(function), inputs, label, like, writes, pure)
+    job = _Job(python_function(function), inputs, label, like, writes, pure, effects)
     with _LOCK, progress.uncollected():
         watch.notify(function, [given.structure.root for given in inputs])
         try:
@@ -103,6 +107,7 @@ class _Job:
     like: Structure | None
     writes: int | None
     pure: bool
+    effects: Aftermath | None
     counts: Sequence[Node] = ()  # of the loops in the first call
     slots: Sequence[Node] = ()  # of its result
     computed: Sequence[int] = ()  # the positions of those that are not just handed on
@@ -169,20 +174,20 @@ class _Job:
                     execution.note_homes(given.structure.root, args[-1], 0)
         return args
 
-    def _run(self, args: list[Value], own: Value = None) -> tuple[list[Node], Structure]:
+    def _run(self, args: list[Value], own: Value = None) -> tuple[list[Node], Structure, Value]:
         for given, value in zip(self.inputs, args, strict=True):
             if not (given.persistent or value is own):
                 execution.adopt(given.structure.root, value)
         result = execution.run(self.function, args)
         result = result if self.writes is None else args[self.writes]
         structure = self.like or boundary.structure_of(result, "result")
-        return boundary.result_nodes(structure.root, result, self.label), structure
+        return boundary.result_nodes(structure.root, result, self.label), structure, result
 
     def _trace_in(self, session: Session) -> Traced:
         session.begin_call()
         session.reserve(3 * sum(x.structure.size for x in self.inputs if x.name == "u"))
         args = self._arguments()
-        slots, structure = self._run(args)
+        slots, structure, result = self._run(args)
         self.counts, self.slots = session.counts.copy(), slots
         guarded = [select(session.failure, boundary.NAN, slot) for slot in slots]
         if session.tree.root.log and self.pure:
@@ -191,6 +196,11 @@ class _Job:
                 f"it changes {own}something outside its arguments, which compiled code cannot do",
                 "Keep counts and times in the state, or read them from the solution.",
             )
+        for p in (x.structure for x in self.inputs if x.name == "p"):
+            p.aftermath = p.aftermath or Aftermath()
+            (self.effects or p.aftermath).note_call()
+            if self.effects:
+                self.effects.note_result(p.root, result.p, self.label)
         if session.tree.root.log:
             self._check_memoryless(session, args, slots)
         return Traced(guarded, structure, session.frozen)

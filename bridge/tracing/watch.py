@@ -8,7 +8,6 @@ from contextvars import ContextVar
 
 from bridge.structure import Structure
 from bridge.structure.fields import Container, Field, Setting
-from bridge.tracing.guards import Guards
 from bridge.tracing.reach import Reach, Unknowable
 
 _WATCHES: ContextVar[tuple[Watch, ...]] = ContextVar("watches", default=())
@@ -22,7 +21,7 @@ class Watch:
     """
 
     def __init__(self) -> None:
-        self._reach = Reach(Guards())
+        self._reach = Reach()
         self.unchanged = self._reach.guards.hold
 
     def include(self, *values: object, classes: Iterable[type] = ()) -> None:
@@ -65,7 +64,7 @@ def watch_settings(parameters: Structure) -> Callable[[], bool] | None:
 
     It looks at their contents only, and passes over what it cannot look into.
     """
-    reach = Reach(Guards(), data_only=True)
+    reach = Reach(data_only=True)
     reach.extend(x.value for x in _within([parameters.root]) if isinstance(x, Setting))
     return reach.guards.hold if len(reach.guards) else None
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_VARARGS, CO_VARKEYWORDS
 from types import CellType, CodeType, FunctionType, MethodType
 
 import numpy as np
 
+from bridge.tracing.bytecode import variable_names
 from bridge.tracing.interpreter.frames import Frame
 from bridge.tracing.interpreter.heap import owner_of
 from bridge.tracing.interpreter.locations import Cell
@@ -76,12 +77,6 @@ def too_deep() -> Untraceable:
         "the depth of this recursion is too great, or depends on the state or the time",
         "Write it as a `for` loop with a fixed bound.",
     )
-
-
-@lru_cache(maxsize=1024)
-def variable_names(code: CodeType) -> tuple[str, ...]:
-    cells = [name for name in code.co_cellvars if name not in code.co_varnames]
-    return (*code.co_varnames, *cells, *code.co_freevars)
 
 
 def _bind(function: FunctionType, args: Sequence[Value], keywords: dict[str, Value]) -> list[Value]:

@@ -10,6 +10,7 @@ others then become stale, and using a stale object is refused.
 from __future__ import annotations
 
 from contextvars import ContextVar
+from types import SimpleNamespace
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -48,7 +49,10 @@ class Heap:
         self._merges: dict[int, list[Value]] = {}
         # What would be a view, but for a computed index: the copy, its array and that index.
         self.rows: dict[int, tuple[np.ndarray, np.ndarray, object]] = {}
-        self.copies: dict[int, tuple[Value, str]] = {}  # parts of p that the user's p has twice
+        # The parts of p, with their paths and whether the user's p has them twice.
+        self.parts: dict[int, tuple[Value, str, bool]] = {}
+        self.caches: dict[int, tuple[Value, SimpleNamespace]] = {}  # of their cached properties
+        self.written: set[int] = set()
 
     def resolve(self, value: Value) -> Value:
         """What to operate on in place of `value`."""
@@ -99,9 +103,10 @@ class Heap:
         """Call before writing to a location."""
         self.tree.record(location)
         written = location.owner
-        if id(written) in self.copies:
+        self.written.add(id(written))
+        if id(written) in self.parts and self.parts[id(written)][2]:
             raise Untraceable(
-                f"this writes to {self.copies[id(written)][1]}, which is in p twice or shares its "
+                f"this writes to {self.parts[id(written)][1]}, which is in p twice or shares its "
                 "memory with another part, and that other would not change with it",
                 "Give each place an object of its own, or reach this one by one path only.",
             )
@@ -118,6 +123,24 @@ class Heap:
         for source in sources:
             self._merges.setdefault(id(source), []).append(owner_of(merged))
         return merged
+
+    def sources_of(self, value: Value) -> set[int]:
+        """The ids of it and of all that it stands for, as a merged value or a computed row."""
+        found, seen = [value], set[int]()
+        for x in found:
+            if (at := id(owner_of(x))) not in seen:
+                seen.add(at)
+                found += [*self._sources.get(at, ()), *self.rows.get(at, ())[1:2]]
+        return seen
+
+    def cache_of(self, value: Value) -> Value:
+        """Where a cached_property goes. In p it is kept apart from what has been assigned."""
+        if id(value) not in self.parts:
+            return value
+        cache = self.caches.setdefault(id(value), (value, SimpleNamespace()))[1]
+        if id(value) in self.tree.root.born:
+            self.tree.root.born[id(cache)] = cache
+        return cache
 
     def mark_stale(self, value: object) -> None:
         self._stale[id(value)] = value

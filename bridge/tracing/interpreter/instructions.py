@@ -11,6 +11,7 @@ from types import CellType, CodeType, FunctionType
 import numpy as np
 
 from bridge.graph import nodes
+from bridge.tracing.bytecode import variable_names
 from bridge.tracing.interpreter import calls, items, operations
 from bridge.tracing.interpreter.carried import LOST, not_carried
 from bridge.tracing.interpreter.frames import STEPS, Frame, Path
@@ -165,7 +166,7 @@ def swap(frame: Frame, path: Path, depth: int) -> None:
 
 def _bound(frame: Frame, value: object, index: int) -> Value:
     if value is UNBOUND or value is LOST:
-        name = calls.variable_names(frame.function.__code__)[index]
+        name = variable_names(frame.function.__code__)[index]
         if value is LOST:
             raise not_carried(f"`{name}`")
         raise UnboundLocalError(f"the variable {name!r} has no value here")

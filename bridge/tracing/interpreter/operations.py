@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
+from enum import Enum
 from functools import cached_property, partial
 from types import ModuleType
 
@@ -73,7 +74,8 @@ def identical(a: object, b: object) -> bool | Node:
         x, y = lift(a), lift(b)
         if has_bools(x) and has_bools(y) and x.plain == y.plain:
             return truth(x == y)
-        if a is not b and type_of(x) is type_of(y) is float:
+        named = isinstance(a, Enum) or isinstance(b, Enum)  # which an effect may have assigned
+        if a is not b and (named or type_of(x) is type_of(y) is float):
             raise Untraceable("`is` cannot tell two numbers apart", "Use ==, or math.isnan.")
     _require_original(a, b)
     return a is b
@@ -205,9 +207,10 @@ def get_attribute(value: Value, name: str) -> Value:
     if isinstance(member, property) and is_interpreted(member.fget):
         return calls.call(member.fget, [value], {})
     if isinstance(member, cached_property) and is_interpreted(member.func):
-        stored = vars(value).get(name, UNBOUND)
-        if any(x is UNBOUND for _, x in options(stored)):
-            Attribute(value, name).assign(or_else(stored, calls.call(member.func, [value], {})))
+        cache = Attribute(value if name in vars(value) else heap().cache_of(value), name)
+        if any(x is UNBOUND for _, x in options(cache.read())):
+            cache.assign(or_else(cache.read(), calls.call(member.func, [value], {})))
+        return cache.read()
     if not isinstance(value, list | dict):
         value = heap().resolve(value)
     if type(value) is Masked and name in ("values", "iloc", "to_numpy", "empty", "item"):

@@ -1,0 +1,74 @@
+"""What a function that runs as plain Python, like prob_func, could change of what others read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+from bridge.problems.problems import Definition
+from bridge.tracing.guards import Guards
+from bridge.tracing.interpreter.heap import owner_of
+from bridge.tracing.reach import Reach
+
+# Bytes that take about as long to compare as a member takes to make; entries of a list of data.
+COSTLY, MOST_ENTRIES = 2**14, 10_000
+# Instructions, names and keywords: those that give a name a new value, and those that may write.
+_REBINDS = {
+    *("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "nonlocal", "setattr"),
+    *("delattr", "__setattr__", "__dict__", "vars", "globals", "exec"),
+}
+_WRITES = _REBINDS | {
+    *("STORE_SUBSCR", "DELETE_SUBSCR", "IN_PLACE", "setitem", "__setitem__", "out", "inplace"),
+    *("fill", "put", "putmask", "place", "copyto", "fill_diagonal", "at", "sort", "shuffle"),
+    *("append", "extend", "insert", "pop", "remove", "clear", "reverse", "update", "setdefault"),
+}
+
+
+class _Lenient(Reach):
+    """It passes over what it cannot look into, and over the solver's own objects."""
+
+    lenient = True
+
+    def _instance(self, value: Any) -> None:
+        ours = type(value).__module__.startswith(("bridge.solving", "bridge.results"))
+        if not (ours or isinstance(value, Definition)):
+            super()._instance(value)
+
+    def _hold(self, entries: Collection[object]) -> None:
+        super()._hold(entries if len(entries) <= MOST_ENTRIES else ())
+
+
+class Writer(_Lenient):
+    """`handed` has what the function's arguments lead to, by the attribute that leads there."""
+
+    by_name = True
+
+    def __init__(self, function: object, handed: Mapping[str, object]) -> None:
+        super().__init__()
+        self.has_containers = False
+        self.extend([function])
+        self.extend(x for name, x in handed.items() if name in self._attributes)
+        self.seen |= {id(vars(x.owner)): x.owner for x in self._namespaces.values()}
+
+    def _compares(self, owner: object, size: int) -> bool:
+        self.seen[id(owner_of(owner))], self.has_containers = owner, True
+        return False
+
+    def watch(self, values: Iterable[object], data_only: bool = False) -> Callable[[], bool] | None:
+        """Tells whether what it could change of these is as it is now. None if that is nothing."""
+        if not self.has_containers and self.words.isdisjoint(_WRITES):
+            return None
+        (exposed := _Exposed(self, data_only)).extend(values)
+        return exposed.contents.hold if len(exposed.contents) else None
+
+
+class _Exposed(_Lenient):
+    def __init__(self, writer: Writer, data_only: bool) -> None:
+        super().__init__(data_only=data_only)
+        self.writer = writer
+        if writer.words.isdisjoint(_REBINDS):
+            self.contents = Guards()
+
+    def _compares(self, owner: object, size: int) -> bool:
+        worth_it = size <= COSTLY or not self.writer.words.isdisjoint(_WRITES)
+        return worth_it and id(owner_of(owner)) in self.writer.seen
