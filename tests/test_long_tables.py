@@ -70,3 +70,19 @@ def test_a_look_up_by_argmax_in_a_long_table():
     times = np.arange(700.0)
     prob = de.ODEProblem(lambda u, p, t: (times**2)[np.argmax(times > t)], 0.0, 3)
     assert de.solve(prob).final == pytest.approx(1 + 4 + 9)
+
+
+def test_the_nearest_of_many_times_in_p():
+    times, heights = RANDOM + 3, np.cos(np.arange(200))
+    tied = np.where(np.arange(200) == 51, times[50], times)  # of which argmin takes the first
+
+    def f(u, p, t):
+        return heights[np.argmin(abs(p - t))]
+
+    def area(own):
+        points, first = np.unique(own, return_index=True)
+        return np.diff([0, *(points[1:] + points[:-1]) / 2, 9]) @ heights[first]
+
+    members = np.array([times, tied, 0.9 * times])
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, 0.0, 9, times), p=members))
+    assert_allclose(sol.final, list(map(area, members)), atol=1e-9)

@@ -69,6 +69,8 @@ wide @ u, u @ wide.T, wide @ (c * u), row.dot(u), np.inner(m, m), np.outer(u, ro
 np.tensordot(table, u, 1), np.stack([m, m.T]) @ m, np.trace(m), np.cross(u[:3], [x, 1, 0])
 np.linalg.solve(table + np.diag(u), u), np.linalg.solve(table, u), np.linalg.inv(m + 1j * np.eye(2))
 np.linalg.det(table[:4, :4] * u[:4]), np.linalg.matrix_power(m, 3)
+np.linalg.pinv(table[:2] * u), np.linalg.pinv(m), scipy.linalg.pinv(table[:, :3] + x)
+np.linalg.lstsq(table[:, :3] + x, u)[0], scipy.linalg.lstsq(np.ones((6, 2)), u)[0]
 np.linalg.cholesky(m @ m.T + 1e-2 * np.eye(2))
 np.linalg.norm(u, 1), np.linalg.norm(u, np.inf), np.linalg.norm([x, y]), np.linalg.norm(m, axis=0)
 np.convolve(u, [1, -2, 1], "same"), np.gradient(u, grid), np.gradient(m, x, axis=1)

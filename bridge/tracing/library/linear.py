@@ -29,7 +29,7 @@ from bridge.tracing.values.arrays import (
     objects,
     type_of,
 )
-from bridge.tracing.values.scalars import ArrayLike, Complex, Real, lift, parts
+from bridge.tracing.values.scalars import ArrayLike, Complex, Real, lift, parts, truth
 
 # A product is written out if it has this few terms, or if this small a share of them is not zero.
 # That drops the zeros and shows the Jacobian's pattern, but each term adds to the compile time.
@@ -40,6 +40,7 @@ MOST_SPARSE_TERMS = 30_000
 MOST_FACTORS = 6  # in a sum of constant matrices, each of which then takes a product
 # Expansion by minors needs no pivots, but n 2^n operations.
 LARGEST_DETERMINANT = 8
+LEAST_SINGULAR = 1e-13  # of the largest singular value. NumPy drops those near 1e-15.
 
 
 def _operand(x: ArrayLike) -> Numeric:
@@ -357,6 +358,40 @@ replaces("numpy.linalg", "qr")(
 replaces("scipy.linalg", "qr")(
     lambda a, *, mode="full": _qr(a, "full")[1:] if mode == "r" else _qr(a, mode)
 )
+
+
+def _moves(a: ArrayLike) -> bool:
+    return any(
+        session().parameter_slots(x) is None for y in objects(a).flat for x in parts(lift(y))
+    )
+
+
+@replaces("numpy.linalg", "pinv")
+def _pseudoinverse(a: ArrayLike, rcond: float | None = None) -> Numeric:
+    """One that moves with u or t must keep its full rank, and be well clear of losing it."""
+    if not _moves(a):
+        return np.linalg.pinv(concrete(a, "as a matrix"), rcond)
+    if (a := as_array(a)).shape[0] < a.shape[-1]:
+        return _pseudoinverse(a.T, rcond).T
+    q, r = _qr(a, "reduced")
+    inverse = solve(r, q.T)
+    # Frobenius's norms bound the condition number from above.
+    clear = _norm(a) * _norm(inverse) * max(rcond or 0, LEAST_SINGULAR) < 1
+    session().raise_if(truth(~clear), ValueError("the matrix does not have full rank"))
+    return inverse
+
+
+def _least_squares(a: Numeric, b: ArrayLike, rcond: float | None = None) -> Value:
+    """The solution, without the residuals, the rank and the singular values."""
+    if not (_moves(a) or _moves(b)):
+        raise NotImplementedError
+    rcond = rcond if rcond and rcond > 0 else np.finfo(float).eps * max(np.shape(a))
+    return matmul(_pseudoinverse(a, rcond), b), None, None, None
+
+
+replaces("numpy.linalg", "lstsq")(_least_squares)
+replaces("scipy.linalg", "lstsq")(lambda a, b, cond=None: _least_squares(a, b, cond))
+replaces("scipy.linalg", "pinv")(lambda a: _pseudoinverse(a))
 
 
 @replaces("scipy.spatial.distance", "cdist")

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from bridge.graph import nodes
+from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.tracing.interpreter.calls import note_created
 from bridge.tracing.library.registry import UFUNCS, replaces
@@ -18,8 +19,8 @@ from bridge.tracing.refusals import traced_shape
 from bridge.tracing.session import session
 from bridge.tracing.values import Axis, DType, Function, Numeric, Value, scalars
 from bridge.tracing.values.arrays import (
+    SHORTEST_SEARCHED,
     Masked,
-    against_table,
     as_array,
     counted,
     each,
@@ -145,10 +146,28 @@ def _nodes(row: list[Numeric]) -> list[Node]:
     return [x.node for x in row] if all(type(x) is Real for x in row) else []
 
 
-def _subtractions(gaps: list[Node]) -> list[Node]:
-    """Each as x - c, whatever its sign. A difference from 0 has been simplified to x."""
-    pairs = (x.args if x.op == "sub" else (x, nodes.ZERO) for x in gaps)
-    return [nodes.intern("sub", (b, a) if a.op == "const" else (a, b)) for a, b in pairs]
+def _nearest(distances: list[Node]) -> Real | None:
+    """Where the least of `abs(points - x)` is, by searching, for many points that rise."""
+    gaps = [x.args[0] for x in distances if x.op == "abs"]
+    if not SHORTEST_SEARCHED <= len(gaps) == len(distances):
+        return None
+    # Whatever the sign. A difference from 0 has been simplified to x.
+    pairs = [x.args if x.op == "sub" else (x, nodes.ZERO) for x in gaps]
+    x = next((y for y in pairs[0] if all(y in pair for pair in pairs)), nodes.ZERO)
+    points, tracing = nodes.pack(b if a is x else a for a, b in pairs), session()
+    slots = tracing.parameter_slots(points)
+    if slots is None or tracing.parameter_slots(x) is not None:
+        return None
+    values = evaluate(nodes.items(points), {"p": tracing.parameters})
+    # Those from p must then be in order in each trajectory, which only times can be expected to be.
+    if not (np.diff(values) > 0).all() or (slots and nodes.inputs([x], {"u"})):
+        return None
+    if not slots:
+        return Real(nodes.search(nodes.table((values[1:] + values[:-1]) / 2), x, "left"), int)
+    after = nodes.search(points, x, "left")
+    low, high = nodes.load(points, after - 1), nodes.load(points, after)
+    nearer = scalars.select(nodes.apply("le", x, 0.5 * (low + high)), low, high)
+    return Real(nodes.search(points, nearer, "left"), int)  # the first, if some are equal
 
 
 def _position(sign: int, a: Numeric, axis: Axis = None) -> Numeric:
@@ -159,10 +178,8 @@ def _position(sign: int, a: Numeric, axis: Axis = None) -> Numeric:
         if run := true_run(found := _nodes(row)):
             first = run[0] if sign > 0 else scalars.where(run[0] > 0, 0, run[1])
             return number(scalars.where(first < len(row), first, 0))
-        gaps = [x.args[0] for x in found if x.op == "abs"]
-        if sign < 0 and len(gaps) == len(row) and (table := against_table(_subtractions(gaps))):
-            middles = nodes.table((table[1][1:] + table[1][:-1]) / 2)
-            return Real(nodes.search(middles, table[0], "left"), int)
+        if sign < 0 and (nearest := _nearest(found)) is not None:
+            return nearest
         best, at = row[0], number(0)
         for k, x in enumerate(row[1:], 1):
             wins = ~(x <= best if sign > 0 else x >= best) & (best == best)  # as a NaN does

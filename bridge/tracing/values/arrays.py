@@ -158,33 +158,20 @@ class Masked(Traced, NDArrayOperatorsMixin):
     __len__ = __iter__ = __getitem__ = __setitem__ = __array__ = __bool__ = _refuse
 
 
-def against_table(found: Sequence[Node]) -> tuple[Node, np.ndarray, bool] | None:
-    """Of one operation on x and each of many rising constants: x, those, and if x is first."""
-    first = found[0] if len(found) >= SHORTEST_SEARCHED else nodes.ZERO
-    if len(first.args) != 2:
-        return None
-    leads = first.args[1].op == "const"
-    x = first.args[not leads]
-    if not all(
-        y.op == first.op and y.args[not leads] is x and y.args[leads].op == "const" for y in found
-    ):
-        return None
-    points = np.array([y.args[leads].attr for y in found])
-    return (
-        (x, points, leads)
-        if (np.diff(points) > 0).all() and not session().parameter_slots(x)
-        else None
-    )
-
-
 def true_run(conditions: Sequence[Node]) -> tuple[Real, Real] | None:
     """Where those of a mask like `times <= t` start and stop holding, by one search."""
-    if not (
-        conditions and conditions[0].op in ("lt", "le") and (found := against_table(conditions))
+    if len(conditions) < SHORTEST_SEARCHED or (op := conditions[0].op) not in ("lt", "le"):
+        return None
+    leads = conditions[0].args[1].op == "const"  # whether x comes before the constant
+    x = conditions[0].args[not leads]
+    if any(
+        y.op != op or y.args[not leads] is not x or y.args[leads].op != "const" for y in conditions
     ):
         return None
-    x, points, leads = found
-    side = "right" if leads == (conditions[0].op == "lt") else "left"
+    points = np.array([y.args[leads].attr for y in conditions])
+    if not (np.diff(points) > 0).all() or session().parameter_slots(x):
+        return None
+    side = "right" if leads == (op == "lt") else "left"
     place = Real(nodes.search(nodes.table(points), x, side), int, True)
     return (place, lift(len(points))) if leads else (lift(0), place)
 
