@@ -6,6 +6,7 @@ a broadcast view, with stride 0.
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
@@ -137,11 +138,15 @@ class NoiseKey(int):
     """What kernels draw noise from. It is 63 scrambled bits of `seed`, which a result reports."""
 
     seed: int
+    DRAWN = 0x7A5C << 48  # how the seeds begin that a solve draws for itself
 
     @classmethod
     def of(cls, seed: int) -> NoiseKey:
-        low, high = np.random.SeedSequence(seed).generate_state(2).tolist()
-        key = cls((high << 32 | low) >> 1)
+        if seed >> 48 == cls.DRAWN >> 48:  # NumPy's scrambling takes as long as a small solve.
+            key = cls(int.from_bytes(hashlib.blake2s(seed.to_bytes(8)).digest()[:8]) >> 1)
+        else:
+            low, high = np.random.SeedSequence(seed).generate_state(2).tolist()
+            key = cls((high << 32 | low) >> 1)
         key.seed = seed
         return key
 

@@ -344,7 +344,9 @@ def _stepping(
 
 def noise_key(seed: int | None) -> int:
     """`Options.seed`, from the user's seed or from a fresh one."""
-    return NoiseKey.of(int.from_bytes(os.urandom(8)) >> 1) if seed is None else _key_of(seed)
+    if seed is None:
+        return NoiseKey.of(NoiseKey.DRAWN | int.from_bytes(os.urandom(6)))
+    return _key_of(seed)
 
 
 _key_of = lru_cache(maxsize=16)(NoiseKey.of)  # it takes as long as a small solve
