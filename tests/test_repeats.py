@@ -370,3 +370,14 @@ def test_a_repeat_that_is_solved_again_keeps_its_own_noise(jit):
     repeats = [solver(seed=seed).final for seed in range(4)]
     assert len({x[0] for x in repeats}) == 4
     assert_array_equal(repeats[-1], de.solve(prob(), seed=3).final)
+
+
+def test_times_that_follow_p_change_in_number_beside_the_same_saves():
+    def dose(integrator):
+        integrator.u += 1
+
+    prob = de.ODEProblem(lambda u, p, t: 0, 0.0, 3, [0.5, 1.5])
+    solver = de.prepare(prob, callback=de.PresetTimeCallback(lambda p: p, dose), saveat=1.0)
+    for times in [0.5, 1.5], [0.5, 2.5], [9, 1.5], [2.5, 0.5], [9, 9], [0.2, 0.4]:
+        expected = [sum(x < t for x in times) for t in range(4)]
+        assert solver(p=times).u.tolist() == expected

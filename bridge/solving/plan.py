@@ -105,9 +105,12 @@ class Plan:
                 times.check_saveat(listed, span, base, members)
             grid = times.with_ends(grid, span, *self.ends)
         grid = grid[:1] if len(grid) > 1 and is_shared(grid) else grid
+        return self.with_stops(members, span, grid)
+
+    def with_stops(self, members: Members, span: Span, grid: Array) -> Timetable:
         # An interpolant would smooth the noise away, so an SDE steps onto what it saves.
-        exact = isinstance(self.request.algorithm, SSAStepper)
-        lists = [(NO_EVENT, grid)] if self.request.noise and not exact else []
+        onto_saves = self.request.noise and not isinstance(self.request.algorithm, SSAStepper)
+        lists = [(NO_EVENT, grid)] if onto_saves else []
         for event, given in self.stops.items():
             name = "tstops" if event == NO_EVENT else "PresetTimeCallback's tstops"
             if isinstance(given, PeriodicCallback):

@@ -210,21 +210,19 @@ def frozen(value: Structured) -> object:
     cls = type(value)
     if cls is FunctionType:
         return _function_key(value)
-    if cls is MethodType:
+    if cls is MethodType or cls in _PLACES:
         return value
     if cls in _PLAIN:
         return cls, value
     if cls is tuple or cls is list:
         types = tuple(map(type, value))
         return (types, tuple(value)) if _PLAIN.issuperset(types) else tuple(map(frozen, value))
+    if isinstance(value, _BY_FIELDS):
+        return cls, *map(frozen, vars(value).values())
     if cls is np.ndarray and value.dtype.kind in "fiu":
         return value.dtype, value.shape, value.tobytes()
     if cls is dict:
         return tuple(value), frozen(tuple(value.values()))
-    if cls in _PLACES:
-        return value
-    if isinstance(value, _BY_FIELDS):
-        return cls, *map(frozen, vars(value).values())
     if isinstance(value, np.number | PurePath):
         return cls, value
     if callable(value) and not is_julia(value):

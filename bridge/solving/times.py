@@ -81,8 +81,11 @@ def rows_of(name: str, given: Times, members: Members) -> Array:
     """Times as they were listed, or as a function of p lists them for each member."""
     if not callable(given):
         return np.asarray(given)[None]
-    found: dict[int, Array] = {}
     name += "(p)"
+    if not len(members.numbers) and not members.variants:  # A loop of small solves notices this.
+        p = members.parameters.unflatten(members.p[0].astype(np.float64))
+        return checks.times(name, given(p))[None]
+    found: dict[int, Array] = {}
     for row, p in members.each_p():
         try:
             found[row] = checks.times(name, given(p))

@@ -173,7 +173,7 @@ class Workspace:
         self.plan, self.equations, self.keywords, self.idle = study.plan, equations, keywords, idle
         base, like, request = equations.base, run.batch[:], self.plan.request
         self.count, self.read = len(like), study.variation.read
-        self.may_hide_nan = bool(nan_proof_slots(request.model))
+        self.may_hide_nan, self.noisy = bool(nan_proof_slots(request.model)), bool(request.noise)
         room = _room_for_times(like, spare=request.alone and not bind)
         out = Result.empty(request, self.count, request.saves(room.grid))
         own = {*varied, "abstol"} if "u0" in varied else varied
@@ -243,9 +243,17 @@ class Workspace:
                     if not (ordinary and self.ordinary):
                         self.abstol[:] = tolerances.absolute(self.plan.abstol, self.u0, options)
                     self.u0_key, self.ordinary = key, ordinary
-            as_before = tspan is self.tspan and saveat is self.saveat and seed is None
-            if not (as_before or self._load_times(tspan, saveat, seed)):
+            if seed is not None:
+                self.seeds[0] = self.seed = noise_key(checks.whole("seed", seed, least=0))
+            elif self.noisy:
+                self.seeds[0] = self.seed = noise_key(self.keywords.get("seed"))
+            as_before = tspan is self.tspan and saveat is self.saveat
+            if not (as_before or self._load_times(tspan, saveat)):
                 return None
+            if as_before and self.plan.times_vary:
+                table = self.plan.with_stops(self.members, self.span, self.table.grid)
+                if not self._load_table(table):
+                    return None
         except BridgeError:
             return None
         if self.may_hide_nan and math.isnan(self.p.item(self.p.argmax())):  # argmax finds NaN first
@@ -279,28 +287,25 @@ class Workspace:
     def _differ(self, arrays: Mapping[str, Table]) -> bool:
         """Whether the first and last members are enough to show that `Variation` has no warning."""
         if "p" not in arrays:
-            return bool(self.plan.request.noise) or self.u0[0].tolist() != self.u0[-1].tolist()
+            return self.noisy or self.u0[0].tolist() != self.u0[-1].tolist()
         first, last = self.p[0].tolist(), self.p[-1].tolist()
         return [first[slot] for slot in self.read] != [last[slot] for slot in self.read]
 
-    def _load_times(self, tspan: object, saveat: Any, seed: int | None) -> bool:
-        plan, base, room, ends = self.plan, self.equations.base, self.room, self.span.ends
+    def _load_times(self, tspan: object, saveat: Any) -> bool:
+        plan, base, ends = self.plan, self.equations.base, self.span.ends
         span: Any = base.tspan if tspan is None else tspan if tspan is ends else time_span(tspan)
         self.ends[0], self.ends[1] = span
         times = self.keywords.get("saveat") if saveat is None else read_saveat("saveat", saveat)
-        if times is seed is None and abs(span[1] - span[0]) <= plan.plain_span:
+        if times is None and abs(span[1] - span[0]) <= plan.plain_span:
             self.tspan, self.saveat = tspan if tspan is None or tspan is span else _RELOAD, None
             return True
-        seed = self.keywords.get("seed") if seed is None else checks.whole("seed", seed, least=0)
-        if base.noise:
-            self.seeds[0] = self.seed = noise_key(seed)
         if self.equations.checks_range:
             check_range(replace(base, u0=self.base_u0[0], p=self.base_p[0], tspan=span))
         follows_p = plan.times_vary or callable(times)
         # These objects cannot change, and `time_span` gives back only a tuple that cannot.
         sealed = type(saveat) is np.ndarray and type(saveat.base) is bytes
         fixed = not saveat.flags.writeable if sealed else saveat is None or type(saveat) is float
-        lasts = fixed and not (follows_p or base.noise or self.equations.checks_range)
+        lasts = fixed and not (callable(times) or self.equations.checks_range)
         self.tspan = tspan if lasts and (tspan is None or tspan is span) else _RELOAD
         self.saveat = saveat
         listed = times.tobytes() if isinstance(times, np.ndarray) else times
@@ -310,20 +315,24 @@ class Workspace:
             return False
         if span != ends:
             self.span = Span(span, base.dtype)
-        table, last = plan.timetable(self.members, self.span, times, span), self.table
+        self.times_key = span, listed
+        return self._load_table(plan.timetable(self.members, self.span, times, span))
+
+    def _load_table(self, table: Timetable) -> bool:
+        room, last = self.room, self.table
         saves, stops = table.grid.shape[1], table.stops.shape[1]
         # The kernel fills what is not used with NaN, so far too much room is no good either.
         if not (saves <= room.grid.shape[1] <= 8 * saves + 16 and stops <= room.stops.shape[1]):
             return False
-        if saves < last.grid.size or stops < last.stops.size:
-            room.grid[:], room.stops[:] = np.nan, np.nan
-        if saves:
-            room.grid[:, :saves] = table.grid
+        if table.grid is not last.grid:
+            room.grid[:, :saves], room.grid[:, saves:] = table.grid, np.nan
+        if stops < last.stops.size:
+            room.stops[:] = np.nan
         if stops:
             room.stops[:, :stops] = table.stops
         if stops and table.labels is not last.labels:
             room.labels[:, :stops] = table.labels
-        self.table, self.times_key = table, (span, listed)
+        self.table = table
         return True
 
 
