@@ -378,3 +378,29 @@ def test_an_infusion_whose_lag_is_zero(mode):
     options = {"mode": mode, "saveat": [0, 0.5, 3]}
     grad = de.value_and_grad(lambda u, p: u.sum(), prob, **options)[1]
     np.testing.assert_allclose(grad.p, np.exp(-2) - np.array([np.exp(-0.5) + np.exp(-3), 0]), 1e-4)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_many_steep_rises_behind_a_matrix(mode):
+    """Each state is the time, so each rise takes 2 from the integral per unit of its delay."""
+    mixing = np.full((10, 10), 0.01) + 0.9 * np.eye(10)
+
+    def f(u, p, t):
+        return [*np.ones(10), np.sum(np.tanh((mixing @ u[:10] - p) / 1e-7))]
+
+    prob = de.ODEProblem(f, np.zeros(11), 10.0, np.linspace(1, 9, 10))
+    grad = de.value_and_grad(lambda u, p: u[-1, -1], prob, mode=mode, wrt="p")[1]
+    np.testing.assert_allclose(grad.p, -2, rtol=1e-3)
+
+
+def test_a_rise_in_time_that_float32_blurs():
+    prob = de.ODEProblem(lambda u, p, t: (t - p) / (abs(t - p) + 1e-5), 1.0, 10.0, 3.0)
+    ensemble = de.EnsembleProblem(de.jit32(prob), p=np.linspace(2, 8, 8))
+    grad = de.value_and_grad(last, ensemble, mode="reverse", wrt="p")[1]
+    np.testing.assert_allclose(grad.p, -2, rtol=1e-2)
+
+
+def test_a_rise_that_no_clock_resolves_has_no_gradient():
+    prob = de.ODEProblem(lambda u, p, t: [1, np.tanh(1e20 * (u[0] - p))], [0.0, 1], 10, np.pi)
+    with pytest.warns(de.SolveWarning, match="DtLessThanMin"):
+        assert np.isnan(de.value_and_grad(last, prob)[1].p)

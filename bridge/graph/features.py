@@ -45,7 +45,6 @@ from bridge.graph.nodes import (
 from bridge.graph.shapes import BLUNT, E_FOLDS, FEW, LIFTED, SWEEPS, WAVES, Shapes
 from bridge.graph.switches import T, without_nudges
 
-LONE_SWEEPS = 8  # The state's own error sees a lone rise, unless a step all but leaps over it.
 _LENGTH = nodes.variable("length")
 _THIRD = _LENGTH * (1 / 3)
 _TESTS = "lt", "le", "abs"
@@ -58,7 +57,7 @@ class Features:
 
     `stretch` lets a method of high order, with its many stages, take more of a wave in one step.
     A `noisy` path crosses a lone threshold back and forth at any step size, and its samples are
-    fair to that. `carried` and `slopes` are as in `Shapes`.
+    fair to that. `carried` is as in `Shapes`.
     """
 
     def __init__(
@@ -68,7 +67,6 @@ class Features:
         stretch: float = 1,
         noisy: bool = False,
         carried: Mapping[Node, bool] | None = None,
-        slopes: bool = False,
     ) -> None:
         u, self.stretch, self.alarm = nodes.variables("u", states), stretch, FALSE
         self.noisy = noisy
@@ -77,7 +75,7 @@ class Features:
         self.roots = _prepared(roots, [T, *u])
         self.order = nodes.ordered(self.roots)
         self.jumping = set(discontinuities.switches(self.roots, [T, *u]))
-        self.shapes = Shapes(self.order, u, self.jumping, carried or {}, slopes)
+        self.shapes = Shapes(self.order, u, self.jumping, carried or {})
         self.ends = {x: _at_end(x) for x in (T, *u)}
         self.states = set(u)
         self.unresolved: dict[Node, Node] = {}
@@ -155,7 +153,6 @@ class Features:
         for node in watched:
             if node.op in SWEEPS:
                 sweep = SWEEPS[node.op] * (self.stretch if node.op in WAVES else 1)
-                sweep *= LONE_SWEEPS if node in shapes.lone_rises else 1
                 core, scale = shapes.affine(node.args[0])
                 pace = apply("abs", scale) * (1 / sweep)
                 paces[core] = greater(paces.get(core, pace), pace)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from bridge.graph import discontinuities, nodes, rounds
 from bridge.graph.enclosures import ROUNDINGS
@@ -41,11 +41,17 @@ def _repeated(some: list[Node]) -> list[Node]:
     return [x for x in some if counts[x.op] > FEW]
 
 
+def rising(roots: Sequence[Node]) -> list[Node]:
+    """The arguments of the rises on the state. A rise's slope is a pulse where that is 0."""
+    order = nodes.ordered(roots)
+    stateful = dependents(order, nodes.inputs(roots, {"u"}))
+    return list(dict.fromkeys(x.args[0] for x in order if x.op in _RISES and x in stateful))
+
+
 class Shapes:
     """What the graph alone tells of how each moving node can vary.
 
     In the body of a loop, `carried` has the variables, with whether each is the iteration's own.
-    With `slopes`, the function has its own derivatives too, in which each rise is a pulse.
     """
 
     def __init__(
@@ -54,7 +60,6 @@ class Shapes:
         states: list[Node],
         jumping: Collection[Node],
         carried: Mapping[Node, bool],
-        slopes: bool = False,
     ) -> None:
         self.moving, self.timed = dependents(order, [T, *states]), dependents(order, [T])
         self.stepwise = self.moving - discontinuities.sloped(order, [T, *states])
@@ -76,9 +81,6 @@ class Shapes:
         # A corner that is part of a window needs as much care as the rest of it.
         # The rounds of a loop can add up single edges to one.
         self.joined = dependents(order, carried)
-        rises = [x for x in order if slopes and x.op in _RISES and x in self.moving]
-        self.lone_rises = {*filter(self.is_lone, rises)} if len(rises) <= FEW else set()
-        self.joined |= self.lone_rises
         self.exempt: set[Node] = set()
         # A network, an iteration or a flux limiter repeats its operations. The odd one is a term.
         suspects = [x for x in order if x not in inner and x.args and self.is_watched(x)]

@@ -299,7 +299,7 @@ class Adaptive(Tolerant):
             error = maximum(of_jump, error)
         accepted = error <= 1
         if self.narrow:
-            accepted &= self.narrow.passes(trial, h, t_new, self.least, self.error)
+            accepted &= self.narrow.passes(trial, accepted, h, t_new, self.least, self.error)
         slack = self.slack.get()
         stuck = self.jumps.note(accepted, error) if self.jumps else None
         order, logs = 2 * self.method.error_order, self.logs

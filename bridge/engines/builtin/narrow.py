@@ -21,6 +21,7 @@ from bridge.engines.builtin.language import (
     Value,
     Var,
     Vector,
+    constant,
     elementwise,
     maximum,
     select,
@@ -30,10 +31,15 @@ from bridge.engines.builtin.methods.base import Interpolant, Method, Trial
 from bridge.graph import derivatives, nodes, past
 from bridge.graph.features import Features
 from bridge.graph.nodes import Node
+from bridge.graph.shapes import rising
 
 # While a state slides along a jump, the error of each step is up to fifty times its estimate, and
 # does not add up. So much may be hidden then, with a wide margin, in units of that estimate.
 SLIDING_SLACK = 1000
+# The stages see the slope of a rise, unless its argument leaps through 0 by more than this.
+LEAP = 4
+# A peak in a sensitivity's rate needs three digits of the clock, or a tick must hardly matter.
+PEAK_TICKS, TOLERANCES_PER_TICK = 1000, 2
 
 
 class Knot(NamedTuple):
@@ -70,13 +76,12 @@ class Lookout:
         bounded: bool = False,
         hold: Scalar | None = None,
         shares: Sequence[Node] = (),
-        slopes: bool = False,
     ) -> None:
         self.lane, self.size = lane, len(roots)
         states, noisy = lane.size, "noise" in lane.model.outputs
         # What a delay equation reads of its past moves as a state does, and so do a slide's shares.
         roots, readings = (roots, shares) if shares else past.as_states(roots, states)
-        features = Features(roots, states + len(readings), max(order / 5, 1), noisy, None, slopes)
+        features = Features(roots, states + len(readings), max(order / 5, 1), noisy)
         self.hold, function = (
             lane.hold if hold is None else hold,
             partial(lane.function, hoist=hold is None),
@@ -131,14 +136,19 @@ class NarrowWatch:
     """Rejects a step over which the hidden part of f could exceed the tolerance.
 
     The feature lies somewhere within that step, so the next ones close in on it by bisection.
+    With sensitivities, so they do on any rise that a step leaps over, since its slope is a pulse.
     """
 
     def __init__(self, method: Method, jumps: DiscontinuityWatch) -> None:
         self.method, self.jumps, lane = method, jumps, method.lane
         outputs = lane.model.outputs
         rhs, shares = outputs.get("by_shares", outputs["rhs"]), outputs.get("shares", ())
-        self.slopes = slopes = lane.model.block < lane.size
-        self.lookout = Lookout(lane, "f", rhs, order=method.order, shares=shares, slopes=slopes)
+        self.lookout = Lookout(lane, "f", rhs, order=method.order, shares=shares)
+        slopes = lane.model.block < lane.size  # whether it has sensitivities
+        rises = rising(rhs[: lane.model.block]) if slopes else []
+        self.rises = lane.function("rises", rises) if rises else None
+        self.coarse = slopes and lane.real == F32
+        self.timed = self.coarse and bool(nodes.inputs(rhs, {"t"}))
         if self:
             self.reach, self.growth = Var("reach", lane.real, 1), Var("growth", lane.real, 1)
             self.too_sharp = Var("too_sharp", BOOL, False)
@@ -146,7 +156,7 @@ class NarrowWatch:
             self.unseen = Local("unseen", lane.real, lane.size, cold=True)
 
     def __bool__(self) -> bool:
-        return bool(self.lookout)
+        return bool(self.lookout or self.rises or self.timed)
 
     def load(self) -> None:
         self.reach.set(math.inf)
@@ -157,33 +167,52 @@ class NarrowWatch:
     def passes(
         self,
         trial: Trial,
+        accurate: Value,
         h: Value,
         t_new: Value,
         least: Value,
         error: Callable[[Trial, Vector], Value],
     ) -> Value:
-        method, lane, blind = self.method, self.method.lane, Var("blind", BOOL, False)
-        slopes: Sequence[Vector] = method.slope, trial.slope
-        if method.implicit:
-            # In a stiff component, f is mostly noise.
-            curve = Interpolant(lane, h, [Local.of("c", lane.real, c) for c in trial.interpolant()])
-            slopes = curve.slope(lane.t), curve.slope(t_new)
-        start, end = Knot(lane.t, lane.u, slopes[0]), Knot(t_new, trial.u, slopes[1])
-        with self.lookout.between(start, end) as hidden:
-            allowed = 1 + self.jumps.chatter * SLIDING_SLACK**2 if self.jumps else 1
-            matters = ~(error(trial, hidden.amount * h) <= allowed)
-            blind.set(matters & (abs(h) > 2 * least))
-            passed = elementwise(select, matters, 0, hidden.amount * abs(h))
-            self.unseen.set(elementwise(maximum, passed, self.unseen))
-            # A peak between two ticks of the clock can be neither followed nor left out.
-            tick = float(np.finfo(lane.real).eps) * abs(lane.plain(lane.t))
-            sharp = matters & (abs(h) <= 4 * tick) & hidden.peaks_in_time
-            self.too_sharp.set(self.too_sharp | sharp)
-            lane.code.set(select(sharp, ReturnCode.DtLessThanMin, lane.code))
-            if self.slopes and lane.real == F32:  # A slope's peak needs three digits.
-                blurred = matters & (abs(h) < 1000 * tick)
+        lane, blind = self.method.lane, Var("blind", BOOL, False)
+        tick = float(np.finfo(lane.real).eps) * abs(lane.plain(lane.t))
+
+        def close_in(matters: Value, sharp: Value) -> None:
+            """What is `sharp` lies between ticks, and can be neither followed nor left out."""
+            blind.set(blind | (matters & (abs(h) > 2 * least)))
+            self.too_sharp.set(self.too_sharp | (matters & sharp))
+            lane.code.set(select(matters & sharp, ReturnCode.DtLessThanMin, lane.code))
+            if self.coarse:
+                blurred = matters & (abs(h) < PEAK_TICKS * tick)
                 lane.code.set(select(blurred, ReturnCode.FloatingPointLimit, lane.code))
+
+        if self.lookout:
+            with self.lookout.between(*self.knots(trial, h, t_new)) as hidden:
+                allowed = 1 + self.jumps.chatter * SLIDING_SLACK**2 if self.jumps else 1
+                matters = ~(error(trial, hidden.amount * h) <= allowed)
+                passed = elementwise(select, matters, 0, hidden.amount * abs(h))
+                self.unseen.set(elementwise(maximum, passed, self.unseen))
+                close_in(matters, (abs(h) <= 4 * tick) & hidden.peaks_in_time)
+        if self.rises:
+            ends = self.rises(lane.u, lane.t), self.rises(trial.u, t_new)
+            leaps = elementwise(lambda a, b: select(a * b < 0, abs(a - b), 0), *ends)
+            leaps_over = accurate & (leaps.reduce(maximum, constant(0, lane.real)) > LEAP)
+            if self.jumps:  # At a switch, an argument may leap in however short a step.
+                leaps_over &= self.jumps.flips.eq(0)
+            close_in(leaps_over, abs(h) < PEAK_TICKS * tick)
+        if self.timed:
+            with when(accurate & (abs(h) < PEAK_TICKS * tick), rare=True):
+                shift = error(trial, (trial.slope - self.method.slope) * tick)
+                close_in(shift > TOLERANCES_PER_TICK**2, constant(False, BOOL))
         # Once the way has been clear for a few steps, the limit soon stops mattering.
         self.reach.set(select(blind, 0.5 * abs(h), self.reach * self.growth))
         self.growth.set(select(blind, 1, 1.5 * self.growth))
         return ~blind
+
+    def knots(self, trial: Trial, h: Value, t_new: Value) -> tuple[Knot, Knot]:
+        lane = self.method.lane
+        slopes: Sequence[Vector] = self.method.slope, trial.slope
+        if self.method.implicit:
+            # In a stiff component, f is mostly noise.
+            curve = Interpolant(lane, h, [Local.of("c", lane.real, c) for c in trial.interpolant()])
+            slopes = curve.slope(lane.t), curve.slope(t_new)
+        return Knot(lane.t, lane.u, slopes[0]), Knot(t_new, trial.u, slopes[1])
