@@ -404,3 +404,28 @@ def test_a_rise_that_no_clock_resolves_has_no_gradient():
     prob = de.ODEProblem(lambda u, p, t: [1, np.tanh(1e20 * (u[0] - p))], [0.0, 1], 10, np.pi)
     with pytest.warns(de.SolveWarning, match="DtLessThanMin"):
         assert np.isnan(de.value_and_grad(last, prob)[1].p)
+
+
+SMOOTH_AT_ZERO = {  # each has the slope 1 there
+    "signed": lambda x: np.sign(x) * np.log1p(abs(x)),
+    "power": lambda x: np.sign(x) * abs(x) ** (1 + 0 * x),
+    "split": lambda x: max(x, 0) + min(x, 0),
+    "elu": lambda x: np.maximum(0, x) + np.minimum(0, np.exp(x) - 1),
+    "clips": lambda x: np.clip(x, 0, 5) + np.clip(x, -5, 0),
+    "sizes": lambda x: 2 * max(0, x) - abs(-3 * x) / 3,
+    "three ways": lambda x: np.sin(x) if x > 0 else np.tan(x) if x < 0 else 0,
+}
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_smooth_functions_of_kinked_parts_at_zero(mode):
+    """Friction at rest, the last, has no slope by its strength."""
+
+    def f(u, p, t):
+        smooth = [g(x) for g, x in zip(SMOOTH_AT_ZERO.values(), p, strict=False)]
+        return [0, sum(smooth) + SMOOTH_AT_ZERO["elu"](u[0]) + np.sign(p[-2]) * p[-1]]
+
+    prob = de.ODEProblem(f, [0.0, 0.0], 1.0, np.zeros(len(SMOOTH_AT_ZERO) + 2))
+    np.testing.assert_allclose(
+        flat(de.value_and_grad(last, prob, mode=mode)[1]), [2, *[1] * 8, 0, 0]
+    )

@@ -6,13 +6,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from bridge.graph import loops, nodes, rounds
-from bridge.graph.discontinuities import cancelled, factors, meet, poles, reduced_at, sloped
+from bridge.graph.discontinuities import cancelled, factors, meet, poles, reduced_at
 from bridge.graph.nodes import FALSE, ONE, TRUE, ZERO, Node, Operand, apply, is_finite
+from bridge.graph.ties import Along, moving_parts, untied
 
-Along = Callable[[Sequence[Node], Mapping[Node, Node]], list[Node]]  # `derivatives.along`
 # A band up to so wide stands for its middle. A state that crosses one gets the jumps at its edges
 # as well, which is an error of about its width.
 NARROW, NARROW_IN_STATE = 1e-4, 1e-6
@@ -25,11 +25,9 @@ def without_shortcuts(roots: Sequence[Node], along: Along) -> Sequence[Node]:
     """About the same values, to be differentiated."""
     if any(x.attr in rounds.SETTLING or x.op == "loop" for x in nodes.ordered(roots)):
         roots = _settled(roots, along)
-    order = nodes.ordered(roots)
-    if not any(x.op == "select" for x in order):
+    if not any(x.op in ("select", "abs") for x in nodes.ordered(roots)):
         return roots
-    moving = sloped(order, nodes.inputs(roots, {"u", "p"}))
-    fixed = moving - nodes.dependents(order, nodes.inputs(roots, {"u", "t", "hold"}))
+    moving, fixed = moving_parts(roots)
 
     def rule(node: Node, args: list[Node]) -> Node | None:
         if node.op != "select" or (test := node.args[0]).attr or moving.isdisjoint(node.args):
@@ -48,7 +46,7 @@ def without_shortcuts(roots: Sequence[Node], along: Along) -> Sequence[Node]:
                 return apply("select", apply("and", apply("eq", *args[0].args), apart), a, b)
         return apply("select", args[0], *arms)
 
-    return nodes.rewritten(roots, rule)
+    return untied(nodes.rewritten(roots, rule), along)
 
 
 def _within(gap: Node, width: Operand) -> Node:

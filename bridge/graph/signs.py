@@ -16,7 +16,7 @@ def with_signs(roots: Sequence[Node]) -> list[Node]:
     """Where x or |x| divides something: with sign(x) x for |x|, and with x cancelled."""
     order = nodes.ordered(roots)
     divisors = _divisors(order)
-    sizes = {x: y for x in order if (y := _size_of(x)) and not divisors.isdisjoint([x, y])}
+    sizes = {x: y for x in order if (y := size_of(x)) and not divisors.isdisjoint([x, y])}
     tested = {x for node in order if node.op in ("lt", "le") for x in node.args} & divisors
     if not (sizes or tested):
         return list(roots)
@@ -39,7 +39,7 @@ def with_signs(roots: Sequence[Node]) -> list[Node]:
     return [new[root] for root in roots]
 
 
-def _size_of(node: Node) -> Node | None:
+def size_of(node: Node) -> Node | None:
     """The x of which this is |x|."""
     if node.op == "abs" or (node.op == "hypot" and ZERO in node.args):
         return node.args[node.args[0] is ZERO]
