@@ -429,3 +429,29 @@ def test_smooth_functions_of_kinked_parts_at_zero(mode):
     np.testing.assert_allclose(
         flat(de.value_and_grad(last, prob, mode=mode)[1]), [2, *[1] * 8, 0, 0]
     )
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_an_inflow_of_zero_passes_through_dry_tanks(mode):
+    """Both are dry long before the end, so the basin gets all that flows in."""
+
+    def f(u, p, t):
+        upper, lower = np.sqrt(max(u[2], 0)), 3 * np.sqrt(u[1]) if u[1] > 0 else 0
+        return [lower, upper - lower, p - upper]
+
+    prob = de.ODEProblem(f, [0.0, 0.5, 1.0], 6.0, 0.0)
+    grad = de.value_and_grad(lambda u, p: u[-1, 0], prob, mode=mode, wrt="p")[1]
+    assert grad.p == pytest.approx(6, rel=1e-4)
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_rest_that_a_lag_of_zero_ends(mode):
+    """The last state grows at 1 / 2 from then on. Reverse mode takes the second spelling only."""
+
+    def f(u, p, t):
+        rate = (u[0] > 0) / 2 if mode == "forward" else u[0] / u[1] if u[1] else 0
+        return [t >= p, 2 * (t >= p), rate]
+
+    prob = de.ODEProblem(f, np.zeros(3), 3, 0.0)
+    grad = de.value_and_grad(lambda u, p: u[-1, 2], prob, mode=mode, wrt="p")[1]
+    assert grad.p == pytest.approx(-0.5, rel=1e-5)

@@ -30,7 +30,6 @@ PLAIN_ABSTOL = 1e-6  # the default, before it is lowered for a small state
 SAME_TIME = 4  # ulps by which two times may differ that were meant to be equal
 # For the error control of a sensitivity, an input near 0 counts as this large.
 SMALLEST_SCALE = 1e-3
-JUST_BEFORE = 1e-9  # of the span: from where a gradient looks for a switch at the very start
 
 
 def least_abstol(dtype: DType) -> float:

@@ -28,6 +28,7 @@ from bridge.graph.switches import DIRECTION, T
 from bridge.memory import remember
 from bridge.sensitivities.effects import Augmented, Effects, Switches
 from bridge.sensitivities.forward import Forward
+from bridge.sensitivities.tanks import Tanks
 
 # The reals on one trajectory's tape. A GPU sets that much aside for every resident thread.
 # A stiff step is dearer to repeat than to fetch from beyond the cache.
@@ -128,12 +129,16 @@ def _jump(request: Request, switches: Switches, p: list[Node]) -> list[Node]:
     """What the switches that fall now add to the gradient by p, as their times move with it."""
     u, seen = nodes.variables("u", request.model.states), nodes.variable("seen")
     seeds = {x: derivatives.Tangent() for x in u} | {x: {k: nodes.ONE} for k, x in enumerate(p)}
-    inputs = Augmented(u, p, len(p), seeds, len(p), (), nodes.ONE, seen, DIRECTION, seen, ())
-    found, jumps = [nodes.ZERO] * len(p), Effects(request, inputs, switches).time_jump()
-    for weight, tangent in zip(nodes.variables("weight", len(u)), jumps, strict=True):
+    clocks = nodes.variable("span"), seen, DIRECTION, seen
+    effects = Effects(request, Augmented(u, p, len(p), seeds, len(p), (), *clocks, ()), switches)
+    found, first = [nodes.ZERO] * len(p), nodes.apply("eq", seen, T)
+    for weight, tangent in zip(nodes.variables("weight", len(u)), effects.time_jump(), strict=True):
         for k, change in tangent.items():
-            found[k] += weight * change
-    return found
+            ends_rest = nodes.apply("and", switches.lost, change)  # as a lag of 0 may
+            found[k] += weight * nodes.apply("select", ends_rest, np.nan, change)
+    return nodes.substitute(
+        found, {seen: nodes.apply("select", first, effects.just_before(), seen)}
+    )
 
 
 class Reverse:
@@ -164,7 +169,10 @@ class Reverse:
         else:
             pullback, factors, self.outers = _without_outer_products(pullback, n)
         outputs["pullback"] = summed(pullback) + factors
-        if (switches := Switches.of(request, parameters)).on_time:
+        switches, dry = Switches.of(request, parameters), Tanks(rhs, request.dtype).dry.values()
+        switches = replace(switches, lost=nodes.any_of([switches.lost, *dry]))
+        self.partial = switches.lost is not nodes.FALSE  # whether it may need forward mode's help
+        if switches.on_time:
             outputs["jump"] = [nodes.ZERO] * n + _jump(request, switches, p)
         self.probed = range(min(parameters), max(parameters) + 1) if adaptive and p else range(0)
         if adaptive:

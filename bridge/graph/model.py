@@ -41,7 +41,7 @@ class Model:
                    with `mass`: a Newton step to subtract from u, towards the algebraic equations
         block      only with sensitivities: the states proper, after which come as many again for
                    each direction
-        opening    only with those, and switches on time that move: u once its first row is saved
+        opening    only with those, and switches on time that move: an effect after the first row
         outside    only with `isoutofdomain`: not 0 where a step may not end
         clipped    only with PositiveDomain: u without its negative parts
         positions  only for an ArrayPartition of two: the second part's entries of u

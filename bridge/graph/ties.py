@@ -91,7 +91,7 @@ def _groups(roots: Sequence[Node]) -> list[list[Node]]:
 
 def _sides(roots: Sequence[Node], along: Along) -> dict[Node, Node]:
     """Each test as it comes out once all inputs have grown a little, if another ties with it."""
-    several = {}
+    several: dict[Node, Node] = {}
     for own in _groups(roots):
         tests = [x for x in own if x.kind == "bool"]
         count = sum((nodes.as_real(apply("eq", *x.args)) for x in tests), ZERO)

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 import numpy as np
 
-from bridge.engines.interface import JUST_BEFORE, Event, Request
+from bridge.engines.interface import Event, Request
 from bridge.errors import BridgeValueError
 from bridge.graph import derivatives, discontinuities, nodes
 from bridge.graph.derivatives import Tangent
@@ -23,6 +23,7 @@ from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, is_finite, lesser
 from bridge.graph.switches import DIRECTION, HOLD, T
 
 MOST_WATCHED = 64  # switches on the state, each of which becomes a callback
+JUST_BEFORE = 1e-9  # of the span
 LEFT = 2  # as a heading: an event has left the state on the surface, so that no crossing will show
 # A switch's phase, if not 0: in the first step, on its level, and just beyond that.
 FRESH, RESTING, RELEASED = -1, 1, 2
@@ -320,14 +321,20 @@ class Effects:
         bar = nodes.as_real(apply("and", any_of(too_far), apply("lt", instant, step)))
         return {"condition{}": [nodes.as_real(turns)], "effect{}": effect, "overshoot": [bar]}
 
+    def just_before(self) -> Node:
+        """As the time last seen at the start, so that a switch there counts as just after it."""
+        return T - self.inputs.direction * (
+            JUST_BEFORE * self.inputs.span + 8 * self.eps * _size(T)
+        )
+
     def opening(self) -> list[Node]:
-        """The state beyond the switches at the very start. They count as just after it."""
+        """The effect of the switches at the very start, which may end a rest."""
         inputs = self.inputs
-        earlier = T - inputs.direction * (JUST_BEFORE * inputs.span + 8 * self.eps * _size(T))
-        clocks = dict.fromkeys([inputs.seen, inputs.settled], earlier)
-        old, new = self.flat(inputs.tangents()), self.flat(self.time_jump())
-        pairs = zip(nodes.substitute(new, clocks), old, strict=True)
-        return [apply("select", is_finite(a), a, b) for a, b in pairs]
+        clocks = dict.fromkeys([inputs.seen, inputs.settled], self.just_before())
+        old = self.effect(self.flat(inputs.tangents()), {})
+        new = nodes.substitute(self.effect(self.flat(self.time_jump()), self.resting()), clocks)
+        pairs = zip(new, old, strict=True)
+        return [b if b in clocks else apply("select", is_finite(a), a, b) for a, b in pairs]
 
     def time_jump(self) -> list[Tangent]:
         """The sensitivities beyond the switches on time that fall now, if any do."""

@@ -35,6 +35,7 @@ from bridge.graph.nodes import ONE, ZERO, Node, apply, is_finite
 from bridge.graph.switches import T
 from bridge.problems.algorithms import Automatic, StiffAlgorithm
 from bridge.sensitivities.effects import FRESH, Augmented, Effects, Switches, refuse
+from bridge.sensitivities.tanks import Tanks
 
 # One pass takes as many directions as fit in a state of this size, or in a small one if the method
 # may be stiff. The test for a steady state factors the whole of it.
@@ -149,7 +150,9 @@ class Forward:
         self.steep = bool(steep)
         # Within sqrt(eps) of the span. With `<`, the engines would take this for a switch.
         lapse = (T - inputs.settled) * math.sqrt(np.finfo(self.plain.dtype).eps)
-        later, found = apply("ne", inputs.span + lapse, inputs.span), inputs.differentiated(rhs)
+        later = apply("ne", inputs.span + lapse, inputs.span)
+        tangents = derivatives.tangents(rhs, inputs.seeds, limits=True)
+        found = inputs.flat(rhs, Tanks(rhs, self.plain.dtype).passed_on(tangents))
         for k in range(len(rhs), len(found)):
             if rhs[k % len(rhs)] in steep and found[k] is not ZERO:
                 found[k] = apply("select", apply("or", is_finite(found[k]), later), found[k], 0)

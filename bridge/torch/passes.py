@@ -17,11 +17,9 @@ from bridge.errors import BridgeError
 from bridge.gradients import reverse
 from bridge.gradients.reverse import Pulled
 from bridge.graph.adjoints import slots_read
-from bridge.graph.nodes import FALSE
 from bridge.memory import remember
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.problems import remake
-from bridge.sensitivities.effects import Switches
 from bridge.sensitivities.forward import Forward
 from bridge.solving import dispatch
 from bridge.solving.arguments import read_arguments
@@ -62,7 +60,7 @@ class _Backward:
             )
         slots, adjoint = program.derived[key]
         self.request, self.batch, self.slots = request, batch, slots
-        given = batch, batch.grid
+        given, self.partial = (batch, batch.grid), adjoint and adjoint.partial
         self.adjoint = adjoint and adjoint.bound(request, adjoint.target(request, count), *given)
 
     @cached_property
@@ -78,7 +76,7 @@ class _Backward:
             found = self.adjoint(weights, self.batch.abstol)
             if np.count_nonzero(found.codes != SUCCESS):
                 swollen = weights.itemsize == 8 and ReturnCode.FloatingPointLimit in found.codes
-                if not swollen and Switches.of(self.request, self.slots).lost is FALSE:
+                if not swollen and not self.partial:
                     return found
             elif not np.isnan(found.p.sum()) or not np.isfinite(weights).all():
                 return found

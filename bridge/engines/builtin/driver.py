@@ -246,8 +246,9 @@ class _Driver:
             with when(fresh):
                 for hook in self.hooks:
                     hook.start()
-                if opening := lane.model.outputs.get("opening"):
-                    lane.u.set(lane.function("opening", opening, hoist=False)(lane.u, lane.t))
+                if self.events.opening:
+                    self.events.opening.apply(constant(0, lane.real))
+                    lane.refresh()
                     self.method.restart()
             # Not before the effects at the start, which may change everything.
             with when(self.attempts.eq(0) & lane.t.ne(lane.stop)):

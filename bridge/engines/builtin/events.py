@@ -51,6 +51,7 @@ class Events:
         self.lane = lane = control.lane
         outputs = lane.model.outputs
         self.effects = {name: _Effect(lane, name) for name in lane.model.effects}
+        self.opening = _Effect(lane, "opening") if "opening" in outputs else None
         self.crossings = {
             k: Crossings(lane, k, event)
             for k, event in enumerate(events)

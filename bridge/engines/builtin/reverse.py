@@ -216,7 +216,8 @@ class _Reverse:
                 self.back_through_explicit(method, at, h, t_new)
         if self.jump:
             with when((seen := tape[at + 4]).eq(seen)):
-                gain = self.jump(self.taped(at, 0), lane.t, weight=self.adjoint, seen=seen)
+                u, span = self.taped(at, 0), abs(lane.end - lane.start)
+                gain = self.jump(u, lane.t, weight=self.adjoint, seen=seen, span=span)
                 self.jumped.set(self.jumped + gain)
 
     def taped(self, at: Value, row: int) -> Vector:

@@ -37,7 +37,6 @@ from bridge.engines.builtin.methods.rosenbrock import Rodas
 from bridge.engines.builtin.precision import Carry, Clock
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.stops import Stops
-from bridge.engines.interface import JUST_BEFORE
 from bridge.graph.model import Model
 
 CHECKPOINTS = 32  # one for each bit of a block's number; the last is the start
@@ -62,7 +61,7 @@ class ReverseSpec:
     Where `bent` has their rows and columns, it is that for the entries of the Jacobian by u and t.
 
     Where f switches at times that move with p, `jump` is the gain in the whole gradient at one,
-    from the adjoint as `weight`, and the time `seen` of the switch before it or of the start.
+    from the adjoint as `weight`, the `span`, and the time `seen` of the last one or of the start.
     """
 
     model: Model = field(compare=False)
@@ -185,10 +184,9 @@ class Tape:
             return
         lane, before = self.lane, Var("switch_before", self.lane.real, math.nan)
         with when(self.running() & lane.t.eq(lane.stop)):
-            lead = JUST_BEFORE * abs(lane.end - lane.t) + 8 * self.control.eps * abs(lane.t)
-            self.seen.set(select(self.attempts.eq(0), lane.t - lane.direction * lead, self.seen))
-            with when(lane.reached(lane.t, self.stops.switch(lane.u, self.seen)[0])):
-                before.set(self.seen)
+            first = self.attempts.eq(0)
+            with when(first | lane.reached(lane.t, self.stops.switch(lane.u, self.seen)[0])):
+                before.set(select(first, lane.t, self.seen))
                 self.seen.set(lane.t)
         self.tape[at + 4] = before
 
