@@ -1,5 +1,6 @@
 """What a model reads may change between solves, and what it is given may be unfit for it."""
 
+import argparse
 import pickle
 from collections import namedtuple
 
@@ -185,3 +186,21 @@ def test_a_grid_gives_a_complex_number_its_whole_value():
     for values in sol.axes.values():
         values *= 10
     assert sol[1].p.tolist() == [3, 1j]
+
+
+class Dotted(dict):
+    __getattr__ = dict.__getitem__  # which raises KeyError where `hasattr` expects AttributeError
+
+
+@pytest.mark.parametrize("make", [Dotted, argparse.Namespace])
+def test_fields_that_are_read_with_a_dot_may_vary(make):
+    prob = de.ODEProblem(lambda u, p, t: p.rate, 0.0, 1, make(rate=1.0))
+    for members in [make(rate=2.0), make(rate=3.0)], {"rate": [2, 3]}:
+        assert de.solve(de.EnsembleProblem(prob, p=members)).final == pytest.approx([2, 3])
+
+
+def test_a_dataset_may_be_in_p():
+    data = pytest.importorskip("xarray").Dataset({"rate": 2.0})
+    assert de.solve(
+        de.ODEProblem(lambda u, p, t: p.rate.item(), 0.0, 1, data)
+    ).final == pytest.approx(2)

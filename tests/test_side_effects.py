@@ -158,3 +158,61 @@ def test_another_type_does_no_harm_where_the_model_treats_it_alike():
 
     p, new = {"rates": np.ones(2), "open": 0}, {"rates": [1.0, 2.0], "open": True}
     assert_allclose(in_turn(f, p, lambda p, u: new), 1 + 6)
+
+
+def outputs(prob_func, output_func, **keywords):
+    prob = de.ODEProblem(lambda u, p, t: p, 0.0, 1, 1.0)
+    ensemble = de.EnsembleProblem(prob, prob_func, output_func=output_func)
+    return de.solve(ensemble, trajectories=5, **keywords).u
+
+
+@pytest.mark.parametrize("first", [1, 3])
+def test_prob_func_sees_what_output_func_left_for_it(first):
+    start = [0.0]
+
+    def onward(prob, i, repeat):
+        return de.remake(prob, u0=start[0], p=i)
+
+    def keep(sol, i):
+        start[0] = sol.final if i >= first else start[0]
+        return sol.final, False
+
+    if first == 1:
+        return assert_allclose(outputs(onward, keep), [1, 3, 6, 10, 15])
+    with pytest.raises(de.BridgeError, match="batch_size=1"):
+        outputs(onward, keep)
+    start[0] = 0.0
+    assert_allclose(outputs(onward, keep, batch_size=1), [1, 2, 3, 7, 12])
+
+
+def test_output_func_sees_what_prob_func_left_for_it():
+    latest, listed, calls = {}, [], []
+
+    def overwrite(prob, i, repeat):
+        latest["rate"] = i
+        return de.remake(prob, p=i)
+
+    def append(prob, i, repeat):
+        listed.append(i)
+        return de.remake(prob, p=i)
+
+    def divided(sol, i):
+        calls.append(len(listed))
+        return sol.final / listed[i - 1], False
+
+    assert_allclose(outputs(overwrite, lambda sol, i: (sol.final / latest["rate"], False)), 1)
+    assert_allclose(outputs(append, divided), 1)
+    assert calls[2:] == [5] * 3  # A record by member leaves the rest in one chunk.
+
+
+def test_output_func_and_reduction_may_not_change_the_model():
+    pump = Pump()
+
+    def turn_up(*_):
+        pump.flow += 1
+        return [], False
+
+    for keyword in "output_func", "reduction":
+        ensemble = de.EnsembleProblem(de.ODEProblem(pump, 0.0, 1), u0=[1, 2], **{keyword: turn_up})
+        with pytest.raises(de.BridgeError, match="output_func or reduction changed"):
+            de.solve(ensemble, batch_size=1)

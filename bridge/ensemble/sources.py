@@ -54,22 +54,36 @@ class Source:
         return set(axes), {slot for slot, x in axes.items() if (x != self.base.p[slot]).any()}
 
 
+class Fixed:
+    """What all members share: f, the callbacks and the keywords. `parts` lead to all of that."""
+
+    def __init__(self, fingerprint: Callable[[], Hashable], parts: Sequence[object]) -> None:
+        self.fingerprint, self.parts = fingerprint, parts
+        self.before: Hashable = None
+
+    def note(self) -> None:
+        """Call before the functions that are to be checked. It may take a trace."""
+        self.before = self.before or self.fingerprint()
+
+    def check(self, culprit: str) -> None:
+        if self.fingerprint() != self.before:
+            raise BridgeValueError(
+                f"{culprit} changed something that f or a callback reads, such as a global or an "
+                "attribute. All trajectories share those: put what varies in p, with de.remake."
+            )
+
+
 def source_of(
-    ensemble: EnsembleProblem,
-    base: TracedProblem,
-    trajectories: int | None,
-    fingerprint: Callable[[], Hashable],
-    fixed: Sequence[object],
+    ensemble: EnsembleProblem, base: TracedProblem, trajectories: int | None, fixed: Fixed | None
 ) -> Source:
-    """prob_func must not change the functions and keywords, `fixed`, as `fingerprint` shows."""
     if ensemble.grid:
         return GridSource(ensemble.grid, base, trajectories)
     if ensemble.arrays:
         return _Arrays(ensemble, base, trajectories)
     if trajectories is None:
         raise BridgeTypeError("solve needs trajectories=, the number of members of the ensemble.")
-    if ensemble.prob_func:
-        return _Calls(ensemble, base, trajectories, fingerprint, fixed)
+    if ensemble.prob_func and fixed:
+        return _Calls(ensemble, base, trajectories, fixed)
     return Source(base, trajectories)
 
 
@@ -218,26 +232,20 @@ class _Arrays(Source):
 
 class _Calls(Source):
     def __init__(
-        self,
-        ensemble: EnsembleProblem,
-        base: TracedProblem,
-        count: int,
-        fingerprint: Callable[[], Hashable],
-        fixed: Sequence[object],
+        self, ensemble: EnsembleProblem, base: TracedProblem, count: int, fixed: Fixed
     ) -> None:
-        self.base, self.count, self.prob = base, count, ensemble.prob
+        self.base, self.count, self.prob, self.fixed = base, count, ensemble.prob, fixed
         self.prob_func: Any = ensemble.prob_func
         self.with_context = takes_context(self.prob_func)
-        self.lender = _lender(base, self.prob)
-        self.fingerprint, self.before = fingerprint, fingerprint()
+        self.lender = _lender(base, prob := self.prob)
+        fixed.note()
         # A change may be undone by a later call, so what prob_func can reach is checked after each.
         self.model_holds = self.own_values_hold = None
         if count > 1:
-            prob, (settings, classes) = self.prob, compiled_in([base.parameters.root])
-            handed = prob.definition.entries() | {"kwargs": [*prob.kwargs.values()], "p": settings}
-            writer = Writer(self.prob_func, handed)
-            self.model_holds = writer.watch([*fixed, handed, *classes])
-            self.own_values_hold = writer.watch([prob.u0, prob.p], data_only=True)
+            own = {"kwargs": [*prob.kwargs.values()], "p": compiled_in([base.parameters.root])[0]}
+            writer = Writer(self.prob_func, prob.definition.entries() | own)
+            self.model_holds = writer.watch(*fixed.parts)
+            self.own_values_hold = writer.watch(prob.u0, prob.p, data_only=True)
             self.borrows = writer.may_read("u0") or writer.may_read("p")
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
@@ -253,7 +261,7 @@ class _Calls(Source):
         # A sweep that changes the model may well end at the base problem's value, so look twice.
         for part in [range(count)] if numbers[0] else (range(1), range(1, count))[:count]:
             last = self.call(numbers, part, repeat, rows, written, shapes, refusal)
-            self.check_model()
+            self.fixed.check("prob_func")
             self.check_own_values(last)
         for name, row in (("u0", base.u0), ("p", base.p), ("tspan", base.tspan)):
             if written[name].any():
@@ -314,7 +322,7 @@ class _Calls(Source):
             except BridgeError as error:
                 raise type(error)(f"For sol[{number}], from prob_func: {error}") from None
             if model_holds and not model_holds():
-                self.check_model()
+                self.fixed.check("prob_func")
             if own_values_hold and not own_values_hold():
                 self.check_own_values(prob)
                 own_values_hold = self.own_values_hold = bool  # It holds no more.
@@ -348,13 +356,6 @@ class _Calls(Source):
             raise BridgeValueError(
                 f"For sol[{number}], prob_func changed {name}. It may change only u0, p and tspan: "
                 "put what varies in p."
-            )
-
-    def check_model(self) -> None:
-        if self.fingerprint() != self.before:
-            raise BridgeValueError(
-                "prob_func changed something that f or a callback reads, such as a global or an "
-                "attribute. All trajectories share those: put what varies in p, with de.remake."
             )
 
     def check_own_values(self, member: Problem) -> None:

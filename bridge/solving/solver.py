@@ -14,7 +14,7 @@ from bridge.engines.interface import Result, TracedProblem
 from bridge.ensemble.members import members_of
 from bridge.ensemble.ragged import Shapes
 from bridge.ensemble.sharing import narrowed
-from bridge.ensemble.sources import Alone, Source, source_of
+from bridge.ensemble.sources import Alone, Fixed, Source, source_of
 from bridge.errors import BridgeError, BridgeValueError, warn
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.keywords import read_keywords
@@ -38,6 +38,7 @@ from bridge.solving.workspace import NO_ARRAYS, Unbuilt, Workspace, is_worthwhil
 from bridge.structure import tables
 from bridge.structure.arrays import Structured
 from bridge.tracing import watch_settings, watching
+from bridge.tracing.watch import compiled_in
 
 Fingerprint = Callable[[Plan], object]  # of what else a prob_func must not change
 MOST_WORKSPACES = 8  # for threads, and for sizes of ensemble; each may hold a few MiB
@@ -162,19 +163,20 @@ class SolverCore:
         equations = replace(self.equations, base=base, prob=remake(single))
         plan, keywords = self._plan(equations, arguments), arguments.keywords
         source: Source = Alone(base, shapes)
+        fixed = None
         if isinstance(prob, EnsembleProblem):
-            source = source_of(
-                prob,
-                base,
-                keywords.get("trajectories"),
-                lambda: (equations.fingerprint(single, plan.saveat), watched(plan)),
-                [watched, saveat, keywords],
-            )
+            if prob.prob_func or prob.output_func or prob.reduction:
+                parts = single.definition.entries(), compiled_in([base.parameters.root])
+                fixed = Fixed(
+                    lambda: (equations.fingerprint(single, plan.saveat), watched(plan)),
+                    [*parts, watched, saveat, keywords],
+                )
+            source = source_of(prob, base, keywords.get("trajectories"), fixed)
             if arguments.sink in ("memory", "output_func"):
                 plan.check_room(source.count, 1)
             progress.expect(source.count if keywords["progress"] else 0)
         assign = partial(self._variants.assigned, trace=partial(self._variant, single))
-        study = Study(arguments, equations, plan, source, assign)
+        study = Study(arguments, equations, plan, source, assign, fixed)
         if source.by_name:
             study.check_columns(getattr(prob, "output_func", None))
         return study

@@ -28,7 +28,7 @@ from bridge.ensemble import moments
 from bridge.ensemble.columns import Columns
 from bridge.ensemble.derived import check_derived
 from bridge.ensemble.members import Members, is_shared, members_of
-from bridge.ensemble.sources import GridSource, Source, take_compact
+from bridge.ensemble.sources import Fixed, GridSource, Source, take_compact
 from bridge.ensemble.tally import Tally
 from bridge.ensemble.variation import Variation
 from bridge.ensemble.workers import Workers, workers_for
@@ -61,7 +61,9 @@ class Study:
         plan: Plan,
         source: Source,
         assign: AssignVariants,
+        fixed: Fixed | None,
     ) -> None:
+        self.fixed = fixed  # if the ensemble has functions of its own
         self.equations, self.plan, self.source, self.assign = equations, plan, source, assign
         self.workers, self.keywords = _workers(arguments.distributed), arguments.keywords
         self.batch_size = arguments.keywords.get("batch_size")

@@ -69,7 +69,7 @@ def is_pandas(value: object, name: str) -> bool:
 
 def as_series(value: Structured) -> Any:
     """A pandas Series, or a vector of xarray that has labels as one. Otherwise None."""
-    if _library(value) == "xarray" and value.ndim == 1 and value.indexes:
+    if _library(value) == "xarray" and getattr(value, "ndim", 0) == 1 and value.indexes:
         return value.to_series() if _unit(value) is None else None
     return value if is_pandas(value, "Series") else None
 
@@ -105,7 +105,7 @@ def _unit(value: Structured) -> object:
     """As pint, astropy and unyt attach it. A string is only a note, as in a netCDF file."""
     library = _library(value)
     if library == "xarray":
-        return _unit(value.data)
+        return _unit(getattr(value, "data", None))
     if library == "pandas":
         value = value.dtype if value.ndim == 1 else None
     elif library != "other" or isinstance(value, np.recarray | np.record):  # it may have a field

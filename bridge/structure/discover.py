@@ -55,7 +55,7 @@ Leaf = Callable[[Structured, str, int], Field | None]
 def is_record(value: object) -> bool:
     """Whether this is an object of the user's, whose attributes can be read and rebuilt."""
     cls = type(value)
-    if cls is SimpleNamespace:
+    if cls is SimpleNamespace or (cls.__module__, cls.__name__) == ("argparse", "Namespace"):
         return True
     if isinstance(value, type | enum.Enum) or cls.__module__.startswith("bridge.results."):
         return False
@@ -148,7 +148,11 @@ def discover(
             value.default_factory if isinstance(value, defaultdict) else None
         )
     custom = isinstance(value, dict | list | tuple) and type(value) not in PLAIN
-    if custom and not hasattr(value, "_fields") and not _can_be_rebuilt(value, container, entries):
+    if (
+        custom
+        and not hasattr(type(value), "_fields")
+        and not _can_be_rebuilt(value, container, entries)
+    ):
         return Setting(path, start, 0, value)
     return container
 
@@ -185,7 +189,7 @@ def _open(value: Structured) -> tuple[type[fields.Container], str, Mapping[Any, 
         return fields.Items, ".{}", dict(zip(value._fields, value, strict=True))
     if isinstance(value, list | tuple):
         return fields.Items, "[{}]", dict(enumerate(value))
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not type(value).__module__.startswith("xarray."):
         return fields.Keyed, "[{!r}]", value
     if is_pandas(value, "Series") and value.index.is_unique:
         return fields.Labelled, "[{!r}]", dict(value.items())

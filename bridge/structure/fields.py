@@ -285,6 +285,8 @@ class Container(Field):
             extra = [key for key in given if key not in self.children]
             faults = [f"lacks {missing}"] * bool(missing) + [f"adds {extra}"] * bool(extra)
             column = " For a list of any length, use .to_numpy()." * isinstance(self, Labelled)
+            shadows = isinstance(self, Record) and any(hasattr(self.cls, str(x)) for x in extra)
+            column += " Set it on the base problem's object too, beside its class." * shadows
             raise BridgeValueError(
                 f"{self.path} must have the fields {list(self.children)}; "
                 f"got one that {' and '.join(faults)}.{column}"
@@ -417,7 +419,7 @@ def attributes(value: Structured, kept: Collection[str] = ()) -> dict[str, Any]:
     A cached_property is left out, unless it is to be `kept` or would not come out the same again.
     """
     cls, found = cast(type, type(value)), dict(getattr(value, "__dict__", {}))
-    if hasattr(value, "__slots__"):
+    if hasattr(cls, "__slots__"):
         found.update({n: getattr(value, n) for n in slot_names(cls) if hasattr(value, n)})
     for name in [name for name in cached_names(cls) if name in found and name not in kept]:
         stored = found.pop(name)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from bridge.problems.problems import Definition
@@ -10,6 +10,7 @@ from bridge.tracing.guards import Guards
 from bridge.tracing.interpreter.heap import owner_of
 from bridge.tracing.reach import Reach
 
+Check = Callable[[], bool]
 # Bytes that take about as long to compare as a member takes to make; entries of a list of data.
 COSTLY, MOST_ENTRIES = 2**14, 10_000
 # Instructions, names and keywords: those that give a name a new value, and those that may write.
@@ -43,32 +44,37 @@ class Writer(_Lenient):
 
     by_name = True
 
-    def __init__(self, function: object, handed: Mapping[str, object]) -> None:
+    def __init__(self, function: object, handed: Mapping[str, object] = {}) -> None:
         super().__init__()
         self.has_containers = False
         self.extend([function])
         self.extend(x for name, x in handed.items() if name in self._attributes)
         self.seen |= {id(vars(x.owner)): x.owner for x in self._namespaces.values()}
+        self.writes = not self.words.isdisjoint(_WRITES)
 
     def _compares(self, owner: object, size: int) -> bool:
         self.seen[id(owner_of(owner))], self.has_containers = owner, True
         return False
 
-    def watch(self, values: Iterable[object], data_only: bool = False) -> Callable[[], bool] | None:
-        """Tells whether what it could change of these is as it is now. None if that is nothing."""
-        if not self.has_containers and self.words.isdisjoint(_WRITES):
+    def watch(self, *values: object, data_only: bool = False, tables: int = 0) -> Check | None:
+        """Tells whether what it could change of these is as it is now. None if that is nothing.
+
+        With `tables`, it passes over records by member: what only grows, or has so many entries.
+        """
+        if not (self.has_containers or self.writes):
             return None
-        (exposed := _Exposed(self, data_only)).extend(values)
+        (exposed := _Exposed(self, data_only, tables)).extend(values)
         return exposed.contents.hold if len(exposed.contents) else None
 
 
 class _Exposed(_Lenient):
-    def __init__(self, writer: Writer, data_only: bool) -> None:
+    def __init__(self, writer: Writer, data_only: bool, tables: int) -> None:
         super().__init__(data_only=data_only)
-        self.writer = writer
+        self.writer, self.tables, self.may_grow = writer, tables, bool(tables)
         if writer.words.isdisjoint(_REBINDS):
             self.contents = Guards()
 
-    def _compares(self, owner: object, size: int) -> bool:
-        worth_it = size <= COSTLY or not self.writer.words.isdisjoint(_WRITES)
-        return worth_it and id(owner_of(owner)) in self.writer.seen
+    def _compares(self, owner: Any, size: int) -> bool:
+        if self.tables and self.tables <= max(getattr(owner, "shape", None) or [len(owner)]):
+            return False
+        return (size <= COSTLY or self.writer.writes) and id(owner_of(owner)) in self.writer.seen

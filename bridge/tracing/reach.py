@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import EnumType
 from functools import cached_property, lru_cache, partial
-from operator import attrgetter, is_
+from operator import attrgetter, eq, ge, is_
 from types import (
     BuiltinFunctionType,
     FunctionType,
@@ -166,6 +166,7 @@ class Reach:
     """Puts guards on what can be reached from some values. With `data_only`, code is a dead end."""
 
     lenient = False  # whether it passes over what it cannot look into
+    may_grow = False  # whether a container that has only been added to counts as unchanged
     by_name = False  # whether a library's objects, too, count only for the attributes named
 
     def __init__(self, *, data_only: bool = False) -> None:
@@ -369,7 +370,7 @@ class Reach:
             self._sequence(value, lambda: tuple(base.__iter__(value)))  # type: ignore[attr-defined]
         elif base in _MAPPINGS:
             keys, values = base.keys(value), base.values(value)  # type: ignore[attr-defined]
-            self._sequence(value, lambda: (*keys, *values))
+            self._sequence(value, lambda: (*values,) if self.may_grow else (*keys, *values))
             if base is defaultdict:
                 self._follow(partial(getattr, value, "default_factory"))
         elif base in _PARTS:
@@ -386,8 +387,9 @@ class Reach:
     def _sequence(self, owner: object, read: Callable[[], tuple[object, ...]]) -> None:
         """By identity, since == takes 1 for 1.0 and for True, and arrays answer it with arrays."""
         self._hold(old := read())
-        if self._compares(owner, _ENTRY_BYTES * len(old)):
-            self.contents.same(lambda: len(now := read()) == len(old) and all(map(is_, now, old)))
+        size, fits = len(old), ge if self.may_grow else eq
+        if self._compares(owner, _ENTRY_BYTES * size):
+            self.contents.same(lambda: fits(len(now := read()), size) and all(map(is_, now, old)))
 
     def _array(self, array: np.ndarray, original: np.ndarray) -> None:
         self._bases.append(original.base)
