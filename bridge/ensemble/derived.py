@@ -20,8 +20,8 @@ from bridge.graph.adjoints import slots_read
 from bridge.graph.evaluate import evaluate
 from bridge.structure.fields import Container, Field, Numbers, Record, Setting
 from bridge.tracing import boundary, execution
-from bridge.tracing.lifting import reach_of
 from bridge.tracing.refusals import Untraceable
+from bridge.tracing.watch import reach_of
 
 
 def check_derived(source: Source, read: Collection[int], untraced: Sequence[Any]) -> bool:

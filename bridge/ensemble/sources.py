@@ -24,7 +24,7 @@ from bridge.structure import parameter_structure, tables
 from bridge.structure.arrays import Structured
 from bridge.structure.fields import Field, Numbers
 from bridge.tracing.exposure import Writer
-from bridge.tracing.watch import compiled_in
+from bridge.tracing.watch import settings_in
 
 MOST_TRAJECTORIES = 10**13  # below 2**48, where a member's number meets that of its rerun
 
@@ -242,7 +242,7 @@ class _Calls(Source):
         # A change may be undone by a later call, so what prob_func can reach is checked after each.
         self.model_holds = self.own_values_hold = None
         if count > 1:
-            own = {"kwargs": [*prob.kwargs.values()], "p": compiled_in([base.parameters.root])[0]}
+            own = {"kwargs": [*prob.kwargs.values()], "p": settings_in(base.parameters.root)}
             writer = Writer(self.prob_func, prob.definition.entries() | own)
             self.model_holds = writer.watch(*fixed.parts)
             self.own_values_hold = writer.watch(prob.u0, prob.p, data_only=True)

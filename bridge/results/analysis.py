@@ -26,7 +26,6 @@ from bridge import checks
 from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.results.ensembles import EnsembleSolution
-from bridge.structure.arrays import is_on_gpu
 
 Statistic = Callable[..., Any]
 
@@ -102,11 +101,11 @@ def _quantile(values: Array, q: ArrayLike = 0.5) -> Array:
     expected = "A quantile must lie between 0 and 1"
     if not ((levels := checks.reals(q, expected)) >= 0).all() or (levels > 1).any():
         raise BridgeValueError(f"{expected}; got {describe(q)}.")
-    return _over(_sorted_quantile if is_on_gpu(values) else np.nanquantile, values, levels)
+    return _over(_sorted_quantile, values, levels)
 
 
 def _sorted_quantile(values: Array, levels: Array, axis: int) -> Array:
-    """`np.nanquantile`, which CuPy lacks. NaN sorts last."""
+    """`np.nanquantile`, which CuPy lacks, and which is slow. NaN sorts last."""
     ordered = np.sort(values, axis) if len(values) else np.full_like(values.sum(axis)[None], np.nan)
     last, found = np.maximum((ordered == ordered).sum(axis, keepdims=True) - 1, 0), []
     for place in (level * last for level in levels.ravel().tolist()):

@@ -10,6 +10,7 @@ import numpy as np
 
 from bridge.structure import ArrayPartition
 from bridge.structure.arrays import Array, Structured
+from bridge.structure.partition import split
 
 
 class _AtTimes:
@@ -62,15 +63,11 @@ class Partitions(_AtTimes, ArrayPartition):
         kind = ArrayPartition if isinstance(index, int | np.integer) else Partitions
         return kind(*(part[index] for part in self.x))
 
-    def copy(self) -> Partitions:
-        return Partitions(*map(np.copy, self.x))
-
     def _joined(self) -> Array:
         return np.hstack([x.reshape(len(x), math.prod(x.shape[1:])) for x in self.x])
 
     def _split(self, joined: Array) -> list[Array]:
-        pieces = np.hsplit(joined, np.cumsum([math.prod(x.shape[1:]) for x in self.x])[:-1])
-        return [piece.reshape(x.shape) for piece, x in zip(pieces, self.x, strict=True)]
+        return split(joined, [x.shape[1:] for x in self.x])
 
 
 def over_time(states: Structured, t: Array | None = None) -> Structured:

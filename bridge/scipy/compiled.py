@@ -32,7 +32,8 @@ from bridge.structure import parameter_structure
 from bridge.structure.arrays import Array, Structured
 from bridge.structure.fields import Container, Field, Keyed, Setting
 from bridge.tracing import trace
-from bridge.tracing.lifting import ALL, HELD, NONE, Depth, Lifted, reach_of
+from bridge.tracing.lifting import ALL, HELD, NONE, Depth, Lifted
+from bridge.tracing.watch import reach_of
 
 # The method and the keywords of a new solver, from a front's options, y0 and the span.
 Choice = tuple[Algorithm | None, dict[str, Any]]
@@ -196,7 +197,7 @@ def _needs_original(field: Field, strict: bool) -> bool:
     """p holds copies. `==`, `in` and a dict tell most objects from a copy, and `is` tells all."""
     if isinstance(field, Container):
         own = field.cls.__eq__ is object.__eq__ or (type(field) is Keyed and field.cls is not dict)
-        return strict or own or any(_needs_original(x, strict) for x in field.children.values())
+        return strict or own
     if isinstance(field, Setting):  # A closure's numbers are lifted only outside p.
         return type(field.value) in (FunctionType, MethodType, partial)
     return strict and bool(getattr(field, "shape", ()))
@@ -212,8 +213,10 @@ def _kept_anew(
     family, fields = _family(functions[0]), [parameter_structure(x).root for x in args]
     style, reach = _style(functions[0], args, rest), reach_of(functions, fields)
     (known, _, settled), marks = _habits.get(family, _NEW), _traced.get(style)
-    strict = not reach or reach.tests_identity()
-    places = {k for k, x in enumerate(fields) if _needs_original(x, strict)}
+    strict = not reach or "is_" in reach.words
+    places = {
+        k for k, x in enumerate(fields) if any(_needs_original(y, strict) for y in x.within())
+    }
     if places:
         functions, args = _closed(functions, args, places)
         fields = [x for k, x in enumerate(fields) if k not in places]

@@ -38,7 +38,7 @@ from bridge.solving.workspace import NO_ARRAYS, Unbuilt, Workspace, is_worthwhil
 from bridge.structure import tables
 from bridge.structure.arrays import Structured
 from bridge.tracing import watch_settings, watching
-from bridge.tracing.watch import compiled_in
+from bridge.tracing.watch import settings_in
 
 Fingerprint = Callable[[Plan], object]  # of what else a prob_func must not change
 MOST_WORKSPACES = 8  # for threads, and for sizes of ensemble; each may hold a few MiB
@@ -166,7 +166,8 @@ class SolverCore:
         fixed = None
         if isinstance(prob, EnsembleProblem):
             if prob.prob_func or prob.output_func or prob.reduction:
-                parts = single.definition.entries(), compiled_in([base.parameters.root])
+                classes = [getattr(x, "cls", None) for x in base.parameters.root.within()]
+                parts = single.definition.entries(), settings_in(base.parameters.root), *{*classes}
                 fixed = Fixed(
                     lambda: (equations.fingerprint(single, plan.saveat), watched(plan)),
                     [*parts, watched, saveat, keywords],

@@ -67,6 +67,10 @@ def is_pandas(value: object, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get("pandas"), name, ()))
 
 
+def is_table(value: object) -> bool:
+    return is_pandas(value, "Series") or is_pandas(value, "DataFrame")
+
+
 def as_series(value: Structured) -> Any:
     """A pandas Series, or a vector of xarray that has labels as one. Otherwise None."""
     if _library(value) == "xarray" and getattr(value, "ndim", 0) == 1 and value.indexes:
@@ -137,11 +141,6 @@ def check_filled(value: Structured, expected: str) -> None:
             f"{expected}; got a blank cell (NaN){_place(value, int(blank.argmax()))}. "
             "Leave it out, as with dropna(), or fill it in."
         )
-
-
-def is_table(value: object) -> bool:
-    pandas = sys.modules.get("pandas")
-    return isinstance(value, (getattr(pandas, "Series", ()), getattr(pandas, "DataFrame", ())))
 
 
 def _place(value: Structured, flat: int) -> str:

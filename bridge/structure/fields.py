@@ -28,10 +28,11 @@ from bridge.structure.arrays import (
     check_plain,
     is_foreign,
     is_pandas,
+    is_table,
     read,
     to_numpy,
 )
-from bridge.structure.partition import ArrayPartition
+from bridge.structure.partition import ArrayPartition, split
 from bridge.structure.references import Route, held, redirected
 
 Make = Callable[..., Structured]
@@ -52,15 +53,34 @@ class Field:
     def slots(self) -> range:
         return range(self.start, self.start + self.size)
 
+    def within(self) -> Iterator[Field]:
+        """It and all its parts, in the order of their slots."""
+        yield self
+        for child in self.children.values() if isinstance(self, Container) else ():
+            yield from child.within()
+
     def leaves(self) -> Iterator[Numbers]:
-        return iter(())
+        return (x for x in self.within() if isinstance(x, Numbers))
+
+    def paired(self, value: Structured) -> Iterator[tuple[Field, Structured]]:
+        """`within`, each with its part of a value."""
+        yield self, value
+        if isinstance(self, Container):
+            for child, part in zip(self.children.values(), self.parts(value), strict=True):
+                yield from child.paired(part)
 
     def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
         """Check that `value` is laid out like this field, and visit each of its numeric parts."""
-        raise NotImplementedError
+        for field, part in self.paired(value):
+            if isinstance(field, Numbers):
+                visit(field, part)
+            elif isinstance(field, Setting):
+                field.check(part)
 
     def build(self, make: Make, setting: Make = attrgetter("value")) -> Structured:
         """A value laid out like this field, with `make`'s result for each numeric part."""
+        if isinstance(self, Container):
+            return self.made([child.build(make, setting) for child in self.children.values()])
         return setting(self) if isinstance(self, Setting) else make(self)
 
     def rebuilt(self, value: Structured, change: Make, whole: Collection[Field] = ()) -> Structured:
@@ -97,12 +117,6 @@ class Numbers(Field):
     @property
     def complex(self) -> bool:
         return self.dtype.kind == "c"
-
-    def leaves(self) -> Iterator[Numbers]:
-        yield self
-
-    def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
-        visit(self, value)
 
     def copy(self, value: Structured) -> Structured:
         if type(value) in REAL_TYPES or isinstance(value, float | complex | np.generic):
@@ -166,11 +180,9 @@ class Setting(Field):
         self.tied = bool(self.route)
         self.reach = self.route[0] if isinstance(self.route, tuple) else 0
 
-    def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
+    def check(self, value: Structured) -> None:
         if not _equal(value, self.value, self.route):
-            table = ", or give its columns, as .to_dict('list') does" * is_pandas(
-                value, "DataFrame"
-            )
+            table = ", or give its columns, as .to_dict('list') does" * is_table(value)
             raise BridgeValueError(
                 f"{self.path} is not a number, so it is compiled into the model and must stay "
                 f"{describe(self.value)}; got {describe(value)}. "
@@ -179,7 +191,7 @@ class Setting(Field):
 
     def referring(self, value: Structured, to: object, levels: int, change: bool) -> Structured:
         """`value` with `to` for the container `levels` up. Without `change`, it must be so now."""
-        self.match(value, lambda *_: None)
+        self.check(value)
         if (new := redirected(value, self.route, levels, to)) is not value and not change:
             if self.reach:
                 raise BridgeValueError(
@@ -194,7 +206,7 @@ class Setting(Field):
         return new
 
     def copy(self, value: Structured) -> Structured:
-        # A change to a copy is noticed by `match`; a change to the original would not be.
+        # A change to a copy is noticed by `check`; a change to the original would not be.
         mutable = hasattr(value, "tocsr") or is_pandas(value, "DataFrame")
         return value.copy() if mutable or isinstance(value, set | np.ndarray) else value
 
@@ -262,17 +274,6 @@ class Container(Field):
                 return self.join(new)
             (object.__setattr__ if isinstance(self, Record) else setitem)(value, key, part)
         return value
-
-    def leaves(self) -> Iterator[Numbers]:
-        for child in self.children.values():
-            yield from child.leaves()
-
-    def match(self, value: Structured, visit: Callable[[Numbers, Structured], None]) -> None:
-        for child, part in zip(self.children.values(), self.parts(value), strict=True):
-            child.match(part, visit)
-
-    def build(self, make: Make, setting: Make = attrgetter("value")) -> Structured:
-        return self.made([child.build(make, setting) for child in self.children.values()])
 
     def _by_key(self, value: Structured, given: Mapping[Any, Any] | None) -> list[Structured]:
         if given is None:
@@ -384,14 +385,11 @@ class Partition(Container):
         parts = value.x if isinstance(value, ArrayPartition) else value
         if isinstance(parts, list | tuple) and len(parts) == len(self.children):
             return parts
-        leaves = list(self.leaves())
-        counts = [math.prod(leaf.shape) for leaf in leaves]
-        if isinstance(value, np.ndarray) and value.shape == (sum(counts),):
-            pieces = np.split(value, np.cumsum(counts)[:-1])
-            return [piece.reshape(leaf.shape) for piece, leaf in zip(pieces, leaves, strict=True)]
+        shapes = [leaf.shape for leaf in self.leaves()]
+        if isinstance(value, np.ndarray) and value.shape == (sum(map(math.prod, shapes)),):
+            return split(value, shapes)
         raise BridgeValueError(
-            f"{self.path} must be an ArrayPartition of shapes {[leaf.shape for leaf in leaves]}; "
-            f"got {describe(value)}."
+            f"{self.path} must be an ArrayPartition of shapes {shapes}; got {describe(value)}."
         )
 
     def join(self, parts: list[Structured]) -> Structured:

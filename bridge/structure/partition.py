@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -47,7 +48,10 @@ class ArrayPartition(NDArrayOperatorsMixin):
     def __setitem__(self, index: Any, value: Any) -> None:
         joined = self._joined()
         joined[index] = value._joined() if isinstance(value, ArrayPartition) else value
-        self._assign(self._split(joined))
+        parts = self._split(joined)
+        for k in (k for k, old in enumerate(self.x) if np.ndim(old)):
+            self.x[k][...], parts[k] = parts[k], self.x[k]
+        self.x = tuple(parts)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._joined(), dtype=dtype)
@@ -65,20 +69,16 @@ class ArrayPartition(NDArrayOperatorsMixin):
         return result
 
     def copy(self) -> ArrayPartition:
-        return ArrayPartition(*self._split(self._joined()))
+        return type(self)(*self._split(self._joined()))
 
     def _joined(self) -> np.ndarray:
         return np.concatenate([np.ravel(part) for part in self.x])
 
     def _split(self, joined: np.ndarray) -> list[Any]:
-        pieces = np.split(joined, np.cumsum([np.size(part) for part in self.x])[:-1])
-        return [a.reshape(np.shape(part))[()] for a, part in zip(pieces, self.x, strict=True)]
+        return split(joined, [np.shape(part) for part in self.x])
 
-    def _assign(self, values: list[Any]) -> None:
-        parts = list(self.x)
-        for k, value in enumerate(values):
-            if np.ndim(parts[k]):
-                parts[k][...] = value
-            else:
-                parts[k] = value
-        self.x = tuple(parts)
+
+def split(joined: np.ndarray, shapes: list[tuple[int, ...]]) -> list[Any]:
+    """Its last axis, as parts of these shapes."""
+    pieces = np.split(joined, np.cumsum(list(map(math.prod, shapes)))[:-1], axis=-1)
+    return [x.reshape(x.shape[:-1] + shape)[()] for x, shape in zip(pieces, shapes, strict=True)]

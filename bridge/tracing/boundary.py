@@ -15,7 +15,7 @@ from bridge.graph.nodes import Node
 from bridge.structure import Structure
 from bridge.structure.arrays import is_pandas, numeric
 from bridge.structure.discover import discover, numbers_field, parameter_leaf
-from bridge.structure.fields import Container, Field, Numbers
+from bridge.structure.fields import Container, Field, Numbers, Setting
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.values import Value
@@ -101,15 +101,16 @@ def result_nodes(field: Field, value: object, label: str) -> list[Node]:
         raise traced_shape()
     if isinstance(field, Numbers):
         return _leaf_nodes(field, value, label)
-    if not isinstance(field, Container):
+    if isinstance(field, Setting):
         try:
-            field.match(value, lambda leaf, part: None)
+            field.check(value)
         except BridgeValueError:
             raise BridgeValueError(
                 f"{label} changes {field.path}, which is not a number and so is compiled into the "
                 "model. Use a number: 0 and 1 for two modes, or inf for a time yet to come."
             ) from None
         return []
+    assert isinstance(field, Container)
     pairs = zip(field.children.values(), field.parts(value), strict=True)
     return [node for child, part in pairs for node in result_nodes(child, part, label)]
 

@@ -157,7 +157,7 @@ def names_in(code: CodeType) -> Names:
                 case "IMPORT_NAME":
                     names.imports.add("." * listing[at - 2].arg + step.arg)
                 case "IS_OP" if listing[at - 1].name != "LOAD_CONST":
-                    names.attributes.add("is_")  # as `operator` calls it
+                    names.words.add("is_")  # as `operator` calls it
                 case "STORE_DEREF" if variable_names(inner)[step.arg] in code.co_freevars:
                     names.words.add("nonlocal")
                 case "FORMAT" | "MATCH_CLASS":

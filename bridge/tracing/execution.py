@@ -62,7 +62,5 @@ def note_homes(field: Field, value: object, home: int, is_copy: bool = False) ->
 
 def adopt(field: Field, value: object) -> None:
     """Take an argument as this call's own, so that writes to it do not outlive the call."""
-    session.session().tree.created(heap.owner_of(value) if field.size else None)
-    if isinstance(field, Container):
-        for child, part in zip(field.children.values(), field.parts(value), strict=True):
-            adopt(child, part)
+    for inner, part in field.paired(value):
+        session.session().tree.created(heap.owner_of(part) if inner.size else None)

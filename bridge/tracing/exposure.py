@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from bridge.problems.problems import Definition
+from bridge.structure.arrays import is_foreign, to_numpy
 from bridge.tracing.guards import Guards
 from bridge.tracing.interpreter.heap import owner_of
 from bridge.tracing.reach import Reach
@@ -22,6 +23,7 @@ _WRITES = _REBINDS | {
     *("STORE_SUBSCR", "DELETE_SUBSCR", "IN_PLACE", "setitem", "__setitem__", "out", "inplace"),
     *("fill", "put", "putmask", "place", "copyto", "fill_diagonal", "at", "sort", "shuffle"),
     *("append", "extend", "insert", "pop", "remove", "clear", "reverse", "update", "setdefault"),
+    *("fill_", "copy_", "zero_", "add_", "mul_"),
 }
 
 
@@ -32,7 +34,10 @@ class _Lenient(Reach):
 
     def _instance(self, value: Any) -> None:
         ours = type(value).__module__.startswith(("bridge.solving", "bridge.results"))
-        if not (ours or isinstance(value, Definition)):
+        if is_foreign(value):
+            if self._compares(value, COSTLY + 1):
+                self.contents.same(lambda: to_numpy(value).tobytes(), by_value=True)
+        elif not (ours or isinstance(value, Definition)):
             super()._instance(value)
 
     def _hold(self, entries: Collection[object]) -> None:
@@ -47,8 +52,8 @@ class Writer(_Lenient):
     def __init__(self, function: object, handed: Mapping[str, object] = {}) -> None:
         super().__init__()
         self.has_containers = False
-        self.extend([function])
-        self.extend(x for name, x in handed.items() if name in self._attributes)
+        self.include(function)
+        self.include(*(x for name, x in handed.items() if name in self._attributes))
         self.seen |= {id(vars(x.owner)): x.owner for x in self._namespaces.values()}
         self.writes = not self.words.isdisjoint(_WRITES)
 
@@ -63,7 +68,7 @@ class Writer(_Lenient):
         """
         if not (self.has_containers or self.writes):
             return None
-        (exposed := _Exposed(self, data_only, tables)).extend(values)
+        (exposed := _Exposed(self, data_only, tables)).include(*values)
         return exposed.contents.hold if len(exposed.contents) else None
 
 
@@ -75,6 +80,7 @@ class _Exposed(_Lenient):
             self.contents = Guards()
 
     def _compares(self, owner: Any, size: int) -> bool:
-        if self.tables and self.tables <= max(getattr(owner, "shape", None) or [len(owner)]):
+        shape = owner.shape if hasattr(type(owner), "shape") else [len(owner)]
+        if 0 < self.tables <= max(shape, default=0):
             return False
         return (size <= COSTLY or self.writer.writes) and id(owner_of(owner)) in self.writer.seen

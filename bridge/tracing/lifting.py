@@ -19,10 +19,10 @@ import numpy as np
 
 from bridge.structure.fields import Field
 from bridge.tracing.bytecode import names_in, rebinds
-from bridge.tracing.reach import Reach, Unknowable, is_plain_class
+from bridge.tracing.reach import is_plain_class
 from bridge.tracing.user_code import is_users
 from bridge.tracing.values import Function, Value
-from bridge.tracing.watch import compiled_in
+from bridge.tracing.watch import reach_of
 
 MOST_ENTRIES = 64  # of one array or container. A longer one is a table, and seldom changes.
 MOST_CHANGING = 2**14  # entries of a table. A kernel takes longer to compile for each.
@@ -55,7 +55,7 @@ class Depth(NamedTuple):
 
 
 class Lifted:
-    """Functions with equal keys differ only in `numbers`, and in what a Watch of the copy sees."""
+    """Functions with equal keys differ only in `numbers`, and in what a watch of the copy sees."""
 
     __slots__ = ("_depth", "_fixed", "_functions", "_opened", "key", "numbers")
 
@@ -148,16 +148,6 @@ class Lifted:
                 made[id(old)] = old, old if same else _assembled(bare, names, new, self._depth)
             copies.append(made[id(old)][1] if id(old) in made else old)
         return copies
-
-
-def reach_of(functions: Sequence[Function], args: Sequence[Field]) -> Reach | None:
-    """The code in `args` counts too, since the functions may hand their objects to it."""
-    values, classes = compiled_in(args)
-    try:
-        (reach := Reach()).extend([*functions, *values], classes)
-    except Unknowable:
-        return None
-    return reach
 
 
 def _kind(value: Value) -> tuple[bool, int]:

@@ -37,7 +37,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from bridge.structure.arrays import is_pandas
+from bridge.structure.arrays import is_table
 from bridge.tracing import bytecode
 from bridge.tracing.bytecode import Names, names_in
 from bridge.tracing.guards import Guards
@@ -163,7 +163,11 @@ class Namespace:
 
 
 class Reach:
-    """Puts guards on what can be reached from some values. With `data_only`, code is a dead end."""
+    """Guards on everything that some functions can read, apart from the numbers passed to them.
+
+    `unchanged()` says whether all of that is as it was. It is False where that cannot be told, as
+    for a function that reads a file. With `data_only`, code is a dead end.
+    """
 
     lenient = False  # whether it passes over what it cannot look into
     may_grow = False  # whether a container that has only been added to counts as unchanged
@@ -172,6 +176,7 @@ class Reach:
     def __init__(self, *, data_only: bool = False) -> None:
         self.guards = self.contents = Guards()  # on what names stand for, and what containers hold
         self.data_only, self.lenient = data_only, self.lenient or data_only
+        self.unchanged = self.guards.hold
         self.words: set[str] = set()  # of all the code
         self._pending: list[object] = []
         self.seen: dict[int, object] = {}
@@ -181,8 +186,16 @@ class Reach:
         self._bases: list[object] = []  # of views, which matter only to code that asks for them
         self._reflective, self._bytes = data_only, 0
 
-    def extend(self, values: Iterable[object], classes: Iterable[type] = ()) -> None:
+    def include(self, *values: object, classes: Iterable[type] = ()) -> None:
+        """Watch these too, and whatever instances of the classes may use."""
         self._pending += values
+        try:
+            if self.guards.complete:
+                self._extend(classes)
+        except Unknowable:
+            self.guards.give_up()
+
+    def _extend(self, classes: Iterable[type]) -> None:
         for cls in classes:
             self._class(cls)
         while True:
@@ -202,9 +215,6 @@ class Reach:
                 self._look_up(namespace)
             if not self._pending:
                 return
-
-    def tests_identity(self) -> bool:
-        return "is_" in self._attributes
 
     def may_read(self, attribute: str) -> bool:
         return self._reflective or attribute in self._attributes
@@ -347,7 +357,7 @@ class Reach:
             self._class(cls)
         elif not self.data_only:
             _require_pure(cls.__module__, cls.__name__)
-        if is_pandas(value, "DataFrame") or is_pandas(value, "Series"):
+        if is_table(value):
             return self._table(value)
         self._contents(value, _native_base(cls))
         for base in cls.__mro__:

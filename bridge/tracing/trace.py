@@ -17,11 +17,10 @@ from bridge.graph import nodes
 from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
-from bridge.structure.fields import Container, Field
+from bridge.structure.fields import Field
 from bridge.tracing import boundary, check, execution, reports, watch
 from bridge.tracing.aftermath import Aftermath
 from bridge.tracing.inputs import OWN, Input, whole_slots
-from bridge.tracing.lifting import reach_of
 from bridge.tracing.refusals import Retrace, Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
@@ -90,13 +89,11 @@ def trace(
 
 def _may_reach(function: Function, root: Field, p: Value) -> bool:
     """Whether it could read a part of the user's own p that can change, other than through p."""
-    parts = [(root, p)]
+    parts: list[int] = []
     with suppress(BridgeError):  # from a p that has changed since `jit`
-        for field, value in parts:
-            if isinstance(field, Container):
-                parts += zip(field.children.values(), field.parts(value), strict=True)
-    reach = reach_of([function], [root])
-    return not reach or any(field.size and id(value) in reach.seen for field, value in parts)
+        parts.extend(id(value) for field, value in root.paired(p) if field.size)
+    reach = watch.reach_of([function], [root])
+    return not reach or not reach.seen.keys().isdisjoint(parts)
 
 
 @dataclass

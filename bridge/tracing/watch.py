@@ -2,42 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 from bridge.structure import Structure
 from bridge.structure.fields import Container, Field, Setting
-from bridge.tracing.reach import Reach, Unknowable
+from bridge.tracing.reach import Reach
 
-_WATCHES: ContextVar[tuple[Watch, ...]] = ContextVar("watches", default=())
-
-
-class Watch:
-    """Guards on everything that some functions can read, apart from the numbers passed to them.
-
-    `unchanged()` says whether all of that is as it was before they ran. It is False where that
-    cannot be told, as for a function that reads a file.
-    """
-
-    def __init__(self) -> None:
-        self._reach = Reach()
-        self.unchanged = self._reach.guards.hold
-
-    def include(self, *values: object, classes: Iterable[type] = ()) -> None:
-        """Watch these too, and whatever instances of the classes may use."""
-        if self._reach.guards.complete:
-            try:
-                self._reach.extend(values, classes)
-            except Unknowable:
-                self._reach.guards.give_up()
+_WATCHES: ContextVar[tuple[Reach, ...]] = ContextVar("watches", default=())
 
 
 @contextmanager
-def watching() -> Iterator[Watch]:
+def watching() -> Iterator[Reach]:
     """Watch what is traced inside the block."""
-    watch = Watch()
-    token = _WATCHES.set((*_WATCHES.get(), watch))
+    token = _WATCHES.set((*_WATCHES.get(), watch := Reach()))
     try:
         yield watch
     finally:
@@ -47,16 +26,22 @@ def watching() -> Iterator[Watch]:
 def notify(function: object, arguments: Sequence[Field]) -> None:
     """Call before tracing: the function may itself change what it has read."""
     for watch in _WATCHES.get():
-        values, classes = compiled_in(arguments)
-        watch.include(function, *values, classes=classes)
+        reach_of([function], arguments, watch)
 
 
-def compiled_in(arguments: Sequence[Field]) -> tuple[list[object], list[type]]:
-    """What a trace takes from its arguments besides numbers: values, and containers' classes."""
-    fields = _within(arguments)
-    settings = [field.value for field in fields if isinstance(field, Setting)]
-    factories = [getattr(field, "default_factory", None) for field in fields]
-    return settings + factories, [field.cls for field in fields if isinstance(field, Container)]
+def reach_of(
+    functions: Sequence[object], arguments: Sequence[Field], reach: Reach | None = None
+) -> Reach | None:
+    """The code in `arguments` counts too, since the functions may hand their objects to it."""
+    reach, fields = reach or Reach(), [x for root in arguments for x in root.within()]
+    classes = [x.cls for x in fields if isinstance(x, Container)]
+    factories = [getattr(x, "default_factory", None) for x in fields]
+    reach.include(*functions, *settings_in(*arguments), *factories, classes=classes)
+    return reach if reach.guards.complete else None
+
+
+def settings_in(*roots: Field) -> list[object]:
+    return [x.value for root in roots for x in root.within() if isinstance(x, Setting)]
 
 
 def watch_settings(parameters: Structure) -> Callable[[], bool] | None:
@@ -64,14 +49,5 @@ def watch_settings(parameters: Structure) -> Callable[[], bool] | None:
 
     It looks at their contents only, and passes over what it cannot look into.
     """
-    reach = Reach(data_only=True)
-    reach.extend(x.value for x in _within([parameters.root]) if isinstance(x, Setting))
-    return reach.guards.hold if len(reach.guards) else None
-
-
-def _within(roots: Iterable[Field]) -> list[Field]:
-    fields = list(roots)
-    for field in fields:
-        if isinstance(field, Container):
-            fields += field.children.values()
-    return fields
+    (reach := Reach(data_only=True)).include(*settings_in(parameters.root))
+    return reach.unchanged if len(reach.guards) else None
