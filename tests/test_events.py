@@ -276,18 +276,18 @@ def test_a_condition_that_jumps_at_a_stop_is_passed():
     assert_allclose(sol.final, de.solve(ensemble).final, rtol=1e-4)
 
 
-def test_an_effect_keeps_a_bool_a_bool():
-    def solve(new):
+def test_an_effect_may_give_a_bool_another_number_where_that_acts_alike():
+    def solve(new, rate=lambda on: on):
         def effect(integrator):
             integrator.p["on"] = new(integrator.p["on"], integrator.event_index)
 
-        prob = de.ODEProblem(lambda u, p, t: p["on"], 0.0, 4, {"on": False})
+        prob = de.ODEProblem(lambda u, p, t: rate(p["on"]), 0.0, 4, {"on": False})
         return de.solve(prob, callback=de.PresetTimeCallback([1, 3], effect)).final
 
     assert_allclose([solve(lambda on, k: 1 - on), solve(lambda on, k: [1, 0][k])], 2)
-    for new in lambda on, k: 0.25, lambda on, k: on + 1:
-        with pytest.raises(de.BridgeError, match="is a bool, but an effect"):
-            solve(new)
+    assert_allclose([solve(lambda on, k: 0.25), solve(lambda on, k: on + 1)], [0.75, 4])
+    with pytest.raises(de.BridgeError, match="another type"):
+        solve(lambda on, k: 0.25, lambda on: np.add(on, on))  # For bools that is `or`.
 
 
 def test_what_f_stores_is_for_a_saving_callback_alone():

@@ -55,6 +55,12 @@ def test_a_change_that_a_later_member_undoes_is_refused(case):
     change(de.ODEProblem(f, 0.0, 4, keywords.get("p")), 1.0)
 
 
+def test_a_change_to_a_tensor_is_refused_too():
+    flow = pytest.importorskip("torch").ones(1)
+    with pytest.raises(de.BridgeError, match="prob_func changed"):
+        sweep(lambda u, p, t: flow[0], lambda _, x: flow.fill_(x))
+
+
 def test_each_member_is_lent_the_base_problems_p_as_it_then_is():
     given = {"flow": 1.0, "marks": [0.0]}
 

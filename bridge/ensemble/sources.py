@@ -258,37 +258,14 @@ class _Calls(Source):
         # Pages that are never written cost nothing.
         rows = {name: np.empty((count, size)) for name, size in sizes.items()}
         written = {name: np.zeros(count, bool) for name in rows}
-        # A sweep that changes the model may well end at the base problem's value, so look twice.
-        for part in [range(count)] if numbers[0] else (range(1), range(1, count))[:count]:
-            last = self.call(numbers, part, repeat, rows, written, shapes, refusal)
-            self.fixed.check("prob_func")
-            self.check_own_values(last)
-        for name, row in (("u0", base.u0), ("p", base.p), ("tspan", base.tspan)):
-            if written[name].any():
-                rows[name][~written[name]] = row
-            else:
-                del rows[name]
-        return members_of(base, numbers, shapes, **rows)
-
-    def call(
-        self,
-        numbers: Sequence[int],
-        part: range,
-        repeat: int,
-        rows: dict[str, Array],
-        written: dict[str, Array],
-        shapes: Shapes,
-        refusal: BridgeError | None,
-    ) -> Problem:
-        """The loop that runs once per trajectory. It gives the last one's problem."""
         prob_func, with_context, lender = self.prob_func, self.with_context, self.lender
-        cls, definition, tspan = type(self.prob), self.prob.definition, self.base.tspan
-        write_u0 = self.base.state.writer(rows["u0"])
-        write_p: Any = None if refusal else self.base.parameters.writer(rows["p"])
+        cls, definition, tspan = type(self.prob), self.prob.definition, base.tspan
+        write_u0 = base.state.writer(rows["u0"])
+        write_p: Any = None if refusal else base.parameters.writer(rows["p"])
         write_span = SPAN.writer(rows["tspan"])
         has_u0, has_p, has_span = (written[name].data for name in ("u0", "p", "tspan"))
         new, model_holds, own_values_hold = object.__new__, self.model_holds, self.own_values_hold
-        for row, number in zip(part, numbers[part.start : part.stop], strict=True):
+        for row, number in enumerate(numbers):
             prob = new(cls)
             prob._u0 = prob._p = SAME
             prob._lender, prob.definition, prob.tspan = lender, definition, tspan
@@ -321,13 +298,21 @@ class _Calls(Source):
                     has_span[row] = True
             except BridgeError as error:
                 raise type(error)(f"For sol[{number}], from prob_func: {error}") from None
-            if model_holds and not model_holds():
+            # A sweep may end where it began, in a way that no guard sees, so look at once too.
+            if (not number and count > 1) or (model_holds and not model_holds()):
                 self.fixed.check("prob_func")
             if own_values_hold and not own_values_hold():
                 self.check_own_values(prob)
                 own_values_hold = self.own_values_hold = bool  # It holds no more.
-                lender = self.lender = _lender(self.base, self.prob) if self.borrows else lender
-        return prob
+                lender = self.lender = _lender(base, self.prob) if self.borrows else lender
+        self.fixed.check("prob_func")
+        self.check_own_values(prob)
+        for name, given in (("u0", base.u0), ("p", base.p), ("tspan", tspan)):
+            if written[name].any():
+                rows[name][~written[name]] = given
+            else:
+                del rows[name]
+        return members_of(base, numbers, shapes, **rows)
 
     def explain(self, error: Exception, number: int) -> NoReturn:
         i = number + 1

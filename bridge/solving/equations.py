@@ -178,15 +178,16 @@ def _check_types(prob: Problem, equations: Equations, notes: Aftermath) -> None:
 
     def model_with(changes: Mapping[Field, Structured]) -> Hashable:
         p = root.rebuilt(base.parameters.unflatten(base.p), changes.get, changes)
-        with suppress(BridgeError):  # Then it is no model in Python either.
+        try:
             return equations.on(traced(remake(prob, p=p))).base.model.content
-        return None
+        except BridgeError as error:
+            return isinstance(error, TraceError)  # Any other is no model in Python either.
 
     usual = notes.retyped and model_with({})
     for (part, _), new in notes.retyped.items():
         row = np.resize(base.p[part.slots], new.size)
         value = plain(new, np.sign(abs(row)) if new.bools else row)
-        if model_with({part: value}) not in (usual, None):
+        if model_with({part: value}) not in (usual, False):
             raise BridgeTypeError(
                 f"An effect gives {part.path} another type or shape, {type(value).__name__} of "
                 f"shape {new.shape}, which the model would treat differently. Keep to what it is "

@@ -9,7 +9,6 @@ import numpy as np
 from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph import discontinuities, nodes, switches
-from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.switches import DIRECTION, HOLD, T
@@ -155,18 +154,6 @@ def with_domain(base: TracedProblem, model: Model, isoutofdomain: Function | Non
     return model.extended({"outside": traced.nodes}, traced.frozen)
 
 
-def _is_bool(x: Node, bools: list[int]) -> bool:
-    """Whether it can only be 0 or 1, or NaN where an effect raises."""
-    if x.op in ("input", "span"):
-        return x.attr[0] == "p" and set(slots_read([x], "p")).issubset(bools)
-    if x.op in ("const", "table"):
-        return all(k in (0, 1) or k != k for k in (x.attr.values if x.op == "table" else [x.attr]))
-    toggled = x.args[1:] if x.op == "sub" and x.args[0] is nodes.ONE else ()
-    parts = {"select": x.args[1:], "load": x.args[:1], "pack": x.args, "mul": x.args}
-    own = parts.get(x.op, toggled)
-    return x.kind == "bool" or (bool(own) and all(_is_bool(y, bools) for y in own))
-
-
 class _Tracer:
     def __init__(self, base: TracedProblem, notes: Aftermath) -> None:
         self.base, self.notes = base, notes
@@ -213,12 +200,6 @@ class _Tracer:
         idle = not new.p and new.terminated is ZERO
         if new.returns and idle and new.u == nodes.variables("u", len(new.u)):
             raise BridgeValueError("An effect must change integrator.u, and not return a new one.")
-        for slot in sorted(new.p.keys() & (bools := self.base.parameters.bools)):
-            if not _is_bool(new.p[slot], bools):
-                raise BridgeTypeError(
-                    f"{self.base.parameters.names[slot]} is a bool, but an effect may give it "
-                    "another number than 0 or 1. Give it as a float in p, or assign a bool."
-                )
         self.frozen |= new.frozen
         p = enumerate(nodes.variables("p", self.base.parameters.size))
         return [*new.u, *(new.p.get(slot, old) for slot, old in p), new.terminated]

@@ -20,7 +20,6 @@ from bridge.solving.model import inputs_of
 from bridge.structure import Structure, state_structure, tables
 from bridge.structure.fields import Container
 from bridge.tracing import trace
-from bridge.tracing.inputs import whole_slots
 
 Wrt = str | Sequence[str | int]
 
@@ -129,7 +128,7 @@ def moves(times: Times | float | None, base: TracedProblem, slots: Collection[in
     """Whether a function of p gives other times when the reals in these slots change a little."""
     if not callable(times):
         return False
-    chosen, p = sorted(set(slots) - {*whole_slots(base.parameters)}), base.p.copy()
+    chosen, p = sorted(set(slots) - {*base.parameters.wholes}), base.p.copy()
     p[chosen] += 1e-6 * np.linspace(1, 2, len(chosen)) * np.where(p[chosen], abs(p[chosen]), 1)
     a, b = (checks.times("times", times(base.parameters.unflatten(x))) for x in (base.p.copy(), p))
     return not np.array_equal(a, b)
@@ -137,7 +136,7 @@ def moves(times: Times | float | None, base: TracedProblem, slots: Collection[in
 
 def counts_among(parameters: Structure, frozen: Collection[int]) -> list[int]:
     """Of slots of p that were compiled in. A count has no derivative, but a real does."""
-    for slot in set(frozen) - {*whole_slots(parameters)} if frozen else ():
+    for slot in set(frozen) - {*parameters.wholes} if frozen else ():
         refuse(
             f"{parameters.names[slot]} is used as a count, an index or a setting, and so was "
             "compiled in as a constant. Make it an int, or take it out of p"

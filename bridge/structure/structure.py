@@ -44,8 +44,9 @@ class Structure:
         self.vector = isinstance(root, Numbers) and root.shape == (root.size,)
         self.flat = isinstance(root, Container) and root.flat
         self._all_floats = all(leaf.dtype.kind == "f" for leaf in self.leaves)
-        bools = (leaf for leaf in self.leaves if leaf.dtype.kind == "b")
-        self.bools = [slot for leaf in bools for slot in leaf.slots]
+        # The slots that were given as bools, and as those or as integers.
+        self.bools = [k for leaf in self.leaves if leaf.dtype.kind == "b" for k in leaf.slots]
+        self.wholes = [k for leaf in self.leaves if leaf.dtype.kind in "biu" for k in leaf.slots]
 
     @cached_property
     def names(self) -> list[str]:

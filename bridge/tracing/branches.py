@@ -8,7 +8,7 @@ the user's objects back as they were. Only leaves of the tree run.
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
@@ -19,12 +19,12 @@ T = TypeVar("T")
 MEMORY_OF_CONDITIONS = 32
 
 
-class Location(Protocol):
+class Location:
     """A part of `owner` that can be written to. Those of low `order` are merged first."""
 
     key: Hashable
     owner: Any
-    order: int
+    order = 2
 
     def read(self) -> Any: ...
     def write(self, value: Any) -> None: ...

@@ -211,6 +211,8 @@ def _translate(raw: dis.Instruction) -> list[tuple[str, Any]]:
             return [("BRANCH_OR_POP", "TRUE" in name)]
         case "LOAD_COMMON_CONSTANT":
             return [("LOAD_CONST", dis._common_constants[number])]  # type: ignore[attr-defined]
+        case "POP_EXCEPT":  # The last variable holds the exception that is being handled.
+            return [("STORE_FAST", -1)]
         case "RETURN_CONST":
             return [("LOAD_CONST", raw.argval), ("RETURN_VALUE", None)]
         case "LOAD_GLOBAL":

@@ -47,17 +47,11 @@ class Input:
             # All by one factor, which keeps the points of a table in order.
             points = sample * (1 + _SPREADS / 16)
             points[OWN] = sample
-            kept = [*frozen, *whole_slots(self.structure)]
+            kept = [*frozen, *self.structure.wholes]
             points[:, kept] = sample[kept]
             return points
         scale = np.where(sample == 0, np.abs(sample).max(initial=0) / 4 or 1, np.abs(sample))
         return sample + _SPREADS * scale * _offsets(sample.size)
-
-
-def whole_slots(structure: Structure) -> list[int]:
-    """The slots that were given as integers or bools."""
-    leaves = (leaf for leaf in structure.leaves if leaf.dtype.kind in "biu")
-    return [slot for leaf in leaves for slot in leaf.slots]
 
 
 @lru_cache(maxsize=16)

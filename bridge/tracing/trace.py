@@ -20,7 +20,7 @@ from bridge.structure import Structure
 from bridge.structure.fields import Field
 from bridge.tracing import boundary, check, execution, reports, watch
 from bridge.tracing.aftermath import Aftermath
-from bridge.tracing.inputs import OWN, Input, whole_slots
+from bridge.tracing.inputs import OWN, Input
 from bridge.tracing.refusals import Retrace, Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
@@ -118,7 +118,7 @@ class _Job:
     def trace(self) -> Traced:
         """Take both sides of each condition on p. Where that fails, freeze ever more of p."""
         p = next((given for given in self.inputs if given.name == "p"), None)
-        whole = frozenset(whole_slots(p.structure) if p else ())
+        whole = frozenset(p.structure.wholes if p else ())
         for fixed in dict.fromkeys(
             [frozenset(), whole, frozenset(range(len(p.sample) if p else 0))]
         ):

@@ -451,11 +451,6 @@ def push_exc_info(frame: Frame, path: Path, _: object) -> None:
 
 
 @step
-def pop_except(frame: Frame, path: Path, _: object) -> None:
-    store_fast(frame, path, -1)
-
-
-@step
 def check_exc_match(frame: Frame, path: Path, _: object) -> None:
     path.stack[-1] = isinstance(path.stack[-2], path.stack[-1])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Hashable
 from contextlib import suppress
 from types import MemberDescriptorType
 
@@ -12,6 +11,7 @@ import numpy as np
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.structure.arrays import is_pandas
+from bridge.tracing.branches import Location
 from bridge.tracing.interpreter.heap import heap, owner_of
 from bridge.tracing.interpreter.merging import merge
 from bridge.tracing.refusals import Untraceable
@@ -22,18 +22,10 @@ from bridge.tracing.values.choice import UNBOUND
 from bridge.tracing.values.scalars import select
 
 
-class _Location:
-    order = 2
-
+class _Location(Location):
     def __init__(self, owner: Value, name: Value = None) -> None:
         self.owner, self.name = owner, name
-        self.key: Hashable = id(owner), name
-
-    def read(self) -> Value:
-        raise NotImplementedError
-
-    def write(self, value: object) -> None:
-        raise NotImplementedError
+        self.key = id(owner), name
 
     def merged(self, condition: Node, a: object, b: object) -> Value:
         return merge(condition, a, b)
@@ -166,11 +158,8 @@ class Keys(_Location):
         return {key: merge(condition, a.get(key, UNBOUND), b.get(key, UNBOUND)) for key in a | b}
 
 
-class Collection(_Location):
+class Collection(Items):
     """A whole set or deque. These can be restored, but not merged."""
-
-    def read(self) -> Value:
-        return list(self.owner)
 
     def write(self, value: Value) -> None:
         self.owner.clear()
@@ -181,20 +170,12 @@ class Collection(_Location):
         heap().mark_stale(self.owner)
 
 
-class Labels(_Location):
+class Labels(Items):
     """The values of a pandas Series."""
-
-    order = 1
-
-    def read(self) -> Value:
-        return self.owner.tolist()
 
     def write(self, value: Value) -> None:
         for k, entry in enumerate(value):
             self.owner.iat[k] = entry
-
-    def merged(self, condition: Node, a: Value, b: Value) -> Value:
-        return [merge(condition, x, y) for x, y in zip(a, b, strict=True)]
 
 
 def writable(target: object, traced: bool) -> Value:

@@ -36,9 +36,9 @@ from bridge.tracing.values.scalars import ArrayLike, where
 def array(
     value: object,
     dtype: DType = None,
+    order: object = None,
     *,
     copy: bool | None = True,
-    order: object = None,
     ndmin: int = 0,
 ) -> Numeric:
     to = type_for(dtype)
@@ -54,13 +54,7 @@ def array(
     return result.reshape((1,) * (ndmin - result.ndim) + result.shape) if ndmin else result
 
 
-@replaces("numpy", "asarray asanyarray ascontiguousarray asfortranarray")
-def _asarray(
-    value: object, dtype: DType = None, order: object = None, *, copy: Value = None
-) -> Numeric:
-    return array(value, dtype, copy=copy)
-
-
+replaces("numpy", "asarray asanyarray ascontiguousarray asfortranarray")(partial(array, copy=None))
 replaces("numpy", "astype")(lambda x, dtype, copy=True: array(x, dtype, copy=copy)[()])
 for _name in "float64 float32 longdouble complex128 complex64 int64 int32 bool".split():  # noqa: SIM905
     replaces("numpy", _name)(partial(each, partial(convert, to=type_for(_name))))
