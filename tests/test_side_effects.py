@@ -222,3 +222,10 @@ def test_output_func_and_reduction_may_not_change_the_model():
         ensemble = de.EnsembleProblem(de.ODEProblem(pump, 0.0, 1), u0=[1, 2], **{keyword: turn_up})
         with pytest.raises(de.BridgeError, match="output_func or reduction changed"):
             de.solve(ensemble, batch_size=1)
+
+
+def test_a_prob_func_may_call_a_large_package():
+    def prob_func(prob, i, repeat):
+        return de.remake(prob, p=pytest.importorskip("math").sqrt(i * i))
+
+    assert_allclose(outputs(prob_func, lambda sol, i: (sol.final, False)), [1, 2, 3, 4, 5])

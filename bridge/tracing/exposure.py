@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from types import FunctionType, ModuleType
 from typing import Any
 
 from bridge.problems.problems import Definition
@@ -14,6 +15,7 @@ from bridge.tracing.reach import Reach
 Check = Callable[[], bool]
 # Bytes that take about as long to compare as a member takes to make; entries of a list of data.
 COSTLY, MOST_ENTRIES = 2**14, 10_000
+MOST_CODE = 200  # functions, classes and modules. One call of a package may lead to all of Python.
 # Instructions, names and keywords: those that give a name a new value, and those that may write.
 _REBINDS = {
     *("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "nonlocal", "setattr"),
@@ -30,7 +32,13 @@ _WRITES = _REBINDS | {
 class _Lenient(Reach):
     """It passes over what it cannot look into, and over the solver's own objects."""
 
-    lenient = True
+    lenient, _code_met = True, 0
+
+    def _visit(self, value: Any) -> None:
+        is_code = isinstance(value, FunctionType | ModuleType | type) and id(value) not in self.seen
+        self._code_met += is_code
+        if len(self._namespaces) < MOST_ENTRIES and not (is_code and self._code_met > MOST_CODE):
+            super()._visit(value)
 
     def _instance(self, value: Any) -> None:
         ours = type(value).__module__.startswith(("bridge.solving", "bridge.results"))

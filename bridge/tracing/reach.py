@@ -178,7 +178,7 @@ class Reach:
         self.data_only, self.lenient = data_only, self.lenient or data_only
         self.unchanged = self.guards.hold
         self.words: set[str] = set()  # of all the code
-        self._pending: list[object] = []
+        self._pending: deque[object] = deque()  # the nearest first
         self.seen: dict[int, object] = {}
         self._readings: dict[tuple[int, str], object] = {}
         self._namespaces: dict[int, Namespace] = {}
@@ -201,7 +201,7 @@ class Reach:
         while True:
             while self._pending:
                 try:
-                    self._visit(self._pending.pop())
+                    self._visit(self._pending.popleft())
                 except Exception as error:  # Even looking at an object may run code of its own.
                     self._lose_track(error)
             if not _ANYTHING.isdisjoint(self._attributes):
