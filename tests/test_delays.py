@@ -419,3 +419,24 @@ def test_refusals():
     }.items():
         with pytest.raises(de.BridgeError, match=message):
             call()
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()])
+def test_a_start_beside_an_unstable_level_leaves_it_on_time(method):
+    def f(u, h, p, t):
+        return 4 * np.tanh(5 - h(p, t - 1)) - 2 * (u - 5)
+
+    times, start = np.linspace(0, 60, 61), np.array([5 + 1e-5])
+    exact = by_steps(f, start, lambda p, t: start, 60, 1)(times)
+    sol = de.solve(de.DDEProblem(f, start, lambda p, t: start, 60), method, saveat=times)
+    assert np.ptp(exact[-10:]) > 1
+    assert_allclose(sol.u, exact, atol=2e-3)
+
+
+def test_a_pulse_that_ends_a_rest_is_not_taken_for_a_mode():
+    def f(u, h, p, t):
+        return u * (1 - h(p, t - 1)) + np.exp(-((t - p) ** 2))
+
+    early, late = (de.solve(de.DDEProblem(f, 1.0, one, t + 10, t)) for t in (5.0, 50.0))
+    assert late.stats.nf < 2 * early.stats.nf
+    assert_allclose(late.final, early.final, rtol=1e-4)

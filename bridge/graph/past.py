@@ -55,6 +55,13 @@ def without_lags(model: Model, chosen: Sequence[Node]) -> list[Node]:
     return nodes.substitute(model.outputs["rhs"], present)
 
 
+def held(model: Model) -> list[Node]:
+    """f with readings that do not move, so that `t` is left only where f itself reads it."""
+    readings = range(len(model.outputs["past_states"]))
+    still = {field(j, which): ZERO for j in readings for which in (RATE, EARLY)}
+    return nodes.substitute(model.outputs["rhs"], still)
+
+
 def at_rest(model: Model, u: NDArray[np.float64]) -> NDArray[np.float64]:
     """The input `past` for states that have always been these rows."""
     slots = [x.attr[1] for x in model.outputs.get("past_states", ())]

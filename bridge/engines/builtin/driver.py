@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.branches import BranchWatch
 from bridge.engines.builtin.control import Adaptive, Control, Fixed, Tolerant, finite
+from bridge.engines.builtin.delayed_modes import DelayedModeWatch
 from bridge.engines.builtin.delays import Delays
 from bridge.engines.builtin.events import Events
 from bridge.engines.builtin.hooks import Hook
@@ -147,7 +148,10 @@ class _Driver:
             if spec.keep and spec.keep.kind == "scales":
                 self.hooks.append(Scales(small))
             if isinstance(self.control, Adaptive):
-                self.hooks.append(ModeWatch(self.control, small))
+                if self.delays:
+                    self.hooks.append(DelayedModeWatch(self.control, small, self.delays))
+                else:
+                    self.hooks.append(ModeWatch(self.control, small))
                 if self.control.branch:
                     self.hooks.append(BranchWatch(self.control))
                 if real == F32 and nodes.inputs(spec.model.outputs["rhs"], {"t"}):
