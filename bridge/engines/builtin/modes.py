@@ -55,6 +55,7 @@ STABLE = 3.3  # -h lambda of a mode that jitters in explicit steps; a shift by i
 # The squared share of a vector that a fit may miss. An explicit method's has its stiff modes in it.
 # Published stiff networks raise false alarms at that share, which cost far more there.
 IMPURE, STIFF_IMPURE = 0.7, 0.1
+LEAST_PART = 0.01  # the squared share of a vector that a real mode must have
 ON_LEVELS = 0.01  # the squared share of a mode that must lie in what `on_levels` keeps
 
 
@@ -246,6 +247,9 @@ class ModeWatch(Hook):
             pure.set(pure & (own > ON_LEVELS * whole))
         gap = 0.25 * trace * trace - det
         rate = 0.5 * trace + operation("sqrt", maximum(gap, 0))
+        # Beside one decaying mode, the fit's second root is noise, and has no part in the vector.
+        other, (vv, va, aa) = trace - rate, (earlier[k] for k in range(3))
+        pure.set(pure & (aa + other * (other * vv - 2 * va) > 4 * LEAST_PART * gap * vv))
         h = abs(matrix.h if matrix else step.h)
         return select(pure, rate, math.nan) / h, select(gap < 0, operation("sqrt", det), rate) / h
 
