@@ -45,6 +45,9 @@ SMOOTH = 1e-3  # an error below this share of a component's change is no noise, 
 # the jump would add in this share of the span.
 JITTER = 1e-4
 FADING = 0.9  # from one step to the next, so that the tolerance is steady
+# What a noisy component passes on, over its own error estimate. With less, one integral of residue
+# in ten was followed as if it were real.
+PASSED = 30
 
 
 class Residue:
@@ -110,7 +113,7 @@ class Residue:
                 own_size = minimum(size, BEYOND_ERROR * (abs(error[k]) + 16 * unit))
                 size = select(for_rounding(), size, own_size)
                 size = maximum(size, 16 * eps * abs(lane.u[k]))
-                size += passing * minimum(abs(error[k]), own[k])
+                size += passing * minimum(PASSED * abs(error[k]), own[k])
                 shaken[k] = muladd(phase, size, trial.u[k])
             # An algebraic variable would answer its own shake, and so excuse any error.
             for k in map(self.algebraic.__getitem__, each(self.algebraic.size)):
