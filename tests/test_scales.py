@@ -681,3 +681,32 @@ def test_a_short_burst_of_growth_among_many_quick_states():
     prob = de.ODEProblem(f, np.r_[np.ones(40), np.sin(np.arange(40))], 40, 1.0)
     sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(0.05, 0.3, 32)))
     assert_allclose(sol.final[:, :40], 1, rtol=1e-2)
+
+
+def test_a_tight_reltol_alone_sets_the_accuracy():
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -u[0]], [0.0, 1.0], 30)
+    assert_allclose(de.solve(prob, reltol=1e-12).final, [np.sin(30), np.cos(30)], rtol=1e-10)
+    with pytest.warns(de.SolveWarning):
+        sol = de.solve(de.EnsembleProblem(prob, u0=[[0.0, 1.0]]), de.Tsit5(), maxiters=3)
+    sol = de.retry(sol, reltol=1e-12, maxiters=10**5)
+    assert_allclose(sol.final[0], [np.sin(30), np.cos(30)], rtol=1e-10)
+
+
+def test_growth_that_is_seeded_by_a_pulse_whose_foot_underflows():
+    prob = de.ODEProblem(lambda u, p, t: 0.4 * u + np.exp(-(((t - 300) / 6) ** 2)), 0.0, 340)
+    exact = 6 * np.sqrt(np.pi) * np.exp(0.4 * 40 + 1.2**2)
+    assert_allclose(de.solve(prob).final, exact, rtol=1e-4)
+
+
+def test_dawn_after_a_long_night_is_no_growing_mode():
+    def ozone(u, p, t):
+        sun = np.sin(np.pi * t / 43200)
+        split, broken = (np.exp(-22.62 / sun), np.exp(-7.601 / sun)) if sun > 1e-3 else (0, 0)
+        made, lost = p[0] * u[0] - broken * u[1], p[1] * u[0] * u[1]
+        return [7.4e16 * split - made - lost, made - lost]
+
+    p = [6.03, 4.66e-16] * np.random.default_rng(0).uniform(0.8, 1.2, (32, 2))
+    sol = de.solve(
+        de.EnsembleProblem(de.ODEProblem(ozone, [1e6, 1e12], 1e5, p[0]), p=p), reltol=1e-10
+    )
+    assert sol.stats.nf.max() < 1.5 * sol.stats.nf.min()

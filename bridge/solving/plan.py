@@ -14,7 +14,6 @@ import numpy as np
 from bridge import memory
 from bridge.engines.interface import (
     NO_EVENT,
-    PLAIN_ABSTOL,
     Array,
     Batch,
     Event,
@@ -340,7 +339,7 @@ def _stepping(
     maxiters = keywords.get("maxiters", MOST_STEPS if many else ADAPTIVE_MAXITERS)
     seed = noise_key(keywords.get("seed")) if base.noise else 0
     span = abs(base.tspan[1] - base.tspan[0])
-    abstol = keywords.get("abstol", tolerances.Ceiling(PLAIN_ABSTOL))
+    abstol = keywords.get("abstol", tolerances.ordinary(reltol))
     default_abstol = float(abstol) if isinstance(abstol, tolerances.Ceiling) else 0.0
     return Options(adaptive, dt, dtmin, dtmax, maxiters, reltol, saving, seed, span, default_abstol)
 

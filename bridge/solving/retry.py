@@ -116,7 +116,8 @@ def _solved(
     names = {*kept, *changes, "maxiters"} - {"abstol"}
     names |= {"reltol"} if isinstance(alg, SimpleExplicitTauLeaping) else set()  # its epsilon
     new = {name: getattr(plan.request.options, name) for name in names}
-    options = replace(options, **new, default_abstol=options.default_abstol * (plan.abstol is None))
+    ordinary = min(options.default_abstol, plan.request.options.default_abstol)
+    options = replace(options, **new, default_abstol=ordinary)
     check_watched(last.model, last.events, options)
     listed = failed.request.options.maxiters  # A periodic callback lists no more times than that.
     if last.events and options.maxiters > listed and batch.stops.shape[1] >= listed:
@@ -126,6 +127,9 @@ def _solved(
         )
     if plan.abstol is not None:
         batch = replace(batch, abstol=tolerances.absolute(plan.abstol, batch.u0))
+    elif options.default_abstol and "reltol" in changes:
+        following = tolerances.absolute(None, batch.u0, options)
+        batch = replace(batch, abstol=np.minimum(batch.abstol, following))
     retried = [replace(x, algorithm=plan.request.algorithm, options=options) for x in requests]
     batch = replace(batch, variants=(len(before) + inverse).astype(np.int32))
     job = replace(job, variants=(*before, *retried))

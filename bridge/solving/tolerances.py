@@ -58,13 +58,21 @@ def to_settle(callback: TerminateSteadyState, base: TracedProblem) -> Keywords:
     }
 
 
+def ordinary(reltol: Array) -> Ceiling:
+    """The default abstol at a size of 1. If it were more, a tight reltol would have no effect."""
+    least = min(filter(None, reltol.tolist()), default=1.0)
+    return Ceiling(min(max(least, np.finfo(reltol.dtype).eps), PLAIN_ABSTOL))
+
+
 def absolute(given: Array | None, u0: Array, options: Options | None = None) -> Array:
     """A row for each row of `u0`. It is never 0, since errors are divided by it."""
     if given is not None:
         ceiling = options and options.default_abstol
         rows = np.minimum(given, _default(distinct(u0))) if ceiling else given[None]
-    elif options and options.saving.steady:  # The root tells its own size, if that is small.
-        rows = STEADY_SHARE * _default(distinct(u0), 1)
+    elif options:
+        steady = options.saving.steady  # The root tells its own size, if that is small.
+        rows = _default(distinct(u0), 1 if steady else UNKNOWN_SIZE)
+        rows *= min(options.default_abstol / PLAIN_ABSTOL, STEADY_SHARE if steady else 1)
     else:
         rows = _default(distinct(u0))
     return spread(np.maximum(rows, least_abstol(u0.dtype)).astype(u0.dtype), len(u0))

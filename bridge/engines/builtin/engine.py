@@ -12,13 +12,12 @@ import numpy as np
 
 from bridge import memory
 from bridge.codes import TERMINATED, ReturnCode
-from bridge.engines.builtin import choice, history, modes, queue, slides, stiff_matrix
+from bridge.engines.builtin import choice, history, modes, queue, slides, small, stiff_matrix
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.growth import AGAIN
 from bridge.engines.builtin.methods import METHODS, NAMED, bdf
 from bridge.engines.builtin.methods.stochastic import Stochastic
-from bridge.engines.builtin.small import lost_share, risen_abstol
 from bridge.engines.builtin.stiffness import STIFF
 from bridge.engines.builtin.targets import cuda
 from bridge.engines.builtin.targets.base import Program, Target
@@ -401,8 +400,8 @@ class BuiltinRunner:
         order = 1 if spec.noise else METHODS[spec.method].order
         return stepping_arguments(spec.model.data, options, batch) | {
             **modes.arguments(float(options.reltol.max(initial=0)), order),
+            **small.arguments(options),
             "stiff_solve": self.stiff_solve,
-            "risen_abstol": risen_abstol(options),
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],
             "numbers": batch.numbers,
@@ -435,7 +434,7 @@ def stepping_arguments(data: Array, options: Options, batch: Batch) -> dict[str,
         "labels": batch.labels,
         "abstol": batch.abstol,
         "reltol": options.reltol,
-        "lost_share": lost_share(float(options.reltol.min(initial=1))),
+        "lost_share": small.lost_share(float(options.reltol.min(initial=1))),
         "dt": options.dt,
         "dtmin": max(options.dtmin, float(limits.tiny)),
         "dtmax": min(options.dtmax, float(limits.max)),

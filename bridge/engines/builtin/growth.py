@@ -31,6 +31,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.stiff_matrix import StiffMatrix
+from bridge.engines.interface import least_abstol
 from bridge.graph import derivatives, feedback, nodes, past
 from bridge.graph.nodes import Node
 
@@ -44,6 +45,7 @@ AFTER_SINKING, FROM_ZERO = 1e-40, 1e-12
 E_FOLDS = 2  # of growth, below which an error stays about the size that it was allowed
 SUNK = 10  # abstols, within which an explicit method jitters
 UNFED = 0.01  # of a rise, that may come from other components
+DRIVEN = 0.3  # of a rate; a steady source has less than that after E_FOLDS
 ALIKE = 0.8  # the ratio of two entries' rates of growth in one mode
 # A probe costs up to a step. It is made at each while the time lost is within so many steps, and
 # otherwise at one of so many.
@@ -89,6 +91,23 @@ def _mask(lane: Lane, slots: Sequence[int]) -> Vector:
     for k in slots:
         mask[k] = 1
     return elementwise(lambda x: x > 0, mask)
+
+
+def is_driven(control: Tolerant, step: Step, age: Vector) -> Value:
+    """Whether the lost components come out of underflow on the foot of a pulse.
+
+    That rises faster than they could by themselves, so nothing that underflowed will count.
+    """
+    lane, abstol = control.lane, control.abstol
+    floor, zero = 2 * least_abstol(lane.real), constant(0, lane.real)
+    others = elementwise(lambda t, x: (t > 0) | ((t < 0) & (x > floor)), age, abstol)
+    lost = elementwise(lambda t: t < 0, age)
+    fed = lane.f(elementwise(select, lost, 0, step.u), step.t)
+    given, whole, size = (
+        elementwise(select, lost, abs(x), 0).reduce(maximum, zero)
+        for x in (fed, step.trial.slope, step.u)
+    )
+    return ~others.any() & ((size < SUNK * floor) | (given > DRIVEN * whole))
 
 
 class Revival:

@@ -22,6 +22,7 @@ from bridge.engines.builtin.growth import (
     Probed,
     deeper,
     growth_test,
+    is_driven,
 )
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
@@ -49,7 +50,7 @@ from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.residue import SMOOTH
 from bridge.engines.interface import PLAIN_ABSTOL, Event, Options, least_abstol
-from bridge.graph import meshes
+from bridge.graph import meshes, nodes
 
 # Of a component's peak: the error of a step that calls for a repeat, and the abstol of that repeat.
 # The first keeps 31 published reaction networks within 2e-3. The second is the default for size 1.
@@ -72,9 +73,14 @@ def lost_share(reltol: float) -> float:
     return max(reltol, min(100 * reltol, WORST_SHARE))
 
 
-def risen_abstol(options: Options) -> float:
-    """For a component that started small, once it has reached 1."""
-    return min(options.default_abstol, PLAIN_ABSTOL, float(options.reltol.min(initial=1)))
+def arguments(options: Options) -> dict[str, float]:
+    reltol, ordinary = float(options.reltol.min(initial=1)), options.default_abstol or PLAIN_ABSTOL
+    return {
+        # For a component that started small, once it has reached 1.
+        "risen_abstol": min(ordinary, PLAIN_ABSTOL, reltol),
+        # Where both tolerances are tighter, so many more digits are wanted of a trough.
+        "few_digits": FEW_DIGITS * max(PLAIN_ABSTOL / max(ordinary, reltol), 1),
+    }
 
 
 def _is_low(size: Value, level: Value) -> Value:
@@ -100,7 +106,7 @@ class SmallWatch(Hook):
         self.fields = meshes.fields(rates) if default_abstol else None
         self.rising, self.noisy = Var("rising", BOOL, False), Var("noisy", I32, 0, cold=True)
         self.risen = argument("risen_abstol", real)
-        self.growth = growth_test(control)
+        self.growth, self.timed = growth_test(control), bool(nodes.inputs(rates, {"t"}))
         self.watched, self.mask = self.growth.any_watched, self.growth.watched
         self.reviewed = lane.u  # the state at the last review
         # A review takes longer than an explicit step of a long state. But an event must not end a
@@ -115,7 +121,8 @@ class SmallWatch(Hook):
             # How long each has been lost. It is negative if it has never been above `level`.
             self.age = Local("age", real, n, cold=True)
             wide = default_abstol or control.residue or isinstance(self.growth, Probed)
-            level = control.abstol * (FEW_DIGITS if wide else JITTER)
+            digits = argument("few_digits", real) if self.rises else FEW_DIGITS
+            level = control.abstol * (digits if wide else JITTER)
             self.level = elementwise(select, self.mask, level, 0)
 
     def of_state(self, vector: Vector) -> Vector:
@@ -300,7 +307,11 @@ class SmallWatch(Hook):
         self.age.set(elementwise(older, self.age, size, self.level, was))
         self.some_low.set(self.age.any())
         after = self.counted(abs(step.h) * FOOT_STEPS)
-        with when(self.growth.found(step, size, before, after) & lane.code.eq(0)):
+        grows = Var("grows", BOOL, self.growth.found(step, size, before, after) & lane.code.eq(0))
+        if self.control.residue and self.timed:
+            with when(grows, rare=True):
+                grows.set(~is_driven(self.control, step, self.age))
+        with when(grows):
             self.age.set(elementwise(lambda x, old: select(x.ne(0), x, old), self.age, before))
             self.grew.set(True)
             lane.code.set(AGAIN)
