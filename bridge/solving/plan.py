@@ -72,10 +72,14 @@ class Plan:
     def times_vary(self) -> bool:
         return any(map(callable, (self.saveat, *self.stops.values())))
 
+    def abstols(self, u0: Array) -> Array:
+        options = self.request.options
+        return tolerances.absolute(self.abstol, u0, options.default_abstol, options.saving.steady)
+
     def batch(self, members: Members, repeat: int = 1) -> Batch:
         request, count = self.request, len(members)
         table = self.timetable(members, Span(members.tspan, request.dtype), self.saveat)
-        abstol = tolerances.absolute(self.abstol, members.u0, request.options)
+        abstol = self.abstols(members.u0)
         numbers = members.numbers if request.noise and len(members.numbers) else [0]
         first = np.arange(numbers.start, numbers.stop) if isinstance(numbers, range) else numbers
         # A rerun draws new noise. No ensemble has 2**48 members.

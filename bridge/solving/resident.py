@@ -16,7 +16,6 @@ from bridge.engines.interface import Array, Batch, Request, Result, Runner, spre
 from bridge.ensemble.columns import Columns, assembled, grid_columns
 from bridge.ensemble.sources import GridSource
 from bridge.errors import BridgeError
-from bridge.solving import tolerances
 from bridge.solving.plan import Plan
 from bridge.structure import to_numpy
 
@@ -37,7 +36,7 @@ def batch_on_gpu(plan: Plan, source: GridSource | Columns, numbers: range, first
         rows = assembled(cp, first, grid_columns(source, numbers))
     if "u0" in rows and options.default_abstol:
         rows["u0"] = u0 = cp.asarray(rows["u0"]) if plan.abstol is None else to_numpy(rows["u0"])
-        rows["abstol"] = tolerances.absolute(plan.abstol, u0, options)
+        rows["abstol"] = plan.abstols(u0)
     if plan.request.noise:
         rows["numbers"] = cp.arange(numbers.start, numbers.stop)
     return Batch(**{name: spread(x[:1], len(numbers)) for name, x in vars(first).items()} | rows)

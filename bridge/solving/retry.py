@@ -128,7 +128,7 @@ def _solved(
     if plan.abstol is not None:
         batch = replace(batch, abstol=tolerances.absolute(plan.abstol, batch.u0))
     elif options.default_abstol and "reltol" in changes:
-        following = tolerances.absolute(None, batch.u0, options)
+        following = tolerances.absolute(None, batch.u0, ordinary, options.saving.steady)
         batch = replace(batch, abstol=np.minimum(batch.abstol, following))
     retried = [replace(x, algorithm=plan.request.algorithm, options=options) for x in requests]
     batch = replace(batch, variants=(len(before) + inverse).astype(np.int32))

@@ -7,7 +7,6 @@ import numpy as np
 from bridge.engines.interface import (
     PLAIN_ABSTOL,
     Array,
-    Options,
     TracedProblem,
     distinct,
     least_abstol,
@@ -64,17 +63,16 @@ def ordinary(reltol: Array) -> Ceiling:
     return Ceiling(min(max(least, np.finfo(reltol.dtype).eps), PLAIN_ABSTOL))
 
 
-def absolute(given: Array | None, u0: Array, options: Options | None = None) -> Array:
-    """A row for each row of `u0`. It is never 0, since errors are divided by it."""
-    if given is not None:
-        ceiling = options and options.default_abstol
-        rows = np.minimum(given, _default(distinct(u0))) if ceiling else given[None]
-    elif options:
-        steady = options.saving.steady  # The root tells its own size, if that is small.
+def absolute(given: Array | None, u0: Array, ceiling: float = 0.0, steady: bool = False) -> Array:
+    """A row for each row of `u0`. It is never 0, since errors are divided by it.
+
+    `ceiling` is `Options.default_abstol`. The root of a steady state tells its own size.
+    """
+    if given is None:
         rows = _default(distinct(u0), 1 if steady else UNKNOWN_SIZE)
-        rows *= min(options.default_abstol / PLAIN_ABSTOL, STEADY_SHARE if steady else 1)
+        rows *= min(ceiling / PLAIN_ABSTOL or 1, STEADY_SHARE if steady else 1)
     else:
-        rows = _default(distinct(u0))
+        rows = np.minimum(given, _default(distinct(u0))) if ceiling else given[None]
     return spread(np.maximum(rows, least_abstol(u0.dtype)).astype(u0.dtype), len(u0))
 
 

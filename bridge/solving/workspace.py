@@ -239,9 +239,9 @@ class Workspace:
                 if self.checks_rows and not self._load_rows(arrays):
                     return None
                 if (key := self.u0.tobytes()) != self.u0_key:
-                    ordinary, options = tolerances.is_ordinary(self.u0), self.plan.request.options
+                    ordinary = tolerances.is_ordinary(self.u0)
                     if not (ordinary and self.ordinary):
-                        self.abstol[:] = tolerances.absolute(self.plan.abstol, self.u0, options)
+                        self.abstol[:] = self.plan.abstols(self.u0)
                     self.u0_key, self.ordinary = key, ordinary
             if seed is not None:
                 self.seeds[0] = self.seed = noise_key(checks.whole("seed", seed, least=0))

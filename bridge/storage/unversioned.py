@@ -126,7 +126,7 @@ def _grid_batch(old: Any) -> Fields:
     for axis, values in zip(axes, grids.columns(axes, old.numbers), strict=True):
         rows[axis.place[0]][:, axis.place[1]] = values
     request, given = old.plan.request, old.plan.abstol
-    rows["abstol"] = absolute(given, rows["u0"], request.options if given is None else None)
+    rows["abstol"] = absolute(given, rows["u0"], steady=request.options.saving.steady)
     if request.noise:
         rows["numbers"] = np.array(old.numbers, np.int64)
     return {**rows, "count": count}
