@@ -520,3 +520,21 @@ def test_softplus_on_the_way_to_overflow():
     y0 = torch.tensor([100.0], requires_grad=True)
     odeint(lambda t, y: F.softplus(y), y0, torch.tensor([0.0, 3]))[1].backward()
     np.testing.assert_allclose(y0.grad, np.exp(3), rtol=1e-6)
+
+
+@pytest.mark.usefixtures("uncompiled")
+@pytest.mark.parametrize("on_time", [False, True])
+def test_uncompiled_derivatives_across_a_steep_rise(on_time):
+    def slope(width, dtype):
+        level, y0 = torch.tensor(1.1, dtype=dtype, requires_grad=True), torch.ones(2, dtype=dtype)
+
+        def func(t, y):
+            rise = torch.tanh(((t if on_time else y[0] - 1) - level) / width)
+            return torch.stack([torch.ones_like(rise), rise])
+
+        return torch.autograd.grad(odeint(func, y0, torch.tensor([0.0, 3]))[1, 1], level)[0].item()
+
+    assert slope(1e-7, torch.float64) == pytest.approx(-2, rel=2e-3)
+    assert slope(1e-2, torch.float32) == pytest.approx(-2, rel=2e-3)
+    with pytest.raises(de.BridgeError, match="too steeply"):
+        slope(1e-7, torch.float32)

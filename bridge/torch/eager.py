@@ -31,6 +31,9 @@ DOPRI5_ESTIMATE = 2 / 3  # torchdiffeq's, over that of Dormand and Prince
 # is checked against the fastest mode, and if it is too long, all are. Each method is stable up to
 # the second |h lambda|, and accurate up to the third times a root of the error allowed.
 CHECKED, STABLE, RESOLVED = 8, 3, 6
+# A step may hold a steep rise if f changes so many times faster than it has on average. For a
+# gradient, the rise must last as long as so many roundings of the state or the time.
+ABRUPT, RISE_TICKS = 10, 300
 Trial = tuple[Tensor, Tensor, Tensor, Tensor]  # the end, f there, the error and the saved rows
 
 
@@ -51,6 +54,8 @@ class Steps:
         own = np.clip((stops - self.start) * self.direction, 0, self.times[-1])
         self.stops = dict.fromkeys(np.union1d(own, [0, self.times[-1]]).tolist())
         self.mode = torch.zeros_like(survey.y)  # the fastest, as far as it has been found
+        self.travel = torch.zeros_like(survey.y)  # how far each entry of f has gone up and down
+        self.clock: Callable[[Tensor], Tensor] = lambda t: t  # the time that func is given
         self.frozen = [x for x in survey.inputs if x.requires_grad and id(x) in fixed]
         self.learned = [x for x in survey.inputs if x.requires_grad and id(x) not in fixed]
 
@@ -67,7 +72,7 @@ class Steps:
         try:
             for x in self.frozen:
                 x.requires_grad_(False)
-            found = self.survey.func(y.new_full((), time), y.clone())
+            found = self.survey.func(self.clock(y.new_full((), time)), y.clone())
         finally:
             for x in self.frozen:
                 x.requires_grad_()
@@ -142,6 +147,40 @@ class Steps:
         shares = np.divide(sizes[0], np.add(sizes[1], 1e-300)) * [1, h / self.times[-1]]
         return float(np.nan_to_num(shares).max())
 
+    @torch.no_grad()
+    def is_abrupt(self, t: float, h: float, y: Tensor, slope: Tensor, last: Tensor) -> bool:
+        usual = (self.travel + slope.abs() + y.abs() / self.times[-1]) / (t + h)
+        rates = (self.squares(x, y, y) for x in ((last - slope) / h, ABRUPT * usual))
+        return bool(torch.gt(*rates).any())
+
+    def rise_error(self, t: float, h: float, y: Tensor, allowed: float) -> float:
+        """A rise's slope is a pulse, which the state's error hardly sees. But a step's derivative
+        along the path must take f at its start to f at its end. This is how far it misses that.
+
+        Time stands still for this, unless a rise in it is learned.
+        """
+        y, shift = y.detach().requires_grad_(), y.new_zeros((), requires_grad=True)
+        middle = y.new_full((), self.start + self.direction * (t + h / 2))
+        timed, plain = any(x.requires_grad for x in self.survey.sharp), self.clock
+        self.clock = lambda time: time + shift if timed else middle
+        end, last, _, _ = self.attempt(t, t + h, [], y, slope := self.f(t, y, 1))
+        self.clock, slope, last = plain, slope.detach(), last.detach()
+        sizes = slope.abs() + last.abs() + self.travel
+        pace = math.inf if timed else (y.detach().abs().max() / slope.abs().max()).item()
+        tick = torch.finfo(y.dtype).eps * min(abs(middle.item()), pace) / h
+        if (last - slope).abs().max() * tick * RISE_TICKS > sizes.max():
+            raise BridgeValueError(
+                f"func cannot be differentiated: near t = {middle:.6g} it rises too steeply for "
+                f"{y.dtype}. Make the rise wider, or use more digits."
+            )
+        least = self.options["abstol"] / allowed**2
+        aim = (self.noise / (sizes + (y.detach().abs() + least) / self.times[-1])).nan_to_num(
+            0, 0, 0
+        )
+        by_y, by_t = torch.autograd.grad((aim * end).sum(), [y, shift], materialize_grads=True)
+        miss = ((aim * last - by_y * slope).sum() - by_t).nan_to_num(0, 0, 0)
+        return abs(miss.item()) / (allowed + tick)
+
     def overreach(self, t: float, h: float, y: Tensor, slope: Tensor | None, error: float) -> float:
         """The step that has led to y, over the longest that suits the Jacobian's fastest mode
         there, which power iteration finds. A damped mode needs less accuracy as it fades."""
@@ -171,7 +210,7 @@ class Steps:
         options, times, eps = self.options, self.times, torch.finfo(y0.dtype).eps
         # They get three quarters of the state's digits. A curve must be resolved to half of them.
         allowed, loose = (max(options["reltol"], eps) ** power for power in (0.75, 0.5))
-        y, steps = y0, 0
+        y, steps, rising = y0, 0, False
         curved = plain = not (torch.is_grad_enabled() and (self.learned or y.requires_grad))
         if self.survey.jump and not curved:
             raise TraceError(
@@ -181,7 +220,7 @@ class Steps:
         if self.survey.seeded and self.adaptive:
             self.refuse_chance(0, y, loose)
         t, size, left = 0.0, options.get("dt"), options.get("maxiters", MAXITERS)
-        saved, count = [y[None]], 1
+        saved, count, self.travel = [y[None]], 1, 0 * self.travel
         room: Tensor | float = WORST_ROW**2
         for start, stop in pairwise(self.stops):
             if self.adaptive or not start:
@@ -201,6 +240,11 @@ class Steps:
                         bend = (t_new - start) * self.norm(last - first, y, end) * loose
                         if not (curved := bend > 1) and error >= bend:
                             error = max(error, self.derivatives_error(t, h, y) / allowed)
+                    if error <= 1 and not plain:
+                        abrupt = self.is_abrupt(t, h, y, slope, last)
+                        if abrupt or rising:  # The step after may hold the rise's last corner.
+                            error = max(error, self.rise_error(t, h, y, loose))
+                        rising = abrupt if error <= 1 else rising
                     steps += error <= 1
                     due = wary or steps % CHECKED == 0 or t_new == times[-1]
                     if error <= 1 and due and not plain:
@@ -216,6 +260,8 @@ class Steps:
                     raise failure("The solve", np.array([ReturnCode.MaxIters]))
                 if error <= 1:
                     saved += [rows, end[None]] if (lands := times[upto] == t_new) else [rows]
+                    if self.adaptive and not plain:
+                        self.travel += (last - slope).detach().abs()
                     t, y, slope, count = t_new, end, last, upto + lands
                     continue
                 if h < 1e-3 * times[-1]:

@@ -172,7 +172,7 @@ def resolving(first: Survey, times: Array) -> Array:
     """
     stops, surveys, span = times[[0, -1]], [first], (times[0], times[-1])
     for survey in (x for x in surveys if x.sharp):  # which grow meanwhile
-        start = torch.zeros(1, sum(x.numel() for x in survey.sharp), dtype=torch.float64)
+        start = torch.zeros(1, sum(x.numel() for x in survey.sharp), dtype=survey.t.dtype)
         with torch.no_grad():
             program, inputs = program_of(survey.sharp_at, span, start, any_size=True)
         assert isinstance(program, Program)

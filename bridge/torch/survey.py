@@ -100,7 +100,7 @@ class Survey(TorchDispatchMode):
 
     def sharp_at(self, t: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         """All functions of time alone that may have a switch or a pulse, side by side."""
-        new = {id(self.t): t.to(self.t.dtype)}
+        new = {id(self.t): t}
         for func, given, made in self.timed:
             args, kwargs = tree_map(lambda x: new.get(id(x), x), given)
             new[id(made)] = torch.as_tensor(func(*args, **kwargs))
