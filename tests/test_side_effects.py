@@ -71,6 +71,13 @@ def test_each_member_is_lent_the_base_problems_p_as_it_then_is():
     prob = de.ODEProblem(lambda u, p, t: p["flow"], 0.0, 1, given)
     assert_allclose(de.solve(de.EnsembleProblem(prob, doubled), trajectories=3).final, [2, 4, 8])
 
+    def lagging(prob, i, repeat):
+        given["flow"] = i
+        return de.remake(prob, p=prob.p)
+
+    with pytest.raises(de.BridgeError, match="did not return it"):
+        de.solve(de.EnsembleProblem(prob, lagging), trajectories=3)
+
 
 class Pipe:
     def __init__(self, width, flow=None):

@@ -23,7 +23,7 @@ from bridge.results.inputs import NO_LABELS, labels_of
 from bridge.structure import parameter_structure, tables
 from bridge.structure.arrays import Structured
 from bridge.structure.fields import Field, Numbers
-from bridge.tracing.exposure import Writer
+from bridge.tracing.exposure import Check, Writer
 from bridge.tracing.watch import settings_in
 
 MOST_TRAJECTORIES = 10**13  # below 2**48, where a member's number meets that of its rerun
@@ -240,13 +240,16 @@ class _Calls(Source):
         self.lender = _lender(base, prob := self.prob)
         fixed.note()
         # A change may be undone by a later call, so what prob_func can reach is checked after each.
-        self.model_holds = self.own_values_hold = None
+        self.model_holds: Check | None = None
+        self.exposed: dict[str, Check] = {}  # the base problem's own u0 and p
         if count > 1:
             own = {"kwargs": [*prob.kwargs.values()], "p": settings_in(base.parameters.root)}
             writer = Writer(self.prob_func, prob.definition.entries() | own)
             self.model_holds = writer.watch(*fixed.parts)
-            self.own_values_hold = writer.watch(prob.u0, prob.p, data_only=True)
-            self.borrows = writer.may_read("u0") or writer.may_read("p")
+            for name in ("u0", "p"):
+                if holds := writer.watch(getattr(prob, name), data_only=True):
+                    self.exposed[name] = holds
+            self.borrows = any(map(writer.may_read, self.exposed))
 
     def take(self, numbers: Sequence[int], repeat: int = 1) -> Members:
         base, count = self.base, len(numbers)
@@ -264,9 +267,9 @@ class _Calls(Source):
         write_p: Any = None if refusal else base.parameters.writer(rows["p"])
         write_span = SPAN.writer(rows["tspan"])
         has_u0, has_p, has_span = (written[name].data for name in ("u0", "p", "tspan"))
-        new, model_holds, own_values_hold = object.__new__, self.model_holds, self.own_values_hold
+        new, model_holds, exposed = object.__new__, self.model_holds, self.exposed
         for row, number in enumerate(numbers):
-            prob = new(cls)
+            prob = lent = new(cls)
             prob._u0 = prob._p = SAME
             prob._lender, prob.definition, prob.tspan = lender, definition, tspan
             i = number + 1
@@ -301,12 +304,12 @@ class _Calls(Source):
             # A sweep may end where it began, in a way that no guard sees, so look at once too.
             if (not number and count > 1) or (model_holds and not model_holds()):
                 self.fixed.check("prob_func")
-            if own_values_hold and not own_values_hold():
-                self.check_own_values(prob)
-                own_values_hold = self.own_values_hold = bool  # It holds no more.
+            if exposed and (changed := [name for name, holds in exposed.items() if not holds()]):
+                self.check_own_values(prob, changed, lent)
+                exposed.update(dict.fromkeys(changed, bool))  # They may change back unseen.
                 lender = self.lender = _lender(base, self.prob) if self.borrows else lender
         self.fixed.check("prob_func")
-        self.check_own_values(prob)
+        self.check_own_values(prob, ["u0", "p"])
         for name, given in (("u0", base.u0), ("p", base.p), ("tspan", tspan)):
             if written[name].any():
                 rows[name][~written[name]] = given
@@ -343,16 +346,23 @@ class _Calls(Source):
                 "put what varies in p."
             )
 
-    def check_own_values(self, member: Problem) -> None:
-        """A member that has no u0 or p of its own gets the one that the base problem began with."""
-        for name, structure in (("u0", self.base.state), ("p", self.base.parameters)):
-            if getattr(member, f"_{name}") is SAME:
-                now = structure.flatten(getattr(self.prob, name))
-                if not np.array_equal(now, getattr(self.base, name), equal_nan=True):
-                    raise BridgeValueError(
-                        f"prob_func changed the base problem's own {name}, but did not return it. "
-                        f"Write de.remake(prob, {name}=...)."
-                    )
+    def check_own_values(
+        self, member: Problem, names: list[str], lent: Problem | None = None
+    ) -> None:
+        """A member does not get a change to these by leaving them out, or from the `lent` copy."""
+        for name in names:
+            structure = self.base.state if name == "u0" else self.base.parameters
+            if (value := getattr(member, f"_{name}")) is SAME:
+                row = getattr(self.base, name)
+            elif lent is not member and value is getattr(lent, f"_{name}", SAME):
+                row = structure.flatten(value)
+            else:
+                continue
+            if not np.array_equal(structure.flatten(getattr(self.prob, name)), row, equal_nan=True):
+                raise BridgeValueError(
+                    f"prob_func changed the base problem's own {name}, but did not return it. "
+                    f"Write de.remake(prob, {name}=...)."
+                )
 
 
 def _lender(base: TracedProblem, prob: Problem) -> Lender:

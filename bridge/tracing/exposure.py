@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from itertools import islice
 from types import FunctionType, ModuleType
 from typing import Any
 
 from bridge.problems.problems import Definition
-from bridge.structure.arrays import is_foreign, to_numpy
+from bridge.structure.arrays import is_foreign, is_table, to_numpy
 from bridge.tracing.guards import Guards
 from bridge.tracing.interpreter.heap import owner_of
 from bridge.tracing.reach import Reach
 
 Check = Callable[[], bool]
-# Bytes that take about as long to compare as a member takes to make; entries of a list of data.
-COSTLY, MOST_ENTRIES = 2**14, 10_000
-MOST_CODE = 200  # functions, classes and modules. One call of a package may lead to all of Python.
-# Instructions, names and keywords: those that give a name a new value, and those that may write.
+_CODE = FunctionType | ModuleType | type
+COSTLY = 2**14  # bytes, which take about as long to compare as a member takes to make
+# Where the search ends, since one call of a package may lead to all of Python.
+MOST_CODE, MOST_ENTRIES, FEW = 200, 10_000, 64
+# Instructions, names and keywords that give a name a new value, and a container new entries.
 _REBINDS = {
     *("STORE_GLOBAL", "DELETE_GLOBAL", "STORE_ATTR", "DELETE_ATTR", "nonlocal", "setattr"),
     *("delattr", "__setattr__", "__dict__", "vars", "globals", "exec"),
 }
-_WRITES = _REBINDS | {
+_FILLS = {
     *("STORE_SUBSCR", "DELETE_SUBSCR", "IN_PLACE", "setitem", "__setitem__", "out", "inplace"),
     *("fill", "put", "putmask", "place", "copyto", "fill_diagonal", "at", "sort", "shuffle"),
     *("append", "extend", "insert", "pop", "remove", "clear", "reverse", "update", "setdefault"),
@@ -35,7 +37,7 @@ class _Lenient(Reach):
     lenient, _code_met = True, 0
 
     def _visit(self, value: Any) -> None:
-        is_code = isinstance(value, FunctionType | ModuleType | type) and id(value) not in self.seen
+        is_code = isinstance(value, _CODE) and id(value) not in self.seen
         self._code_met += is_code
         if len(self._namespaces) < MOST_ENTRIES and not (is_code and self._code_met > MOST_CODE):
             super()._visit(value)
@@ -59,14 +61,20 @@ class Writer(_Lenient):
 
     def __init__(self, function: object, handed: Mapping[str, object] = {}) -> None:
         super().__init__()
-        self.has_containers = False
+        self.held: set[int] = set()  # the containers that it can reach, and what is in them
         self.include(function)
         self.include(*(x for name, x in handed.items() if name in self._attributes))
-        self.seen |= {id(vars(x.owner)): x.owner for x in self._namespaces.values()}
-        self.writes = not self.words.isdisjoint(_WRITES)
+        objects = (x.owner for x in self._namespaces.values() if not isinstance(x.owner, _CODE))
+        self.held.update(id(vars(x)) for x in objects)
+        self.writes = not self.words.isdisjoint(_REBINDS | _FILLS)
+
+    def _hold(self, entries: Collection[object]) -> None:
+        """A long list has a value for each member, and a few show what code those bring."""
+        super()._hold(list(islice(entries, FEW)))
+        self.held.update(map(id, islice(entries, MOST_ENTRIES)))
 
     def _compares(self, owner: object, size: int) -> bool:
-        self.seen[id(owner_of(owner))], self.has_containers = owner, True
+        self.held.add(id(owner_of(owner)))
         return False
 
     def watch(self, *values: object, data_only: bool = False, tables: int = 0) -> Check | None:
@@ -74,7 +82,7 @@ class Writer(_Lenient):
 
         With `tables`, it passes over records by member: what only grows, or has so many entries.
         """
-        if not (self.has_containers or self.writes):
+        if not (self.held or self.writes):
             return None
         (exposed := _Exposed(self, data_only, tables)).include(*values)
         return exposed.contents.hold if len(exposed.contents) else None
@@ -91,4 +99,5 @@ class _Exposed(_Lenient):
         shape = owner.shape if hasattr(type(owner), "shape") else [len(owner)]
         if 0 < self.tables <= max(shape, default=0):
             return False
-        return (size <= COSTLY or self.writer.writes) and id(owner_of(owner)) in self.writer.seen
+        fills = self.writer.writes if is_table(owner) else self.writer.words & _FILLS
+        return bool(size <= COSTLY or fills) and id(owner_of(owner)) in self.writer.held

@@ -361,8 +361,9 @@ class Reach:
             return self._table(value)
         self._contents(value, _native_base(cls))
         for base in cls.__mro__:
-            for slot in vars(base).values() if "__slots__" in vars(base) else ():
-                if type(slot) is MemberDescriptorType:
+            for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+                named = users or not self.by_name or name.lstrip("_") in self._attributes
+                if type(slot) is MemberDescriptorType and named:
                     self._follow(partial(_slot, slot, value))
         if cls.__dictoffset__ and (users or self.by_name):
             self._namespaces[id(value)] = Namespace(value)
