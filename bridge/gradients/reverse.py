@@ -203,15 +203,18 @@ class Reverse:
         unwanted: Array | bool = False,
     ) -> Callable[[Array, Array], Pulled]:
         """`steps` is how many each trajectory took in the plain solve, if that is known, and
-        `lowered` whether that solve has lowered abstol. The steps need not suit the modes of a
-        state that is absent, if its entry of u0 is `unwanted`.
+        `lowered` whether that solve has lowered abstol. Steps need not suit the modes that an
+        `unwanted` entry of u0 would excite, if they are stable for all, or that state is absent.
 
         A call takes the loss's gradient by the states at `times`, as (trajectory, time, state), and
         abstol. It reads the u0 and p of that moment, and overwrites the last one's result.
         """
         options, real, n, count = request.options, request.dtype, self.states, len(batch)
         gradient, codes = np.empty((count, n + len(self.parameters)), real), np.empty(count, I32)
-        slack = np.array([[1], [STIFF_SLACK if METHODS[_method(request)].implicit else 1]], real)
+        stiff, mixture = METHODS[_method(request)].implicit, self.mixture.astype(real)
+        slack, from_zero = np.array([[1], [STIFF_SLACK if stiff else 1]], real), mixture[:n].copy()
+        from_zero[unwanted] = 0
+        mixture[:n] = from_zero if stiff else mixture[:n]
         floor = np.maximum(options.reltol * slack[1], 8 * np.finfo(real).eps)
         order = np.arange(count)
         if steps is not None:  # 16 bits sort in linear time
@@ -223,8 +226,8 @@ class Reverse:
         arguments = builtin.stepping_arguments(data, options, batch) | {
             "abstol": spread(abstols.reshape(-1, 2 * n), count),
             "reltol": np.concatenate([options.reltol, floor]),
-            "mixture": self.mixture.astype(real),
-            "from_zero": np.where(unwanted, 0, self.mixture[:n]).astype(real),
+            "mixture": mixture,
+            "from_zero": from_zero,
             "order": order.astype(I32),
             "times": times,
             "weights": weights,
@@ -281,7 +284,7 @@ class Reverse:
     ) -> Program:
         method, model, scheduled = _method(request), self.model, batch.stops.shape[1] > 0
         lanes = LONE if len(batch) == 1 else 1
-        tape = STIFF_CPU_TAPE * lanes if METHODS[method].implicit else CPU_TAPE
+        tape = lanes * (STIFF_CPU_TAPE if METHODS[method].implicit else CPU_TAPE)
         tape = GPU_TAPE if isinstance(target, cuda.CUDATarget) else tape
         start, end = batch.tspan[:, :1], batch.tspan[:, 1:]
         dense = times.shape[1] > 2 or not ((times == start) | (times == end)).all()
