@@ -147,12 +147,9 @@ def discover(
         container.default_factory = (
             value.default_factory if isinstance(value, defaultdict) else None
         )
-    custom = isinstance(value, dict | list | tuple) and type(value) not in PLAIN
-    if (
-        custom
-        and not hasattr(type(value), "_fields")
-        and not _can_be_rebuilt(value, container, entries)
-    ):
+    plain = type(value) in PLAIN or hasattr(type(value), "_fields")
+    custom = isinstance(value, dict | list | tuple) and not plain
+    if custom and not _can_be_rebuilt(value, container, entries):
         return Setting(path, start, 0, value)
     return container
 

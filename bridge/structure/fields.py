@@ -287,7 +287,7 @@ class Container(Field):
             faults = [f"lacks {missing}"] * bool(missing) + [f"adds {extra}"] * bool(extra)
             column = " For a list of any length, use .to_numpy()." * isinstance(self, Labelled)
             shadows = isinstance(self, Record) and any(hasattr(self.cls, str(x)) for x in extra)
-            column += " Set it on the base problem's object too, beside its class." * shadows
+            column += " Its class has a default: set it on the base problem's p too." * shadows
             raise BridgeValueError(
                 f"{self.path} must have the fields {list(self.children)}; "
                 f"got one that {' and '.join(faults)}.{column}"
