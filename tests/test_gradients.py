@@ -524,3 +524,10 @@ def test_softplus_and_xlogy_of_a_parameter_and_a_state_that_are_zero():
     prob = de.ODEProblem(f, [0.0, 0], 1, 0.0)
     grad = de.value_and_grad(lambda u, p: u[-1, 1], prob, mode="forward")[1]
     np.testing.assert_allclose([grad.p, grad.u0[0]], [1, 0.5])
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_a_loss_that_takes_the_root_of_a_first_row_of_zero(mode):
+    prob = de.ODEProblem(lambda u, p, t: p, 0.0, 1, 4.0)
+    grad = de.value_and_grad(lambda u, p: np.sqrt(u).sum(), prob, mode=mode)[1]
+    assert (grad.u0, grad.p) == (np.inf, pytest.approx(1 / 4))

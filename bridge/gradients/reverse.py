@@ -59,10 +59,11 @@ class Pulled:
 def pulled(forward: Forward, rows: Array, weights: Array, codes: Array) -> Pulled:
     """What reverse mode would give, from the rows that forward mode has saved."""
     model, slopes = forward.plain.model, rows[:, :, 1:]
-    if not np.isfinite(slopes).all():  # in rows that the loss may not read
-        slopes = np.where(weights[:, :, None] == 0, 0, slopes)
+    found, weights = np.einsum("ktdw,ktw->kd", slopes, weights), weights[:, :, None]
+    if np.isnan(found).any():  # The loss may not read a row, or take the root of a fixed 0.
+        found = np.where((slopes == 0) | (weights == 0), 0, slopes * weights).sum(axis=(1, 3))
     gradient = np.zeros((len(rows), model.states + model.parameters), rows.dtype)
-    gradient[:, forward.inputs] = np.einsum("ktdw,ktw->kd", slopes, weights)
+    gradient[:, forward.inputs] = found
     return Pulled(gradient[:, : model.states], gradient[:, model.states :], codes)
 
 
