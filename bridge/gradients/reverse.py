@@ -132,14 +132,13 @@ def _jump(request: Request, switches: Switches, p: list[Node]) -> list[Node]:
     seeds = {x: derivatives.Tangent() for x in u} | {x: {k: nodes.ONE} for k, x in enumerate(p)}
     clocks = nodes.variable("span"), seen, DIRECTION, seen
     effects = Effects(request, Augmented(u, p, len(p), seeds, len(p), (), *clocks, ()), switches)
-    found, first = [nodes.ZERO] * len(p), nodes.apply("eq", seen, T)
+    found = [nodes.ZERO] * len(p)
     for weight, tangent in zip(nodes.variables("weight", len(u)), effects.time_jump(), strict=True):
         for k, change in tangent.items():
             ends_rest = nodes.apply("and", switches.lost, change)  # as a lag of 0 may
             found[k] += weight * nodes.apply("select", ends_rest, np.nan, change)
-    return nodes.substitute(
-        found, {seen: nodes.apply("select", first, effects.just_before(), seen)}
-    )
+    last = nodes.apply("select", nodes.apply("eq", seen, T), effects.just_before(), seen)
+    return nodes.substitute(found, {seen: last})
 
 
 class Reverse:
@@ -188,7 +187,6 @@ class Reverse:
         self.shared = shared
         if shared:  # p and the probe's direction are data too, which all lanes read as one.
             self.model = sharing.without(self.model, bytes(self.model.parameters))
-        self.programs: dict[Hashable, Program] = {}
         # Of like size and with no pattern, so that no sum of sensitivities cancels.
         generator, size = np.random.default_rng(0), n + len(self.probed)
         self.mixture = generator.uniform(0.5, 1, size) * generator.choice([-1, 1], size)
@@ -196,7 +194,7 @@ class Reverse:
     def bound(
         self,
         request: Request,
-        target: Target,
+        trajectories: int,
         batch: Batch,
         times: Array,
         steps: Array | None = None,
@@ -236,9 +234,9 @@ class Reverse:
             "gradient": gradient,
             "codes": codes,
         }
-        launch = target.bound(
-            self._program(request, target, batch, times, lowered), count, arguments
-        )
+        target = self._target(request, trajectories)
+        program = self._program(request, target, batch, times, lowered)
+        launch = target.bound(program, count, arguments)
 
         def pull(given: Array, abstol: Array) -> Pulled:
             if self.shared:
@@ -255,23 +253,20 @@ class Reverse:
 
         return pull
 
-    def _live(self, method: str, block: int) -> int:
-        model, stages = self.model, len(stage_rows(method))
-        tape = block * (HEAD + stages * self.states + self.states)
-        tape += 2 * stiff_matrix.stored(model) if METHODS[method].implicit else 0
-        return tape + 2 * (CHECKPOINTS + 2 * stages) * model.states + 4 * model.parameters
-
     def _block(self, method: str, reals: int) -> int:
         steps = reals // (HEAD + len(stage_rows(method)) * self.states)
         return min(max(steps, FEWEST_TAPED), MOST_TAPED)
 
-    def target(self, request: Request, trajectories: int) -> Target:
+    def _target(self, request: Request, trajectories: int) -> Target:
         """Where the plain solve would run, unless a GPU thread has too little memory."""
         target, method = builtin.prepare(request, trajectories).target, _method(request)
         if not isinstance(target, cuda.CUDATarget):
             return target
-        needed = self._live(method, self._block(method, GPU_TAPE)) * request.dtype.itemsize
-        if needed <= cuda.MOST_LIVE_BYTES:
+        model, stages = self.model, len(stage_rows(method))
+        live = self._block(method, GPU_TAPE) * (HEAD + (stages + 1) * self.states)
+        live += 2 * stiff_matrix.stored(model) if METHODS[method].implicit else 0
+        live += 2 * (CHECKPOINTS + 2 * stages) * model.states + 4 * model.parameters
+        if (needed := live * request.dtype.itemsize) <= cuda.MOST_LIVE_BYTES:
             return target
         if request.ensemble and request.ensemble.backend:
             raise BridgeValueError(
@@ -283,32 +278,27 @@ class Reverse:
     def _program(
         self, request: Request, target: Target, batch: Batch, times: Array, lowered: bool
     ) -> Program:
-        method, model, scheduled = _method(request), self.model, batch.stops.shape[1] > 0
-        lanes = LONE if len(batch) == 1 else 1
+        method, model, lanes = _method(request), self.model, LONE if len(batch) == 1 else 1
         tape = lanes * (STIFF_CPU_TAPE if METHODS[method].implicit else CPU_TAPE)
         tape = GPU_TAPE if isinstance(target, cuda.CUDATarget) else tape
         start, end = batch.tspan[:, :1], batch.tspan[:, 1:]
-        dense = times.shape[1] > 2 or not ((times == start) | (times == end)).all()
-        key = method, request.dtype, scheduled, dense, lowered, self._block(method, tape)
-        if key not in self.programs:
-            spec = ReverseSpec(
-                model=model,
-                model_key=model.key,
-                real=request.dtype,
-                states=self.states,
-                probed=range(0) if self.shared else self.probed,
-                method=method,
-                adaptive=request.options.adaptive,
-                scheduled=scheduled,
-                dense=dense,
-                lowered=lowered,
-                outers=self.outers,
-                bent=self.bent,
-                block=self._block(method, tape),
-            )
-            # Only the step at hand counts towards the choice of vector width, and not the tape.
-            live = (2 * METHODS[method].evaluations + 4) * model.states + 2 * model.parameters
-            write, doubled = partial(write_reverse, spec), 2 * live <= builtin.MOST_DOUBLED
-            stages = METHODS[method].evaluations if METHODS[method].implicit else 1
-            self.programs[key] = Program(spec, write, spec.real, doubled, stages * model.cost + 50)
-        return self.programs[key]
+        spec = ReverseSpec(
+            model=model,
+            model_key=model.key,
+            real=request.dtype,
+            states=self.states,
+            probed=range(0) if self.shared else self.probed,
+            method=method,
+            adaptive=request.options.adaptive,
+            scheduled=batch.stops.shape[1] > 0,
+            dense=times.shape[1] > 2 or not ((times == start) | (times == end)).all(),
+            lowered=lowered,
+            outers=self.outers,
+            bent=self.bent,
+            block=self._block(method, tape),
+        )
+        # Only the step at hand counts towards the choice of vector width, and not the tape.
+        live = (2 * METHODS[method].evaluations + 4) * model.states + 2 * model.parameters
+        write, doubled = partial(write_reverse, spec), 2 * live <= builtin.MOST_DOUBLED
+        stages = METHODS[method].evaluations if METHODS[method].implicit else 1
+        return Program(spec, write, spec.real, doubled, stages * model.cost + 50)

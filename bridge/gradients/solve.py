@@ -434,9 +434,8 @@ class _Job:
                 request = replace(request, algorithm=Rodas5P()) if stiff else request
                 kernel, own = reverse.prepared(request, self.parameters), batch[which]
                 given = own, options.saving.times(own.tspan, own.grid), steps[which], low
-                target = kernel.target(request, self.count)
-                bound = kernel.bound(request, target, *given, self.unwanted[: request.model.states])
-                remember(kept, key, bound, MOST_KEPT)
+                unwanted = self.unwanted[: request.model.states]
+                remember(kept, key, kernel.bound(request, self.count, *given, unwanted), MOST_KEPT)
             abstol = take(batch.abstol if result.abstol is None else result.abstol, which)
             found.put(which, kept[key](self._whole_rows(weights[which]), abstol))
         found.p[:] += direct
@@ -458,9 +457,8 @@ class _Job:
             own, u, t = batch[which], u[which], result.t_final[which]
             rows = self.plan.layout.pick(u)[:, None]
             values[which], weights, direct = losses(rows, own.p, found.codes[which], kept)
-            found.p[which] = direct + self.implicit.pull(
-                u, own.p, t, self._whole_rows(weights)[:, 0]
-            )
+            weights = self._whole_rows(weights)[:, 0]
+            found.p[which] = direct + self.implicit.pull(u, own.p, t, weights)
         return values, found, np.flatnonzero(~isolated & result.success)
 
 

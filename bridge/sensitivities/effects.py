@@ -23,7 +23,6 @@ from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, is_finite, lesser
 from bridge.graph.switches import DIRECTION, HOLD, T
 
 MOST_WATCHED = 64  # switches on the state, each of which becomes a callback
-JUST_BEFORE = 1e-9  # of the span
 LEFT = 2  # as a heading: an event has left the state on the surface, so that no crossing will show
 # A switch's phase, if not 0: in the first step, on its level, and just beyond that.
 FRESH, RESTING, RELEASED = -1, 1, 2
@@ -93,9 +92,6 @@ class Augmented:
     def flat(self, values: Sequence[Node], tangents: Sequence[Tangent]) -> list[Node]:
         """The values, and then their tangents in one direction after another."""
         return [*values, *(x.get(d, ZERO) for d in range(self.directions) for x in tangents)]
-
-    def differentiated(self, roots: Sequence[Node]) -> list[Node]:
-        return self.flat(roots, derivatives.tangents(roots, self.seeds, limits=True))
 
 
 class Effects:
@@ -323,9 +319,7 @@ class Effects:
 
     def just_before(self) -> Node:
         """As the time last seen at the start, so that a switch there counts as just after it."""
-        return T - self.inputs.direction * (
-            JUST_BEFORE * self.inputs.span + 8 * self.eps * _size(T)
-        )
+        return T - self.inputs.direction * (1e-9 * self.inputs.span + 8 * self.eps * _size(T))
 
     def opening(self) -> list[Node]:
         """The effect of the switches at the very start, which may end a rest."""

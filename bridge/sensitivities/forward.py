@@ -117,8 +117,9 @@ class Forward:
             seeds[p[slot]] = dict(enumerate(islice(added, k)))
         clocks = span, seen, direction, settled
         inputs = Augmented(u[:n], p, m, seeds, k, self.carried, *clocks, headings, rests)
+        tangents = partial(derivatives.tangents, seeds=seeds, limits=True)
         outputs: dict[str, Sequence[Node]] = {
-            name: roots if name == "next_stop" else inputs.differentiated(roots)
+            name: roots if name == "next_stop" else inputs.flat(roots, tangents(roots))
             for name, roots in model.outputs.items()
             if not name.startswith(("condition", "effect", "times", "rhs"))
         }

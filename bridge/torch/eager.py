@@ -61,9 +61,8 @@ class Steps:
 
     @cached_property
     def noise(self) -> Tensor:
-        return torch.randn(self.mode.shape, generator=torch.Generator().manual_seed(0)).to(
-            self.mode
-        )
+        generator = torch.Generator().manual_seed(0)
+        return torch.randn(self.mode.shape, generator=generator).to(self.mode)
 
     def f(self, t: float, y: Tensor, side: int = 0) -> Tensor:
         """`side` counts at a switch. It gets and gives copies, since func may write to either."""
@@ -157,12 +156,12 @@ class Steps:
         """A rise's slope is a pulse, which the state's error hardly sees. But a step's derivative
         along the path must take f at its start to f at its end. This is how far it misses that.
 
-        Time stands still for this, unless a rise in it is learned.
+        A rise in time that is not learned does no harm, so then time stands still for this.
         """
         y, shift = y.detach().requires_grad_(), y.new_zeros((), requires_grad=True)
         middle = y.new_full((), self.start + self.direction * (t + h / 2))
         timed, plain = any(x.requires_grad for x in self.survey.sharp), self.clock
-        self.clock = lambda time: time + shift if timed else middle
+        self.clock = lambda time: time + shift if timed or not self.survey.sharp else middle.clone()
         end, last, _, _ = self.attempt(t, t + h, [], y, slope := self.f(t, y, 1))
         self.clock, slope, last = plain, slope.detach(), last.detach()
         sizes = slope.abs() + last.abs() + self.travel
@@ -173,10 +172,8 @@ class Steps:
                 f"func cannot be differentiated: near t = {middle:.6g} it rises too steeply for "
                 f"{y.dtype}. Make the rise wider, or use more digits."
             )
-        least = self.options["abstol"] / allowed**2
-        aim = (self.noise / (sizes + (y.detach().abs() + least) / self.times[-1])).nan_to_num(
-            0, 0, 0
-        )
+        least = (y.detach().abs() + self.options["abstol"] / allowed**2) / self.times[-1]
+        aim = (self.noise / (sizes + least)).nan_to_num(0, 0, 0)
         by_y, by_t = torch.autograd.grad((aim * end).sum(), [y, shift], materialize_grads=True)
         miss = ((aim * last - by_y * slope).sum() - by_t).nan_to_num(0, 0, 0)
         return abs(miss.item()) / (allowed + tick)

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from bridge.engines.interface import Array
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph.evaluate import evaluate
 from bridge.torch.eager import Steps
 from bridge.torch.passes import Passes
-from bridge.torch.program import Program, as_array, flat, program_of
+from bridge.torch.program import as_array, flat, program_of
 from bridge.torch.settings import Settings
 from bridge.torch.survey import Survey
 
-State = TypeVar("State", torch.Tensor, tuple[torch.Tensor, ...])
+State = TypeVar("State", Tensor, tuple[Tensor, ...])
 
 
 def odeint(
     func: Callable[..., Any],
     y0: State,
-    t: torch.Tensor,
+    t: Tensor,
     *,
     rtol: float = 1e-7,
     atol: float = 1e-9,
@@ -65,7 +65,7 @@ def odeint(
 def odeint_adjoint(
     func: Callable[..., Any],
     y0: State,
-    t: torch.Tensor,
+    t: Tensor,
     *,
     rtol: float = 1e-7,
     atol: float = 1e-9,
@@ -76,7 +76,7 @@ def odeint_adjoint(
     adjoint_atol: float | None = None,
     adjoint_method: str | None = None,
     adjoint_options: Mapping[str, object] | None = None,
-    adjoint_params: Iterable[torch.Tensor] | None = None,
+    adjoint_params: Iterable[Tensor] | None = None,
 ) -> State:
     """`odeint`, with settings of its own for the backward pass. It keeps no activations.
 
@@ -99,18 +99,10 @@ def odeint_adjoint(
     return _solve(func, y0, t, event_fn, Settings.of(method, rtol, atol, options), backward, chosen)
 
 
-@dataclass(frozen=True)
-class _Call:
-    program: Program
-    times: Array
-    forward: Settings
-    backward: Settings
-
-
 def _solve(
     func: Callable[..., Any],
     y0: State,
-    t: torch.Tensor,
+    t: Tensor,
     event_fn: object,
     forward: Settings,
     backward: Settings | None,
@@ -121,7 +113,7 @@ def _solve(
     if not callable(func):
         raise BridgeTypeError(f"func must be a function of (t, y); got {describe(func)}.")
     for part in y0 if isinstance(y0, tuple) and y0 else [y0]:
-        if not isinstance(part, torch.Tensor) or not part.is_floating_point() or not part.numel():
+        if not isinstance(part, Tensor) or not part.is_floating_point() or not part.numel():
             came = f"{part.dtype} {tuple(part.shape)}" if torch.is_tensor(part) else describe(part)
             raise BridgeTypeError(
                 "y0 must be a real floating-point tensor with entries, or a tuple of them; "
@@ -139,11 +131,13 @@ def _solve(
         adjoint = backward is not None and torch.is_grad_enabled()
         return Steps(program, times, forward, fixed).solve(y0, t, adjoint)
     inputs = [x.detach() if id(x) in fixed else x for x in inputs]
-    return _Solve.apply(_Call(program, times, forward, backward or forward), y0, t, *inputs)
+    u0, single = flat([y0]).reshape(program.rows, -1), max(y0.itemsize, t.itemsize) <= 4
+    passes = Passes(program, u0, flat(inputs), times, single)
+    return _Solve.apply((passes, forward, backward or forward), y0, t, *inputs)
 
 
-def _times(t: torch.Tensor) -> Array:
-    if not isinstance(t, torch.Tensor) or t.ndim != 1 or not t.is_floating_point() or not len(t):
+def _times(t: Tensor) -> Array:
+    if not isinstance(t, Tensor) or t.ndim != 1 or not t.is_floating_point() or not len(t):
         raise BridgeTypeError(f"t must be a vector of floating-point times; got {describe(t)}.")
     times = as_array(t).astype(np.float64)
     gaps = times[1:] - times[:-1]
@@ -158,22 +152,22 @@ def _times(t: torch.Tensor) -> Array:
 class _Parts:
     """A tuple of tensors as one, which keeps their rows if they all have as many."""
 
-    def __init__(self, like: Sequence[torch.Tensor]) -> None:
+    def __init__(self, like: Sequence[Tensor]) -> None:
         self.shapes = [x.shape for x in like]
         self.rows = len(like[0]) if like[0].ndim and len({x[:1] for x in self.shapes}) == 1 else 0
         self.sizes = [x.numel() // (self.rows or 1) for x in like]
 
-    def joined(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
         pairs = zip(parts, self.sizes, strict=True)
         return torch.cat([x.reshape(-1, size) for x, size in pairs], dim=1)
 
-    def split(self, whole: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def split(self, whole: Tensor) -> tuple[Tensor, ...]:
         leading = whole.shape[: -1 if self.rows else -2]
         pairs = zip(whole.split(self.sizes, dim=-1), self.shapes, strict=True)
         return tuple(x.reshape((*leading, *shape[bool(self.rows) :])) for x, shape in pairs)
 
-    def wrapped(self, func: Callable[..., Any]) -> Callable[..., torch.Tensor]:
-        def call(t: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    def wrapped(self, func: Callable[..., Any]) -> Callable[..., Tensor]:
+        def call(t: Tensor, y: Tensor) -> Tensor:
             parts = func(t, self.split(y))
             if not isinstance(parts, tuple | list) or len(parts) != len(self.shapes):
                 raise BridgeTypeError(
@@ -184,25 +178,21 @@ class _Parts:
         return call
 
 
-def _like(array: Array, tensor: torch.Tensor) -> torch.Tensor:
+def _like(array: Array, tensor: Tensor) -> Tensor:
     return torch.from_numpy(np.asarray(array, order="C")).to(tensor.device, tensor.dtype)
 
 
 class _Solve(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, call: _Call, y0: torch.Tensor, t: torch.Tensor, *inputs: torch.Tensor
-    ) -> torch.Tensor:
-        u0, single = flat([y0]).reshape(call.program.rows, -1), max(y0.itemsize, t.itemsize) <= 4
-        ctx.passes = Passes(call.program, u0, flat(inputs), call.times, single)
-        saved = ctx.passes.forward(call.forward)
+    def forward(ctx: Any, call: tuple[Passes, Settings, Settings], *like: Tensor) -> Tensor:
         # `passes` holds copies, so the tensors may change before the backward pass.
-        ctx.call, ctx.like = call, (y0, t, *inputs)
+        (ctx.passes, settings, ctx.settings), ctx.like = call, like
+        (y0, t), saved = like[:2], ctx.passes.forward(settings)
         ctx.saved = saved.swapaxes(0, 1).copy() if t.requires_grad else None
         return _like(saved.reshape(len(t), *y0.shape), y0)
 
     @staticmethod
-    def backward(ctx: Any, given: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, given: Tensor) -> tuple[Tensor | None, ...]:
         return None, *_Gradient.apply(ctx, given, *ctx.like)
 
 
@@ -210,20 +200,18 @@ class _Gradient(torch.autograd.Function):
     """It takes all that the gradient depends on, so that any second derivative comes here."""
 
     @staticmethod
-    def backward(ctx: Any, *given: torch.Tensor) -> NoReturn:
+    def backward(ctx: Any, *given: Tensor) -> NoReturn:
         raise BridgeTypeError(
             "A solve has only first derivatives, by backward() or autograd.grad(). This needs the "
             "derivative of that gradient, as a Hessian, a gradient penalty or jvp() does."
         )
 
     @staticmethod
-    def forward(
-        _: Any, ctx: Any, given: torch.Tensor, *like: torch.Tensor
-    ) -> tuple[torch.Tensor | None, ...]:
+    def forward(_: Any, ctx: Any, given: Tensor, *like: Tensor) -> tuple[Tensor | None, ...]:
         passes, (y0, t, *inputs), wanted = ctx.passes, like, ctx.needs_input_grad
         weights = as_array(given).reshape(len(t), len(passes.u0), -1).swapaxes(0, 1)
         sizes = [x.numel() for x in inputs]
-        by_u0, by_p = passes.backward(ctx.call.backward, weights, sizes, wanted[3:])
+        by_u0, by_p = passes.backward(ctx.settings, weights, sizes, wanted[3:])
         by_t = None
         if wanted[2]:
             # A later output moves along the solution. A later start delays all of the solution.

@@ -65,8 +65,7 @@ def each(function: Callable[..., Operand], *args: Any, **keywords: object) -> Ar
     return objects(map(one, zip(*(x.flat for x in arrays), strict=True)), arrays[0].shape)
 
 
-def _where(condition: Operand, a: Operand, b: Operand) -> Node:
-    return apply("select", condition, a, b)
+_where = partial(apply, "select")
 
 
 def _larger(a: Operand, b: Operand) -> Node:
@@ -187,9 +186,7 @@ EACH: dict[str, Callable[..., Operand]] = {
 
 
 def _fold(function: Callable[..., Node]) -> Callable[..., Array]:
-    def folded(
-        x: Array, dim: Axes = None, keepdim: bool = False, dtype: torch.dtype | None = None
-    ) -> Array:
+    def folded(x: Array, dim: Axes = None, keepdim: bool = False, dtype: object = None) -> Array:
         chosen = [dim] if isinstance(dim, int) else dim or range(x.ndim)
         axes = sorted(axis % x.ndim for axis in chosen) if x.ndim else []
         moved = np.moveaxis(x, axes, range(-len(axes), 0))
@@ -217,11 +214,7 @@ def _variance(
 
 
 def _norm(
-    x: Array,
-    ord: float = 2,
-    dim: Axes = None,
-    keepdim: bool = False,
-    dtype: torch.dtype | None = None,
+    x: Array, ord: float = 2, dim: Axes = None, keepdim: bool = False, dtype: object = None
 ) -> Array:
     if not 0 < ord < math.inf:
         raise NotImplementedError

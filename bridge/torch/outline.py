@@ -13,7 +13,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from bridge.torch.operations import ITEM
-from bridge.torch.record import Field, Recording
+from bridge.torch.record import Field, Recording, tensors_among
 
 _PLAIN = {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size}
 
@@ -36,12 +36,9 @@ class Outline(TorchFunctionMode):
             self.key = None
 
     def note(self, value: Any) -> None:
-        if isinstance(value, torch.Tensor):
-            self.numbers[id(value)] = len(self.tensors)
-            self.tensors.append(value)
-        elif type(value) in (tuple, list):
-            for part in value:
-                self.note(part)
+        for x in tensors_among([value]):
+            self.numbers[id(x)] = len(self.tensors)
+            self.tensors.append(x)
 
     def add(self, value: Any) -> None:
         kind = type(value)

@@ -53,15 +53,13 @@ class _Backward:
         if (key := (wanted, request.options.adaptive)) not in program.derived:
             read = set(slots_read(request.model.outputs["rhs"], "p"))
             slots = [slot for slot in slots_wanted(sizes, wanted) if slot in read]
-            smooth = not reverse.decline(request, slots)
-            program.derived[key] = (
-                slots,
-                reverse.prepared(request, slots, shared=True) if smooth else None,
-            )
+            declined = reverse.decline(request, slots)
+            adjoint = None if declined else reverse.prepared(request, slots, shared=True)
+            program.derived[key] = slots, adjoint
         slots, adjoint = program.derived[key]
         self.request, self.batch, self.slots = request, batch, slots
-        given, self.partial = (batch, batch.grid), adjoint and adjoint.partial
-        self.adjoint = adjoint and adjoint.bound(request, adjoint.target(request, count), *given)
+        self.partial = adjoint and adjoint.partial
+        self.adjoint = adjoint and adjoint.bound(request, count, batch, batch.grid)
 
     @cached_property
     def forward(self) -> Forward:
@@ -117,9 +115,8 @@ class Passes:
         if not (solver := self.program.solvers.get(key)):
             ensemble = self._ensemble(real, self.u0)
             arguments = read_arguments("odeint", ensemble, settings.method, None, keywords)
-            solver = remember(
-                self.program.solvers, key, SolverCore(ensemble.prob, arguments), MOST_KEPT
-            )
+            solver = SolverCore(ensemble.prob, arguments)
+            remember(self.program.solvers, key, solver, MOST_KEPT)
         return solver
 
     def forward(self, settings: Settings) -> Array:
@@ -177,9 +174,8 @@ def resolving(first: Survey, times: Array) -> Array:
             program, inputs = program_of(survey.sharp_at, span, start, any_size=True)
         assert isinstance(program, Program)
         prob = remake(program.problem, p=flat(inputs), tspan=span)
-        arguments = read_arguments(
-            "odeint", prob, None, None, RESOLVING | {"dt": np.ptp(times) or 1}
-        )
+        keywords = RESOLVING | {"dt": np.ptp(times) or 1}
+        arguments = read_arguments("odeint", prob, None, None, keywords)
         stops = np.union1d(stops, SolverCore(prob, arguments).solve(prob, quiet=True).t)
         for middle in (stops[1:] + stops[:-1]) / 2 if survey.branches else ():
             other = Survey(first.func, first.y.new_full((), middle), first.y)

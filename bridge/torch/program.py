@@ -243,10 +243,8 @@ def _check_gradient(
     if total.requires_grad:
         found = list(torch.autograd.grad(total, wanted, retain_graph=True, materialize_grads=True))
     n, rows = len(program.rhs), program.rows
-    p = [
-        nodes.variable("p", slot)
-        for slot in slots_wanted([x.numel() for x in inputs], [x.requires_grad for x in inputs])
-    ]
+    slots = slots_wanted([x.numel() for x in inputs], [x.requires_grad for x in inputs])
+    p = [nodes.variable("p", slot) for slot in slots]
     u, symbols = nodes.variables("u", n), nodes.variables("weight", n)
     roots = adjoints.gradient(program.rhs, symbols, [*u, *p], as_written=True)
     got = _at(roots, rows, t, y, p=flat(inputs), weight=weights.reshape(rows, n))

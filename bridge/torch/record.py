@@ -91,7 +91,18 @@ def _too_many_paths() -> TraceError:
     )
 
 
-class _Recorder(TorchDispatchMode):
+def tensors_among(values: list[Any]) -> list[torch.Tensor]:
+    parts = (x for value in values for x in (value if type(value) in (list, tuple) else [value]))
+    return [x for x in parts if isinstance(x, torch.Tensor)]
+
+
+class Watcher(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the default imports torch's compiler, which takes seconds
+
+
+class _Recorder(Watcher):
     def __init__(
         self, t: torch.Tensor, y: torch.Tensor, inputs: list[torch.Tensor], forced: list[bool]
     ) -> None:
@@ -103,10 +114,6 @@ class _Recorder(TorchDispatchMode):
         self.taken: list[bool] = []
         self.natural = True  # whether the conditions have had their true values
         self.elsewhere = False  # whether some tensor is not on the CPU
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch's compiler, which takes seconds
 
     def note(self, tensor: torch.Tensor) -> Ref:
         ref = self.refs[id(tensor)] = Ref(len(self.tensors))
@@ -152,11 +159,8 @@ class _Recorder(TorchDispatchMode):
         if "device" in kwargs:
             kwargs = {**kwargs, "device": CPU}
         result = outcome = func(*args, **kwargs)
-        if isinstance(result, torch.Tensor):
-            outcome = 1
-            self.note(result)
-        elif isinstance(result, list | tuple):
-            outcome = len([self.note(x) for x in result])
+        if isinstance(result, torch.Tensor | list | tuple):
+            outcome = len([self.note(x) for x in tensors_among([result])])
         elif func is ITEM and isinstance(result, bool):
             result = outcome = self.decide(result)
         self.steps.append((func, arguments, keywords, outcome))

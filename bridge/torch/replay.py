@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any, NoReturn
 
@@ -21,7 +22,7 @@ from bridge.graph import nodes
 from bridge.graph.adjoints import slots_read
 from bridge.graph.nodes import Node, apply
 from bridge.torch.operations import EACH, ITEM, MOVING, SHAPED, WHOLE, each, name_of, objects
-from bridge.torch.record import Path, Recording, Ref
+from bridge.torch.record import Path, Recording, Ref, tensors_among
 
 Tensors = torch.Tensor | Sequence[torch.Tensor]
 
@@ -118,13 +119,9 @@ class _Machine:
                 return self.move(operation, name, args, keywords)
             if name not in EACH and name not in WHOLE:
                 raise NotImplementedError
-            given, named = (
-                map(self.entries, args),
-                {k: self.entries(x) for k, x in keywords.items()},
-            )
-            made = (
-                each(EACH[name], *given, **named) if name in EACH else WHOLE[name](*given, **named)
-            )
+            function = partial(each, EACH[name]) if name in EACH else WHOLE[name]
+            named = {k: self.entries(x) for k, x in keywords.items()}
+            made = function(*map(self.entries, args), **named)
         except TraceError:
             raise
         except (NotImplementedError, TypeError):
@@ -169,7 +166,5 @@ def _constants(tensor: torch.Tensor) -> Array:
     return objects(map(nodes.const, tensor.reshape(-1).tolist()), tensor.shape)
 
 
-def _holds_traced(value: object) -> bool:
-    if isinstance(value, list):
-        return any(map(_holds_traced, value))
-    return isinstance(value, torch.Tensor) and value.is_floating_point()
+def _holds_traced(values: list[Any]) -> bool:
+    return any(x.is_floating_point() for x in tensors_among(values))

@@ -55,10 +55,8 @@ class Settings:
             raise BridgeTypeError(f"options must be a dict; got {describe(options)}.")
         known = FIXED_OPTIONS if name == "rk4" else ADAPTIVE_OPTIONS
         checks.accepted_keywords(f"{name}, in options,", options or (), known)
-        reltol, abstol = (
-            checks.positive("rtol", rtol, zero=True),
-            checks.positive("atol", atol, zero=True),
-        )
+        reltol = checks.positive("rtol", rtol, zero=True)
+        abstol = checks.positive("atol", atol, zero=True)
         if not reltol + abstol:
             raise BridgeValueError("rtol and atol cannot both be 0: no step could meet them.")
         ours: dict[str, Any] = {}

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from bridge.torch.operations import ITEM, MOVING, SHAPED, name_of
-from bridge.torch.record import Field, check_result
+from bridge.torch.record import Field, Watcher, check_result, tensors_among
 
 CONSTANT, TIME, STATE = range(3)  # what a tensor depends on
 # In weights and entries for each row. Beyond the first, compiling takes seconds and gains little.
@@ -34,7 +33,7 @@ _GENTLE = MOVING | {"add", "sub", "rsub", "mul", "neg", "sin", "cos"}  # these m
 _LAYERS, MOST_TIMED = {"mm", "addmm", "bmm", "convolution"}, 4096
 
 
-class Survey(TorchDispatchMode):
+class Survey(Watcher):
     """`inputs` are the tensors from outside, and `computed` counts the entries that it makes.
 
     `jump` is an operation that may make it jump at a place that moves with y or with a weight.
@@ -57,15 +56,11 @@ class Survey(TorchDispatchMode):
         self.sharp = [made for op, _, made in self.timed if name_of(op) not in _GENTLE]
         self.tensors.clear()
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
         name, result = name_of(func), func(*args, **(kwargs := kwargs or {}))
-        given, made = _tensors([*args, *kwargs.values()]), _tensors([result])
+        given, made = tensors_among([*args, *kwargs.values()]), tensors_among([result])
         self.inputs.update(x for x in given if id(x) not in self.tensors)
         self.tensors.update((id(x), x) for x in given + made)
         size = sum(x.numel() for x in made)
@@ -105,11 +100,6 @@ class Survey(TorchDispatchMode):
             args, kwargs = tree_map(lambda x: new.get(id(x), x), given)
             new[id(made)] = torch.as_tensor(func(*args, **kwargs))
         return torch.cat([new[id(x)].reshape(1, -1).to(like) for x in self.sharp], dim=1)
-
-
-def _tensors(values: list[Any]) -> list[torch.Tensor]:
-    parts = (x for value in values for x in (value if type(value) in (list, tuple) else [value]))
-    return [x for x in parts if isinstance(x, torch.Tensor)]
 
 
 def _memory(x: torch.Tensor) -> int:
