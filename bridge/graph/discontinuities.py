@@ -136,6 +136,11 @@ def switches(roots: Sequence[Node], moving: Collection[Node], tested: bool = Fal
     return [x for x in found if x not in kinks]
 
 
+def unwatched(op: str, a: nodes.Operand, b: nodes.Operand) -> Node:
+    """A comparison that `is_harmless`."""
+    return nodes.intern(op, (nodes.as_real(a), nodes.as_real(b)), "near", "bool")
+
+
 def is_harmless(node: Node) -> bool:
     """Whether it is a test that is marked as making no jump, as by `rounds.settling`."""
     return node.op in ("lt", "le") and bool(node.attr)

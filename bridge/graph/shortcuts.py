@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from bridge.graph import loops, nodes, rounds
-from bridge.graph.discontinuities import cancelled, factors, meet, poles, reduced_at
+from bridge.graph.discontinuities import cancelled, factors, meet, poles, reduced_at, unwatched
 from bridge.graph.nodes import FALSE, ONE, TRUE, ZERO, Node, Operand, apply, is_finite
 from bridge.graph.ties import Along, moving_parts, untied
 
@@ -50,8 +50,7 @@ def without_shortcuts(roots: Sequence[Node], along: Along) -> Sequence[Node]:
 
 
 def _within(gap: Node, width: Operand) -> Node:
-    """Marked as no switch."""
-    return nodes.intern("le", (apply("abs", gap), nodes.as_real(width)), "near", "bool")
+    return unwatched("le", apply("abs", gap), width)
 
 
 def _at(roots: Sequence[Node], x: Node, level: Node) -> list[Node]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from bridge.graph import nodes
-from bridge.graph.discontinuities import factors, meet, reduced_at, sloped
+from bridge.graph.discontinuities import factors, meet, reduced_at, sloped, unwatched
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.signs import size_of
 
@@ -95,7 +95,7 @@ def _sides(roots: Sequence[Node], along: Along) -> dict[Node, Node]:
     for own in _groups(roots):
         tests = [x for x in own if x.kind == "bool"]
         count = sum((nodes.as_real(apply("eq", *x.args)) for x in tests), ZERO)
-        several |= dict.fromkeys(tests if len(tests) > 1 else (), _below(nodes.ONE, count))
+        several |= dict.fromkeys(tests if len(tests) > 1 else (), unwatched("lt", 1, count))
     read = nodes.inputs(several, {"u", "p"})
     entries = (y for x in read for y in (nodes.items(x) if x.op == "span" else [x]))
     # No two neighbours grow alike, and a mesh needs only a few such numbers.
@@ -108,11 +108,6 @@ def _sides(roots: Sequence[Node], along: Along) -> dict[Node, Node]:
         new[node] = nodes.rebuild(node, [new[x] for x in node.args])
         if node in several:
             ties, rate = apply("and", several[node], apply("eq", *node.args)), new[rates[node]]
-            ties = apply("and", ties, _below(ZERO, apply("abs", rate)))
-            new[node] = apply("select", ties, _below(rate, ZERO), node)
+            ties = apply("and", ties, unwatched("lt", 0, apply("abs", rate)))
+            new[node] = apply("select", ties, unwatched("lt", rate, 0), node)
     return {x: new[x] for x in tests}
-
-
-def _below(a: Node, b: Node) -> Node:
-    """Marked as no switch."""
-    return nodes.intern("lt", (a, b), "near", "bool")

@@ -12,12 +12,14 @@ from graphlib import CycleError, TopologicalSorter
 import numpy as np
 
 from bridge.engines.interface import DType
-from bridge.graph import derivatives, nodes
+from bridge.graph import derivatives, feedback, nodes
 from bridge.graph.derivatives import Tangent
-from bridge.graph.discontinuities import factors
+from bridge.graph.discontinuities import factors, unwatched
 from bridge.graph.nodes import ZERO, Node, apply
 
 INSTANT = 1e6  # a rate of draining; that of a root is far greater at the least of levels
+MOST_PER_STATE = 1000  # nodes of the Jacobian. A tank feeds few others.
+MOST_PASSED = 16  # tanks. Each waits for those upstream, so their code is no loop.
 
 
 class Tanks:
@@ -34,9 +36,11 @@ class Tanks:
         tested = {y for x in order if x.op in ("lt", "le") and ZERO in x.args for y in x.args}
         rooted = under("sqrt", "cbrt") | (under("pow") & tested)
         slots = [k for k, x in enumerate(u) if x in rooted]
+        slots = slots if slots and feedback.is_small(rhs, MOST_PER_STATE * len(u)) else []
         rows = derivatives.tangents(rhs, {u[k]: {k: nodes.ONE} for k in slots}) if slots else []
         slots = [k for k in slots if k in rows[k]]
-        wet = {u[k]: nodes.greater(u[k], float(np.finfo(real).tiny) ** 0.75) for k in slots}
+        least = float(np.finfo(real).tiny) ** 0.75
+        wet = {u[k]: apply("select", unwatched("lt", u[k], least), least, u[k]) for k in slots}
         slopes = iter(nodes.substitute([x for row in rows for x in row.values()], wet))
         self.columns: dict[int, dict[int, Node]] = {k: {} for k in slots}
         for j, k in ((j, k) for j, row in enumerate(rows) for k in row):
@@ -46,15 +50,18 @@ class Tanks:
             slots = list(TopologicalSorter(upstream).static_order())
         self.dry: dict[int, Node] = {}
         for k in slots:
-            drains = apply("lt", self.columns[k][k], -INSTANT)
-            self.dry[k] = nodes.all_of([apply("le", u[k], 0), apply("eq", rhs[k], 0), drains])
+            drains = unwatched("lt", self.columns[k][k], -INSTANT)
+            self.dry[k] = nodes.all_of([unwatched("le", u[k], 0), apply("eq", rhs[k], 0), drains])
 
     def passed_on(self, tangents: Sequence[Tangent]) -> list[Tangent]:
-        """From those of f as it is written."""
+        """From those of f as it is written. Among too many tanks, such an inflow has NaN."""
         found = [dict(x) for x in tangents]
         for k, dry in self.dry.items():
             for d, inflow in list(found[k].items()):
-                fills = apply("and", dry, apply("lt", 0, inflow))
+                fills = apply("and", dry, unwatched("lt", 0, inflow))
+                if len(self.dry) > MOST_PASSED:
+                    found[k][d] = apply("select", fills, np.nan, inflow)
+                    continue
                 for j, slope in self.columns[k].items():
                     share = apply("select", fills, inflow * (slope / self.columns[k][k]), 0)
                     found[j][d] = found[j].get(d, ZERO) - share
