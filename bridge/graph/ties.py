@@ -33,7 +33,7 @@ def untied(roots: Sequence[Node], along: Along) -> Sequence[Node]:
     if not (groups := _groups(roots)):
         return roots
     # `copysign` agrees with `abs` as it is, by the sign of 0.
-    sizes = {x for own in groups if all(y.op != "copysign" for y in own) for x in own}
+    sizes = {x for own in groups.values() if all(y.op != "copysign" for y in own) for x in own}
 
     def spelled(node: Node, args: list[Node]) -> Node | None:
         x = size_of(nodes.rebuild(node, args)) if node in sizes else None
@@ -74,36 +74,46 @@ def _vanishes(node: Node, x: Node, level: Node) -> bool:
     return zero and x.op != "const" and there is not node
 
 
-def _groups(roots: Sequence[Node]) -> list[list[Node]]:
+def _groups(roots: Sequence[Node]) -> dict[frozenset[Node], list[Node]]:
     """The tests and kinks that read the same inputs, but for a scale, and so may tie together."""
     (moving, fixed), sources = moving_parts(roots), dict[Node, frozenset[Node]]()
     found: dict[frozenset[Node], list[Node]] = {}
-    for node in (x for x in nodes.ordered(roots) if x in moving or x.op in ("lt", "le")):
+    order = nodes.ordered(roots)
+    used = {*roots, *(x for node in order if node.kind != "bool" for x in node.args)}
+    for node in (x for x in order if x in moving or x.op in ("lt", "le")):
         args = [x for x in node.args if x in moving and x.kind != "array"]
         if node.op in ("mul", "div") and node not in fixed:
             args = [x for x in args if x not in fixed]
         own = frozenset[Node]().union(*map(sources.__getitem__, args))
         sources[node] = own if 0 < len(own) <= MOST_SOURCES else frozenset([node])
-        if size_of(node) or (node.op in ("lt", "le", "copysign") and not node.attr):
+        bends = node in used and (size_of(node) or node.op == "copysign")
+        if bends or (node.op in ("lt", "le") and not node.attr):
             found.setdefault(own, []).append(node)
-    return [x for own, x in found.items() if 0 < len(own) <= MOST_SOURCES and len(x) > 1]
+    return {own: x for own, x in found.items() if 0 < len(own) <= MOST_SOURCES and len(x) > 1}
 
 
 def _sides(roots: Sequence[Node], along: Along) -> dict[Node, Node]:
     """Each test as it comes out once all inputs have grown a little, if another ties with it."""
-    several: dict[Node, Node] = {}
-    for own in _groups(roots):
+    several, groups, order = dict[Node, Node](), _groups(roots), nodes.ordered(roots)
+    for own in groups.values():
         tests = [x for x in own if x.kind == "bool"]
+        choices = (x.args[0] for test in tests for x in test.args if x.op == "select")
+        if len(tests) < 2 or (len(tests) == 2 and any(tests[0] in (x, *x.args) for x in choices)):
+            continue  # The two ends of a clip are never reached together.
         count = sum((nodes.as_real(apply("eq", *x.args)) for x in tests), ZERO)
-        several |= dict.fromkeys(tests if len(tests) > 1 else (), unwatched("lt", 1, count))
-    read = nodes.inputs(several, {"u", "p"})
-    entries = (y for x in read for y in (nodes.items(x) if x.op == "span" else [x]))
+        several |= dict.fromkeys(tests, unwatched("lt", 1, count))
+    # A source grows like an input, so that no rate has to pass through a network.
+    sources = set[Node]().union(*groups)
+    inner = [x for x in order if x in sources and x.args]
+    free = dict(zip(inner, nodes.variables("source", len(inner)), strict=True))
+    gaps = nodes.substitute([x.args[0] - x.args[1] for x in several], free)
+    read = (x for x in nodes.inputs(gaps, {"u", "p", "source"}) if x.op == "input")
     # No two neighbours grow alike, and a mesh needs only a few such numbers.
-    growth = {x: nodes.const(1.3 ** (x.attr[1] % 8) / (1 + (x.attr[0] == "p"))) for x in entries}
-    gaps = [x.args[0] - x.args[1] for x in several]
-    rates = dict(zip(several, along(gaps, growth), strict=True))
+    growth = {x: nodes.const(1.3 ** (x.attr[1] % 8) / (1 + (x.attr[0] == "p"))) for x in read}
+    found = nodes.substitute(along(gaps, growth), {y: x for x, y in free.items()})
+    rates = dict(zip(several, found, strict=True))
     new: dict[Node, Node] = {}
-    tests = [x for x in nodes.ordered(roots) if x in several]
+    tests = [x for x in order if x in several]
     for node in nodes.ordered(y for x in tests for y in (rates[x], x)):
         new[node] = nodes.rebuild(node, [new[x] for x in node.args])
         if node in several:
