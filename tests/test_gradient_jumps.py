@@ -393,10 +393,14 @@ def test_many_steep_rises_behind_a_matrix(mode):
     np.testing.assert_allclose(grad.p, -2, rtol=1e-3)
 
 
-def test_a_rise_in_time_that_float32_blurs():
-    prob = de.ODEProblem(lambda u, p, t: (t - p) / (abs(t - p) + 1e-5), 1.0, 10.0, 3.0)
-    ensemble = de.EnsembleProblem(de.jit32(prob), p=np.linspace(2, 8, 8))
-    grad = de.value_and_grad(last, ensemble, mode="reverse", wrt="p")[1]
+@pytest.mark.parametrize("on_time", [False, True])
+def test_a_rise_that_float32_blurs(on_time):
+    def f(u, p, t):
+        return [1, (t - p) / (abs(t - p) + 1e-5) if on_time else np.tanh((u[0] - p) / 1e-5)]
+
+    prob = de.jit32(de.ODEProblem(f, [0.0, 1], 10.0, 3.0))
+    ensemble = de.EnsembleProblem(prob, p=np.linspace(2, 8, 64))
+    grad = de.value_and_grad(lambda u, p: u[-1, 1], ensemble, mode="reverse", wrt="p")[1]
     np.testing.assert_allclose(grad.p, -2, rtol=1e-2)
 
 

@@ -24,6 +24,7 @@ from bridge.engines.builtin.language import (
     constant,
     elementwise,
     maximum,
+    minimum,
     select,
     when,
 )
@@ -194,8 +195,10 @@ class NarrowWatch:
                 close_in(matters, (abs(h) <= 4 * tick) & hidden.peaks_in_time)
         if self.rises:
             ends = self.rises(lane.u, lane.t), self.rises(trial.u, t_new)
-            leaps = elementwise(lambda a, b: select(a * b < 0, abs(a - b), 0), *ends)
-            leaps_over = accurate & (leaps.reduce(maximum, constant(0, lane.real)) > LEAP)
+            leaps = elementwise(lambda a, b: select(a * b <= 0, abs(a - b), 0), *ends)
+            # In Float32 a rise that takes too few ticks counts as well, however short the steps.
+            share = minimum(abs(h) / (PEAK_TICKS * tick), 1) if self.coarse else 1
+            leaps_over = accurate & (leaps.reduce(maximum, constant(0, lane.real)) > LEAP * share)
             if self.jumps:  # At a switch, an argument may leap in however short a step.
                 leaps_over &= self.jumps.flips.eq(0)
             close_in(leaps_over, abs(h) < PEAK_TICKS * tick)
