@@ -37,8 +37,9 @@ from bridge.graph.shapes import rising
 # While a state slides along a jump, the error of each step is up to fifty times its estimate, and
 # does not add up. So much may be hidden then, with a wide margin, in units of that estimate.
 SLIDING_SLACK = 1000
-# The stages see the slope of a rise, unless its argument leaps through 0 by more than this.
-LEAP = 4
+# The stages see the slope of a rise, unless its argument leaps through 0 by more than this. With
+# twice as much, one Gompertz curve in 200 had a gradient that was over 2% off in Float32.
+LEAP = 2
 # A peak in a sensitivity's rate needs three digits of the clock, or a tick must hardly matter.
 PEAK_TICKS, TOLERANCES_PER_TICK = 1000, 2
 
