@@ -34,7 +34,10 @@ MOST_SHAKES = 4  # in a step; by chance, one may show nothing
 # the least would not change how a sum rounds.
 LEAST_SHAKEN, MOST_SHAKEN = 1e-6, 1e-5
 # Nor more than so many errors and roundings, or a steep function of an exact one would be noise.
-BEYOND_ERROR = 1e3
+BEYOND_ERROR, ROUNDINGS = 1e3, 500
+# Nor more than that share of so many steps' changes. The errors of a level that hardly moves are
+# those of a small motion about it, which shorter steps do lessen.
+OF_CHANGE = 10
 # An error estimate magnifies noise, and a Rosenbrock method's far more. These leave room to spare.
 MARGIN, STIFF_MARGIN = 16, 256
 # Any component responds a little. It is residue if that, kept up from the start, would be this much
@@ -96,8 +99,8 @@ class Residue:
             noise = select(rounding > tolerance, maximum(noise, rounding), noise)
             return select(response.finite(), noise, 0)
 
-        change = abs(trial.u - lane.u) * SMOOTH
-        rough = elementwise(lambda x, y: x > y, abs(error), change).any()
+        change = abs(trial.u - lane.u)
+        rough = elementwise(lambda x, y: x > y, abs(error), change * SMOOTH).any()
         weight.set(1 / (scale + noise))
 
         def wanted() -> Value:
@@ -110,7 +113,8 @@ class Residue:
                 phase.set(1 - 1.99 * phase * phase)  # chaotic, and within (-1, 1)
                 share = minimum(maximum(self.reltol[k], LEAST_SHAKEN), MOST_SHAKEN)
                 size = minimum(share * abs(lane.u[k]), scale[k]) * 0.5
-                own_size = minimum(size, BEYOND_ERROR * (abs(error[k]) + 16 * unit))
+                known = minimum(BEYOND_ERROR * abs(error[k]), share * OF_CHANGE * change[k])
+                own_size = minimum(size, known + ROUNDINGS * unit)
                 size = select(for_rounding(), size, own_size)
                 size = maximum(size, 16 * eps * abs(lane.u[k]))
                 size += passing * minimum(PASSED * abs(error[k]), own[k])
