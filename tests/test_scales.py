@@ -710,3 +710,18 @@ def test_dawn_after_a_long_night_is_no_growing_mode():
         de.EnsembleProblem(de.ODEProblem(ozone, [1e6, 1e12], 1e5, p[0]), p=p), reltol=1e-10
     )
     assert sol.stats.nf.max() < 1.5 * sol.stats.nf.min()
+
+
+def test_a_long_solve_is_as_accurate_in_any_units():
+    sizes = np.array([1, 0.2, 0.03, 0.008, 1e-5])[:, None]
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -u[0]], [1.0, 0.0], 600)
+    sol = de.solve(de.EnsembleProblem(prob, u0=sizes * [1, 0]))
+    assert_allclose(sol.final / sizes, [[np.cos(600), -np.sin(600)]] * 5, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()])
+def test_the_speed_of_a_slight_vibration_about_a_level(method):
+    stretch, times = 10.0 ** np.arange(-8, -3)[:, None], np.linspace(0, 50, 26)
+    prob = de.ODEProblem(lambda u, p, t: [u[1], 4 * (2 - u[0])], [2.0, 0.0], 50)
+    sol = de.solve(de.EnsembleProblem(prob, u0=[2, 0] + stretch * [1, 0]), method, saveat=times)
+    assert_allclose(sol.array[..., 1] / stretch, [-2 * np.sin(2 * times)] * 5, atol=4e-3)

@@ -27,6 +27,7 @@ Array = NDArray[Any]
 DType = np.dtype[Any]
 
 PLAIN_ABSTOL = 1e-6  # the default, before it is lowered for a small state
+SMALL = 1e-3  # a component that starts below this has its abstol scaled down with it
 SAME_TIME = 4  # ulps by which two times may differ that were meant to be equal
 # For the error control of a sensitivity, an input near 0 counts as this large.
 SMALLEST_SCALE = 1e-3

@@ -6,6 +6,7 @@ import numpy as np
 
 from bridge.engines.interface import (
     PLAIN_ABSTOL,
+    SMALL,
     Array,
     TracedProblem,
     distinct,
@@ -21,7 +22,6 @@ from bridge.structure import Structure
 RELTOL = {8: 1e-6, 4: 1e-4}
 SDE_RELTOL = 1e-3  # sampling errors are larger, and each digit costs several times the steps
 STEADY_SHARE = 1e-2  # of the usual abstol, for the distance to a steady state
-SMALL = 1e-3  # a component that starts below this has its abstol scaled down with it
 UNKNOWN_SIZE = 1e-9  # of a state that starts at zero altogether
 ROUNDING = 1e-15  # of the largest component, as in sin(pi); says nothing of the others' size
 

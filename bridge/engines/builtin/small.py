@@ -49,7 +49,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.residue import SMOOTH
-from bridge.engines.interface import PLAIN_ABSTOL, Event, Options, least_abstol
+from bridge.engines.interface import PLAIN_ABSTOL, SMALL, Event, Options, least_abstol
 from bridge.graph import meshes, nodes
 
 # Of a component's peak: the error of a step that calls for a repeat, and the abstol of that repeat.
@@ -80,6 +80,7 @@ def arguments(options: Options) -> dict[str, float]:
         "risen_abstol": min(ordinary, PLAIN_ABSTOL, reltol),
         # Where both tolerances are tighter, so many more digits are wanted of a trough.
         "few_digits": FEW_DIGITS * max(PLAIN_ABSTOL / max(ordinary, reltol), 1),
+        "first_share": max(ordinary, reltol),
     }
 
 
@@ -146,7 +147,9 @@ class SmallWatch(Hook):
             self.worst.set(0)
         if self.rises:
             self.noisy.set(0)
+            self.rising.set(True)
             self.rise()
+            self.fit_to_start()
         if self.bar > 1:
             self.elapsed.set(0)
             self.reviewed.set(self.lane.u)
@@ -156,15 +159,30 @@ class SmallWatch(Hook):
             self.some_low.set(False)
             self.grew.set(False)
 
+    def fit_to_start(self) -> None:
+        """Between SMALL and 1, where the host has left abstol alone so that members share a row.
+
+        A long solve would otherwise lose up to three digits that it has in other units.
+        """
+        size, share = self.of_field(self.peak), argument("first_share", self.lane.real)
+        own = elementwise(lambda x: select(x < SMALL, np.inf, x * share), size)
+        least = own.part(0, self.lane.model.block).reduce(minimum, own[0])
+        own = elementwise(lambda x, y: select(x.eq(0), least, y), size, own)
+        self.set_abstol(elementwise(minimum, own, self.control.abstol))
+
     def rise(self) -> None:
-        """A sensitivity's abstol keeps its ratio to that of its state."""
         abstol, n = self.control.abstol, self.lane.model.block
         # A front will most likely reach a cell, and to follow its foot would take short steps.
         aim = elementwise(minimum, self.of_field(self.peak), 1) * self.risen
-        if n < abstol.size:
-            aim = Local.of("aim", abstol.type, self.of_state(aim / abstol) * abstol)
-        abstol.set(elementwise(maximum, aim, abstol))
-        self.rising.set(elementwise(operator.lt, abstol.part(0, n), self.risen).any())
+        self.set_abstol(elementwise(maximum, aim, abstol))
+        self.rising.set(self.rising & elementwise(operator.lt, abstol.part(0, n), self.risen).any())
+
+    def set_abstol(self, new: Vector) -> None:
+        """Of the states. A sensitivity's keeps its ratio to that of its state."""
+        abstol = self.control.abstol
+        if self.lane.model.block < abstol.size:
+            new = Local.of("aim", abstol.type, self.of_state(new / abstol) * abstol)
+        abstol.set(new)
 
     def of_field(self, vector: Vector) -> Vector:
         """On a mesh, with each entry replaced by the largest of its field."""
