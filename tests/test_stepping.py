@@ -199,3 +199,25 @@ def test_the_default_tolerance_keeps_an_orbit_for_a_hundred_turns():
 
     x, y, vx, vy = de.solve(de.ODEProblem(kepler, [0.6, 0, 0, (7 / 3) ** 0.5], 200 * np.pi)).final
     assert_allclose((vx**2 + vy**2) / 2 - 1 / np.hypot(x, y), -0.5, rtol=2e-3)
+
+
+@pytest.mark.parametrize(
+    "depth",
+    [lambda x: x - np.clip(x, -1, 1), lambda x: x - (abs(x + 1) - abs(x - 1)) / 2],
+    ids=["clip", "abs"],
+)
+def test_the_errors_at_kinks_do_not_add_up(depth):
+    """Free flight between two springs, each of which turns it round in half a swing."""
+    rates = np.linspace(8, 12, 16)[:, None]
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -(p[0] ** 2) * depth(u[0])], [0.0, 1.0], 1, [1.0])
+    spans = [0, 5] * (4 + 2 * np.pi / rates)
+    final = de.solve(de.EnsembleProblem(prob, p=rates, tspan=spans)).final
+    assert np.median(abs(final - [0, 1]).max(axis=1)) < 3e-4
+
+
+def test_no_step_over_a_steep_rise_is_far_off():
+    pulls = np.linspace(0.8, 1.2, 200)[:, None]
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -p[0] * np.tanh(1e3 * u[0])], [1.0, 0], 30, [1.0])
+    x, v = de.solve(de.EnsembleProblem(prob, p=pulls)).final.T
+    height = v * v / (2 * pulls[:, 0]) + np.logaddexp(1e3 * x, -1e3 * x) / 1e3
+    assert_allclose(height, 1, rtol=5e-4)

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from bridge.graph import nodes
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
-from bridge.graph.switches import without_nudges
+from bridge.graph.switches import T, without_nudges
 
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
 _NAN = nodes.const(math.nan)  # an arm of np.sign, whose other tests are switches already
@@ -130,10 +130,10 @@ def switches(roots: Sequence[Node], moving: Collection[Node], tested: bool = Fal
     if not found:
         return []
     users = _users(order)
-    kinks = {x for x in found if x.kind == "bool" and _is_kink(x, users)}
+    bends = {x for x in found if x.kind == "bool" and _is_kink(x, users)}
     if tested or any(x.op in ("eq", "ne") for x in order):
-        kinks -= _tested(order, kinks, {*found} - kinks if tested else ())
-    return [x for x in found if x not in kinks]
+        bends -= _tested(order, bends, {*found} - bends if tested else ())
+    return [x for x in found if x not in bends]
 
 
 def unwatched(op: str, a: nodes.Operand, b: nodes.Operand) -> Node:
@@ -163,6 +163,19 @@ def unforeseen(model: Model) -> list[Node]:
     """The switches in the right-hand side that are no stops: those on u, and uneven ones on t."""
     moving = {*nodes.variables("u", model.states), nodes.variable("t")}
     return switches(spelled_out(without_nudges(model.outputs["rhs"])), moving)
+
+
+def kinks(model: Model) -> list[Node]:
+    """The tests that flip where only the slope of the right-hand side jumps, and are no stops."""
+    order = nodes.ordered(model.outputs["rhs"])
+    smooth, users = sloped(order, {*nodes.variables("u", model.states), T}), _users(order)
+    tests = (x for x in order if x.op in ("lt", "le") and not smooth.isdisjoint(x.args))
+    # The slope of x |x| does not jump.
+    products = (factors(x, 3) for x in order if x.op == "mul")
+    squared = {x for own in products for x in own if x.op == "abs" and own.count(x.args[0]) > 1}
+    sizes = (x for x in order if x.op in ("abs", "cbrt") and x in smooth and x not in squared)
+    found = [x for x in tests if not is_harmless(x) and _is_kink(x, users)]
+    return found + [apply("lt", x.args[0], 0) for x in sizes]
 
 
 def sloped(order: Sequence[Node], inputs: Collection[Node]) -> set[Node]:

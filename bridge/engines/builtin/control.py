@@ -10,6 +10,7 @@ import numpy as np
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.fast_log import FastLogs, fast_power
+from bridge.engines.builtin.kinks import UNDERRATED, KinkWatch
 from bridge.engines.builtin.language import (
     I32,
     Buffer,
@@ -240,7 +241,7 @@ class Adaptive(Tolerant):
 
     def __init__(self, method: Method) -> None:
         super().__init__(method)
-        self.jumps = DiscontinuityWatch(method)
+        self.jumps, self.kinks = DiscontinuityWatch(method), KinkWatch(self.lane)
         self.narrow = NarrowWatch(method, self.jumps)
         signs = branches(self.lane.model).signs
         self.branch = signs and self.lane.function("branch", signs)
@@ -284,6 +285,9 @@ class Adaptive(Tolerant):
                 with when(of_jump <= 1):
                     self.jumps.get_across(trial, h, t_new, shift)
         error = self.own_error(trial, h, t_new)
+        if self.kinks:
+            bent = self.kinks.crossed(trial.u, t_new) & self.can_shorten(h)
+            error = select(bent, error * UNDERRATED**2, error)
         if self.branch:  # Two roots that truly cross are passed by the shortest steps.
             signs = self.branch(self.lane.u, self.lane.t) * self.branch(trial.u, t_new)
             strays = elementwise(lambda x: x < 0, signs).any() & self.can_shorten(h)
