@@ -165,17 +165,23 @@ def unforeseen(model: Model) -> list[Node]:
     return switches(spelled_out(without_nudges(model.outputs["rhs"])), moving)
 
 
-def kinks(model: Model) -> list[Node]:
-    """The tests that flip where only the slope of the right-hand side jumps, and are no stops."""
+def kinks(model: Model, most: int) -> list[Node]:
+    """The tests that flip where only the slope of f jumps, and are no stops.
+
+    There are none where f has more than `most` tests.
+    """
     order = nodes.ordered(model.outputs["rhs"])
-    smooth, users = sloped(order, {*nodes.variables("u", model.states), T}), _users(order)
-    tests = (x for x in order if x.op in ("lt", "le") and not smooth.isdisjoint(x.args))
+    found = [x for x in order if x.op in ("lt", "le", "abs", "cbrt") and not is_harmless(x)]
+    smooth = sloped(order, {*nodes.variables("u", model.states), T}) if found else set()
+    found = [x for x in found if not smooth.isdisjoint(x.args)]
+    if not 0 < len(found) <= most:
+        return []
+    users, products = _users(order), (factors(x, 3) for x in order if x.op == "mul")
     # The slope of x |x| does not jump.
-    products = (factors(x, 3) for x in order if x.op == "mul")
     squared = {x for own in products for x in own if x.op == "abs" and own.count(x.args[0]) > 1}
-    sizes = (x for x in order if x.op in ("abs", "cbrt") and x in smooth and x not in squared)
-    found = [x for x in tests if not is_harmless(x) and _is_kink(x, users)]
-    return found + [apply("lt", x.args[0], 0) for x in sizes]
+    tests = [x for x in found if x.kind == "bool" and _is_kink(x, users)]
+    sizes = [x for x in found if x.kind != "bool" and x not in squared]
+    return tests + [apply("lt", x.args[0], 0) for x in sizes]
 
 
 def sloped(order: Sequence[Node], inputs: Collection[Node]) -> set[Node]:

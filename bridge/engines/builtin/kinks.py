@@ -20,14 +20,13 @@ MOST_NODES = 60  # in the arguments of the rises; more would slow a smooth model
 
 class KinkWatch:
     def __init__(self, lane: Lane) -> None:
-        self.lane, kinks = lane, discontinuities.kinks(lane.model)
+        self.lane, kinks = lane, discontinuities.kinks(lane.model, MOST_KINKS)
         order = nodes.ordered(lane.model.outputs["rhs"][: lane.model.block])
         # An exp levels off only as in 1 / (1 + exp(x)).
         sums = [x.args[1] for x in order if x.op == "div" and x.args[1].op == "add"]
         rises = rising(sums + [x for x in order if x.op in ("tanh", "erf", "erfc", "atan")])
         cheap = sum(x.size for x in nodes.ordered(rises)) <= MOST_NODES
-        edges = [nodes.apply("select", x, -STEEP, STEEP) for x in kinks if len(kinks) <= MOST_KINKS]
-        edges += rises * cheap
+        edges = [nodes.apply("select", x, -STEEP, STEEP) for x in kinks] + rises * cheap
         self.edges = lane.function("edges", edges) if edges else None
 
     def __bool__(self) -> bool:
