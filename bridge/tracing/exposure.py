@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from bridge.problems.problems import Definition
@@ -15,6 +15,7 @@ from bridge.tracing.reach import Reach
 
 Check = Callable[[], bool]
 _CODE = FunctionType | ModuleType | type
+_READABLE = _CODE | MethodType | BuiltinFunctionType  # Python's own writers are among the words
 COSTLY = 2**14  # bytes, which take about as long to compare as a member takes to make
 # Where the search ends, since one call of a package may lead to all of Python.
 MOST_CODE, MOST_ENTRIES, FEW = 200, 10_000, 64
@@ -67,6 +68,8 @@ class Writer(_Lenient):
         objects = (x.owner for x in self._namespaces.values() if not isinstance(x.owner, _CODE))
         self.held.update(id(vars(x)) for x in objects)
         self.writes = not self.words.isdisjoint(_REBINDS | _FILLS)
+        # A ufunc or a compiled function may write to any argument, with no word to show it.
+        self.opaque = any(callable(x) and not isinstance(x, _READABLE) for x in self.seen.values())
 
     def _hold(self, entries: Collection[object]) -> None:
         """A long list has a value for each member, and a few show what code those bring."""
@@ -100,4 +103,5 @@ class _Exposed(_Lenient):
         if 0 < self.tables <= max(shape, default=0):
             return False
         fills = self.writer.writes if is_table(owner) else self.writer.words & _FILLS
-        return bool(size <= COSTLY or fills) and id(owner_of(owner)) in self.writer.held
+        doubtful = size <= COSTLY and (self.writer.writes or self.writer.opaque)
+        return bool(doubtful or fills) and id(owner_of(owner)) in self.writer.held
