@@ -22,14 +22,15 @@ FORCED = 0.1  # the squared share of a bend from which time is taken for its cau
 class DelayedModeWatch(ModeWatch):
     def __init__(self, control: Adaptive, small: SmallWatch, delays: Delays) -> None:
         super().__init__(control, small)
-        self.delays, self.can_grow = delays, small.watched
-        forcing = past.held(self.lane.model)
-        for _ in range(2):  # A steady drift bends nothing.
-            forcing = derivatives.along(forcing, {T: nodes.ONE})
-        self.forcing = self.lane.function("forcing", forcing)
+        self.delays, self.forcing = delays, None
+        if small.watched:
+            forcing = past.held(self.lane.model)
+            for _ in range(2):  # A steady drift bends nothing.
+                forcing = derivatives.along(forcing, {T: nodes.ONE})
+            self.forcing = self.lane.function("forcing", forcing)
 
     def accepted(self, step: Step) -> None:
-        if not self.can_grow:
+        if not self.forcing:
             return
         lane, control, h, age = self.lane, self.control, abs(step.h), self.age.get()
         lags = lane.plain(lane.t) * lane.direction - self.delays.times
