@@ -10,8 +10,8 @@ from bridge.engines.builtin.language import Value, Vector, elementwise
 from bridge.graph import discontinuities, nodes
 from bridge.graph.shapes import rising
 
-# The estimate counts so many times. Impacts are then about as accurate as a smooth swing, for half
-# as many steps again.
+# The estimate counts so many times. Impacts are then tens of times as accurate, for half as many
+# steps again.
 UNDERRATED = 100
 STEEP = 4  # the leap of a rise's argument through 0, which leaves it between two stages
 MOST_KINKS = 32  # More are a mesh's limiters or a network's units, which every step crosses.
