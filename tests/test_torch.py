@@ -538,3 +538,26 @@ def test_uncompiled_derivatives_across_a_steep_rise(on_time):
     assert slope(1e-2, torch.float32) == pytest.approx(-2, rel=2e-3)
     with pytest.raises(de.BridgeError, match="too steeply"):
         slope(1e-7, torch.float32)
+
+
+@pytest.mark.parametrize("solve", [odeint, odeint_adjoint])
+def test_kinks_that_meet_at_rest_have_the_slope_of_both_sides(uncompiled, solve):
+    def func(t, y):
+        gap = y[1] - y[2]
+        flux = gap.clamp(min=0) + gap.clamp(max=0)
+        return torch.stack([F.relu(-y[0]) - F.relu(y[0]), -flux, flux])
+
+    y0 = torch.tensor([0.0, 1, 1], requires_grad=True)
+    y = solve(func, y0, torch.tensor([0.0, 1]))[-1]
+    y[:2].sum().backward()
+    assert y.tolist() == [0, 1, 1]
+    fade = np.exp(-2)
+    np.testing.assert_allclose(y0.grad, [np.exp(-1), (1 + fade) / 2, (1 - fade) / 2], rtol=1e-4)
+
+
+def test_the_gradient_of_a_hard_contact(uncompiled):
+    """The ball is in contact for pi / sqrt(k), and leaves as fast as it came."""
+    k = torch.tensor(1e4, requires_grad=True)
+    y0, t = torch.tensor([0.5, -1.0]), torch.tensor([0.0, 1])
+    odeint(lambda t, y: torch.stack([y[1], k * F.relu(-y[0])]), y0, t)[-1, 0].backward()
+    np.testing.assert_allclose(k.grad, np.pi / 2 * 1e-6, rtol=5e-3)

@@ -34,6 +34,9 @@ CHECKED, STABLE, RESOLVED = 8, 3, 6
 # A step may hold a steep rise if f changes so many times faster than it has on average. For a
 # gradient, the rise must last as long as so many roundings of the state or the time.
 ABRUPT, RISE_TICKS = 10, 300
+# Across a kink, an error estimate is about this share of h squared times the jump in the rate of f.
+# A jump beyond the usual rate, as at a contact, counts as a rise from then on.
+KINK_SHARE = 0.01
 Trial = tuple[Tensor, Tensor, Tensor, Tensor]  # the end, f there, the error and the saved rows
 
 
@@ -55,6 +58,7 @@ class Steps:
         self.stops = dict.fromkeys(np.union1d(own, [0, self.times[-1]]).tolist())
         self.mode = torch.zeros_like(survey.y)  # the fastest, as far as it has been found
         self.travel = torch.zeros_like(survey.y)  # how far each entry of f has gone up and down
+        self.nudged = torch.zeros_like(survey.y, dtype=torch.bool)  # see `finds_ties`
         self.clock: Callable[[Tensor], Tensor] = lambda t: t  # the time that func is given
         self.frozen = [x for x in survey.inputs if x.requires_grad and id(x) in fixed]
         self.learned = [x for x in survey.inputs if x.requires_grad and id(x) not in fixed]
@@ -68,18 +72,41 @@ class Steps:
         """`side` counts at a switch. It gets and gives copies, since func may write to either."""
         tick = torch.finfo(y.dtype).eps * (abs(self.start) + self.times[-1]) * self.adaptive
         time = self.start + self.direction * (t + side * tick)
+
+        def call(x: Tensor) -> Tensor:
+            return _shaped(self.survey.func(self.clock(y.new_full((), time)), x), y)
+
         try:
             for x in self.frozen:
                 x.requires_grad_(False)
-            found = self.survey.func(self.clock(y.new_full((), time)), y.clone())
+            found = call(y.clone())
+            if self.survey.tied and torch.is_grad_enabled() and self.nudged.any():
+                beside = call(y + self.nudged * self.nudge(y))
+                found = found.detach() + (beside - beside.detach())
         finally:
             for x in self.frozen:
                 x.requires_grad_()
-        return _shaped(found, y)
+        return found
+
+    @torch.no_grad()
+    def nudge(self, y: Tensor) -> Tensor:
+        return self.noise * (torch.finfo(y.dtype).eps ** 0.6 * y.abs() + self.options["abstol"])
+
+    def finds_ties(self, t: float, y: Tensor) -> bool:
+        """On kinks, autograd may miss a slope that both sides have, as in relu(y) - relu(-y)
+        at 0. Such entries are `nudged` off the kinks, for the slopes of f but not for its value."""
+        slopes, nudge = [], self.nudge(y) * ~self.nudged
+        for side in (-1, 0, 1):
+            x = (y.detach() + side * nudge).requires_grad_()
+            slopes += torch.autograd.grad(self.f(t, x, -1 if t else 1) + 0 * x, x, self.noise)
+        low, own, high = slopes
+        new = ~self.nudged & (100 * (high - low).abs() + 1e-3 * high.abs() < (own - high).abs())
+        self.nudged |= new
+        return bool(new.any())
 
     def first_slope(self, y: Tensor) -> Tensor:
         survey = self.survey
-        same = y is survey.y and not (survey.sharp or self.frozen)
+        same = y is survey.y and not (survey.sharp or self.frozen or survey.tied)
         return _shaped(survey.value, y) if same else self.f(0, y, 1)
 
     def sum(self, y: Tensor, h: float, row: Sequence[float], k: Sequence[Tensor]) -> Tensor:
@@ -147,12 +174,10 @@ class Steps:
         return float(np.nan_to_num(shares).max())
 
     @torch.no_grad()
-    def is_abrupt(self, t: float, h: float, y: Tensor, slope: Tensor, last: Tensor) -> bool:
-        usual = (self.travel + slope.abs() + y.abs() / self.times[-1]) / (t + h)
-        rates = (self.squares(x, y, y) for x in ((last - slope) / h, ABRUPT * usual))
-        return bool(torch.gt(*rates).any())
+    def usual_rate(self, t: float, y: Tensor, slope: Tensor) -> Tensor:
+        return (self.travel + slope.abs() + y.abs() / self.times[-1]) / t
 
-    def rise_error(self, t: float, h: float, y: Tensor, allowed: float) -> float:
+    def rise_error(self, t: float, h: float, y: Tensor, allowed: float, contact: bool) -> float:
         """A rise's slope is a pulse, which the state's error hardly sees. But a step's derivative
         along the path must take f at its start to f at its end. This is how far it misses that.
 
@@ -164,19 +189,23 @@ class Steps:
         self.clock = lambda time: time + shift if timed or not self.survey.sharp else middle.clone()
         end, last, _, _ = self.attempt(t, t + h, [], y, slope := self.f(t, y, 1))
         self.clock, slope, last = plain, slope.detach(), last.detach()
-        sizes = slope.abs() + last.abs() + self.travel
+        sizes, eps = slope.abs() + last.abs(), torch.finfo(y.dtype).eps
         pace = math.inf if timed else (y.detach().abs().max() / slope.abs().max()).item()
-        tick = torch.finfo(y.dtype).eps * min(abs(middle.item()), pace) / h
-        if (last - slope).abs().max() * tick * RISE_TICKS > sizes.max():
+        tick = eps * min(abs(middle.item()), pace) / h
+        if (last - slope).abs().max() * tick * RISE_TICKS > (sizes + self.travel).max():
             raise BridgeValueError(
                 f"func cannot be differentiated: near t = {middle:.6g} it rises too steeply for "
                 f"{y.dtype}. Make the rise wider, or use more digits."
             )
         least = (y.detach().abs() + self.options["abstol"] / allowed**2) / self.times[-1]
-        aim = (self.noise / (sizes + least)).nan_to_num(0, 0, 0)
+        aim = (self.noise / (sizes + least + (0 if contact else self.travel))).nan_to_num(0, 0, 0)
         by_y, by_t = torch.autograd.grad((aim * end).sum(), [y, shift], materialize_grads=True)
         miss = ((aim * last - by_y * slope).sum() - by_t).nan_to_num(0, 0, 0)
-        return abs(miss.item()) / (allowed + tick)
+        if contact:  # which magnifies the rounding of the state
+            rounded = self.f(t + h, end * (1 + eps * self.noise), -1)
+            tick += (aim * (rounded - last)).norm().item()
+        # At a kink the miss falls only like h, so the next try must be shorter than for a rise.
+        return min(abs(miss.item()) / (allowed + tick), 1e9) ** (1 + contact)
 
     def overreach(self, t: float, h: float, y: Tensor, slope: Tensor | None, error: float) -> float:
         """The step that has led to y, over the longest that suits the Jacobian's fastest mode
@@ -207,7 +236,7 @@ class Steps:
         options, times, eps = self.options, self.times, torch.finfo(y0.dtype).eps
         # They get three quarters of the state's digits. A curve must be resolved to half of them.
         allowed, loose = (max(options["reltol"], eps) ** power for power in (0.75, 0.5))
-        y, steps, rising = y0, 0, False
+        y, steps, rising, contact = y0, 0, False, False
         curved = plain = not (torch.is_grad_enabled() and (self.learned or y.requires_grad))
         if self.survey.jump and not curved:
             raise TraceError(
@@ -216,6 +245,8 @@ class Steps:
             )
         if self.survey.seeded and self.adaptive:
             self.refuse_chance(0, y, loose)
+        if tied := self.survey.tied and not (plain or self.survey.seeded):
+            self.finds_ties(0, y)
         t, size, left = 0.0, options.get("dt"), options.get("maxiters", MAXITERS)
         saved, count, self.travel = [y[None]], 1, 0 * self.travel
         room: Tensor | float = WORST_ROW**2
@@ -233,14 +264,20 @@ class Steps:
                 if self.adaptive:
                     squares = self.squares(estimate, y, end)
                     error, left = error + _overall(squares, room, self.share), left - 1
+                    if not plain:
+                        usual = self.usual_rate(t_new, y, slope)
+                        if self.survey.kinks and not contact:
+                            most = KINK_SHARE * h**2 * (usual + usual.mean() / 10)
+                            contact = bool((estimate.abs() > most).any())
                     if error <= 1 and not curved:
                         bend = (t_new - start) * self.norm(last - first, y, end) * loose
                         if not (curved := bend > 1) and error >= bend:
                             error = max(error, self.derivatives_error(t, h, y) / allowed)
                     if error <= 1 and not plain:
-                        abrupt = self.is_abrupt(t, h, y, slope, last)
+                        rates = [self.squares(x, y, y) for x in ((last - slope) / h, usual)]
+                        abrupt = contact or bool((rates[0] > ABRUPT**2 * rates[1]).any())
                         if abrupt or rising:  # The step after may hold the rise's last corner.
-                            error = max(error, self.rise_error(t, h, y, loose))
+                            error = max(error, self.rise_error(t, h, y, loose, contact))
                         rising = abrupt if error <= 1 else rising
                     steps += error <= 1
                     due = wary or steps % CHECKED == 0 or t_new == times[-1]
@@ -256,6 +293,9 @@ class Steps:
                 if left < 0:
                     raise failure("The solve", np.array([ReturnCode.MaxIters]))
                 if error <= 1:
+                    due = t_new == (stop if self.adaptive else times[-1]) or steps % CHECKED == 1
+                    if tied and due and self.finds_ties(t_new, end):
+                        return self.path(y0, adjoint, wary)
                     saved += [rows, end[None]] if (lands := times[upto] == t_new) else [rows]
                     if self.adaptive and not plain:
                         self.travel += (last - slope).detach().abs()

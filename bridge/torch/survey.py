@@ -50,6 +50,7 @@ class Survey(Watcher):
         self.branches: list[bool] = []  # how Python's conditions on time came out
         self.rows, self.computed, self.jump, self.kinks = len(y) if y.ndim else 1, 0, "", 0
         self.seeded = False  # whether it may draw random numbers
+        self.tied = False  # whether y may lie exactly on a kink
         with self:
             self.value = func(self.t, y)
         check_result(self.value, y)
@@ -59,7 +60,10 @@ class Survey(Watcher):
     def __torch_dispatch__(
         self, func: OpOverload, types: object, args: Any = (), kwargs: Any = None
     ) -> Any:
-        name, result = name_of(func), func(*args, **(kwargs := kwargs or {}))
+        if (name := name_of(func)) in _KINKS and not self.tied and args[0].layout == torch.strided:
+            levels = [x for x in (0, *args[1:]) if isinstance(x, int | float | torch.Tensor)]
+            self.tied = any((args[0] == x).any() for x in levels)
+        result = func(*args, **(kwargs := kwargs or {}))
         given, made = tensors_among([*args, *kwargs.values()]), tensors_among([result])
         self.inputs.update(x for x in given if id(x) not in self.tensors)
         self.tensors.update((id(x), x) for x in given + made)
