@@ -153,6 +153,9 @@ RETYPED = {
     "column": (np.ones(2), np.array([[1.0], [2.0]]), lambda x: np.sum(x * np.ones(2))),
     "bool": (0, True, lambda x: x is True),
     "mask": (np.array([1, 1]), np.array([True, False]), lambda x: np.arange(2.0)[x].sum()),
+    "fraction": (0, 2.5, lambda x: isinstance(x, int)),
+    "whole": (0.5, 2, lambda x: type(x) is float),
+    "fractions": (np.array([1, 1]), np.ones(2) / 2, lambda x: x.dtype.kind == "f"),
     "enum": (0, Mode.ON, lambda x: x is Mode.ON),
     "none": (9.0, None, lambda x: x is None),
 }
@@ -167,10 +170,11 @@ def test_an_effect_may_not_give_p_a_type_that_the_model_treats_differently(name)
 
 def test_another_type_does_no_harm_where_the_model_treats_it_alike():
     def f(u, p, t):
-        return p["rates"][1] * (3 if p["open"] else 1)
+        assert isinstance(p["gain"], int | float)
+        return p["gain"] * p["rates"][1] * (3 if p["open"] else 1)
 
     p, new = {"rates": np.ones(2), "open": 0}, {"rates": [1.0, 2.0], "open": True}
-    assert_allclose(in_turn(f, p, lambda p, u: new), 1 + 6)
+    assert_allclose(in_turn(f, p | {"gain": 1}, lambda p, u: new | {"gain": 0.5}), 1 + 3)
 
 
 def outputs(prob_func, output_func, **keywords):

@@ -18,7 +18,7 @@ from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import session
 from bridge.tracing.values import Value
-from bridge.tracing.values.arrays import objects, type_of
+from bridge.tracing.values.arrays import objects, type_for, type_of
 from bridge.tracing.values.choice import UNBOUND, options
 from bridge.tracing.values.matrix import Matrix
 from bridge.tracing.values.scalars import NUMBERS
@@ -32,9 +32,12 @@ class Aftermath:
     shared: dict[str, str] = field(default_factory=dict)  # with what each may be one object
     retyped: dict[tuple[Field, type], Structure] = field(default_factory=dict)
     cached: dict[int, str] = field(default_factory=dict)  # by slot, a cached_property that reads it
+    typed: set[int] = field(default_factory=set)  # the slots whose type it asks for
+    recast: dict[tuple[Field, type], Structure] = field(default_factory=dict)  # int and float
 
     def note_call(self) -> None:
         """Within a session, once the function has run."""
+        self.typed |= session().typed
         self.written |= {heap().parts[x][1] for x in heap().written & heap().parts.keys()}
         for owner, cache in heap().caches.values():
             for name, value in vars(cache).items():
@@ -54,6 +57,8 @@ class Aftermath:
                 )
             if not _is_like(part, value):
                 self.retyped[part, type(value)] = boundary.structure_of(value, part.path)
+            elif isinstance(part, Numbers) and type_of(value) is not type_for(part.dtype):
+                self.recast[part, type_of(value)] = boundary.structure_of(value, part.path)
             mutable = not isinstance(value, (*NUMBERS, tuple))
             for at in heap().sources_of(value) if mutable else ():
                 places[at].append(part.path)
@@ -65,6 +70,8 @@ class Aftermath:
     def check(self, parameters: Structure, changed: Collection[int]) -> None:
         """For the effects of a solve, which change these slots."""
         others = parameters.aftermath or self
+        typed = self.typed | others.typed
+        self.retyped |= {k: x for k, x in self.recast.items() if not typed.isdisjoint(k[0].slots)}
         for path in sorted(self.shared.keys() & (self.written | others.written)):
             raise BridgeValueError(
                 f"An effect may leave {path} and {self.shared[path]} as one object, and {path} is "

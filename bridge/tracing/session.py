@@ -74,6 +74,7 @@ class Session:
         self.counts: list[Node] = []
         self.slack: dict[Node, Node] = {}  # by how much SciPy may miss each root and integral
         self.whole: frozenset[int] = frozenset()  # the slots of p that were given as integers
+        self.typed: set[int] = set()  # and those whose type has been asked for
         self.homes: dict[int, int] = {}  # by id, the container that each part of p is in
         self._forks: list[Node] = []
         self._rounds = self._baseline = 0

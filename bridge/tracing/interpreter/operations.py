@@ -28,6 +28,7 @@ from bridge.tracing.values.arrays import (
     dtype_of,
     has_bools,
     is_traced,
+    objects,
     type_of,
     wrapped,
 )
@@ -199,6 +200,13 @@ def iterate(value: object, maybe: bool = False) -> Iterator[Value]:
     return iter(value)
 
 
+def note_type_asked(value: object) -> None:
+    entries = objects(value).flat if isinstance(value, Array | Scalar) else ()
+    for x in entries:
+        if type(x) is Real:
+            session().typed |= session().parameter_slots(x.node) or set()
+
+
 def get_attribute(value: Value, name: str) -> Value:
     cls = type(value)
     if cls is ModuleType or cls is list or cls is dict:
@@ -217,6 +225,7 @@ def get_attribute(value: Value, name: str) -> Value:
         methods = {"to_numpy": lambda: value, "item": lambda: get_item(value, 0)}
         return value.count() == 0 if name == "empty" else methods.get(name, value)
     if name == "dtype" and isinstance(value, Array | Scalar):
+        note_type_asked(value)
         return dtype_of(value)
     if isinstance(value, np.ndarray) and session().met_foreign:
         if name in _TRANSFERS:

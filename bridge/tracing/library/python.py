@@ -229,6 +229,7 @@ def _sorted(
 
 def _exemplar(value: object) -> Value:
     """An untraced value of the same type and shape."""
+    operations.note_type_asked(value)
     if type(value) is Masked:
         return [] if value.is_list else _exemplar(as_array(value.values))
     if type(value) is Array:
