@@ -1,3 +1,4 @@
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -531,3 +532,18 @@ def test_a_loss_that_takes_the_root_of_a_first_row_of_zero(mode):
     prob = de.ODEProblem(lambda u, p, t: p, 0.0, 1, 4.0)
     grad = de.value_and_grad(lambda u, p: np.sqrt(u).sum(), prob, mode=mode)[1]
     assert (grad.u0, grad.p) == (np.inf, pytest.approx(1 / 4))
+
+
+def test_a_loss_may_interpolate_over_the_solution():
+    """A tank fills to 1 at t = 1 / p, and after t = 3 it drains."""
+    times = np.linspace(0, 5, 21)
+    prob = de.ODEProblem(lambda u, p, t: p if t < 3 else -0.5, 0.0, 5, 0.7, saveat=times)
+
+    def loss(u, p):
+        return np.interp(1, u, times)
+
+    value, grad = de.value_and_grad(loss, prob)
+    np.testing.assert_allclose([value, grad.p], [1 / 0.7, -1 / 0.7**2])
+    with warnings.catch_warnings(action="ignore"):
+        both = de.value_and_grad(loss, de.EnsembleProblem(prob, p=[0.7, 0.6]))[0]
+    assert np.isnan(both).tolist() == [False, True]  # The second passes 1 twice.

@@ -95,7 +95,7 @@ class Steps:
     def finds_ties(self, t: float, y: Tensor) -> bool:
         """On kinks, autograd may miss a slope that both sides have, as in relu(y) - relu(-y)
         at 0. Such entries are `nudged` off the kinks, for the slopes of f but not for its value."""
-        slopes, nudge = [], self.nudge(y) * ~self.nudged
+        slopes, nudge = list[Tensor](), self.nudge(y) * ~self.nudged
         for side in (-1, 0, 1):
             x = (y.detach() + side * nudge).requires_grad_()
             slopes += torch.autograd.grad(self.f(t, x, -1 if t else 1) + 0 * x, x, self.noise)

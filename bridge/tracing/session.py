@@ -62,6 +62,8 @@ class Session:
         self.frames: list[Call] = []
         # Whether it has used the arrays of torch, CuPy or JAX, and whether it prints or logs.
         self.met_foreign = self.met_output = False
+        self.met_xarray = False  # whether plain numbers stand for a DataArray
+        self.partial = False  # whether it is also NaN where Python's result means nothing
         self.frozen: dict[int, float] = {}
         # Where the Python function would raise. The compiled one gives NaN there.
         self.failure = nodes.FALSE
@@ -174,6 +176,10 @@ class Session:
         elif decided is None:
             here = nodes.apply("and", self.tree.guard(), condition)
             self.failure = nodes.apply("or", self.failure, here)
+
+    def undefined_if(self, condition: Node) -> None:
+        here, self.partial = nodes.apply("and", self.tree.guard(), condition), True
+        self.failure = nodes.apply("or", self.failure, here)
 
     def fail(self, error: BaseException) -> None:
         """End the current branch, in which an exception went uncaught."""

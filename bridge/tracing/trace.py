@@ -301,7 +301,10 @@ class _Job:
 
     def check(self, traced: Traced, session: Session) -> None:
         points = {given.name: given.points(traced.frozen) for given in self.inputs}
-        endless = check.endless(self.counts, points)
+        skipped = check.endless(self.counts, points)
+        if session.partial:  # as with a table of the state, which made-up points put out of order
+            failed = evaluate([session.failure], points, None, check.MOST_ROUNDS)
+            skipped += [k for k in np.flatnonzero(failed).tolist() if k]
         # An effect may look its own time up in a schedule, which has none of these times.
         timed = self.pure and nodes.inputs([session.failure], {"t"})
         if timed and evaluate([session.failure], points, None, check.MOST_ROUNDS).all():
@@ -326,9 +329,9 @@ class _Job:
 
         run = interpreted if session.met_output else natively
         try:
-            expected = check.reference(run, traced.structure.size, endless)
+            expected = check.reference(run, traced.structure.size, skipped)
         except Exception as error:
             if not session.met_foreign:
                 raise reports.own_failure(self.label, error) from error
-            expected = check.reference(interpreted, traced.structure.size, endless)
+            expected = check.reference(interpreted, traced.structure.size, skipped)
         check.compare(traced.nodes, points, expected, session.slack, traced.structure)

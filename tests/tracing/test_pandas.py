@@ -73,3 +73,21 @@ def test_a_label_that_repeats_cannot_be_computed():
     amounts = pd.Series([1.0, 2.0, 4.0], [0, 7, 7])
     with pytest.raises(TraceError, match="number of entries"):
         Compiled(lambda u, p, t: np.sum(amounts.loc[int(t)]) - u, U)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "float(site.heat.interp(time=t)) * u + site.heat.interp(time=t, method='cubic').values",
+        "site.rain.interp(time=t).values + site.rain.interp(time=t, depth=u[2]).item()",
+        "site.interp(time=t)['rain'].to_numpy() * site.interp(time=t).heat.data",
+        "site.sel(time=t, method='ffill').rain.data * site.sel(time=t, method='nearest').heat.data",
+    ],
+)
+def test_xarray_is_interpolated(code):
+    values = np.random.default_rng(0).random((3, 5))
+    site = pytest.importorskip("xarray").Dataset(
+        {"heat": ("time", values[0]), "rain": (("depth", "time"), values)},
+        {"time": [0, 0.2, 0.3, 0.7, 1], "depth": [3, 1, -2]},
+    )
+    Compiled(eval(f"lambda u, p, t: {code}", {"site": site}), U).assert_agrees()

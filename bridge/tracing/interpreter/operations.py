@@ -227,6 +227,8 @@ def get_attribute(value: Value, name: str) -> Value:
     if name == "dtype" and isinstance(value, Array | Scalar):
         note_type_asked(value)
         return dtype_of(value)
+    if name in ("values", "data") and isinstance(value, Scalar) and session().met_xarray:
+        return value
     if isinstance(value, np.ndarray) and session().met_foreign:
         if name in _TRANSFERS:
             return lambda *args, **keywords: value

@@ -142,6 +142,24 @@ def squared(x: Number) -> Numeric:
 replaces("numpy", "std")(lambda *args, **keywords: np.sqrt(_variance(*args, **keywords)))
 
 
+@replaces("numpy", "cov")
+def _covariance(
+    m: Numeric, y: Numeric = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
+) -> Numeric:
+    given = [as_array(x) for x in (m, y) if x is not None]
+    rows = np.vstack([x if rowvar else x.T for x in given])
+    rows = rows - _mean(rows, 1, keepdims=True)
+    count = rows.shape[1] - (1 - bias if ddof is None else ddof)
+    return np.squeeze(rows @ np.conj(rows).T / count)[()]
+
+
+@replaces("numpy", "corrcoef")
+def _correlation(x: Numeric, y: Numeric = None, rowvar: bool = True) -> Numeric:
+    found = np.atleast_2d(as_array(_covariance(x, y, rowvar)))
+    spreads = np.sqrt(np.real(np.diagonal(found)))
+    return np.squeeze(found / spreads[:, None] / spreads)[()]
+
+
 def _nodes(row: list[Numeric]) -> list[Node]:
     return [x.node for x in row] if all(type(x) is Real for x in row) else []
 

@@ -176,12 +176,13 @@ def _register_distribution(name: str, below: float, above: float) -> None:
 
         def one(x: Numeric, loc: Numeric, scale: Numeric, *shape: Value) -> Numeric:
             z, (low, high) = (x - loc) / scale, self._get_support(*shape)
-            if self.name == "lognorm" and name == "pdf":
-                value = np.exp(-((np.log(z) / shape[0]) ** 2) / 2)
-                value = where(z == 0, 0.0, value / (z * shape[0] * math.sqrt(math.tau)))
+            if self.name == "lognorm" and name.endswith("pdf"):
+                value = -((np.log(z) / shape[0]) ** 2) / 2 - np.log(z * shape[0] * math.tau**0.5)
+                value = where(z == 0, below, np.exp(value) if name == "pdf" else value)
             else:
                 value = getattr(self, f"_{name}")(z, *shape)
             value = value / scale if name == "pdf" else value
+            value = value - np.log(scale) if name == "logpdf" else value
             value = where(z < low, below, value) if low > -math.inf else value
             value = where(z > high, above, value) if high < math.inf else value
             return where(scale > 0, value, math.nan)
@@ -194,5 +195,20 @@ def _register_distribution(name: str, below: float, above: float) -> None:
 
 
 _register_distribution("pdf", 0.0, 0.0)
+_register_distribution("logpdf", -math.inf, -math.inf)
 _register_distribution("cdf", 0.0, 1.0)
 _register_distribution("sf", 1.0, 0.0)
+
+
+@replaces("scipy.stats.rv_discrete", "logpmf")
+def _log_mass(self: Value, k: Numeric, *args: Numeric, **keywords: Numeric) -> Numeric:
+    def one(k: Numeric, *shape: Value) -> Numeric:
+        low, high = self._get_support(*shape)
+        inside = (k >= low) & (k <= high) & (k == np.floor(k))
+        value = where(inside, self._logpmf(k, *shape), -math.inf)
+        return where(self._argcheck(*shape), value, math.nan)
+
+    names = self.shapes.split(", ")
+    if len(args) + len(keywords) != len(names):  # as with `loc`
+        raise NotImplementedError
+    return each(one, k, *args, *(keywords[name] for name in names[len(args) :]))

@@ -6,6 +6,7 @@ import importlib
 import math
 from collections.abc import Sequence
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -44,7 +45,14 @@ def search(a: ArrayLike, v: ArrayLike, side: str = "left") -> Numeric:
             raise Untraceable(_UNSORTED, "Sort them.")
     if not is_traced((a, v)):
         return np.searchsorted(a, v, side)  # type: ignore[call-overload]
-    return each(lambda x: Real(nodes.search(knots, x.node, side), int), v)
+    found = each(lambda x: Real(nodes.search(knots, x.node, side), int), v)
+    if session().parameter_slots(knots) is None:
+        # Points from the state need only be in order about v, so a plateau may ripple.
+        below = np.maximum.accumulate(as_array([-math.inf, *as_array(a)]))
+        above = np.minimum.accumulate(as_array([math.inf, *as_array(a)[::-1]]))[::-1]
+        mixed = (gather(below, found) > v) | (gather(above, found) < v)
+        session().undefined_if(truth(np.any(mixed)))
+    return found
 
 
 @replaces("numpy", "searchsorted")
@@ -288,6 +296,44 @@ class _Combination:
 
 for _name in ("CubicSpline", "make_interp_spline"):
     replaces("scipy.interpolate", _name)(partial(_Combination, _name))
+
+
+@replaces("xarray.core.dataarray.DataArray", "interp")
+@replaces("xarray.core.dataset.Dataset", "interp")
+def _labelled_interp(
+    self: Value, coords: Value = None, method: str = "linear", kwargs: Value = None, **named: Value
+) -> Value:
+    """At one point. Where dimensions are left, arithmetic would need their labels."""
+    scipy, at = importlib.import_module("scipy.interpolate"), coords or named
+    if hasattr(self, "data_vars"):
+        return XarrayValues(**{k: _labelled_interp(x, at, method, kwargs) for k, x in self.items()})
+    at, session().met_xarray = {k: x for k, x in at.items() if k in self.dims}, True
+    if not at:
+        return self
+    axes, values = [self[k].values for k in at], self.transpose(*at, ...).values
+    if any(x.dtype.kind not in "iuf" for x in axes) or any(map(np.ndim, at.values())):
+        raise NotImplementedError
+    settings, point = {"bounds_error": False, **(kwargs or {})}, [*at.values()]
+    if len(at) == 1:
+        found = _interp1d(scipy.interp1d(*axes, values, method, axis=0, **settings), *point)
+    else:
+        grid = scipy.RegularGridInterpolator(axes, values, method, **settings)
+        found = calls.call(grid, [[point]], {})[0]
+    return XarrayValues(values=found, data=found, to_numpy=found.copy) if np.ndim(found) else found
+
+
+@replaces("xarray.core.dataarray.DataArray", "sel")
+@replaces("xarray.core.dataset.Dataset", "sel")
+def _labelled_sel(self: Value, coords: Value = None, method: str = "", **named: Value) -> Value:
+    at, kinds = coords or named, {"nearest": "nearest-up", "ffill": "previous", "pad": "previous"}
+    if method not in kinds or len(at) > 1 or not self.get_index(*at).is_monotonic_increasing:
+        raise NotImplementedError
+    return _labelled_interp(self, at, kinds[method], {"fill_value": "extrapolate"})
+
+
+class XarrayValues(SimpleNamespace):
+    def __getitem__(self, name: str) -> Value:
+        return vars(self)[name]
 
 
 @replaces("bridge.results.solutions.Solution", "__call__")
