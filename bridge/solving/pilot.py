@@ -22,6 +22,8 @@ from bridge.engines.interface import (
     CODE,
     LENGTH,
     NO_EVENT,
+    PLAIN_ABSTOL,
+    SMALL,
     Around,
     Array,
     Batch,
@@ -64,6 +66,23 @@ DOUBLE = np.dtype(float)
 
 
 def piloted(request: Request, trajectories: int) -> Runner:
+    from bridge.engines.julia import engine, safeguards
+
+    if not request.options.adaptive:
+        return engine.prepare(request, trajectories)
+    if request.whole and isinstance(request.whole.prob, DDEProblem):
+        with suppress(BridgeError):  # Julia calls its Python functions all the same.
+            request = replace(request, model=jitted_or_traced(request.whole.prob).model)
+    if "residual" in request.model.outputs:
+        with suppress(BridgeError):
+            request = replace(request, model=_with_mass_matrix(request.model))
+    # Nothing looks at the steps of a whole problem, so all of them are held to less.
+    margin = safeguards.UNDERRATED if request.whole and safeguards.edges(request.model) else 1
+    request = safeguards.tightened(request, margin)
+    return Fitted(_with_pilot(request, trajectories), request, margin)
+
+
+def _with_pilot(request: Request, trajectories: int) -> Runner:
     from bridge.engines.julia import engine
 
     inner = trusting = engine.prepare(request, trajectories)
@@ -71,13 +90,7 @@ def piloted(request: Request, trajectories: int) -> Runner:
         given = replace(request.options, default_abstol=0.0)
         trusting = engine.prepare(replace(request, options=given), trajectories)
     lockstep = bool(getattr(inner, "way", None))  # DiffEqGPU solves the members that have no stops
-    if request.whole and isinstance(request.whole.prob, DDEProblem) and request.options.adaptive:
-        with suppress(BridgeError):  # Julia calls its Python functions all the same.
-            request = replace(request, model=jitted_or_traced(request.whole.prob).model)
-    if "residual" in request.model.outputs and request.options.adaptive:
-        with suppress(BridgeError):
-            request = replace(request, model=_with_mass_matrix(request.model))
-    if not request.options.adaptive or (request.whole and not _can_follow(request)):
+    if request.whole and not _can_follow(request):
         return inner
     model, noise, n = request.model, request.noise, request.model.states
     if noise:
@@ -165,6 +178,31 @@ def _refuse_what_paths_miss(request: Request) -> None:
             "This SDE has a pulse in time and a callback that can terminate, so SciML's paths may "
             "step over the pulse. Use the built-in engine, or adaptive=False with a short dt."
         )
+
+
+@dataclass(frozen=True)
+class Fitted(Around):
+    """Scales the default abstol to a start between SMALL and 1, as the built-in kernels do."""
+
+    request: Request
+    margin: int  # by which any abstol is divided
+
+    def run(self, batch: Batch, out: Result, budget: int) -> None:
+        self.inner.run(self._scaled(batch), out, budget)
+
+    def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
+        return self.inner.interpolant(self._scaled(batch))
+
+    def _scaled(self, batch: Batch) -> Batch:
+        abstol, n = distinct(batch.abstol), self.request.model.block
+        if ordinary := self.request.options.default_abstol:
+            size = abs(distinct(batch.u0)[:, :n])
+            own = np.where(size >= SMALL, size, np.inf)
+            own = np.where(size == 0, own.min(axis=1, keepdims=True), own)
+            share = np.minimum(ordinary * own / abstol[:, :n], 1)
+            abstol = abstol * np.tile(share, abstol.shape[1] // n)  # Sensitivities follow.
+        abstol = np.maximum(abstol / self.margin, least_abstol(abstol.dtype))
+        return replace(batch, abstol=spread(abstol, len(batch)))
 
 
 @dataclass(frozen=True)
@@ -259,7 +297,7 @@ class Piloted(Around):
             near = np.flatnonzero((found.abstol < batch.abstol)[:, slots].any(axis=1))
             found.tightened = builtin.union(found.tightened, near if near.size else None)
         if self.pilot.request.keep:
-            found.abstol = _fitted(batch, found)
+            found.abstol = _fitted(batch, found, self.request.options.default_abstol)
         return found
 
     def _guided(self, batch: Batch, found: Result) -> Batch:
@@ -309,7 +347,7 @@ def _sample(batch: Batch) -> Batch:
     return batch[np.unique(np.concatenate([even, *extremes]))]
 
 
-def _fitted(batch: Batch, found: Result) -> Array | None:
+def _fitted(batch: Batch, found: Result, ordinary: float) -> Array | None:
     """SciML's abstol, if that is not the batch's.
 
     The pilot lowers its own only after an error that it has seen, and SciML's steps may be longer.
@@ -317,7 +355,8 @@ def _fitted(batch: Batch, found: Result) -> Array | None:
     """
     abstol = batch.abstol if found.abstol is None else found.abstol
     peak, noise = found.kept[:, 0], found.kept[:, 1]
-    small, noisy = (abstol > WORST_SHARE * peak) & (peak > 0), noise > NOISY * peak
+    worst = max(WORST_SHARE * ordinary / PLAIN_ABSTOL, 2 * AIMED_SHARE)  # follows a tight reltol
+    small, noisy = (abstol > worst * peak) & (peak > 0), noise > NOISY * peak
     if not (small.any() or noisy.any()):
         return found.abstol
     abstol = np.where(small, np.maximum(AIMED_SHARE * peak, least_abstol(peak.dtype)), abstol)

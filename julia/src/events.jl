@@ -53,6 +53,7 @@ moment(m::Member, t) = moment(t, min(abs(m.tspan[2] - m.tspan[1]), 1))
 
 function begin!(callback, u, t, integrator)
     m = integrator.p
+    m.integrator = integrator
     arrive!(integrator, false)
     SciMLBase.derivative_discontinuity!(integrator, true)
     m.implicit = is_implicit(integrator)
@@ -173,7 +174,12 @@ strayed below 0 is put back there, so it may stray by no more than abstol.
 function is_too_long(u, m::Member, t)
     any(k -> u[k] < -m.abstol[k], strayed(m, u, t)) && return true
     h, jumpy = t - m.t0, m.implicit && haskey(m.outputs, :switches)
-    (jumpy || has_kind(m, CONTINUOUS)) && abs(h) > 100 * moment(m, t) || return false
+    abs(h) > 100 * moment(m, t) || return false
+    if haskey(m.outputs, :edges)
+        estimate = OrdinaryDiffEqCore.get_EEst(m.integrator)::Float64
+        is_underrated(evaluate(m, :edges, m.u0, m.t0), evaluate(m, :edges, u, t), estimate) && return true
+    end
+    jumpy || has_kind(m, CONTINUOUS) || return false
     before, after = drift(m.u0, m, m.t0), drift(u, m, t)
     if jumpy && evaluate(m, :switches, m.u0, m.t0) != evaluate(m, :switches, u, t)
         error_norm(h .* (after .- before) ./ (m.abstol .+ m.reltol .* abs.(u)), t) > 1 && return true
@@ -191,4 +197,12 @@ function is_too_long(u, m::Member, t)
         dips = g0[k] * g1[k] > 0 && g0[k] * a < 0 < g1[k] * b && abs(g0[k] / a) + abs(g1[k] / b) < 1
         return dips || abs(g1[k] - g0[k] - (a + b) / 2) > size / 20 || abs(b - a) > 4 * size
     end
+end
+
+"SciML's `isoutofdomain`. After that a BDF keeps an order that it has no history for, so it gets a large error instead."
+function is_rejected(u, m::Member, t)
+    is_too_long(u, m, t) || return false
+    m.integrator.alg isa Union{OrdinaryDiffEqBDF.FBDF, OrdinaryDiffEqBDF.QNDF} || return true
+    OrdinaryDiffEqCore.set_EEst!(m.integrator, 100)
+    return false
 end

@@ -24,6 +24,17 @@ const Kvaerno = Union{OrdinaryDiffEqSDIRK.Kvaerno3, OrdinaryDiffEqSDIRK.Kvaerno4
 mend!(::Kvaerno, integrator) = integrator.cache.tab.c[2] = 2 * integrator.cache.tab.Ai[2, 2]
 mend!(alg, integrator) = nothing
 
+# SciML's smoothed error estimate for these methods has a factor of dt too many, so it vanishes in small
+# units of time. And with an old Jacobian they take one Newton step for convergence where it is not.
+function mended(alg)
+    parentmodule(typeof(alg)) === OrdinaryDiffEqSDIRK || return alg
+    newton = OrdinaryDiffEqNonlinearSolve.NLNewton
+    nlsolve = alg.nlsolve === newton() ? newton(fast_convergence_cutoff = 0) : alg.nlsolve
+    return SciMLBase.remake(alg; nlsolve, (hasproperty(alg, :smooth_est) ? (; smooth_est = false) : (;))...)
+end
+mended(alg::OrdinaryDiffEqCore.CompositeAlgorithm) = OrdinaryDiffEqCore.CompositeAlgorithm(map(mended, alg.algs), alg.choice_function)
+mended(alg::DelayDiffEq.MethodOfSteps) = DelayDiffEq.MethodOfSteps(mended(alg.alg); alg.fpsolve, constrained = DelayDiffEq.isconstrained(alg))
+
 # SciML cuts a step at a stop twice over. Where only the second cut bites, it interpolates as if the
 # step had its full length. So the first step is cut beforehand, and none grows at a change of method.
 function cut_first_step!(integrator)
@@ -113,7 +124,7 @@ end
 
 "Solve `prob` as trajectory `i` of `job`, and give SciML's solution."
 function integrate!(job::Job{R}, i, prob, alg; callback, abstol, heartbeat = Returns(nothing), stops = (), keywords...) where {R}
-    options, method, T = job.options, suited(prob, alg), eltype(prob.tspan)
+    options, method, T = job.options, mended(suited(prob, alg)), eltype(prob.tspan)
     grid, reltol = T.(save_times(job, i)), minimum(job.reltol)
     room = options.ragged ? options.room : typemax(Int)
     dog = Watchdog(job.cancel, heartbeat, floatmax(R), room, options.adaptive ? reverse(grid) : [], 0, nothing, 0.0)

@@ -40,7 +40,7 @@ A callback's condition, which holds when a member must be handed back. On the wa
 step, since the driver has no `dtmax` or `maxiters`, and lets fixed steps drift and pass the end.
 The last entry of `p` counts the steps.
 """
-struct Guard{T, C}
+struct Guard{T, C, E}
     start::T
     fixed::T   # the step, or 0
     dtmin::T
@@ -48,13 +48,25 @@ struct Guard{T, C}
     most::T
     onto_saves::Bool
     cancel::C
+    edges::E
 end
 
 # Without the safepoint, a loop that never allocates would hold up every other thread's collector.
 @inline cancelled(flag::Threads.Atomic{Bool}) = (GC.safepoint(); flag[])
 @inline cancelled(::Nothing) = false
 
-@inline function (guard::Guard{T})(u, t, integrator) where {T}
+"Undo a step whose error was underrated. Nothing of it has been saved yet, and `qold` is its estimate."
+@inline function take_back!(integrator, edges)
+    (; u, t, uprev, tprev, p, dt, qold) = integrator
+    if dt > 64 * eps(t) + 4 * SHORTEST_STEP && is_underrated(edges(uprev, p, tprev), edges(u, p, t), qold)
+        integrator.u, integrator.t, integrator.dtnew, integrator.u_modified = uprev, tprev, dt / 3, true
+    end
+end
+@inline take_back!(integrator, ::Nothing) = nothing
+
+@inline function (guard::Guard{T})(_, _, integrator) where {T}
+    take_back!(integrator, guard.edges)
+    u, t = integrator.u, integrator.t
     steps, stop = integrator.p[end] + 1, integrator.tf
     integrator.p = Base.setindex(integrator.p, steps, length(integrator.p))
     next = guard.fixed > 0 ? muladd(steps + 1, guard.fixed, guard.start) : t + ifelse(integrator.dtnew > guard.dtmax, guard.dtmax, integrator.dtnew)
@@ -68,10 +80,11 @@ end
 end
 
 "DiffEqGPU's `alg` on `backend`, for the problem `base` with each member's values."
-struct Kernel{A, B, P}
+struct Kernel{A, B, P, E}
     alg::A
     backend::B
     base::P
+    edges::E
     constraint::Union{Output, Nothing}
 end
 
@@ -84,7 +97,8 @@ function Kernel(job::Job{T}, outputs, alg, backend) where {T}
         mass_matrix = haskey(outputs, :mass) ? SMatrix{n, n}(Static(outputs[:mass], job)(u0, [job.p[:, 1]; vec(job.data)], zero(T))) : I,
     ) : (;)
     f = SciMLBase.ODEFunction{false, SciMLBase.FullSpecialize}(rhs; stiff...)
-    return Kernel(alg, backend, SciMLBase.ODEProblem{false}(f, u0, span_of(job, 1), p), get(outputs, :constraint_step, nothing))
+    edges = haskey(outputs, :edges) ? Static(outputs[:edges], job) : nothing
+    return Kernel(alg, backend, SciMLBase.ODEProblem{false}(f, u0, span_of(job, 1), p), edges, get(outputs, :constraint_step, nothing))
 end
 
 "Member `i`. It is isbits, whatever Python objects it came from."
@@ -123,7 +137,7 @@ function arguments(job::Job{T}, way::Kernel, members) where {T}
     shortest = minimum(x -> x.tspan[2] - x.tspan[1], probs)
     guard = Guard(
         start, T(adaptive ? 0 : dt), T(max(dtmin, SHORTEST_STEP)), T(dtmax), min(T(maxiters), maxintfloat(T)),
-        adaptive && way.alg isa DiffEqGPU.GPUODEImplicitAlgorithm, way.backend isa CPU ? job.cancel : nothing,
+        adaptive && way.alg isa DiffEqGPU.GPUODEImplicitAlgorithm, way.backend isa CPU ? job.cancel : nothing, way.edges,
     )
     saveat = save_grid ? unique!([listed(job.grid, first(members)); stop]) : nothing
     reach = guard.onto_saves && save_grid ? first(filter(>(start), saveat)) - start : shortest

@@ -22,6 +22,7 @@ Base.@kwdef mutable struct Member
     t0::Float64 = tspan[1]  # where the step in hand began
     u0::Vector{Float64}
     implicit::Bool = false
+    integrator::Any = nothing
 end
 
 inputs(m::Member, t, extra = nothing) = Inputs(m.p, m.data, t, m.hold, Float64(direction_of(m.tspan)), extra)
@@ -116,7 +117,7 @@ function solve_member!(job::Job{T}, i, outputs, alg, noise::String, processes::I
     end
     # Implicit methods hand reltol on to their linear solver, which takes one number.
     each = !allequal(m.reltol) && noise == "none" && alg !== nothing && !traits(alg)[4]
-    own = noise == "none" ? (; initializealg = SciMLBase.NoInit(), isoutofdomain = is_too_long) : (;)
+    own = noise == "none" ? (; initializealg = SciMLBase.NoInit(), isoutofdomain = is_rejected) : (;)
     prob = problem(m, noise, processes)
     integrate!(
         job, i, prob, in_any_units(suited(prob, alg)); callback = callbacks(m), abstol = copy(m.abstol), internalnorm = error_norm,

@@ -39,6 +39,12 @@ function (output::Output)(u, x::Inputs)
     return out
 end
 
+"""
+Whether a step must be taken again, given the model's `edges` at its ends and its error estimate.
+That assumes a smooth f, and is about a hundred times too small across a kink or a steep rise.
+"""
+@inline is_underrated(before, after, estimate) = 100 * estimate > 1 && any(@. (before * after < 0) & (abs(before - after) > 4))
+
 "An infinite slope, as of sqrt at 0, only costs an implicit method some accuracy if it is left out."
 @inline finite_or_zero(x) = ifelse(isfinite(x), x, zero(x))
 

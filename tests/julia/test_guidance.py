@@ -221,3 +221,69 @@ def test_an_algebraic_variable_that_jumps_at_a_switch_on_time_fires_its_conditio
     prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=np.diag([1, 0, 1])), [0, 0, 0], 3.9, 0.25)
     rises = de.ContinuousCallback(lambda u, t, integrator: u[1] - 0.5, count, None)
     assert_allclose(de.solve(prob, callback=rises).final, [2.9, 1, 4])
+
+
+def springs(u, p, t):
+    """Free flight between two springs, each of which turns it round in half a swing."""
+    return [u[1], -(p**2) * (u[0] - np.clip(u[0], -1, 1))]
+
+
+@pytest.mark.parametrize(
+    "how",
+    [(cuda.GPUTsit5(),), (cuda.GPUVern7(),), (de.Tsit5(), cuda.EnsembleGPUArray(cuda.CPU()))],
+    ids=["Tsit5", "Vern7", "arrays"],
+)
+def test_the_errors_at_kinks_do_not_add_up_in_diffeqgpu(how):
+    rates = np.linspace(8, 12, 16)
+    members = de.EnsembleProblem(de.ODEProblem(springs, [0.0, 1.0], 24, 1.0), p=rates)
+    sol = de.solve(members, *how, saveat=0.5)
+    x, v = np.moveaxis(sol.array, 2, 0)
+    energy = v**2 + (rates[:, None] * (x - np.clip(x, -1, 1))) ** 2
+    assert (sol.stats.nf == -1).all() and np.median(abs(energy - 1).max(axis=1)) < 5e-4
+
+
+def test_nor_in_a_problem_that_is_solved_whole():
+    never = de.seval("DiscreteCallback((u, t, integrator) -> false, identity)")
+    prob = de.ODEProblem(lambda u, p, t: [u[1], 1e3 * max(-u[0], 0) - 1], [1.0, 0], 30)
+    x, v = de.solve(prob, callback=never).final
+    assert_allclose(x + v**2 / 2 + 500 * min(x, 0) ** 2, 1, rtol=5e-4)
+
+
+def test_bdf_gets_past_kinks():
+    prob = de.ODEProblem(springs, [0.0, 1.0], 5 * (4 + np.pi / 5), 10.0)
+    assert_allclose(de.solve(prob, de.BDF()).final, [0, 1], atol=1e-2)
+
+
+@pytest.mark.parametrize("method", [None, cuda.GPUTsit5()], ids=str)
+def test_no_step_over_a_steep_rise_is_far_off_in_float32(method):
+    pulls = np.linspace(0.8, 1.2, 16)
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -p * np.tanh(1e3 * u[0])], [1.0, 0], 30, 1.0)
+    members = de.EnsembleProblem(de.jit32(prob), p=pulls)
+    x, v = de.solve(members, method, save_everystep=False).final.T
+    assert_allclose(v * v / (2 * pulls) + np.logaddexp(1e3 * x, -1e3 * x) / 1e3, 1, rtol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["KenCarp4", "Kvaerno5"])
+def test_sdirk_methods_in_any_units_of_time(name):
+    rates = np.logspace(-6, 6, 5)
+    prob = de.ODEProblem(lambda u, p, t: [p * u[1], -p * u[0]], [1.0, 0], 30, 1.0)
+    members = de.EnsembleProblem(prob, p=rates, tspan=[0, 30] / rates[:, None])
+    final = de.solve(members, getattr(de, name)()).final
+    assert_allclose(final, [[np.cos(30), -np.sin(30)]] * 5, atol=1e-4)
+
+
+def test_an_sdirk_method_in_a_delay_equation():
+    prob = de.DDEProblem(
+        lambda u, h, p, t: -1e6 * u * h(p, t - 1e-5),
+        1.0,
+        lambda p, t: 1.0,
+        5e-6,
+        constant_lags=[1e-5],
+    )
+    sol = de.solve(prob, de.MethodOfSteps(de.KenCarp4()))
+    assert_allclose(sol.final, np.exp(-5), atol=1e-5)
+
+
+def test_an_sdirk_method_notices_that_the_jacobian_has_changed():
+    prob = de.ODEProblem(springs, [0.0, 1.0], 5 * (4 + np.pi / 5), 10.0)
+    assert_allclose(de.solve(prob, de.KenCarp4()).final, [0, 1], atol=2e-3)

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
 from test_scales import LOOSE, network_errors
 
-from bridge import de
+from bridge import cuda, de
 
 pytestmark = pytest.mark.julia
 
@@ -132,3 +132,19 @@ def test_rounding_in_a_julia_function_needs_an_abstol():
     with pytest.raises(de.BridgeError, match="Give abstol="):
         de.solve(prob)
     assert_allclose(de.solve(prob, abstol=1e-6).final[0], np.cos(10), rtol=1e-4)
+
+
+@pytest.mark.parametrize("reltol", [1e-6, 1e-10])
+@pytest.mark.parametrize("size", [0.011, 0.002])
+def test_a_long_solve_is_as_accurate_in_any_units(size, reltol):
+    traced = de.ODEProblem(lambda u, p, t: [u[1], -u[0]], [size, 0], 600)
+    whole = de.remake(traced, f=de.seval("(du, u, p, t) -> du .= (u[2], -u[1])"))
+    members = de.EnsembleProblem(traced, u0=[[size, 0]])
+    for problem, method in (traced, None), (whole, None), (members, cuda.GPUTsit5()):
+        final = de.solve(problem, method, reltol=reltol, save_everystep=False).final
+        assert abs(final / size - [np.cos(600), -np.sin(600)]).max() < 100 * reltol
+
+
+def test_a_tight_reltol_does_not_spoil_a_small_component():
+    prob = de.ODEProblem(lambda u, p, t: [-u[0] / 10, 1e-4 * np.cos(20 * t)], [1.0, 0], 2)
+    assert worst(de.solve(prob, reltol=1e-10, saveat=TIMES).u, WAVE * [1, 1e5]) < 2e-6

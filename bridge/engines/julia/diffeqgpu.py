@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from bridge.engines.interface import Request
+from bridge.engines.julia.safeguards import edges
 from bridge.graph import discontinuities
 from bridge.problems.algorithms import EnsembleGPUArray, EnsembleGPUKernel, StiffAlgorithm
 
@@ -49,7 +50,8 @@ def obstacle(request: Request) -> str | None:
 
 def _can_stack(request: Request) -> bool:
     explicit = not isinstance(request.algorithm, StiffAlgorithm | None)
-    return explicit and request.options.adaptive and not _in_the_model(request)
+    plain = not (_in_the_model(request) or edges(request.model))
+    return explicit and request.options.adaptive and plain
 
 
 def _in_the_model(request: Request) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bridge.engines.interface import Event
+from bridge.engines.julia.safeguards import edges
 from bridge.engines.julia.source import Output
 from bridge.graph import derivatives, discontinuities, feedback, nodes
 from bridge.graph.model import Model
@@ -32,6 +33,8 @@ def outputs_of(
         found["switches"] = Output.of(
             [nodes.apply("select", x, 1, 0) if x.kind == "bool" else x for x in switches]
         )
+    if bends := edges(model):
+        found["edges"] = Output.of(bends)
     if not {"mass", "noise"} & model.outputs.keys():
         kept = [k for k in feedback.kept_positive(model.outputs["rhs"]) if k < model.block]
         found |= {"positive": Output.of([nodes.const(k + 1) for k in kept])} if kept else {}
