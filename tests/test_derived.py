@@ -129,3 +129,16 @@ def test_functions_that_are_not_traced_count_if_they_name_the_attribute():
         de.solve(ensemble, saveat=lambda p: [p.rate])
     with pytest.raises(de.BridgeError, match="computes"):
         solve(Tank(), prob.f, p={"volume": [1, 2]}, output_func=lambda s, i: (s.p.rate, False))
+
+
+def test_a_string_may_be_the_cause_or_the_result():
+    class Pipe:
+        def __init__(self, metal="iron", speed=1.0):
+            self.metal, self.speed = metal, speed
+            self.roughness = {"iron": 2.0, "copper": 1.0}[metal]
+            self.flow = "turbulent" if speed > 2 else "laminar"
+
+    prob = de.ODEProblem(lambda u, p, t: p.roughness * (p.flow == "laminar"), 0.0, 1, Pipe())
+    for columns in ({"metal": ["iron", "copper"]}, {"speed": [1, 3]}):
+        with pytest.raises(de.BridgeError, match="Pipe computes"):
+            de.solve(de.EnsembleProblem(prob, p=columns))

@@ -215,3 +215,42 @@ def test_keywords_of_the_problem_are_defaults_for_solve():
     prob = de.ODEProblem(decay, [1.0], (0, 1), [1.0], saveat=0.5)
     assert len(de.solve(prob).t) == 3 and len(de.solve(prob, saveat=0.25).t) == 5
     assert len(de.solve(de.remake(prob, saveat=0.1)).t) == 11
+
+
+def test_members_may_differ_in_their_strings():
+    def f(u, p, t):
+        return -p["k"] * (u if p["order"] == "first" else u * u)
+
+    rows = [{"order": x, "k": k} for x, k in [("first", 1.0), ("second", 2.0), ("first", 3.0)]]
+    prob, right = de.ODEProblem(f, 1.0, 1, rows[1]), [np.exp(-1), 1 / 3, np.exp(-3)]
+    for given in (
+        {"prob_func": lambda prob, i, repeat: de.remake(prob, p=rows[i - 1])},
+        {"p": rows},
+        {"p": {key: [row[key] for row in rows] for key in rows[0]}},
+    ):
+        sol = de.solve(de.EnsembleProblem(prob, **given), trajectories=3)
+        np.testing.assert_allclose(sol.final, right, rtol=1e-4)
+        assert [x.p for x in sol] == rows
+    rates = {"low": 1.0, "high": 2.0}
+
+    def sweep(prob, i, repeat):
+        rates["high"] = 2.0 + i
+        return de.remake(prob, p="high")
+
+    prob = de.ODEProblem(lambda u, p, t: rates[p], 0.0, 1, "low")
+    with pytest.raises(de.BridgeError, match="prob_func changed"):
+        de.solve(de.EnsembleProblem(prob, sweep), trajectories=2)
+    solver = de.prepare(de.ODEProblem(lambda u, p, t: len(p), 0.0, 1, "a"))
+    np.testing.assert_allclose([solver(p=x).final for x in ("bb", "ccc", "a")], [2, 3, 1])
+
+
+def test_some_members_may_override_a_default_of_their_class():
+    class Tank:
+        inflow, leak = 1.0, 0.5
+
+        def __init__(self, **own):
+            vars(self).update(own)
+
+    tanks = [Tank(leak=0.25), Tank(), Tank(inflow=3.0)]
+    prob = de.ODEProblem(lambda u, p, t: p.inflow - p.leak, 0.0, 1, tanks[0])
+    np.testing.assert_allclose(de.solve(de.EnsembleProblem(prob, p=tanks)).final, [0.75, 0.5, 2.5])

@@ -32,14 +32,24 @@ def check_derived(source: Source, read: Collection[int], untraced: Sequence[Any]
         used = set(stale.slots).intersection([*read, *base.model.frozen])
         reach = reach_of(untraced, [base.parameters.root]) if untraced else None
         named = (name in x.__code__.co_names for x in untraced if type(x) is FunctionType)
-        if reach.may_read(name) if reach else any(named):
+        words = [x for x, varies in source.words.items() if varies]  # with models of their own
+        if words or (reach.may_read(name) if reach else any(named)):
             used = set(stale.slots)
         # Whether the model calls a function or an interpolant is not known.
-        if not used and (type(stale) is not Setting or isinstance(stale.value, str | None)):
+        if not used and type(stale) is not Setting:
             continue
+        # A method of self reads each member's numbers, but a string may have chosen it.
+        if getattr(stale, "route", None) and not (origins := [x for x in origins if x in words]):
+            continue
+        if type(stale) is Setting and stale.is_word:
+            functions = [*untraced, *(x.function for x in base.parameters.traces.values())]
+            reach = reach_of(functions, [base.parameters.root])
+            if stale in source.words or (reach and not reach.may_read(name)):
+                continue
         found, (given, varied) = True, source.columns
         causes = varied.intersection(slot for x in origins for slot in x.slots)
-        if not causes or (used and used <= given):
+        paths = [y.path for x in origins for y in x.within() if y in words]
+        if not (causes or paths) or (used and used <= given):
             continue
         if (
             used
@@ -47,8 +57,8 @@ def check_derived(source: Source, read: Collection[int], untraced: Sequence[Any]
             and (exact := _inputs(source, owner, name, sorted(used - given))) is not None
         ):
             causes = varied.intersection(exact)
-        if causes:
-            origin = base.parameters.names[min(causes)]
+        if causes or paths:
+            origin = paths[0] if paths else base.parameters.names[min(causes)]
             raise BridgeValueError(
                 f"{owner.cls.__name__} computes {stale.path} from {origin} when it is made, so "
                 f"that would keep the base problem's value while {origin} varies. Give "
@@ -103,7 +113,7 @@ def _suspects(field: Field, *around: Field) -> Iterator[tuple[Record, str, list[
             late = unseen and part.size and not (name in declared and declared[name].init)
             names = found.get(name, set())
             origins = [x for k, x in parts.items() if x is not part and (late or k in names)]
-            if origins and not getattr(part, "route", None):
+            if origins and isinstance(getattr(part, "route", None), dict | None):
                 yield field, name, [y for x in origins for y in _named(x, names, field, *around)]
     for child in field.children.values() if isinstance(field, Container) else ():
         yield from _suspects(child, field, *around)

@@ -6,14 +6,16 @@ such a field is only indexed or interpolated.
 
 An interpolant that differs by trajectory becomes such lists. So does an array that was taken to be
 shared, and is not. Where members share their objects otherwise than the base problem does, each
-place gets a copy, if nothing writes to p.
+place gets a copy, if nothing writes to p. A class's default that a member overrides becomes a field
+of all, and each combination of strings and enums is traced as one of lengths is.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import chain, cycle, islice
 
 import numpy as np
@@ -28,12 +30,22 @@ from bridge.results.run import Variant
 from bridge.structure import Structure, parameter_structure
 from bridge.structure.arrays import Structured, is_pandas
 from bridge.structure.discover import sharing
-from bridge.structure.fields import Container, Field, Items, Numbers, Setting
+from bridge.structure.fields import (
+    WORDS,
+    Container,
+    Field,
+    Items,
+    Numbers,
+    Record,
+    Setting,
+    attributes,
+)
 from bridge.structure.piecewise import piecewise
 from bridge.structure.tables import Table, matched_columns
 
 MOST_VARIANTS = 5000  # each is traced, in about ten milliseconds
 Lengths = tuple[int, ...]
+Words = tuple[tuple[type, Structured], ...]  # empty for those of the base problem
 
 
 @lru_cache(maxsize=256)
@@ -61,6 +73,12 @@ def _lists(field: Field, value: Structured = None) -> Iterator[tuple[Field, Stru
             yield from [(child, part)] if _is_list(child) else _lists(child, part)
 
 
+@lru_cache(maxsize=256)
+def _words(root: Field) -> dict[Field, tuple[type, Structured]]:
+    settings = (x for x in root.within() if isinstance(x, Setting))
+    return {x: (type(x.value), x.value) for x in settings if x.is_word}
+
+
 @lru_cache(maxsize=2)  # each chunk, and each solve of a solver, meets the same lengths again
 def _known_structures(base: Structure, row: bytes) -> dict[Lengths, tuple[Structure, Array]]:
     return {}
@@ -80,7 +98,8 @@ class Shapes:
         self.usual = tuple(map(_count, self.fields))
         self._structures = _known_structures(base, row.tobytes())
         self._structures[self.usual] = base, row
-        self._gathered: dict[Lengths, tuple[list[int], list[Array]]] = {}
+        self._reworded: dict[tuple[Lengths, Words], Structure] = {}
+        self._gathered: dict[tuple[Lengths, Words], tuple[list[int], list[Array]]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._gathered)
@@ -106,8 +125,17 @@ class Shapes:
             self._structures[lengths] = structure, structure.flatten(value)
         return self._structures[lengths]
 
+    def reworded(self, lengths: Lengths, words: Words) -> Structure:
+        structure, row = self.resized(lengths)
+        if words and (lengths, words) not in self._reworded:
+            new = {field: x for field, (_, x) in zip(_words(structure.root), words, strict=True)}
+            value = structure.root.rebuilt(structure.unflatten(row), new.get)
+            own = self._reworded[lengths, words] = parameter_structure(value, shares=self.shares)
+            own.names = [*own.names, repr(words)]  # A solver knows its traces by these.
+        return self._reworded.get((lengths, words), structure)
+
     def add(self, member: int, value: Structured) -> None:
-        """Raises as `flatten` does where more is amiss than a length or an interpolant."""
+        """Raises as `flatten` does where anything else is amiss."""
         if not self:
             self._open()
         try:
@@ -116,13 +144,31 @@ class Shapes:
             (base, row), may_copy = self.given, self.shares and not self.given[0].is_written
             if not self.is_fitted:
                 self.is_fitted = True
+            elif self._takes_defaults(value):
+                self.root = parameter_structure(self.p, shares=self.shares).root
             elif may_copy and _shares_plainly(base, row):
-                self.root = parameter_structure(base.unflatten(row), shares=False).root
+                self.root = parameter_structure(self.p, shares=False).root
                 self.shares = False
             else:
                 raise
         self._open()
         self.add(member, value)
+
+    @cached_property
+    def p(self) -> Structured:
+        """The base problem's."""
+        return self.given[0].unflatten(self.given[1].copy())
+
+    def _takes_defaults(self, value: Structured) -> bool:
+        """Whether `p` gains an attribute, which `value` has of its own and `p` from its class."""
+        with suppress(BridgeError):
+            for field, part in self.root.paired(value):
+                if not isinstance(field, Record) or type(part) is not field.cls:
+                    continue
+                if new := field.defaults(attributes(part).keys() - field.children.keys()):
+                    vars(dict(self.root.paired(self.p))[field]).update(new)
+                    return True
+        return False
 
     def _fitted(self, value: Structured) -> Structured:
         if not self.is_fitted:
@@ -131,12 +177,12 @@ class Shapes:
 
     def _open(self) -> None:
         """Start again, with slots for all the numbers in p."""
-        value = self._fitted(self.given[0].unflatten(self.given[1]))
-        structure = parameter_structure(value, shares=self.shares)
-        if (structure.size, structure.root.tied) != (self.base.size, self.base.root.tied):
+        structure = parameter_structure(value := self._fitted(self.p), shares=self.shares)
+        new, old = ((x.size, x.root.tied, len([*x.root.within()])) for x in (structure, self.base))
+        if new != old:
             earlier = [
-                (member, self.resized(lengths)[0].unflatten(row))
-                for lengths, (members, rows) in self._gathered.items()
+                (member, self.reworded(*kind).unflatten(row))
+                for kind, (members, rows) in self._gathered.items()
                 for member, row in zip(members, chain(*rows), strict=True)
             ]
             self._begin(structure, structure.flatten(value))
@@ -147,15 +193,19 @@ class Shapes:
         value = self._fitted(value)
         parts = (part for _, part in _lists(self.base.root, value))
         lengths = tuple(map(_length, parts, self.usual))
-        self._keep(lengths, [member], self.resized(lengths)[0].flatten(value)[None])
+        usual = _words(root := self.resized(lengths)[0].root)
+        own = {f: x for f, x in root.paired(value) if f in usual} if usual else {}
+        words = tuple((type(x), x) if isinstance(x, WORDS) else usual[f] for f, x in own.items())
+        words = () if words == (*usual.values(),) else words
+        self._keep(lengths, words, [member], self.reworded(lengths, words).flatten(value)[None])
 
     def add_table(self, table: Table, count: int) -> bool:
-        """From the array form. False if no length in it differs from the base problem's."""
+        """From the array form. False if all in it are like the base problem's p."""
         self._open()
         if isinstance(table, Mapping) or is_pandas(table, "DataFrame"):
             matched, root = matched_columns(self.base.root, table), self.base.root
             given = {f: list(x) if _length(x, -1) >= 0 else [x] * count for f, x in matched}
-            if any(isinstance(f, Setting) and callable(f.value) for f in given):
+            if any(isinstance(f, Setting) and (f.is_word or callable(f.value)) for f in given):
                 usual = self.base.unflatten(self.row)
                 for k in range(count):
                     own = {f: f.copy(x[k]) if f.tied else x[k] for f, x in given.items()}
@@ -166,7 +216,7 @@ class Shapes:
             for member, value in enumerate(table):
                 self.add(member, value)
         opened = self.base is not self.given[0]
-        return bool(self._gathered.keys() - (set() if opened else {self.usual}))
+        return bool(self._gathered.keys() - (set() if opened else {(self.usual, ())}))
 
     def _add_columns(self, given: Mapping[Field, Table], count: int) -> None:
         own = [
@@ -179,14 +229,14 @@ class Shapes:
         for lengths, members in groups.items():
             structure, row = self.resized(lengths)
             chosen = {field.path: [column[k] for k in members] for field, column in given.items()}
-            self._keep(lengths, members, structure.rows(chosen, row, float))
+            self._keep(lengths, (), members, structure.rows(chosen, row, float))
 
-    def _keep(self, lengths: Lengths, members: list[int], rows: Array) -> None:
-        known = self._gathered.setdefault(lengths, ([], []))
+    def _keep(self, lengths: Lengths, words: Words, members: list[int], rows: Array) -> None:
+        known = self._gathered.setdefault((lengths, words), ([], []))
         if len(self._gathered) > MOST_VARIANTS:
             raise BridgeValueError(
-                f"The lists in p come in more than {MOST_VARIANTS:,} combinations of lengths. "
-                "Pad some of them to one length."
+                f"p comes in more than {MOST_VARIANTS:,} combinations of lengths and strings. "
+                "Pad some of its lists to one length, or leave out strings that are only labels."
             )
         self.numbers += rows.size
         if self.numbers % 2**24 < rows.size and not memory.fits(2 * 8 * self.numbers):
@@ -205,13 +255,13 @@ class Shapes:
             for member in others.tolist():
                 self.add(member, self.given[0].unflatten(usual[member]))
         elif others.size:
-            self._keep(self.usual, others.tolist(), usual[others])
-        padded = self.resized(tuple(np.max(list(self._gathered), axis=0).tolist()))[0]
+            self._keep(self.usual, (), others.tolist(), usual[others])
+        padded = self.resized(tuple(np.max([x for x, _ in self._gathered], axis=0).tolist()))[0]
         at = {name: slot for slot, name in enumerate(padded.names)}
         rows, variants = np.zeros((len(usual), padded.size)), []
-        for lengths, (members, values) in self._gathered.items():
-            structure = self.resized(lengths)[0]
-            slots = np.array([at[name] for name in structure.names], int)
+        for (lengths, words), (members, values) in self._gathered.items():
+            structure = self.reworded(lengths, words)
+            slots = np.array([at[name] for name in self.resized(lengths)[0].names], int)
             rows[np.ix_(np.array(members), slots)] = np.concatenate(values)
             # With copies of the last entry, a padded list clamps and sorts as the list itself does.
             for (field, _), length in zip(_lists(padded.root), lengths, strict=True):

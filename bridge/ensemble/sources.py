@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NoReturn
@@ -22,7 +22,7 @@ from bridge.results.compact import Varied, differing, joined, pieces
 from bridge.results.inputs import NO_LABELS, labels_of
 from bridge.structure import parameter_structure, tables
 from bridge.structure.arrays import Structured
-from bridge.structure.fields import Field, Numbers
+from bridge.structure.fields import Field, Numbers, Setting
 from bridge.tracing.exposure import Check, Writer
 from bridge.tracing.watch import settings_in
 
@@ -40,6 +40,7 @@ class Source:
     labels = NO_LABELS
     from_arrays = False
     by_name = False  # whether fields of p may keep their values while others vary
+    words: Mapping[Field, bool] = {}  # strings that are set by name, and whether they vary
 
     def __init__(self, base: TracedProblem, count: int) -> None:
         self.base, self.count = base, count
@@ -65,8 +66,8 @@ class Fixed:
         """Call before the functions that are to be checked. It may take a trace."""
         self.before = self.before or self.fingerprint()
 
-    def check(self, culprit: str) -> None:
-        if self.fingerprint() != self.before:
+    def check(self, culprit: str, changed: bool = False) -> None:
+        if changed or self.fingerprint() != self.before:
             raise BridgeValueError(
                 f"{culprit} changed something that f or a callback reads, such as a global or an "
                 "attribute. All trajectories share those: put what varies in p, with de.remake."
@@ -196,6 +197,15 @@ class _Arrays(Source):
             tables.warn_of_totals(name, given)
 
     @cached_property
+    def words(self) -> dict[Field, bool]:  # type: ignore[override]
+        found = tables.matched_columns(self.base.parameters.root, self.given["p"])
+        return {
+            field: any(x != field.value for x in np.ravel(np.array(column, object)))
+            for field, column in found
+            if isinstance(field, Setting) and field.is_word
+        }
+
+    @cached_property
     def columns(self) -> tuple[set[int], set[int]]:
         base, varied = self.base, set[int]()
         fields = tables.matched_columns(base.parameters.root, self.given["p"])
@@ -302,8 +312,9 @@ class _Calls(Source):
             except BridgeError as error:
                 raise type(error)(f"For sol[{number}], from prob_func: {error}") from None
             # A sweep may end where it began, in a way that no guard sees, so look at once too.
-            if (not number and count > 1) or (model_holds and not model_holds()):
-                self.fixed.check("prob_func")
+            # A variant may read what the base problem does not, so for that the guard decides.
+            if (moved := model_holds and not model_holds()) or (not number and count > 1):
+                self.fixed.check("prob_func", bool(moved and shapes))
             if exposed and (changed := [name for name, holds in exposed.items() if not holds()]):
                 self.check_own_values(prob, changed, lent)
                 exposed.update(dict.fromkeys(changed, bool))  # They may change back unseen.

@@ -167,7 +167,7 @@ def _fingerprint(call: Call, loss: LossFunction, plan: Plan) -> Hashable:
 def _check_rows(plan: Plan, members: Members, batch: Batch) -> None:
     """The loss sees no times, so each row must be where its author expects it."""
     if members.variants:
-        refuse("the lists in p differ in length between trajectories")
+        refuse("the lists in p differ in length between trajectories, or its strings or fields do")
     if np.isnan(batch.grid[:, -1:]).any():
         refuse("the trajectories save different numbers of times, and one loss must fit them all")
     if not isinstance(plan.saveat, np.ndarray):

@@ -8,7 +8,9 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property, lru_cache
+from inspect import getattr_static
 from itertools import compress
 from operator import attrgetter, is_not, setitem
 from types import MemberDescriptorType
@@ -36,6 +38,7 @@ from bridge.structure.partition import ArrayPartition, split
 from bridge.structure.references import Route, held, redirected
 
 Make = Callable[..., Structured]
+WORDS = str, Enum, type(None)  # settings that cannot change, so each value can have its own trace
 
 
 @dataclass(eq=False)
@@ -179,6 +182,10 @@ class Setting(Field):
     def __post_init__(self) -> None:
         self.tied = bool(self.route)
         self.reach = self.route[0] if isinstance(self.route, tuple) else 0
+
+    @property
+    def is_word(self) -> bool:
+        return isinstance(self.value, WORDS) and not self.route
 
     def check(self, value: Structured) -> None:
         if not _equal(value, self.value, self.route):
@@ -372,7 +379,12 @@ class Record(Container):
                     "has been assigned to, or was read before its inputs changed. Make it a plain "
                     "attribute, or a property."
                 )
-        return self._by_key(value, given)
+        return self._by_key(value, given | self.defaults(self.children.keys() - given.keys()))
+
+    def defaults(self, names: set[str]) -> dict[str, Structured]:
+        """What its class holds under these names, apart from methods and the like."""
+        found = {x: getattr_static(self.cls, x) for x in names if hasattr(self.cls, x)}
+        return {k: x for k, x in sorted(found.items()) if not hasattr(type(x), "__get__")}
 
     def join(self, parts: list[Structured]) -> Structured:
         return _assembled(self.cls, dict(zip(self.children, parts, strict=True)))
