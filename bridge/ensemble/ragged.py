@@ -28,7 +28,7 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.results.run import Variant
 from bridge.structure import Structure, parameter_structure
-from bridge.structure.arrays import Structured, is_pandas
+from bridge.structure.arrays import Structured
 from bridge.structure.discover import sharing
 from bridge.structure.fields import (
     WORDS,
@@ -41,7 +41,7 @@ from bridge.structure.fields import (
     attributes,
 )
 from bridge.structure.piecewise import piecewise
-from bridge.structure.tables import Table, matched_columns
+from bridge.structure.tables import Table, has_columns, matched_columns
 
 MOST_VARIANTS = 5000  # each is traced, in about ten milliseconds
 Lengths = tuple[int, ...]
@@ -202,7 +202,7 @@ class Shapes:
     def add_table(self, table: Table, count: int) -> bool:
         """From the array form. False if all in it are like the base problem's p."""
         self._open()
-        if isinstance(table, Mapping) or is_pandas(table, "DataFrame"):
+        if has_columns(table):
             matched, root = matched_columns(self.base.root, table), self.base.root
             given = {f: list(x) if _length(x, -1) >= 0 else [x] * count for f, x in matched}
             if any(isinstance(f, Setting) and (f.is_word or callable(f.value)) for f in given):

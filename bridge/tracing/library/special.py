@@ -212,3 +212,6 @@ def _log_mass(self: Value, k: Numeric, *args: Numeric, **keywords: Numeric) -> N
     if len(args) + len(keywords) != len(names):  # as with `loc`
         raise NotImplementedError
     return each(one, k, *args, *(keywords[name] for name in names[len(args) :]))
+
+
+replaces("scipy.stats.rv_discrete", "pmf")(lambda *args, **more: np.exp(_log_mass(*args, **more)))

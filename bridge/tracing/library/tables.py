@@ -124,8 +124,11 @@ def _interp(
         result = y0 + each(where, x1 > x0, (y1 - y0) / (x1 - x0), 0.0) * (x - x0)
     else:
         # A flat piece at each end does the clamping.
-        slopes = np.r_[0, np.nan_to_num(np.diff(fp) / np.diff(xp), posinf=0, neginf=0), 0]
-        result = _polynomials(x, after, np.r_[xp[0], xp], [slopes, np.r_[fp[0], fp]])
+        slopes = np.r_[0, np.where(np.diff(xp) > 0, np.diff(fp) / np.diff(xp), 0), 0]
+        origins, values = np.r_[xp[0], xp], np.r_[fp[0], fp]
+        result = _polynomials(x, after, origins, [slopes, values])
+        if not np.isfinite(slopes).all():  # A point beside a gap keeps its value.
+            result = each(where, x == gather(origins, after), gather(values, after), result)
     result = result if left is None else each(where, x < xp[0], left, result)
     return result if right is None else each(where, x > xp[-1], right, result)
 
