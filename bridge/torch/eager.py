@@ -248,7 +248,7 @@ class Steps:
         if tied := self.survey.tied and not (plain or self.survey.seeded):
             self.finds_ties(0, y)
         t, size, left = 0.0, options.get("dt"), options.get("maxiters", MAXITERS)
-        saved, count, self.travel = [y[None]], 1, 0 * self.travel
+        saved, count, self.travel, recent = [y[None]], 1, 0 * self.travel, 0 * self.travel
         room: Tensor | float = WORST_ROW**2
         for start, stop in pairwise(self.stops):
             if self.adaptive or not start:
@@ -267,8 +267,7 @@ class Steps:
                     if not plain:
                         usual = self.usual_rate(t_new, y, slope)
                         if self.survey.kinks and not contact:
-                            most = KINK_SHARE * h**2 * (usual + usual.mean() / 10)
-                            contact = bool((estimate.abs() > most).any())
+                            contact = _is_contact(estimate, h, usual + recent, steps < 2)
                     if error <= 1 and not curved:
                         bend = (t_new - start) * self.norm(last - first, y, end) * loose
                         if not (curved := bend > 1) and error >= bend:
@@ -298,7 +297,8 @@ class Steps:
                         return self.path(y0, adjoint, wary)
                     saved += [rows, end[None]] if (lands := times[upto] == t_new) else [rows]
                     if self.adaptive and not plain:
-                        self.travel += (last - slope).detach().abs()
+                        self.travel += (change := (last - slope).detach().abs())
+                        recent = change / h
                     t, y, slope, count = t_new, end, last, upto + lands
                     continue
                 if h < 1e-3 * times[-1]:
@@ -330,6 +330,13 @@ def _repeated(attempt: Callable[[Tensor, Tensor], Trial], y: Tensor, slope: Tens
 
     with checkpoint.set_checkpoint_early_stop(False):
         return checkpoint.checkpoint(checked, y, slope, use_reentrant=False)
+
+
+def _is_contact(estimate: Tensor, h: float, rate: Tensor, early: bool) -> bool:
+    """An entry's rate may be small by chance, so the mean counts too. It may have other units,
+    though, so once the entry has a history it counts only tenfold that."""
+    mean = rate.mean() if early else rate.mean().minimum(10 * rate)
+    return bool((estimate.abs() > KINK_SHARE * h**2 * (rate + mean)).any())
 
 
 def _overall(squares: Tensor, room: Tensor | float, share: float = 1) -> float:
