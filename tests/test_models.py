@@ -109,7 +109,7 @@ def test_results_keep_the_structure_of_the_state():
     assert_allclose(sol[2].u["clock"], [0, 1])
 
 
-@pytest.mark.parametrize(("field", "values"), [("stages", [2, 3]), ("law", ["linear", "none"])])
+@pytest.mark.parametrize(("field", "values"), [("stages", [2, 3]), ("law", ["linear", np.exp])])
 def test_a_constant_that_differs_between_trajectories_is_refused_by_name(field, values):
     def prob_func(prob, i, repeat):
         return de.remake(prob, p=Tank(1.0, **{field: values[i - 1]}))
