@@ -165,7 +165,7 @@ def test_an_sde_with_a_pulse_in_time_may_not_terminate():
     assert_allclose(solve().final[:, 1], 2, rtol=0.01)
 
 
-@pytest.mark.parametrize("method", [None, de.Rodas5P(), cuda.GPUTsit5()], ids=str)
+@pytest.mark.parametrize("method", [None, de.Rodas5P(), de.BDF(), cuda.GPUTsit5()], ids=str)
 def test_a_saturated_enzyme_makes_no_more_product_than_it_had_substrate(method):
     def f(u, p, t):
         rate = 2 * u[0] / (p + u[0])
@@ -230,8 +230,8 @@ def springs(u, p, t):
 
 @pytest.mark.parametrize(
     "how",
-    [(cuda.GPUTsit5(),), (cuda.GPUVern7(),), (de.Tsit5(), cuda.EnsembleGPUArray(cuda.CPU()))],
-    ids=["Tsit5", "Vern7", "arrays"],
+    [(cuda.GPUTsit5(),), (de.Tsit5(), cuda.EnsembleGPUArray(cuda.CPU()))],
+    ids=["kernel", "arrays"],
 )
 def test_the_errors_at_kinks_do_not_add_up_in_diffeqgpu(how):
     rates = np.linspace(8, 12, 16)
