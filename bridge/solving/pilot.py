@@ -182,7 +182,7 @@ def _refuse_what_paths_miss(request: Request) -> None:
 
 @dataclass(frozen=True)
 class Fitted(Around):
-    """Scales the default abstol to a start between SMALL and 1, as the built-in kernels do."""
+    """Scales the default abstol to a start between SMALL and 1/2, as the built-in kernels do."""
 
     request: Request
     margin: int  # by which any abstol is divided
@@ -199,7 +199,8 @@ class Fitted(Around):
             size = abs(distinct(batch.u0)[:, :n])
             own = np.where(size >= SMALL, size, np.inf)
             own = np.where(size == 0, own.min(axis=1, keepdims=True), own)
-            share = np.minimum(ordinary * own / abstol[:, :n], 1)
+            share = ordinary * own / abstol[:, :n]
+            share[share >= 0.5] = 1  # not worth more steps
             abstol = abstol * np.tile(share, abstol.shape[1] // n)  # Sensitivities follow.
         abstol = np.maximum(abstol / self.margin, least_abstol(abstol.dtype))
         return replace(batch, abstol=spread(abstol, len(batch)))
