@@ -74,7 +74,7 @@ def _lists(field: Field, value: Structured = None) -> Iterator[tuple[Field, Stru
 
 
 @lru_cache(maxsize=256)
-def _words(root: Field) -> dict[Field, tuple[type, Structured]]:
+def words_in(root: Field) -> dict[Field, tuple[type, Structured]]:
     settings = (x for x in root.within() if isinstance(x, Setting))
     return {x: (type(x.value), x.value) for x in settings if x.is_word}
 
@@ -128,10 +128,9 @@ class Shapes:
     def reworded(self, lengths: Lengths, words: Words) -> Structure:
         structure, row = self.resized(lengths)
         if words and (lengths, words) not in self._reworded:
-            new = {field: x for field, (_, x) in zip(_words(structure.root), words, strict=True)}
+            new = {field: x for field, (_, x) in zip(words_in(structure.root), words, strict=True)}
             value = structure.root.rebuilt(structure.unflatten(row), new.get)
-            own = self._reworded[lengths, words] = parameter_structure(value, shares=self.shares)
-            own.names = [*own.names, repr(words)]  # A solver knows its traces by these.
+            self._reworded[lengths, words] = parameter_structure(value, shares=self.shares)
         return self._reworded.get((lengths, words), structure)
 
     def add(self, member: int, value: Structured) -> None:
@@ -193,7 +192,7 @@ class Shapes:
         value = self._fitted(value)
         parts = (part for _, part in _lists(self.base.root, value))
         lengths = tuple(map(_length, parts, self.usual))
-        usual = _words(root := self.resized(lengths)[0].root)
+        usual = words_in(root := self.resized(lengths)[0].root)
         own = {f: x for f, x in root.paired(value) if f in usual} if usual else {}
         words = tuple((type(x), x) if isinstance(x, WORDS) else usual[f] for f, x in own.items())
         words = () if words == (*usual.values(),) else words

@@ -198,7 +198,7 @@ class SolverCore:
     def _variant(self, prob: Problem, p: Structured) -> Equations:
         if self._could_tell and not self.unchanged():
             raise BridgeValueError(
-                "Lists of new lengths in p need a new trace, but something that f or a callback "
+                "New strings or lengths in p need a new trace, but something that f or a callback "
                 "reads has changed since de.prepare. Prepare the solver again."
             )
         with watching() as watch:

@@ -1,4 +1,4 @@
-"""The Models of members whose p has lists of other lengths than the base problem's."""
+"""The Models of members whose p has other strings or lengths of lists than the base problem's."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from bridge.engines.interface import Array, Batch, distinct
 from bridge.ensemble.members import Members, check_parameters
-from bridge.ensemble.ragged import MOST_VARIANTS, padded_model
+from bridge.ensemble.ragged import MOST_VARIANTS, padded_model, words_in
 from bridge.errors import BridgeError
 from bridge.graph.model import Model
 from bridge.results.run import Variant
@@ -18,7 +18,7 @@ from bridge.structure.arrays import Structured
 
 
 class Variants:
-    """Each combination of lengths is traced once, and padded once for each width of the rows."""
+    """Each combination is traced once, and padded once for each width of the rows."""
 
     def __init__(self) -> None:
         self._traced: dict[Hashable, Equations] = {}
@@ -37,7 +37,7 @@ class Variants:
                     check_effects(equations.untraced_effects, batch.labels[variant.rows])
             except BridgeError as error:
                 label = members.label(variant.rows[0])
-                error.add_note(f"{label}whose p has lists of lengths of its own.")
+                error.add_note(f"{label}whose p has strings, or lengths of lists, of its own.")
                 raise
             key = equations.base.model, variant.slots.tobytes(), members.parameters.size
             if key not in self._padded:
@@ -53,10 +53,11 @@ class Variants:
         self, members: Members, variant: Variant, trace: Callable[[Structured], Equations]
     ) -> Equations:
         row = members.p[variant.rows[0], variant.slots].astype(np.float64)
-        key = tuple(leaf.size for leaf in variant.structure.leaves), *variant.structure.names
+        own = variant.structure
+        key = tuple(x.size for x in own.leaves), *own.names, *words_in(own.root).values()
         known = self._traced.get(key)
         if known is None or not known.base.model.holds_for(row):
-            known = self._traced[key] = trace(variant.structure.unflatten(row))
+            known = self._traced[key] = trace(own.unflatten(row))
         return known
 
 
