@@ -231,6 +231,18 @@ def test_a_saturated_sink_does_not_drain_below_zero(method):
     assert sol[20](np.linspace(0, 3, 5000)).min() >= 0
 
 
+@pytest.mark.parametrize(("method", "volume"), [(None, 2), (None, -3), (de.BDF(), 2)], ids=str)
+def test_a_saturated_sink_beside_algebraic_equations(method, volume):
+    def f(u, p, t):  # The third crosses zero, at the rate of an algebraic variable.
+        return [-volume * 2 * u[0] / (p + u[0]), u[0] + u[1] - 5, u[3], u[3] - np.cos(t)]
+
+    function = de.ODEFunction(f, mass_matrix=np.diag([volume, 0, 1, 0]))
+    prob = de.ODEProblem(function, [5.0, 0, 0, 1], 8, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=np.logspace(-10, -6, 20)), method, saveat=[1, 4, 8])
+    exact = [[x := max(5 - 2 * t, 0), 5 - x, np.sin(t), np.cos(t)] for t in (1, 4, 8)]
+    assert abs(sol.array - exact).max() < 1e-4
+
+
 @pytest.mark.parametrize("method", [de.Tsit5(), de.Rodas5P(), de.Rodas4(), de.BDF()], ids=str)
 @pytest.mark.parametrize("level", [0, 4])
 def test_a_rate_that_is_cut_off_at_a_level(method, level):

@@ -14,6 +14,7 @@ from operator import or_
 
 from bridge.graph import derivatives, loops, nodes, past, sparsity
 from bridge.graph.adjoints import slots_read
+from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, apply
 
 # A sign is the set of those that a value may have. One that is always zero has neither.
@@ -93,6 +94,19 @@ def kept_positive(rhs: tuple[Node, ...]) -> list[int]:
             kept.remove(k)
             pending |= readers[k] & kept
     return sorted(kept)
+
+
+def undrainable(model: Model) -> list[int]:
+    """The states that are kept positive, and whose rows of the mass matrix have only a diagonal."""
+    if "noise" in model.outputs:
+        return []
+    rhs, own = model.plain_rhs, set(range(model.block))
+    if "mass" in model.outputs:
+        u = nodes.variables("u", model.states)
+        rows = enumerate(derivatives.jacobian(model.outputs["mass"][: model.block], u))
+        own = {k for k, x in rows if x.keys() == {k}}
+        rhs = tuple(x if k in own else ZERO for k, x in enumerate(rhs))
+    return [k for k in kept_positive(rhs) if k in own]
 
 
 def under_roots(rhs: tuple[Node, ...]) -> list[int]:

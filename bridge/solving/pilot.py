@@ -40,7 +40,7 @@ from bridge.engines.interface import (
     spread,
 )
 from bridge.errors import BridgeError, BridgeValueError
-from bridge.graph import derivatives, loops, nodes
+from bridge.graph import derivatives, kinks, loops, nodes
 from bridge.graph.branches import branches
 from bridge.graph.evaluate import evaluate
 from bridge.graph.features import Features
@@ -77,7 +77,7 @@ def piloted(request: Request, trajectories: int) -> Runner:
         with suppress(BridgeError):
             request = replace(request, model=_with_mass_matrix(request.model))
     # Nothing looks at the steps of a whole problem, so all of them are held to less.
-    margin = safeguards.UNDERRATED if request.whole and safeguards.edges(request.model) else 1
+    margin = kinks.UNDERRATED if request.whole and kinks.edges(request.model) else 1
     request = safeguards.tightened(request, margin)
     return Fitted(_with_pilot(request, trajectories), request, margin)
 

@@ -70,6 +70,7 @@ function strayed(m::Member, u, t)
     fallen, held = filter(k -> u[k] < 0 <= m.u0[k], m.positive), copy(u)
     held[fallen] .= 0
     rates = drift(held, m, t)
+    haskey(m.outputs, :mass) && (rates = rates .* evaluate(m, :mass, held, t)[1:(length(u) + 1):end])   # for its sign
     return filter(k -> direction_of(m.tspan) * rates[k] >= 0, fallen)
 end
 

@@ -177,6 +177,16 @@ def test_a_saturated_enzyme_makes_no_more_product_than_it_had_substrate(method):
     assert abs(sol.final - [0, 5]).max() < 1e-4
 
 
+@pytest.mark.parametrize("volume", [2, -3])
+def test_a_saturated_enzyme_with_a_conservation_law(volume):
+    def f(u, p, t):
+        return [-volume * 2 * u[0] / (p + u[0]), u[0] + u[1] - 5]
+
+    prob = de.ODEProblem(de.ODEFunction(f, mass_matrix=np.diag([volume, 0])), [5.0, 0], 8, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=np.logspace(-10, -6, 9)), saveat=[1, 4, 8])
+    assert abs(sol.array - [[3, 2], [0, 5], [0, 5]]).max() < 1e-3
+
+
 @pytest.mark.parametrize("turns", [False, True])
 @pytest.mark.parametrize("reltol", [1e-3, 1e-6])
 def test_a_condition_on_an_algebraic_variable_fires_once(turns, reltol):

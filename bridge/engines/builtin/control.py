@@ -10,7 +10,6 @@ import numpy as np
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.fast_log import FastLogs, fast_power
-from bridge.engines.builtin.kinks import UNDERRATED, KinkWatch
 from bridge.engines.builtin.language import (
     I32,
     Buffer,
@@ -34,7 +33,7 @@ from bridge.engines.builtin.narrow import NarrowWatch
 from bridge.engines.builtin.residue import Residue
 from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
-from bridge.graph import nodes
+from bridge.graph import kinks, nodes
 from bridge.graph.branches import branches
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
@@ -241,7 +240,8 @@ class Adaptive(Tolerant):
 
     def __init__(self, method: Method) -> None:
         super().__init__(method)
-        self.jumps, self.kinks = DiscontinuityWatch(method), KinkWatch(self.lane)
+        self.jumps, edges = DiscontinuityWatch(method), kinks.edges(self.lane.model)
+        self.edges = edges and self.lane.function("edges", edges)
         self.narrow = NarrowWatch(method, self.jumps)
         signs = branches(self.lane.model).signs
         self.branch = signs and self.lane.function("branch", signs)
@@ -285,9 +285,10 @@ class Adaptive(Tolerant):
                 with when(of_jump <= 1):
                     self.jumps.get_across(trial, h, t_new, shift)
         error = self.own_error(trial, h, t_new)
-        if self.kinks:
-            bent = self.kinks.crossed(trial.u, t_new) & self.can_shorten(h)
-            error = select(bent, error * UNDERRATED**2, error)
+        if self.edges:
+            ends = self.edges(self.lane.u, self.lane.t), self.edges(trial.u, t_new)
+            bent = elementwise(lambda a, b: (a * b < 0) & (abs(a - b) > kinks.STEEP), *ends).any()
+            error = select(bent & self.can_shorten(h), error * kinks.UNDERRATED**2, error)
         if self.branch:  # Two roots that truly cross are passed by the shortest steps.
             signs = self.branch(self.lane.u, self.lane.t) * self.branch(trial.u, t_new)
             strays = elementwise(lambda x: x < 0, signs).any() & self.can_shorten(h)

@@ -6,11 +6,14 @@ L. F. Shampine, S. Thompson, J. A. Kierzenka and G. D. Byrne, "Non-negative solu
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
+    I32,
     Indices,
     Local,
     Value,
@@ -46,8 +49,8 @@ def clamped(method: Method) -> list[int]:
 def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> None:
     """Put the components that have strayed back on zero, and count the distance as an error."""
     lane, zero = method.lane, constant(0, method.lane.real)
-    leaks = method.exchanges_rows
-    if not (method.knows_slope and (leaks or feedback.kept_positive(lane.model.plain_rhs))):
+    leaks, kept = method.exchanges_rows and method.knows_slope, feedback.undrainable(lane.model)
+    if not (leaks or kept):
         return
 
     def strayed(old: Value, new: Value) -> Value:
@@ -58,6 +61,10 @@ def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> N
         return select(select(shift < 0, rate, -rate) * lane.direction >= 0, shift, 0)
 
     suspect = elementwise(strayed, lane.u, trial.u)
+    if not method.knows_slope:
+        table = Indices(np.isin(range(lane.size), kept))
+        among = Vector(lane.size, lambda k: constant(table[k], I32) > 0)
+        suspect = elementwise(operator.and_, suspect, among)
     n = lane.model.block  # Sensitivities have no sign to keep.
     end, start = trial.u.part(0, n), lane.u.part(0, n)
     low = end.reduce(minimum, zero) < 0
@@ -79,7 +86,10 @@ def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> N
                     state[k + n] = select(gone, 0, state[k + n])
             slope = lane.f(state, t_new)
             lane.evaluations.increase()
-            still = Local.of("still", lane.real, elementwise(rests, held, slope))
+            rates: Vector = slope
+            if method.matrix and method.matrix.mass:  # for its sign
+                rates *= method.matrix.times_mass(Vector(lane.size, lambda _: zero + 1))
+            still = Local.of("still", lane.real, elementwise(rests, held, rates))
             freed = elementwise(lambda x, y: x.ne(0) & y.eq(0), held, still).any()
             held.set(still)
             doubt.set(freed & held.any())

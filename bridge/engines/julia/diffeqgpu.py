@@ -7,8 +7,8 @@ from typing import Literal
 import numpy as np
 
 from bridge.engines.interface import Request
-from bridge.engines.julia.safeguards import edges
 from bridge.graph import discontinuities
+from bridge.graph.kinks import edges
 from bridge.problems.algorithms import EnsembleGPUArray, EnsembleGPUKernel, StiffAlgorithm
 
 # The types in julia/src that stand for EnsembleGPUKernel and EnsembleGPUArray.

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from bridge.engines.interface import Event
-from bridge.engines.julia.safeguards import edges
 from bridge.engines.julia.source import Output
 from bridge.graph import derivatives, discontinuities, feedback, nodes
+from bridge.graph.kinks import edges
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 
@@ -35,9 +35,8 @@ def outputs_of(
         )
     if bends := edges(model):
         found["edges"] = Output.of(bends)
-    if not {"mass", "noise"} & model.outputs.keys():
-        kept = [k for k in feedback.kept_positive(model.outputs["rhs"]) if k < model.block]
-        found |= {"positive": Output.of([nodes.const(k + 1) for k in kept])} if kept else {}
+    if kept := feedback.undrainable(model):
+        found["positive"] = Output.of([nodes.const(k + 1) for k in kept])
     if events:
         found["conditions"] = _conditions(model, len(events), u)
         found["effect"] = _effect(model, len(events))

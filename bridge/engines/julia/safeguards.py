@@ -10,29 +10,13 @@ from dataclasses import replace
 import numpy as np
 
 from bridge.engines.interface import Request
-from bridge.graph import discontinuities, nodes
-from bridge.graph.model import Model
-from bridge.graph.shapes import rising
+from bridge.graph import discontinuities
 from bridge.problems.implicit_and_delay import DAEProblem
 
 # How much too small an embedded error estimate can be, on a step across a jump in f.
 UNDERESTIMATE = 1000
 # FBDF's errors add up: at a reltol of 1e-3, to 90% over 400 e-folds, and at this to 1%.
 LOOSEST_FOR_BDF = 1e-5
-# As in the built-in engine's `kinks`. model.jl has the first two as well.
-UNDERRATED, STEEP, MOST_KINKS, MOST_NODES = 100, 4, 32, 60
-
-
-def edges(model: Model) -> list[nodes.Node]:
-    """Values that leap through 0 in a step across a kink or a steep rise in f."""
-    if "rhs" not in model.outputs or "noise" in model.outputs:
-        return []
-    order = nodes.ordered(model.outputs["rhs"][: model.block])
-    sums = [x.args[1] for x in order if x.op == "div" and x.args[1].op == "add"]
-    rises = rising(sums + [x for x in order if x.op in ("tanh", "erf", "erfc", "atan")])
-    cheap = sum(x.size for x in nodes.ordered(rises)) <= MOST_NODES
-    kinks = discontinuities.kinks(model, MOST_KINKS)
-    return [nodes.apply("select", x, -STEEP, STEEP) for x in kinks] + rises * cheap
 
 
 def guarded(request: Request) -> Request:
