@@ -13,6 +13,7 @@
 #define __noinline__ __attribute__((noinline))
 #define __launch_bounds__(...)
 
+void* dynamic;  // shared memory
 static struct { int x; } blockIdx, blockDim, gridDim, threadIdx;
 
 template <class To, class From> static To same_bits(From from) {

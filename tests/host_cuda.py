@@ -29,6 +29,7 @@ ballots = deque(maxlen=1)  # of all warps in the last launch: about one for each
 counted = Counter()  # launches, and the bytes that go up, come down and are held
 # What a test may change: the card's memory, its state, and what the driver says of a kernel.
 card = SimpleNamespace(bytes=math.inf, error=0, watchdog=0, local_bytes=0)
+SHARED_BYTES = 227 * 2**10
 
 
 class CUDAError(RuntimeError):
@@ -164,6 +165,7 @@ def compile_using_nvrtc(code, options):
         re.fullmatch(r"\s*(?:const )?(.*?)(?: __restrict__)? \w+", text)[1]
         for text in signature.split(",")
     ]
+    code = re.sub(r"extern __shared__ (\w+) (\w+)\[\]", r"\1* const \2 = (\1*)dynamic", code)
     arguments = ", ".join(f"*({type}*)a[{k}]" for k, type in enumerate(types))
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder, "kernel.so")
@@ -192,7 +194,7 @@ class Module:
     def get_function(self, name):
         return self
 
-    def __call__(self, grid, block, arguments):
+    def __call__(self, grid, block, arguments, shared):
         cells = []
         for type, value in zip(
             self.library.signature().decode().split(","), arguments, strict=True
@@ -202,7 +204,10 @@ class Module:
             cells.append(np.array(value))
         pointers = (ctypes.c_void_p * len(cells))(*(cell.ctypes.data for cell in cells))
         counted["launches"] += 1
+        dynamic = np.full(SHARED_BYTES, 255, np.uint8)
+        ctypes.c_void_p.in_dll(self.library, "dynamic").value = dynamic.ctypes.data
         ballots.append(self.library.launch(*grid, *block, pointers))
+        assert (dynamic[shared:] == 255).all(), "it wrote beyond its shared memory"
         assert ballots[-1] >= 0, "the threads of a warp parted at a ballot"
 
 
@@ -241,6 +246,8 @@ cuda = SimpleNamespace(
     driver=SimpleNamespace(
         CUDADriverError=CUDAError,
         CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES=3,
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES=8,
+        funcSetAttribute=lambda ptr, attribute, value: None,
         funcGetAttribute=lambda attribute, ptr: card.local_bytes,
         occupancyMaxActiveBlocksPerMultiprocessor=lambda ptr, block, shared: 1,
     ),
@@ -251,6 +258,9 @@ cuda = SimpleNamespace(
         CUDARuntimeError=CUDAError,
         cudaDevAttrKernelExecTimeout="watchdog",
         deviceGetAttribute=lambda name, device: getattr(card, name),
+        cudaLimitStackSize="local_bytes",
+        deviceSetLimit=lambda name, value: setattr(card, name, value),
+        getDeviceProperties=lambda device: {"sharedMemPerBlockOptin": SHARED_BYTES},
         getDeviceCount=lambda: 1,
         hostRegister=lambda address, size, flags: None,
         streamQuery=lambda ptr: card.error,

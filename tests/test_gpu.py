@@ -215,6 +215,12 @@ def test_the_compiled_kernel_says_whether_a_thread_fits(card):
         de.solve(SWEEP, ON_GPU)
 
 
+@pytest.mark.parametrize(("needed", "kept"), [(100_000, 1024), (8000, 8000)])
+def test_the_memory_set_aside_for_large_threads_is_given_back(card, needed, kept):
+    card.local_bytes = needed
+    assert de.solve(SWEEP).device.startswith("cuda") and card.local_bytes == kept
+
+
 def test_a_device_error_is_raised_with_its_cause(card):
     card.error = 702
     with pytest.raises(de.BridgeError, match=r"GPU failed \(status 702") as caught:

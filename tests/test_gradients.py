@@ -169,7 +169,7 @@ def test_nvrtc_compiles_the_reverse_kernel(monkeypatch):
     monkeypatch.setattr(CPUTarget, "bound", lambda *x: programs.append(x[1]) or bound(*x))
     prob = de.ODEProblem(predators, [1.0, 0.7], 1.0, [1.5, 1.0, 0.8])
     de.value_and_grad(last, prob, de.Tsit5(), mode="reverse")
-    assert ".entry reverse" in nvrtc(cuda_source.render(programs[-1].write()))[0]
+    assert ".entry reverse" in nvrtc(cuda_source.render(programs[-1].write())[0])[0]
 
 
 def test_stiff_kinetics():

@@ -16,7 +16,7 @@ from bridge.engines.builtin import lu
 from bridge.engines.builtin.lowering import ELEMENTARY, GraphFunction
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.randomness import philox
-from bridge.engines.builtin.targets import cpu, cuda_source
+from bridge.engines.builtin.targets import cpu, cuda_source, slots
 from bridge.engines.builtin.targets.base import Program
 from bridge.engines.builtin.targets.cuda import CUDATarget
 from bridge.graph import nodes
@@ -140,6 +140,24 @@ def test_functions_side_by_side_give_the_bits_that_each_does_alone(dtype, rows):
     assert_array_equal(computed(given, 7), np.hstack(alone))
 
 
+def test_arrays_share_memory_only_while_no_loop_needs_them(device):
+    def backwards(x):
+        return kl.Local.of("turned", kl.F64, kl.Vector(20, lambda k: x[19 - k]))
+
+    def body(row):
+        step, total = backwards(row), kl.Local.of("total", kl.F64, row)
+        with kl.repeat(0, 3):
+            total.set(total + step)  # its last use in the text, but the next round reads it
+            total.set(backwards(backwards(backwards(total * 2))))
+        assert slots.hosts(kl.ir.builder().function)
+        return total
+
+    rows = expected = np.random.default_rng(0).normal(size=(9, 20))
+    for _ in range(3):
+        expected = 2 * (expected + rows[:, ::-1])[:, ::-1]
+    assert_array_equal(mapped(device, "shared memory", body, rows, 20), expected)
+
+
 def test_philox_gives_the_published_answers(device):
     # From the known-answer tests of Random123: counter, key, result.
     cases = [
@@ -210,6 +228,20 @@ def test_lorenz_stays_in_registers(jit, options):
     assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}  # in each of its functions
     assert int(re.search(r"Used (\d+) registers", log)[1]) <= (96 if jit is de.jit32 else 168)
     assert (".f64" in ptx) == (jit is de.jit)
+
+
+@pytest.mark.parametrize(("size", "room"), [(17, 64), (20, 99), (64, 227), (500, 227)])
+def test_long_arrays_fill_the_shared_memory_that_a_card_has(monkeypatch, size, room):
+    rendered, render = [], cuda_source.render
+    monkeypatch.setattr(
+        cuda_source, "render", lambda x: rendered.append(render(x, room=room * 1024)) or rendered[0]
+    )
+    prob = de.ODEProblem(lambda u, p, t: -u, np.ones(size), 1)
+    log = nvrtc(
+        de.kernel_source(prob, de.Tsit5(), target="cuda", adaptive=False, dt=0.1, saveat=0.5)
+    )[1]
+    dynamic, static = rendered[0][1], int(re.search(r"(\d+) bytes smem", log)[1])
+    assert room * 1024 - (size + 2) * 1024 < dynamic + static <= room * 1024
 
 
 def wavy(u, p, t):

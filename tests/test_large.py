@@ -102,7 +102,7 @@ def test_loops_and_vectors_across_states_change_no_bit(name, monkeypatch):
 
 
 @pytest.mark.parametrize("cells", [21, 300])
-def test_joined_passes_and_beats_change_no_bit(cells, monkeypatch):
+def test_joined_passes_shared_memory_and_beats_change_no_bit(cells, monkeypatch):
     def f(u, p, t):
         return np.diff(np.r_[u[0], u, u[-1]], 2) * (0.5 + 0.3 * (t > p)) + np.sin(p * u)
 
@@ -113,7 +113,8 @@ def test_joined_passes_and_beats_change_no_bit(cells, monkeypatch):
     rates = np.random.default_rng(0).uniform(0.2, 3, 19)
     together = solved(rates, saveat=1.0)
     assert_array_equal(solved(rates[-1:], saveat=1.0), together[-1:])
-    monkeypatch.setattr(llvm_source, "fused", iter)
+    monkeypatch.setattr(llvm_source, "fuse", lambda block: None)
+    monkeypatch.setattr(llvm_source, "hosts", lambda function: {})
     assert_array_equal(solved(rates[::-1], save_everystep=False), together[::-1])
 
 

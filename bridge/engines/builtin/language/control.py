@@ -54,7 +54,7 @@ def loop(condition: Callable[[], Scalar]) -> Iterator[None]:
         value = constant(condition(), BOOL)
     statement = ir.While(test, value, [])
     here.block.append(statement)
-    with here.into(statement.body, varying=not is_uniform(value)):
+    with here.into(statement.body, varying=not is_uniform(value), looping=True):
         yield
 
 
@@ -71,7 +71,7 @@ def repeat(start: Operand, stop: Operand, *, independent: bool = False) -> Itera
         raise TypeError("the bounds of repeat() must be uniform")
     statement = ir.For(Value(here.name("i"), I32, True), *bounds, [], independent)
     here.block.append(statement)
-    with here.into(statement.body):
+    with here.into(statement.body, looping=True):
         yield statement.counter
 
 
@@ -111,6 +111,8 @@ def lasting() -> Iterator[None]:
     declared = builder().function.locals
     before = len(declared)
     yield
+    for local in declared[before:]:
+        local.loops = 0
     declared[:] = declared[before:] + declared[:before]
 
 

@@ -114,7 +114,7 @@ class Builder:
     def __init__(self, function: Function, names: Counter[str] | None = None) -> None:
         self.function = function
         self.block = function.body
-        self.depth = 0  # of varying branches
+        self.depth = self.loops = 0  # of varying branches, and of loops
         self.lanes: Lanes | None = None
         self.names = Counter() if names is None else names
 
@@ -124,12 +124,13 @@ class Builder:
         return f"v{count}" if stem == "v" else stem if count == 1 else f"{stem}_{count}"
 
     @contextmanager
-    def into(self, block: list[Statement], *, varying: bool = False) -> Iterator[None]:
-        outer, self.block = self.block, block
-        self.depth += varying
+    def into(
+        self, block: list[Statement], *, varying: bool = False, looping: bool = False
+    ) -> Iterator[None]:
+        outer = self.block, self.depth, self.loops
+        self.block, self.depth, self.loops = block, self.depth + varying, self.loops + looping
         yield
-        self.block = outer
-        self.depth -= varying
+        self.block, self.depth, self.loops = outer
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -153,7 +153,7 @@ class Local(Vector):
     """An array that each lane has to itself, or with `uniform` one that a thread's lanes share.
 
     A store to a `loose` one may also write the lanes that are switched off. A `cold` one is little
-    used, and should not take up registers.
+    used, and should not take up registers. One that is declared in a loop lasts for a round of it.
     """
 
     def __init__(
@@ -169,7 +169,7 @@ class Local(Vector):
         here = builder()
         self.name, self.type, self.size, self.loose = here.name(name), type, size, loose
         self.uniform = uniform or here.lanes is not None
-        self.depth, self.cold = here.depth, cold
+        self.depth, self.loops, self.cold = here.depth, here.loops, cold
         here.function.locals.append(self)
 
     @classmethod

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
+from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
@@ -18,13 +19,15 @@ from bridge.engines.builtin import queue
 from bridge.engines.builtin.language import Buffer, Type
 from bridge.engines.builtin.targets import cuda_source, disk_cache, pinned
 from bridge.engines.builtin.targets.base import Arguments, Launch, Program, Target
-from bridge.engines.builtin.targets.cuda_source import BLOCK
+from bridge.engines.builtin.targets.cuda_memory import BLOCK, STATIC_BYTES
 from bridge.engines.interface import Array, distinct
 from bridge.errors import BridgeError
 
 MOST_LOCAL_BYTES = 512 * 2**10  # CUDA's limit for a thread
 # An estimate beyond this is not worth compiling: the driver sets as much aside for every thread.
 MOST_LIVE_BYTES = MOST_LOCAL_BYTES // 4
+MOST_KEPT_BYTES = 2**15  # of that, after a launch: 8 GiB in all on an H100
+USUAL_STACK = 1024  # bytes; the driver raises it again for any kernel that needs more
 BUSY_WAIT = 0.02  # seconds, before waiting gives up the core
 # A launch is cut up so that copies overlap kernels. A piece's copy must outlast the host's calls.
 STREAMS, PIECE_BYTES = 4, 2**22
@@ -91,7 +94,7 @@ class CUDATarget:
             return cupy().empty(shape, dtype)
 
     def source(self, program: Program, count: int) -> str:
-        return cuda_source.render(program.write())
+        return cuda_source.render(program.write())[0]
 
     def bound(self, program: Program, count: int, arguments: Arguments) -> Launch:
         return partial(self.launch, program, count, arguments)
@@ -121,8 +124,9 @@ class _Kernel:
         cuda, card = cp.cuda, cp.cuda.Device(device)
         self.cp, self.program, self.pauses = cp, program, pauses
         with progress.compiling():
-            function = program.write()
-            source, options = cuda_source.render(function, self.pauses), cuda_source.OPTIONS
+            function, options = program.write(), cuda_source.OPTIONS
+            room = cuda.runtime.getDeviceProperties(device)["sharedMemPerBlockOptin"]
+            source, self.dynamic = cuda_source.render(function, pauses, max(room, STATIC_BYTES))
             # CuPy's RawKernel would flush denormals, and keep its code in a cache with no bound.
             code = disk_cache.cached(
                 f"NVRTC {cuda.nvrtc.getVersion()} {card.compute_capability} {options}\n{source}",
@@ -134,8 +138,10 @@ class _Kernel:
         self.parameters, self.lasting = function.parameters, cuda_source.lasting(function)
         driver, entry = cuda.driver, self.entry.ptr
         self.local = driver.funcGetAttribute(driver.CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, entry)
+        limit = driver.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        driver.funcSetAttribute(entry, limit, self.dynamic)
         # As many blocks as the card runs at once. Their threads go on to claim the other items.
-        each = driver.occupancyMaxActiveBlocksPerMultiprocessor(entry, BLOCK, 0)
+        each = driver.occupancyMaxActiveBlocksPerMultiprocessor(entry, BLOCK, self.dynamic)
         self.blocks = max(each, 1) * card.attributes["MultiProcessorCount"]
 
     def in_parts(self, count: int, arguments: Arguments, fewest: int) -> int:
@@ -155,6 +161,10 @@ class _Kernel:
             except NoRoom:
                 if (size := size // 2) < fewest or not call.divisible:
                     raise
+        if self.local > MOST_KEPT_BYTES:
+            with suppress(RuntimeError):
+                runtime = self.cp.cuda.runtime
+                runtime.deviceSetLimit(runtime.cudaLimitStackSize, USUAL_STACK)
         return outcome
 
 
@@ -188,8 +198,7 @@ class _Call:
         pieces = [
             _Piece(items[k : k + size], streams[k // size]) for k in range(0, len(items), size)
         ]
-        held, places = self.placed()
-        flags = cp.zeros((len(pieces), queue.ENTRIES), np.int32)
+        held, flags, places = self.placed(len(pieces))
         ready = cp.cuda.get_current_stream().record()
         try:
             for piece, shared in zip(pieces, flags, strict=True):
@@ -211,12 +220,16 @@ class _Call:
         entries = flags.get().max(axis=0)
         return int(entries[queue.CANCEL] or entries[queue.UNSUCCESSFUL] * queue.SOME_UNSUCCESSFUL)
 
-    def placed(self) -> tuple[object, dict[str, list[np.generic]]]:
-        """Sends the common inputs in one copy. Returns its memory, and where all arrays lie."""
+    def placed(self, pieces: int) -> tuple[object, Any, dict[str, list[np.generic]]]:
+        """Sends the common inputs and each piece's flags in one copy.
+
+        Returns its memory on the host, the flags, and where all arrays lie.
+        """
         rows = [
             np.ascontiguousarray(distinct(x) if x.ndim > 1 else x) for x in self.common.values()
         ]
-        starts = np.cumsum([0, *(-(-x.nbytes // 8) * 8 for x in rows)]).tolist()
+        rows.append(zeros := np.zeros((pieces, queue.ENTRIES), np.int32))
+        starts = [0, *accumulate(-(-x.nbytes // 8) * 8 for x in rows)]
         packed = pinned.empty(self.cp, (starts[-1],), np.dtype(np.uint8))
         for x, start in zip(rows, starts, strict=False):
             packed[start : start + x.nbytes] = x.reshape(-1).view(np.uint8)
@@ -226,7 +239,8 @@ class _Call:
             places[name] = _place(x, block.data.ptr + start)
             if x.ndim > 1 and len(x) == 1:
                 places[name][1] = np.int64(0)
-        return (packed, block), places
+        flags = block[starts[-2] :][: zeros.nbytes].view(np.int32).reshape(zeros.shape)
+        return packed, flags, places
 
     def start(self, piece: _Piece, places: dict[str, list[np.generic]]) -> None:
         cp, kernel, items = self.cp, self.kernel, piece.items
@@ -251,7 +265,8 @@ class _Call:
         if kernel.pauses:
             words = blocks * BLOCK * sum(local.size for local in kernel.lasting)
             values.append(cp.empty(words, np.int64))
-        piece.launch = lambda *turn: kernel.entry((blocks,), (BLOCK,), (*values, *turn))
+        grid = (blocks,), (BLOCK,)
+        piece.launch = lambda *turn: kernel.entry(*grid, (*values, *turn), kernel.dynamic)
         if not kernel.pauses:
             piece.launch()
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,13 @@ from bridge.engines.builtin.language import (
     ir,
 )
 from bridge.engines.builtin.language.control import LONGEST_UNROLLED
+from bridge.engines.builtin.targets import cuda_memory
+from bridge.engines.builtin.targets.cuda_memory import BLOCK, STATIC_BYTES
+from bridge.engines.builtin.targets.fusion import fuse
+from bridge.engines.builtin.targets.slots import hosts
 from bridge.graph.ops import OPS
 
-BLOCK = 128  # threads: four warps, which fit a multiprocessor's registers whatever each takes
-MOST_SHARED = 4  # entries of a cold Local in shared memory; more would leave room for fewer blocks
-SHARED_BYTES = 28 * 2**10  # for all of those: what the rings leave of a block's 48 KiB
+AT_ONCE = 8  # rounds of a loop, whose loads then wait for memory together
 RING_BYTES = 128  # of shared memory, in which a thread gathers its saved rows
 # The language fuses only where it says so, which makes arithmetic agree with the CPU to the bit.
 OPTIONS = ("--fmad=false",)
@@ -65,16 +68,20 @@ _BITCASTS = {
 }
 
 
-def render(kernel: ir.Function, pauses: bool = False) -> str:
-    """After its own parameters it takes the number of the first item.
+def render(kernel: ir.Function, pauses: bool = False, room: int = STATIC_BYTES) -> tuple[str, int]:
+    """The text, and the bytes of dynamic shared memory that it needs, where a block has `room`.
 
-    If it `pauses`, it also takes memory for its `lasting` values, the number of steps after which
-    to pause, and whether it is resumed. Such names end in _, as none of the kernel's own does.
+    After its own parameters the kernel takes the number of the first item. If it `pauses`, it also
+    takes memory for its `lasting` values, the number of steps after which to pause, and whether it
+    is resumed. Such names end in _, as none of the kernel's own does.
     """
+    fuse(kernel.body)
     streams = [x for x in kernel.parameters if isinstance(x, Buffer) and x.streamed]
-    renderer, (*setup, main) = _Renderer(streams, pauses), kernel.body
+    renderer, (*setup, main) = _Renderer(kernel, streams, pauses), kernel.body
     assert isinstance(main, ir.While)
-    more, body = ["int first_"], []
+    rings = len(streams) and RING_BYTES + 16 * len(streams)
+    body, dynamic = _shared_declarations(kernel, room // BLOCK - rings)
+    more = ["int first_"]
     for x in streams:
         type = f"Stream<{_TYPES[x.type]}, {RING_BYTES // len(streams)}>"
         body.append(f"__shared__ {type} {x.name}_streams[{BLOCK}];")
@@ -88,10 +95,12 @@ def render(kernel: ir.Function, pauses: bool = False) -> str:
     else:
         body += renderer.loop(main)
     body += [f"{_stream(x)}.flush({x.name});" for x in streams]
-    renderer.define(kernel, f'extern "C" __global__ void __launch_bounds__({BLOCK})', body, more)
+    # Otherwise the compiler aims at many blocks, and may leave a long step 32 registers.
+    bounds = f"{BLOCK},1" if any(x.size > LONGEST_UNROLLED for x in kernel.locals) else BLOCK
+    renderer.define(kernel, f'extern "C" __global__ void __launch_bounds__({bounds})', body, more)
     header = [Path(__file__).with_name("stream.cuh").read_text()] if streams else []
     tables = (f"__device__ const int {table}" for table in renderer.tables.values())
-    return "\n\n".join([*header, *tables, *renderer.functions.values()]) + "\n"
+    return "\n\n".join([*header, *tables, *renderer.functions.values()]) + "\n", dynamic
 
 
 def lasting(kernel: ir.Function) -> list[Local]:
@@ -112,31 +121,52 @@ def _parking(kernel: ir.Function, assignment: str) -> list[str]:
     return lines
 
 
-def _declarations(locals: Sequence[Local]) -> Iterator[str]:
-    room = SHARED_BYTES // BLOCK
-    for local in locals:
-        # Rows of odd length fall in different banks.
-        type, name, row = _TYPES[local.type], local.name, local.size | 1
-        if local.cold and 0 < local.size <= MOST_SHARED and row * local.type.itemsize <= room:
-            room -= row * local.type.itemsize
-            yield f"__shared__ {type} {name}_rows[{BLOCK}][{row}];"
-            yield f"{type}* const {name} = {name}_rows[threadIdx.x];"
-        else:
-            yield f"{type} {name}[{max(local.size, 1)}];"
+def _shared_declarations(kernel: ir.Function, room: int) -> tuple[list[str], int]:
+    """Of the kernel's own arrays, where a thread has `room` bytes; and the dynamic bytes in all."""
+    guests, lines, places = hosts(kernel), [], {}
+    for local, row in cuda_memory.cold_rows(kernel.locals).items():
+        lines.append(f"__shared__ {_TYPES[local.type]} {local.name}_rows[{BLOCK}][{row}];")
+        places[local], room = f"{local.name}_rows[threadIdx.x]", room - row * local.type.itemsize
+    dynamic = 0
+    if busiest := cuda_memory.busiest(kernel, guests, room):
+        *starts, length = accumulate((x.size for x in busiest), initial=0)
+        type, row = busiest[0].type, length | 1
+        lines.append(f"extern __shared__ {_TYPES[type]} rows_[];")
+        for local, start in zip(busiest, starts, strict=True):
+            places[local] = f"rows_ + threadIdx.x * {row} + {start}"
+        dynamic = BLOCK * row * type.itemsize
+    return [*lines, *_declarations(kernel.locals, guests, places)], dynamic
+
+
+def _declarations(
+    locals: Sequence[Local], guests: Mapping[Local, Local], places: Mapping[Local, str]
+) -> Iterator[str]:
+    places = {**places, **{guest: host.name for guest, host in guests.items()}}
+    yield from (f"{_TYPES[x.type]} {x.name}[{max(x.size, 1)}];" for x in locals if x not in places)
+    yield from (f"{_TYPES[x.type]}* const {x.name} = {place};" for x, place in places.items())
 
 
 class _Renderer:
-    def __init__(self, streams: list[Buffer], pauses: bool) -> None:
+    def __init__(self, kernel: ir.Function, streams: list[Buffer], pauses: bool) -> None:
         # Where a warp's threads meet, which they do at each step.
         self.meeting = [f"{_stream(x)}.drain({x.name});" for x in streams] + ["steps_--;"] * pauses
         self.functions: dict[ir.Function, str] = {}
         self.tables: dict[str, str] = {}
+        # To unroll the loops of rare blocks too would take a third longer to compile.
+        self.unrolled: set[int] = set()
+        todo, seen = [kernel], {kernel}
+        while todo:
+            for statement, _ in cuda_memory.usual(todo.pop().body):
+                if isinstance(statement, ir.For) and statement.independent:
+                    self.unrolled.add(id(statement))
+                elif isinstance(statement, ir.Call) and statement.function not in seen:
+                    seen.add(statement.function)
+                    todo.append(statement.function)
 
     def define(
-        self, function: ir.Function, prefix: str, code: Iterable[str], more: Sequence[str] = ()
+        self, function: ir.Function, prefix: str, body: list[str], more: Sequence[str] = ()
     ) -> None:
         parameters = ",\n    ".join([*map(_parameter, function.parameters), *more])
-        body = [*_declarations(function.locals), *code]
         if function.result is not None:
             body.append(f"return {_value(function.result)};")
         lines = [f"{prefix} {function.name}(\n    {parameters}) {{", *_indented(body), "}"]
@@ -160,7 +190,8 @@ class _Renderer:
                     if function not in self.functions:
                         returns = "void" if target is None else _TYPES[target.type]
                         prefix = f"__device__ __noinline__ {returns}"
-                        self.define(function, prefix, self.block(function.body))
+                        own = _declarations(function.locals, hosts(function), {})
+                        self.define(function, prefix, [*own, *self.block(function.body)])
                     text = f"{function.name}({', '.join(map(_argument, args))})"
                     yield f"{text};" if target is None else _bind(target, text)
                 case ir.If(condition, body):
@@ -169,7 +200,7 @@ class _Renderer:
                     yield from self.loop(statement)
                 case ir.For(counter, start, stop, body):
                     i = counter.name
-                    yield "#pragma unroll 1"
+                    yield f"#pragma unroll {AT_ONCE if id(statement) in self.unrolled else 1}"
                     head = f"for (int {i} = {_value(start)}; {i} < {_value(stop)}; {i}++)"
                     yield from self.braced(head, body)
                 case ir.Lanes() | ir.Together():

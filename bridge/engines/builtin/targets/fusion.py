@@ -84,7 +84,7 @@ class _Joined:
         return waits
 
 
-def fused(statements: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
+def _fused(statements: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
     """What stands between two such loops goes before both if it can, or else after them."""
     joined = None
     for statement in statements:
@@ -101,3 +101,12 @@ def fused(statements: Sequence[ir.Statement]) -> Iterator[ir.Statement]:
         if not (joined := loop and _Joined(loop, length)):
             yield statement
     yield from (joined.loop, *joined.following) if joined else ()
+
+
+def fuse(block: list[ir.Statement]) -> None:
+    """In place, with all blocks inside. Not for a subroutine, whose arrays may be the same."""
+    block[:] = _fused(block)
+    for statement in block:
+        for inner in (getattr(statement, "test", None), getattr(statement, "body", None)):
+            if inner:
+                fuse(inner)

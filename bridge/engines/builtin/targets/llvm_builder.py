@@ -22,6 +22,7 @@ from bridge.engines.builtin.language import (
     Value,
     ir,
 )
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 
 ALIGNMENT = 64  # a cache line, and the widest vector
 SCALARS = {F32: "float", F64: "double", I32: "i32", I64: "i64", BOOL: "i1"}
@@ -30,6 +31,8 @@ RARE, USUAL = (f', !prof !{{!"branch_weights", i32 {a}, i32 {1001 - a}}}' for a 
 
 class Builder:
     """The lines of one function. `mask_type` is that of a lane's mask."""
+
+    vector_bytes: int
 
     def __init__(self, width: int, mask_type: Type, declarations: dict[str, str]) -> None:
         self.width, self.mask_type, self.declarations = width, mask_type, declarations
@@ -234,6 +237,10 @@ class Builder:
         type, new = self.stored(memory), self.value(statement.value, memory.uniform)
         if statement.masked and self.mask:
             old = self.load(memory, address)
+            long = isinstance(memory, Local) and memory.size > LONGEST_UNROLLED
+            if long and self.vector_bytes == 32:
+                # Or LLVM makes it a masked store, which takes AMD's cores five times as long.
+                old = self.add(f"freeze {type} {old}")
             new = self.add(f"select {self.flags(self.mask)}, {type} {new}, {type} {old}")
         self.lines.append(f"store {type} {new}, ptr {address}, align {self.alignment(memory)}")
 

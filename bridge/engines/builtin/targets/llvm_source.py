@@ -14,8 +14,9 @@ from typing import Any
 from bridge.engines.builtin.language import BOOL, F32, I32, I64, Buffer, Local, Type, Value, ir
 from bridge.engines.builtin.language.control import LONGEST_UNROLLED, define
 from bridge.engines.builtin.targets.across import widened
-from bridge.engines.builtin.targets.fusion import fused
+from bridge.engines.builtin.targets.fusion import fuse
 from bridge.engines.builtin.targets.llvm_builder import ALIGNMENT, SCALARS, USUAL, Builder
+from bridge.engines.builtin.targets.slots import hosts
 from bridge.engines.builtin.targets.vector_math import routine
 from bridge.graph.ops import OPS
 
@@ -46,6 +47,7 @@ class Module:
         self.declarations: dict[str, str] = {}
         self.functions: dict[ir.Function, str] = {}
         self.routines: dict[tuple[str, Type, int], ir.Function] = {}
+        fuse(kernel.body)
         _Writer(self, kernel, width).entry()
         self.text = "\n".join([*self.declarations.values(), "", *self.functions.values()])
         self.functions.clear()  # which frees the statements before the collector goes through them
@@ -56,8 +58,7 @@ class _Writer(Builder):
 
     def __init__(self, module: Module, function: ir.Function, width: int) -> None:
         super().__init__(width, module.mask, module.declarations)
-        self.module, self.function = module, function
-        self.is_entry = function.name == module.name
+        self.module, self.function, self.vector_bytes = module, function, module.vector_bytes
         self.bits_of: dict[str, str] = {}  # see `on_bits`
         # In a short function, elementary functions overlap each other and spill nothing.
         calls = sum(len(x.body) for x in function.body if isinstance(x, ir.Together))
@@ -78,8 +79,11 @@ class _Writer(Builder):
         self.finish(f"internal fastcc {returns} @{self.function.name}.({parameters})")
 
     def finish(self, signature: str) -> None:
+        guests = hosts(self.function)
         for local in self.function.locals:
-            self.allocate(local)
+            if local not in guests:
+                self.allocate(local)
+        self.head += (f"%{x.name} = getelementptr i8, ptr %{y.name}" for x, y in guests.items())
         self.block(self.function.body)
         result = self.function.result
         self.lines.append(f"ret {'void' if result is None else self.typed(result, False)}")
@@ -109,8 +113,7 @@ class _Writer(Builder):
 
     def block(self, statements: Sequence[ir.Statement], mask: str | None = None) -> None:
         outer, self.mask = self.mask, mask or self.mask
-        # A subroutine's arrays may be one and the same.
-        for statement in fused(statements) if self.is_entry else statements:
+        for statement in statements:
             match statement:
                 case ir.Let(target, op, args):
                     self.names[target.name] = self.expression(op, target, args)
@@ -318,7 +321,7 @@ class _Writer(Builder):
         lets = [x for x in lets if not x.target.uniform]
         while lets:
             roomy = WIDEST_EXP_IN_AVX512 if lets[0].op == "exp" else WIDEST_IN_AVX512
-            widest = roomy if self.module.vector_bytes == 64 else WIDEST_ROUTINE
+            widest = roomy if self.vector_bytes == 64 else WIDEST_ROUTINE
             most = max(widest // (self.width * self.mask_type.itemsize), 1)
             size = 1 << min(len(lets), most).bit_length() - 1
             now, lets = lets[:size], lets[size:]

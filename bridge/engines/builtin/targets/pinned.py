@@ -19,7 +19,7 @@ from bridge.engines.interface import Array
 SMALLEST, MOST_IN_ALL = 2**18, 2**30
 FOR_ALL_GPUS = 1  # cudaHostRegisterPortable
 # One core copies far more slowly than the bus does. A thread's share must outlast waking it.
-COPIERS, SHARE_BYTES = 8, 2**21
+COPIERS, SHARE_BYTES = 8, 3 * 2**20
 
 _sizes: list[int] = []  # of all blocks; pinning takes longer than a copy, so they are used again
 _idle: defaultdict[int, list[mmap.mmap]] = defaultdict(list)
