@@ -64,15 +64,17 @@ def timed(solve: Callable[[], Any]) -> tuple[float, float]:
 
 def report(shrink: int) -> None:
     import cupy
+    from measure import best_time
     from workloads import LORENZ, WORKLOADS
 
     from bridge import cuda, de
 
     where, card = cuda.EnsembleGPUKernel(cuda.CUDABackend()), cupy.cuda.Device()
+    cores = cuda.EnsembleGPUKernel(cuda.CPU())
     name = cupy.cuda.runtime.getDeviceProperties(card.id)["name"].decode()
     # For 128 Float32 units in a multiprocessor, as on an H100.
     peak = 2 * 128 * card.attributes["MultiProcessorCount"] * card.attributes["ClockRate"] * 1e3
-    print(f"{name}\n{'':<48}{'count':>10}{'kernel, ms':>12}{'call, ms':>10}")
+    print(f"{name}\n{'':<48}{'count':>10}{'kernel, ms':>12}{'call, ms':>10}{'CPU, ms':>10}")
 
     def row(title: str, work: Any, count: int, goal: str = "", **options: Any) -> float:
         rows, jit = work.rows(count // shrink), de.jit32 if work.dtype is np.float32 else de.jit
@@ -83,7 +85,12 @@ def report(shrink: int) -> None:
             de.Rodas5P() if work.stiff else de.Tsit5(),
         )
         kernel, call = timed(lambda: de.solve(ensemble, alg, where, **options).final)
-        print(f"{title:<48}{len(rows):>10,}{1e3 * kernel:>12.3f}{1e3 * call:>10.2f}  {goal}")
+        on_cpu = ""
+        if given is rows and importlib.util.find_spec("llvmlite"):
+            seconds = best_time(lambda: de.solve(ensemble, alg, cores, **options).final, 0.3, 2)
+            on_cpu = f"{1e3 * seconds:.1f}"
+        times = f"{1e3 * kernel:>12.3f}{1e3 * call:>10.2f}{on_cpu:>10}"
+        print(f"{title:<48}{len(rows):>10,}{times}  {goal}")
         return kernel / len(rows)
 
     double, tight = WORKLOADS["lorenz64"], {"reltol": 1e-6, "abstol": 1e-6}
@@ -97,7 +104,12 @@ def report(shrink: int) -> None:
     for shuffled in (False, True):
         work = replace(WORKLOADS["van-der-pol"], shuffled=shuffled)
         row(f"Van der Pol, {shuffled=}", work, 2**20, reltol=1e-5, abstol=1e-5)
+    row("Hodgkin-Huxley", WORKLOADS["hodgkin-huxley"], 2**17, **tight)
+    row("Pleiades, 28 states", WORKLOADS["pleiades"], 2**16, **tight)
+    row("A string of masses, 64 states", WORKLOADS["string"], 2**16, **tight)
     row("Robertson, Rodas5P", WORKLOADS["robertson"], 2**18, reltol=1e-6, abstol=1e-10)
+    row("HIRES, 8 states, Rodas5P", WORKLOADS["hires"], 2**17, reltol=1e-5, abstol=1e-8)
+    row("POLLU, 20 states, Rodas5P", WORKLOADS["pollu"], 2**16, reltol=1e-5, abstol=1e-8)
     start = (1.0, *[0.0] * (SPECIES - 1))
     stiff = replace(WORKLOADS["robertson"], f=network, u0=start, end=1e3)
     row(f"A stiff network of {SPECIES}, Rodas5P", stiff, 2**16, reltol=1e-6, abstol=1e-10)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 from text import written
-from workloads import CELLS, LAPLACIAN, Run, Workload, fisher, second_differences
+from workloads import CELLS, Run, Workload, fisher, laplacian, second_differences
 
 
 def settings(workload: Workload) -> list[tuple[str, str, str]]:
@@ -34,7 +34,7 @@ def _mesh(workload: Workload) -> list[str]:
     """In tensors, as diffsol's own examples have it. The Brusselator's species lie apart."""
     if workload.f is fisher:
         return [
-            _matrix("L_ij", LAPLACIAN),
+            _matrix("L_ij", laplacian()),
             _tensor("u_i", map(str, workload.u0)),
             "spread_i { L_ij * u_j }",
             "F_i { p0 * spread_i + 5 * u_i * (1 - u_i) }",

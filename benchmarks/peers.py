@@ -103,7 +103,7 @@ def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, tuple[Any, floa
             theirs, error = chosen[0]
             best[name] = theirs, ratio(chosen)
             print(
-                f"{workload.name:<15} {name:<11} {1e6 * theirs.time_at(error):10.3f} us each "
+                f"{workload.name:<15} {name:<11} {1e6 * theirs.time_at(error):10.4g} us each "
                 f"{ratio(chosen):8.2f}x at {error:.0e}   first call {theirs.first_call:4.1f} s"
                 f"   {theirs.setting}",
                 flush=True,
@@ -160,9 +160,14 @@ def main() -> None:
         if name in ["bridge", *(options.solvers or [name])]
         and importlib.util.find_spec(solver.module)
     }
-    plain = [k for k, x in WORKLOADS.items() if not (x.band or x.dose or x.noise or x.fit)]
-    names = options.only or (plain if options.gpu else WORKLOADS)
-    results = {name: compare(WORKLOADS[name], solvers) for name in names}
+    workloads = WORKLOADS
+    if options.gpu:
+        workloads = {
+            name: replace(x, count=max(x.count, 2**15 if x.saves else 2**16))
+            for name, x in WORKLOADS.items()
+            if x.count > 100 and not (x.dose or x.noise)
+        }
+    results = {name: compare(workloads[name], solvers) for name in options.only or workloads}
     peers = solvers.keys() - {"bridge", "yardstick"}
     rivals = ([found[name][1] for name in peers & found.keys()] for found in results.values())
     if leads := [min(ratios) for ratios in rivals if ratios]:

@@ -231,6 +231,7 @@ def make_gradsolve(workload: Workload, rows: Any, engine: str) -> Run:
         sol = gradsolve.solve(
             problem, u0, p, engine=engine, rtol=tolerance, atol=tolerance, device="cuda", **options
         )
+        assert engine in ("auto", sol.solver), f"it fell back to {sol.solver}"
         return np.asarray(sol.y_saved if workload.saves else sol.y_final[:, None])
 
     return run

@@ -6,13 +6,14 @@ and `sqrt` it should use, so that one definition serves every library. A mesh's 
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from scipy import sparse
 
 SAMPLE = 64  # trajectories on which the error is measured
 EULER_STEPS = 256
@@ -176,7 +177,7 @@ def brusselator(y: Any, p: Any, t: Any) -> Any:
 
 def fisher(u: Any, p: Any, t: Any) -> Any:
     """Logistic growth and diffusion on a square, with nothing beyond its edges."""
-    return p[0] * (LAPLACIAN @ u) + 5 * u * (1 - u)
+    return p[0] * (laplacian() @ u) + 5 * u * (1 - u)
 
 
 def oral(u: Any, p: Any, t: Any, m: Any = np) -> list[Any]:
@@ -189,12 +190,20 @@ def lotka_volterra(u: Any, p: Any, t: Any, m: Any = np) -> list[Any]:
     return [u[0] * (p[0] - p[1] * u[1]), u[1] * (p[3] * u[0] - p[2])]
 
 
+def _sparse() -> Any:
+    return importlib.import_module("scipy.sparse")  # which `gpu.py` does without
+
+
 def second_differences(points: int) -> Any:
-    return sparse.diags([1.0, -2.0, 1.0], [-1, 0, 1], (points, points))
+    return _sparse().diags([1.0, -2.0, 1.0], [-1, 0, 1], (points, points))
+
+
+@cache
+def laplacian() -> Any:
+    return SIDE**2 * _sparse().kronsum(*[second_differences(SIDE)] * 2, format="csr")
 
 
 CELLS, SIDE = 1500, 32
-LAPLACIAN = SIDE**2 * sparse.kronsum(*[second_differences(SIDE)] * 2, format="csr")
 _LINE = np.arange(1, CELLS + 1) / (CELLS + 1)
 _X, _Y = np.meshgrid(*[np.linspace(0, 1, SIDE)] * 2)
 # fmt: off
@@ -270,7 +279,7 @@ WORKLOADS = {
         Workload(
             "fisher", fisher, tuple(np.exp(-50 * ((_X - 0.3) ** 2 + (_Y - 0.5) ** 2)).ravel()), 5.0,
             lambda x: (0.1 + 0 * x,), 1, np.float64, 1e-6, saves=11, stiff=True, band=SIDE,
-            jacobian=lambda u, p: (p[0] * LAPLACIAN + sparse.diags(5 - 10 * u)).tocsc(),
+            jacobian=lambda u, p: (p[0] * laplacian() + _sparse().diags(5 - 10 * u)).tocsc(),
         ),
         # The gut is not measured: solvers differ in which side of a dose they save.
         Workload(
