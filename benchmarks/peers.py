@@ -103,7 +103,7 @@ def compare(workload: Any, solvers: dict[str, Any]) -> dict[str, tuple[Any, floa
             theirs, error = chosen[0]
             best[name] = theirs, ratio(chosen)
             print(
-                f"{workload.name:<15} {name:<11} {1e6 * theirs.time_at(error):10.4g} us each "
+                f"{workload.name:<15} {name:<11} {1e6 * theirs.time_at(error):12.4f} us each "
                 f"{ratio(chosen):8.2f}x at {error:.0e}   first call {theirs.first_call:4.1f} s"
                 f"   {theirs.setting}",
                 flush=True,
