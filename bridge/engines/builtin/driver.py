@@ -51,6 +51,7 @@ from bridge.engines.builtin.slides import ChatterWatch, Slides
 from bridge.engines.builtin.small import Scales, SmallWatch
 from bridge.engines.builtin.stiffness import StiffnessWatch, Switch
 from bridge.engines.builtin.stops import Stops
+from bridge.engines.builtin.swings import SwingWatch
 from bridge.engines.builtin.zeros import deepest_dips
 from bridge.engines.interface import Event, Kept, Noise, Saving
 from bridge.graph import nodes
@@ -148,10 +149,12 @@ class _Driver:
             if spec.keep and spec.keep.kind == "scales":
                 self.hooks.append(Scales(small))
             if isinstance(self.control, Adaptive):
-                if self.delays:
-                    self.hooks.append(DelayedModeWatch(self.control, small, self.delays))
-                else:
-                    self.hooks.append(ModeWatch(self.control, small))
+                modes = (
+                    DelayedModeWatch(self.control, small, self.delays)
+                    if self.delays
+                    else ModeWatch(self.control, small)
+                )
+                self.hooks += [modes, SwingWatch(modes)]
                 if self.control.branch:
                     self.hooks.append(BranchWatch(self.control))
                 if real == F32 and nodes.inputs(spec.model.outputs["rhs"], {"t"}):

@@ -34,7 +34,7 @@ class Lane:
     def __init__(self, model: Model, real: Type, pivoting: bool = False) -> None:
         self.model, self.real, self.size, self.pivoting = model, real, model.states, pivoting
         self.data = Buffer("data", real, 1)
-        self._given = [Buffer(name, real, 2) for name in ("u0", "ps", "tspan")]
+        self.u0, self._p, self._tspan = (Buffer(name, real, 2) for name in ("u0", "ps", "tspan"))
         self.maxiters = argument("maxiters", I32)
         self.index = Var("index", I32, 0, cold=True)
         self.code = Var("code", I32, 0)
@@ -55,11 +55,10 @@ class Lane:
 
     def load(self, states: int, parameters: int) -> None:
         """Take the span of trajectory `index`, and this much of its state and its parameters."""
-        u0, p, tspan = self._given
-        self.u.set(u0.read(states, self.index), 0, states)
+        self.u.set(self.u0.read(states, self.index), 0, states)
         if parameters:
-            self.p.set(p.read(parameters, self.index), 0, parameters)
-        span = tspan.read(2, self.index)
+            self.p.set(self._p.read(parameters, self.index), 0, parameters)
+        span = self._tspan.read(2, self.index)
         self.origin.set(0)
         self.start.set(span[0])
         self.t.set(span[0])

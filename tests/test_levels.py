@@ -1,0 +1,48 @@
+"""Slight motion about a large level."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+from bridge import de
+
+TIMES = np.linspace(0, 20, 48)
+
+
+def resonator(u, p, t):
+    a, b = u - p
+    return [6 * b - 0.1 * a, -6 * a - 0.1 * b]
+
+
+def ringing(times):
+    return np.exp(-0.1 * times) * np.cos(6 * times)
+
+
+@pytest.mark.parametrize("method", [None, de.Vern7(), de.Rodas5P(), de.BDF()], ids=str)
+@pytest.mark.parametrize("level", [1e4, 1e5, 1e6])
+def test_a_resonance_about_a_level(method, level):
+    sol = de.solve(de.ODEProblem(resonator, [level + 1, level], 20, level), method, saveat=TIMES)
+    assert_allclose(sol.u[:, 0] - level, ringing(TIMES), atol=1e-2)
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_a_thermometer_follows_a_faint_wave(device, jit):
+    swings = np.array([0.02, 0.3, 30])
+    prob = de.ODEProblem(lambda u, p, t: 300 + p * np.sin(t) - u, 300.0, 20, 1.0)
+    sol = de.solve(de.EnsembleProblem(jit(prob), p=swings), saveat=TIMES)
+    exact = (np.sin(TIMES) - np.cos(TIMES) + np.exp(-TIMES)) / 2
+    assert_allclose((sol.array - 300) / swings[:, None], [exact] * 3, atol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("f", "u0", "keywords"),
+    [
+        (lambda u, p, t: 1e-6 * np.cos(t), 1.0, {"dtmax": 0.01}),
+        (lambda u, p, t: [-2e-4 * u[0], 100 * (u[0] - u[1])], [1.0, 1.0], {}),
+        (lambda u, p, t: 1e-6 * np.cos(5 * t), 0.0, {"abstol": 1e-7}),
+    ],
+    ids=["short steps", "a long way in small steps", "a given abstol"],
+)
+def test_what_needs_no_second_pass(f, u0, keywords):
+    stats = de.solve(de.ODEProblem(f, u0, 20), de.Tsit5(), **keywords).stats
+    assert stats.nf < 7 * (stats.naccept + stats.nreject)
