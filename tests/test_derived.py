@@ -142,3 +142,24 @@ def test_a_string_may_be_the_cause_or_the_result():
     for columns in ({"metal": ["iron", "copper"]}, {"speed": [1, 3]}):
         with pytest.raises(de.BridgeError, match="Pipe computes"):
             de.solve(de.EnsembleProblem(prob, p=columns))
+
+
+@dataclass
+class Ramp:
+    slope: float
+    grip: float = 0.5
+
+    def __post_init__(self):
+        self.slope, self.grip = np.radians(self.slope), min(float(self.grip), 1)
+
+
+@pytest.mark.parametrize("slope", [0, 30])
+def test_a_field_that_is_converted_is_refused_but_not_one_that_is_bounded(slope):
+    def f(u, p, t):
+        return np.sin(p.slope) + p.grip
+
+    for members in {"p": {"slope": [30, 90]}}, {"prob_func": de.grid(slope=[30, 90])}:
+        with pytest.raises(de.BridgeError, match=r"Ramp converts p\.slope"):
+            solve(Ramp(slope), f, **members)
+    assert_allclose(solve(Ramp(slope), f, p=[Ramp(30), Ramp(90)]), [1, 1.5])
+    assert_allclose(solve(Ramp(slope), f, p={"grip": [0, 1]}), slope / 60 + np.arange(2))

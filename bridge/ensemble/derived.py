@@ -1,11 +1,12 @@
-"""Refusing columns and axes that would leave behind what a constructor computed from them."""
+"""Refusing columns and axes that would skip what a constructor does with them."""
 
 from __future__ import annotations
 
 import dis
 import inspect
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache, reduce
 from types import CodeType, FunctionType
 from typing import Any, cast
@@ -18,10 +19,14 @@ from bridge.errors import BridgeValueError
 from bridge.graph import nodes
 from bridge.graph.adjoints import slots_read
 from bridge.graph.evaluate import evaluate
+from bridge.memory import remember
 from bridge.structure.fields import Container, Field, Numbers, Record, Setting
 from bridge.tracing import boundary, execution
 from bridge.tracing.refusals import Untraceable
 from bridge.tracing.watch import reach_of
+
+Made = dict[str, list[nodes.Node]]
+_conversions: dict[Hashable, list[str]] = {}
 
 
 def check_derived(source: Source, read: Collection[int], untraced: Sequence[Any]) -> bool:
@@ -54,7 +59,7 @@ def check_derived(source: Source, read: Collection[int], untraced: Sequence[Any]
         if (
             used
             and not owner.tied
-            and (exact := _inputs(source, owner, name, sorted(used - given))) is not None
+            and (exact := _inputs(base.p, owner, name, sorted(used - given))) is not None
         ):
             causes = varied.intersection(exact)
         if causes or paths:
@@ -67,37 +72,70 @@ def check_derived(source: Source, read: Collection[int], untraced: Sequence[Any]
     return found
 
 
-def _inputs(source: Source, owner: Record, name: str, used: list[int]) -> list[int] | None:
+def check_converted(source: Source) -> bool:
+    """Whether other columns could be refused, for being either before or after a conversion."""
+    base, found = source.base, False
+    for owner in base.parameters.root.within():
+        if isinstance(owner, Record):
+            key = owner.cls, *((name, x.size) for name, x in owner.children.items())
+            if key not in _conversions:
+                remember(_conversions, key, _converted(owner, base.p), 64)
+            for field in map(owner.children.__getitem__, _conversions[key]):
+                found = True
+                if source.columns[1].intersection(field.slots):
+                    raise BridgeValueError(
+                        f"{owner.cls.__name__} converts {field.path} when it is made, so its "
+                        "values could be meant before or after that. Make each p anew in a "
+                        "prob_func, or store the converted value under another name and vary that."
+                    )
+    return found
+
+
+def _made(owner: Record, keys: Collection[str], p: Array) -> tuple[Made, list[int]]:
+    """The attributes of a new one that is given these of its own, and the slots that are frozen."""
+    slots = nodes.variables("p", p.size)
+    with suppress(Untraceable, Exception), execution.new_session(p) as session:
+        given = {k: boundary.symbolic(owner.children[k], slots) for k in keys}
+        new = execution.run(lambda: owner.cls(**given), [])
+        parts = {k: x for k, x in owner.children.items() if x.size}
+        made = {k: boundary.result_nodes(x, getattr(new, k), "") for k, x in parts.items()}
+        return made, [*session.frozen]
+    return {}, []
+
+
+def _accepted(cls: type) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(cls).parameters if type(cls.__init__) is FunctionType else {}  # type: ignore[misc]
+
+
+def _converted(owner: Record, p: Array) -> list[str]:
+    """The arguments that it would change a second time too, unlike those that it only bounds."""
+    made = _made(owner, keys := _accepted(owner.cls).keys() & owner.children.keys(), p)[0]
+    found = []
+    for name in keys & made.keys():
+        twice = np.stack([p, p + 1])  # A factor does not show at 0.
+        for _ in range(2):
+            once = twice.copy()
+            twice[:, owner.children[name].slots] = evaluate(made[name], {"p": once})
+        found += [name] * (not np.allclose(once, twice, rtol=1e-6, atol=0, equal_nan=True))
+    return found
+
+
+def _inputs(p: Array, owner: Record, name: str, used: list[int]) -> list[int] | None:
     """The slots that the constructor computes these from. None if it cannot be traced again."""
-    base, stale = source.base, owner.children[name]
-    p = nodes.variables("p", base.p.size)
-    try:
-        with execution.new_session(base.p) as session:
-
-            def made(keys: Collection[str]) -> dict[str, list[nodes.Node]]:
-                given = {k: boundary.symbolic(owner.children[k], p) for k in keys}
-                new = execution.run(lambda: owner.cls(**given), [])
-                return {
-                    key: boundary.result_nodes(field, getattr(new, key), "")
-                    for key, field in owner.children.items()
-                    if field.size
-                }
-
-            accepted = inspect.signature(owner.cls).parameters
-            new = made(accepted)
-            # Each argument must be stored as it is given, and nothing else may be read.
-            if not accepted or any(
-                new.get(k, []) != [p[slot] for slot in owner.children[k].slots] for k in accepted
-            ):
-                return None
-            optional = name in accepted and accepted[name].default is not inspect.Parameter.empty
-            new = made(accepted.keys() - {name}) if optional else new
-    except (Untraceable, Exception):
+    accepted, slots = _accepted(owner.cls), nodes.variables("p", p.size)
+    new, frozen = _made(owner, accepted, p)
+    # Each argument must be stored as it is given, and nothing else may be read.
+    if not (accepted and new) or any(
+        new.get(k, []) != [slots[slot] for slot in owner.children[k].slots] for k in accepted
+    ):
         return None
-    roots = [new[name][slot - stale.start] for slot in used]
-    values: Array = evaluate(roots, {"p": base.p})
-    if np.allclose(values, base.p[used], rtol=1e-6, atol=0, equal_nan=True):
-        return [*slots_read(roots, "p"), *session.frozen]
+    if optional := name in accepted and accepted[name].default is not inspect.Parameter.empty:
+        new, frozen = _made(owner, accepted.keys() - {name}, p)
+    if not new:
+        return None
+    roots = [new[name][slot - owner.children[name].start] for slot in used]
+    if np.allclose(evaluate(roots, {"p": p}), p[used], rtol=1e-6, atol=0, equal_nan=True):
+        return [*slots_read(roots, "p"), *frozen]
     return [] if optional else None
 
 

@@ -26,7 +26,7 @@ from bridge.engines.interface import (
 )
 from bridge.ensemble import moments
 from bridge.ensemble.columns import Columns
-from bridge.ensemble.derived import check_derived
+from bridge.ensemble.derived import check_converted, check_derived
 from bridge.ensemble.members import Members, is_shared, members_of
 from bridge.ensemble.sources import Fixed, GridSource, Source, take_compact
 from bridge.ensemble.tally import Tally
@@ -87,7 +87,9 @@ class Study:
         plan, model = self.plan, self.plan.request.model
         read = range(model.parameters) if plan.request.whole else _slots_read(model)
         untraced = [*filter(callable, (plan.saveat, *plan.stops.values(), output_func))]
-        self.may_go_stale = check_derived(self.source, read, untraced)
+        self.may_go_stale = check_derived(self.source, read, untraced) | check_converted(
+            self.source
+        )
 
     @cached_property
     def runner(self) -> Runner:

@@ -15,6 +15,7 @@ NAMES = {
     "doses": pd.DataFrame(
         {"time": [0, 0.3, 0.6], "amount": [10, 20, 5.0], "drug": list("aba")}, [4, 0, 9]
     ),
+    "visits": pd.DataFrame({"time": [0, 0.3, 0.6], "amount": [5, np.nan, 15]}),
     "size": pd.Series([10, 20, 30.0], AGES),
     "contacts": pd.DataFrame(np.arange(9.0).reshape(3, 3), AGES, AGES),
 }
@@ -44,6 +45,9 @@ du = doses.amount[(doses.time <= t) & (t < doses.time + [0.3, 0.3, 1])].item() -
 du = p * (doses.iloc[int(3 * t)].drug == "a") + p * (doses.drug.values[int(3 * t)] == "b") * u
 du = p * doses.amount[(doses.time - t).abs().idxmin()] - u
 du = p * doses.set_index("time").amount.asof(t) - u
+x = visits[visits.time <= t].amount; du = p * (x.sum() + x.count() + len(x) + (x * u[0]).mean()) - u
+x = visits.amount[visits.time <= t]; du = p * (np.max(x) + np.isnan(x.values.sum())) - u
+du = p * ((visits.amount - 20 * t).abs().argmin() + (visits.amount * (t - 0.5)).argmax()) - u
 du = size * u; du[du < 12] *= p; du["old"] = t
 """
 
@@ -91,3 +95,9 @@ def test_xarray_is_interpolated(code):
         {"time": [0, 0.2, 0.3, 0.7, 1], "depth": [3, 1, -2]},
     )
     Compiled(eval(f"lambda u, p, t: {code}", {"site": site}), U).assert_agrees()
+
+
+def test_a_masked_entry_is_not_selected_as_a_number():
+    rain, days = np.ma.masked_values([1.0, -999, 2], -999), np.arange(3)
+    with pytest.raises(ValueError, match="masked entry"):
+        Compiled(lambda u, p, t: p * rain[days <= t].sum() - u, U, 0.0)

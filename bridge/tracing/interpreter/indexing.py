@@ -8,6 +8,7 @@ import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
+from bridge.structure.arrays import check_plain
 from bridge.tracing.interpreter.heap import heap, owner_of
 from bridge.tracing.interpreter.locations import before_write, writable
 from bridge.tracing.refusals import Untraceable, traced_shape
@@ -133,6 +134,7 @@ def get_item(array: np.ndarray, index: object) -> Numeric:
     index, known = _settled(index)
     if known:
         return np.ndarray.__getitem__(array, index)
+    check_plain(array, "An array at a computed index must hold plain numbers")
     selection = _Selection(array.shape, index)
     if selection.computed is None:
         values = wrapped(array.ravel()[selection.known])

@@ -221,9 +221,11 @@ def get_attribute(value: Value, name: str) -> Value:
         return cache.read()
     if not isinstance(value, list | dict):
         value = heap().resolve(value)
-    if type(value) is Masked and name in ("values", "iloc", "to_numpy", "empty", "item"):
-        methods = {"to_numpy": lambda: value, "item": lambda: get_item(value, 0)}
-        return value.count() == 0 if name == "empty" else methods.get(name, value)
+    if type(value) is Masked and name in ("values", "iloc", "to_numpy", "empty", "item", "count"):
+        plain = Masked(value.conditions, value.values)
+        methods = {"to_numpy": lambda: plain, "item": lambda: get_item(value, 0)}
+        methods["count"] = lambda: value.reduced().count()
+        return value.count() == 0 if name == "empty" else methods.get(name, plain)
     if name == "dtype" and isinstance(value, Array | Scalar):
         note_type_asked(value)
         return dtype_of(value)

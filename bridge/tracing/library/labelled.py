@@ -39,12 +39,16 @@ def _to_numpy(table: Value, dtype: DType = None, copy: bool = False) -> Numeric:
     return array(table, dtype)
 
 
-def _label_of(position: Function, worst: float, table: Value) -> Value:
+def _place_of(position: Function, worst: float, table: Value) -> Value:
     if table.ndim != 1:
         raise NotImplementedError
     if (place := position(as_array(table))).node.op != "search":  # which has met no NaN
         place = position(_entrywise(lambda x: np.where(x == x, x, worst), as_array(table)))
-    return items.get_item(table.index.to_numpy(), place)
+    return place
+
+
+def _label_of(position: Function, worst: float, table: Value) -> Value:
+    return items.get_item(table.index.to_numpy(), _place_of(position, worst, table))
 
 
 def _asof(table: Value, where: Numeric) -> Value:
@@ -57,10 +61,7 @@ def _asof(table: Value, where: Numeric) -> Value:
 
 # By the name of a function, or of a method, whose object comes first.
 FORMS: dict[str, Function] = {
-    **{
-        name: partial(_reduced, getattr(np, name))
-        for name in ("prod", "any", "all", "argmax", "argmin")
-    },
+    **{name: partial(_reduced, getattr(np, name)) for name in ("prod", "any", "all")},
     **{name: partial(_reduced, getattr(np, "nan" + name)) for name in SKIP_NAN},
     "dropna": _dropna,
     **dict.fromkeys(("isna", "isnull"), partial(_entrywise, lambda x: x != x)),
@@ -70,6 +71,8 @@ FORMS: dict[str, Function] = {
     "astype": lambda table, dtype: aligned(partial(array, dtype=dtype), table),
     "round": lambda table, decimals=0: aligned(partial(np.round, decimals=decimals), table),
     "isin": lambda table, values: aligned(lambda x: np.isin(as_array(x), list(values)), table),
+    "argmin": partial(_place_of, np.argmin, np.inf),
+    "argmax": partial(_place_of, np.argmax, -np.inf),
     "idxmin": partial(_label_of, np.argmin, np.inf),
     "idxmax": partial(_label_of, np.argmax, -np.inf),
     "asof": _asof,

@@ -68,6 +68,7 @@ def _reduce(
     if type(a) is Masked:
         if axis not in (0, None) and as_array(a.values).ndim > 1:
             return Masked(a.conditions, _reduce(name, a.values, axis, dtype, keepdims, initial))
+        a = a if name.startswith("logical") else a.reduced()
         if math.isinf(_NEUTRAL[name]) and initial is None:
             session().raise_if((a.count() == 0).node, ValueError("the selection is empty"))
         blank: Numeric = _NEUTRAL[name]
@@ -111,6 +112,7 @@ replaces("numpy", "ptp")(
 
 @replaces("numpy", "mean")
 def _mean(a: ArrayLike, axis: Axis = None, dtype: DType = None, keepdims: bool = False) -> Numeric:
+    a = a.reduced() if type(a) is Masked else a
     ones = each(lambda x: number(1), a)
     return total(a, axis, keepdims=keepdims) / total(ones, axis, keepdims=keepdims)
 

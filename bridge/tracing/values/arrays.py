@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -121,9 +122,14 @@ class Masked(Traced, NDArrayOperatorsMixin):
     """
 
     def __init__(
-        self, conditions: tuple[Node, ...], values: Numeric, is_list: bool = False
+        self,
+        conditions: tuple[Node, ...],
+        values: Numeric,
+        is_list: bool = False,
+        is_series: bool = False,
     ) -> None:
-        self.conditions, self.values, self.is_list = conditions, values, is_list
+        self.conditions, self.values = conditions, values
+        self.is_list, self.is_series = is_list, is_series
 
     @classmethod
     def of(cls, entries: list[Value]) -> Masked:
@@ -137,6 +143,14 @@ class Masked(Traced, NDArrayOperatorsMixin):
         """The conditions, shaped to broadcast against the values."""
         trailing = (1,) * (as_array(self.values).ndim - 1)
         return as_array([Real(c, bool) for c in self.conditions]).reshape(-1, *trailing)
+
+    def reduced(self) -> Masked:
+        """The rows that a reduction takes in: of a Series, those that are not NaN."""
+        if not self.is_series:
+            return self
+        known = (truth(x == x) for x in objects(self.values))
+        both = map(partial(nodes.apply, "and"), self.conditions, known)
+        return Masked(tuple(both), self.values)
 
     def count(self) -> Real:
         if run := true_run(self.conditions):
@@ -266,7 +280,8 @@ def _each_masked(function: Function, operands: Sequence[Numeric], first: Masked)
         if x.conditions != first.conditions if type(x) is Masked else objects(x).ndim >= depth:
             raise traced_shape()
     values = (x.values if type(x) is Masked else x for x in operands)
-    return Masked(first.conditions, each(function, *values))
+    is_series = any(type(x) is Masked and x.is_series for x in operands)
+    return Masked(first.conditions, each(function, *values), is_series=is_series)
 
 
 def _entry_types(value: Numeric) -> set[type]:

@@ -47,7 +47,9 @@ def product(a: Value, b: Value) -> Value:
 
 
 def selected(table: Value, conditions: tuple[Node, ...]) -> Masked | Rows:
-    return Masked(conditions, unlabelled(table)) if table.ndim == 1 else Rows(table, conditions)
+    if table.ndim > 1:
+        return Rows(table, conditions)
+    return Masked(conditions, unlabelled(table), is_series=True)
 
 
 class Rows:
