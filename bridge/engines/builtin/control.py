@@ -13,11 +13,11 @@ from bridge.engines.builtin.fast_log import FastLogs, fast_power
 from bridge.engines.builtin.language import (
     I32,
     Buffer,
-    Indices,
     Local,
     Value,
     Var,
     Vector,
+    among,
     argument,
     constant,
     elementwise,
@@ -114,11 +114,11 @@ class Fixed(Control):
 
 
 @lru_cache(maxsize=2)
-def _transformed(model: Model) -> list[bool]:
-    """Whether each component's rate comes through a Fourier transform."""
+def _transformed(model: Model) -> list[int]:
+    """The components whose rates come through a Fourier transform."""
     order = nodes.ordered(model.outputs["rhs"])
     found = dependents(order, [x for x in order if x.op == "fft"])
-    return [x in found for x in model.outputs["rhs"]]
+    return [k for k, x in enumerate(model.outputs["rhs"]) if x in found]
 
 
 class Tolerant(Control):
@@ -166,11 +166,12 @@ class Tolerant(Control):
     def scale(self, size: Vector) -> Vector:
         reltol = Vector(size.size, self.reltol.__getitem__)
         slack: Vector | Value = self.slack.get()
-        if any(mixed := _transformed(self.lane.model)):
-            table = Indices(mixed)
-            share = Vector(size.size, lambda k: constant(table[k], I32).to(self.lane.real))
-            largest = (size * share).reduce(maximum, constant(0, self.lane.real))
-            slack = share * (largest * (TRANSFORM_ROUNDING * self.eps)) + slack
+        if slots := _transformed(self.lane.model):
+            mixed = among(slots, size.size)
+            largest = elementwise(select, mixed, size, 0).reduce(
+                maximum, constant(0, self.lane.real)
+            )
+            slack = elementwise(select, mixed, largest * (TRANSFORM_ROUNDING * self.eps), 0) + slack
         return elementwise(muladd, size, reltol, self.abstol + slack)
 
     def weights(self, size: Vector) -> Vector:

@@ -21,13 +21,13 @@ from bridge.engines.builtin.language import (
     Vector,
     constant,
     elementwise,
-    indices,
     loop,
     maximum,
     minimum,
     operation,
     select,
     when,
+    wholes,
 )
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.stiff_matrix import StiffMatrix
@@ -120,9 +120,8 @@ class Revival:
         lane, self.abstol = control.lane, control.abstol
         self.first = Local("first_response", lane.real, lane.size, cold=True)  # or NaN
         # Uneven, so that differences do not vanish.
-        uneven = indices(np.arange(lane.size) * 5 % 8 + 1)
-        shares = Vector(lane.size, lambda k: constant(uneven[k], I32).to(lane.real))
-        self.seed = self.abstol * shares
+        uneven = wholes(np.arange(lane.size) * 5 % 8 + 1)
+        self.seed = self.abstol * elementwise(lambda x: x.to(lane.real), uneven)
 
     def start(self) -> None:
         self.first.set(np.nan)

@@ -30,7 +30,6 @@ from bridge.engines.builtin.language import (
     F32,
     I32,
     Buffer,
-    Indices,
     Local,
     Value,
     Var,
@@ -45,6 +44,7 @@ from bridge.engines.builtin.language import (
     muladd,
     select,
     when,
+    wholes,
 )
 from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Step
@@ -188,8 +188,7 @@ class SmallWatch(Hook):
         """On a mesh, with each entry replaced by the largest of its field."""
         largest = vector
         if self.fields is not None:
-            table = Indices(np.resize(self.fields, vector.size))
-            numbers = Vector(vector.size, lambda k: constant(table[k], I32))
+            numbers = wholes(np.resize(self.fields, vector.size))
             for field in range(self.fields.max() + 1):
                 own = elementwise(Value.eq, numbers, field)
                 sizes = elementwise(select, own, vector, 0).part(0, self.fields.size)

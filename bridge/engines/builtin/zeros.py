@@ -13,12 +13,12 @@ import numpy as np
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
-    I32,
     Indices,
     Local,
     Value,
     Var,
     Vector,
+    among,
     constant,
     each,
     elementwise,
@@ -62,9 +62,7 @@ def hold_zeros(method: Method, trial: Trial, t_new: Value, estimate: Local) -> N
 
     suspect = elementwise(strayed, lane.u, trial.u)
     if not method.knows_slope:
-        table = Indices(np.isin(range(lane.size), kept))
-        among = Vector(lane.size, lambda k: constant(table[k], I32) > 0)
-        suspect = elementwise(operator.and_, suspect, among)
+        suspect = elementwise(operator.and_, suspect, among(kept, lane.size))
     n = lane.model.block  # Sensitivities have no sign to keep.
     end, start = trial.u.part(0, n), lane.u.part(0, n)
     low = end.reduce(minimum, zero) < 0

@@ -22,6 +22,7 @@ from bridge.engines.builtin.language.memory import (
     Local,
     Var,
     Vector,
+    among,
     argument,
     combine,
     elementwise,
@@ -29,6 +30,7 @@ from bridge.engines.builtin.language.memory import (
     locals_of,
     set_together,
     vector_of,
+    wholes,
 )
 from bridge.engines.builtin.language.values import (
     Operand,
@@ -64,6 +66,7 @@ __all__ = [
     "Value",
     "Var",
     "Vector",
+    "among",
     "any_lane",
     "argument",
     "combine",
@@ -91,5 +94,6 @@ __all__ = [
     "usually",
     "vector_of",
     "when",
+    "wholes",
     "worker",
 ]

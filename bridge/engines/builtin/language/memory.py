@@ -244,6 +244,17 @@ def indices(values: ArrayLike) -> Vector:
     return Vector(table.size, lambda k: (k if step == 1 else k * step) + start if step else start)
 
 
+def wholes(values: ArrayLike) -> Vector:
+    """`indices` to compute with: every entry is a Value."""
+    table = indices(values)
+    return Vector(table.size, lambda k: constant(table[k], I32))
+
+
+def among(slots: ArrayLike, size: int) -> Vector:
+    """Whether each entry is one of these."""
+    return elementwise(Value.ne, wholes(np.isin(range(size), slots)), 0)
+
+
 class Var(Scalar):
     """A scalar variable. It may be `uniform` or `cold`, as a Local may."""
 
