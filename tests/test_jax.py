@@ -85,9 +85,38 @@ def test_refusals():
         (lambda: solve(p=jnp.ones(3)), r"shape \(2,\)"),
         (lambda: function(prob, save_everystep=True), "use saveat"),
         (lambda: function(de.EnsembleProblem(prob)), "jax.vmap"),
+        (lambda: function(prob, saveat=[0.5, 1, 0.5]), "in the order"),
+        (lambda: function(prob, saveat=lambda p: p), "in the order"),
+        (lambda: function(de.remake(prob, tspan=(1, 0)), saveat=[0.5, 1]), "in the order"),
     ):
         with pytest.raises(de.BridgeError, match=message):
             call()
+
+
+@pytest.mark.parametrize("array", [np.array, jnp.array], ids=["watched", "unwatched"])
+def test_a_call_is_never_stale_and_a_repeat_compiles_nothing(array, caplog):
+    gain, times = array(1.0), np.array([0.5, 0.5, 1])
+    prob = de.ODEProblem(lambda u, p, t: -float(gain) * p * u, 1.0, 1.0, 1.0)
+    solve, fixed = function(prob, saveat=times), function(de.jit(prob), saveat=times)
+    both = jax.value_and_grad(lambda p: solve(p=p)[-1])
+    for gain in map(array, (1.0, 2.0)):
+        np.testing.assert_allclose(both(1.0), np.exp(-gain) * np.array([1, -gain]), rtol=1e-4)
+    with jax.log_compiles():
+        both(1.5)
+    assert "Compiling" not in caplog.text
+    prob.u0 = 3.0
+    np.testing.assert_allclose(solve(), 3 * np.exp(-2 * times), rtol=1e-4)
+    np.testing.assert_allclose(fixed(), np.exp(-times), rtol=1e-4)
+
+
+def test_noise_comes_from_a_key():
+    solve = function(de.SDEProblem(lambda u, p, t: p, lambda u, p, t: 2.0, 0.0, 1.0, 1.0))
+    with pytest.raises(de.BridgeError, match="needs a key"):
+        jax.vmap(lambda _: solve())(jnp.arange(3))
+    ends = jax.jit(jax.vmap(lambda key: solve(key=key)[-1]))
+    first, again, other = (ends(jax.random.split(jax.random.key(k), 4000)) for k in (0, 0, 1))
+    assert (first == again).all() and abs(np.corrcoef(first, other)[0, 1]) < 0.06
+    np.testing.assert_allclose([first.mean(), first.std()], [1, 2], atol=0.12)
 
 
 def test_the_docstring():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -13,19 +14,19 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.buffer_callback import Buffer, buffer_callback
 
-from bridge.engines.interface import Array
+from bridge.engines.interface import Array, TracedProblem
 from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.problems.algorithms import EnsembleAlgorithm
 from bridge.problems.ensembles import EnsembleProblem
 from bridge.problems.keywords import Keywords, takes_keywords
-from bridge.problems.problems import Problem
+from bridge.problems.problems import Problem, remake, time_span
 from bridge.solving.arguments import Method, read_arguments
-from bridge.solving.model import jit
 from bridge.solving.solver import SolverCore
 from bridge.structure.arrays import Structured
 from bridge.structure.fields import Container, Field, Items, Keyed, Numbers
 
 Slots = tuple[range, ...]  # of some vectors, numbered through u0 and then p
+KEY = range(0)  # in place of slots, for the bits of a random key
 
 
 @takes_keywords
@@ -35,7 +36,7 @@ def function(
     ensemblealg: EnsembleAlgorithm | None = None,
     **keywords: Unpack[Keywords],
 ) -> Callable[..., Structured]:
-    """`solve(u0=, p=)`, for use under `jit`, `grad`, `jacfwd` and `vmap`.
+    """`solve(u0=, p=, key=)`, for use under `jit`, `grad`, `jacfwd` and `vmap`.
 
     Parameters
     ----------
@@ -49,7 +50,7 @@ def function(
     -------
     callable
         It gives the saved states, (time, *state), or NaN if the solve fails. Its `u0` and `p`
-        are laid out like the problem's own, which they default to.
+        are laid out like the problem's own, which they default to. Noise is drawn from `key`.
 
     Examples
     --------
@@ -63,21 +64,49 @@ def function(
             "prob must be one problem, like de.ODEProblem(...), of which jax.vmap makes an "
             f"ensemble; got {describe(prob)}."
         )
-    return _Function(
-        prob if prob.definition.traced else jit(prob), alg, ensemblealg, keywords
-    ).solve
+    kept = _Function(prob, alg, ensemblealg, keywords)
+
+    def solve(*, u0: Structured = None, p: Structured = None, key: Structured = None) -> Structured:
+        nonlocal kept
+        core = kept.solvers[()]
+        if not core.unchanged() or _content(core.fitted(prob)) != _content(kept.base):
+            new = _Function(prob, alg, ensemblealg, keywords)
+            # Where only a trace can tell that nothing has changed, XLA need not compile again.
+            same = not kept.could_tell and _content(new.base) == _content(kept.base)
+            kept = kept if same and new.shape == kept.shape else new
+        return kept.solve(u0, p, key)
+
+    return solve
+
+
+def _content(base: TracedProblem | None) -> object:
+    return base and (base.model.content, base.u0.tobytes(), base.p.tobytes(), base.tspan)
+
+
+def _in_order(saveat: Structured, span: tuple[float, float], p: Structured) -> Structured:
+    times, onward = saveat(p) if callable(saveat) else saveat, np.sign(span[1] - span[0])
+    if np.ndim(times) == 1 and (onward * np.diff(np.asarray(times, float)) < 0).any():
+        raise BridgeValueError(
+            "saveat must be in the order in which its times are reached, since the rows are; got "
+            f"{describe(times)}. Sort it, and the data with it; or take `saveat, rows = "
+            "np.unique(t, return_inverse=True)`, and then `solve(...)[rows]`."
+        )
+    return times
 
 
 class _Function:
     def __init__(
         self, prob: Problem, alg: Method, where: EnsembleAlgorithm | None, keywords: Keywords
     ) -> None:
-        self.prob, self.given, self.keywords = prob, (alg, where), {**prob.kwargs, **keywords}
+        self.prob, self.given = remake(prob), (alg, where)
+        self.keywords = {**prob.kwargs, **keywords}
         for name in self.keywords.keys() & {"wrt", "keep", "store", "on_device", "trajectories"}:
             raise BridgeTypeError(f"bridge.jax.function does not take {name}.")
         if self.keywords.get("callback") and not self.keywords.get("observe"):
             # So that a terminating event gives the row that it gives with a Jacobian.
             self.keywords["observe"] = lambda u, p, t: u
+        if callable(saveat := self.keywords.get("saveat")):
+            self.keywords["saveat"] = partial(_in_order, saveat, time_span(prob.tspan))
         self.solvers: dict[Slots, SolverCore] = {}
         self.could_tell = False
         self.could_tell = self.solver(()).unchanged()
@@ -90,15 +119,18 @@ class _Function:
             raise BridgeValueError("JAX needs a fixed number of rows: use saveat.")
         self.shape = request.saves(study.pack(range(1))[2].grid), request.width
         self.steady = request.options.saving.steady
-        self.rows = jax.custom_jvp(self.values, nondiff_argnums=(0,))
-        self.rows.defjvp(self.with_tangent, symbolic_zeros=True)
+        if isinstance(study.plan.saveat, np.ndarray):
+            _in_order(study.plan.saveat, self.base.tspan, None)
+        rows = jax.custom_jvp(self.values, nondiff_argnums=(0,))
+        rows.defjvp(self.with_tangent, symbolic_zeros=True)
+        self.rows = jax.jit(rows, static_argnums=0)  # or each call would compile its own callback
 
     def solver(self, moving: Slots) -> SolverCore:
         if moving not in self.solvers:
             if self.could_tell and not self.solvers[()].unchanged():
                 raise BridgeValueError(
-                    "Something that a callback or observe reads has changed since "
-                    "bridge.jax.function. Call that again."
+                    "Something that the model reads has changed since jax.jit traced this solve. "
+                    "Call jax.clear_caches(), or pass the value in p."
                 )
             names = [*self.base.state.names, *self.base.parameters.names] if moving else []
             keywords = self.keywords | {"wrt": [names[k] for x in moving for k in x] or None}
@@ -110,7 +142,13 @@ class _Function:
             self.solvers[moving] = solver
         return self.solvers[moving]
 
-    def solve(self, *, u0: Structured = None, p: Structured = None) -> Structured:
+    def solve(self, u0: Structured, p: Structured, key: Structured) -> Structured:
+        if key is None and self.base.noise and self.keywords.get("seed") is None:
+            raise BridgeTypeError(
+                "JAX may use one result for all equal calls, as in vmap or scan, so a random solve "
+                "needs a key: solve(key=jax.random.key(0)). For replicates, map over "
+                "jax.random.split(key, count)."
+            )
         given = (self.base.state, u0, 0), (self.base.parameters, p, self.base.state.size)
         parts = {
             range(offset + field.start, offset + field.start + field.size): vector
@@ -119,6 +157,8 @@ class _Function:
             for field, vector in _vectors(structure.root, value)
             if field.size
         }
+        if key is not None and self.base.noise:
+            parts[KEY] = jax.random.bits(key, (2,), "uint32")
         rows: Structured = self.rows(tuple(parts), *parts.values())
         rows = rows[0] if self.steady else rows
         keyed = isinstance(self.layout.shown.root, Keyed)
@@ -148,18 +188,20 @@ class _Function:
         def on_host(*given: Array) -> Array:
             leading = given[0].shape[:-1] if given else ()
             inputs = np.tile(np.concatenate([base.u0, base.p]), (math.prod(leading), 1))
-            for place, vector in zip(slots, given, strict=True):
-                inputs[:, place.start : place.stop] = np.reshape(
-                    np.asarray(vector), (-1, len(place))
-                )
+            seed = None
+            for place, vector in zip(slots, map(np.asarray, given), strict=True):
+                if place == KEY:  # An ensemble has one seed, and noise of its own for each member.
+                    text = vector.tobytes() + str(self.keywords.get("seed")).encode()
+                    seed = int.from_bytes(hashlib.sha256(text).digest()[:7])
+                else:
+                    inputs[:, place.start : place.stop] = vector.reshape(-1, len(place))
             if not len(inputs):
                 return np.empty((*leading, *shape), dtype)
             arrays = {"u0": inputs[:, :n]} | ({"p": inputs[:, n:]} if base.p.size else {})
-            sol = solver.repeat(None, None, None, None, None, arrays)
+            sol = solver.repeat(None, None, None, None, seed, arrays)
             if sol is None:
-                sol = solver.solve(
-                    EnsembleProblem(self.prob, u0=arrays["u0"], p=arrays.get("p")), quiet=True
-                )
+                ensemble = EnsembleProblem(self.prob, u0=arrays["u0"], p=arrays.get("p"))
+                sol = solver.solve(ensemble, seed=seed, quiet=True)
             rows = np.array(sol._run.result.saved, dtype).reshape(len(inputs), *shape)
             # A row beyond a terminating event must not spoil a loss that does not read it.
             np.copyto(rows[:, :, 1:], 0, where=np.isnan(rows[:, :, :1]))
