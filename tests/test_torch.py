@@ -19,7 +19,8 @@ from bridge.torch.program import flat, program_of  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
-def _double():
+def _double(monkeypatch):
+    monkeypatch.setattr("bridge.torch.program._kernels", {})
     torch.manual_seed(0)
     torch.set_num_threads(1)  # its idle threads spin, which is slow on a busy machine
     torch.set_default_dtype(torch.float64)
@@ -122,6 +123,30 @@ def test_coupled_rows(rows):
 def test_a_large_batch_whose_size_enters_the_formula():
     gain = torch.zeros((), requires_grad=True)
     check(lambda t, y: gain * y / len(y) - y, torch.rand(70, 1), [gain])
+
+
+def test_a_function_that_keeps_changing_earns_each_kernel(monkeypatch):
+    rate, loads, load = nn.Parameter(torch.rand(6, 1)), [], llvm_compile.load
+
+    def step(ids, end=1.0):
+        y = odeint(lambda t, y: -rate[ids] * y, torch.ones(len(ids), 1), torch.tensor([0, end]))
+        found = [(x, *torch.autograd.grad(x.sum(), rate)) for x in (y[1], (-end * rate[ids]).exp())]
+        torch.testing.assert_close(*found, rtol=1e-5, atol=1e-8)
+        return type(y.grad_fn).__name__ == "_SolveBackward"
+
+    monkeypatch.setattr("bridge.torch.program.STEPS_PER_KERNEL", 20)
+    assert step([0, 1])
+    monkeypatch.setattr(llvm_compile, "load", lambda *x: loads.append(x) or load(*x))
+    assert [step(ids) for ids in ([2, 4], [5, 0, 3], [0, 1])] == [False, False, True] and not loads
+    assert step([2, 4], end=30.0)
+
+
+def test_a_search_in_time_asks_for_its_switches():
+    grid, levels = torch.tensor([0.3, 0.31]), torch.tensor([0.0, 100.0, 0.0])
+    call = lambda t, y: levels[torch.searchsorted(grid, t)], torch.zeros(1), torch.arange(2.0)
+    with pytest.raises(de.BridgeError, match=r"searchsorted.*jump_t"):
+        odeint(*call)
+    assert odeint(*call, options={"jump_t": grid})[1].item() == pytest.approx(1)
 
 
 def test_rows_with_data_of_their_own():

@@ -236,7 +236,7 @@ class Steps:
         options, times, eps = self.options, self.times, torch.finfo(y0.dtype).eps
         # They get three quarters of the state's digits. A curve must be resolved to half of them.
         allowed, loose = (max(options["reltol"], eps) ** power for power in (0.75, 0.5))
-        y, steps, rising, contact = y0, 0, False, False
+        y, steps, rising, contact, allowance = y0, 0, False, False, self.survey.allowance
         curved = plain = not (torch.is_grad_enabled() and (self.learned or y.requires_grad))
         if self.survey.jump and not curved:
             raise TraceError(
@@ -289,7 +289,7 @@ class Steps:
                     if error <= 1 and self.survey.kinks:
                         room = room + WORST_ROW**2 - squares
                     size = max(h * min(factor, MOST_FACTOR), size * (t_new == stop and error <= 1))
-                if left < 0:
+                if left < 0 or not (allowance is None or next(allowance, False)):
                     raise failure("The solve", np.array([ReturnCode.MaxIters]))
                 if error <= 1:
                     due = t_new == (stop if self.adaptive else times[-1]) or steps % CHECKED == 1

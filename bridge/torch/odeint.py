@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from bridge.engines.interface import Array
-from bridge.errors import BridgeTypeError, BridgeValueError, describe
+from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, describe
 from bridge.graph.evaluate import evaluate
 from bridge.torch.eager import Steps
 from bridge.torch.passes import Passes
-from bridge.torch.program import as_array, flat, program_of
+from bridge.torch.program import Program, as_array, flat, program_of
 from bridge.torch.settings import Settings
 from bridge.torch.survey import Survey
 
@@ -125,11 +125,18 @@ def _solve(
         return parts.split(joined)
     times = _times(t)
     rough = forward.is_rough() and (backward or forward).is_rough()
-    program, inputs = program_of(func, (times[0], times[-1]), y0, rough=rough)
-    fixed = {id(x) for x in inputs if chosen is not None and x.is_leaf and id(x) not in chosen}
-    if isinstance(program, Survey):
-        adjoint = backward is not None and torch.is_grad_enabled()
-        return Steps(program, times, forward, fixed).solve(y0, t, adjoint)
+    for thrifty in (True, False):
+        program, inputs = program_of(func, (times[0], times[-1]), y0, rough=rough, thrifty=thrifty)
+        fixed = {id(x) for x in inputs if chosen is not None and x.is_leaf and id(x) not in chosen}
+        if not isinstance(program, Survey):
+            break
+        try:
+            adjoint = backward is not None and torch.is_grad_enabled()
+            return Steps(program, times, forward, fixed).solve(y0, t, adjoint)
+        except BridgeError:
+            if program.allowance is None:
+                raise
+    assert isinstance(program, Program)
     inputs = [x.detach() if id(x) in fixed else x for x in inputs]
     u0, single = flat([y0]).reshape(program.rows, -1), max(y0.itemsize, t.itemsize) <= 4
     passes = Passes(program, u0, flat(inputs), times, single)

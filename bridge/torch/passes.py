@@ -13,7 +13,7 @@ import torch
 from bridge.codes import ReturnCode
 from bridge.engines.builtin import engine as builtin
 from bridge.engines.interface import CODE, Array, DType, spread
-from bridge.errors import BridgeError
+from bridge.errors import BridgeError, TraceError
 from bridge.gradients import reverse
 from bridge.gradients.reverse import Pulled
 from bridge.graph.adjoints import slots_read
@@ -170,8 +170,14 @@ def resolving(first: Survey, times: Array) -> Array:
     stops, surveys, span = times[[0, -1]], [first], (times[0], times[-1])
     for survey in (x for x in surveys if x.sharp):  # which grow meanwhile
         start = torch.zeros(1, sum(x.numel() for x in survey.sharp), dtype=survey.t.dtype)
-        with torch.no_grad():
-            program, inputs = program_of(survey.sharp_at, span, start, any_size=True)
+        try:
+            with torch.no_grad():
+                program, inputs = program_of(survey.sharp_at, span, start, any_size=True)
+        except TraceError as error:
+            raise TraceError(
+                f"{error} So its switches in time cannot be found, and a step could miss one. "
+                "List them, as in options={'jump_t': grid}, or give options={'max_step': h}."
+            ) from None
         assert isinstance(program, Program)
         prob = remake(program.problem, p=flat(inputs), tspan=span)
         keywords = RESOLVING | {"dt": np.ptp(times) or 1}

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,7 @@ MOST_CACHED, MOST_ALIKE = 64, 16
 # A larger batch is traced on a few of its rows, and the result is then checked on all.
 MOST_ROWS_TRACED, ROWS_SAMPLED = 64, 7
 MOST_COUPLED = 2**17  # entries that are computed for a y that does not split into rows
+STEPS_PER_KERNEL = 300  # in torch itself, which take about as long as to compile
 
 
 @dataclass(eq=False)
@@ -60,6 +62,10 @@ class Program:
 
 _programs: dict[Hashable, Program | None] = {}
 _outlined: dict[Hashable, dict[Hashable, tuple[Program, list[int]]]] = {}
+# By a function's operations: its first kernel, or None once it has needed another, as it does when
+# its indices or its sizes change. From then on, a recording must earn its kernel by its steps.
+_kernels: dict[Hashable, str | None] = {}
+_allowances: dict[Hashable, Iterator[bool]] = {}
 
 
 def flat(tensors: Sequence[torch.Tensor]) -> Array:
@@ -78,10 +84,12 @@ def program_of(
     *,
     any_size: bool = False,
     rough: bool = False,
+    thrifty: bool = False,
 ) -> tuple[Program | Survey, list[torch.Tensor]]:
     """The function as it is now, and the tensors that it reads.
 
-    One that is large, or that has no translation, is only surveyed.
+    One that is large, or that has no translation, is only surveyed. With `thrifty`, so is one that
+    has yet to earn its kernel.
     """
     t = torch.scalar_tensor(span[0], dtype=y0.dtype)
     call = y0.shape, y0.dtype, y0.requires_grad, rough and torch.is_grad_enabled()
@@ -98,7 +106,12 @@ def program_of(
         with torch.no_grad():
             recording = record(func, t, y := y0.cpu())
             key, inputs = (y.shape, y.dtype, recording.paths), recording.inputs
-            found = _programs[key] if key in _programs else _built(func, recording, span, y, survey)
+            build = partial(_built, func, recording, span, y, survey)
+            if thrifty and survey and not survey.jump and key not in _programs:
+                survey.allowance = _allowance(key, recording, build)
+                if survey.allowance:
+                    return survey, list(survey.inputs)
+            found = _programs[key] if key in _programs else build()
         if not remember(_programs, key, found, MOST_CACHED) and survey:
             return survey, list(survey.inputs)
         assert found
@@ -111,6 +124,22 @@ def program_of(
         _check_gradient(func, program, span, y0)
         program.checked.add(wanted)
     return program, inputs
+
+
+def _allowance(
+    key: Hashable, recording: Recording, build: Callable[[], Program | None]
+) -> Iterator[bool] | None:
+    """The steps that are left before a function that keeps changing is compiled in this form."""
+    weights = [x.shape for x in recording.inputs if isinstance(x, torch.nn.Parameter)]
+    family = *weights, *(step[0] for path in recording.paths for step in path.steps)
+    if _kernels.get(family, True):
+        kernel = (program := build()) and program.model.key
+        same = _kernels.get(family, kernel) == kernel
+        if not kernel or remember(_kernels, family, kernel if same else None, MOST_CACHED):
+            remember(_programs, key, program, MOST_CACHED)
+            return None
+    steps = _allowances.get(key, repeat(True, STEPS_PER_KERNEL))
+    return remember(_allowances, key, steps, MOST_CACHED)
 
 
 def _built(

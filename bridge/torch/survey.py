@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ class Survey(Watcher):
         self.rows, self.computed, self.jump, self.kinks = len(y) if y.ndim else 1, 0, "", 0
         self.seeded = False  # whether it may draw random numbers
         self.tied = False  # whether y may lie exactly on a kink
+        self.allowance: Iterator[bool] | None = None  # of steps, where a kernel could take over
         with self:
             self.value = func(self.t, y)
         check_result(self.value, y)
