@@ -133,11 +133,13 @@ class DenseSolution(integrate.OdeSolution):
     """The method's own interpolant. As in SciPy, the first and last steps go on past the ends."""
 
     def __init__(self, sol: Solution, size: int) -> None:
-        self._sol, self._size = sol, size
+        self._pieces, self._size = compiled.pieces_of(sol), size
+        self._end, self._final = sol.t_final, sol.final
+        vars(self._pieces).pop("request", None)  # Only numbers stay, so that it pickles.
 
     @cached_property
     def ts(self) -> Array:
-        return compiled.step_ends(self._sol)
+        return np.append(self._pieces.starts[1:], self._end)
 
     t_min = property(lambda self: self.ts.min())
     t_max = property(lambda self: self.ts.max())
@@ -146,12 +148,12 @@ class DenseSolution(integrate.OdeSolution):
     interpolants = property(lambda self: [self] * self.n_segments)
 
     def __call__(self, t: ArrayLike) -> Array:
-        pieces, given, final = compiled.pieces_of(self._sol), np.asarray(t, float), self._sol.final
+        pieces, given, final = self._pieces, np.asarray(t, float), self._final
         times, edges = given.ravel(), pieces.starts[2:]
         edges, onward = (edges, times) if pieces.forward else (-edges, -times)
         piece = edges.searchsorted(onward, "right") + 1
         y = pieces.at(piece, pieces.theta(piece, times)).view(final.dtype)
-        y[times == self._sol._run.ends(0)[2]] = final
+        y[times == self._end] = final
         return y.T[: self._size].reshape(self._size, *given.shape)
 
 

@@ -96,7 +96,8 @@ def _settings(
 
 def _info(sol: Solution, times: Array) -> dict[str, Any]:
     """What has a meaning only in LSODA is zero."""
-    ends, onward = compiled.step_ends(sol), np.sign(times[-1] - times[0])
+    ends = np.append(compiled.pieces_of(sol).starts[1:], sol.t_final)
+    onward = np.sign(times[-1] - times[0])
     steps = np.searchsorted(onward * ends, onward * times[1:]).clip(1, len(ends) - 1)
     evaluations = np.ceil(steps * (sol.stats.nf / (len(ends) - 1)))
     return {
