@@ -134,7 +134,7 @@ class DenseSolution(integrate.OdeSolution):
 
     def __init__(self, sol: Solution, size: int) -> None:
         self._pieces, self._size = compiled.pieces_of(sol), size
-        self._end, self._final = sol.t_final, sol.final
+        self._end, self._final = sol._run.ends(0)[2], sol.final
         vars(self._pieces).pop("request", None)  # Only numbers stay, so that it pickles.
 
     @cached_property
