@@ -235,6 +235,7 @@ def _logs(integrator, log=[]):  # noqa: B006
         (lambda: de.ContinuousCallback(lambda u, t, i: u[0] < 0.5, count), "DiscreteCallback"),
         (lambda: de.ContinuousCallback(lambda u, t, i: [u[0], t], count), "one number"),
         (lambda: de.ContinuousCallback(fall, count, repeat_nudge=3), "repeat_nudge"),
+        (lambda: de.ContinuousCallback(lambda u, t, i: t % 0.3, count), "only touches"),
         (lambda: de.DiscreteCallback(fall, None), "affect_b must be a function"),
         (lambda: count, "callback must be"),
     ],
@@ -326,3 +327,40 @@ def test_an_effect_cannot_read_what_its_condition_stores():
     highest, prob = [0], de.ODEProblem(lambda u, p, t: [1, 1], [0.0, 0.5], 1)
     with pytest.raises(de.BridgeError, match="reads a value that condition stores"):
         de.solve(prob, callback=de.ContinuousCallback(condition, reset))
+
+
+@pytest.mark.parametrize(
+    ("condition", "charge"),
+    [(lambda x: np.log(x) + 6, np.exp(-6)), (lambda x: np.sqrt(x) - 0.01, 1e-4)],
+)
+@pytest.mark.parametrize("start", [0.9, -0.9])
+def test_a_crossing_beside_the_edge_of_its_conditions_domain(condition, charge, start):
+    cut_off = de.ContinuousCallback(lambda u, t, integrator: condition(u), de.terminate_b)
+    sol = de.solve(de.ODEProblem(lambda u, p, t: -p, start, 50, start / 9), callback=cut_off)
+    assert_allclose(sol.t_final, 9 * (1 - charge / start))
+
+
+@pytest.mark.parametrize(
+    "is_due",
+    [
+        lambda u, t, i: t >= i.p[0],
+        lambda u, t, i: i.p[0] < t < 1000,
+        lambda u, t, i: t - u[1] >= 0,
+        lambda u, t, i: t == u[1],
+    ],
+)
+@pytest.mark.parametrize("tstops", [[], [7.0]])
+def test_a_dose_that_sets_the_time_of_the_next(is_due, tstops):
+    def dose(integrator):
+        integrator.u += [1, 7]
+        integrator.p[0] += 7
+
+    prob = de.ODEProblem(lambda u, p, t: [-0.1 * u[0], 0], [0, 7], 30, [7.0])
+    sol = de.solve(prob, callback=de.DiscreteCallback(is_due, dose), tstops=tstops, reltol=1e-8)
+    assert_allclose(sol.final[0], np.exp(-0.1 * (30 - np.arange(7, 30, 7))).sum(), rtol=1e-6)
+
+
+def test_the_crossings_of_an_oscillation_that_dies_away():
+    prob = de.ODEProblem(lambda u, p, t: [u[1], -1.09 * u[0] - 0.6 * u[1], 0], [1, -0.3, 0], 90)
+    sol = de.solve(prob, callback=de.ContinuousCallback(lambda u, t, i: u[0], count))
+    assert_allclose(event_times(sol), np.arange(np.pi / 2, 90, np.pi), atol=1e-3)

@@ -140,3 +140,15 @@ def test_over_time_of_a_small_difference(tolerance):
     drift = de.OverTime(lambda u, p, t: p**2 * u[0] ** 2 + u[1] ** 2 - p**2)
     sol = de.solve(OSCILLATORS, keep=drift, reltol=tolerance, abstol=tolerance)
     assert 0 < abs(np.array([sol.min, sol.max])).max() < 30 * tolerance
+
+
+@pytest.mark.parametrize(
+    ("function", "integral"),
+    [
+        (lambda u, p, t: u / (u + 1e-7), np.log((50 + 1e-7) / (50 * np.exp(-30) + 1e-7))),
+        (lambda u, p, t: np.log(u), 30 * np.log(50) - 450),
+    ],
+)
+def test_a_function_that_still_reads_what_has_sunk_below_abstol(function, integral):
+    sol = de.solve(de.ODEProblem(lambda u, p, t: -u, 50.0, 30), keep=de.OverTime(function))
+    assert_allclose(sol.integral, integral, rtol=1e-4)

@@ -466,3 +466,11 @@ def test_a_comparison_whose_sides_cancel_on_a_stretch(name):
 
     sol = de.solve(de.ODEProblem(f, [1.0, 0], 4 * np.pi))
     assert sol.final[1] == pytest.approx(4 * np.arccos(1 / 3), rel=2e-5) and sol.stats.nf < 5000
+
+
+def test_a_log_normal_input_after_a_lag():
+    def f(u, p, t):
+        return np.exp(-2 * np.log(t - p) ** 2) / (t - p) if t > p else 0
+
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, 0.0, 100, 1.0), p=[0, 0.5, 5]))
+    assert_allclose(sol.final, math.sqrt(math.pi / 2), rtol=1e-4)

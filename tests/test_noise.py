@@ -281,3 +281,10 @@ def test_a_jump_in_the_drift_at_zero_costs_the_same_in_large_units():
     sol = de.solve(de.EnsembleProblem(prob, p=units), seed=1)
     assert_allclose((sol.final / units).reshape(2, -1).var(axis=1), 0.5, rtol=0.2)  # Laplace's law
     assert np.ptp(np.median(sol.stats.naccept.reshape(2, -1), axis=1)) < 200
+
+
+@pytest.mark.parametrize("level", [293, 1e5])
+def test_a_noisy_thermostat_at_any_level(device, level):
+    """The stationary law is Laplace's."""
+    prob = de.SDEProblem(lambda u, p, t: 1 if u < p else -1, lambda u, p, t: 0.5, level, 20, level)
+    assert_mean((paths(prob, count=1500).final - level) ** 2, 0.5**4 / 2)

@@ -7,6 +7,7 @@ point at which their Jacobian is singular.
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
@@ -23,14 +24,29 @@ class Branches(NamedTuple):
     pivots: list[Node]  # of the Jacobian
 
 
+def _algebraic(model: Model) -> tuple[list[Node], list[int]]:
+    """The equations of the mass matrix's empty rows, and the variables of its empty columns."""
+    mass = model.outputs.get("mass", ())[: model.block]
+    equations = [x for x, row in zip(model.outputs["rhs"], mass, strict=False) if row is ZERO]
+    rows = derivatives.jacobian(mass, nodes.variables("u", len(mass)))
+    return equations, sorted(set(range(len(mass))).difference(*rows))
+
+
+def newton_step(model: Model) -> tuple[list[Node], list[int]]:
+    """`constraint_step` and then the algebraic equations' imbalance; and their variables."""
+    equations, slots = _algebraic(model)
+    imbalance = sum(
+        (apply("abs", x) for x in equations), ZERO if equations else nodes.const(math.nan)
+    )
+    return [*model.outputs["constraint_step"], imbalance], slots
+
+
 @lru_cache(maxsize=2)
 def branches(model: Model) -> Branches:
     """It is empty unless the mass matrix has empty rows and columns, and those are not linear."""
-    u, mass = nodes.variables("u", model.block), model.outputs.get("mass", ())[: model.block]
-    equations = [x for x, row in zip(model.outputs["rhs"], mass, strict=False) if row is ZERO]
+    u, (equations, slots) = nodes.variables("u", model.block), _algebraic(model)
     if not equations:
         return Branches([], [], [])
-    slots = sorted(set(range(model.block)).difference(*derivatives.jacobian(mass, u)))
     unknowns = [u[k] for k in slots]
     rows, order = derivatives.jacobian(equations, unknowns), nodes.ordered(equations)
     entries = [x for row in rows for x in row.values()]

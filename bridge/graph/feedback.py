@@ -122,9 +122,9 @@ def under_roots(rhs: tuple[Node, ...]) -> list[int]:
     return sorted(found & set(kept_positive(rhs))) if found else []
 
 
-def read_finely(rhs: tuple[Node, ...], readers: Sequence[Node]) -> list[int]:
+def read_finely(rhs: tuple[Node, ...], readers: Sequence[Node], kept: Sequence[Node]) -> list[int]:
     """The components that may count however small they are, as a drug does beside a tiny EC50."""
-    steep = (x.args[x.op == "div" :] for x in nodes.ordered(rhs) if x.op in _STEEP)
+    steep = (x.args[x.op == "div" :] for x in nodes.ordered([*rhs, *kept]) if x.op in _STEEP)
     found = set(slots_read([x for args in steep for x in args], "u"))
     return sorted((found and found & {*kept_positive(rhs)}) | {*slots_read(readers, "u")})
 

@@ -74,16 +74,33 @@ def instants(condition: Node) -> Node | None:
     return hold_switches(crossings)[1]
 
 
-def windows(condition: Node) -> Node | None:
-    """The middle of the next stretch between two of a condition's comparisons on time.
-
-    A window around an `abs` has its instant instead.
-    """
+def _edges(condition: Node) -> list[Node]:
+    """Its comparisons on time. A window around an `abs` has its instant instead."""
     order = nodes.ordered([condition])
     folded = nodes.dependents(order, (x for x in order if x.op == "abs"))
     edges = [x for x in order if x.op in ("lt", "le") and x not in folded]
-    edges = [x for x in edges if not nodes.inputs([x], {"u"})]
-    if (switch := hold_switches(edges)[1]) is None:
+    return [x for x in edges if not nodes.inputs([x], {"u"})]
+
+
+def _differ(edges: Sequence[Node], t: Node) -> Node:
+    pairs = zip(edges, nodes.substitute(edges, {T: t}), strict=True)
+    return nodes.any_of(apply("ne", *pair) for pair in pairs)
+
+
+def onsets(condition: Node) -> Node | None:
+    """The first time, to a few ulps, at which the next of its comparisons on time has flipped."""
+    if (switch := hold_switches(edges := _edges(condition))[1]) is None:
+        return None
+    ulps = nodes.substitute([DIRECTION * _FEW_ULPS], {T: switch})[0]
+    onset = apply("select", _differ(edges, switch), switch, switch + ulps)
+    # Another stop may lie on the edge itself, where a strict comparison has not flipped yet.
+    (owed,) = nodes.substitute([onset], {T: T - DIRECTION * _FEW_ULPS})
+    return apply("select", _is_beyond(owed), owed, onset)
+
+
+def windows(condition: Node) -> Node | None:
+    """The middle of the next stretch between two of a condition's comparisons on time."""
+    if (switch := hold_switches(edges := _edges(condition))[1]) is None:
         return None
 
     def after(t: Node) -> Node:
@@ -92,9 +109,7 @@ def windows(condition: Node) -> Node | None:
     # A stop on an edge counts for the stretch beyond it only if the comparisons hold there already.
     edge = after(T - DIRECTION * _FEW_ULPS)
     near, far = (0.5 * (x + after(x)) for x in (edge, switch))
-    pairs = zip(edges, nodes.substitute(edges, {T: near}), strict=True)
-    unseen = nodes.any_of(apply("ne", *pair) for pair in pairs)
-    middle = apply("select", apply("and", unseen, _is_beyond(near)), near, far)
+    middle = apply("select", apply("and", _differ(edges, near), _is_beyond(near)), near, far)
     return apply("select", _is_beyond(middle), middle, DIRECTION * _NEVER)
 
 

@@ -77,9 +77,7 @@ def with_callbacks(
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
             outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
             (condition,) = outputs[f"condition{k}"]
-            if stops := [
-                x for x in (switches.instants(condition), switches.windows(condition)) if x
-            ]:
+            if stops := _stops(condition, outputs[f"effect{k}"], base):
                 others = outputs.get("next_stop") or base.model.outputs.get("next_stop", ())
                 outputs["next_stop"] = [switches.sooner([*others, *stops])]
         elif isinstance(callback, PeriodicCallback):
@@ -108,6 +106,21 @@ def with_callbacks(
         )
     notes.check(base.parameters, model.changed_slots)
     return model, silent
+
+
+def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list[Node]:
+    """For a discrete condition's tests of time. A state that only effects change counts as p."""
+    u, n = nodes.variables("u", base.state.size), base.parameters.size
+    p = nodes.variables("p", n + len(u))
+    rhs = () if base.noise else base.model.outputs.get("rhs", ())
+    held = {x: new for x, new, rate in zip(u, p[n:], rhs, strict=False) if rate is ZERO}
+    changed = {x for x, new in zip([*u, *p[:n]], effect, strict=False) if new is not x}
+    # Where the effect switches its own condition off, it is meant for the first moment.
+    once = effect[-1] is not ZERO or changed.intersection([*held, *p], nodes.ordered([condition]))
+    (condition,) = nodes.substitute([condition], held)
+    kinds = [switches.instants, switches.windows] + [switches.onsets] * bool(once)
+    found = [x for kind in kinds if (x := kind(condition))]
+    return nodes.substitute(found, {new: x for x, new in held.items()})
 
 
 def _at_rest(callback: TerminateSteadyState, base: TracedProblem, rhs: Sequence[Node]) -> Node:
@@ -175,6 +188,11 @@ class _Tracer:
             raise BridgeTypeError(
                 "A ContinuousCallback's condition must return a number that crosses zero, like "
                 "u[0] - 1; got True or False. For that, use a DiscreteCallback."
+            )
+        if continuous and node.op == "mod":
+            raise BridgeValueError(
+                "A ContinuousCallback's condition must cross zero, and x % period only touches it. "
+                "Write np.sin(np.pi * x / period), or for time use a PeriodicCallback."
             )
         moving = [*nodes.variables("u", self.base.state.size), nodes.variable("t")]
         if not continuous and node in discontinuities.sloped(nodes.ordered([node]), moving):

@@ -193,6 +193,7 @@ function is_too_long(u, m::Member, t)
     end
     (g0, r0), (g1, r1) = conditions(m, m.u0, m.t0, before), conditions(m, u, t, after)
     return any(of_kind(m, CONTINUOUS)) do k
+        isnan(g0[k]) == isnan(g1[k]) || return true   # It may cross on its way out of its domain.
         a, b, size = h * r0[k], h * r1[k], abs(g0[k]) + abs(g1[k])
         dips = g0[k] * g1[k] > 0 && g0[k] * a < 0 < g1[k] * b && abs(g0[k] / a) + abs(g1[k] / b) < 1
         return dips || abs(g1[k] - g0[k] - (a + b) / 2) > size / 20 || abs(b - a) > 4 * size

@@ -21,6 +21,7 @@ Base.@kwdef mutable struct Member
     switch::Float64 = NaN   # the time of the next one
     t0::Float64 = tspan[1]  # where the step in hand began
     u0::Vector{Float64}
+    const guess::Vector{Float64} = copy(u0)   # of the algebraic variables
     implicit::Bool = false
     integrator::Any = nothing
 end
@@ -56,7 +57,7 @@ function settled(m::Member, u, t)
     return constrained(m, u, t)
 end
 
-constrained(m::Member, u, t) = haskey(m.outputs, :constraint_step) ? consistent(m.outputs[:constraint_step], u, inputs(m, t)) : u
+constrained(m::Member, u, t) = haskey(m.outputs, :constraint_step) ? consistent(m.outputs[:constraint_step], u, inputs(m, t), m.guess) : u
 
 "The components whose equations may keep them from falling below 0. Fixed steps are left as they are."
 function kept_positive(job, outputs)::Vector{Int}

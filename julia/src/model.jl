@@ -49,27 +49,44 @@ That assumes a smooth f, and is about a hundred times too small across a kink or
 @inline finite_or_zero(x) = ifelse(isfinite(x), x, zero(x))
 
 """
-Newton's method on the algebraic equations of a singular mass matrix. It gives NaN if it fails.
-As in the built-in engine, it first tries to keep each sign, for up to `holds` steps.
+Meet the algebraic equations of a singular mass matrix, or give NaN. It makes the same tries as the
+built-in engine's `Constraints`, which has the reasons. `step` gives Newton's step, the imbalance, and
+the places of the algebraic variables.
 """
-function consistent(step::Output, guess::Vector{T}, x::Inputs; holds = 12) where {T}
-    u, before, previous, held, stalls = guess, guess, T(Inf), 0, 0
-    for _ in 1:1000
-        change, size = step(u, x)::Vector{T}, maximum(abs, u)
-        if !all(isfinite, change)   # The last step went too far, so half of it is taken back.
+function consistent(step::Output, state::Vector{T}, x::Inputs, guess = state) where {T}
+    slots = Int.(step(state, x)[(length(state) + 2):end])
+    anew = setindex!(copy(state), guess[slots], slots)
+    for start in (state, anew), (k, rise) in enumerate((100, Inf, 1 - 1e-6))
+        u, held = newton(step, start, x, slots, k == 1, T(rise))
+        all(isfinite, u) || continue
+        start === state && held + k > 1 && any(@. abs(u) < eps(T) * abs(state)) || return u
+        other, _ = newton(step, anew, x, slots, true, T(100))
+        return all(isfinite, other) ? other : u
+    end
+    return fill(T(NaN), length(state))
+end
+
+function newton(step::Output, u::Vector{T}, x::Inputs, slots, keeps_signs, rise) where {T}
+    before, previous, allowed, held, stalls = u, T(Inf), T(Inf), 0, 0
+    for count in 1:1000
+        found, size = step(u, x)::Vector{T}, maximum(abs, u)
+        change, imbalance = found[1:length(u)], found[length(u) + 1]
+        if !all(isfinite, change) || imbalance > allowed   # Half of the last step is taken back.
+            count == 1 && imbalance == 0 && return u, held
             u = (u + before) / 2
+            count == 1 && (u[slots] .+= T(1e-3) * (size > 0 ? size : 1))
             continue
         end
         crosses = @. (u != 0) & (change / u > 1 + T(1e-6)) & (abs(change) > eps(T) * size)
-        share = holds > 0 && any(crosses) ? T(0.99) * minimum((u ./ change)[crosses]) : one(T)
-        share < 1 && (held += 1) == holds && return consistent(step, guess, x; holds = 0)
+        share = keeps_signs && any(crosses) ? T(0.99) * minimum((u ./ change)[crosses]) : one(T)
+        share < 1 && (held += 1) == 12 && break
         u, before = u - share * change, u
         # It has settled when rounding keeps a small move from getting any smaller.
-        move = maximum(@. abs(change) / (abs(u) + floatmin(T)))
-        small = share == 1 && sum(abs, change) <= sqrt(eps(T)) * size
+        move, short = maximum(@. abs(change) / (abs(u) + floatmin(T))), sum(abs, change) <= sqrt(eps(T)) * size
+        small = share == 1 && short
         stalls += stalled = small && move >= previous
-        (stalled && (move <= sqrt(eps(T)) || stalls > 6) || small && move <= eps(T)^2) && return u
-        previous = move
+        (stalled && (move <= sqrt(eps(T)) || stalls > 6) || small && move <= eps(T)^2) && return u, held
+        previous, allowed = move, short ? T(Inf) : imbalance * rise
     end
-    return fill(T(NaN), length(u))
+    return fill(T(NaN), length(u)), held
 end

@@ -1,8 +1,10 @@
 """The suite that both engines run: the built-in engine's tests of behaviour, here on Julia."""
 
 import pytest
+import test_constraints
 import test_ensembles
 import test_events
+import test_levels
 import test_methods
 import test_narrow
 import test_noise
@@ -35,7 +37,9 @@ SHARED = {
         impact_times_of_a_bouncing_ball a_ball_that_bounces_infinitely_often_ends_with_a_code
         a_ball_that_starts_on_the_floor two_crossings_within_one_step
         each_direction_has_its_own_effect crossings_at_the_same_time_both_fire terminate
-        first_passage_of_an_sde
+        first_passage_of_an_sde a_dose_that_sets_the_time_of_the_next
+        a_crossing_beside_the_edge_of_its_conditions_domain
+        the_crossings_of_an_oscillation_that_dies_away
         an_effect_changes_p_under_a_condition a_discrete_callback_at_tstops
         preset_times_fire_each_once_even_when_equal_or_at_the_ends save_positions
         callbacks_at_one_time_fire_in_the_given_order
@@ -54,7 +58,7 @@ SHARED = {
         strong_order noise_that_switches_on_in_time the_seed_and_the_index_fix_a_path
         interpolation_follows_the_path_that_was_saved""",
     test_narrow: """
-        a_window_between_two_states a_train_of_pulses""",
+        a_window_between_two_states a_train_of_pulses a_log_normal_input_after_a_lag""",
     test_scales: """
         a_trace_product_in_any_units a_component_that_sinks_and_grows_back
         growing_back_from_underflow_fails a_dip_beyond_the_range_of_float32
@@ -64,5 +68,6 @@ SHARED = {
 
 for module, names in SHARED.items():
     globals().update({f"test_{x}": getattr(module, f"test_{x}") for x in names.split()})
-globals().update({k: x for k, x in vars(test_schedules).items() if k.startswith("test_")})
+for module in test_constraints, test_levels, test_schedules:
+    globals().update({k: x for k, x in vars(module).items() if k.startswith("test_")})
 TestSmallStatesAreRightByDefault = test_stepping.TestSmallStatesAreRightByDefault

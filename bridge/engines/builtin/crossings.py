@@ -147,7 +147,8 @@ class Crossings:
             b = self.on(curve, select(lane.before(t + lane.direction * finest, end), t, end))
             defect = b.value - a.value - 0.5 * (b.t - a.t) * (a.rate + b.rate)
             allowed = 0.05 * (abs(a.value) + abs(b.value)) + self.noise
-            rough = abs(defect) > allowed
+            # It may cross on its way out of its domain, as a logarithm does.
+            rough = (abs(defect) > allowed) | (a.value.ne(a.value) ^ b.value.ne(b.value))
             if self.lookout:
                 rough |= self.may_hide(curve, a, b, allowed)
             rough &= stride > finest

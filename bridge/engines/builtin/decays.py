@@ -6,6 +6,7 @@ import operator
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Tolerant
+from bridge.engines.builtin.crossings import feeds_back
 from bridge.engines.builtin.growth import AGAIN, FEW_DIGITS, FROM_ZERO, SUNK, deeper
 from bridge.engines.builtin.language import (
     BOOL,
@@ -22,6 +23,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.interface import least_abstol
 from bridge.graph import feedback, nodes
+from bridge.graph.adjoints import slots_read
 
 # Of another's peak: what a component at SUNK abstols may do to it in a step. A tenth is in doubt.
 HEARD = 1e-2
@@ -67,7 +69,7 @@ def follow_to_floors(control: Tolerant, peak: Vector, wanted: Local) -> None:
 
 
 class Listeners:
-    """As a component sinks to abstol: whether a rate, a condition or an effect still needs it."""
+    """As a component sinks to abstol: whether a rate, a callback or `OverTime` still needs it."""
 
     def __init__(self, control: Tolerant, peak: Vector) -> None:
         self.control, self.peak, lane = control, peak, control.lane
@@ -78,10 +80,29 @@ class Listeners:
         effects = [outputs[x][: lane.size] for x in lane.model.effects]
         effects = [x for x in effects if any(y.op in ("mul", "div") for y in nodes.ordered(x))]
         read = [*tests, *(y for x in effects for y in x if y.args)]
-        fine = feedback.read_finely(outputs["rhs"][: lane.model.block], read)
+        kept = outputs.get("kept", ())
+        fine = feedback.read_finely(outputs["rhs"][: lane.model.block], read, kept)
+        self.kept = kept and lane.function("heard", kept, hoist=False)
         self.slots = Indices([] if "noise" in outputs else fine)
         self.tests = tests and lane.function("tests", tests, hoist=False)
         self.effects = [lane.function("magnified", x, hoist=False) for x in effects]
+
+    def crossed(self, number: int) -> None:
+        """An oscillation that has died away to abstol crosses at false times, and less often."""
+        lane, abstol, outputs = (
+            self.control.lane,
+            self.control.abstol,
+            self.control.lane.model.outputs,
+        )
+        read = slots_read(outputs[f"condition{number}"], "u")
+        slots = Indices(sorted({*read, *slots_read([outputs["rhs"][k] for k in read], "u")}))
+        if self.control.residue or not read or "noise" in outputs or feeds_back(lane.model, number):
+            return
+        loud = Vector(slots.size, lambda k: abs(lane.u[slots[k]]) > FALLEN * abstol[slots[k]])
+        with when(~loud.any(), rare=True):
+            for k in map(slots.__getitem__, each(slots.size)):
+                abstol[k] *= FROM_ZERO
+            lane.code.set(AGAIN)
 
     def listen(self, step: Step) -> None:
         slots, lane = self.slots, self.control.lane
@@ -117,6 +138,10 @@ class Listeners:
                 heard |= elementwise(
                     _differ, self.tests(high, step.t), self.tests(low, step.t)
                 ).any()
+            if self.kept:
+                far = elementwise(select, elementwise(Value.ne, high, low), self.peak, high)
+                a, b, c = (self.kept(x, step.t) for x in (high, low, Local.of("y", lane.real, far)))
+                heard |= elementwise(operator.gt, abs(a - b), abs(c - b) * (0.1 * HEARD)).any()
             with when(heard & lane.code.eq(0) & (abstol - lower).any()):
                 abstol.set(lower)
                 lane.code.set(AGAIN)

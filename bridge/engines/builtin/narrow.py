@@ -193,7 +193,9 @@ class NarrowWatch:
                 matters = ~(error(trial, hidden.amount * h) <= allowed)
                 passed = elementwise(select, matters, 0, hidden.amount * abs(h))
                 self.unseen.set(elementwise(maximum, passed, self.unseen))
-                close_in(matters, (abs(h) <= 4 * tick) & hidden.peaks_in_time)
+                # No bound at all tells of 0 / 0, as where a log-normal input sets in.
+                peak = hidden.peaks_in_time & (hidden.amount.reduce(maximum, 0 * h) < math.inf)
+                close_in(matters, (abs(h) <= 4 * tick) & peak)
         if self.rises:
             ends = self.rises(lane.u, lane.t), self.rises(trial.u, t_new)
             leaps = elementwise(lambda a, b: select(a * b <= 0, abs(a - b), 0), *ends)

@@ -31,7 +31,7 @@ from bridge.engines.builtin.methods.ssa import Jumping
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.builtin.randomness import Normals
-from bridge.graph import feedback
+from bridge.graph import feedback, nodes
 from bridge.graph.nodes import ZERO
 from bridge.graph.walls import walls
 
@@ -49,6 +49,15 @@ STRAYS = 2  # deviations of a step's noise; one Brownian bridge in 3,000 goes fu
 WALL_STEP = 10
 # Hidden noise may come to this share of all the noise so far, or to the second of the tolerance.
 UNHEARD, FAINTEST = 0.03, 1e-6
+# No rate tells of an edge in the drift. It may change a step's motion by this share; reltol would
+# allow a whole fluctuation, as of a thermostat at 293 K.
+ABRUPT, OF_MOTION = (
+    ("lt", "le", "abs", "copysign", "floor", "search", "tanh", "erf", "atan", "exp"),
+    0.1,
+)
+# Faint noise slides along a switch. That may chatter by this share of the tolerance, in steps so
+# short that a solve takes so many.
+CHATTER, MOST_STEPS = 0.02, 2**17
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -132,6 +141,8 @@ class BrownianTree(Tolerant):
         if found := walls(outputs["rhs"], outputs["noise"], self.eps):
             method.walls, method.divisible = self.lane.function("walls", found), self.divisible
         self.so_far = Local("variance_so_far", real, self.lane.size * bool(self.lookouts[1]))
+        edges = [x for x in nodes.ordered(outputs["rhs"]) if x.op in ABRUPT]
+        self.abrupt = bool(nodes.inputs(edges, {"u"}))
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
 
     def load(self) -> None:
@@ -245,6 +256,21 @@ class BrownianTree(Tolerant):
                     worst.set(maximum(select(error.eq(error), error, math.inf), worst))
         return worst.get()
 
+    def at_edges(self, h: Value) -> Value:
+        """The squared error from a bend in f within the path's reach, which a stage may not see."""
+        lane, drift, length = self.lane, self.method.drift, abs(h)
+        noise = abs(self.method.g(lane.u, lane.t)) * operation("sqrt", length)
+        motion = Local.of("motion", lane.real, noise * STRAYS + abs(drift) * length)
+        reach = elementwise(partial(operation, "copysign"), motion, self.method.dw)
+        ahead, behind = (lane.f(lane.u + reach * x, lane.t) for x in (1, -1))
+        lane.evaluations.increase(2)
+        least = select(length * MOST_STEPS < self.longest * self.fewest_steps, CHATTER, 0 * h)
+        allowed = motion * OF_MOTION + self.scale(abs(lane.u)) * least + self.abstol + self.slack
+        shares = abs(ahead + behind - drift * 2) * (0.5 * length) / allowed
+        counted = elementwise(lambda x, g: select((g > 0) & x.finite(), x, 0), shares, noise)
+        # At a jump it grows as the root of h, and the controller expects the fourth power.
+        return fast_power(minimum(counted.reduce(maximum, 1e-3 + 0 * h), 10), 8)
+
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         error, width = self.own_error(trial, h, t_new), self.method.variance.get()
         if self.method.walls:
@@ -254,6 +280,8 @@ class BrownianTree(Tolerant):
             excess = elementwise(lambda x, y: minimum(x * x, y), self.method.nearness, coarse)
             worst = excess.reduce(maximum, constant(0, lane.real))
             error = maximum(select(self.divisible(), worst * worst * worst * worst, 0), error)
+        if self.abrupt:
+            error = select(self.divisible(), maximum(self.at_edges(h), error), error)
         if any(self.lookouts) or self.blurs:
             error = select(self.divisible(), maximum(self.missed(trial, h, t_new), error), error)
         accepted = error <= 1

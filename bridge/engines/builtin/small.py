@@ -229,8 +229,9 @@ class SmallWatch(Hook):
         return elementwise(lingers, *given).part(0, n)
 
     def after_effect(self, number: int, event: Event) -> None:
-        """What a dose has lifted is no longer lost, and its feeding the others is no regrowth."""
-        if self.watched:
+        if self.listeners and event.kind == "continuous":
+            self.listeners.crossed(number)
+        if self.watched:  # What a dose has lifted is no longer lost, nor is its feeding a regrowth.
             low = elementwise(operator.lt, abs(self.lane.u), self.level)
             self.age.set(elementwise(select, low, self.age, 0))
 

@@ -128,7 +128,7 @@ class Native:
         found: list[float] = []
         while "next_stop" in model.outputs and len(found) < MOST_SWITCHES:
             inputs: dict[str, Any] = {"t": t, "p": p, "data": model.data, "direction": direction}
-            t = evaluate(model.outputs["next_stop"], inputs).item()
+            t = evaluate(model.outputs["next_stop"], inputs | {"u": self.base.u0}).item()
             if not t * direction < end * direction:
                 break
             found.append(t)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from bridge.engines.interface import Event
 from bridge.engines.julia.source import Output
 from bridge.graph import derivatives, discontinuities, feedback, nodes
+from bridge.graph.branches import newton_step
 from bridge.graph.kinks import edges
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
@@ -19,7 +20,7 @@ def outputs_of(
     model: Model, events: Sequence[Event], *, implicit: bool, static: bool
 ) -> dict[str, Output]:
     u = nodes.variables("u", model.states)
-    plain = ("rhs", "noise", "next_stop", "constraint_step")
+    plain = ("rhs", "noise", "next_stop")
     found = {name: Output.of(model.outputs[name]) for name in plain if name in model.outputs}
     if implicit:
         rhs = model.outputs["rhs"]
@@ -29,6 +30,8 @@ def outputs_of(
             found["jacobian"] = _jacobian(rhs, u)
     if "mass" in model.outputs:
         found["mass"] = _jacobian(model.outputs["mass"], u)
+        step, slots = newton_step(model)
+        found["constraint_step"] = Output.of([*step, *(nodes.const(k + 1) for k in slots)])
     if switches := discontinuities.unforeseen(model):
         found["switches"] = Output.of(
             [nodes.apply("select", x, 1, 0) if x.kind == "bool" else x for x in switches]

@@ -37,6 +37,7 @@ class SRIW1(Stochastic):
         i111 = (dw * dw - 3 * variance) * dw * (1 / (6 * variance))
 
         f1, g1 = lane.f(u, lane.t), self.g(u, lane.t)
+        self.drift = f1
         if self.walls:
             ahead = Local.of("ahead", lane.real, combine([h], [f1], u))
             found, plain = self.walls(ahead, t_new), (g1 + self.g(ahead, t_new)) * 0.5
