@@ -23,6 +23,7 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Interpolant
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.interface import Event
@@ -114,8 +115,17 @@ class Crossings:
         self.jumped.set(False)
         self.stride.set(math.inf)
 
+    def read(self, vector: Vector) -> Local:
+        """The entries that the condition needs. Each neuron of a network has a condition."""
+        if len(self.slots) > LONGEST_UNROLLED:
+            return Local.of("y", self.lane.real, vector)
+        some = Local("y", self.lane.real, vector.size)
+        for k in self.slots:
+            some[k] = vector[k]
+        return some
+
     def at(self, t: Scalar, u: Vector, du: Vector) -> Point:
-        found = self.condition(u, t, du=Local.of("du", self.lane.real, du))
+        found = self.condition(self.read(u), t, du=self.read(du))
         return Point(t, found[0], found[1])
 
     def on(self, curve: Interpolant, t: Scalar) -> Point:
