@@ -297,21 +297,6 @@ def test_a_short_solve_that_would_always_be_traced_runs_on_scipy():
     assert_allclose(sol.y[0, -1], np.cos(100), rtol=1e-6)
 
 
-def test_a_loop_that_keeps_tracing_runs_on_scipy_and_a_fit_has_its_differences():
-    def fun(y, t, row):
-        return -row["rate"] * y
-
-    def ends(rates, solve=odeint):
-        rows = [{"name": f"subject {k}", "rate": x} for k, x in enumerate(rates)]
-        return np.array([solve(fun, 1.0, [0, 1], args=(x,), rtol=1e-5)[-1, 0] for x in rows])
-
-    rates = np.linspace(0.5, 2, 9)
-    with pytest.warns(de.SolveWarning, match="each call has needed a new trace"):
-        found = ends(rates)
-    assert_array_equal(found[5:], ends(rates[5:], integrate.odeint))
-    assert_allclose((ends(rates + 1e-8) - found) / 1e-8, -np.exp(-rates), rtol=1e-2)
-
-
 def test_dense_output_pickles_without_its_model():
     sol = solve_ivp(lambda t, y: [y[1], -y[0]], (0, 3), [1, 0], dense_output=True, **TIGHT)
     assert_allclose(pickle.loads(pickle.dumps(sol)).sol([1, 3])[0], np.cos([1, 3]), rtol=1e-7)

@@ -5,11 +5,9 @@ Only a success is ever given. All else is left to SciPy, so that errors and fail
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Sequence, ValuesView
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from itertools import islice
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -31,7 +29,7 @@ from bridge.solving.reuse import MOST_KEPT, NO_KEY, frozen, layout
 from bridge.solving.solver import SolverCore
 from bridge.solving.workspace import NO_ARRAYS
 from bridge.structure import parameter_structure
-from bridge.structure.arrays import Array, Structured, is_pandas
+from bridge.structure.arrays import Array, Structured
 from bridge.structure.fields import Container, Field, Keyed, Setting
 from bridge.tracing import trace
 from bridge.tracing.lifting import ALL, HELD, NONE, Depth, Lifted
@@ -42,7 +40,6 @@ Choice = tuple[Algorithm | None, dict[str, Any]]
 Settings = Callable[[Structured, Array, tuple[float, float]], Choice]
 Args = tuple[Structured, ...]
 Call = tuple[Sequence[Function], Args]
-Calls = list[list[float]]  # the numbers of each
 Builder = Callable[[Sequence[Function], Args], tuple[SolverCore, ODEProblem]]
 MOST_STEPS = 10**7  # SciPy has no limit, and would take ten minutes over so many
 MOST_DECLINED = 256
@@ -51,13 +48,8 @@ UNWATCHED = (
     "fun would be traced at every call, which takes longer than so short a solve. It can reach "
     "something whose changes cannot be seen, such as a file, a logger or a library's object."
 )
-RETRACED = (
-    "each call has needed a new trace, which takes longer than so short a solve. Something other "
-    "than a number keeps changing, such as a string in args, an array's length or an interpolant."
-)
-MOST_RETRACED = 5
 MOST_REMEMBERED = 2**12  # times. Beyond that, to hash them takes longer than to check them.
-_kept: dict[Hashable, tuple[SolverCore, ODEProblem, Calls]] = {}  # the last is in _calls
+_kept: dict[Hashable, tuple[SolverCore, ODEProblem]] = {}
 _declined: dict[Hashable, tuple[str, object]] = {}  # why, and what the ids in the key belong to
 _interned = lru_cache(maxsize=8)(lambda span: span)  # A workspace knows its times by identity.
 _USUAL = Depth(HELD)
@@ -65,9 +57,6 @@ _USUAL = Depth(HELD)
 _habits: dict[Hashable, tuple[Depth, set[int], bool]] = {}
 _NEW = _USUAL, set[int](), False
 _traced: dict[Hashable, set[tuple[int, int, int]]] = {}  # by style, the last trace's marks
-# By style: its calls, while each has been brief and has needed a trace; and once there were enough.
-_calls: dict[Hashable, Calls] = {}
-_retraced: dict[Hashable, Calls] = {}
 
 
 class Declined(Exception):
@@ -104,40 +93,27 @@ def solve(
     try:
         how = settings, frozen(options) if options else None, events and events.kinds, form
         rest: Hashable = y0.shape, y0.dtype, times is None, how
-        early = _retraced and _retraced.get(_style(fun, given, rest))
-        if early and _is_apart(_floats([*span, y0, *given]), early):
-            raise Declined
         called, args = _closed(functions, given, places) if places else (functions, given)
         key, args = _keyed(called, depth, args, rest)
-        core, prob, calls = _kept.get(key, (None, None, []))
+        core, prob = _kept.get(key, (None, None))
     except NO_KEY:
         rest = key = core = prob = None
     if core and prob and core.unchanged():
         u0 = _start(events, span[0], y0) if events else y0
         sol = core.repeat(u0, args or None, _interned(span), times, None, NO_ARRAYS, bare)
-        if sol is None and not core.fitted(prob := remake(prob, u0=u0, p=args, tspan=span)):
-            core = None
-        else:
-            calls.clear()
         if sol is not None:
             return sol
+        core = core if core.fitted(prob := remake(prob, u0=u0, p=args, tspan=span)) else None
     elif key in _declined or _style(fun, given, rest) in _declined:
         raise Declined
     else:
         core = None
     first = (style := _style(fun, given, rest)) not in _traced
-    calls = remember(_calls, style, [], MOST_DECLINED) if first else _calls.get(style, [])
-    apart = (first or calls) and _is_apart(numbers := _floats([*span, y0, *given]), calls)
-    if apart and len(calls) == MOST_RETRACED:
-        remember(_retraced, style, calls.copy(), MOST_DECLINED)
-        raise Declined(RETRACED, None, functions)
     try:
         if not (core and prob):
             build = partial(_solver, functions, form, y0, span, times, settings, options, events)
             core, prob = (
-                _kept_anew(functions, given, rest, build, calls)
-                if rest
-                else build(functions, given)
+                _kept_anew(functions, given, rest, build) if rest else build(functions, given)
             )
         sol = core.solve(prob, times, quiet=True)
     except BridgeError as error:
@@ -148,33 +124,10 @@ def solve(
             f"({sol.retcode.remedy}). Check SciPy's result from there on."
         )
     # Only at the first call, since a fit takes differences, which a change of solver would ruin.
-    brief = rest and sol.stats.nf < EVALUATIONS_PER_TRACE
-    if first and brief and not reach_of(functions, [parameter_structure(given).root]):
+    brief = first and rest and sol.stats.nf < EVALUATIONS_PER_TRACE
+    if brief and not reach_of(functions, [parameter_structure(given).root]):
         raise Declined(UNWATCHED, style, functions)
-    if apart:
-        calls[:] = [*calls, numbers] if brief else []
     return parts(sol) if bare else sol
-
-
-def _floats(values: Iterable[Any], levels: int = 3) -> list[float]:
-    """Some of those among the values and in them, as far as they are quickly found."""
-    found = []
-    for x in islice(values, 32):
-        if isinstance(x, float) and not math.isnan(x):
-            found.append(float(x))
-        elif levels and not isinstance(x, str | int):
-            x = x.to_numpy() if is_pandas(x, "Series") else x
-            x = x.flat if type(x) is np.ndarray else getattr(x, "__dict__", None) or x
-            x = x.values() if isinstance(x, dict) else x
-            if isinstance(x, list | tuple | ValuesView | np.flatiter):
-                found += _floats(x, levels - 1)
-    return found
-
-
-def _is_apart(new: list[float], calls: Calls) -> bool:
-    """If not, a fit may take its difference from one of them, and both need the same solver."""
-    close = partial(math.isclose, rel_tol=1e-3, abs_tol=1e-5)
-    return not any(all(map(close, new, old)) for old in calls)
 
 
 def _solver(
@@ -251,7 +204,7 @@ def _needs_original(field: Field, strict: bool) -> bool:
 
 
 def _kept_anew(
-    functions: Sequence[Function], args: Args, rest: Hashable, build: Builder, calls: Calls
+    functions: Sequence[Function], args: Args, rest: Hashable, build: Builder
 ) -> tuple[SolverCore, ODEProblem]:
     """Functions that must be traced a second time have all their numbers lifted from then on.
 
@@ -288,8 +241,7 @@ def _kept_anew(
             habit = depth, places, settled or depth.level < depths[0].level
             if habit != _habits.get(family, _NEW):
                 remember(_habits, family, habit, MOST_DECLINED)
-            remember(_kept, key, (*kept, calls), MOST_KEPT)
-            return kept
+            return remember(_kept, key, kept, MOST_KEPT)
     raise AssertionError  # At no depth nothing is copied or lifted, so the loop has left.
 
 
