@@ -110,6 +110,23 @@ def test_the_coordinates_of_xarray_are_labels_too():
     assert_allclose(finals(p=columns), LEVELS, 1e-7)
 
 
+def test_a_matrix_of_xarray_is_matched_by_its_rows_and_columns():
+    xr = pytest.importorskip("xarray")
+    starts = xr.DataArray([[2.0], [3], [4]], {"site": ["a", "b", "c"]}, ["site", "state"])
+    expected = level(TABLE.leak, TABLE.inflow, np.array([4, 2, 3]))
+    for table in (TABLE, TABLE.iloc[:, ::-1]):
+        assert_allclose(finals(p=xr.DataArray(table), u0=starts), expected, 1e-7)
+
+
+def test_float32_times_reach_the_ends_of_the_span():
+    times = np.linspace(0.7, 2.4, 5, dtype=np.float32)  # both ends round outwards
+    for span in ((0.7, 2.4), (2.4, 0.7)):
+        assert tuple(de.solve(de.remake(PROB, tspan=span), saveat=times).t[[0, -1]]) == span
+    for end, time in ((1 - 1e-8, 1.0), (2.4, 2.4000001), (2.4, np.float32(2.40001))):
+        with pytest.raises(de.BridgeError, match="within tspan"):
+            de.solve(de.remake(PROB, tspan=end), saveat=[time])
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [

@@ -100,9 +100,23 @@ def rows_of(name: str, given: Times, members: Members) -> Array:
     return rows
 
 
+def _onto_ends(times: Array, span: Span) -> Array:
+    """Times that were rounded to Float32, and are beyond an end only by that, become the end."""
+    low, high = span.bounds()
+    ends = np.minimum(np.maximum(times, low), high)
+    near = (ends != times) & (abs(ends - times) <= 2 * _EPSILON[4] * abs(ends))
+    if not near.any():
+        return times
+    # Such a time has digits that Float32 does not print, unlike 1.0 or 0.25, which are as meant.
+    found = np.broadcast_to(times, near.shape)[near]
+    printed = found.astype(np.float32).astype(str).astype(float)
+    near[near] = (found.astype(np.float32) == found) & (printed != found) & (found % 1 != 0)
+    return np.where(near, ends, times)
+
+
 def within(times: Array, span: Span) -> Array:
     """With NaN for the times outside the span. Near misses move onto its ends."""
-    (low, high), slack = span.bounds(), span.rounding()
+    (low, high), slack, times = span.bounds(), span.rounding(), _onto_ends(times, span)
     inside = (times >= low - slack) & (times <= high + slack)
     return np.where(inside, np.minimum(np.maximum(times, low), high), np.nan)
 
@@ -116,7 +130,7 @@ def reached(times: Array, span: Span) -> tuple[Array, slice | Array]:
         # In order already, as most lists are: those within the span are a slice.
         if not row.size or (span.start <= row.item(0) and row.item(-1) <= span.end):
             return times, _ALL
-        slack = span.rounding()
+        slack, row = span.rounding(), (times := _onto_ends(times, span))[0]
         first = row.searchsorted(span.start - slack)
         places = slice(first, row.searchsorted(span.end + slack, "right"))
         return np.minimum(np.maximum(times[:, places], span.start), span.end), places

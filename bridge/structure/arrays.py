@@ -71,11 +71,23 @@ def is_table(value: object) -> bool:
     return is_pandas(value, "Series") or is_pandas(value, "DataFrame")
 
 
+def as_table(value: Structured) -> Structured:
+    """A vector or matrix of xarray with labels along its last axis, in pandas. Or else as it is."""
+    small = _library(value) == "xarray" and getattr(value, "ndim", 0) in (1, 2)
+    labelled = small and value.dims[-1] in value.indexes and _unit(value) is None
+    return value.to_pandas() if labelled else value
+
+
 def as_series(value: Structured) -> Any:
     """A pandas Series, or a vector of xarray that has labels as one. Otherwise None."""
-    if _library(value) == "xarray" and getattr(value, "ndim", 0) == 1 and value.indexes:
-        return value.to_series() if _unit(value) is None else None
-    return value if is_pandas(value, "Series") else None
+    return value if is_pandas(value := as_table(value), "Series") else None
+
+
+def row_index(value: Structured) -> Any:
+    """The labels along the first axis, if pandas or xarray has any."""
+    if _library(value) == "xarray":
+        return value.indexes.get(value.dims[0])
+    return value.index if is_table(value) else None
 
 
 def axis_labels(value: Structured) -> list[list[Hashable]] | None:
@@ -125,12 +137,16 @@ def check_plain(value: Structured, expected: str) -> None:
             f"{expected}; got a quantity in {str(unit) or 'dimensionless'!r}. bridge does not "
             "convert units: bring all values to one system, and pass their magnitudes."
         )
-    mask = getattr(value, "mask", None) if isinstance(value, np.ndarray) else None
-    if mask is not None and not mask.dtype.names and mask.any():
+    if (at := masked_at(value)) is not None:
         raise BridgeValueError(
-            f"{expected}; got a masked entry{_place(value, int(mask.argmax()))}. "
-            "Leave it out, or fill it in."
+            f"{expected}; got a masked entry{_place(value, at)}. Leave it out, or fill it in."
         )
+
+
+def masked_at(value: Structured) -> int | None:
+    """The flat position of the first masked entry, if there is one."""
+    mask = getattr(value, "_mask", None) if isinstance(value, np.ndarray) else None
+    return int(mask.argmax()) if mask is not None and not mask.dtype.names and mask.any() else None
 
 
 def check_filled(value: Structured, expected: str) -> None:

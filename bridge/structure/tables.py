@@ -13,13 +13,14 @@ from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError, descri
 from bridge.structure.arrays import (
     Array,
     Structured,
-    as_series,
+    as_table,
     check_filled,
     check_plain,
     is_foreign,
     is_pandas,
     is_table,
     numeric,
+    row_index,
     to_numpy,
 )
 from bridge.structure.fields import Container, Field, Items, Numbers, Partition
@@ -80,13 +81,9 @@ def part(given: Table, numbers: Sequence[int]) -> Table:
     return _each_column(given, cut)
 
 
-def _with_index(column: Table) -> Table:
-    return column if is_table(column) else as_series(column)
-
-
 def indexes_of(given: Table) -> list[Table]:
     """Of those columns that have one."""
-    return [x.index for x in map(_with_index, _columns(given)) if x is not None]
+    return [x for x in map(row_index, _columns(given)) if x is not None]
 
 
 def _refuse_summaries(name: str, index: Table) -> None:
@@ -120,6 +117,7 @@ def aligned(tables: dict[str, Table]) -> dict[str, Table]:
     """With the rows of all labelled columns in one order: that of the first, with p leading."""
     if {np.ndarray}.issuperset(map(type, tables.values())):
         return tables
+    tables = _each_column(tables, as_table)
     indexes = indexes_of({"p": None, **tables})
     for index in indexes:
         _refuse_summaries(" and ".join(tables), index)
@@ -140,7 +138,7 @@ def aligned(tables: dict[str, Table]) -> dict[str, Table]:
             f"The rows of {' and '.join(tables)} are matched by the labels of their indexes, but "
             f"{fault}. Give all one index or, to match by position, pass each as .to_numpy()."
         )
-    return _each_column(tables, lambda column: _with_index(column).reindex(order))
+    return _each_column(tables, lambda column: part(column, row_index(column).get_indexer(order)))
 
 
 def write_each(write: Callable[[int, Structured], None], values: Table) -> None:
