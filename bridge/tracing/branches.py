@@ -39,11 +39,12 @@ class Branch:
     here, so no other branch sees them and they need no log.
     """
 
-    __slots__ = ("born", "children", "condition", "depth", "log", "parent")
+    __slots__ = ("born", "children", "condition", "depth", "log", "parent", "reached")
 
     def __init__(self, parent: Any, condition: Node) -> None:
         self.parent, self.condition, self.children = parent, condition, 0
         self.depth: int = parent.depth + 1 if parent else 0
+        self.reached: Node = nodes.apply("and", parent.reached, condition) if parent else condition
         self.log: dict[Hashable, tuple[Location, Any]] = {}
         self.born: dict[int, Any] = {}
         if parent:
@@ -58,6 +59,7 @@ class Branch:
 class BranchTree:
     def __init__(self) -> None:
         self.root = self.current = Branch(None, nodes.TRUE)
+        self.guards: list[Node] = []  # where each branch so far is reached
 
     def created(self, value: T) -> T:
         self.current.born[id(value)] = value
@@ -83,6 +85,7 @@ class BranchTree:
         """Go on where the condition is false, and return the branch where it is true."""
         other = Branch(self.current, condition)
         self.current = Branch(self.current, nodes.apply("not", condition))
+        self.guards += other.reached, self.current.reached
         return other
 
     def guard(self) -> Node:

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.graph.evaluate import evaluate
-from bridge.graph.nodes import Node, ordered, substitute
+from bridge.graph.nodes import Node, inputs, ordered, substitute
 from bridge.structure import Structure
 from bridge.tracing.inputs import POINTS
 from bridge.tracing.refusals import Untraceable
+from bridge.tracing.session import Session
 
 Points = Mapping[str, NDArray[np.float64]]
 
@@ -35,46 +36,44 @@ def endless(counts: Sequence[Node], points: Points) -> list[int]:
 
 
 def reference(
-    run: Callable[[int], NDArray[np.float64]], size: int, skipped: Collection[int]
+    run: Callable[[int], NDArray[np.float64]], shape: tuple[int, int], skipped: Collection[int]
 ) -> NDArray[np.float64]:
     """The Python function's results at each point, with NaN where it raises.
 
-    If it raises at all of them, and not for the numbers' sake, so does this.
+    If it raises at all of the first, and not for the numbers' sake, so does this.
     """
-    expected, errors = np.full((POINTS, size), np.nan), []
-    tried = [k for k in range(POINTS) if k not in skipped]
-    if not tried:
-        return expected
+    expected, errors, last = np.full(shape, np.nan), [], None
     with np.errstate(all="ignore"):
-        for k in tried:
+        for k in (k for k in range(len(expected)) if k not in skipped):
             try:
                 expected[k] = run(k)
             except Exception as error:
-                errors.append(error)
+                errors += [error] * (k < POINTS)
             else:
-                last = k
-        if len(errors) == len(tried):
-            if not isinstance(errors[0], ArithmeticError) and not _is_domain_error(errors[0]):
+                last = k if k < POINTS else last
+        if last is None:
+            if errors and not _is_numerical(errors[0]):
                 raise errors[0]
         elif not np.allclose(run(last), expected[last], rtol=1e-12, atol=0, equal_nan=True):
             raise impure()
     return expected
 
 
-def _is_domain_error(error: Exception) -> bool:
-    """By the wordings of `math`, before Python 3.14 and since."""
-    return isinstance(error, ValueError) and str(error).startswith(("math domain", "expected a"))
+def _is_numerical(error: Exception) -> bool:
+    """A domain error shows by the wordings of `math`, before Python 3.14 and since."""
+    domain = isinstance(error, ValueError) and str(error).startswith(("math domain", "expected a"))
+    return domain or isinstance(error, ArithmeticError)
 
 
 def compare(
     roots: Sequence[Node],
     points: Points,
     expected: NDArray[np.float64],
-    slack: Mapping[Node, Node],
+    session: Session,
     structure: Structure,
 ) -> None:
     # NaN and inf are not compared: products here drop exact zeros, and Python's do not.
-    kept = np.isfinite(expected).any(axis=-1)
+    kept, first = (np.isfinite(x).any(axis=-1) for x in (expected, expected[:POINTS]))
     points, expected = {name: x[kept] for name, x in points.items()}, expected[kept]
     got, finite = evaluate(roots, points, most_rounds=MOST_ROUNDS), np.isfinite(expected)
     with np.errstate(all="ignore"):
@@ -83,15 +82,20 @@ def compare(
         if (miss <= allowed).all():
             return
         allowed += _sensitivity(roots, points, got)
-        for node in slack.keys() & set(ordered(roots)):
-            moved = substitute(roots, {node: node + slack[node]})
+        for node in session.slack.keys() & set(ordered(roots)):
+            moved = substitute(roots, {node: node + session.slack[node]})
             allowed += 2 * np.nan_to_num(abs(evaluate(moved, points, None, MOST_ROUNDS) - got))
-        wrong = np.argwhere(~(miss <= allowed))
-    if len(wrong):
-        k, slot = wrong[0]
-        at = ", ".join(
-            f"{name} = {np.array2string(x[k], threshold=8)}" for name, x in points.items()
-        )
+    for k, slot in np.argwhere(~(miss <= allowed)):
+        here = {name: x[k] for name, x in points.items()}
+        failed = evaluate([session.failure], here, None, MOST_ROUNDS).any()
+        for guard, error in session.accidents.items() if failed else ():
+            in_loop = any(x.attr[0] not in here for x in inputs([guard]))
+            if in_loop or evaluate([guard], here, None, MOST_ROUNDS).any():
+                raise session.only_in_tracing(error)
+        # A further point may lie beyond a function's range. A solve that gets there fails.
+        if k >= first.sum() and not (failed or np.isfinite(got[k, slot])):
+            continue
+        at = ", ".join(f"{name} = {np.array2string(x, threshold=8)}" for name, x in here.items())
         raise Untraceable(
             f"its translation gives {got[k, slot]:.9g} for {structure.names[slot]} where Python "
             f"gives {expected[k, slot]:.9g}, at {at}",

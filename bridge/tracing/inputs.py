@@ -15,7 +15,7 @@ from bridge.structure import Structure
 # For each point: how far the values move from the sample, and where in its span a time lies.
 # The fractions are uneven, so that none falls on a switch at a round time.
 _SPREADS = np.array([0.0, 0.05, 0.4, 1.5])[:, None]
-_FRACTIONS = np.array([0.0, 0.137, 0.519, 0.883])[:, None]
+FRACTIONS = np.array([0.0, 0.137, 0.519, 0.883])[:, None]
 POINTS = len(_SPREADS)
 OWN = 2  # the point at which p is the problem's own, and the state is not
 
@@ -42,7 +42,7 @@ class Input:
         if self.span is not None:
             start, end = self.span
             length = end - start if math.isfinite(end) else math.copysign(1, end)
-            return start + length * _FRACTIONS
+            return start + length * FRACTIONS
         if self.name == "p":
             # All by one factor, which keeps the points of a table in order.
             points = sample * (1 + _SPREADS / 16)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from bridge.structure.arrays import Structured, masked_at
+
 Place = tuple[str, int]  # a file and a line
 TRACED_TEXT = "<traced>"  # what a traced number prints as
 
@@ -39,6 +41,15 @@ def require_known_text(*values: object) -> None:
                 "this looks up or compares text that was made from the state, the time or p",
                 "Use the number itself, as in `table[int(t)]` with whole numbers for keys.",
             )
+
+
+def unmasked(array: Structured) -> Structured:
+    if masked_at(array) is not None:
+        raise Untraceable(
+            "an array with a masked entry meets the state, the time or p, and would lose its mask",
+            "Leave those entries out beforehand with .compressed(), or use .filled(value).",
+        )
+    return array
 
 
 def traced_shape() -> Untraceable:

@@ -71,6 +71,7 @@ class Session:
         self.escaped: list[tuple[Branch, BaseException]] = []
         self.raised_at: dict[BaseException, Place | None] = {}
         self.deliberate: set[BaseException] = set()
+        self.accidents: dict[Node, BaseException] = {}  # the others, by where they end a branch
         # What stays a loop, or None if nothing may; and each `while` loop's count of rounds.
         self.rolled: set[Hashable] | None = None
         self.counts: list[Node] = []
@@ -189,8 +190,17 @@ class Session:
                 "Every branch is compiled, also one that the problem's own values do not take.",
                 self.raised_at.get(error),
             )
+        if error not in self.deliberate:
+            self.accidents[self.tree.guard()] = error
         self.failure = nodes.apply("or", self.failure, self.tree.guard())
         self.tree.abandon()
+
+    def only_in_tracing(self, error: BaseException) -> Untraceable:
+        return Untraceable(
+            f"it runs as Python, but tracing it raises {type(error).__name__}: {error}",
+            "Write it with arithmetic and NumPy's elementary functions.",
+            self.raised_at.get(error),
+        )
 
     def reserve(self, count: int) -> None:
         """Call before making about this many nodes."""

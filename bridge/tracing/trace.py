@@ -18,9 +18,9 @@ from bridge.graph.evaluate import evaluate
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
 from bridge.structure.fields import Field
-from bridge.tracing import boundary, check, execution, reports, watch
+from bridge.tracing import boundary, check, coverage, execution, reports, watch
 from bridge.tracing.aftermath import Aftermath
-from bridge.tracing.inputs import OWN, Input
+from bridge.tracing.inputs import OWN, POINTS, Input
 from bridge.tracing.refusals import Retrace, Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
@@ -152,11 +152,7 @@ class _Job:
             self._raise_own_failure(session)
         if isinstance(failure, Untraceable):
             raise failure
-        raise Untraceable(
-            f"it runs as Python, but tracing it raises {type(failure).__name__}: {failure}",
-            "Write it with arithmetic and NumPy's elementary functions.",
-            session.raised_at.get(failure),
-        )
+        raise session.only_in_tracing(failure)
 
     def _arguments(self, earlier: list[Value] | None = None) -> list[Value]:
         """For a call after an earlier one, they have other names, unless they persist."""
@@ -300,20 +296,25 @@ class _Job:
                 raise reports.own_failure(self.label, error) from error
 
     def check(self, traced: Traced, session: Session) -> None:
-        points = {given.name: given.points(traced.frozen) for given in self.inputs}
-        skipped = check.endless(self.counts, points)
-        if session.partial:  # as with a table of the state, which made-up points put out of order
-            failed = evaluate([session.failure], points, None, check.MOST_ROUNDS)
-            skipped += [k for k in np.flatnonzero(failed).tolist() if k]
+        points: check.Points = {x.name: x.points(traced.frozen) for x in self.inputs}
         # An effect may look its own time up in a schedule, which has none of these times.
         timed = self.pure and nodes.inputs([session.failure], {"t"})
         if timed and evaluate([session.failure], points, None, check.MOST_ROUNDS).all():
             return
+        # Far from the sample, SciPy may well find another root.
+        points = coverage.extended(points, traced.nodes, session.tree.guards, not session.slack)
+        skipped = check.endless(self.counts, points)
+        if session.partial:  # as with a table of the state, which made-up points put out of order
+            failed = evaluate([session.failure], points, None, check.MOST_ROUNDS)
+            skipped += [k for k in np.flatnonzero(failed).tolist() if k]
 
         def natively(k: int) -> NDArray[np.float64]:
-            if k == OWN and session.tree.root.log:  # It might write to the user's p.
+            # It might write to the user's p, or note an alarm that has never gone off.
+            if (k == OWN or k >= POINTS) and session.tree.root.log:
                 with suppress(Untraceable, Exception):
                     return interpreted(k)
+                if k != OWN:
+                    return np.array(np.nan)
             own = k == OWN and not session.tree.root.log
             result = self._call([rows[k] for rows in points.values()], own)
             return boundary.result_row(traced.structure, result, self.label)
@@ -328,10 +329,11 @@ class _Job:
             return evaluate(slots, {})
 
         run = interpreted if session.met_output else natively
+        shape = len(next(iter(points.values()))), traced.structure.size
         try:
-            expected = check.reference(run, traced.structure.size, skipped)
+            expected = check.reference(run, shape, skipped)
         except Exception as error:
             if not session.met_foreign:
                 raise reports.own_failure(self.label, error) from error
-            expected = check.reference(interpreted, traced.structure.size, skipped)
-        check.compare(traced.nodes, points, expected, session.slack, traced.structure)
+            expected = check.reference(interpreted, shape, skipped)
+        check.compare(traced.nodes, points, expected, session, traced.structure)

@@ -99,5 +99,5 @@ def test_xarray_is_interpolated(code):
 
 def test_a_masked_entry_is_not_selected_as_a_number():
     rain, days = np.ma.masked_values([1.0, -999, 2], -999), np.arange(3)
-    with pytest.raises(ValueError, match="masked entry"):
+    with pytest.raises(TypeError, match="masked entry"):
         Compiled(lambda u, p, t: p * rain[days <= t].sum() - u, U, 0.0)

@@ -11,7 +11,7 @@ from bridge.graph.nodes import Node
 from bridge.structure.arrays import check_plain
 from bridge.tracing.interpreter.heap import heap, owner_of
 from bridge.tracing.interpreter.locations import before_write, writable
-from bridge.tracing.refusals import Untraceable, traced_shape
+from bridge.tracing.refusals import Untraceable, traced_shape, unmasked
 from bridge.tracing.session import session
 from bridge.tracing.values import Numeric, Value
 from bridge.tracing.values.arrays import (
@@ -130,11 +130,19 @@ def _settled(index: object) -> tuple[Value, bool]:
     return index, False
 
 
+def _with_mask_axis(array: np.ndarray, index: object) -> tuple[np.ndarray, object]:
+    """One bool is a mask along a new axis, as in `x[x > 0]` where x is a number."""
+    if isinstance(index, Real | Array) and not index.ndim and type_of(index) is bool:
+        return array[None], as_array(index)[None]
+    return array, index
+
+
 def get_item(array: np.ndarray, index: object) -> Numeric:
     index, known = _settled(index)
     if known:
         return np.ndarray.__getitem__(array, index)
-    check_plain(array, "An array at a computed index must hold plain numbers")
+    check_plain(unmasked(array), "An array at a computed index must hold plain numbers")
+    array, index = _with_mask_axis(array, index)
     selection = _Selection(array.shape, index)
     if selection.computed is None:
         values = wrapped(array.ravel()[selection.known])
@@ -181,7 +189,8 @@ def _write(array: Array, index: object, value: Numeric) -> None:
                 value = value.item()
         entries[index] = value
         return
-    selection = _Selection(array.shape, index)
+    entries, mask = _with_mask_axis(entries, index)
+    selection = _Selection(entries.shape, mask)
     if (
         selection.computed is not None
         and selection.known.size * selection.reach.size > MOST_CHOICES

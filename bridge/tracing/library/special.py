@@ -1,18 +1,21 @@
-"""SciPy's special functions, waveforms and continuous distributions."""
+"""SciPy's special functions, waveforms and distributions."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from bridge.graph import nodes
 from bridge.graph.ops import OPS
-from bridge.tracing.library.registry import UFUNCS, replaces
+from bridge.tracing.interpreter import calls
+from bridge.tracing.library.registry import ALWAYS, UFUNCS, replaces
 from bridge.tracing.library.ufuncs import operation
+from bridge.tracing.refusals import Untraceable
 from bridge.tracing.values import Axis, Function, Numeric, Value
-from bridge.tracing.values.arrays import as_array, each
+from bridge.tracing.values.arrays import as_array, each, is_traced
 from bridge.tracing.values.scalars import ArrayLike, Real, call, where
 
 _erf, _erfc, _gamma, _lgamma = map(operation, ("erf", "erfc", "gamma", "lgamma"))
@@ -22,7 +25,7 @@ def _digamma(x: Real) -> Real:
     return Real(OPS["lgamma"].partials(nodes.apply, None, nodes.as_real(x.node))[0])  # type: ignore[misc]
 
 
-def _log_beta(a: Real, b: Real) -> Real:
+def _log_beta(a: Numeric, b: Numeric) -> Real:
     return _lgamma(a) + _lgamma(b) - _lgamma(a + b)
 
 
@@ -40,6 +43,15 @@ def _erfcx(x: Numeric) -> Real:
     for k in range(20, 0, -1):
         tail = x + (k / 2) / tail
     return where(x < 5, np.exp(x * x) * _erfc(x), 1 / (math.sqrt(math.pi) * tail))
+
+
+def _log_ndtr(x: Numeric) -> Real:
+    tail = np.log(_erfcx(abs(x) / math.sqrt(2)) / 2) - x * x / 2
+    return where(x < -1, tail, np.log1p(-_erfc(x / math.sqrt(2)) / 2))
+
+
+def _xlogy(x: Numeric, y: Numeric) -> Real:
+    return where(y != y, y, where(x == 0, 0.0, x * np.log(y)))
 
 
 def _incomplete_gamma(a: Numeric, x: Numeric) -> tuple[Real, Real]:
@@ -95,10 +107,11 @@ UFUNCS.update(
     exprel=lambda x: where(x == 0, 1.0, np.expm1(x) / x),
     exp10=lambda x: 10.0**x,
     cosm1=lambda x: -2 * np.sin(x / 2) ** 2,
-    xlogy=lambda x, y: where(y != y, y, where(x == 0, 0.0, x * np.log(y))),
+    xlogy=_xlogy,
     xlog1py=lambda x, y: where(y != y, y, where(x == 0, 0.0, x * np.log1p(y))),
     entr=lambda x: where(x < 0, -math.inf, where(x == 0, 0.0, -x * np.log(x))),
     ndtr=lambda x: _erfc(-x / math.sqrt(2)) / 2,
+    log_ndtr=_log_ndtr,
     sindg=lambda x: call("sin", np.radians(x)),
     cosdg=lambda x: call("cos", np.radians(x)),
     eval_legendre=_recurrence(
@@ -163,55 +176,68 @@ def _sawtooth(t: ArrayLike, width: ArrayLike = 1.0) -> Numeric:
     return each(wave, t, width)
 
 
-def _register_distribution(name: str, below: float, above: float) -> None:
+def _truncated_normal(z: Numeric, a: Numeric, b: Numeric) -> Numeric:
+    low, high = _log_ndtr(where(a > 0, -b, a)), _log_ndtr(where(a > 0, -a, b))
+    return -(z * z + math.log(math.tau)) / 2 - high - np.log1p(-np.exp(low - high))
+
+
+# The logarithms of standardised densities, where SciPy's own code is more than arithmetic.
+_DENSITIES: dict[str, Function] = {
+    "beta_gen": lambda z, a, b: _xlogy(a - 1, z) + _xlogy(b - 1, 1 - z) - _log_beta(a, b),
+    "fisk_gen": lambda z, c: np.log(c) + _xlogy(c - 1, z) - 2 * np.log1p(z**c),
+    "lognorm_gen": lambda z, s: -((np.log(z) / s) ** 2) / 2 - np.log(z * s * math.tau**0.5),
+    "t_gen": lambda z, n: where(
+        n == math.inf,
+        -(z * z + math.log(math.tau)) / 2,
+        -(n + 1) / 2 * np.log1p(z * z / n) - np.log(n) / 2 - _log_beta(n / 2, 0.5),
+    ),
+    "triang_gen": lambda z, c: np.log(2 * where(z < c, z / c, where(z > c, (1 - z) / (1 - c), 1))),
+    "truncnorm_gen": _truncated_normal,
+}
+# Each method's values below the support, and above it.
+_OUTSIDE = {"pdf": (0.0, 0.0), "pmf": (0.0, 0.0), "cdf": (0.0, 1.0), "sf": (1.0, 0.0)}
+
+
+def _distribution(name: str, self: Value, x: Numeric, *args: object, **named: object) -> Numeric:
     """By the standardised formula that each of SciPy's distributions defines."""
+    kind, family, is_log = name.removeprefix("log"), type(self).__name__, name.startswith("log")
+    below, above = np.log(_OUTSIDE[kind]) if is_log else _OUTSIDE[kind]
+    is_open = kind in ("cdf", "sf") or "open" in self._support_mask.__name__
+    shapes = self.shapes.replace(",", " ").split() if self.shapes else []
+    given = {"loc": 0.0, "scale": 1.0} | dict(zip([*shapes, "loc", "scale"], args, strict=False))
 
-    @replaces("scipy.stats.rv_continuous", name)
-    def general(self: Value, x: Numeric, *args: object, **keywords: object) -> Numeric:
-        shapes = self.shapes.replace(",", " ").split() if self.shapes else []
-        given = {"loc": 0.0, "scale": 1.0} | dict(
-            zip([*shapes, "loc", "scale"], args, strict=False)
-        )
-        given |= keywords
+    def one(x: Numeric, loc: Numeric, scale: Numeric, *shape: Value) -> Numeric:
+        z, (low, high) = (x - loc) / scale, self._get_support(*shape)
+        if kind == "pmf":
+            value = where(z == np.floor(z), self._logpmf(z, *shape), -math.inf)
+            value = value if is_log else np.exp(value)
+        elif kind == "pdf" and family in _DENSITIES:
+            value = _DENSITIES[family](z, *shape)
+            value = value if is_log else np.exp(value)
+        else:
+            value = getattr(self, f"_{name}")(z, *shape)
+        if kind == "pdf":
+            value = value - np.log(scale) if is_log else value / scale
+        if is_traced(low) or low > -math.inf:
+            value = where(z <= low if is_open else z < low, below, value)
+        if is_traced(high) or high < math.inf:
+            value = where(z >= high if is_open else z > high, above, value)
+        usual = self._argcheck.__qualname__.startswith(("rv_", "erlang"))
+        for valid in (scale > 0, *([x > 0 for x in shape] if usual else [self._argcheck(*shape)])):
+            value = where(valid, value, math.nan)
+        return value
 
-        def one(x: Numeric, loc: Numeric, scale: Numeric, *shape: Value) -> Numeric:
-            z, (low, high) = (x - loc) / scale, self._get_support(*shape)
-            if self.name == "lognorm" and name.endswith("pdf"):
-                value = -((np.log(z) / shape[0]) ** 2) / 2 - np.log(z * shape[0] * math.tau**0.5)
-                value = where(z == 0, below, np.exp(value) if name == "pdf" else value)
-            else:
-                value = getattr(self, f"_{name}")(z, *shape)
-            value = value / scale if name == "pdf" else value
-            value = value - np.log(scale) if name == "logpdf" else value
-            value = where(z < low, below, value) if low > -math.inf else value
-            value = where(z > high, above, value) if high < math.inf else value
-            return where(scale > 0, value, math.nan)
-
-        return each(one, x, *(given[key] for key in ("loc", "scale", *shapes)))
-
-    @replaces("scipy.stats.rv_continuous_frozen", name)
-    def frozen(self: Value, x: ArrayLike) -> Numeric:
-        return general(self.dist, x, *self.args, **self.kwds)
-
-
-_register_distribution("pdf", 0.0, 0.0)
-_register_distribution("logpdf", -math.inf, -math.inf)
-_register_distribution("cdf", 0.0, 1.0)
-_register_distribution("sf", 1.0, 0.0)
+    try:
+        return each(one, x, *((given | named)[key] for key in ("loc", "scale", *shapes)))
+    except (Untraceable, Exception):  # SciPy's formula is more than the tracer can follow.
+        raise NotImplementedError from None
 
 
-@replaces("scipy.stats.rv_discrete", "logpmf")
-def _log_mass(self: Value, k: Numeric, *args: Numeric, **keywords: Numeric) -> Numeric:
-    def one(k: Numeric, *shape: Value) -> Numeric:
-        low, high = self._get_support(*shape)
-        inside = (k >= low) & (k <= high) & (k == np.floor(k))
-        value = where(inside, self._logpmf(k, *shape), -math.inf)
-        return where(self._argcheck(*shape), value, math.nan)
-
-    names = self.shapes.split(", ")
-    if len(args) + len(keywords) != len(names):  # as with `loc`
-        raise NotImplementedError
-    return each(one, k, *args, *(keywords[name] for name in names[len(args) :]))
+def _of_frozen(name: str, self: Value, *args: object, **named: object) -> Numeric:
+    return calls.call(getattr(self.dist, name), [*args, *named.values(), *self.args], self.kwds)
 
 
-replaces("scipy.stats.rv_discrete", "pmf")(lambda *args, **more: np.exp(_log_mass(*args, **more)))
+for _name in (*_OUTSIDE, *(f"log{kind}" for kind in _OUTSIDE)):
+    _base = "scipy.stats.rv_discrete" if "pmf" in _name else "scipy.stats.rv_continuous"
+    replaces(_base, _name)(partial(_distribution, _name))
+    replaces("scipy.stats.rv_frozen", _name, ALWAYS)(partial(_of_frozen, _name))

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.structure.arrays import is_foreign, is_table, to_numpy
-from bridge.tracing.refusals import traced_shape
+from bridge.tracing.refusals import traced_shape, unmasked
 from bridge.tracing.session import session
 from bridge.tracing.values import Function, Numeric, Value
 from bridge.tracing.values.scalars import (
@@ -224,7 +224,7 @@ def is_traced(value: Value) -> bool:
 def objects(value: object) -> np.ndarray:
     """Numbers in any nesting as a base ndarray of objects, which NumPy treats without our hooks."""
     if isinstance(value, np.ndarray):
-        return np.asarray(value, dtype=object)
+        return np.asarray(unmasked(value), dtype=object)
     if isinstance(value, list | tuple):
         if all(isinstance(x, Scalar | float | int) for x in value):
             return np.fromiter(value, object, len(value))
@@ -243,6 +243,10 @@ def wrapped(value: Value) -> Value:
     """The result of a NumPy function, with each array of objects in it as an Array."""
     if type(value) is np.ndarray and value.dtype == object:
         return value.view(Array)
+    if type(value) is Array and value.dtype != object:  # as from `empty_like` with a dtype
+        result = objects(value).view(Array)
+        result.holds = type_of(value)
+        return result
     several = type(value) in (list, tuple) and value and type(value[0]) is np.ndarray
     if several and any(type(x) is np.ndarray and x.dtype.hasobject for x in value):
         return type(value)(map(wrapped, value))
@@ -360,7 +364,7 @@ def is_constant(array: np.ndarray) -> bool:
 def array_node(array: ArrayLike) -> Node:
     """A real array as one node of the graph."""
     if not is_traced(array):
-        return nodes.table(to_numpy(array))
+        return nodes.table(to_numpy(unmasked(array)))
     return nodes.pack(number(x).node for x in objects(array).flat)
 
 

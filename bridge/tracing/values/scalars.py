@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from bridge.graph import nodes
 from bridge.graph.nodes import ZERO, Node
-from bridge.tracing.refusals import TRACED_TEXT
+from bridge.tracing.refusals import TRACED_TEXT, unmasked
 from bridge.tracing.session import session
 from bridge.tracing.values import Numeric, Value
 
@@ -202,7 +202,7 @@ def lift(x: Numeric) -> Numeric:
         kind = bool if cls is np.bool_ else int if isinstance(x, numbers.Integral) else float
         return Real(nodes.const(x), kind, not isinstance(x, np.generic))
     if isinstance(x, np.ndarray) and not x.ndim:
-        return lift(x.item())
+        return lift(unmasked(x).item())
     if is_symbolic_number(x):
         return lift(float(x) if x.is_extended_real else complex(x))
     return None
@@ -235,6 +235,8 @@ def where(condition: object, a: object, b: object) -> Numeric:
     a, b = lift(a), lift(b)
     if type(a) is Complex or type(b) is Complex:
         return Complex(*(select(test, x, y) for x, y in zip(parts(a), parts(b), strict=True)))
+    if a.node is b.node:  # The graph will not show this choice, but the check must try it.
+        session().tree.guards.append(test)
     kind = a.type if a.type is b.type else _wider(a, b)
     return Real(select(test, a.node, b.node), kind, a.plain and b.plain)
 
