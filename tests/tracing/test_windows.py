@@ -60,7 +60,13 @@ RAIN = np.ma.masked_values([1, -999.0, 2], -999)
 
 
 @pytest.mark.parametrize(
-    "g", [lambda t: np.mean(RAIN * t), lambda t: t * RAIN[1], lambda t: RAIN[int(t) % 3]]
+    "g",
+    [
+        lambda t: np.mean(RAIN * t),
+        lambda t: sum(RAIN / t),
+        lambda t: t * RAIN[1],
+        lambda t: RAIN[int(t) % 3],
+    ],
 )
 def test_a_mask_is_not_lost(g):
     with pytest.raises(TraceError, match="masked entry"):

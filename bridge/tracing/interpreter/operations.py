@@ -17,7 +17,13 @@ from bridge.tracing.interpreter import calls
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.items import get_item, or_else, set_item
 from bridge.tracing.interpreter.locations import Attribute, writable
-from bridge.tracing.refusals import TRACED_TEXT, Untraceable, require_known_text, traced_shape
+from bridge.tracing.refusals import (
+    TRACED_TEXT,
+    Untraceable,
+    require_known_text,
+    traced_shape,
+    unmasked,
+)
 from bridge.tracing.session import session
 from bridge.tracing.user_code import is_interpreted, own_method
 from bridge.tracing.values import Value
@@ -152,6 +158,8 @@ def binary(name: str, a: object, b: object) -> Value:
 
 
 def _operand(name: str, x: Value, other: Value) -> Value:
+    if name not in ("add", "sub", "mul"):  # which NumPy does on objects, and keeps the mask
+        unmasked(x)
     if is_sparse(x):
         return Sparse.of(x)
     if is_symbolic_number(x):
