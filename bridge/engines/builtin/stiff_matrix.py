@@ -214,8 +214,9 @@ class StiffMatrix:
         columns = Indices([j for row in self.coupled for j in row])
         rows = Indices([start + i for start in self.starts[1:] for i in range(self.n)])
         for i in each(count, unroll=count * (columns.size <= MOST_UNROLLED)):
-            span = self.couplings[i], self.couplings[i + 1]
-            found = less_products([side[rows[i]]], w, *span, lambda at: [k[columns[at - first]]])
+            start, length = self.couplings[i], self.couplings[i + 1] - self.couplings[i]
+            partners = partial(lambda at, m: [k[columns[at + m]]], start - first)
+            found = less_products([side[rows[i]]], w, start, length, partners)
             side[rows[i]] = found[0]
 
     def _in_order(self, sparse: SparseLU, w: Local) -> Solve:
