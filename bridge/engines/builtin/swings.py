@@ -8,7 +8,7 @@ from __future__ import annotations
 import operator
 
 from bridge.engines.builtin.hooks import Hook
-from bridge.engines.builtin.language import BOOL, Var, argument, elementwise, when
+from bridge.engines.builtin.language import BOOL, Value, Var, argument, elementwise, when
 from bridge.engines.builtin.methods.base import Step, mean_square
 from bridge.engines.builtin.modes import ModeWatch
 
@@ -33,6 +33,9 @@ class SwingWatch(Hook):
     def start(self) -> None:
         self.slight.set(True)
         self.rough.set(False)
+
+    def judged(self, accepted: Value, on_beat: Value) -> None:
+        self.rough.set(self.rough | ~accepted)
 
     def accepted(self, step: Step) -> None:
         control = self.control
