@@ -392,3 +392,25 @@ REFUSED = {
 def test_what_is_refused(message):
     with pytest.raises(de.BridgeError, match=message):
         REFUSED[message]()
+
+
+def test_leaps_when_nearly_all_sites_are_taken():
+    binds = de.ConstantRateJump(lambda u, p, t: 10_000 - u[0], adds(1))
+    leaves = de.ConstantRateJump(lambda u, p, t: u[0] / 99, adds(-1))
+    prob = de.JumpProblem(de.DiscreteProblem([0], 15), de.Direct(), binds, leaves)
+    method, options = de.SimpleExplicitTauLeaping(), {"seed": 1, "save_everystep": False}
+    taken = de.solve(de.EnsembleProblem(prob), method, trajectories=4000, **options).final
+    assert taken.var() == pytest.approx(10_000 * 0.99 * 0.01, rel=0.1)
+
+
+def test_a_counter_with_a_dead_time():
+    def click(integrator):
+        integrator.u[:] = integrator.u[0] + 1, integrator.t + 2, 0
+
+    def wake(integrator):
+        integrator.u[1:] = 1e9, 1
+
+    jump = de.ConstantRateJump(lambda u, p, t: 1e4 * u[2], click)
+    prob = de.JumpProblem(de.DiscreteProblem([0, 1e9, 1], 99), de.Direct(), jump)
+    timer = de.DiscreteCallback(lambda u, t, integrator: t >= u[1], wake)
+    assert de.solve(prob, callback=timer, seed=1).final[0] == 50

@@ -288,3 +288,32 @@ def test_a_noisy_thermostat_at_any_level(device, level):
     """The stationary law is Laplace's."""
     prob = de.SDEProblem(lambda u, p, t: 1 if u < p else -1, lambda u, p, t: 0.5, level, 20, level)
     assert_mean((paths(prob, count=1500).final - level) ** 2, 0.5**4 / 2)
+
+
+@pytest.mark.parametrize("level", [0, 293])
+def test_noise_that_switches_with_the_state(level):
+    """The stationary density is exp(-x**2 / g**2) / g**2, so each side weighs 1 / g."""
+    prob = de.SDEProblem(lambda u, p, t: p - u, lambda u, p, t: 1 + 3 * (u > p), level, 8, level)
+    assert_mean(paths(prob, count=3000).final < level, 0.8)
+
+
+def test_noise_with_a_daily_cycle_about_a_level():
+    prob = de.SDEProblem(lambda u, p, t: 0, lambda u, p, t: 0.05 + 0.05 * np.cos(6 * t), 293, 134)
+    assert_mean((paths(prob, count=4000).final - 293) ** 2, 0.05**2 * 1.5 * 134)
+
+
+def test_no_particle_leaves_a_box():
+    def turn(integrator):
+        integrator.u[1] *= -1
+
+    prob = de.SDEProblem(lambda u, p, t: [u[1], -u[1]], lambda u, p, t: [0, 2], [3, 0], 20)
+    walls = de.ContinuousCallback(lambda u, t, integrator: (u[0] - 2.5) * (3.5 - u[0]), turn)
+    x = paths(prob, count=500, callback=walls, dtmax=0.02).final[:, 0] - 3
+    assert abs(x).max() <= 0.5
+    assert_mean(x * x, 1 / 12)
+
+
+def test_a_spike_far_shorter_than_the_span():
+    prob = de.SDEProblem(lambda u, p, t: np.exp(u), lambda u, p, t: 1e-3, 0.0, 100)
+    peak = de.ContinuousCallback(lambda u, t, integrator: u - 30, de.terminate_b)
+    assert_allclose(paths(prob, count=8, callback=peak, dtmax=0.1).t_final, 1, rtol=1e-2)

@@ -201,3 +201,19 @@ def test_the_steep_start_of_tiny_tanks_is_no_steady_state():
     sol = de.solve(de.EnsembleProblem(prob, p=p), de.DynamicSS(), maxiters=5000)
     assert sol.success.sum() > 3
     np.testing.assert_allclose(sol.final[sol.success], (p[:, :2] * [1, 4])[sol.success], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "pulse", [lambda t: np.exp(-((t - 300) ** 2)), lambda t: np.tanh(t - 60) - np.tanh(t - 62)]
+)
+def test_a_late_pulse_flips_a_switch(pulse):
+    assert settle(lambda u, p, t: 3 * pulse(t) + u - u**3, -1.0).u == pytest.approx(1, abs=1e-5)
+
+
+def test_rest_is_judged_by_the_rates_whatever_the_mass():
+    def charging(u, p, t):
+        return [u[1], (5 - u[0]) / 1e10 - u[1]]
+
+    prob = de.ODEProblem(de.ODEFunction(charging, mass_matrix=np.diag([1e-10, 0])), [0, 0], 100)
+    sol = de.solve(prob, callback=de.TerminateSteadyState())
+    assert sol.t_final < 100 and sol.final[0] == pytest.approx(5, abs=1e-5)

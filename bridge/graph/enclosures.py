@@ -9,12 +9,13 @@ the tighter bound counts. Bounds are not rounded outwards: they steer steps, and
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import product
 from typing import NamedTuple
 
 from bridge.graph import nodes
+from bridge.graph.discontinuities import spelled_out
 from bridge.graph.nodes import ONE, TRUE, ZERO, Node, Operand, apply, greater, lesser
 from bridge.graph.ops import OPS
 
@@ -348,3 +349,13 @@ def _wave(op: str, phase: Range) -> Range:
         apply("select", passes(crest + math.pi), -1, lesser(*ends)),
         apply("select", passes(crest), 1, greater(*ends)),
     )
+
+
+def over_time(roots: Sequence[Node], end: Node) -> list[Range]:
+    """From `t` to `end`, with all else held. NotImplementedError names what has no bound."""
+    t, spelled = nodes.variable("t"), spelled_out(roots)
+    for node in nodes.dependents(nodes.ordered(spelled), [t]):
+        if node.op in ("solve", "fft", "loop"):
+            raise NotImplementedError(node.op)
+    enclosure = Enclosure({t: (Range(t, end), Line(0.5 * (t + end), 0.5 * (end - t), ZERO))})
+    return [enclosure[x] for x in spelled]

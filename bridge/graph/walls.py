@@ -26,6 +26,12 @@ def _partial(y: Node, x: Node) -> Node:
     return derivatives.along([y], {x: nodes.ONE})[0]
 
 
+def is_quiet(noise: Sequence[Node], states: int, slots: Sequence[int]) -> bool:
+    """Whether these components have no noise of their own."""
+    width = len(noise) // states
+    return all(x is ZERO for k in slots for x in noise[k * width : (k + 1) * width])
+
+
 def walls(rhs: Sequence[Node], noise: Sequence[Node], eps: float) -> list[Node]:
     """Each component's distance to its wall, or inf. Then the rates of its drift and its noise."""
     rooms, rates = [nodes.const(math.inf)] * len(rhs), [ZERO] * len(rhs)

@@ -8,10 +8,11 @@ import numpy as np
 
 from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
-from bridge.graph import discontinuities, nodes, switches
+from bridge.graph import derivatives, discontinuities, nodes, switches
 from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.switches import DIRECTION, HOLD, T
+from bridge.graph.walls import is_quiet
 from bridge.problems.callback_library import (
     Entry,
     PeriodicCallback,
@@ -112,13 +113,16 @@ def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list
     """For a discrete condition's tests of time. A state that only effects change counts as p."""
     u, n = nodes.variables("u", base.state.size), base.parameters.size
     p = nodes.variables("p", n + len(u))
-    rhs = () if base.noise else base.model.outputs.get("rhs", ())
-    held = {x: new for x, new, rate in zip(u, p[n:], rhs, strict=False) if rate is ZERO}
+    rhs, noise = (base.model.outputs.get(x, ()) for x in ("rhs", "noise"))
+    still = (k for k, rate in enumerate(rhs) if rate is ZERO and is_quiet(noise, len(u), [k]))
+    held = {u[k]: p[n + k] for k in still}
     changed = {x for x, new in zip([*u, *p[:n]], effect, strict=False) if new is not x}
-    # Where the effect switches its own condition off, it is meant for the first moment.
-    once = effect[-1] is not ZERO or changed.intersection([*held, *p], nodes.ordered([condition]))
+    # Where the effect switches its own condition off, it is meant for the first moment. And a jump
+    # process may take no further step.
+    latches = bool(changed.intersection([*held, *p], nodes.ordered([condition])))
+    once = latches or effect[-1] is not ZERO or "rates" in base.model.outputs
     (condition,) = nodes.substitute([condition], held)
-    kinds = [switches.instants, switches.windows] + [switches.onsets] * bool(once)
+    kinds = [switches.instants, switches.windows] + [switches.onsets] * once
     found = [x for kind in kinds if (x := kind(condition))]
     return nodes.substitute(found, {new: x for x, new in held.items()})
 
@@ -127,6 +131,10 @@ def _at_rest(callback: TerminateSteadyState, base: TracedProblem, rhs: Sequence[
     if base.noise:
         raise BridgeTypeError("TerminateSteadyState is for ODEs: a random path has no du/dt.")
     rhs = nodes.substitute(rhs, {HOLD: T, DIRECTION: nodes.ONE})
+    if mass := base.model.outputs.get("mass"):  # An algebraic variable rests with the others.
+        rows = derivatives.jacobian(mass, nodes.variables("u", len(rhs)))
+        sizes = [sum((apply("abs", x) for x in row.values()), ZERO) for row in rows]
+        rhs = [x / size if row else ZERO for x, size, row in zip(rhs, sizes, rows, strict=True)]
     limits = (per_slot(x, getattr(callback, x), base.state).tolist() for x in ("abstol", "reltol"))
     tests = [
         apply("le", apply("abs", rate), nodes.greater(nodes.const(least), share * apply("abs", x)))

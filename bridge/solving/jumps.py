@@ -13,10 +13,9 @@ import numpy as np
 from bridge.engines.interface import Noise, TracedProblem
 from bridge.errors import BridgeValueError, TraceError, suggest
 from bridge.graph import derivatives, nodes
-from bridge.graph.discontinuities import spelled_out
-from bridge.graph.enclosures import Enclosure, Line, Range, total
+from bridge.graph.enclosures import over_time, total
 from bridge.graph.model import Model
-from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply, dependents, greater, lesser
+from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply, greater, lesser
 from bridge.graph.switches import T, hold_switches
 from bridge.problems.algorithms import Algorithm
 from bridge.problems.callbacks import Function
@@ -198,26 +197,27 @@ def _vanishes(rate: Node, slot: Node) -> bool:
 
 
 def _leap(rates: list[Node], u: list[Node], changes: list[Node]) -> dict[str, list[Node]]:
-    overdrawn, pace = FALSE, ZERO
+    overdrawn, pace, turnovers = FALSE, ZERO, []
     steps = derivatives.jacobian(changes, nodes.variables("counts", len(rates)))
     for x, change, row in zip(u, changes, steps, strict=True):
         losses = [rates[j] for j, step in row.items() if step.op == "const" and step.attr < 0]
         if losses and all(_vanishes(rate, x) for rate in losses):
             crosses = apply("and", apply("le", 1, x), apply("lt", x + change, 0))
             overdrawn = apply("or", overdrawn, crosses)
-        turnover = total(*(rates[j] * apply("abs", step) for j, step in row.items()))
-        pace = greater(pace, turnover / greater(apply("abs", x), ONE))
+        turnovers.append(total(*(rates[j] * apply("abs", step) for j, step in row.items())))
+        pace = greater(pace, turnovers[-1] / greater(apply("abs", x), ONE))
+    # A rate like N - u changes far faster than its count. A product of two may be twice as fast.
+    for rate, row in zip(rates, derivatives.jacobian(rates, u), strict=True):
+        slopes = {k: apply("abs", x) for k, x in row.items()}
+        change = total(*(x * turnovers[k] for k, x in slopes.items()))
+        own = 0.5 * change / greater(rate, total(*slopes.values()))
+        pace = apply("select", apply("lt", pace, own), own, pace)
     return {"leap": [*map(total, u, changes), nodes.as_real(overdrawn)], "pace": [pace]}
 
 
 def _bounds(rates: list[Node]) -> list[Node]:
-    end, spelled = nodes.variable("t_end"), spelled_out(rates)
-    enclosure = Enclosure({T: (Range(T, end), Line(0.5 * (T + end), 0.5 * (end - T), ZERO))})
     try:
-        for node in dependents(nodes.ordered(spelled), [T]):
-            if node.op in ("solve", "fft", "loop"):
-                raise NotImplementedError(node.op)
-        lows, highs = zip(*map(enclosure.__getitem__, spelled), strict=True)
+        lows, highs = zip(*over_time(rates, nodes.variable("t_end")), strict=True)
     except NotImplementedError as error:
         raise BridgeValueError(
             f"A rate passes t through `{error}`, which has no bound over a stretch of time, so its "

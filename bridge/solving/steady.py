@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, reduce
 
@@ -33,6 +34,7 @@ from bridge.engines.interface import (
 )
 from bridge.errors import BridgeTypeError, BridgeValueError
 from bridge.graph import derivatives, nodes, sparsity
+from bridge.graph.enclosures import over_time
 from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.switches import DIRECTION, HOLD, T
@@ -43,6 +45,7 @@ from bridge.solving import dispatch, roots
 
 DEFAULTS = keywords.DEFAULTS | {"maxiters": 100_000}
 LONGEST = 1e30  # a time that Float32 still holds
+FAR = 1e9  # a time after which no pulse is looked for
 # Looser steps than this would damp an oscillation into a false steady state.
 LOOSEST_STEPS = 1e-6
 MOST_STATES = 2000  # the Jacobian is stored whole
@@ -137,6 +140,12 @@ def _is_steady(model: Model, allowed: list[Node], eps: float) -> Node:
     # An f that reads the time must be at rest later too, and not merely pass through zero.
     later = [1.618 * T + 0.7, 31.4 * T + 27.2, 1.1e9 * (T + 1)] * (T in nodes.ordered(rhs))
     sides = [rhs, *(nodes.substitute(rhs, {T: time}) for time in later)]
+    # Nor may a pulse be still to come. Where bounds are too wide to tell, it goes on to see.
+    with suppress(NotImplementedError):
+        if later:
+            far = apply("lt", FAR, T)
+            ranges = zip(*over_time(rhs, later[-1]), strict=True)
+            sides += [[apply("select", far, 0, x) for x in side] for side in ranges]
     columns = nodes.pack(side[i] for i in range(n) for side in sides)
     steps = nodes.items(nodes.solve(nodes.pack(matrix), columns, n, len(sides)))
     tests = [

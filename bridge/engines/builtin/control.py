@@ -65,6 +65,10 @@ class Control:
     def limit(self, size: Value) -> None:
         """Advice that the next step should be no longer than this, unless it is NaN."""
 
+    def within(self, room: Value) -> Value:
+        """How much of this room to take, once the shortest step has failed."""
+        return room
+
     def propose(self) -> Value:
         """The end of the next step, which is never beyond the stop."""
         raise NotImplementedError

@@ -30,6 +30,7 @@ from bridge.engines.interface import Event
 from bridge.graph import adjoints, derivatives, nodes
 from bridge.graph.discontinuities import spelled_out, switches, unforeseen
 from bridge.graph.model import Model
+from bridge.graph.walls import is_quiet
 
 MOST_HALVINGS = 2**16  # in one step, however small maxiters is
 MOST_ITERATIONS = 200  # a backstop: halving at every other try reaches rounding within 150
@@ -100,6 +101,10 @@ class Crossings:
         moving = [nodes.variable("t"), *nodes.variables("u", lane.size)]
         self.may_jump = bool(switches(spelled_out(condition), moving))
         self.feeds_back = feeds_back(lane.model, number)
+        # A noisy particle's place has a true rate, which a step's chord may belie. To bounce by the
+        # chord would send it through a wall.
+        noise = lane.model.outputs.get("noise")
+        self.drifts = bool(noise and self.feeds_back and is_quiet(noise, lane.size, self.slots))
         self.lookout = Lookout(lane, f"condition{number}", condition, bounded=True)
         self.time, self.side = Var("crossing", real, 0), Var("side", real, 0)
         self.last, self.stride = Var("last_crossing", real, 0), Var("stride", real, 0)
@@ -144,7 +149,7 @@ class Crossings:
         unclear = abs(a.value) <= self.band
         self.band.set(select(unclear, self.band, 0))
         self.unsettled.set(self.band > 0)
-        heading = sign(a.rate * lane.direction)
+        heading = sign((self.rate() if self.drifts else a.rate) * lane.direction)
         heading = select((heading.eq(0) | ~fired) & (self.band > 0), side, heading)
         side.set(select(unclear, heading, sign(a.value)))
         self.time.set(math.nan)
@@ -266,6 +271,10 @@ class Crossings:
     def value(self) -> Value:
         return self.at(self.lane.t, self.lane.u, self.lane.u).value.get()
 
+    def rate(self) -> Value:
+        lane = self.lane
+        return self.at(lane.t, lane.u, lane.f(lane.u, lane.t)).rate.get()
+
     def notice_jump(self, before: Value) -> None:
         """The condition has gone from `before` to what it is, with no time passing."""
         wanted = select(before < 0, constant(self.event.up, BOOL), self.event.down)
@@ -292,12 +301,12 @@ class Crossings:
         lane = self.lane
         gap, rate = abs(lane.t - self.last), Var("approach", lane.real, math.inf)
         soon = gap * lane.maxiters.to(lane.real) < abs(lane.end - lane.t)
-        if knows_slope:
+        unsure = self.unsettled | constant(self.drifts, BOOL)
+        if knows_slope or self.drifts:
             # Motion smaller than the interpolant's own error crosses on it while the state is still
             # moving away. To fire a bounce then would send the state through.
-            with when(self.unsettled | soon):
-                here = self.at(lane.t, lane.u, lane.f(lane.u, lane.t))
-                rate.set(-self.side * lane.direction * here.rate)
+            with when(unsure | soon):
+                rate.set(-self.side * lane.direction * self.rate())
         if self.feeds_back:
             # A hop is an eighth as high as its speed times its length.
             faint = soon & (rate * gap <= 8 * ROUNDINGS * self.noise) & ~self.jumped
@@ -312,7 +321,7 @@ class Crossings:
                 self.next_band.set(maximum(abs(moved - still), self.next_band))
         self.band.set(self.next_band)
         self.last.set(lane.t)
-        return ~(self.unsettled & (rate < 0) & ~self.jumped) & lane.code.eq(0), gap
+        return ~(unsure & (rate < 0) & ~self.jumped) & lane.code.eq(0), gap
 
 
 def _narrow(is_low: Value, low: Point, high: Point, new: Point) -> None:

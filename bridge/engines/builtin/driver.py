@@ -215,6 +215,7 @@ class _Driver:
             trial.commit()
             self.method.advance(step.u)
             lane.t.set(step.t)
+            self.stops.follow_jump()
             self.events.after_step()
         self.stepping.set(self.may_step())
 
@@ -260,8 +261,8 @@ class _Driver:
             # Not before the effects at the start, which may change everything.
             with when(self.attempts.eq(0) & lane.t.ne(lane.stop)):
                 self.control.begin()
-            self.control.restart()
             self.clock.refine()
+            self.control.restart()
             self.stepping.set(self.may_step())
 
     def load(self) -> None:

@@ -8,6 +8,7 @@ from functools import partial
 
 from bridge.engines.builtin.control import Control, Fixed, Tolerant
 from bridge.engines.builtin.fast_log import fast_power
+from bridge.engines.builtin.lane import LaneFunction
 from bridge.engines.builtin.language import (
     I32,
     Local,
@@ -31,7 +32,9 @@ from bridge.engines.builtin.methods.ssa import Jumping
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.builtin.randomness import Normals
+from bridge.engines.builtin.stiff_matrix import finite_part
 from bridge.graph import feedback, nodes
+from bridge.graph.discontinuities import spelled_out, switches
 from bridge.graph.nodes import ZERO
 from bridge.graph.walls import walls
 
@@ -58,6 +61,7 @@ ABRUPT, OF_MOTION = (
 # Faint noise slides along a switch. That may chatter by this share of the tolerance, in steps so
 # short that a solve takes so many.
 CHATTER, MOST_STEPS = 0.02, 2**17
+OF_ALL_NOISE = 2e-3  # so far, by which a step may miss a jump in g
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -140,7 +144,10 @@ class BrownianTree(Tolerant):
         self.paces = self.lane.function("paces", paces) if set(paces) != {ZERO} else None
         if found := walls(outputs["rhs"], outputs["noise"], self.eps):
             method.walls, method.divisible = self.lane.function("walls", found), self.divisible
-        self.so_far = Local("variance_so_far", real, self.lane.size * bool(self.lookouts[1]))
+        states = nodes.variables("u", self.lane.size)
+        method.noise_jumps = bool(switches(spelled_out(outputs["noise"]), states))
+        varies = bool(nodes.inputs(outputs["noise"], {"u", "t"}))
+        self.so_far = Local("variance_so_far", real, self.lane.size * varies)
         edges = [x for x in nodes.ordered(outputs["rhs"]) if x.op in ABRUPT]
         self.abrupt = bool(nodes.inputs(edges, {"u"}))
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
@@ -159,6 +166,10 @@ class BrownianTree(Tolerant):
         self.place.set(0)
         normals = self.normals.draw(self.method.draws.size, constant(0, I32), self.segment)
         _assign(self.method, normals, abs(lane.stop - lane.t))
+
+    def within(self, room: Value) -> Value:
+        """A tree over so short a stretch has far shorter steps, as a neuron's spike needs."""
+        return minimum(room, self.method.variance * 2 ** (DEEPEST // 2))
 
     def divisible(self) -> Value:
         return (self.level < DEEPEST) & (self.method.variance > 2 * self.shortest())
@@ -233,7 +244,7 @@ class BrownianTree(Tolerant):
         about STRAYS deviations beyond both ends.
         """
         lane, root = self.lane, operation("sqrt", abs(h))
-        deviation = Local.of("deviation", lane.real, abs(self.method.g(lane.u, lane.t)) * root)
+        deviation = Local.of("deviation", lane.real, self.deviation(abs(h)))
         strays, drowned = deviation * (3 * STRAYS), [deviation * DROWNED] * 2
         if self.method.walls:
             # No path strays past a wall, and within a step there g is anything from 0 to its most.
@@ -256,20 +267,36 @@ class BrownianTree(Tolerant):
                     worst.set(maximum(select(error.eq(error), error, math.inf), worst))
         return worst.get()
 
-    def at_edges(self, h: Value) -> Value:
-        """The squared error from a bend in f within the path's reach, which a stage may not see."""
-        lane, drift, length = self.lane, self.method.drift, abs(h)
-        noise = abs(self.method.g(lane.u, lane.t)) * operation("sqrt", length)
+    def at_edges(self, length: Value) -> Vector:
+        """Errors over their limits, from a bend in f that the path may reach and no stage sees."""
+        lane, drift, noise = self.lane, self.method.drift, self.deviation(length)
         motion = Local.of("motion", lane.real, noise * STRAYS + abs(drift) * length)
-        reach = elementwise(partial(operation, "copysign"), motion, self.method.dw)
-        ahead, behind = (lane.f(lane.u + reach * x, lane.t) for x in (1, -1))
+        ahead, behind = self.around(lane.f, motion)
         lane.evaluations.increase(2)
-        least = select(length * MOST_STEPS < self.longest * self.fewest_steps, CHATTER, 0 * h)
+        least = select(length * MOST_STEPS < self.longest * self.fewest_steps, CHATTER, 0 * length)
         allowed = motion * OF_MOTION + self.scale(abs(lane.u)) * least + self.abstol + self.slack
         shares = abs(ahead + behind - drift * 2) * (0.5 * length) / allowed
-        counted = elementwise(lambda x, g: select((g > 0) & x.finite(), x, 0), shares, noise)
-        # At a jump it grows as the root of h, and the controller expects the fourth power.
-        return fast_power(minimum(counted.reduce(maximum, 1e-3 + 0 * h), 10), 8)
+        return elementwise(lambda x, g: select(g > 0, x, 0), shares, noise)
+
+    def of_noise(self, length: Value) -> Vector:
+        """The same from a change in g, which counts beside g itself at any level of the state."""
+        before = elementwise(partial(operation, "sqrt"), self.so_far)
+        allowed = self.deviation(length) * OF_MOTION + before * OF_ALL_NOISE + self.abstol
+        error, g = self.method.noise_error, self.method.g
+        if self.method.noise_jumps:
+            ahead, behind = self.around(g, self.deviation(length) * (STRAYS + 1))
+            error += abs(ahead + behind - g(self.lane.u, self.lane.t) * 2) * operation(
+                "sqrt", length
+            )
+        return error / allowed
+
+    def around(self, function: LaneFunction, distance: Vector) -> list[Local]:
+        """Its values on both sides of the state, along the signs of this step's noise."""
+        reach = elementwise(partial(operation, "copysign"), distance, self.method.dw)
+        return [function(self.lane.u + reach * x, self.lane.t) for x in (1, -1)]
+
+    def deviation(self, length: Value) -> Vector:
+        return abs(self.method.g(self.lane.u, self.lane.t)) * operation("sqrt", length)
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         error, width = self.own_error(trial, h, t_new), self.method.variance.get()
@@ -280,8 +307,11 @@ class BrownianTree(Tolerant):
             excess = elementwise(lambda x, y: minimum(x * x, y), self.method.nearness, coarse)
             worst = excess.reduce(maximum, constant(0, lane.real))
             error = maximum(select(self.divisible(), worst * worst * worst * worst, 0), error)
-        if self.abrupt:
-            error = select(self.divisible(), maximum(self.at_edges(h), error), error)
+        for shares in [self.at_edges] * self.abrupt + [self.of_noise] * bool(self.so_far.size):
+            # At a jump they grow as the root of h at most, and the controller expects h**4.
+            worst = finite_part(shares(abs(h))).reduce(maximum, 1e-3 + 0 * h)
+            worst = fast_power(minimum(worst, 10), 8)
+            error = select(self.divisible(), maximum(worst, error), error)
         if any(self.lookouts) or self.blurs:
             error = select(self.divisible(), maximum(self.missed(trial, h, t_new), error), error)
         accepted = error <= 1

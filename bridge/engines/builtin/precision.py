@@ -9,7 +9,7 @@ from functools import reduce
 import numpy as np
 
 from bridge.codes import ReturnCode
-from bridge.engines.builtin.control import Adaptive, Control, finite
+from bridge.engines.builtin.control import Adaptive, Control, Tolerant, finite
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
@@ -62,13 +62,13 @@ class Clock:
     def settle(self) -> None:
         """Back to plain time, and forgive a failure that a finer clock may mend."""
         lane, control = self.lane, self.control
-        if not isinstance(control, Adaptive):
+        if not isinstance(control, Tolerant):
             return
         failed = lane.code.eq(ReturnCode.DtLessThanMin) | lane.code.eq(ReturnCode.Unstable)
         # At a true singularity, plain time stands still from one try to the next.
         self.stuck.set(failed & (abs(lane.t) > 2 * self.eps * abs(lane.origin)))
         with when(failed, rare=True):
-            if control.narrow:
+            if isinstance(control, Adaptive) and control.narrow:
                 self.stuck.set(self.stuck & ~control.narrow.too_sharp)
             self.stuck.set(self.stuck & finite(lane.u))
             self.reason.set(select(lane.origin.eq(0), lane.code, self.reason))
@@ -86,7 +86,7 @@ class Clock:
         with when(self.stuck, rare=True):
             lane.origin.set(lane.t)
             room = minimum(abs(lane.stop - lane.t), 0.5 * abs(lane.t))
-            lane.stop.set(lane.direction * room)
+            lane.stop.set(lane.direction * self.control.within(room))
             lane.t.set(0)
             self.stuck.set(False)
 

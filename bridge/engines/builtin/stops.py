@@ -87,6 +87,13 @@ class Stops:
             with loop(lambda: self.is_due(NO_EVENT)):
                 self.advance()
 
+    def follow_jump(self) -> None:
+        """After a step. A jump may have set a timer in the state."""
+        lane, outputs = self.lane, self.lane.model.outputs
+        if self.switch and "rates" in outputs and nodes.inputs(outputs["next_stop"], {"u"}):
+            switch = self.switch(lane.u, lane.t)[0]
+            lane.stop.set(select(lane.before(switch, lane.stop), switch, lane.stop))
+
     def choose(self) -> None:
         """Set the lane's next stop, and the time at which f reads its switches until then."""
         lane = self.lane

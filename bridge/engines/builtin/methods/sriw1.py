@@ -68,6 +68,9 @@ class SRIW1(Stochastic):
             # By the integrals' root mean squares. To reject the steps that drew large ones would
             # give the local errors a mean, and they would add up to strong order 1.
             drift, noise = abs(bend), abs(of_i10) * 3**-0.5 + abs(of_i111) * 6**-0.5
+            self.noise_error = noise * root
+            if self.noise_jumps:
+                return drift
             if not self.walls:
                 return drift + noise * root
             # The drift's error counts beside the layer that the noise stirs. A root that another

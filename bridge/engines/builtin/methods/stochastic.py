@@ -18,7 +18,11 @@ class Stochastic(Method):
     any_noise = False  # whether it also takes non-diagonal noise
     walls: LaneFunction | None = None  # `graph.walls`, if the step control looks after them
     divisible: Callable[[], Value]  # whether that control could halve the step
-    drift: Vector  # f at the start of the last attempt, if steps are adaptive
+    # With adaptive steps: f at the start of the last attempt, and the error of its noise. Where g
+    # jumps, no step meets a tolerance near 0, so that is left out of the estimate.
+    drift: Vector
+    noise_error: Vector
+    noise_jumps = False
     # After an attempt with walls, by component: the step's reach over the distance to the wall,
     # the rate that limits a step which reaches it, and the size of g.
     nearness: Vector
