@@ -5,6 +5,8 @@ An embedded estimate assumes that f is smooth. It is far too small there, and th
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from bridge.graph import discontinuities, nodes
 from bridge.graph.model import Model
 from bridge.graph.shapes import rising
@@ -15,6 +17,7 @@ UNDERRATED = 100
 STEEP = 4  # the leap of a rise's argument through 0, which leaves it between two stages
 MOST_KINKS = 32  # More are a mesh's limiters or a network's units, which every step crosses.
 MOST_NODES = 60  # in the arguments of the rises; more would slow a smooth model
+_ABRUPT = ("lt", "le", "abs", "copysign", "floor", "search", "tanh", "erf", "atan", "exp")
 
 
 def edges(model: Model) -> list[nodes.Node]:
@@ -28,3 +31,8 @@ def edges(model: Model) -> list[nodes.Node]:
     cheap = sum(x.size for x in nodes.ordered(rises)) <= MOST_NODES
     kinks = discontinuities.kinks(model, MOST_KINKS)
     return [nodes.apply("select", x, -STEEP, STEEP) for x in kinks] + rises * cheap
+
+
+def is_abrupt(roots: Sequence[nodes.Node]) -> bool:
+    """Whether they may have a switch, a kink or a rise in the state, of which no rate tells."""
+    return bool(nodes.inputs([x for x in nodes.ordered(roots) if x.op in _ABRUPT], {"u"}))

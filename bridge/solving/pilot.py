@@ -16,6 +16,7 @@ import numpy as np
 from bridge import memory
 from bridge.codes import ReturnCode
 from bridge.engines.builtin import engine as builtin
+from bridge.engines.builtin.crossings import is_wall
 from bridge.engines.builtin.engine import as_reals
 from bridge.engines.builtin.small import AIMED_SHARE, WORST_SHARE
 from bridge.engines.interface import (
@@ -41,6 +42,7 @@ from bridge.engines.interface import (
 )
 from bridge.errors import BridgeError, BridgeValueError
 from bridge.graph import derivatives, kinks, loops, nodes
+from bridge.graph.adjoints import slots_read
 from bridge.graph.branches import branches
 from bridge.graph.evaluate import evaluate
 from bridge.graph.features import Features
@@ -68,6 +70,7 @@ DOUBLE = np.dtype(float)
 def piloted(request: Request, trajectories: int) -> Runner:
     from bridge.engines.julia import engine, safeguards
 
+    _refuse_walls(request)
     if not request.options.adaptive:
         return engine.prepare(request, trajectories)
     if request.whole and isinstance(request.whole.prob, DDEProblem):
@@ -158,6 +161,20 @@ def _can_follow(request: Request) -> bool:
             "stepping over it. Give dtmax=, below the time that the narrowest one lasts."
         )
     return False
+
+
+def _refuse_walls(request: Request) -> None:
+    """An effect that moves the condition's own states, as a neuron's reset does, is no bounce."""
+    model, u = request.model, nodes.variables("u", request.model.states)
+    for k, event in enumerate(request.events):
+        if event.kind == "continuous" and f"condition{k}" in model.outputs and is_wall(model, k):
+            effect = model.outputs.get(f"effect{k}") or model.outputs[f"effect{k}_down"]
+            slots = slots_read(model.outputs[f"condition{k}"], "u")
+            if slots and all(effect[j] is u[j] for j in slots):
+                raise BridgeValueError(
+                    "This SDE has a callback that turns its path back, and on SciML some paths "
+                    "would leak through. Use the built-in engine, with SRIW1() or EM()."
+                )
 
 
 def _refuse_what_paths_miss(request: Request) -> None:

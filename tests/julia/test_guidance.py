@@ -154,6 +154,15 @@ def test_a_window_in_the_state_of_an_sde_needs_dtmax():
     assert_allclose(solve(dtmax=0.01).final[:, 1].mean(), 2, rtol=0.1)
 
 
+def test_an_sde_may_not_bounce():
+    def turn(integrator):
+        integrator.u[1] *= -1
+
+    prob = de.SDEProblem(lambda u, p, t: [u[1], -1], lambda u, p, t: [0, 1], [1, 0], 5)
+    with pytest.raises(de.BridgeError, match="leak"):
+        de.solve(prob, callback=de.ContinuousCallback(lambda u, t, i: u[0], turn), dtmax=0.1)
+
+
 def test_an_sde_with_a_pulse_in_time_may_not_terminate():
     prob = de.SDEProblem(
         lambda u, p, t: [0, pulses(u, p, t)], lambda u, p, t: [1, 0], [0, 1.0], 1, 1.0

@@ -69,6 +69,17 @@ def feeds_back(model: Model, number: int) -> bool:
     )
 
 
+def is_wall(model: Model, number: int) -> bool:
+    """Whether a callback may turn back a noisy particle, whose place has no noise of its own.
+
+    That has a true rate, and to bounce by a step's chord instead would send it through.
+    """
+    slots = adjoints.slots_read(model.outputs[f"condition{number}"], "u")
+    if "noise" not in model.outputs or not is_quiet(model.outputs["noise"], model.states, slots):
+        return False
+    return feeds_back(model, number)
+
+
 class Point:
     """A time, with the condition's value and rate there."""
 
@@ -101,10 +112,7 @@ class Crossings:
         moving = [nodes.variable("t"), *nodes.variables("u", lane.size)]
         self.may_jump = bool(switches(spelled_out(condition), moving))
         self.feeds_back = feeds_back(lane.model, number)
-        # A noisy particle's place has a true rate, which a step's chord may belie. To bounce by the
-        # chord would send it through a wall.
-        noise = lane.model.outputs.get("noise")
-        self.drifts = bool(noise and self.feeds_back and is_quiet(noise, lane.size, self.slots))
+        self.drifts = is_wall(lane.model, number)
         self.lookout = Lookout(lane, f"condition{number}", condition, bounded=True)
         self.time, self.side = Var("crossing", real, 0), Var("side", real, 0)
         self.last, self.stride = Var("last_crossing", real, 0), Var("stride", real, 0)

@@ -35,6 +35,7 @@ from bridge.engines.builtin.randomness import Normals
 from bridge.engines.builtin.stiff_matrix import finite_part
 from bridge.graph import feedback, nodes
 from bridge.graph.discontinuities import spelled_out, switches
+from bridge.graph.kinks import is_abrupt
 from bridge.graph.nodes import ZERO
 from bridge.graph.walls import walls
 
@@ -52,12 +53,9 @@ STRAYS = 2  # deviations of a step's noise; one Brownian bridge in 3,000 goes fu
 WALL_STEP = 10
 # Hidden noise may come to this share of all the noise so far, or to the second of the tolerance.
 UNHEARD, FAINTEST = 0.03, 1e-6
-# No rate tells of an edge in the drift. It may change a step's motion by this share; reltol would
+# An edge in the drift, or a change in g, may alter a step's motion by this share. reltol would
 # allow a whole fluctuation, as of a thermostat at 293 K.
-ABRUPT, OF_MOTION = (
-    ("lt", "le", "abs", "copysign", "floor", "search", "tanh", "erf", "atan", "exp"),
-    0.1,
-)
+OF_MOTION = 0.1
 # Faint noise slides along a switch. That may chatter by this share of the tolerance, in steps so
 # short that a solve takes so many.
 CHATTER, MOST_STEPS = 0.02, 2**17
@@ -148,8 +146,7 @@ class BrownianTree(Tolerant):
         method.noise_jumps = bool(switches(spelled_out(outputs["noise"]), states))
         varies = bool(nodes.inputs(outputs["noise"], {"u", "t"}))
         self.so_far = Local("variance_so_far", real, self.lane.size * varies)
-        edges = [x for x in nodes.ordered(outputs["rhs"]) if x.op in ABRUPT]
-        self.abrupt = bool(nodes.inputs(edges, {"u"}))
+        self.abrupt = is_abrupt(outputs["rhs"])
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
 
     def load(self) -> None:
