@@ -137,6 +137,7 @@ def is_worthwhile(study: Study, run: Run) -> bool:
     plan, result, count = study.plan, run.result, study.source.count
     request = plan.request
     observed = isinstance(study.runner, Observer) and not (request.noise or result.ragged)
+    observed &= not request.options.saving.steady
     bindable = isinstance(study.runner, BuiltinRunner) or (observed and run.engine == "builtin")
     if not bindable or study.runner.device != "cpu" or run.variants:
         return False

@@ -195,7 +195,7 @@ class Crossings:
             wait.set(select(lag.finite(), maximum(lag, wait), wait))
         length = abs(end - lane.t)
         wait.set(ROUNDINGS * self.eps * maximum(wait, 1e-6 * length))
-        return lane.t + lane.direction * minimum(wait, 0.5 * length)
+        return select(wait < length, lane.t + lane.direction * wait, end)
 
     def may_hide(self, curve: Interpolant, a: Point, b: Point, allowed: Value) -> Value:
         """Whether the condition could reach zero between a and b, by way of something unseen."""

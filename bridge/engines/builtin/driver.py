@@ -154,7 +154,9 @@ class _Driver:
                     if self.delays
                     else ModeWatch(self.control, small)
                 )
-                self.hooks += [modes, SwingWatch(modes)]
+                self.hooks.append(modes)
+                if spec.default_abstol:
+                    self.hooks.append(SwingWatch(modes, small.peak))
                 if self.control.branch:
                     self.hooks.append(BranchWatch(self.control))
                 if real == F32 and nodes.inputs(spec.model.outputs["rhs"], {"t"}):

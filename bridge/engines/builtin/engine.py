@@ -12,16 +12,7 @@ import numpy as np
 
 from bridge import memory
 from bridge.codes import TERMINATED, ReturnCode
-from bridge.engines.builtin import (
-    choice,
-    history,
-    modes,
-    queue,
-    slides,
-    small,
-    stiff_matrix,
-    swings,
-)
+from bridge.engines.builtin import choice, history, modes, queue, slides, small, stiff_matrix
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.growth import AGAIN
@@ -410,7 +401,6 @@ class BuiltinRunner:
         return stepping_arguments(spec.model.data, options, batch) | {
             **modes.arguments(float(options.reltol.max(initial=0)), order),
             **small.arguments(options),
-            **swings.arguments(float(options.reltol.max(initial=0))),
             "stiff_solve": self.stiff_solve,
             "grid": batch.grid,
             "grid_size": batch.grid.shape[1],

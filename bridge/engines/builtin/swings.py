@@ -5,48 +5,38 @@ reltol is a share of the level. For a millikelvin about 300 K, that is most of t
 
 from __future__ import annotations
 
-import operator
-
 from bridge.engines.builtin.hooks import Hook
-from bridge.engines.builtin.language import BOOL, Value, Var, argument, elementwise, when
+from bridge.engines.builtin.language import Var, Vector, elementwise, minimum, when
 from bridge.engines.builtin.methods.base import Step, mean_square
 from bridge.engines.builtin.modes import ModeWatch
 
-# Motion is slight if no step, nor all together, make more than so many tolerances of it. With a
-# loose reltol that would be any motion, so it must also be below this share of the level.
+# Motion is slight within so many tolerances. With a loose reltol that would be any motion, so it
+# must also be within this share of the level.
 MOST_TOLERANCES, MOST_SHARE = 300, 0.03
-TELLING = 0.02  # tolerances; with no larger error, the steps were short for some other reason
 FINEST = 1e-9  # a reltol that is not lowered, or a state at rest would be followed into rounding
 
 
-def arguments(reltol: float) -> dict[str, float]:
-    most = min(MOST_TOLERANCES, MOST_SHARE / reltol) if reltol > FINEST else 0
-    return {"slight_change": most**2}
-
-
 class SwingWatch(Hook):
-    def __init__(self, modes: ModeWatch) -> None:
-        self.modes, self.control, self.lane = modes, modes.control, modes.lane
-        self.slight, self.rough = (Var(x, BOOL, False) for x in ("slight", "rough"))
-        self.most = argument("slight_change", self.lane.real)
+    """The peaks and the two ends show all motion but a dip. One component stands for all in that,
+    since to follow each would slow a small model by a twentieth."""
+
+    def __init__(self, modes: ModeWatch, peak: Vector) -> None:
+        self.modes, self.control, self.lane, self.peak = modes, modes.control, modes.lane, peak
+        self.trough = Var("trough", self.lane.real, 0, cold=True)
 
     def start(self) -> None:
-        self.slight.set(True)
-        self.rough.set(False)
-
-    def judged(self, accepted: Value, on_beat: Value) -> None:
-        self.rough.set(self.rough | ~accepted)
+        self.trough.set(self.lane.u[0])
 
     def accepted(self, step: Step) -> None:
-        control = self.control
-        with when(self.slight, rare=True):
-            self.slight.set(mean_square((step.u - self.lane.u) * control.weight) < self.most)
-            self.rough.set(self.rough | (control.previous > control.logs.of(TELLING**2)))
+        self.trough.set(minimum(step.u[0], self.trough))
 
     def finish(self) -> None:
-        with when(self.slight & self.rough, rare=True):
-            lane, weight = self.lane, self.control.weights(abs(self.lane.u))
-            near = mean_square((lane.u - lane.u0.read(lane.size, lane.index)) * weight) < self.most
-            # Where reltol has no part in any tolerance, a given abstol stands.
-            share = abs(lane.u) * weight * self.modes.reltol
-            self.modes.ask(near & elementwise(operator.gt, share, 0.1).any())
+        lane, control, reltol = self.lane, self.control, self.modes.reltol
+        most = minimum(MOST_SHARE / reltol, MOST_TOLERANCES)
+        dip = abs(lane.u[0] - self.trough) * control.weight[0]
+        # Steps that could be longer were not set by their errors.
+        room = minimum(0.5 * abs(lane.t - lane.start), 2 * control.dtmax)
+        with when((dip < most) & (control.dt < room) & (reltol > FINEST), rare=True):
+            ends = abs(lane.u0.read(lane.size, lane.index)), abs(lane.u)
+            swing = (self.peak - elementwise(minimum, *ends)) * control.weight
+            self.modes.ask(mean_square(swing) < most * most)
