@@ -341,7 +341,12 @@ class Effects:
             {HOLD: time, DIRECTION: inputs.direction}
             for time in (T, T - inputs.direction * back, T + inputs.direction * on)
         ]
-        still, delays = set(discontinuities.switches(self.rhs(), [HOLD])) - set(moving), []
+        # The tests that keep a root or a quotient inside its interval are no switches.
+        held, free = (
+            discontinuities.switches(self.rhs(), [HOLD]),
+            sloped(nodes.ordered(self.rhs()), [T]),
+        )
+        still, delays = {x for x in held if free.isdisjoint(x.args)} - set(moving), []
         for count, switch in enumerate(moving):
             level = discontinuities.argument(switch)
             delay = self.delay(level, derivatives.along([level], {HOLD: ONE})[0])
