@@ -364,3 +364,13 @@ def test_the_crossings_of_an_oscillation_that_dies_away():
     prob = de.ODEProblem(lambda u, p, t: [u[1], -1.09 * u[0] - 0.6 * u[1], 0], [1, -0.3, 0], 90)
     sol = de.solve(prob, callback=de.ContinuousCallback(lambda u, t, i: u[0], count))
     assert_allclose(event_times(sol), np.arange(np.pi / 2, 90, np.pi), atol=1e-3)
+
+
+@pytest.mark.parametrize("periods", [3, 7, 10, 30])
+def test_a_comparator_whose_sawtooth_ends_with_the_span(periods):
+    def switch(integrator):
+        integrator.p[0] = 1 - integrator.p[0]
+
+    comparator = de.ContinuousCallback(lambda u, t, integrator: 0.25 - t * 1000 % 1, switch)
+    prob = de.ODEProblem(lambda u, p, t: p[0], 0.0, periods / 1000, [1.0], callback=comparator)
+    assert_allclose(de.solve(prob).final, periods / 4000)

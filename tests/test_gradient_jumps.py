@@ -459,3 +459,9 @@ def test_a_rest_that_a_lag_of_zero_ends(mode):
     prob = de.ODEProblem(f, np.zeros(3), 3, 0.0)
     grad = de.value_and_grad(lambda u, p: u[-1, 2], prob, mode=mode, wrt="p")[1]
     assert grad.p == pytest.approx(-0.5, rel=1e-5)
+
+
+@pytest.mark.parametrize("power", [0.8, 1.5])
+def test_a_power_that_ends_at_a_moving_time(power):
+    prob = de.ODEProblem(lambda u, p, t: max(0, p - t) ** power, 0.0, 5, 2.0)
+    assert de.solve(prob, wrt="p").jacobian[-1].item() == pytest.approx(2**power, rel=1e-4)

@@ -327,3 +327,31 @@ def test_one_long_mesh_in_one_dimension_gets_bdf():
     sol = de.solve(de.ODEProblem(lambda u, p, t: line @ u + mode, 0 * mode, 2 / -rate))
     assert_allclose(sol.final, mode * np.expm1(-2) / rate, rtol=3e-5)
     assert sol.stats.nf < 8 * sol.stats.naccept
+
+
+def test_a_wave_packet_is_neither_stiff_nor_growing():
+    x, k = np.linspace(-40, 40, 800, endpoint=False), np.fft.fftfreq(800) * 2 * np.pi
+
+    def f(u, p, t):
+        return 50j * (np.roll(u, 1) - 2 * u + np.roll(u, -1))
+
+    u0 = np.exp(-x * x / 8 + 2j * x)
+    sol = de.solve(de.ODEProblem(f, u0, 15), save_everystep=False)
+    exact = np.fft.ifft(np.exp(1500j * (np.cos(k) - 1)) * np.fft.fft(u0))
+    assert abs(sol.final - exact).max() < 1e-3
+    assert sol.stats.naccept < 10_000  # Stability takes 900.
+
+
+@pytest.mark.parametrize("species", [1, 3])
+def test_a_band_whose_unknowns_stay_in_registers(device, species):
+    cells = 1500 // species**2
+    wave, rates = np.sin(np.pi * np.arange(1, cells + 1) / (cells + 1)), 0.5 + np.eye(species)
+
+    def f(u, p, t):
+        return p * cells**2 * np.diff(np.pad(u, ((0, 0), (1, 1))), 2) - rates @ u
+
+    prob = de.ODEProblem(f, np.tile(wave, (species, 1)), 1, 0.1)
+    sol = de.solve(de.EnsembleProblem(prob, p=[0.1, 0.2]), de.Rodas5P())
+    decay = 4 * cells**2 * np.sin(np.pi / (2 * cells + 2)) ** 2 * np.array([[0.1], [0.2]])
+    exact = np.exp(-decay - 1 - species / 2) * wave
+    assert abs(sol.final[:, -1] - exact).max() < 1e-5

@@ -46,3 +46,9 @@ def test_a_thermometer_follows_a_faint_wave(device, jit):
 def test_what_needs_no_second_pass(f, u0, keywords):
     stats = de.solve(de.ODEProblem(f, u0, 20), de.Tsit5(), **keywords).stats
     assert stats.nf < 7 * (stats.naccept + stats.nreject)
+
+
+def test_a_dip_that_returns_is_no_slight_motion():
+    prob = de.ODEProblem(lambda u, p, t: 1 - 0.8 * np.exp(-t) - u, 1.0, 20)
+    stats = de.solve(prob, de.Tsit5()).stats
+    assert stats.nf < 7 * (stats.naccept + stats.nreject)

@@ -217,3 +217,9 @@ def test_rest_is_judged_by_the_rates_whatever_the_mass():
     prob = de.ODEProblem(de.ODEFunction(charging, mass_matrix=np.diag([1e-10, 0])), [0, 0], 100)
     sol = de.solve(prob, callback=de.TerminateSteadyState())
     assert sol.t_final < 100 and sol.final[0] == pytest.approx(5, abs=1e-5)
+
+
+def test_derivatives_again_and_again():
+    solver = de.prepare(de.SteadyStateProblem(lambda u, p, t: p - u * u, 1.0, 1.0), wrt="p")
+    for p in (4.0, 9.0, 16.0):
+        assert solver(p=p).jacobian.item() == pytest.approx(0.5 / np.sqrt(p), rel=1e-5)

@@ -8,7 +8,6 @@ is then all that the step's bend or its error holds. An implicit method may also
 from __future__ import annotations
 
 import math
-import operator
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Adaptive
@@ -33,7 +32,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.language.control import LONGEST_UNROLLED
-from bridge.engines.builtin.methods.base import Step, mean_square
+from bridge.engines.builtin.methods.base import Step, dot, mean_square, only_turns
 from bridge.engines.builtin.methods.switching import Switching
 from bridge.engines.builtin.small import SmallWatch
 from bridge.engines.interface import Event
@@ -72,10 +71,6 @@ def arguments(reltol: float, order: int) -> dict[str, float]:
         "most_bend": min(STRAIGHT / reltol, FEW_TOLERANCES**2),
         "followed": max((reltol / FOLLOWED) ** (1 / order), 1),
     }
-
-
-def _dot(a: Vector, b: Vector) -> Value:
-    return (a * b).reduce(operator.add, constant(0, a[0].type))
 
 
 class ModeWatch(Hook):
@@ -186,7 +181,7 @@ class ModeWatch(Hook):
         state itself would take a GPU's registers to keep.
         """
         late, early = (x * self.control.weight for x in (step.trial.slope, self.method.slope))
-        along = _dot(late, early) / _dot(late, late)
+        along = dot(late, early) / dot(late, late)
         return -0.5 * step.h * (1 + select(along.finite(), along, 0))
 
     def iterated(self, step: Step, v: Vector, back: Value) -> Vector:
@@ -229,7 +224,7 @@ class ModeWatch(Hook):
                 moved = z * (1 / matrix.gamma) - y
                 powers = z, moved, (moved - y) * (1 / matrix.gamma) + x
             v, a, b = ((w * control.weight).part(0, lane.model.block) for w in powers)
-            sums = vector_of(*map(_dot, (v, v, a, v, a, b), (v, a, a, b, b, b)))
+            sums = vector_of(*map(dot, (v, v, a, v, a, b), (v, a, a, b, b, b)))
             last = [earlier[k] for k in range(6)]
             if not matrix:  # The triples overlap, which spares a GPU's registers.
                 last[2], last[4], last[5] = sums[0], sums[1], sums[2]
@@ -250,6 +245,9 @@ class ModeWatch(Hook):
         # Beside one decaying mode, the fit's second root is noise, and has no part in the vector.
         other, (vv, va, aa) = trace - rate, (earlier[k] for k in range(3))
         pure.set(pure & (aa + other * (other * vv - 2 * va) > 4 * LEAST_PART * gap * vv))
+        if not matrix and lane.size > LONGEST_UNROLLED:  # Two modes are a poor fit to many waves.
+            exact = (dot(x, y) + dot(y, z)) / (dot(x, x) + dot(y, y))
+            rate = select(only_turns(x, y) & only_turns(y, z), exact, rate)
         h = abs(matrix.h if matrix else step.h)
         return select(pure, rate, math.nan) / h, select(gap < 0, operation("sqrt", det), rate) / h
 

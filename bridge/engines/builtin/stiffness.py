@@ -18,7 +18,7 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
-from bridge.engines.builtin.methods.base import STIFF_STEP, Step, norm
+from bridge.engines.builtin.methods.base import STIFF_STEP, Step, norm, only_turns
 from bridge.engines.builtin.methods.switching import Switching
 
 STIFF = 99  # a code that never leaves the engine
@@ -54,7 +54,9 @@ class _Probe:
             change = lane.f(lane.u + control.estimate, lane.t) - method.slope
             rise, run = (norm(x, control.weight) for x in (change, control.estimate))
             run = select(control.reltol[0] < TIGHT, 0.5 * run, run)
-            self.held.set(abs(step.h) * rise > STIFF_STEP * run)
+            self.held.set(
+                (abs(step.h) * rise > STIFF_STEP * run) & ~only_turns(control.estimate, change)
+            )
         return found | self.held
 
 

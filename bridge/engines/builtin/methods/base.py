@@ -23,11 +23,13 @@ from bridge.engines.builtin.language import (
     polynomial,
     select,
 )
+from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.stiff_matrix import StiffMatrix
 
 Row = Sequence[float]
 # Tsit5 is stable up to |h lambda| = 3.5, and accurate only well below that.
 STIFF_STEP = 2.0
+RIGHT_ANGLE = 0.02  # a cosine; that of a stiff mode is -1
 
 
 def sums_to(row: Row, total: float) -> bool:
@@ -43,6 +45,21 @@ def mean_square(vector: Vector, zero: Scalar | float = 0) -> Value:
     return vector.reduce(lambda total, x: muladd(x, x, total), start, operator.add) * (
         1 / vector.size
     )
+
+
+def dot(a: Vector, b: Vector) -> Value:
+    return (a * b).reduce(operator.add, constant(0, a[0].type))
+
+
+def only_turns(v: Vector, image: Vector) -> Value:
+    """Whether J takes a long v to one at right angles, as in Schroedinger's equation.
+
+    Such modes neither grow nor decay. An implicit method would have to resolve them too.
+    """
+    if v.size <= LONGEST_UNROLLED:
+        return constant(False, BOOL)
+    along = dot(v, image)
+    return along * along < RIGHT_ANGLE**2 * dot(v, v) * dot(image, image)
 
 
 def largest(estimates: Sequence[Vector]) -> Vector:

@@ -16,6 +16,7 @@ from bridge.engines.builtin.methods.base import (
     Trial,
     largest,
     norm,
+    only_turns,
     sums_to,
 )
 
@@ -130,7 +131,8 @@ class ExplicitRungeKutta(Method):
             rise, run = norm(k[-1] - k[-2], weight), norm(states[-1] - states[-2], weight)
             mean = (k[0] + k[-1]) * (0.5 * h)
             missed = norm(states[-1] - lane.u - mean, weight)
-            return (abs(h) * rise > STIFF_STEP * run) | (missed > CHATTER * norm(mean, weight))
+            found = (abs(h) * rise > STIFF_STEP * run) | (missed > CHATTER * norm(mean, weight))
+            return found & ~only_turns(states[-1] - states[-2], k[-1] - k[-2])
 
         k = with_stages([self.slope], tableau.a, self.stage)
         states = [state for state, *_ in self.stages]
