@@ -138,7 +138,7 @@ def aligned(tables: dict[str, Table]) -> dict[str, Table]:
             f"The rows of {' and '.join(tables)} are matched by the labels of their indexes, but "
             f"{fault}. Give all one index or, to match by position, pass each as .to_numpy()."
         )
-    return _each_column(tables, lambda column: part(column, row_index(column).get_indexer(order)))
+    return _each_column(tables, lambda x: x.reindex(order if is_table(x) else {x.dims[0]: order}))
 
 
 def write_each(write: Callable[[int, Structured], None], values: Table) -> None:
