@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import robertson, scipy_solution
-from scipy.linalg import expm
+from scipy.linalg import eigh_tridiagonal, expm
 
 from bridge import de
 from bridge.engines.builtin import rolling, sparse_lu
@@ -330,16 +330,16 @@ def test_one_long_mesh_in_one_dimension_gets_bdf():
 
 
 def test_a_wave_packet_is_neither_stiff_nor_growing():
-    x, k = np.linspace(-40, 40, 800, endpoint=False), np.fft.fftfreq(800) * 2 * np.pi
+    x = np.linspace(-50, 50, 1000)
+    barrier, u0 = 3.0 * (abs(x) < 0.4), np.exp(-((x + 18) ** 2) / 8 + 2j * x)
 
     def f(u, p, t):
-        return 50j * (np.roll(u, 1) - 2 * u + np.roll(u, -1))
+        return 1j * (50 * np.diff(np.pad(u, 1), 2) - barrier * u)
 
-    u0 = np.exp(-x * x / 8 + 2j * x)
-    sol = de.solve(de.ODEProblem(f, u0, 15), save_everystep=False)
-    exact = np.fft.ifft(np.exp(1500j * (np.cos(k) - 1)) * np.fft.fft(u0))
-    assert abs(sol.final - exact).max() < 1e-3
-    assert sol.stats.naccept < 10_000  # Stability takes 900.
+    sol = de.solve(de.ODEProblem(f, u0, 14), save_everystep=False)
+    energies, modes = eigh_tridiagonal(100 + barrier, np.full(999, -50.0))
+    assert abs(sol.final - modes @ (np.exp(-14j * energies) * (u0 @ modes))).max() < 1e-3
+    assert sol.stats.naccept < 10_000  # Stability alone takes about 2,000.
 
 
 @pytest.mark.parametrize("species", [1, 3])
