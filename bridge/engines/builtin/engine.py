@@ -12,7 +12,16 @@ import numpy as np
 
 from bridge import memory
 from bridge.codes import TERMINATED, ReturnCode
-from bridge.engines.builtin import choice, history, modes, queue, slides, small, stiff_matrix
+from bridge.engines.builtin import (
+    choice,
+    history,
+    modes,
+    queue,
+    slides,
+    small,
+    stiff_matrix,
+    swings,
+)
 from bridge.engines.builtin.dense import Pieces
 from bridge.engines.builtin.driver import Spec, write_kernel
 from bridge.engines.builtin.growth import AGAIN
@@ -399,7 +408,8 @@ class BuiltinRunner:
             options = replace(options, reltol=np.minimum(options.reltol, bdf.LOOSEST_RELTOL))
         order = 1 if spec.noise else METHODS[spec.method].order
         return stepping_arguments(spec.model.data, options, batch) | {
-            **modes.arguments(float(options.reltol.max(initial=0)), order),
+            **modes.arguments(reltol := float(options.reltol.max(initial=0)), order),
+            **swings.arguments(reltol),
             **small.arguments(options),
             "stiff_solve": self.stiff_solve,
             "grid": batch.grid,

@@ -132,7 +132,7 @@ class ModeWatch(Hook):
             ends = ~calm & method.stiff if isinstance(method, Switching) else ~calm
         else:
             bend = mean_square((step.trial.slope - method.slope) * control.weight) * (h * h)
-            calm = bend < select(age > 0, self.most, ENTRY**2 * self.most)
+            calm = select(age > 0, bend, bend * ENTRY**-2) < self.most
             if control.residue:  # At a tight tolerance, even a slow drift is not straight.
                 calm |= step.trial.stiff(control.weight)
             ends, longest = ~calm | last, h / FALLEN

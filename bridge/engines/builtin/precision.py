@@ -57,7 +57,7 @@ class Clock:
 
     def __init__(self, control: Control) -> None:
         self.lane, self.control, self.eps = control.lane, control, control.eps
-        self.stuck, self.reason = Var("stuck", BOOL, False), Var("reason", I32, 0)
+        self.stuck, self.reason = Var("stuck", BOOL, False), Var("reason", I32, 0, cold=True)
 
     def settle(self) -> None:
         """Back to plain time, and forgive a failure that a finer clock may mend."""

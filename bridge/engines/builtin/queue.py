@@ -33,9 +33,9 @@ class Queue:
         self.shared = Buffer("shared", I32, 1, output=True)
         self.count, self.grain = argument("count", I32), argument("grain", I32)
         self.workers, self.room = argument("workers", I32), argument("room", I32)
-        self.patience = Var("steps_left", I32, argument("patience", I32), uniform=True)
-        self.next = Var("next", I32, worker() * self.grain, uniform=True)
-        self.limit = Var("limit", I32, self.next + self.grain, uniform=True)
+        self.patience = Var("steps_left", I32, argument("patience", I32), uniform=True, cold=True)
+        self.next = Var("next", I32, worker() * self.grain, uniform=True, cold=True)
+        self.limit = Var("limit", I32, self.next + self.grain, uniform=True, cold=True)
         self.rows = Var("uncounted_rows", I32, 0, uniform=True)
 
     def claim(self) -> Value:

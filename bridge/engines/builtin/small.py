@@ -220,7 +220,7 @@ class SmallWatch(Hook):
         rounding = self.peak.part(0, n).reduce(maximum, 0 * step.h) * (ROUNDINGS * control.eps)
 
         def lingers(error: Value, old: Value, new: Value, peak: Value, abstol: Value) -> Value:
-            low = (abstol < 0.5 * self.risen) & (peak < maximum(FEW_DIGITS * abstol, rounding))
+            low = (2 * abstol < self.risen) & (peak < maximum(FEW_DIGITS * abstol, rounding))
             # What a front has just reached is as inexact, but it grows fast.
             noise = (error > SMOOTH * abs(new - old)) & (abs(new) < 1.02 * abs(old))
             return low & noise & (error > 0.1 * abstol)

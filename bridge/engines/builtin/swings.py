@@ -6,7 +6,7 @@ reltol is a share of the level. For a millikelvin about 300 K, that is most of t
 from __future__ import annotations
 
 from bridge.engines.builtin.hooks import Hook
-from bridge.engines.builtin.language import Var, Vector, elementwise, minimum, when
+from bridge.engines.builtin.language import Var, Vector, argument, elementwise, minimum, when
 from bridge.engines.builtin.methods.base import Step, mean_square
 from bridge.engines.builtin.modes import ModeWatch
 
@@ -14,6 +14,12 @@ from bridge.engines.builtin.modes import ModeWatch
 # must also be within this share of the level.
 MOST_TOLERANCES, MOST_SHARE = 300, 0.03
 FINEST = 1e-9  # a reltol that is not lowered, or a state at rest would be followed into rounding
+
+
+def arguments(reltol: float) -> dict[str, float]:
+    """In squared tolerances. What a kernel computes from its arguments takes a GPU's registers."""
+    slight = min(MOST_SHARE / reltol, MOST_TOLERANCES) if reltol > FINEST else 0
+    return {"slight_swing": slight * slight}
 
 
 class SwingWatch(Hook):
@@ -31,12 +37,11 @@ class SwingWatch(Hook):
         self.trough.set(minimum(step.u[0], self.trough))
 
     def finish(self) -> None:
-        lane, control, reltol = self.lane, self.control, self.modes.reltol
-        most = minimum(MOST_SHARE / reltol, MOST_TOLERANCES)
-        dip = abs(lane.u[0] - self.trough) * control.weight[0]
+        lane, control, most = self.lane, self.control, argument("slight_swing", self.lane.real)
+        dip = (lane.u[0] - self.trough) * control.weight[0]
         # Steps that could be longer were not set by their errors.
-        room = minimum(0.5 * abs(lane.t - lane.start), 2 * control.dtmax)
-        with when((dip < most) & (control.dt < room) & (reltol > FINEST), rare=True):
+        room = minimum(0.25 * abs(lane.t - lane.start), control.dtmax)
+        with when((dip * dip < most) & (0.5 * control.dt < room), rare=True):
             ends = abs(lane.u0.read(lane.size, lane.index)), abs(lane.u)
             swing = (self.peak - elementwise(minimum, *ends)) * control.weight
-            self.modes.ask(mean_square(swing) < most * most)
+            self.modes.ask(mean_square(swing) < most)
