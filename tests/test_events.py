@@ -374,3 +374,49 @@ def test_a_comparator_whose_sawtooth_ends_with_the_span(periods):
     comparator = de.ContinuousCallback(lambda u, t, integrator: 0.25 - t * 1000 % 1, switch)
     prob = de.ODEProblem(lambda u, p, t: p[0], 0.0, periods / 1000, [1.0], callback=comparator)
     assert_allclose(de.solve(prob).final, periods / 4000)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_cradle_passes_on_the_blow(sign):
+    def gaps(out, u, t, integrator):
+        out[:] = sign * (u[1:4] - u[:3] - integrator.p)
+
+    def swap(integrator, k):
+        u = integrator.u
+        u[3 + k], u[4 + k] = u[4 + k], u[3 + k]
+
+    def f(u, p, t):
+        return np.concatenate([u[4:], p * np.arange(4) - u[:4]])
+
+    widths, times = np.linspace(0.1, 1, 30), np.linspace(0, 15, 30)
+    lifts = np.array([[-0.3, 0, 0, 0], [-0.3, -0.3, 0, 0], [-0.3, 0, 0, 0.2]] * 10)
+    rest = widths[:, None] * np.arange(4)
+    prob = de.ODEProblem(
+        f, np.zeros(8), 15, 1.0, callback=de.VectorContinuousCallback(gaps, swap, 3)
+    )
+    sol = de.solve(
+        de.EnsembleProblem(prob, p=widths, u0=np.c_[rest + lifts, 0 * rest]), saveat=times
+    )
+    # Equal balls that swap their speeds move as if they passed through each other.
+    exact = np.sort(lifts[:, None] * np.cos(times)[:, None])
+    assert_allclose(sol.array[..., :4] - rest[:, None], exact, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", [None, de.BDF()], ids=str)
+@pytest.mark.parametrize("reltol", [None, 1e-3])
+def test_only_a_response_that_overshoots_has_a_rise_time(method, reltol):
+    damping = np.array([0.3, 0.9, 0.98, 1, 1.5, 4, 10])
+    stop = de.ContinuousCallback(lambda u, t, integrator: u[0] - 1, de.terminate_b)
+    prob = de.ODEProblem(lambda u, p, t: [u[1], 1 - u[0] - 2 * p * u[1]], [0, 0], 1000, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=damping), method, callback=stop, reltol=reltol)
+    rise = np.arccos(-damping[:3]) / np.sqrt(1 - damping[:3] ** 2)
+    assert_allclose(sol.t_final, [*rise, *[1000] * 4], rtol=5e-3)
+    assert sol.stats.nf.max() < 50_000
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_the_time_to_come_close_to_a_level(jit):
+    short = 2.0 ** -np.arange(2, 24, 3)
+    stop = de.ContinuousCallback(lambda u, t, integrator: u - integrator.p, de.terminate_b)
+    prob = jit(de.ODEProblem(lambda u, p, t: 1 - u, 0.0, 100, 0.5, callback=stop))
+    assert_allclose(de.solve(de.EnsembleProblem(prob, p=1 - short)).t_final, -np.log(short), 1e-3)

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from bridge.codes import ReturnCode
+from bridge.engines.builtin.contacts import Contact
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
@@ -101,7 +102,7 @@ class Crossings:
     `side` is then the sign that the condition had before it.
     """
 
-    def __init__(self, lane: Lane, number: int, event: Event) -> None:
+    def __init__(self, lane: Lane, number: int, event: Event, among_bodies: bool) -> None:
         self.lane, self.event, real = lane, event, lane.real
         self.eps = float(np.finfo(real).eps)
         condition = lane.model.outputs[f"condition{number}"]
@@ -113,6 +114,7 @@ class Crossings:
         self.may_jump = bool(switches(spelled_out(condition), moving))
         self.feeds_back = feeds_back(lane.model, number)
         self.drifts = is_wall(lane.model, number)
+        self.contact = Contact(lane) if among_bodies and not self.may_jump else None
         self.lookout = Lookout(lane, f"condition{number}", condition, bounded=True)
         self.time, self.side = Var("crossing", real, 0), Var("side", real, 0)
         self.last, self.stride = Var("last_crossing", real, 0), Var("stride", real, 0)
@@ -125,6 +127,8 @@ class Crossings:
         self.last.set(math.nan)
         self.band.set(0)
         self.faint.set(0)
+        if self.contact:
+            self.contact.load()
         self.jumped.set(False)
         self.stride.set(math.inf)
 
@@ -160,6 +164,16 @@ class Crossings:
         heading = sign((self.rate() if self.drifts else a.rate) * lane.direction)
         heading = select((heading.eq(0) | ~fired) & (self.band > 0), side, heading)
         side.set(select(unclear, heading, sign(a.value)))
+        if self.contact:
+            known = self.contact.side(a.value, a.rate, self.noise)
+            with when(known.ne(0), skip=False):
+                side.set(known)
+                self.band.set(maximum(self.band, self.noise + abs(a.value)))
+                self.unsettled.set(True)
+            # To be hit again at once, by way of another body, is no pile-up.
+            hit = self.contact.touching & self.contact.blow.ne(0)
+            self.last.set(select(hit, math.nan, self.last))
+            self.contact.blow.set(0)
         self.time.set(math.nan)
         self.stride.set(minimum(self.stride, 0.5 * abs(curve.h)))
         finest = 4 * self.eps * maximum(abs(lane.t), abs(end))

@@ -51,7 +51,7 @@ from bridge.engines.builtin.slides import ChatterWatch, Slides
 from bridge.engines.builtin.small import Scales, SmallWatch
 from bridge.engines.builtin.stiffness import StiffnessWatch, Switch
 from bridge.engines.builtin.stops import Stops
-from bridge.engines.builtin.swings import SwingWatch
+from bridge.engines.builtin.swings import CreepWatch, SwingWatch
 from bridge.engines.builtin.zeros import deepest_dips
 from bridge.engines.interface import Event, Kept, Noise, Saving
 from bridge.graph import nodes
@@ -164,6 +164,8 @@ class _Driver:
         else:
             self.hooks.append(Underflow(lane, None))
         self.events = Events(self.control, spec.events, self.stops, self.hooks)
+        if isinstance(self.control, Adaptive):
+            self.hooks += [CreepWatch(modes, x) for x in self.events.terminal]
         self.bar = max(hook.bar for hook in self.hooks)
         self.attempts, self.accepted = Var("attempts", I32, 0), Var("accepted", I32, 0)
         cost = self.method.evaluations * spec.model.cost + self.method.implicit * lane.size**3 // 3

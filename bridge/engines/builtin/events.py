@@ -7,11 +7,22 @@ from collections.abc import Sequence
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.constraints import Constraints
+from bridge.engines.builtin.contacts import is_contact
 from bridge.engines.builtin.control import Control, Tolerant, finite
 from bridge.engines.builtin.crossings import Crossings
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
-from bridge.engines.builtin.language import BOOL, Scalar, Value, Var, constant, loop, select, when
+from bridge.engines.builtin.language import (
+    BOOL,
+    I32,
+    Scalar,
+    Value,
+    Var,
+    constant,
+    loop,
+    select,
+    when,
+)
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.stops import Stops
 from bridge.engines.interface import Event
@@ -52,11 +63,18 @@ class Events:
         outputs = lane.model.outputs
         self.effects = {name: _Effect(lane, name) for name in lane.model.effects}
         self.opening = _Effect(lane, "opening") if "opening" in outputs else None
+        bodies = [
+            k for k, x in enumerate(events) if x.kind == "continuous" and is_contact(lane.model, k)
+        ]
         self.crossings = {
-            k: Crossings(lane, k, event)
+            k: Crossings(lane, k, event, k in bodies and len(bodies) > 1)
             for k, event in enumerate(events)
             if event.kind == "continuous"
         }
+        ending = {name.removesuffix("_down") for name, x in self.effects.items() if x.may_terminate}
+        self.terminal = [
+            x for k, x in self.crossings.items() if f"effect{k}" in ending and not x.feeds_back
+        ]
         self.conditions = {
             k: lane.function(f"condition{k}", outputs[f"condition{k}"], hoist=False)
             for k, event in enumerate(events)
@@ -104,9 +122,10 @@ class Events:
     def fire(self) -> None:
         lane, stops = self.lane, self.stops
         none = constant(math.nan, lane.real)
+        blow, blows, fired = Var("blow", lane.real, 0), Var("blows", I32, 0), {}
         for number, crossings in self.crossings.items():
             event = self.events[number]
-            fires = Var("fires", BOOL, False)
+            fires = fired[number] = Var("fires", BOOL, False)
             if self.constraints.step:
                 with when(crossings.time.eq(crossings.time) & lane.code.eq(0)):
                     self.constraints.meet()
@@ -127,7 +146,14 @@ class Events:
                         self.apply(number, none, "_down")
                 else:
                     self.apply(number, none, "" if event.up else "_down")
+                if crossings.contact:
+                    crossings.contact.fired(crossings.side, crossings.rate())
+                    blow.set(select(crossings.contact.open.eq(0), blow, crossings.contact.open))
+                    blows.increase()
             crossings.time.set(math.nan)
+        for number, crossings in self.crossings.items():
+            if crossings.contact:
+                crossings.contact.blow.set(select(blows > fired[number].to(I32), blow, 0))
         stops.pass_plain()
         for number, event in enumerate(self.events):
             if event.kind == "discrete":

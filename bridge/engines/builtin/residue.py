@@ -30,6 +30,8 @@ from bridge.graph import discontinuities, nodes
 from bridge.graph.branches import branches
 
 MOST_SHAKES = 4  # in a step; by chance, one may show nothing
+# Steps may also shrink until rounding meets the tolerance, and never fail. So one in so many asks.
+PATROL = 64
 # Of each component: its reltol, within these, and never more than its tolerance. Near 0, less than
 # the least would not change how a sum rounds.
 LEAST_SHAKEN, MOST_SHAKEN = 1e-6, 1e-5
@@ -60,7 +62,7 @@ class Residue:
         # Noise that arises in a component's own equation, and that together with what others pass
         # on to it. Only the former is passed on, or it would feed on itself.
         self.own, self.noise = (Local(name, lane.real, lane.size) for name in ("own", "noise"))
-        self.start = Var("start", lane.real)
+        self.start, self.steps = Var("start", lane.real), Var("tried", I32)
         switches = list(map(nodes.as_real, discontinuities.unforeseen(lane.model)))
         self.sides = switches and lane.function("shaken_sides", switches)
         self.algebraic = Indices(branches(lane.model).slots)
@@ -68,6 +70,7 @@ class Residue:
 
     def load(self) -> None:
         self.start.set(self.lane.t)
+        self.steps.set(0)
         self.own.set(0)
         self.noise.set(0)
 
@@ -99,12 +102,13 @@ class Residue:
             noise = select(rounding > tolerance, maximum(noise, rounding), noise)
             return select(response.finite(), noise, 0)
 
-        change = abs(trial.u - lane.u)
+        self.steps.increase()
+        change, patrol = abs(trial.u - lane.u), (self.steps & (PATROL - 1)).eq(0)
         rough = elementwise(lambda x, y: x > y, abs(error), change * SMOOTH).any()
         weight.set(1 / (scale + noise))
 
         def wanted() -> Value:
-            more = (count < MOST_SHAKES) & excess.any()
+            more = (count < MOST_SHAKES) & excess.any() | patrol & (count < 3)
             return more | rough & (count.eq(0) | (count.eq(1) & own.any()))
 
         with loop(wanted):

@@ -1,19 +1,25 @@
-"""Noticing that all the motion was slight beside its level, so that the solve is repeated tighter.
+"""Noticing that motion was slight beside its level, so that the solve is repeated tighter.
 
 reltol is a share of the level. For a millikelvin about 300 K, that is most of the swing.
 """
 
 from __future__ import annotations
 
+import math
+
+from bridge.engines.builtin.crossings import Crossings
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import Var, Vector, argument, elementwise, minimum, when
 from bridge.engines.builtin.methods.base import Step, mean_square
-from bridge.engines.builtin.modes import ModeWatch
+from bridge.engines.builtin.modes import ModeWatch, tightest
 
 # Motion is slight within so many tolerances. With a loose reltol that would be any motion, so it
 # must also be within this share of the level.
 MOST_TOLERANCES, MOST_SHARE = 300, 0.03
 FINEST = 1e-9  # a reltol that is not lowered, or a state at rest would be followed into rounding
+# A crossing is unclear if its step moves the condition by under BLUR tolerances and BLUR errors.
+# Where stability sets the steps, an error may be many times its estimate.
+BLUR, UNDERESTIMATE = 10, 30
 
 
 def arguments(reltol: float) -> dict[str, float]:
@@ -45,3 +51,25 @@ class SwingWatch(Hook):
             ends = abs(lane.u0.read(lane.size, lane.index)), abs(lane.u)
             swing = (self.peak - elementwise(minimum, *ends)) * control.weight
             self.modes.ask(mean_square(swing) < most)
+
+
+class CreepWatch(Hook):
+    """A state that settles on a threshold crosses it by error alone, which must not end a solve."""
+
+    def __init__(self, modes: ModeWatch, crossings: Crossings) -> None:
+        self.modes, self.crossings = modes, crossings
+
+    def accepted(self, step: Step) -> None:
+        modes, crossings, control = self.modes, self.crossings, self.modes.control
+        with when(crossings.time.eq(crossings.time) & ~crossings.unsettled, rare=True):
+            slope = step.interpolant().slope(step.t)
+            ways = slope, control.estimate, 1 / control.weight, slope * 0
+            rate, error, tolerance, still = (crossings.at(step.t, step.u, x).rate for x in ways)
+            band = BLUR * (abs(tolerance - still) + crossings.noise)
+            blur = BLUR * (UNDERESTIMATE * abs(error - still) + crossings.noise)
+            unclear = abs(rate * step.h) < minimum(band, blur)
+            last = modes.reltol <= 2 * tightest(modes.method.order)
+            modes.ask(unclear)
+            with when(unclear & last):  # It fires if it goes on beyond the band.
+                crossings.time.set(math.nan)
+                crossings.band.set(band)

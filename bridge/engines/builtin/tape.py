@@ -101,6 +101,7 @@ class Tape:
         self.method, self.control = method, (Adaptive if spec.adaptive else Fixed)(method)
         self.carry = Carry(method)
         self.kept_vectors = [lane.u, method.slope, *[self.carry.lost] * self.carry.needed]
+        residue = None
         if spec.lowered and isinstance(self.control, Adaptive):
             residue = self.control.expect_residue()
             self.kept_vectors += [residue.own, residue.noise]
@@ -119,6 +120,7 @@ class Tape:
         own = [x for x in held if isinstance(x, Var)]
         own += [self.stops.cursor] if spec.scheduled else []
         own += [] if self.seen is None else [self.seen]
+        own += [residue.steps] if residue else []
         own += [lane.origin, self.clock.stuck, self.clock.reason, self.carry.next_look]
         self.kept = [lane.t, lane.stop, lane.hold, lane.code, self.attempts, *own]
         self.scalars = [Local("kept", x.type, CHECKPOINTS) for x in self.kept]

@@ -1,0 +1,48 @@
+"""Bodies in touch, as in Newton's cradle, where rounding cannot tell the side of a condition."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from bridge.engines.builtin.lane import Lane
+from bridge.engines.builtin.language import BOOL, Scalar, Value, Var, select
+from bridge.graph import adjoints, nodes
+from bridge.graph.model import Model
+
+DRIFT = 30  # times a condition's rounding, by which bodies that move together may come to overlap
+
+
+def is_contact(model: Model, number: int) -> bool:
+    """Whether a callback's condition is on places, and its effect changes their speeds."""
+    outputs = model.outputs
+    rates = [outputs["rhs"][k] for k in adjoints.slots_read(outputs[f"condition{number}"], "u")]
+    speeds = [adjoints.slots_read([rate], "u") for rate in rates]
+    effects = [outputs.get(f"effect{number}{way}") for way in ("", "_down")]
+    return all(len(x) == 1 for x in speeds) and any(
+        effect[k] is not nodes.variable("u", k) for effect in effects if effect for (k,) in speeds
+    )
+
+
+class Contact:
+    """It is open on the side from which it last bounced, or else on that of the one that hit it."""
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane, self.touching = lane, Var("touching", BOOL, False)
+        self.open, self.blow = Var("open", lane.real, 0), Var("blow", lane.real, 0)
+
+    def load(self) -> None:
+        self.touching.set(False)
+        self.open.set(0)
+
+    def fired(self, side: Scalar, rate: Value) -> None:
+        bounced = side * rate * self.lane.direction >= 0
+        self.open.set(select(self.touching, self.open, select(bounced, side, 0)))
+
+    def side(self, value: Scalar, rate: Scalar, noise: Scalar) -> Value:
+        """At the start of a step: the open side if the bodies are in touch, or 0."""
+        tiny = float(np.finfo(self.lane.real).tiny)
+        touching = abs(value) <= DRIFT * noise + tiny
+        hit = self.touching & (self.blow * rate * self.lane.direction < 0)
+        self.open.set(select(self.open.eq(0) & hit & touching, self.blow, self.open))
+        self.touching.set(touching)
+        return select(touching & (self.open * value <= noise), self.open, 0)
