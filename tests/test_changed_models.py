@@ -204,3 +204,13 @@ def test_a_dataset_may_be_in_p():
     assert de.solve(
         de.ODEProblem(lambda u, p, t: p.rate.item(), 0.0, 1, data)
     ).final == pytest.approx(2)
+
+
+def test_members_of_a_jitted_problem_all_have_one_model():
+    scale = [2.0]
+    prob = de.jit(de.ODEProblem(lambda u, p, t: scale[0] * sum(p[0]), 0.0, 1, [[1.0]]))
+    members = [[[1.0]], [[0.5, 0.25]]]
+    assert de.solve(de.EnsembleProblem(prob, p=members)).final == pytest.approx([2, 1.5])
+    scale[0] = 9.0
+    with pytest.raises(de.BridgeError, match=r"changed since de\.prepare or de\.jit"):
+        de.solve(de.EnsembleProblem(prob, p=members))

@@ -163,3 +163,25 @@ def test_a_field_that_is_converted_is_refused_but_not_one_that_is_bounded(slope)
             solve(Ramp(slope), f, **members)
     assert_allclose(solve(Ramp(slope), f, p=[Ramp(30), Ramp(90)]), [1, 1.5])
     assert_allclose(solve(Ramp(slope), f, p={"grip": [0, 1]}), slope / 60 + np.arange(2))
+
+
+def test_a_derivative_that_would_leave_out_a_computed_attribute():
+    prob = de.ODEProblem(lambda u, p, t: p.rate + p.volume, 0.0, 1, Tank())
+    for call in de.solve, lambda *args, wrt: de.value_and_grad(lambda u, p: u[-1], *args, wrt=wrt):
+        with pytest.raises(de.BridgeError, match=r"computes p\.rate from p\.volume"):
+            call(prob, wrt=["volume"])
+    assert_allclose(de.solve(prob, wrt=["volume", "rate"]).jacobian[-1], [1, 1])
+    with pytest.warns(de.SolveWarning, match=r"computes p\.rate from p\.flow"):
+        grad = de.value_and_grad(lambda u, p: u[-1], prob)[1].p
+    assert_allclose([grad.flow, grad.volume, grad.rate, grad.leak], [np.nan, np.nan, 1, 0])
+
+
+def test_a_field_that_is_read_from_the_original_p():
+    own = {"feed": 1.0, "rate": 1.0, "id": 0}
+    prob = de.ODEProblem(lambda u, p, t: p["feed"] * own["rate"], 0.0, 1, own)
+    assert_allclose(solve(own, prob.f, p={"feed": [1, 2], "id": [7, 8]}), [1, 2])
+    with pytest.warns(de.SolveWarning, match=r"varies p\[.rate.\], which the model never reads"):
+        solve(own, prob.f, p={"feed": [1, 2], "rate": [1, 2]})
+    with pytest.raises(de.BridgeError, match="from a global or from self"):
+        de.solve(prob, wrt=["feed", "rate"])
+    assert_allclose(de.solve(prob, wrt=["feed", "id"]).jacobian[-1], [1, 0])

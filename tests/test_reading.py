@@ -408,3 +408,18 @@ def test_a_grid_gives_a_bool_no_other_numbers():
     with pytest.raises(de.BridgeError, match="must be a bool"):
         de.solve(de.EnsembleProblem(prob, de.grid(on=[0, 0.5, 1])))
     np.testing.assert_allclose(de.solve(de.EnsembleProblem(prob, de.grid(on=[0, 1]))).final, 1)
+
+
+def test_remake_takes_a_dict_by_name_at_any_depth():
+    def f(u, p, t):
+        (birth, death), scale = (x.values() if isinstance(x, dict) else x for x in p.values())
+        return scale * (birth - death)
+
+    prob = de.ODEProblem(f, 0.0, 1, {"rates": {"birth": 2.0, "death": 1.0}, "scale": 1.0})
+    new = de.remake(prob, p={"scale": 2.0, "rates": {"death": 1.0, "birth": 5.0}})
+    assert de.solve(new).final == pytest.approx(8)
+
+
+def test_a_list_for_a_dict_state_is_the_fault_of_f():
+    with pytest.raises(de.BridgeError, match="f must give a dict with the keys of u0"):
+        de.solve(de.ODEProblem(lambda u, p, t: [-u["S"], u["S"]], {"S": 1.0, "I": 0.0}, 1))

@@ -583,3 +583,31 @@ def test_a_store_takes_no_memory_for_each_member(path):
     solve(3)
     data, peak = peak_of(lambda: solve(1000))
     assert peak < data.nbytes / 3
+
+
+def test_a_store_knows_which_member_has_which_string(path):
+    prob = de.ODEProblem(lambda u, p, t: 1.0 + (p["way"] == "iv"), 0.0, 1, {"way": "oral"})
+    first, second = (de.EnsembleProblem(prob, p={"way": ["oral", "iv", x]}) for x in ("oral", "iv"))
+    for _ in range(2):
+        assert_allclose(de.solve(first, store=path).final, [1, 2, 1])
+    with pytest.raises(de.BridgeError, match="differs in the model"):
+        de.solve(second, store=path)
+
+
+def test_an_index_sets_its_field_in_each_form_of_table():
+    table = pd.DataFrame({"rate": [1.0, 2.0], "feed": [3.0, 8.0]}).set_index("feed")
+    for p in table, dict(table), table.to_xarray():
+        assert_allclose(
+            de.solve(de.EnsembleProblem(de.remake(PROB, tspan=20), p=p)).final, [3, 4], 1e-5
+        )
+    with pytest.raises(de.BridgeError, match="different dimensions"):
+        de.solve(
+            de.EnsembleProblem(
+                PROB, p=xarray.Dataset({"rate": ("x", [1, 2]), "feed": ("y", [1, 2])})
+            )
+        )
+
+
+def test_an_observed_key_and_an_input_of_one_name():
+    sol = de.solve(TABLE, observe=lambda u, p, t: {"rate": p["rate"] * u})
+    assert list(sol.to_pandas()) == ["rate", "p.rate"]

@@ -1,4 +1,4 @@
-"""Refusing columns and axes that would skip what a constructor does with them."""
+"""Refusing columns, axes and derivatives that would skip what a constructor does with a field."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from bridge.engines.interface import Array
+from bridge.engines.interface import Array, TracedProblem
 from bridge.ensemble.sources import Source
 from bridge.errors import BridgeValueError
 from bridge.graph import nodes
@@ -32,12 +32,48 @@ _conversions: dict[Hashable, list[str]] = {}
 def check_derived(source: Source, read: Collection[int], untraced: Sequence[Any]) -> bool:
     """Whether other columns could be refused. The `untraced` functions get p too."""
     base, found = source.base, False
+    for owner, name, origins, used in _in_use(base, read, untraced, source.words):
+        found, stale = True, owner.children[name]
+        paths = [y.path for x in origins for y in x.within() if source.words.get(y)]
+        given, varied = source.columns
+        causes = _sources(base, owner, name, origins, used - given, varied)
+        if (causes or paths) and not (used and used <= given):
+            origin = paths[0] if paths else base.parameters.names[min(causes)]
+            raise BridgeValueError(
+                f"{owner.cls.__name__} computes {stale.path} from {origin} when it is made, so "
+                f"that would keep the base problem's value while {origin} varies. Give "
+                f"{stale.path} too, make it a property, or make each p anew in a prob_func."
+            )
+    return found
+
+
+def short_derivatives(
+    base: TracedProblem, read: Collection[int], wanted: set[int], named: set[int]
+) -> dict[int, str]:
+    """The slots whose derivative would leave out what is computed from them, each with why.
+
+    An attribute that is `named` as an input counts as independent.
+    """
+    return {
+        slot: f"{owner.cls.__name__} computes {owner.children[name].path} from "
+        f"{base.parameters.names[slot]} when it is made, so it has no whole derivative. "
+        "Make that attribute a property, or name it in wrt too."
+        for owner, name, origins, used in _in_use(base, read, (), {})
+        if used - named
+        for slot in sorted(_sources(base, owner, name, origins, used - named, wanted))
+    }
+
+
+def _in_use(
+    base: TracedProblem, read: Collection[int], untraced: Sequence[Any], given: Mapping[Field, bool]
+) -> Iterator[tuple[Record, str, list[Field], set[int]]]:
+    """The `_suspects` that may be read, with those of their slots. `given` is `Source.words`."""
+    words = [x for x, varies in given.items() if varies]  # with models of their own
     for owner, name, origins in _suspects(base.parameters.root):
         stale = owner.children[name]
         used = set(stale.slots).intersection([*read, *base.model.frozen])
         reach = reach_of(untraced, [base.parameters.root]) if untraced else None
         named = (name in x.__code__.co_names for x in untraced if type(x) is FunctionType)
-        words = [x for x, varies in source.words.items() if varies]  # with models of their own
         if words or (reach.may_read(name) if reach else any(named)):
             used = set(stale.slots)
         # Whether the model calls a function or an interpolant is not known.
@@ -49,27 +85,24 @@ def check_derived(source: Source, read: Collection[int], untraced: Sequence[Any]
         if type(stale) is Setting and stale.is_word:
             functions = [*untraced, *(x.function for x in base.parameters.traces.values())]
             reach = reach_of(functions, [base.parameters.root])
-            if stale in source.words or (reach and not reach.may_read(name)):
+            if stale in given or (reach and not reach.may_read(name)):
                 continue
-        found, (given, varied) = True, source.columns
-        causes = varied.intersection(slot for x in origins for slot in x.slots)
-        paths = [y.path for x in origins for y in x.within() if y in words]
-        if not (causes or paths) or (used and used <= given):
-            continue
-        if (
-            used
-            and not owner.tied
-            and (exact := _inputs(base.p, owner, name, sorted(used - given))) is not None
-        ):
-            causes = varied.intersection(exact)
-        if causes or paths:
-            origin = paths[0] if paths else base.parameters.names[min(causes)]
-            raise BridgeValueError(
-                f"{owner.cls.__name__} computes {stale.path} from {origin} when it is made, so "
-                f"that would keep the base problem's value while {origin} varies. Give "
-                f"{stale.path} too, make it a property, or make each p anew in a prob_func."
-            )
-    return found
+        yield owner, name, origins, used
+
+
+def _sources(
+    base: TracedProblem,
+    owner: Record,
+    name: str,
+    origins: list[Field],
+    left: set[int],
+    varied: set[int],
+) -> set[int]:
+    """Of the `varied` slots, those that the attribute's `left` ones are computed from."""
+    causes = varied.intersection(slot for x in origins for slot in x.slots)
+    traceable = causes and left and not owner.tied
+    exact = _inputs(base.p, owner, name, sorted(left)) if traceable else None
+    return causes if exact is None else varied.intersection(exact)
 
 
 def check_converted(source: Source) -> bool:

@@ -17,6 +17,7 @@ from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 from bridge.results.compact import differing
+from bridge.tracing.trace import read_apart
 
 MOST_NAMED = 5
 _CHOICES = ("select", "load", "search", "copysign")  # operations whose result can ignore a NaN
@@ -71,7 +72,9 @@ class Variation:
         varied = self.varied.nonzero()[0].tolist()
         unread = sorted(set(varied).difference(self.read, also_read))
         # Rows of p may carry labels or data beside what is swept. An axis has no other purpose.
-        if unread and (unread == varied or self.source.axes):
+        if unread and unread != varied and not self.source.axes:
+            unread = sorted(read_apart(self.source.base.parameters).intersection(unread))
+        if unread:
             names = [self.source.base.parameters.names[slot] for slot in unread[:MOST_NAMED]]
             warn(
                 f"The ensemble varies {', '.join(names)}{', ...' * (len(unread) > MOST_NAMED)}, "

@@ -34,6 +34,7 @@ class Losses:
         self.function, self.layout, self.request = function, plan.layout, plan.request
         self.parameters, self.steady = plan.base.parameters, plan.request.options.saving.steady
         self.traced: dict[tuple[int, ...], Loss] = {}
+        self.doubtful: list[int] | None = None  # slots of p with no derivative, once known
 
     def unchanged(self) -> bool:
         return all(loss.unchanged() for loss in self.traced.values())

@@ -50,6 +50,7 @@ from bridge.solving.observed import (
     check_differentiable,
     check_fixed_times,
     counts_among,
+    doubtful_slots,
     inputs_named,
     with_preset_times,
 )
@@ -220,7 +221,7 @@ class _Job:
         n, m = request.model.states, request.model.parameters
         wanted = set(inputs_named(plan.base, wrt) if wrt else range(n + m))
         self.unwanted = np.array([k not in wanted for k in range(n + m)])
-        slots = {k - n for k in wanted if k >= n}
+        self.wrt, slots = wrt, {k - n for k in wanted if k >= n}
         self.model = with_preset_times(plan.base, request.model, plan.stops, slots)
         self.parameters = sorted(slots.intersection(parameters_read(self.model)))
         # Where the model reads none that is wanted, any one will do.
@@ -280,6 +281,11 @@ class _Job:
         counts = self.model.frozen.keys() | {k for x in losses.traced.values() for k in x.frozen}
         n, row = base.state.size, 0 if (alone := self.request.alone) else slice(None)
         found.u0[:, self.unwanted[:n]] = found.p[:, self.unwanted[n:]] = np.nan
+        if losses.doubtful is None:
+            read = {*parameters_read(self.model), *(k for x in losses.traced.values() for k in x.p)}
+            losses.doubtful = doubtful_slots(base, read, self.wrt)
+        if losses.doubtful:
+            found.p[:, losses.doubtful] = np.nan
         if wanted := [slot for slot in counts if not self.unwanted[n + slot]]:
             found.p[:, counts_among(base.parameters, wanted)] = np.nan
         code = ReturnCode(found.codes[0])

@@ -18,7 +18,7 @@ from bridge.problems.callbacks import Function, check_function
 from bridge.problems.keywords import Keywords, check_names, takes_keywords
 from bridge.structure import Structure, state_structure
 from bridge.structure.arrays import Array, Structured
-from bridge.structure.discover import PLAIN, conformed
+from bridge.structure.discover import UNLABELLED, conformed
 
 TimeSpan: TypeAlias = float | Sequence[float]  # (start, end), or the end of a span from 0
 SAME: Any = object()  # an argument that was not given, or a value that is still the lender's
@@ -324,7 +324,7 @@ def remake(
     new.definition = prob.definition.changed(changes) if changes else prob.definition
     if u0 is SAME or p is SAME:
         new._lender = prob._lender
-    elif type(p) not in PLAIN or type(u0) not in PLAIN:
+    elif type(p) not in UNLABELLED or type(u0) not in UNLABELLED:
         new._u0, new._p = conformed(u0, prob._u0), conformed(p, prob._p)
     return new
 

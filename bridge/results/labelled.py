@@ -157,7 +157,7 @@ def inputs(run: Run, axes: Sequence[Axis], like: Structure | None = None) -> dic
 
 
 def names_taken(run: Run, axes: Sequence[Axis]) -> set[str]:
-    states = state_names(run.layout) if isinstance(run.layout.state.root, Keyed) else ()
+    states = state_names(run.layout) if isinstance(run.layout.shown.root, Keyed) else ()
     return {*_TAKEN, "trajectory", *leading(axes, 0), *run.labels.levels, *states}
 
 

@@ -49,13 +49,14 @@ def digest(*values: object) -> str:
 
 
 def of_members(run: Run, source: Source) -> Settings:
-    """Of a chunk's inputs, its lists of times, and the models for its lists' lengths."""
+    """Of a chunk's inputs, its lists of times, and the model that each member has."""
     found = labelled.inputs(run, source.axes, source.base.parameters)
     marks = {name: digest(x[:1] if all_equal(x, x[:1]) else x) for name, x in found.items()}
     batch = run.batch.first if isinstance(run.batch, LazyBatch) else run.batch[:]
     marks["saveat"] = digest(distinct(batch.grid))
     marks["tstops or a callback's times"] = digest(distinct(batch.stops), distinct(batch.labels))
-    return marks | {_TITLES["model"]: digest(run.job.variants)}
+    chosen = (batch.variants,) * bool(run.job.variants)
+    return marks | {_TITLES["model"]: digest(run.job.variants, *chosen)}
 
 
 def of_call(study: Study) -> Settings:

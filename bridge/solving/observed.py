@@ -8,8 +8,9 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from bridge import checks
-from bridge.engines.interface import NO_EVENT, Saving, TracedProblem
-from bridge.errors import BridgeValueError, TraceError, suggest
+from bridge.engines.interface import NO_EVENT, Saving, TracedProblem, parameters_read
+from bridge.ensemble.derived import short_derivatives
+from bridge.errors import BridgeValueError, TraceError, suggest, warn
 from bridge.graph import nodes
 from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
@@ -20,6 +21,7 @@ from bridge.solving.model import inputs_of
 from bridge.structure import Structure, state_structure, tables
 from bridge.structure.fields import Container
 from bridge.tracing import trace
+from bridge.tracing.trace import read_apart
 
 Wrt = str | Sequence[str | int]
 
@@ -46,10 +48,34 @@ def with_observed(
     slots = [x - n for x in inputs if x >= n]
     model = with_preset_times(base, model, stops, slots)
     counts = counts_among(base.parameters, model.frozen.keys() & slots)
+    counts += doubtful_slots(base, parameters_read(model), wrt)
     every = [*u, *nodes.variables("p", model.parameters)]
     listed = [nodes.const(math.nan) if x - n in counts else every[x] for x in inputs]
     layout = Layout(base.state, observed=structure, inputs=tuple(names[x] for x in inputs))
     return model.extended({"wrt": listed}, {}), layout
+
+
+def doubtful_slots(base: TracedProblem, read: Collection[int], wrt: Wrt | None) -> list[int]:
+    """Those of p whose derivatives would be partial, and so are NaN. To name one is an error."""
+    n, parameters = base.state.size, base.parameters
+    wanted = (
+        {x - n for x in inputs_named(base, wrt) if x >= n} if wrt else {*range(parameters.size)}
+    )
+    wanted -= base.model.frozen.keys()
+    named = set() if wrt is None or "p" in ([wrt] if isinstance(wrt, str) else wrt) else wanted
+    found = short_derivatives(base, read, wanted, named)
+    reasons = list(found.values())
+    if unread := wanted.difference(read):
+        reasons += [
+            f"f seems to take {parameters.names[slot]} from a global or from self, where no "
+            "derivative follows it. Read it from the argument p."
+            for slot in sorted(unread & read_apart(parameters))[:1]
+        ]
+    if reasons and named:
+        raise BridgeValueError(reasons[0])
+    if reasons:
+        warn(reasons[0])
+    return list(found)
 
 
 def check_differentiable(base: TracedProblem) -> None:

@@ -66,6 +66,8 @@ class SolverCore:
             self._guards.append(self._watch.unchanged)
         self._could_tell = pinned and self.unchanged()
         self._variants = Variants()
+        # The trace from `jit`, until the first variant has shown that f still gives it.
+        self._unconfirmed = jitted.base if jitted and jitted.base.state is base.state else None
         self._planned: tuple[Hashable, Plan | None] = None, None
         # Workspaces, by the names and lengths of an ensemble's arrays.
         self.alike: list[Workspace | Unbuilt] = []  # for solves with no arrays
@@ -196,10 +198,14 @@ class SolverCore:
         return plan
 
     def _variant(self, prob: Problem, p: Structured) -> Equations:
-        if self._could_tell and not self.unchanged():
+        if then := self._unconfirmed:
+            now = traced(remake(prob, p=then.parameters.unflatten(then.p)))
+            self._unconfirmed = None if now.model.content == then.model.content else then
+        if self._unconfirmed or (self._could_tell and not self.unchanged()):
             raise BridgeValueError(
                 "New strings or lengths in p need a new trace, but something that f or a callback "
-                "reads has changed since de.prepare. Prepare the solver again."
+                "reads has changed since de.prepare or de.jit. Prepare the solver again, or jit "
+                "the problem again."
             )
         with watching() as watch:
             equations = self.equations.on(traced(remake(prob, p=p)))

@@ -44,6 +44,7 @@ from bridge.solving.job import Job
 from bridge.solving.plan import Plan
 from bridge.solving.resident import is_gpu
 from bridge.solving.variants import check_effects
+from bridge.tracing.trace import read_apart
 
 T = TypeVar("T")
 AssignVariants = Callable[[Members, Batch], tuple[Batch, tuple[Model, ...]]]
@@ -87,9 +88,9 @@ class Study:
         plan, model = self.plan, self.plan.request.model
         read = range(model.parameters) if plan.request.whole else _slots_read(model)
         untraced = [*filter(callable, (plan.saveat, *plan.stops.values(), output_func))]
-        self.may_go_stale = check_derived(self.source, read, untraced) | check_converted(
-            self.source
-        )
+        doubts = check_derived(self.source, read, untraced), check_converted(self.source)
+        missed = len(read) < model.parameters and read_apart(plan.base.parameters).difference(read)
+        self.may_go_stale = any(doubts) or bool(missed)
 
     @cached_property
     def runner(self) -> Runner:

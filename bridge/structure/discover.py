@@ -42,6 +42,7 @@ LIBRARIES = sys.stdlib_module_names | {
 
 # Types without labels, or whose labels a model can only read as labels.
 PLAIN = REAL_TYPES | {list, tuple, dict, np.ndarray, type(None), object}
+UNLABELLED = PLAIN - {dict}
 
 MOST_MET = 300  # objects behind a setting, which keeps the search within Python's depth of calls
 
@@ -201,6 +202,8 @@ def conformed(value: Structured, like: Structured) -> Structured:
     A model that unpacks its namedtuple would otherwise read the row in the table's order.
     """
     if type(value) is type(like):
+        if type(value) is dict and value is not like and value.keys() == like.keys():
+            return _in_order(value, like)
         if not is_pandas(value, "Series") or value.index.equals(like.index):
             return value
     elif type(like) in PLAIN or isinstance(value, Mapping):
@@ -211,6 +214,14 @@ def conformed(value: Structured, like: Structured) -> Structured:
     root = discover(like, "", lambda *_: None)
     assert isinstance(root, fields.Container)
     return root.join([given[key] for key in root.children])
+
+
+def _in_order(value: dict[Any, Any], like: dict[Any, Any]) -> dict[Any, Any]:
+    """Itself, unless its keys or those of a dict in it come in another order."""
+    if dict not in map(type, value.values()) and [*value] == [*like]:
+        return value
+    new = {k: conformed(value[k], x) if type(x) is dict else value[k] for k, x in like.items()}
+    return value if [*value] == [*new] and all(value[k] is x for k, x in new.items()) else new
 
 
 def numbers_field(path: str, start: int, shape: tuple[int, ...], dtype: DTypeLike) -> Numbers:

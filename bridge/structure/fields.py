@@ -284,9 +284,12 @@ class Container(Field):
 
     def _by_key(self, value: Structured, given: Mapping[Any, Any] | None) -> list[Structured]:
         if given is None:
+            anew = " Its class has been defined again since the problem was made."
             raise BridgeTypeError(
                 f"{self.path} must be a {self.cls.__name__} with the fields "
                 f"{list(self.children)}; got {describe(value)}."
+                + anew
+                * (type(value).__name__ == self.cls.__name__)
             )
         if given.keys() != self.children.keys():
             missing = [key for key in self.children if key not in given]

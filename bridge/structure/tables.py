@@ -117,6 +117,13 @@ def aligned(tables: dict[str, Table]) -> dict[str, Table]:
     """With the rows of all labelled columns in one order: that of the first, with p leading."""
     if {np.ndarray}.issuperset(map(type, tables.values())):
         return tables
+    for name, table in tables.items():
+        dims = {x.dims[0] for x in _columns(table) if type(x).__name__ == "DataArray"} - {"dim_0"}
+        if len(dims) > 1:
+            raise BridgeValueError(
+                f"The columns of {name} lie along different dimensions, {sorted(map(str, dims))}. "
+                "For each combination, use de.grid or .to_dataframe()."
+            )
     tables = _each_column(tables, as_table)
     indexes = indexes_of({"p": None, **tables})
     for index in indexes:
@@ -196,10 +203,11 @@ def matched_columns(parent: Field, table: Table) -> Iterator[tuple[Field, Table]
 
     structured = isinstance(table, np.ndarray)
     columns = [(x, table[x]) for x in table.dtype.names] if structured else list(table.items())
-    if is_pandas(table, "DataFrame"):
-        # set_index and groupby move a column into the index, where it is still that field's value.
-        levels = [x for x in table.index.names if x is not None and x not in table.columns]
-        columns += [(x, table.index.to_frame()[x]) for x in levels if candidates(x)]
+    # set_index and groupby move a column into the index, where it is still that field's value.
+    series = [x for _, x in columns if is_pandas(x, "Series")]
+    for index in [table.index] if is_table(table) else indexes_of(dict(enumerate(series)))[:1]:
+        levels = [x for x in index.names if x is not None and x not in table]
+        columns += [(x, index.to_frame()[x]) for x in levels if candidates(x)]
     for label, column in columns:
         found = candidates(label)
         if len(found) > 1:

@@ -13,9 +13,9 @@ from bridge.errors import BridgeTypeError, BridgeValueError, describe
 from bridge.graph import nodes
 from bridge.graph.nodes import Node
 from bridge.structure import Structure
-from bridge.structure.arrays import is_pandas, numeric
+from bridge.structure.arrays import by_label, is_pandas, numeric
 from bridge.structure.discover import discover, numbers_field, parameter_leaf
-from bridge.structure.fields import Container, Field, Numbers, Setting
+from bridge.structure.fields import Container, Field, Keyed, Numbers, Setting
 from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.refusals import traced_shape
 from bridge.tracing.values import Value
@@ -111,6 +111,11 @@ def result_nodes(field: Field, value: object, label: str) -> list[Node]:
             ) from None
         return []
     assert isinstance(field, Container)
+    if isinstance(field, Keyed) and isinstance(value, list | tuple) and not by_label(value):
+        raise BridgeTypeError(
+            f"{label} must give a dict with the keys of {field.path}, {list(field.children)}; "
+            f"got {describe(value)}."
+        )
     pairs = zip(field.children.values(), field.parts(value), strict=True)
     return [node for child, part in pairs for node in result_nodes(child, part, label)]
 

@@ -129,7 +129,7 @@ class Names:
     chains: list[list[str]] = field(default_factory=list)
     attributes: set[str] = field(default_factory=set)
     imports: set[str] = field(default_factory=set)
-    words: set[str] = field(default_factory=set)  # all its names, keywords and instructions
+    words: set[str] = field(default_factory=set)  # all its names, strings and instructions
 
 
 @lru_cache(maxsize=1024)
@@ -138,7 +138,8 @@ def names_in(code: CodeType) -> Names:
     for inner in codes:
         codes += [x for x in inner.co_consts if type(x) is CodeType]
         listing, chain = decode(inner), list[str]()
-        keywords = (x for y in inner.co_consts if type(y) is tuple for x in y if type(x) is str)
+        constants = (y if type(y) is tuple else (y,) for y in inner.co_consts)
+        keywords = (x for y in constants for x in y if type(x) is str)
         names.words.update(inner.co_names, keywords, (step.name for step in listing))
         joins = {step.target for step in listing}
         for at, step in enumerate(listing):

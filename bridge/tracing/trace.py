@@ -6,6 +6,7 @@ import threading
 from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from operator import is_not
 
 import numpy as np
@@ -96,6 +97,11 @@ def _may_reach(function: Function, root: Field, p: Value) -> bool:
     return not reach or not reach.seen.keys().isdisjoint(parts)
 
 
+def read_apart(parameters: Structure) -> frozenset[int]:
+    """The slots that f may take from the user's own p, as a global, a closure or self."""
+    return job.read_apart if (job := parameters.traces.get("f")) else frozenset()
+
+
 @dataclass
 class _Job:
     function: Function
@@ -114,6 +120,19 @@ class _Job:
     @property
     def p_at(self) -> int:
         return [x.name for x in self.inputs].index("p")
+
+    @cached_property
+    def read_apart(self) -> frozenset[int]:
+        p, found = self.inputs[self.p_at], set[int]()
+        if p.given is not None and (reach := watch.reach_of([self.function], [p.structure.root])):
+            with suppress(BridgeError):  # from a p that has changed since `jit`
+                for field, value in p.structure.root.paired(p.given):
+                    if id(value) in reach.seen and not np.isscalar(value):
+                        for key, part in getattr(field, "children", {0: field}).items():
+                            found.update(
+                                part.slots if type(key) is not str or key in reach.words else ()
+                            )
+        return frozenset(found)
 
     def trace(self) -> Traced:
         """Take both sides of each condition on p. Where that fails, freeze ever more of p."""
