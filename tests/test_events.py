@@ -420,3 +420,21 @@ def test_the_time_to_come_close_to_a_level(jit):
     stop = de.ContinuousCallback(lambda u, t, integrator: u - integrator.p, de.terminate_b)
     prob = jit(de.ODEProblem(lambda u, p, t: 1 - u, 0.0, 100, 0.5, callback=stop))
     assert_allclose(de.solve(de.EnsembleProblem(prob, p=1 - short)).t_final, -np.log(short), 1e-3)
+
+
+ARRIVALS = {
+    "tank": (lambda u, p, t: -np.sqrt(u), 2),
+    "fifth power": (lambda u, p, t: -(max(u, 0) ** 0.8), 5),
+    "saturated": (lambda u, p, t: -u / (1e-5 + u), 1),
+    "droplet": (lambda u, p, t: -1 / u, 0.5),
+    "undefined beyond": (lambda u, p, t: -1 - np.sqrt(u), 2 - 2 * np.log(2)),
+}
+
+
+@pytest.mark.parametrize("name", ARRIVALS)
+def test_what_runs_out_in_a_finite_time_terminates(name):
+    f, time = ARRIVALS[name]
+    empty = de.ContinuousCallback(lambda u, t, integrator: u, de.terminate_b)
+    sol = de.solve(de.ODEProblem(f, 1.0, 50), callback=empty)
+    assert sol.retcode == de.ReturnCode.Terminated
+    assert_allclose(sol.t_final, time, rtol=5e-3)

@@ -737,3 +737,19 @@ def test_the_speed_of_a_slight_vibration_about_a_level(method):
     prob = de.ODEProblem(lambda u, p, t: [u[1], 4 * (2 - u[0])], [2.0, 0.0], 50)
     sol = de.solve(de.EnsembleProblem(prob, u0=[2, 0] + stretch * [1, 0]), method, saveat=times)
     assert_allclose(sol.array[..., 1] / stretch, [-2 * np.sin(2 * times)] * 5, atol=4e-3)
+
+
+@pytest.mark.parametrize("method", [None, de.Rodas5P()], ids=str)
+def test_a_fast_kill_late_in_a_long_span_is_no_residue(method):
+    def f(u, p, t):
+        drug, cells = u
+        return [(t % 500 < 1) * p - 0.3 * drug, cells * (p / 500 - 0.3 * drug)]
+
+    prob = de.EnsembleProblem(de.ODEProblem(f, [0, 1], 5000, 1.0), p=np.linspace(100, 300, 8))
+    sol = de.solve(prob, method, saveat=500, reltol=1e-5)
+    assert_allclose(sol.array[..., 1], 1, rtol=0.05)  # Each dose takes p e-folds, which grow back.
+
+
+def test_a_stock_that_is_harvested_to_nothing_stays_so():
+    prob = de.ODEProblem(lambda u, p, t: u - (p if u > 0 and t < 3 else 0), 1.0, 60, 2.0)
+    assert (de.solve(de.EnsembleProblem(prob, p=np.linspace(1.5, 9, 16))).final == 0).all()

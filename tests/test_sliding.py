@@ -183,3 +183,52 @@ def test_generated_valves_with_a_dose_and_a_kick_do_not_depend_on_units():
         return de.solve(de.EnsembleProblem(prob, u0=u0 * units, p=rows)).final / units
 
     assert_allclose(solved(10 ** random.uniform(-9, 6, (count, 3))), solved(0 * u0 + 1), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    "stuck", [lambda v, band: abs(v) < band, lambda v, band: -band <= v <= band], ids=["<", "<="]
+)
+def test_friction_with_a_dead_band_breaks_away_at_the_static_force(stuck):
+    def f(u, band, t):
+        pull = t - u[0]
+        return [u[1], pull - (np.clip(pull, -3, 3) if stuck(u[1], band) else np.sign(u[1]))]
+
+    times, bands = np.linspace(3, 40, 50), np.geomspace(1e-9, 1e-4, 16)
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [0, 0], 40, 1.0), p=bands), saveat=times)
+    slip = 2 * (np.pi - np.arctan(2))  # and then the pull rises from -1 to 3 again
+    since = (times - 3) % (slip + 4)
+    exact = np.where(since < slip, 1 - np.cos(since) + 2 * np.sin(since), 0)
+    # To cross the band takes a time like its root.
+    assert (abs(sol.array[..., 1] - exact).max(axis=1) < 6 * np.sqrt(bands) + 2e-3).all()
+
+
+SATURATED = {
+    "differs": lambda asked, given, error: asked != given,
+    "less": lambda asked, given, error: given < asked,
+    "winds up": lambda asked, given, error: (asked - given) * error > 0,
+    "at the limit": lambda asked, given, error: abs(given) >= 1.5,
+}
+
+
+@pytest.mark.parametrize("spelling", SATURATED)
+def test_an_integrator_that_is_clamped_while_its_output_saturates(spelling):
+    def f(u, p, t):
+        error = 1 - u[0]
+        given = np.clip(asked := 3 * error + u[1], -1.5, 1.5)
+        return [given - u[0], 0 if SATURATED[spelling](asked, given, error) else 20 * error]
+
+    times = np.linspace(0.5, 0.9, 5)  # The output rides on its limit from 0.41 to 0.99.
+    sol = de.solve(de.ODEProblem(f, [0, 0], 30), saveat=times)
+    level = 1.5 * (1 - np.exp(-times))
+    assert_allclose(sol.u, np.c_[level, 1.5 - 3 * (1 - level)], atol=1e-4)
+    assert_allclose(sol.final, [1, 1], rtol=1e-4)
+
+
+def test_a_slide_whose_jump_fades_to_nothing():
+    def f(u, p, t):
+        warmth = np.sin(t) + 0.3 * np.sin(3 * t)
+        melt = 3 * warmth if warmth > 0 and u[0] > 0 else 0
+        return [(warmth <= 0) - melt, 1 - 2 * (u[1] > 0)]
+
+    sol = de.solve(de.ODEProblem(f, [1, 8], 8 * np.pi), saveat=np.pi * np.arange(1, 9))
+    assert_allclose(sol.u[:, 0], [0, np.pi] * 4, atol=1e-4)

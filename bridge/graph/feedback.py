@@ -62,6 +62,10 @@ def _signs(
         elif op in ("lt", "le"):  # a condition has the signs PLUS for true and MINUS for false
             tie = PLUS if op == "le" else MINUS
             sign = tie if not ((a | _FLIPPED[b]) & (PLUS if op == "le" else MINUS)) else EITHER
+        elif op in ("and", "or", "not"):
+            some, both = a | b, a & b
+            true, false = (both, some) if op == "and" else (some, both)
+            sign = _FLIPPED[a] if op == "not" else true & PLUS | false & MINUS
         elif op == "select" and node.args[0].op == "lt" and node.args[0].args == node.args[:0:-1]:
             sign = (given[1] | b) & PLUS | given[1] & b  # the larger of two
         elif op == "select":

@@ -18,6 +18,7 @@ from bridge.graph import derivatives, discontinuities, nodes
 from bridge.graph.enclosures import total
 from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, all_of, any_of, apply
+from bridge.graph.saturations import with_plain_limits
 from bridge.graph.signs import with_signs
 from bridge.graph.switches import DIRECTION, T
 
@@ -27,6 +28,7 @@ MOST_COUPLED = 20  # surfaces that all act on each other
 RIDGE = 1e-8
 DEPENDENT = 1e-4  # a pivot below this is that of such a second spelling
 SLACK = 1e-9  # of a share beyond 0 or 1, so that rounding does not end a slide
+ROUNDED, INSIDE = 1e-12, 1e-15  # of a share, and of a level
 REACH = 100  # tolerances; the error of a step across a jump can be fifty times its estimate
 
 
@@ -93,6 +95,9 @@ def _at_start(roots: Sequence[Node], states: int) -> list[Node]:
 
 def turns_back(switches: Sequence[Node], states: int) -> Node:
     """Whether one has flipped since the start of a step, and the slope `du` leads back."""
+    moving, values = [*nodes.variables("u", states), T], list(map(nodes.as_real, switches))
+    if (plain := with_plain_limits(values, moving)) != values:
+        switches = discontinuities.switches(plain, moving)
     positions = list(map(discontinuities.level_of, switches))
     flips = (apply("ne", *x) for x in zip(switches, _at_start(switches, states), strict=True))
     before, speeds = _at_start(positions, states), derivatives.in_time(positions, states)
@@ -122,7 +127,11 @@ class _System:
     """
 
     def __init__(self, pushes: Sequence[Mapping[int, Node]], on: Sequence[Node]) -> None:
-        self.on, self.sizes = on, [_size(row.values()) * DIRECTION for row in pushes]
+        sizes = [_size(row.values()) for row in pushes]
+        self.on, self.pushed = on, [apply("lt", 0, x) for x in sizes]  # A jump may fade to 0.
+        self.sizes = [
+            apply("select", ok, x, 1) * DIRECTION for ok, x in zip(self.pushed, sizes, strict=True)
+        ]
         self.lower: list[dict[int, Node]] = []
         self.upper: list[dict[int, Node]] = []
         self.pivots: list[Node] = []
@@ -200,7 +209,7 @@ class _Mix:
                 tests.append(apply("le", apply("abs", upper - _sum(terms)), SLACK * _size(terms)))
         return all_of(tests)
 
-    def put_back(self, holds: Sequence[Node]) -> list[Node]:
+    def put_back(self, holds: Sequence[Node], shares: Sequence[Node]) -> list[Node]:
         """The state on the surfaces, after the moments on one side that would take it there."""
         gaps = (apply("select", on, x.gap, 0) for on, x in zip(holds, self.surfaces, strict=True))
         u, moments = list(self.u), self.system.solve(self.system.scaled(gaps), DEPENDENT)
@@ -209,6 +218,14 @@ class _Mix:
                 u[k] += apply("select", on, x * moment, 0)
         for j, k in self.levels.items():
             exact = self.u[k] - self.surfaces[j].gap / self.normals[j][k]
+            position, _, (switch, *_) = self.surfaces[j]
+            if switch.op in ("lt", "le"):
+                # Where one side rests and the other pushes, the state belongs on the resting one.
+                # That is so in the dead band of Karnopp's friction, which a tie would let go of.
+                up = _beside(switch, position, True) is not nodes.const(switch.op == "le")
+                rests = apply("lt", apply("abs", shares[j] - float(up)), SLACK)
+                inwards = apply("copysign", INSIDE * exact, self.normals[j][k]) * (1 if up else -1)
+                exact += apply("select", rests, inwards, 0)
             u[k] = apply("select", holds[j], exact, u[k])
         return u
 
@@ -227,6 +244,9 @@ class _Mix:
         rhs = list(self.lower)
         for share, jump in zip(shares, self.jumps, strict=True):
             low, high = _beyond(share)
+            for end in (0, 1):  # or rounding would move a state that one side leaves at rest
+                at_end = discontinuities.unwatched("lt", apply("abs", share - end), ROUNDED)
+                share = apply("select", at_end, end, share)
             for k, x in jump.items():
                 rhs[k] += x * apply("select", low, 0, apply("select", high, 1, share))
         return rhs
@@ -235,7 +255,7 @@ class _Mix:
         shares, holds, adds_up, n = self.shares(), [], self.adds_up(), len(self.u)
         rhs = self.mixed(shares)
         for j, share in enumerate(shares):
-            attracts = apply("lt", 0, self.system.pivots[j])
+            attracts = apply("and", self.system.pushed[j], apply("lt", 0, self.system.pivots[j]))
             within = apply("not", any_of(_beyond(share)))
             holds.append(all_of([self.on[j], within, attracts, apply("eq", share, share)]))
         for j, k in self.levels.items():
@@ -248,7 +268,7 @@ class _Mix:
             "shares": shares,
             "by_shares": self.mixed(nodes.variables("u", n + len(shares))[n:])[:n],
             "gaps": [x.gap for x in self.surfaces],
-            "slides": [*map(nodes.as_real, holds), *self.put_back(holds)],
+            "slides": [*map(nodes.as_real, holds), *self.put_back(holds, shares)],
             "arrivals": list(map(nodes.as_real, self.arrivals())),
         }
 
@@ -258,7 +278,8 @@ def with_slides(model: Model) -> Model | None:
     """None if no switch acts on its own argument, or if there are too many."""
     plain, n = model.outputs["rhs"], model.states
     roots = discontinuities.spelled_out(with_signs([*plain, *model.outputs.get("kept", ())]))
-    surfaces = _surfaces(roots, nodes.variables("u", n))
+    roots = with_plain_limits(roots, u := nodes.variables("u", n))
+    surfaces = _surfaces(roots, u)
     if len(surfaces) * len(nodes.ordered(roots)) > MOST_WORK:
         return None
     pushes = _Mix(roots, n, surfaces).pushes

@@ -37,6 +37,7 @@ MOST_HALVINGS = 2**16  # in one step, however small maxiters is
 MOST_ITERATIONS = 200  # a backstop: halving at every other try reaches rounding within 150
 CLOSEST = 16  # ulps of time between two firings, below which they are piling up
 ROUNDINGS = 16  # a condition within so many of zero, just after a firing, has no sign
+EDGE = 1000  # shortest steps, within which a failure is at the root
 FAINT_FIRINGS = 3  # in a row, each from within rounding, show a pile-up that rounding keeps going
 
 
@@ -152,7 +153,9 @@ class Crossings:
         """March along the step in strides over which the condition is close to a parabola."""
         lane, side = self.lane, self.side
         a = self.at(lane.t, lane.u, slope)
-        noise = ROUNDINGS * self.eps * self.sway(lane.u, lane.t)[0]
+        # At the step's start: how far it is from zero, and the size of its terms.
+        self.distance, self.extent = abs(a.value), self.sway(lane.u, lane.t)[0].get()
+        noise = ROUNDINGS * self.eps * self.extent
         self.noise.set(select(noise.finite(), noise, 0))
         fired = self.last.eq(lane.plain(lane.t))
         if self.may_jump:
@@ -296,6 +299,18 @@ class Crossings:
     def rate(self) -> Value:
         lane = self.lane
         return self.at(lane.t, lane.u, lane.f(lane.u, lane.t)).rate.get()
+
+    def notice_edge(self, shortest: Value) -> None:
+        """Steps have failed. If that is for f ending at the root, as a droplet's does, it fires."""
+        lane = self.lane
+        here = self.at(lane.t, lane.u, lane.f(lane.u, lane.t))
+        wait = -here.value / here.rate * lane.direction
+        wanted = select(here.value < 0, constant(self.event.up, BOOL), self.event.down)
+        with when(wanted & (wait > 0) & (wait < EDGE * shortest) & self.last.ne(lane.t)):
+            self.time.set(lane.t)
+            self.side.set(sign(here.value))
+            self.unsettled.set(False)
+            lane.code.set(0)
 
     def notice_jump(self, before: Value) -> None:
         """The condition has gone from `before` to what it is, with no time passing."""

@@ -122,6 +122,11 @@ class Events:
     def fire(self) -> None:
         lane, stops = self.lane, self.stops
         none = constant(math.nan, lane.real)
+        if self.terminal and isinstance(self.control, Tolerant):
+            failed = lane.code.eq(ReturnCode.DtLessThanMin) | lane.code.eq(ReturnCode.Unstable)
+            with when(failed, rare=True):
+                for crossings in self.terminal:
+                    crossings.notice_edge(self.control.shortest())
         blow, blows, fired = Var("blow", lane.real, 0), Var("blows", I32, 0), {}
         for number, crossings in self.crossings.items():
             event = self.events[number]

@@ -45,14 +45,21 @@ MARGIN, STIFF_MARGIN = 16, 256
 # Any component responds a little. It is residue if that, kept up from the start, would be this much
 # of its size. For another, that takes some 100,000 steps.
 TELLING = 0.05
+CANCELLING = 1e-3  # of its rate, too. With less, that is no difference of equals, however fast.
 SMOOTH = 1e-3  # an error below this share of a component's change is no noise, and needs no shake
 # A shake across a switch shows a jump, not noise. A state that slides along it may jitter by what
 # the jump would add in this share of the span.
 JITTER = 1e-4
 FADING = 0.9  # from one step to the next, so that the tolerance is steady
+CLEAR = 10
 # What a noisy component passes on, over its own error estimate. With less, one integral of residue
 # in ten was followed as if it were real.
 PASSED = 30
+
+
+def _fading(noise: Value, old: Value, new: Value) -> Value:
+    """What stands well above its noise takes that down with it, or a fast fall would be lost."""
+    return select((old > CLEAR * noise) & (new < FADING * old), new / old, FADING)
 
 
 class Residue:
@@ -78,7 +85,10 @@ class Residue:
         """Lessen the weights of the errors."""
         lane, real, eps = self.lane, self.lane.real, float(np.finfo(self.lane.real).eps)
         scale, shaken = Local.of("scale", real, 1 / weight), Local("y", real, lane.size)
-        own, noise = (Local.of("found", real, x * FADING) for x in (self.own, self.noise))
+        fading = Local.of(
+            "fading", real, elementwise(_fading, self.noise, abs(lane.u), abs(trial.u))
+        )
+        own, noise = (Local.of("found", real, x * fading) for x in (self.own, self.noise))
         count, phase = Var("shakes", I32, 0), Var("phase", real, 0.95)
         excess = elementwise(lambda x: x > 1, abs(error) * weight)
 
@@ -91,8 +101,11 @@ class Residue:
             """Whether this shake is by the whole tolerance, and only to be scaled down."""
             return count.eq(2)
 
-        def as_noise(response: Value, old: Value, new: Value, tolerance: Value) -> Value:
+        def as_noise(
+            response: Value, old: Value, new: Value, tolerance: Value, cancels: Value
+        ) -> Value:
             telling = response * abs(lane.plain(t_new) - self.start) > TELLING * maximum(old, new)
+            telling &= cancels
             # A trial that has gone astray responds without bound, and must not excuse its error.
             noise = response * (abs(h) * self.margin)
             # Of any component, no step can lessen the response to the rounding of the state.
@@ -101,6 +114,9 @@ class Residue:
             noise = select(telling & ~for_rounding(), minimum(noise, PLAIN_ABSTOL), 0)
             noise = select(rounding > tolerance, maximum(noise, rounding), noise)
             return select(response.finite(), noise, 0)
+
+        def cancelling(moved: Value, rate: Value, change: Value) -> Value:
+            return abs(moved * h) >= CANCELLING * maximum(abs(rate * h), change)
 
         self.steps.increase()
         change, patrol = abs(trial.u - lane.u), (self.steps & (PATROL - 1)).eq(0)
@@ -127,9 +143,13 @@ class Residue:
             for k in map(self.algebraic.__getitem__, each(self.algebraic.size)):
                 shaken[k] = trial.u[k]
             t = muladd(abs(phase) * -(eps**0.5), h, t_new)
-            response = abs(trial.damped(lane.f(shaken, t) - ending))
+            moved = Local.of("moved", real, lane.f(shaken, t) - ending)
+            cancels = elementwise(cancelling, moved, ending, change)
+            response = abs(trial.damped(moved))
             found = Local.of(
-                "found", real, elementwise(as_noise, response, abs(lane.u), abs(trial.u), scale)
+                "found",
+                real,
+                elementwise(as_noise, response, abs(lane.u), abs(trial.u), scale, cancels),
             )
             if self.sides:
                 with when((self.sides(shaken, t) - self.sides(trial.u, t_new)).any()):

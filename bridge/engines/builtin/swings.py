@@ -9,9 +9,19 @@ import math
 
 from bridge.engines.builtin.crossings import Crossings
 from bridge.engines.builtin.hooks import Hook
-from bridge.engines.builtin.language import Var, Vector, argument, elementwise, minimum, when
+from bridge.engines.builtin.language import (
+    Var,
+    Vector,
+    argument,
+    elementwise,
+    maximum,
+    minimum,
+    select,
+    when,
+)
 from bridge.engines.builtin.methods.base import Step, mean_square
 from bridge.engines.builtin.modes import ModeWatch, tightest
+from bridge.graph import nodes
 
 # Motion is slight within so many tolerances. With a loose reltol that would be any motion, so it
 # must also be within this share of the level.
@@ -20,6 +30,9 @@ FINEST = 1e-9  # a reltol that is not lowered, or a state at rest would be follo
 # A crossing is unclear if its step moves the condition by under BLUR tolerances and BLUR errors.
 # Where stability sets the steps, an error may be many times its estimate.
 BLUR, UNDERESTIMATE = 10, 30
+# Of the time so far. An exponential takes a half, and a parabola a thirtieth.
+DOUBTFUL, CREEPING = 0.04, 0.15
+ROOTS = ("sqrt", "cbrt", "pow")
 
 
 def arguments(reltol: float) -> dict[str, float]:
@@ -54,22 +67,41 @@ class SwingWatch(Hook):
 
 
 class CreepWatch(Hook):
-    """A state that settles on a threshold crosses it by error alone, which must not end a solve."""
+    """A state that settles on a threshold crosses it by error alone, which must not end a solve.
+
+    One that arrives, as in a tank that drains, takes little time over the last half of its digits.
+    """
 
     def __init__(self, modes: ModeWatch, crossings: Crossings) -> None:
         self.modes, self.crossings = modes, crossings
+        self.farthest, self.since = (Var(x, modes.lane.real, 0) for x in ("farthest", "near_since"))
+        # With a root in f, even a slow approach may end in a finite time, as at a star's surface.
+        roots = [x for x in nodes.ordered(modes.lane.model.plain_rhs) if x.op in ROOTS]
+        self.creeping = math.inf if nodes.inputs([x.args[0] for x in roots], {"u"}) else CREEPING
+
+    def start(self) -> None:
+        self.farthest.set(0)
 
     def accepted(self, step: Step) -> None:
         modes, crossings, control = self.modes, self.crossings, self.modes.control
-        with when(crossings.time.eq(crossings.time) & ~crossings.unsettled, rare=True):
+        lane, gap = modes.lane, crossings.distance
+        self.farthest.set(maximum(gap, self.farthest))
+        tolerance = maximum(self.farthest, crossings.extent) * modes.reltol
+        self.since.set(
+            select(gap * gap >= self.farthest * tolerance, lane.plain(step.t), self.since)
+        )
+        crept, whole = (abs(lane.plain(step.t) - x) for x in (self.since, lane.start))
+        found = crossings.time.eq(crossings.time) & ~crossings.unsettled
+        with when(found & (crept > DOUBTFUL * whole), rare=True):
             slope = step.interpolant().slope(step.t)
             ways = slope, control.estimate, 1 / control.weight, slope * 0
-            rate, error, tolerance, still = (crossings.at(step.t, step.u, x).rate for x in ways)
-            band = BLUR * (abs(tolerance - still) + crossings.noise)
+            rate, error, allowed, still = (crossings.at(step.t, step.u, x).rate for x in ways)
+            band = BLUR * (abs(allowed - still) + crossings.noise)
             blur = BLUR * (UNDERESTIMATE * abs(error - still) + crossings.noise)
             unclear = abs(rate * step.h) < minimum(band, blur)
             last = modes.reltol <= 2 * tightest(modes.method.order)
             modes.ask(unclear)
-            with when(unclear & last):  # It fires if it goes on beyond the band.
+            # It still fires if it goes on beyond the band.
+            with when(unclear & last & (crept > self.creeping * whole)):
                 crossings.time.set(math.nan)
                 crossings.band.set(band)
