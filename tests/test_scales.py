@@ -753,3 +753,29 @@ def test_a_fast_kill_late_in_a_long_span_is_no_residue(method):
 def test_a_stock_that_is_harvested_to_nothing_stays_so():
     prob = de.ODEProblem(lambda u, p, t: u - (p if u > 0 and t < 3 else 0), 1.0, 60, 2.0)
     assert (de.solve(de.EnsembleProblem(prob, p=np.linspace(1.5, 9, 16))).final == 0).all()
+
+
+@pytest.mark.parametrize(("jit", "reltol"), [(de.jit, None), (de.jit, 1e-3), (de.jit32, None)])
+def test_no_step_leaps_the_pole_of_a_saturating_term(jit, reltol):
+    def f(cells, half, t):
+        food = 8 - 2 * (cells - 0.5)
+        return cells * food / (half + food)
+
+    prob = de.EnsembleProblem(jit(de.ODEProblem(f, 0.5, 30, 1.0)), p=np.geomspace(1e-6, 0.5, 40))
+    assert_allclose(de.solve(prob, reltol=reltol).final, 4.5, rtol=1e-3)
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_a_share_that_comes_close_to_one_and_returns(jit):
+    prob = jit(de.ODEProblem(lambda x, p, t: p * np.sin(t) * x * (1 - x), 0.5, 4 * np.pi, 1.0))
+    sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(1, 11, 40)))  # to within 3e-10
+    assert_allclose(sol.final, 0.5, atol=1e-2)
+
+
+def test_tanks_that_drain_by_a_root_under_the_tails_of_a_storm():
+    def f(u, p, t):
+        outflow = p * np.sqrt(max(u[0], 0))
+        return [np.exp(-((t - 5) ** 2)) - outflow, outflow]
+
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [0, 0], 40, 1.0), p=[0.3, 0.6, 1]))
+    assert_allclose(sol.final, [[0, np.sqrt(np.pi)]] * 3, atol=2e-3)

@@ -198,8 +198,8 @@ def test_friction_with_a_dead_band_breaks_away_at_the_static_force(stuck):
     slip = 2 * (np.pi - np.arctan(2))  # and then the pull rises from -1 to 3 again
     since = (times - 3) % (slip + 4)
     exact = np.where(since < slip, 1 - np.cos(since) + 2 * np.sin(since), 0)
-    # To cross the band takes a time like its root.
-    assert (abs(sol.array[..., 1] - exact).max(axis=1) < 6 * np.sqrt(bands) + 2e-3).all()
+    # To cross the band takes up to twice its root, in each of five cycles.
+    assert (abs(sol.array[..., 1] - exact).max(axis=1) < 30 * np.sqrt(bands)).all()
 
 
 SATURATED = {

@@ -33,7 +33,7 @@ MOST_SQUARED = 6  # components, for which that costs a few stiff steps
 Matrix = Mapping[int, derivatives.Tangent]
 
 
-def _signs(
+def signs_of(
     order: Sequence[Node], positive: Collection[int], zero: int | None = None
 ) -> dict[Node, int]:
     """Where the `positive` components are not negative, and component `zero` is 0."""
@@ -94,7 +94,7 @@ def kept_positive(rhs: tuple[Node, ...]) -> list[int]:
                     readers[slot].add(k)
     while pending:
         k = pending.pop()
-        if _signs(orders[k], kept, k)[rhs[k]] & MINUS:
+        if signs_of(orders[k], kept, k)[rhs[k]] & MINUS:
             kept.remove(k)
             pending |= readers[k] & kept
     return sorted(kept)
@@ -113,16 +113,19 @@ def undrainable(model: Model) -> list[int]:
     return [k for k in kept_positive(rhs) if k in own]
 
 
-def under_roots(rhs: tuple[Node, ...]) -> list[int]:
-    """The components that are kept positive, and of which f takes a root or a real power."""
+def under_roots(rhs: tuple[Node, ...], guarded: bool = False) -> list[int]:
+    """The components that are kept positive, and of which f takes a root or a real power.
+
+    With `guarded`, that may be by way of a choice, as in sqrt(max(x, 0)).
+    """
     bases = [x.args[0] for x in nodes.ordered(rhs) if x.op in ("sqrt", "pow")]
     found = set()
     while bases:
         base = bases.pop()
         if base.op == "input" and base.attr[0] == "u":
             found.add(base.attr[1])
-        elif base.op in ("mul", "div"):
-            bases += base.args
+        elif base.op in ("mul", "div") or (guarded and base.op == "select" and ZERO in base.args):
+            bases += base.args[-2:]
     return sorted(found & set(kept_positive(rhs))) if found else []
 
 
@@ -222,7 +225,7 @@ def _feeding(rows: Sequence[derivatives.Tangent]) -> list[list[int]]:
     """The groups of components that act on each other, less those that can only decay."""
     order = nodes.ordered(x for row in rows for x in row.values())
     moving = (x for x in nodes.inputs(order) if x.attr[0] not in ("p", "data"))
-    signs, varying = _signs(order, ()), nodes.dependents(order, moving)
+    signs, varying = signs_of(order, ()), nodes.dependents(order, moving)
     feeding = {x for x in order if x in varying or signs[x] & PLUS}
     return [
         group

@@ -126,12 +126,15 @@ class _Job:
         p, found = self.inputs[self.p_at], set[int]()
         if p.given is not None and (reach := watch.reach_of([self.function], [p.structure.root])):
             with suppress(BridgeError):  # from a p that has changed since `jit`
-                for field, value in p.structure.root.paired(p.given):
-                    if id(value) in reach.seen and not np.isscalar(value):
-                        for key, part in getattr(field, "children", {0: field}).items():
-                            found.update(
-                                part.slots if type(key) is not str or key in reach.words else ()
-                            )
+                pairs = p.structure.root.paired(p.given)
+                seen = (
+                    x for x, value in pairs if id(value) in reach.seen and not np.isscalar(value)
+                )
+                found.update(slot for field in seen for slot in field.slots)
+            for field in p.structure.root.within():
+                for key, part in getattr(field, "children", {}).items():
+                    if type(key) is str and key not in reach.words:
+                        found.difference_update(part.slots)
         return frozenset(found)
 
     def trace(self) -> Traced:

@@ -11,6 +11,7 @@ from bridge.codes import ReturnCode
 from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.fast_log import FastLogs, fast_power
 from bridge.engines.builtin.language import (
+    F32,
     I32,
     Buffer,
     Local,
@@ -34,6 +35,7 @@ from bridge.engines.builtin.residue import Residue
 from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import kinks, nodes
+from bridge.graph.barriers import poles
 from bridge.graph.branches import branches
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
@@ -248,7 +250,7 @@ class Adaptive(Tolerant):
         self.jumps, edges = DiscontinuityWatch(method), kinks.edges(self.lane.model)
         self.edges = edges and self.lane.function("edges", edges)
         self.narrow = NarrowWatch(method, self.jumps)
-        signs = branches(self.lane.model).signs
+        signs = [*branches(self.lane.model).signs, *poles(self.lane.model)]
         self.branch = signs and self.lane.function("branch", signs)
         method.clamped = clamped(method)
         self.logs = FastLogs(self.lane.real)
@@ -296,7 +298,11 @@ class Adaptive(Tolerant):
             error = select(bent & self.can_shorten(h), error * kinks.UNDERRATED**2, error)
         if self.branch:  # Two roots that truly cross are passed by the shortest steps.
             signs = self.branch(self.lane.u, self.lane.t) * self.branch(trial.u, t_new)
-            strays = elementwise(lambda x: x < 0, signs).any() & self.can_shorten(h)
+            strays = elementwise(lambda x: x < 0, signs).any()
+            if self.lane.real == F32:  # whose shortest step may still leap a pole
+                coarse = strays & ~self.can_shorten(h)
+                self.lane.code.set(select(coarse, ReturnCode.FloatingPointLimit, self.lane.code))
+            strays &= self.can_shorten(h)
             if self.jumps:
                 strays &= self.jumps.flips.eq(0)
             error = select(strays, error + OUTSIDE, error)

@@ -51,10 +51,12 @@ from bridge.engines.builtin.slides import ChatterWatch, Slides
 from bridge.engines.builtin.small import Scales, SmallWatch
 from bridge.engines.builtin.stiffness import StiffnessWatch, Switch
 from bridge.engines.builtin.stops import Stops
-from bridge.engines.builtin.swings import CreepWatch, SwingWatch
+from bridge.engines.builtin.swings import CreepWatch, LevelWatch, SwingWatch
 from bridge.engines.builtin.zeros import deepest_dips
 from bridge.engines.interface import Event, Kept, Noise, Saving
 from bridge.graph import nodes
+from bridge.graph.barriers import levels
+from bridge.graph.branches import branches
 from bridge.graph.model import Model
 
 # Service costs about as much as a step, however few lanes need it. So stepping goes on until the
@@ -157,7 +159,9 @@ class _Driver:
                 self.hooks.append(modes)
                 if spec.default_abstol:
                     self.hooks.append(SwingWatch(modes, small.peak))
-                if self.control.branch:
+                if levels(spec.model):
+                    self.hooks.append(LevelWatch(modes))
+                if branches(spec.model).signs:
                     self.hooks.append(BranchWatch(self.control))
                 if real == F32 and nodes.inputs(spec.model.outputs["rhs"], {"t"}):
                     self.hooks.append(Ticks(lane))

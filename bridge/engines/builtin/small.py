@@ -30,6 +30,7 @@ from bridge.engines.builtin.language import (
     F32,
     I32,
     Buffer,
+    Indices,
     Local,
     Value,
     Var,
@@ -50,7 +51,7 @@ from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.residue import SMOOTH
 from bridge.engines.interface import PLAIN_ABSTOL, SMALL, Event, Options, least_abstol
-from bridge.graph import meshes, nodes
+from bridge.graph import feedback, meshes, nodes
 
 # Of a component's peak: the error of a step that calls for a repeat, and the abstol of that repeat.
 # The first keeps 31 published reaction networks within 2e-3. The second is the default for size 1.
@@ -107,6 +108,11 @@ class SmallWatch(Hook):
         self.fields = meshes.fields(rates) if default_abstol else None
         self.rising, self.noisy = Var("rising", BOOL, False), Var("noisy", I32, 0, cold=True)
         self.risen = argument("risen_abstol", real)
+        self.roots = (
+            feedback.under_roots(lane.model.plain_rhs, guarded=True)
+            if self.rises and lane.model.block == n
+            else []
+        )
         self.growth, self.timed = growth_test(control), bool(nodes.inputs(rates, {"t"}))
         self.watched, self.mask = self.growth.any_watched, self.growth.watched
         self.reviewed = lane.u  # the state at the last review
@@ -271,11 +277,29 @@ class SmallWatch(Hook):
         with when(due | self.some_low, rare=True):
             if self.rises:
                 self.rise()
-                self.suspect(self.lingering(step, error))
+                lingering = self.lingering(step, error)
+                self.suspect(self.lift_trickles(step, lingering) if self.roots else lingering)
             if self.default and self.bar == 1:
                 self.note_errors(step)
             if self.watched:
                 self.watch_growth(step, size, self.lost(size), elapsed)
+
+    def lift_trickles(self, step: Step, lingering: Vector) -> Vector:
+        """A tank that drains by a root, and is fed a trickle, has a level below any abstol.
+
+        It bounces on 0 in steps like the root of abstol, and what it feeds jitters. So their abstol
+        is raised, which `finish` judges. The result is what lingers for another reason.
+        """
+        abstol, dry = self.control.abstol, Var("dry", BOOL, False)
+        for k in map((slots := Indices(self.roots)).__getitem__, each(slots.size)):
+            old, new = self.lane.u[k], step.u[k]
+            low = (maximum(old, new) < JITTER * abstol[k]) & (maximum(old, new) > 0)
+            dry.set(dry | low)
+            abstol[k] *= select(low & new.eq(0) & (abstol[k] < self.risen), 2, 1 + 0 * old)
+        with when(dry):
+            for k in each(lingering.size):
+                abstol[k] *= select(lingering[k], 2, 1 + 0 * step.h)
+        return elementwise(lambda x: x & ~dry, lingering)
 
     def bound(self, size: Vector) -> Vector:
         """On the error of what is followed. Near underflow, the estimate is lost first."""

@@ -10,6 +10,8 @@ import math
 from bridge.engines.builtin.crossings import Crossings
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
+    Local,
+    Value,
     Var,
     Vector,
     argument,
@@ -22,6 +24,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Step, mean_square
 from bridge.engines.builtin.modes import ModeWatch, tightest
 from bridge.graph import nodes
+from bridge.graph.barriers import levels
 
 # Motion is slight within so many tolerances. With a loose reltol that would be any motion, so it
 # must also be within this share of the level.
@@ -64,6 +67,33 @@ class SwingWatch(Hook):
             ends = abs(lane.u0.read(lane.size, lane.index)), abs(lane.u)
             swing = (self.peak - elementwise(minimum, *ends)) * control.weight
             self.modes.ask(mean_square(swing) < most)
+
+
+class LevelWatch(Hook):
+    """A share that comes close to 1 and leaves again does so by a distance that was lost."""
+
+    def __init__(self, modes: ModeWatch) -> None:
+        self.modes, lane = modes, modes.lane
+        gaps, rates = zip(*levels(lane.model), strict=True)
+        self.gaps, self.rates = lane.function("shares", gaps), lane.function("repelled", rates)
+        self.folds = Local("folds", lane.real, len(gaps))  # or -1, if it has never left the level
+
+    def start(self) -> None:
+        self.folds.set(-1)
+
+    def accepted(self, step: Step) -> None:
+        gaps = Local.of("gaps", step.h.type, abs(self.gaps(step.u, step.t)))
+        near = minimum(MOST_TOLERANCES * self.modes.reltol, MOST_SHARE)
+        self.folds.set(
+            elementwise(lambda x, gap: select((x < 0) & (gap > 0), 0, x), self.folds, gaps)
+        )
+
+        def grown(folds: Value, gap: Value, rate: Value) -> Value:
+            return select((gap < near) & (folds >= 0), maximum(folds + rate * step.h, 0), folds)
+
+        with when(elementwise(lambda x: x < near, gaps).any()):
+            self.folds.set(elementwise(grown, self.folds, gaps, self.rates(step.u, step.t)))
+            self.modes.ask(elementwise(lambda x: x > 1, self.folds).any())
 
 
 class CreepWatch(Hook):

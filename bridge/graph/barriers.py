@@ -1,0 +1,67 @@
+"""What no solution can cross: a pole of f, and a level at which a component's rate vanishes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import lru_cache
+
+from bridge.graph import derivatives, feedback, nodes
+from bridge.graph.model import Model
+from bridge.graph.nodes import Node, dependents
+
+_RATIONAL = ("add", "sub", "neg", "mul", "div")
+MOST_LIMITED = 4  # poles within a min or a max; more are those of a flux limiter, and are crossed
+MOST_LEVELS = 32
+
+
+def _rates(model: Model) -> tuple[Node, ...]:
+    return () if "past_times" in model.outputs else model.plain_rhs[: model.block]
+
+
+@lru_cache(maxsize=2)
+def poles(model: Model) -> list[Node]:
+    """The denominators that could change sign, like K + S where S is a total less a state.
+
+    Beyond that one the quotient looks as it does before, so no error estimate objects to a leap.
+    Any but a rational one may be that of a limit, as in x / (1 - exp(-x)).
+    """
+    order, u = nodes.ordered(rates := _rates(model)), nodes.variables("u", model.block)
+    moving = dependents(order, u)
+    odd = dependents(order, [x for x in order if x in moving and x.args and x.op not in _RATIONAL])
+    quotients = [x for x in order if x.op == "div" and x in moving and x not in odd]
+    quotients = [x for x in quotients if x.args[1].op in ("add", "sub") and x.args[1] in moving]
+    signs = feedback.signs_of(order, {*feedback.kept_positive(rates)}) if quotients else {}
+    quotients = [x for x in quotients if signs[x.args[1]] == feedback.EITHER]
+    bare = set(rates)
+    for x in (x for x in reversed(order) if x in bare):
+        limit = x.op == "select" and {*x.args[0].args} == {*x.args[1:]}
+        if x.op in _RATIONAL or (limit and len(quotients) <= MOST_LIMITED):
+            bare.update(x.args[:1] if x.op == "div" else x.args)
+    return list(dict.fromkeys(x.args[1] for x in quotients if x in bare))
+
+
+def _factors(product: Node, depth: int = 8) -> Iterator[Node]:
+    yield product
+    if depth and product.op in ("mul", "neg", "div"):
+        for x in product.args[: 1 if product.op == "div" else 2]:
+            yield from _factors(x, depth - 1)
+
+
+@lru_cache(maxsize=2)
+def levels(model: Model) -> list[tuple[Node, Node]]:
+    """For each factor of a rate like 1 - x: the distance to its level as a share of x, and the rate
+    at which that grows. One that can only attract, as a carrying capacity does, is left out."""
+    found, rates = [], () if "mass" in model.outputs else _rates(model)
+    for k, (x, rate) in enumerate(zip(nodes.variables("u", len(rates)), rates, strict=True)):
+        sums = (y for y in _factors(rate) if y.op in ("add", "sub") and y is not rate)
+        for factor in dict.fromkeys(sums):
+            if [*nodes.inputs([factor], {"u", "t", "hold"})] != [x]:
+                continue
+            slope, growth = derivatives.along([factor, rate], {x: nodes.ONE})
+            order = nodes.ordered(nodes.substitute([rate], {factor: slope}))
+            repels = feedback.signs_of(order, {k, *feedback.kept_positive(rates)})[order[-1]]
+            if repels & feedback.PLUS and not nodes.inputs([slope], {"u"}):
+                found.append((factor / (slope * x), growth))
+            if len(found) > MOST_LEVELS:
+                return []
+    return found
