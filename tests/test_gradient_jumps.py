@@ -465,3 +465,18 @@ def test_a_rest_that_a_lag_of_zero_ends(mode):
 def test_a_power_that_ends_at_a_moving_time(power):
     prob = de.ODEProblem(lambda u, p, t: max(0, p - t) ** power, 0.0, 5, 2.0)
     assert de.solve(prob, wrt="p").jacobian[-1].item() == pytest.approx(2**power, rel=1e-4)
+
+
+@pytest.mark.parametrize("rate", [-0.3, 0.3])
+def test_a_stock_that_runs_out_while_it_decays_or_grows(rate):
+    def f(u, p, t):
+        taken = p if u[0] > 0 else 0
+        return [rate * u[0] - taken, taken]
+
+    takes = np.linspace(0.5, 3, 6)
+    ensemble = de.EnsembleProblem(de.ODEProblem(f, [1, 0], 150, 1.0), p=takes)
+    sol = de.solve(ensemble, saveat=[150], wrt="p")
+    lasts = -np.log1p(-rate / takes) / rate
+    np.testing.assert_allclose(sol.array[:, 0], np.c_[0 * takes, takes * lasts], atol=1e-5)
+    np.testing.assert_allclose(sol.jacobian[:, 0, 1, 0], lasts - 1 / (takes - rate), atol=1e-4)
+    np.testing.assert_allclose(sol.jacobian[:, 0, 0, 0], 0, atol=1e-4)

@@ -16,7 +16,7 @@ import numpy as np
 
 from bridge.engines.interface import Event, Request
 from bridge.errors import BridgeValueError
-from bridge.graph import derivatives, discontinuities, nodes
+from bridge.graph import derivatives, discontinuities, feedback, nodes
 from bridge.graph.derivatives import Tangent
 from bridge.graph.discontinuities import level_of, on_sides, put_on, sloped, spelled_out
 from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, is_finite, lesser
@@ -383,13 +383,25 @@ class Effects:
             # An effect of the user's, such as a bounce, may have turned the state back.
             crossing.append(apply("lt", 0, apply("copysign", 1, change) * inputs.direction * rate))
             # Where f pushes back from the far side, the state slides along the surface, and these
-            # jumps do not describe that. NaN ends the trajectory.
-            slides = apply("lt", rate * later, 0)
+            # jumps do not describe that. NaN ends the trajectory. A push that is only in
+            # proportion to the step beyond, as that of a decay to 0, is none.
+            slides = apply("lt", rate * later, -math.sqrt(self.eps) * rate * rate)
             delays.append(self.delay(guard, apply("select", slides, math.nan, rate)))
         tangents, crossed = self.across(self.rhs(), watched, (), points, crossing, delays)
         # The state goes just beyond the surface, so that no other spelling of it is met again.
         moves = apply("and", crossed, is_finite(sum(last, ZERO)))
         *u, t = (apply("select", moves, after.get(x, x), x) for x in (*inputs.u, T))
+        # Of a stock that has run out, nothing may be left to grow: not below 0, nor in its tangent.
+        falls = [apply("lt", x * inputs.direction, 0) for x in self.slope(before)]
+        for k in feedback.undrainable(self.request.model):
+            spent = nodes.all_of(
+                [moves, falls[k], apply("lt", u[k], 0), apply("le", 0, inputs.u[k])]
+            )
+            u[k] = apply("select", spent, 0, u[k])
+            kept = tangents[k].items()
+            tangents[k] = {
+                d: apply("select", apply("and", spent, is_finite(x)), 0, x) for d, x in kept
+            }
         times = {inputs.settled: apply("select", fresh, t, inputs.settled)}
         levels, begun = nodes.substitute(self.levels, after), nodes.const(RESTING)
         for k in self.may_rest:  # A rest may begin just beyond the level, as when a tank runs dry.
