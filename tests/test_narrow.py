@@ -9,6 +9,7 @@ import os
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy.integrate import solve_ivp
 from scipy.special import erf, expit, gammaln, i0e
 
 from bridge import de
@@ -474,3 +475,17 @@ def test_a_log_normal_input_after_a_lag():
 
     sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, 0.0, 100, 1.0), p=[0, 0.5, 5]))
     assert_allclose(sol.final, math.sqrt(math.pi / 2), rtol=1e-4)
+
+
+def test_a_guarded_ratio_of_slopes_is_no_narrow_feature():
+    def f(u, p, t):
+        behind, ahead = u - np.roll(u, 1), np.roll(u, -1) - u
+        steep = abs(ahead) > 1e-12
+        r = np.where(steep, behind / np.where(steep, ahead, 1), 0)
+        flux = u + 0.5 * (r * r + r) / (r * r + 1) * ahead
+        return np.roll(flux, 1) - flux
+
+    u0 = np.r_[np.zeros(4), np.ones(6), np.zeros(14)]
+    sol = de.solve(de.ODEProblem(f, u0, 20), save_everystep=False, maxiters=20_000)
+    exact = solve_ivp(lambda t, u: f(u, None, t), (0, 20), u0, rtol=1e-9, atol=1e-11).y[:, -1]
+    assert_allclose(sol.final, exact, atol=1e-4)

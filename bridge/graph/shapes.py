@@ -90,6 +90,7 @@ class Shapes:
         repeated = _repeated([x for x in suspects if x in self.loose]) + _repeated(limiting)
         self.exempt = inner.union(repeated)
         self.exempt -= self._bumps(order) - (inner & iterated) if self.exempt else set()
+        self.exempt |= self._slope_limiters(order)
         # The tests of a bisection flip all the time, to no effect.
         searching = dependents(order, [x for x in carried if carried[x]])
         self.exempt.update(x for x in searching if x.op not in SWEEPS)
@@ -103,6 +104,27 @@ class Shapes:
         windows += self._crossed_edges(order, set(jumping) - self.exempt)
         windows = [x for x in windows if x not in self.loose or self.is_watched(x)]
         self.joined |= dependents(order, windows).union(nodes.ordered(windows))
+
+    def _slope_limiters(self, order: list[Node]) -> set[Node]:
+        """What acts on many ratios of differences, or guards them. Their poles do no harm."""
+
+        def difference(x: Node) -> Node | None:
+            core = self.affine(x.args[1] if x.op == "select" else x)[0]
+            return core if core.op == "sub" and self.states.issuperset(core.args) else None
+
+        ratios, divisors = [], set()
+        for x in (x for x in order if x.op in ("div", "mul") and self.moving.issuperset(x.args)):
+            a, b = x.args[::-1] if x.op == "mul" and x.args[0].op == "div" else x.args
+            below = b if x.op == "div" else b.args[1] if b.op == "div" else None
+            if below and difference(a) and (divisor := difference(below)):
+                ratios.append(x)
+                divisors.add(divisor)
+        sizes = {x for x in order if x.op == "abs" and x.args[0] in divisors}
+        guards = [x for x in order if x.kind == "bool" and not sizes.isdisjoint(x.args)]
+        if len(ratios) <= FEW:
+            return set()
+        found = (dependents(order, [*ratios, *guards]) - self._bumps(order)).union(sizes, guards)
+        return {x for x in found if x.op in _LIMITING and x not in self.timed}
 
     def _too_loose(self, order: list[Node], states: list[Node]) -> tuple[set[Node], ...]:
         """Where bounds would be far too wide: in an iteration, and after a layer of a network.
