@@ -182,6 +182,15 @@ def test_a_field_that_is_read_from_the_original_p():
     assert_allclose(solve(own, prob.f, p={"feed": [1, 2], "id": [7, 8]}), [1, 2])
     with pytest.warns(de.SolveWarning, match=r"varies p\[.rate.\], which the model never reads"):
         solve(own, prob.f, p={"feed": [1, 2], "rate": [1, 2]})
-    with pytest.raises(de.BridgeError, match="from a global or from self"):
+    with pytest.warns(de.SolveWarning, match="from a global or from self"):
         de.solve(prob, wrt=["feed", "rate"])
     assert_allclose(de.solve(prob, wrt=["feed", "id"]).jacobian[-1], [1, 0])
+
+
+def test_a_count_of_an_array_leaves_its_derivative_whole():
+    class Bank:
+        def __init__(self, rates, gain):
+            self.rates, self.scale, self.count = rates, gain, len(rates)
+
+    prob = de.ODEProblem(lambda u, p, t: p.rates.sum() / p.count, 0.0, 1, Bank(np.ones(2), 1.0))
+    assert_allclose(de.solve(prob, wrt=["rates"]).jacobian[-1], [0.5, 0.5])

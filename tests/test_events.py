@@ -438,3 +438,22 @@ def test_what_runs_out_in_a_finite_time_terminates(name):
     sol = de.solve(de.ODEProblem(f, 1.0, 50), callback=empty)
     assert sol.retcode == de.ReturnCode.Terminated
     assert_allclose(sol.t_final, time, rtol=5e-3)
+
+
+def test_a_mass_is_pulled_off_the_wall_that_it_touches():
+    def jerk(integrator):
+        integrator.u[2:] = integrator.u[:1:-1].copy()
+
+    def rebound(integrator):
+        integrator.u[3] *= -1
+
+    string = de.ContinuousCallback(lambda u, t, integrator: u[0] - u[1] - 1, jerk)
+    wall = de.ContinuousCallback(lambda u, t, integrator: u[1], rebound)
+    prob = de.ODEProblem(lambda u, p, t: [u[2], u[3], 0, 0], [0.5, 0, 1, 0], 1.2)
+    assert_allclose(de.solve(prob, callback=de.CallbackSet(string, wall)).final, [1, 0.7, 0, 1])
+
+
+def test_a_singularity_short_of_the_root_is_a_failure():
+    beyond = de.ContinuousCallback(lambda u, t, integrator: u + 0.1, de.terminate_b)
+    with pytest.warns(de.SolveWarning, match="failed"):
+        de.solve(de.ODEProblem(lambda u, p, t: -(u**-1.5), 1.0, 1), callback=beyond)

@@ -59,9 +59,18 @@ def short_derivatives(
         f"{base.parameters.names[slot]} when it is made, so it has no whole derivative. "
         "Make that attribute a property, or name it in wrt too."
         for owner, name, origins, used in _in_use(base, read, (), {})
-        if used - named
+        if used - named and (not _counts(owner.cls) or _inputs(base.p, owner, name, sorted(used)))
         for slot in sorted(_sources(base, owner, name, origins, used - named, wanted))
     }
+
+
+def _counts(cls: type) -> bool:
+    """Whether its constructor may name a field only for its size, so that names prove nothing."""
+    methods = (getattr(cls, x, None) for x in ("__init__", "__post_init__"))
+    names = (
+        x for method in methods if type(method) is FunctionType for x in method.__code__.co_names
+    )
+    return any(x in ("len", "shape", "size", "ndim") or x.endswith("_like") for x in names)
 
 
 def _in_use(

@@ -10,7 +10,6 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import Node, dependents
 
 _RATIONAL = ("add", "sub", "neg", "mul", "div")
-MOST_LIMITED = 4  # poles within a min or a max; more are those of a flux limiter, and are crossed
 MOST_LEVELS = 32
 
 
@@ -20,24 +19,28 @@ def _rates(model: Model) -> tuple[Node, ...]:
 
 @lru_cache(maxsize=2)
 def poles(model: Model) -> list[Node]:
-    """The denominators that could change sign, like K + S where S is a total less a state.
-
-    Beyond that one the quotient looks as it does before, so no error estimate objects to a leap.
-    Any but a rational one may be that of a limit, as in x / (1 - exp(-x)).
-    """
+    """The denominators of terms like S / (K + S) that could change sign, as where S is a total
+    less a state. Beyond the pole such a term looks as it does before, so no estimate objects."""
     order, u = nodes.ordered(rates := _rates(model)), nodes.variables("u", model.block)
     moving = dependents(order, u)
     odd = dependents(order, [x for x in order if x in moving and x.args and x.op not in _RATIONAL])
-    quotients = [x for x in order if x.op == "div" and x in moving and x not in odd]
-    quotients = [x for x in quotients if x.args[1].op in ("add", "sub") and x.args[1] in moving]
+    quotients = [x for x in order if x.op == "div" and x not in odd and moving.issuperset(x.args)]
+    quotients = [x for x in quotients if x.args[1].op in ("add", "sub")]
     signs = feedback.signs_of(order, {*feedback.kept_positive(rates)}) if quotients else {}
     quotients = [x for x in quotients if signs[x.args[1]] == feedback.EITHER]
-    bare = set(rates)
+    bare = set(rates)  # Within any other function, the pole may do no harm.
     for x in (x for x in reversed(order) if x in bare):
-        limit = x.op == "select" and {*x.args[0].args} == {*x.args[1:]}
-        if x.op in _RATIONAL or (limit and len(quotients) <= MOST_LIMITED):
+        if x.op in _RATIONAL or (x.op == "select" and {*x.args[0].args} == {*x.args[1:]}):
             bare.update(x.args[:1] if x.op == "div" else x.args)
-    return list(dict.fromkeys(x.args[1] for x in quotients if x in bare))
+    return list(dict.fromkeys(x.args[1] for x in quotients if x in bare and _saturates(*x.args)))
+
+
+def _saturates(numerator: Node, denominator: Node) -> bool:
+    u, within = [*nodes.inputs([denominator], {"u"})], nodes.ordered([denominator])[:-1]
+    parts = [x for x in _factors(numerator) if x is not denominator]
+    parts = [x for x in parts if set() < {*nodes.inputs([x], {"u"})} <= {*u}]
+    slopes, *rows = derivatives.jacobian([denominator, *parts], u)
+    return slopes in rows or any(x.op in ("add", "sub") and x in within for x in parts)
 
 
 def _factors(product: Node, depth: int = 8) -> Iterator[Node]:

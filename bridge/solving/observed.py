@@ -64,17 +64,16 @@ def doubtful_slots(base: TracedProblem, read: Collection[int], wrt: Wrt | None) 
     wanted -= base.model.frozen.keys()
     named = set() if wrt is None or "p" in ([wrt] if isinstance(wrt, str) else wrt) else wanted
     found = short_derivatives(base, read, wanted, named)
-    reasons = list(found.values())
-    if unread := wanted.difference(read):
-        reasons += [
-            f"f seems to take {parameters.names[slot]} from a global or from self, where no "
-            "derivative follows it. Read it from the argument p."
-            for slot in sorted(unread & read_apart(parameters))[:1]
-        ]
-    if reasons and named:
-        raise BridgeValueError(reasons[0])
-    if reasons:
-        warn(reasons[0])
+    for reason in list(found.values())[:1]:
+        if named:
+            raise BridgeValueError(reason)
+        warn(reason)
+    unread = wanted.difference(read)
+    for slot in sorted(unread and unread & read_apart(parameters))[:1]:
+        warn(
+            f"The derivative by {parameters.names[slot]} is 0, since the model never reads it from "
+            "its argument p. Does f take it from a global or from self?"
+        )
     return list(found)
 
 

@@ -206,8 +206,9 @@ def matched_columns(parent: Field, table: Table) -> Iterator[tuple[Field, Table]
     # set_index and groupby move a column into the index, where it is still that field's value.
     series = [x for _, x in columns if is_pandas(x, "Series")]
     for index in [table.index] if is_table(table) else indexes_of(dict(enumerate(series)))[:1]:
-        levels = [x for x in index.names if x is not None and x not in table]
-        columns += [(x, index.to_frame()[x]) for x in levels if candidates(x)]
+        given = {field for label, _ in columns for field in candidates(label)}
+        levels = [x for x in index.names if x is not None and {*candidates(x)} - given]
+        columns += [(x, index.to_frame()[x]) for x in levels if x not in table]
     for label, column in columns:
         found = candidates(label)
         if len(found) > 1:

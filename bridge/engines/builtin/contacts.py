@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from bridge.engines.builtin.lane import Lane
@@ -12,7 +14,7 @@ from bridge.graph.model import Model
 DRIFT = 30  # times a condition's rounding, by which bodies that move together may come to overlap
 
 
-def is_contact(model: Model, number: int) -> bool:
+def _is_contact(model: Model, number: int) -> bool:
     """Whether a callback's condition is on places, and its effect changes their speeds."""
     outputs = model.outputs
     rates = [outputs["rhs"][k] for k in adjoints.slots_read(outputs[f"condition{number}"], "u")]
@@ -23,8 +25,18 @@ def is_contact(model: Model, number: int) -> bool:
     )
 
 
+def alike(model: Model, numbers: Iterable[int]) -> list[list[int]]:
+    """The groups of contacts whose conditions have one form, and so presumably one open side."""
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for k in (k for k in numbers if _is_contact(model, k)):
+        order = nodes.ordered(model.outputs[f"condition{k}"])
+        moving = nodes.dependents(order, nodes.variables("u", model.states))
+        groups.setdefault(tuple(x.op for x in order if x in moving), []).append(k)
+    return [x for x in groups.values() if len(x) > 1]
+
+
 class Contact:
-    """It is open on the side from which it last bounced, or else on that of the one that hit it."""
+    """It is open on the side from which it last bounced, or on that of a like one that hit it."""
 
     def __init__(self, lane: Lane) -> None:
         self.lane, self.touching = lane, Var("touching", BOOL, False)
@@ -34,9 +46,10 @@ class Contact:
         self.touching.set(False)
         self.open.set(0)
 
-    def fired(self, side: Scalar, rate: Value) -> None:
-        bounced = side * rate * self.lane.direction >= 0
-        self.open.set(select(self.touching, self.open, select(bounced, side, 0)))
+    def fired(self, side: Scalar, before: Value, after: Value) -> None:
+        """With the condition's rates. In touch, rounding may have fired it from either side."""
+        passes = after * before > 0.01 * before * before
+        self.open.set(select(passes, 0, select(self.touching, self.open, side)))
 
     def side(self, value: Scalar, rate: Scalar, noise: Scalar) -> Value:
         """At the start of a step: the open side if the bodies are in touch, or 0."""

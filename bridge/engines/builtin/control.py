@@ -299,13 +299,12 @@ class Adaptive(Tolerant):
         if self.branch:  # Two roots that truly cross are passed by the shortest steps.
             signs = self.branch(self.lane.u, self.lane.t) * self.branch(trial.u, t_new)
             strays = elementwise(lambda x: x < 0, signs).any()
-            if self.lane.real == F32:  # whose shortest step may still leap a pole
-                coarse = strays & ~self.can_shorten(h)
-                self.lane.code.set(select(coarse, ReturnCode.FloatingPointLimit, self.lane.code))
-            strays &= self.can_shorten(h)
             if self.jumps:
                 strays &= self.jumps.flips.eq(0)
-            error = select(strays, error + OUTSIDE, error)
+            if self.lane.real == F32:  # whose shortest step may still leap a pole
+                coarse = strays & ~self.can_shorten(h) & self.lane.code.eq(0)
+                self.lane.code.set(select(coarse, ReturnCode.FloatingPointLimit, self.lane.code))
+            error = select(strays & self.can_shorten(h), error + OUTSIDE, error)
         if self.jumps:
             if "mass" in self.lane.model.outputs:
                 # An algebraic variable may jump, in however short a step. It is solved for after.

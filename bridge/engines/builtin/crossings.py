@@ -37,7 +37,8 @@ MOST_HALVINGS = 2**16  # in one step, however small maxiters is
 MOST_ITERATIONS = 200  # a backstop: halving at every other try reaches rounding within 150
 CLOSEST = 16  # ulps of time between two firings, below which they are piling up
 ROUNDINGS = 16  # a condition within so many of zero, just after a firing, has no sign
-EDGE = 1000  # shortest steps, within which a failure is at the root
+# A failure is at the root within so many shortest steps, and this share of the way.
+EDGE, EDGE_SHARE = 1000, 1e-3
 FAINT_FIRINGS = 3  # in a row, each from within rounding, show a pile-up that rounding keeps going
 
 
@@ -123,11 +124,13 @@ class Crossings:
         self.band, self.next_band = Var("band", real, 0), Var("next_band", real, 0)
         self.noise, self.jumped = Var("noise", real, 0), Var("jumped", BOOL, False)
         self.faint, self.unsettled = Var("faint", I32, 0), Var("unsettled", BOOL, False)
+        self.farthest = Var("farthest", real, 0)  # from zero, so far
 
     def load(self) -> None:
         self.last.set(math.nan)
         self.band.set(0)
         self.faint.set(0)
+        self.farthest.set(0)
         if self.contact:
             self.contact.load()
         self.jumped.set(False)
@@ -155,6 +158,7 @@ class Crossings:
         a = self.at(lane.t, lane.u, slope)
         # At the step's start: how far it is from zero, and the size of its terms.
         self.distance, self.extent = abs(a.value), self.sway(lane.u, lane.t)[0].get()
+        self.farthest.set(maximum(self.distance, self.farthest))
         noise = ROUNDINGS * self.eps * self.extent
         self.noise.set(select(noise.finite(), noise, 0))
         fired = self.last.eq(lane.plain(lane.t))
@@ -306,6 +310,7 @@ class Crossings:
         here = self.at(lane.t, lane.u, lane.f(lane.u, lane.t))
         wait = -here.value / here.rate * lane.direction
         wanted = select(here.value < 0, constant(self.event.up, BOOL), self.event.down)
+        wanted &= abs(here.value) < EDGE_SHARE * self.farthest
         with when(wanted & (wait > 0) & (wait < EDGE * shortest) & self.last.ne(lane.t)):
             self.time.set(lane.t)
             self.side.set(sign(here.value))

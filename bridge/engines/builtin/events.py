@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.constraints import Constraints
-from bridge.engines.builtin.contacts import is_contact
+from bridge.engines.builtin.contacts import alike
 from bridge.engines.builtin.control import Control, Tolerant, finite
 from bridge.engines.builtin.crossings import Crossings
 from bridge.engines.builtin.hooks import Hook
@@ -63,14 +63,9 @@ class Events:
         outputs = lane.model.outputs
         self.effects = {name: _Effect(lane, name) for name in lane.model.effects}
         self.opening = _Effect(lane, "opening") if "opening" in outputs else None
-        bodies = [
-            k for k, x in enumerate(events) if x.kind == "continuous" and is_contact(lane.model, k)
-        ]
-        self.crossings = {
-            k: Crossings(lane, k, event, k in bodies and len(bodies) > 1)
-            for k, event in enumerate(events)
-            if event.kind == "continuous"
-        }
+        continuous = [k for k, x in enumerate(events) if x.kind == "continuous"]
+        self.groups = {k: n for n, x in enumerate(alike(lane.model, continuous)) for k in x}
+        self.crossings = {k: Crossings(lane, k, events[k], k in self.groups) for k in continuous}
         ending = {name.removesuffix("_down") for name, x in self.effects.items() if x.may_terminate}
         self.terminal = [
             x for k, x in self.crossings.items() if f"effect{k}" in ending and not x.feeds_back
@@ -127,7 +122,8 @@ class Events:
             with when(failed, rare=True):
                 for crossings in self.terminal:
                     crossings.notice_edge(self.control.shortest())
-        blow, blows, fired = Var("blow", lane.real, 0), Var("blows", I32, 0), {}
+        groups, fired = sorted({*self.groups.values()}), {}
+        hits = [(Var("blow", lane.real, 0), Var("blows", I32, 0)) for _ in groups]
         for number, crossings in self.crossings.items():
             event = self.events[number]
             fires = fired[number] = Var("fires", BOOL, False)
@@ -144,6 +140,7 @@ class Events:
                     select(~real | constant(crossings.feeds_back, BOOL), 4 * gap, math.nan)
                 )
             with when(fires):
+                approach = crossings.rate() if crossings.contact else none
                 if event.up and event.down and f"effect{number}_down" in self.effects:
                     with when(crossings.side < 0):
                         self.apply(number, none)
@@ -152,12 +149,14 @@ class Events:
                 else:
                     self.apply(number, none, "" if event.up else "_down")
                 if crossings.contact:
-                    crossings.contact.fired(crossings.side, crossings.rate())
+                    blow, blows = hits[self.groups[number]]
+                    crossings.contact.fired(crossings.side, approach, crossings.rate())
                     blow.set(select(crossings.contact.open.eq(0), blow, crossings.contact.open))
                     blows.increase()
             crossings.time.set(math.nan)
         for number, crossings in self.crossings.items():
             if crossings.contact:
+                blow, blows = hits[self.groups[number]]
                 crossings.contact.blow.set(select(blows > fired[number].to(I32), blow, 0))
         stops.pass_plain()
         for number, event in enumerate(self.events):

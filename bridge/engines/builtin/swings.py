@@ -11,7 +11,6 @@ from bridge.engines.builtin.crossings import Crossings
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     Local,
-    Value,
     Var,
     Vector,
     argument,
@@ -35,6 +34,7 @@ FINEST = 1e-9  # a reltol that is not lowered, or a state at rest would be follo
 BLUR, UNDERESTIMATE = 10, 30
 # Of the time so far. An exponential takes a half, and a parabola a thirtieth.
 DOUBTFUL, CREEPING = 0.04, 0.15
+MOST_FOLDS = 3  # by which an error that is made near a level may grow
 ROOTS = ("sqrt", "cbrt", "pow")
 
 
@@ -88,12 +88,11 @@ class LevelWatch(Hook):
             elementwise(lambda x, gap: select((x < 0) & (gap > 0), 0, x), self.folds, gaps)
         )
 
-        def grown(folds: Value, gap: Value, rate: Value) -> Value:
-            return select((gap < near) & (folds >= 0), maximum(folds + rate * step.h, 0), folds)
-
-        with when(elementwise(lambda x: x < near, gaps).any()):
-            self.folds.set(elementwise(grown, self.folds, gaps, self.rates(step.u, step.t)))
-            self.modes.ask(elementwise(lambda x: x > 1, self.folds).any())
+        counts = elementwise(lambda x, gap: (x > 0) | x.eq(0) & (gap < near), self.folds, gaps)
+        with when(counts.any()):
+            grown = elementwise(maximum, self.folds + self.rates(step.u, step.t) * step.h, 0)
+            self.folds.set(elementwise(select, counts, grown, self.folds))
+            self.modes.ask(elementwise(lambda x: x > MOST_FOLDS, self.folds).any())
 
 
 class CreepWatch(Hook):
@@ -104,21 +103,18 @@ class CreepWatch(Hook):
 
     def __init__(self, modes: ModeWatch, crossings: Crossings) -> None:
         self.modes, self.crossings = modes, crossings
-        self.farthest, self.since = (Var(x, modes.lane.real, 0) for x in ("farthest", "near_since"))
+        self.since = Var("near_since", modes.lane.real, 0)
         # With a root in f, even a slow approach may end in a finite time, as at a star's surface.
         roots = [x for x in nodes.ordered(modes.lane.model.plain_rhs) if x.op in ROOTS]
-        self.creeping = math.inf if nodes.inputs([x.args[0] for x in roots], {"u"}) else CREEPING
-
-    def start(self) -> None:
-        self.farthest.set(0)
+        ends = nodes.inputs([x.args[0] for x in roots], {"u"})
+        self.creeping = math.inf if ends or tightest(modes.method.order) > FINEST else CREEPING
 
     def accepted(self, step: Step) -> None:
         modes, crossings, control = self.modes, self.crossings, self.modes.control
         lane, gap = modes.lane, crossings.distance
-        self.farthest.set(maximum(gap, self.farthest))
-        tolerance = maximum(self.farthest, crossings.extent) * modes.reltol
+        tolerance = maximum(crossings.farthest, crossings.extent) * modes.reltol
         self.since.set(
-            select(gap * gap >= self.farthest * tolerance, lane.plain(step.t), self.since)
+            select(gap * gap >= crossings.farthest * tolerance, lane.plain(step.t), self.since)
         )
         crept, whole = (abs(lane.plain(step.t) - x) for x in (self.since, lane.start))
         found = crossings.time.eq(crossings.time) & ~crossings.unsettled
