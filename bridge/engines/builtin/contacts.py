@@ -17,10 +17,10 @@ DRIFT = 30  # times a condition's rounding, by which bodies that move together m
 def _is_contact(model: Model, number: int) -> bool:
     """Whether a callback's condition is on places, and its effect changes their speeds."""
     outputs = model.outputs
-    rates = [outputs["rhs"][k] for k in adjoints.slots_read(outputs[f"condition{number}"], "u")]
-    speeds = [adjoints.slots_read([rate], "u") for rate in rates]
+    places = adjoints.slots_read(outputs[f"condition{number}"], "u")
+    speeds = [adjoints.slots_read([outputs["rhs"][k]], "u") for k in places]
     effects = [outputs.get(f"effect{number}{way}") for way in ("", "_down")]
-    return all(len(x) == 1 for x in speeds) and any(
+    return all(len(x) == 1 and x[0] not in places for x in speeds) and any(
         effect[k] is not nodes.variable("u", k) for effect in effects if effect for (k,) in speeds
     )
 
