@@ -203,7 +203,7 @@ end
 "SciML's `isoutofdomain`. After that a BDF keeps an order that it has no history for, so it gets a large error instead."
 function is_rejected(u, m::Member, t)
     is_too_long(u, m, t) || return false
-    m.integrator.alg isa Union{OrdinaryDiffEqBDF.FBDF, OrdinaryDiffEqBDF.QNDF} || return true
+    m.integrator.alg isa Multistep || return true
     OrdinaryDiffEqCore.set_EEst!(m.integrator, 100)
     return false
 end

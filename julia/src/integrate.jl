@@ -24,10 +24,12 @@ const Kvaerno = Union{OrdinaryDiffEqSDIRK.Kvaerno3, OrdinaryDiffEqSDIRK.Kvaerno4
 mend!(::Kvaerno, integrator) = integrator.cache.tab.c[2] = 2 * integrator.cache.tab.Ai[2, 2]
 mend!(alg, integrator) = nothing
 
-# SciML's smoothed error estimate for these methods has a factor of dt too many, so it vanishes in small
-# units of time. And with an old Jacobian they take one Newton step for convergence where it is not.
+const Multistep = Union{OrdinaryDiffEqBDF.FBDF, OrdinaryDiffEqBDF.QNDF, OrdinaryDiffEqBDF.DFBDF}
+
+# SciML's smoothed error estimate for SDIRK methods has a factor of dt too many, so it vanishes in small units
+# of time. And with an old Jacobian, they and the BDFs take one Newton step for convergence where it is not.
 function mended(alg)
-    parentmodule(typeof(alg)) === OrdinaryDiffEqSDIRK || return alg
+    parentmodule(typeof(alg)) === OrdinaryDiffEqSDIRK || alg isa Multistep || return alg
     newton = OrdinaryDiffEqNonlinearSolve.NLNewton
     nlsolve = alg.nlsolve === newton() ? newton(fast_convergence_cutoff = 0) : alg.nlsolve
     return SciMLBase.remake(alg; nlsolve, (hasproperty(alg, :smooth_est) ? (; smooth_est = false) : (;))...)
@@ -38,7 +40,7 @@ mended(alg::DelayDiffEq.MethodOfSteps) = DelayDiffEq.MethodOfSteps(mended(alg.al
 # SciML cuts a step at a stop twice over. Where only the second cut bites, it interpolates as if the
 # step had its full length. So the first step is cut beforehand, and none grows at a change of method.
 function cut_first_step!(integrator)
-    integrator.opts.adaptive && SciMLBase.has_tstop(integrator) || return
+    SciMLBase.has_tstop(integrator) || return
     room = SciMLBase.first_tstop(integrator) - integrator.tdir * integrator.t
     0 < room < abs(integrator.dt) && (integrator.dt = integrator.tdir * room)
     return nothing
@@ -63,6 +65,32 @@ is_implicit(alg, integrator) = !(integrator.sol.prob isa SciMLBase.SDEProblem)
 is_implicit(alg::OrdinaryDiffEqCore.OrdinaryDiffEqAlgorithm, integrator) = OrdinaryDiffEqCore.isimplicit(alg)
 is_implicit(::OrdinaryDiffEqCore.CompositeAlgorithm, integrator) = integrator.cache.current > 1
 
+# reltol is a share of the level, and that may be most of a slight swing. So it starts low, and comes to
+# its value as the state moves by so many tolerances, or by this share of its level.
+const RESOLVED, RESOLVED_SHARE, FINEST = 1e4, 0.03, 1e-10
+
+"Where a solve began, and the tolerances that it was given. Its motion has earned `share` of them."
+mutable struct Swing{U, A, R}
+    const start::U
+    const abstol::A
+    const reltol::R
+    const with_abstol::Bool
+    share::Float64
+end
+
+"Set the tolerances for the motion so far. It gives `nothing` once they are the given ones."
+function follow!(swing::Swing, integrator)
+    (; start, abstol, reltol), u, T = swing, integrator.u, real(eltype(integrator.u))
+    moved, tightest = maximum(@. abs(u - start) / (abstol + reltol * abs(u) + floatmin(T))), minimum(reltol)
+    least = max(FINEST, 16 * eps(T)) / tightest
+    swing.share = min(max(swing.share, least, moved / min(RESOLVED, RESOLVED_SHARE / tightest)), 1)
+    # At a jump in f, the lower ones may ask for steps that are shorter than t can tell.
+    share = T(abs(integrator.dtpropose) < 1e4 * eps(integrator.t) ? 1 : swing.share)
+    integrator.opts.reltol = share * reltol
+    swing.with_abstol && (integrator.opts.abstol = share * abstol)
+    return swing.share < 1 ? swing : nothing
+end
+
 "Looks at each step. `failure` is the code and the last good point, once it has ended the solve."
 mutable struct Watchdog
     const cancel::Threads.Atomic{Bool}
@@ -73,6 +101,7 @@ mutable struct Watchdog
     steps::Int
     failure::Any
     proposed::Float64
+    swing::Union{Swing, Nothing}
 end
 
 is_running(integrator) = integrator.sol.retcode in (ReturnCode.Default, ReturnCode.Success)
@@ -85,6 +114,7 @@ function (dog::Watchdog)(u, t, integrator)
         return true
     end
     look_ahead!(dog, integrator)
+    dog.swing === nothing || (dog.swing = follow!(dog.swing, integrator))
     integrator.sol.prob isa SciMLBase.SDEProblem && integrator.opts.adaptive && keep_pace!(dog, integrator)
     return false
 end
@@ -122,12 +152,17 @@ function step_keywords(job::Job{R}, tspan::NTuple{2, T}) where {R, T}
     return (; adaptive, maxiters, bounds..., (dt == 0 ? (;) : (; dt = T(direction_of(tspan) * min(dt, span))))...)
 end
 
-"Solve `prob` as trajectory `i` of `job`, and give SciML's solution."
-function integrate!(job::Job{R}, i, prob, alg; callback, abstol, heartbeat = Returns(nothing), stops = (), keywords...) where {R}
+"""
+Solve `prob` as trajectory `i` of `job`, and give SciML's solution. `slight` says that its motion may
+be, and `unproven` that abstol is a default which no guide has tried.
+"""
+function integrate!(
+        job::Job{R}, i, prob, alg; callback, abstol, heartbeat = Returns(nothing), stops = (), slight = true, unproven = false, keywords...,
+    ) where {R}
     options, method, T = job.options, mended(suited(prob, alg)), eltype(prob.tspan)
     grid, reltol = T.(save_times(job, i)), minimum(job.reltol)
     room = options.ragged ? options.room : typemax(Int)
-    dog = Watchdog(job.cancel, heartbeat, floatmax(R), room, options.adaptive ? reverse(grid) : [], 0, nothing, 0.0)
+    dog = Watchdog(job.cancel, heartbeat, floatmax(R), room, options.adaptive ? reverse(grid) : [], 0, nothing, 0.0, nothing)
     watching = SciMLBase.DiscreteCallback(dog, SciMLBase.terminate!; initialize = start_watching!, save_positions = (false, false))
     # Any odd multiplier gives each number a seed of its own. SciML takes 0 to mean no seed.
     seed = max(options.seed % UInt64 + (column(job.numbers, i)[1] % UInt64) * 0x9e3779b97f4a7c15, 1)
@@ -139,7 +174,11 @@ function integrate!(job::Job{R}, i, prob, alg; callback, abstol, heartbeat = Ret
         step_keywords(job, prob.tspan)..., noisy..., keywords...,
     )
     mend!(method, integrator)
-    prob isa SciMLBase.SDEProblem || cut_first_step!(integrator)
+    # Other packages' integrators, like Sundials', have other fields.
+    if options.adaptive && !(prob isa SciMLBase.SDEProblem) && integrator.opts isa OrdinaryDiffEqCore.DEOptions
+        slight && (dog.swing = follow!(Swing(copy(integrator.u), integrator.opts.abstol, integrator.opts.reltol, unproven, 0.0), integrator))
+        cut_first_step!(integrator)
+    end
     is_running(integrator) && SciMLBase.solve!(integrator)
     length(integrator.sol.t) > room && (job.room[] = -1; job.cancel[] = true)
     report!(job, i, integrator, dog.failure)
@@ -152,7 +191,7 @@ function report!(job::Job{R}, i, integrator, failure) where {R}
     fine = SciMLBase.successful_retcode(sol) && all(isfinite, integrator.u)
     code = fine || !SciMLBase.successful_retcode(sol) ? sol.retcode : ReturnCode.Unstable
     code, t, u = something(failure, (code, integrator.t, fine ? integrator.u : integrator.uprev))
-    if code == ReturnCode.DtLessThanMin && sol.prob isa SciMLBase.ODEProblem && !all(isfinite, slope(sol.prob, u, integrator.p, t))
+    if code == ReturnCode.DtLessThanMin && sol.prob isa SciMLBase.ODEProblem && !all(isfinite, slope(integrator, u, t))
         code = ReturnCode.Unstable
     end
     success = SciMLBase.successful_retcode(code)
@@ -163,9 +202,12 @@ function report!(job::Job{R}, i, integrator, failure) where {R}
     return store!(job, i, times, k -> flat(k <= good ? sol.u[k] : u), places(job, i, times, success), t, flat(u), counts)
 end
 
-function slope(prob, u, p, t)
-    SciMLBase.isinplace(prob) || return prob.f(u, p, t)
-    du = zero(u)
-    prob.f(du, u, p, t)
-    return du
+"f at `u`, or a DAE's residual with the derivatives `du`."
+function slope(integrator, u, t, du...)
+    prob = integrator.sol.prob
+    f = prob isa SciMLBase.DDEProblem ? integrator.f : prob.f   # which brings the history
+    SciMLBase.isinplace(prob) || return f(du..., u, integrator.p, t)
+    out = zero(u)
+    f(out, du..., u, integrator.p, t)
+    return out
 end

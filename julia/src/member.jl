@@ -123,6 +123,8 @@ function solve_member!(job::Job{T}, i, outputs, alg, noise::String, processes::I
     prob = problem(m, noise, processes)
     integrate!(
         job, i, prob, in_any_units(suited(prob, alg)); callback = callbacks(m), abstol = copy(m.abstol), internalnorm = error_norm,
+        # The guide gives its steps to a member that hardly moves, unless an implicit method damps the swing unseen.
+        slight = !isempty(m.stops) || alg !== nothing && traits(alg)[4],
         # A lowered abstol can be out of reach at a jump in f, which is no reason to fail.
         force_dtmin = haskey(outputs, :switches) && job.options.dtmin == 0, own..., (each ? (; m.reltol) : (;))...,
     )

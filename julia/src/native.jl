@@ -156,7 +156,7 @@ end
 
 "Solve `prob` as trajectory `i` of `job`, on this thread. `sizes` is the address for `Sizes`."
 function solve_whole(job::Job, i::Int, prob, alg, sizes::Int; callback, keywords...)
-    seen = Sizes(sizes, size(job.u0, 1))
+    seen = Sizes(sizes, size(job.u0, 1), job.options.adaptive)
     singular = prob isa SciMLBase.ODEProblem && prob.f.mass_matrix !== I
     callback = SciMLBase.CallbackSet(SciMLBase.DiscreteCallback(seen, identity; save_positions = (false, false)), callback)
     return integrate!(job, i, prob, alg; callback, (singular ? (; initializealg = DiffEqBase.BrownFullBasicInit()) : (;))..., keywords...)

@@ -196,6 +196,47 @@ def test_a_saturated_enzyme_with_a_conservation_law(volume):
     assert abs(sol.array - [[3, 2], [0, 5], [0, 5]]).max() < 1e-3
 
 
+def enzymes(held):
+    """Problems that are solved whole, in which 5 of substrate run out at t = 2.5."""
+
+    def rate(u, p):
+        return 2 * held(u[0]) / (p + held(u[0]))
+
+    def residual(du, u, p, t):
+        return [u[0] + u[1] - 5, du[0] + rate(u, p)]
+
+    def delayed(u, h, p, t):
+        return [-rate(u, p) * h(p, t - 9)[0] / 5, rate(u, p)]
+
+    own = "u[1]" if held(-1) else "max(u[1], 0)"
+    f, u0 = de.seval(f"(du, u, p, t) -> du .= (-2, 2) .* ({own} / (p + {own}))"), [5.0, 0]
+    return {
+        "Julia's": de.ODEProblem(f, u0, 8, 1e-9),
+        "DAE": de.DAEProblem(residual, [0, 0], u0, 8, 1e-9, differential_vars=[True, False]),
+        "DDE": de.DDEProblem(delayed, u0, lambda p, t: u0, 8, 1e-9, constant_lags=[9]),
+    }
+
+
+@pytest.mark.parametrize("kind", ["Julia's", "DAE", "DDE"])
+def test_a_saturated_enzyme_that_is_solved_whole_is_refused_until_it_is_held_at_zero(kind):
+    with pytest.raises(de.BridgeError, match=r"u0\[0\] past 0.*max\(u, 0\)"):
+        de.solve(enzymes(lambda x: x)[kind], engine="julia")
+    sol = de.solve(enzymes(lambda x: max(x, 0))[kind], engine="julia")
+    assert_allclose(sol.final, [0, 5], atol=5e-4)
+
+
+def test_what_may_fall_below_zero_is_not_refused():
+    f = de.seval("(du, u, p, t) -> du .= (-1, -u[1]^2, u[3], -u[4] / abs(u[4]) / 2 - 1)")
+    final = de.solve(de.ODEProblem(f, [0, 0, -1e-5, 1.5], 6), abstol=1e-6).final
+    assert_allclose(final, [-6, -72, -1e-5 * np.exp(6), -2.5], rtol=1e-2)
+
+
+@pytest.mark.parametrize("name", ["FBDF", "QNDF"])
+def test_a_bdf_notices_that_the_jacobian_has_changed(name):
+    members = de.EnsembleProblem(enzymes(lambda x: max(x, 0))["Julia's"], p=np.logspace(-10, -2))
+    assert abs(de.solve(members, getattr(de, name)()).final - [0, 5]).max() < 1e-4
+
+
 @pytest.mark.parametrize("turns", [False, True])
 @pytest.mark.parametrize("reltol", [1e-3, 1e-6])
 def test_a_condition_on_an_algebraic_variable_fires_once(turns, reltol):
@@ -268,9 +309,23 @@ def test_nor_in_a_problem_that_is_solved_whole():
     assert_allclose(x + v**2 / 2 + 500 * min(x, 0) ** 2, 1, rtol=5e-4)
 
 
-def test_bdf_gets_past_kinks():
+@pytest.mark.parametrize("name", ["BDF", "FBDF", "QNDF"])
+@pytest.mark.parametrize("reltol", [None, 1e-3])
+def test_bdf_gets_past_kinks(name, reltol):
     prob = de.ODEProblem(springs, [0.0, 1.0], 5 * (4 + np.pi / 5), 10.0)
-    assert_allclose(de.solve(prob, de.BDF()).final, [0, 1], atol=1e-2)
+    assert_allclose(de.solve(prob, getattr(de, name)(), reltol=reltol).final, [0, 1], atol=1e-2)
+
+
+def test_abdf2_takes_only_smooth_models():
+    decay = de.ODEProblem(lambda u, p, t: -u, 1.0, 2)
+    assert_allclose(de.solve(decay, de.ABDF2()).final, np.exp(-2), rtol=1e-3)
+    for prob in (
+        de.ODEProblem(springs, [0.0, 1.0], 20, 10.0),
+        de.remake(decay, f=lambda u, p, t: -u / (1e-8 + u)),
+        de.ODEProblem(decay.f, 1.0, 2, callback=de.PresetTimeCallback([1], de.terminate_b)),
+    ):
+        with pytest.raises(de.BridgeError, match="ABDF2 does not start afresh"):
+            de.solve(prob, de.ABDF2())
 
 
 @pytest.mark.parametrize("method", [None, cuda.GPUTsit5()], ids=str)

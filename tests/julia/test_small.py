@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 from scipy.integrate import solve_ivp
+from test_levels import resonator, ringing
 from test_scales import LOOSE, network_errors
 
 from bridge import cuda, de
@@ -148,3 +149,28 @@ def test_a_long_solve_is_as_accurate_in_any_units(size, reltol):
 def test_a_tight_reltol_does_not_spoil_a_small_component():
     prob = de.ODEProblem(lambda u, p, t: [-u[0] / 10, 1e-4 * np.cos(20 * t)], [1.0, 0], 2)
     assert worst(de.solve(prob, reltol=1e-10, saveat=TIMES).u, WAVE * [1, 1e5]) < 2e-6
+
+
+@pytest.mark.parametrize(("level", "size"), [(1e3, 1), (1e6, 1), (1, 1e-5)])
+def test_a_slight_swing_about_a_level(level, size):
+    def residual(du, u, p, t):
+        return du - np.array(resonator(u, p, t))
+
+    u0, times = [level + size, level], np.linspace(0, 20, 48)
+    traced = de.ODEProblem(resonator, u0, 20, float(level))
+    own = de.seval("(du, u, p, t) -> du .= [-0.1 6; -6 -0.1] * (u .- p)")
+    never = de.seval("DiscreteCallback((u, t, integrator) -> false, identity)")
+    dae = de.DAEProblem(residual, [0, 0], u0, 20, float(level), differential_vars=[True, True])
+    for prob, keywords, bound in (
+        (de.remake(traced, f=own), {}, 2e-3),
+        (traced, {"callback": never}, 2e-3),
+        (dae, {}, 2e-3),
+        (traced, {"alg": de.Rosenbrock23()}, 5e-2),
+    ):
+        found = de.solve(prob, saveat=times, **keywords).u[:, 0]
+        assert_allclose((found - level) / size, ringing(times), atol=bound)
+
+
+def test_a_late_jump_from_rest_in_a_julia_function():
+    f = de.seval("(du, u, p, t) -> du .= t > 1e6 ? 100 * (2 .- u) : 0")
+    assert_allclose(de.solve(de.ODEProblem(f, [1.0], 2e6)).final, 2, rtol=1e-5)

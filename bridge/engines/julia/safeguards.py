@@ -10,13 +10,15 @@ from dataclasses import replace
 import numpy as np
 
 from bridge.engines.interface import Request
-from bridge.graph import discontinuities
+from bridge.errors import BridgeValueError
+from bridge.graph import discontinuities, feedback, kinks
 from bridge.problems.implicit_and_delay import DAEProblem
 
 # How much too small an embedded error estimate can be, on a step across a jump in f.
 UNDERESTIMATE = 1000
 # FBDF's errors add up: at a reltol of 1e-3, to 90% over 400 e-folds, and at this to 1%.
 LOOSEST_FOR_BDF = 1e-5
+BDFS = ("BDF", "FBDF", "QNDF", "QNDF1", "QNDF2")
 
 
 def guarded(request: Request) -> Request:
@@ -25,10 +27,23 @@ def guarded(request: Request) -> Request:
         return request
     # A DAE gets DFBDF, which computes in the problem's own precision.
     dae = request.whole and isinstance(request.whole.prob, DAEProblem) and request.dtype == float
-    if request.algorithm.method == "BDF" if request.algorithm else dae:
+    method = request.algorithm and request.algorithm.method
+    if method in BDFS if method else dae:
         options = replace(options, reltol=np.minimum(options.reltol, LOOSEST_FOR_BDF))
     jumps = "rhs" in model.outputs and discontinuities.unforeseen(model)
+    if method == "ABDF2" and (jumps or _may_be_abrupt(request)):
+        raise BridgeValueError(
+            "SciML's ABDF2 does not start afresh at an event, a kink, a jump or a rate that "
+            "saturates, and this model may have one. Use FBDF() or TRBDF2()."
+        )
     return tightened(replace(request, options=options), UNDERESTIMATE if jumps else 1)
+
+
+def _may_be_abrupt(request: Request) -> bool:
+    model = request.model
+    if request.whole or request.events or "next_stop" in model.outputs:
+        return True
+    return bool(kinks.edges(model) or feedback.read_finely(model.plain_rhs, (), ()))
 
 
 def tightened(request: Request, factor: int) -> Request:

@@ -72,7 +72,7 @@ class WholeRunner:
         by_entry = state.shape and not any(leaf.complex for leaf in state.leaves)
         refusal, least = None, least_abstol(request.dtype)
         while True:
-            lowest, sizes = abstol.min(), np.zeros((3, abstol.size))  # for sizes.jl
+            lowest, sizes = abstol.min(), np.zeros((4, abstol.size))  # for sizes.jl
             sizes[0] = abstol if by_entry else lowest
             sol = runtime.call(
                 engine.solve_whole,
@@ -85,10 +85,11 @@ class WholeRunner:
                 callback=native.callbacks(request.whole.callbacks, p, options.saving.steps),
                 stops=native.array(native.switches(p, tspan)),
                 heartbeat=lambda: None,
+                unproven=bool(options.default_abstol),
                 **keywords,
             )
             if not (options.adaptive and options.default_abstol):
-                return sol
+                break
             job.check_room()
             ended = job.out.counts[k, CODE] <= TERMINATED  # A peak says little before that.
             if refusal and not ended:
@@ -96,7 +97,7 @@ class WholeRunner:
             abstol, peak, lost = sizes[0], sizes[1], sizes[2] > 0
             small = ended & (peak > 0) & (peak < FOLLOWED * abstol) & (abstol > 2 * least)
             if not (small | lost).any():
-                return sol
+                break
             refusal = self._refusal(int((small | lost).argmax()), peak, lost)
             # Callbacks may count or remember, so they run only once.
             if request.whole.callbacks or (abstol[lost] <= 2 * least).any():
@@ -105,6 +106,14 @@ class WholeRunner:
             abstol = np.maximum(lower, least).astype(request.dtype)
             most = MOST_WORK * int(job.out.counts[k, ACCEPTED]) + MOST_EXTRA
             keywords["maxiters"] = min(most, options.maxiters)
+        if sizes[3].any():
+            raise BridgeValueError(
+                f"SciML stepped the component that starts as {state.names[sizes[3].argmax()]} "
+                "past 0, where its equation would stop it, and drained it on. With "
+                f"{request.whole.reason} nothing puts it back. In a rate like u / (K + u), "
+                "write max(u, 0) for u."
+            )
+        return sol
 
     def _refusal(self, slot: int, peak: Array, lost: Array) -> BridgeValueError:
         whole = self.request.whole
