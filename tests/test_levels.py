@@ -52,3 +52,8 @@ def test_a_dip_that_returns_is_no_slight_motion():
     prob = de.ODEProblem(lambda u, p, t: 1 - 0.8 * np.exp(-t) - u, 1.0, 20)
     stats = de.solve(prob, de.Tsit5()).stats
     assert stats.nf < 7 * (stats.naccept + stats.nreject)
+
+
+def test_a_swing_that_a_stiff_method_would_damp_in_a_few_steps():
+    sol = de.solve(de.ODEProblem(resonator, [3e7 + 1, 3e7], 20, 3e7), de.Rodas5P(), saveat=TIMES)
+    assert_allclose(sol.u[:, 0] - 3e7, ringing(TIMES), atol=1e-2)

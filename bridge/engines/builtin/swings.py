@@ -61,12 +61,18 @@ class SwingWatch(Hook):
     def finish(self) -> None:
         lane, control, most = self.lane, self.control, argument("slight_swing", self.lane.real)
         dip = (lane.u[0] - self.trough) * control.weight[0]
-        # Steps that could be longer were not set by their errors.
-        room = minimum(0.25 * abs(lane.t - lane.start), control.dtmax)
+        # Steps that could be longer were not set by their errors. Implicit ones may damp a swing.
+        damps, span = control.method.implicit, 0.25 * abs(lane.t - lane.start)
+        room = control.dtmax if damps else minimum(span, control.dtmax)
         with when((dip * dip < most) & (0.5 * control.dt < room), rare=True):
             ends = abs(lane.u0.read(lane.size, lane.index)), abs(lane.u)
             swing = (self.peak - elementwise(minimum, *ends)) * control.weight
-            self.modes.ask(mean_square(swing) < most)
+            slight = mean_square(swing) < most
+            if damps:
+                slight &= (0.5 * control.dt < span) | (
+                    mean_square(swing * self.modes.reltol) > FINEST**2
+                )
+            self.modes.ask(slight)
 
 
 class LevelWatch(Hook):
