@@ -169,12 +169,14 @@ fail!(integrator, code) = (integrator.uprev .= integrator.u; SciMLBase.terminate
 Whether the trial step to `u` at `t` must be shorter, for reasons that its error estimate cannot see.
 SciML compares a condition's signs at a few points, so a step may not hold a bend that could hide a
 crossing. A Rosenbrock method sees no error in a jump of f just before the step's end. What has
-strayed below 0 is put back there, so it may stray by no more than abstol.
+strayed below 0 is put back there, so it may stray by no more than abstol. Beyond a pole, a
+saturating term looks as it does before.
 """
 function is_too_long(u, m::Member, t)
     any(k -> u[k] < -m.abstol[k], strayed(m, u, t)) && return true
     h, jumpy = t - m.t0, m.implicit && haskey(m.outputs, :switches)
     abs(h) > 100 * moment(m, t) || return false
+    haskey(m.outputs, :poles) && any(<(0), evaluate(m, :poles, m.u0, m.t0) .* evaluate(m, :poles, u, t)) && return true
     if haskey(m.outputs, :edges)
         estimate = OrdinaryDiffEqCore.get_EEst(m.integrator)::Float64
         is_underrated(evaluate(m, :edges, m.u0, m.t0), evaluate(m, :edges, u, t), estimate) && return true

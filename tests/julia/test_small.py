@@ -174,3 +174,13 @@ def test_a_slight_swing_about_a_level(level, size):
 def test_a_late_jump_from_rest_in_a_julia_function():
     f = de.seval("(du, u, p, t) -> du .= t > 1e6 ? 100 * (2 .- u) : 0")
     assert_allclose(de.solve(de.ODEProblem(f, [1.0], 2e6)).final, 2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("method", [de.Rodas5P(), de.GPURodas5P()], ids=str)
+def test_no_step_leaps_the_pole_of_a_saturating_term(method):
+    def f(cells, half, t):
+        food = 8 - 2 * (cells - 0.5)
+        return cells * food / (half + food)
+
+    prob = de.EnsembleProblem(de.ODEProblem(f, 0.5, 30, 1.0), p=np.geomspace(1e-5, 0.5, 12))
+    assert_allclose(de.solve(prob, method, reltol=1e-3, engine="julia").final, 4.5, rtol=3e-3)

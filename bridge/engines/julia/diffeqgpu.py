@@ -8,6 +8,7 @@ import numpy as np
 
 from bridge.engines.interface import Request
 from bridge.graph import discontinuities
+from bridge.graph.barriers import poles
 from bridge.graph.kinks import edges
 from bridge.problems.algorithms import EnsembleGPUArray, EnsembleGPUKernel, StiffAlgorithm
 
@@ -64,6 +65,8 @@ def _in_the_model(request: Request) -> str | None:
         return "misses events, and reports success after one that terminates"
     if "next_stop" in model.outputs or discontinuities.unforeseen(model):
         return "loses accuracy at a switch or a jump in f"
+    if request.options.adaptive and poles(model):
+        return "can leap the pole of a term like S / (K + S)"
     most = MOST_STIFF_STATES if isinstance(request.algorithm, StiffAlgorithm) else MOST_STATES
     numbers = model.parameters + model.data.size
     if model.states > most or numbers > MOST_NUMBERS or model.cost > MOST_COST:

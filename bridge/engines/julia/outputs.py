@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from bridge.engines.interface import Event
 from bridge.engines.julia.source import Output
 from bridge.graph import derivatives, discontinuities, feedback, nodes
+from bridge.graph.barriers import poles
 from bridge.graph.branches import newton_step
 from bridge.graph.kinks import edges
 from bridge.graph.model import Model
@@ -38,6 +39,8 @@ def outputs_of(
         )
     if bends := edges(model):
         found["edges"] = Output.of(bends)
+    if "rhs" in model.outputs and (denominators := poles(model)):
+        found["poles"] = Output.of(denominators)
     if kept := feedback.undrainable(model):
         found["positive"] = Output.of([nodes.const(k + 1) for k in kept])
     if events:
