@@ -65,13 +65,15 @@ class SwingWatch(Hook):
         damps, span = control.method.implicit, 0.25 * abs(lane.t - lane.start)
         room = control.dtmax if damps else minimum(span, control.dtmax)
         with when((dip * dip < most) & (0.5 * control.dt < room), rare=True):
-            ends = abs(lane.u0.read(lane.size, lane.index)), abs(lane.u)
-            swing = (self.peak - elementwise(minimum, *ends)) * control.weight
+            first = lane.u0.read(lane.size, lane.index)
+            swing = (self.peak - elementwise(minimum, abs(first), abs(lane.u))) * control.weight
             slight = mean_square(swing) < most
-            if damps:
-                slight &= (0.5 * control.dt < span) | (
-                    mean_square(swing * self.modes.reltol) > FINEST**2
+            if damps:  # That leaves a bend, which a steady drift does not have.
+                bend = lane.u - first - lane.f(lane.u, lane.t) * (lane.t - lane.start)
+                shares = (
+                    mean_square(x * self.modes.reltol) for x in (swing, bend * control.weight)
                 )
+                slight &= (0.5 * control.dt < span) | (minimum(*shares) > FINEST**2)
             self.modes.ask(slight)
 
 
