@@ -176,7 +176,7 @@ def test_a_late_jump_from_rest_in_a_julia_function():
     assert_allclose(de.solve(de.ODEProblem(f, [1.0], 2e6)).final, 2, rtol=1e-5)
 
 
-@pytest.mark.parametrize("method", [de.Rodas5P(), de.GPURodas5P()], ids=str)
+@pytest.mark.parametrize("method", [de.Rodas5P(), cuda.GPURodas5P()], ids=str)
 def test_no_step_leaps_the_pole_of_a_saturating_term(method):
     def f(cells, half, t):
         food = 8 - 2 * (cells - 0.5)
