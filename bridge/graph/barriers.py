@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from bridge.graph import derivatives, feedback, nodes
+from bridge.graph.discontinuities import factors
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node, dependents
 
 _RATIONAL = ("add", "sub", "neg", "mul", "div")
 MOST_LEVELS = 32
+_factors = partial(factors, depth=8, divisors=False)
 
 
 def _rates(model: Model) -> tuple[Node, ...]:
@@ -30,7 +31,7 @@ def poles(model: Model) -> list[Node]:
     quotients = [x for x in quotients if signs[x.args[1]] == feedback.EITHER]
     bare = set(rates)  # Within any other function, the pole may do no harm.
     for x in (x for x in reversed(order) if x in bare):
-        if x.op in _RATIONAL or (x.op == "select" and {*x.args[0].args} == {*x.args[1:]}):
+        if x.op in _RATIONAL or nodes.is_min_or_max(x):
             bare.update(x.args[:1] if x.op == "div" else x.args)
     return list(dict.fromkeys(x.args[1] for x in quotients if x in bare and _saturates(*x.args)))
 
@@ -41,13 +42,6 @@ def _saturates(numerator: Node, denominator: Node) -> bool:
     parts = [x for x in parts if set() < {*nodes.inputs([x], {"u"})} <= {*u}]
     slopes, *rows = derivatives.jacobian([denominator, *parts], u)
     return slopes in rows or any(x.op in ("add", "sub") and x in within for x in parts)
-
-
-def _factors(product: Node, depth: int = 8) -> Iterator[Node]:
-    yield product
-    if depth and product.op in ("mul", "neg", "div"):
-        for x in product.args[: 1 if product.op == "div" else 2]:
-            yield from _factors(x, depth - 1)
 
 
 @lru_cache(maxsize=2)

@@ -85,10 +85,11 @@ def equalities(roots: Sequence[Node]) -> set[Node]:
     return {x for x in users if x.op == "le" and pairs.issuperset(users[x])}
 
 
-def factors(product: Node, depth: int = 6) -> list[Node]:
+def factors(product: Node, depth: int = 6, divisors: bool = True) -> list[Node]:
     """It and all its partial products and quotients."""
     args = product.args if depth and product.op in ("mul", "div", "neg", "abs") else ()
-    return [product, *(y for x in args for y in factors(x, depth - 1))]
+    args = args if divisors or product.op != "div" else args[:1]
+    return [product, *(y for x in args for y in factors(x, depth - 1, divisors))]
 
 
 def poles(arms: Sequence[Node], x: Node, level: Node) -> list[Node]:

@@ -225,6 +225,10 @@ def greater(a: Operand, b: Operand) -> Node:
     return apply("select", apply("lt", a, b), b, a)
 
 
+def is_min_or_max(x: Node) -> bool:
+    return x.op == "select" and {*x.args[0].args} == {*x.args[1:]}
+
+
 def any_of(conditions: Iterable[Node]) -> Node:
     return reduce(partial(apply, "or"), conditions, FALSE)
 

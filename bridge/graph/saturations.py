@@ -28,8 +28,7 @@ def with_plain_limits(roots: Sequence[Node], u: Collection[Node]) -> list[Node]:
 def _limit(terms: Sequence[Node], depth: int = 3) -> Node | None:
     """A min or a max with a bound that no state moves, among the terms, or close within."""
     for x in terms:
-        chooses = x.op == "select" and {*x.args[0].args} == {*x.args[1:]}
-        if chooses and not all(nodes.inputs([y], {"u"}) for y in x.args[1:]):
+        if nodes.is_min_or_max(x) and not all(nodes.inputs([y], {"u"}) for y in x.args[1:]):
             return x
     within = [y for x in terms if x.op in ("add", "sub", "mul", "neg", "abs") for y in x.args]
     return _limit(within, depth - 1) if depth and within else None

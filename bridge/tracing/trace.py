@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,6 +22,7 @@ from bridge.structure.fields import Field
 from bridge.tracing import boundary, check, coverage, execution, reports, watch
 from bridge.tracing.aftermath import Aftermath
 from bridge.tracing.inputs import OWN, POINTS, Input
+from bridge.tracing.reach import Reach
 from bridge.tracing.refusals import Retrace, Untraceable
 from bridge.tracing.session import Session
 from bridge.tracing.user_code import python_function
@@ -88,13 +89,10 @@ def trace(
             raise TraceError(message) from None
 
 
-def _may_reach(function: Function, root: Field, p: Value) -> bool:
-    """Whether it could read a part of the user's own p that can change, other than through p."""
-    parts: list[int] = []
+def _reached(reach: Reach, root: Field, p: Value) -> Iterator[tuple[Field, Value]]:
+    """The parts of the user's own p that a function could read other than through p."""
     with suppress(BridgeError):  # from a p that has changed since `jit`
-        parts.extend(id(value) for field, value in root.paired(p) if field.size)
-    reach = watch.reach_of([function], [root])
-    return not reach or not reach.seen.keys().isdisjoint(parts)
+        yield from (x for x in root.paired(p) if x[0].size and id(x[1]) in reach.seen)
 
 
 def read_apart(parameters: Structure) -> frozenset[int]:
@@ -125,12 +123,8 @@ class _Job:
     def read_apart(self) -> frozenset[int]:
         p, found = self.inputs[self.p_at], set[int]()
         if p.given is not None and (reach := watch.reach_of([self.function], [p.structure.root])):
-            with suppress(BridgeError):  # from a p that has changed since `jit`
-                pairs = p.structure.root.paired(p.given)
-                seen = (
-                    x for x, value in pairs if id(value) in reach.seen and not np.isscalar(value)
-                )
-                found.update(slot for field in seen for slot in field.slots)
+            for field, value in _reached(reach, p.structure.root, p.given):
+                found.update(() if np.isscalar(value) else field.slots)
             for field in p.structure.root.within():
                 for key, part in getattr(field, "children", {}).items():
                     if type(key) is str and key not in reach.words:
@@ -237,10 +231,10 @@ class _Job:
                     f"it reads a value that {other.label} stores, which a kernel does not keep",
                     "Compute it from u and t here too, in a helper that both call.",
                 )
-            reached = (
-                changes_p and own is not None and _may_reach(other.function, p.structure.root, own)
-            )
-            if reached and other._follows(self, own, None):
+            if not changes_p or own is None:
+                continue
+            reach = watch.reach_of([other.function], [root := p.structure.root])
+            if (not reach or any(_reached(reach, root, own))) and other._follows(self, own, None):
                 raise Untraceable(
                     f"it changes p, of which each trajectory has a copy, but {other.label} reads "
                     "the original, as a global, a closure or self",

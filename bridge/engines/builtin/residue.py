@@ -51,7 +51,7 @@ SMOOTH = 1e-3  # an error below this share of a component's change is no noise, 
 # the jump would add in this share of the span.
 JITTER = 1e-4
 FADING = 0.9  # from one step to the next, so that the tolerance is steady
-CLEAR = 10
+CLEAR = 10  # times its noise, above which a component is real
 # What a noisy component passes on, over its own error estimate. With less, one integral of residue
 # in ten was followed as if it were real.
 PASSED = 30
