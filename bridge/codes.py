@@ -55,8 +55,9 @@ _REMEDIES = {
         "and endless bounces need an effect that ends them"
     ),
     ReturnCode.Unstable: (
-        "the state or its derivative became NaN or infinite, or a rate negative: if noise took "
-        "the argument of a root below 0, use PositiveDomain()"
+        "the state or its derivative became NaN or infinite, or a jump's rate negative: look for "
+        "an overflow, a division by 0, or a root or logarithm of a negative number, which "
+        "PositiveDomain() may prevent"
     ),
     ReturnCode.FloatingPointLimit: (
         "a component grew back after it had underflowed: solve for its logarithm instead"

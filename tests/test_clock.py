@@ -155,3 +155,16 @@ def test_a_large_member_whose_products_underflow_in_float32(device):
 def test_float32_with_a_forcing_on_julian_dates():
     prob = de.ODEProblem(lambda u, p, t: np.sin(2 * np.pi * t), 0.0, (2460000, 2460010.5))
     assert de.solve(de.jit32(prob)).final == pytest.approx(1 / np.pi, rel=1e-3)
+
+
+def test_float32_overflows_in_a_term_that_is_switched_off():
+    prob = de.ODEProblem(lambda u, p, t: np.exp(p - t) * (t > p), 0, 200, 150.0)
+    assert_allclose(de.solve(de.jit32(prob)).final, 1, rtol=1e-3)
+
+
+def test_what_outgrows_float32_fails_at_its_last_good_point():
+    prob = de.jit32(de.ODEProblem(lambda u, p, t: p * u, 1, 100, 1.0))
+    with pytest.warns(de.SolveWarning, match="1 of 2"):
+        sol = de.solve(de.EnsembleProblem(prob, p=[1, 0.1]))
+    assert sol.success.tolist() == [False, True]
+    assert_allclose(np.log(sol.final), sol.t_final * [1, 0.1], rtol=1e-3)

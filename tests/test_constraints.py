@@ -50,3 +50,18 @@ def test_a_voltage_recovers_when_a_fault_is_cleared():
     sol = de.solve(de.EnsembleProblem(with_constraints(grid, [0, 1, 0], 2, 1.0), p=faults))
     before, during = (5 / np.hypot(0.2, 5 + x) for x in (0, faults))
     assert_allclose(sol.final[:, 0], 1.9 * before + 0.1 * during, rtol=1e-6)
+
+
+def freewheeling(u, p, t):
+    """A coil is charged until t = 1, and then drives its current through a diode into p volts."""
+    current, node = u
+    switch, diode = 100 if t < 1 else 1e-6, 1e-14 * np.expm1((node - p) / 0.02585)
+    return [(12 - node) / 2, current - switch * node - diode]
+
+
+@pytest.mark.parametrize("reltol", [1e-6, 1e-3])
+def test_a_diode_takes_over_a_current_and_then_blocks(reltol):
+    function = de.ODEFunction(freewheeling, mass_matrix=np.diag([1, 0]))
+    loads = np.linspace(30, 90, 200)
+    ensemble = de.EnsembleProblem(de.ODEProblem(function, [0, 0], 1.8, 50.0), p=loads)
+    assert_allclose(de.solve(ensemble, reltol=reltol).final / [12e-6, 12], 1, rtol=1e-2)

@@ -440,3 +440,21 @@ def test_a_pulse_that_ends_a_rest_is_not_taken_for_a_mode():
     early, late = (de.solve(de.DDEProblem(f, 1.0, one, t + 10, t)) for t in (5.0, 50.0))
     assert late.stats.nf < 2 * early.stats.nf
     assert_allclose(late.final, early.final, rtol=1e-4)
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_a_share_comes_back_from_near_one(jit):
+    def f(u, h, p, t):
+        return [9 * u[0] * (1 - u[0]) * h(p, t - 1)[1], np.cos(t + 1)]
+
+    prob = de.DDEProblem(f, [0.5, np.sin(1)], lambda p, t: [0.5, np.sin(t + 1)], 2 * np.pi)
+    assert_allclose(de.solve(jit(prob)).final[0], 0.5, rtol=1e-3)
+
+
+def test_a_tiny_concentration_acts_after_a_lag():
+    def f(u, h, p, t):
+        then = h(p, t - 3)[0]
+        return [-u[0], then / (1e-11 + then)]
+
+    sol = de.solve(de.DDEProblem(f, [1, 0], lambda p, t: [0, 0], 70))
+    assert_allclose(sol.final[1], np.log(1e11), rtol=1e-5)

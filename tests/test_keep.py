@@ -152,3 +152,18 @@ def test_over_time_of_a_small_difference(tolerance):
 def test_a_function_that_still_reads_what_has_sunk_below_abstol(function, integral):
     sol = de.solve(de.ODEProblem(lambda u, p, t: -u, 50.0, 30), keep=de.OverTime(function))
     assert_allclose(sol.integral, integral, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("g", "area"), [(lambda u, p, t: t**3 * u, 6), (lambda u, p, t: u * np.exp(0.8 * t), 5)]
+)
+def test_a_decay_under_a_growing_weight(g, area):
+    sol = de.solve(de.ODEProblem(lambda u, p, t: -u, 1.0, 200), keep=de.OverTime(g))
+    assert_allclose(sol.integral, area, rtol=1e-4)
+    assert sol.min >= 0
+
+
+def test_the_least_of_a_decay_is_not_negative():
+    prob = de.ODEProblem(lambda u, p, t: -p * u, 1.0, 100, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(0.5, 3, 50)), keep=de.OverTime())
+    assert (sol.min >= 0).all()

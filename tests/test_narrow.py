@@ -489,3 +489,35 @@ def test_a_guarded_ratio_of_slopes_is_no_narrow_feature():
     sol = de.solve(de.ODEProblem(f, u0, 20), save_everystep=False, maxiters=20_000)
     exact = solve_ivp(lambda t, u: f(u, None, t), (0, 20), u0, rtol=1e-9, atol=1e-11).y[:, -1]
     assert_allclose(sol.final, exact, atol=1e-4)
+
+
+def test_kinks_that_half_a_day_would_cross_twice():
+    def f(u, p, t):
+        return abs(max(0, math.sin(2 * math.pi * t)) - p)
+
+    loads = np.linspace(0.1, 0.9, 30)
+    edge = np.arcsin(loads)
+    day = (2 * np.cos(edge) - 1 + 2 * loads * edge) / math.pi
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, 0, 30, 0.5), p=loads), reltol=1e-3)
+    assert_allclose(sol.final, 30 * day, rtol=0.02)
+
+
+def test_rest_beside_a_law_of_nucleation():
+    def f(u, p, t):
+        excess = u[0] - 1
+        births = 1e20 * math.exp(-20 / math.log(u[0]) ** 2) if excess > 0 else 0
+        return [-5 * max(excess, 0), births]
+
+    sol = de.solve(de.ODEProblem(f, [2, 0], 1e5), de.Rodas5P(), maxiters=5000)
+    assert_allclose(sol.final[0], 1, rtol=1e-6)
+
+
+def test_a_stiff_rest_on_a_limit():
+    def f(u, p, t):
+        x, drop = u
+        reaction = 1.4 * np.sqrt(x * (1 - x)) * np.sinh(20 * drop)
+        supply = np.clip(100 * (0.3 + 0.02 * np.log((1 - x) / x) - drop), 0, 4)
+        return [reaction / 3600, 80 * (supply - reaction)]
+
+    sol = de.solve(de.ODEProblem(f, [0.01, 0], 1e4), maxiters=20_000)
+    assert_allclose(1 - sol.final[0], expit(-15), rtol=1e-2)

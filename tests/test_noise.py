@@ -317,3 +317,33 @@ def test_a_spike_far_shorter_than_the_span():
     prob = de.SDEProblem(lambda u, p, t: np.exp(u), lambda u, p, t: 1e-3, 0.0, 100)
     peak = de.ContinuousCallback(lambda u, t, integrator: u - 30, de.terminate_b)
     assert_allclose(paths(prob, count=8, callback=peak, dtmax=0.1).t_final, 1, rtol=1e-2)
+
+
+def test_a_price_stays_positive_far_below_abstol(device):
+    logs = np.log(paths(de.remake(GBM, p=[0, 1], tspan=50), count=4000).final)
+    assert_mean(logs, -25)
+    assert_mean((logs + 25) ** 2, 50)
+
+
+def test_no_path_leaps_a_pole_that_repels():
+    """A rod's polar angle, as it diffuses on a sphere."""
+    angle = paths(
+        de.SDEProblem(lambda u, p, t: 1 / np.tan(u), lambda u, p, t: 2**0.5, 1, 3), count=2000
+    )
+    assert ((angle.final > 0) & (angle.final < np.pi)).all()
+    assert_mean(np.cos(angle.final) ** 2, 1 / 3)
+
+
+def test_a_drift_takes_a_path_across_a_zero_of_its_noise():
+    assert_mean(
+        paths(de.SDEProblem(lambda u, p, t: -1, lambda u, p, t: u / 2, 1, 2), count=2000).final, -1
+    )
+
+
+def test_two_wells_are_the_same_at_any_level():
+    prob = de.SDEProblem(
+        lambda u, p, t: (u - p) - 100 * (u - p) ** 3, lambda u, p, t: 0.035, 0, 50, 0
+    )
+    near, far = (paths(de.remake(prob, u0=x - 0.1, p=x), count=500).final > x for x in (0, 288))
+    assert near.mean() > 0.08
+    assert (near != far).mean() < 0.01

@@ -779,3 +779,21 @@ def test_tanks_that_drain_by_a_root_under_the_tails_of_a_storm():
 
     sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [0, 0], 40, 1.0), p=[0.3, 0.6, 1]))
     assert_allclose(sol.final, [[0, np.sqrt(np.pi)]] * 3, atol=2e-3)
+
+
+def test_a_latch_leaves_its_saddle_however_long_the_span():
+    def f(u, p, t):
+        return 1e10 * (1 - np.tanh(10 * (u[::-1] - 1)) - u)
+
+    sol = de.solve(de.ODEProblem(f, [1 + 1e-9, 1], 1e-3), de.Rodas5P())
+    assert_allclose(sol.final, [2, 0], atol=1e-6)
+
+
+def test_a_switch_that_brings_growth_is_no_hidden_mode():
+    def f(u, p, t):
+        power, heat = u
+        return [1e4 * ((2 if t > p else 0) - 1 - heat) * power + 1e4, 1e-3 * (power - 1) - heat]
+
+    late, early = (de.solve(de.ODEProblem(f, [1, 0], 1 + x, x), de.Rodas5P()) for x in (1.0, 0.0))
+    assert_allclose(late.final, early.final, rtol=1e-5)
+    assert late.stats.nf < 2 * early.stats.nf

@@ -232,3 +232,16 @@ def test_a_slide_whose_jump_fades_to_nothing():
 
     sol = de.solve(de.ODEProblem(f, [1, 8], 8 * np.pi), saveat=np.pi * np.arange(1, 9))
     assert_allclose(sol.u[:, 0], [0, np.pi] * 4, atol=1e-4)
+
+
+@pytest.mark.parametrize("band", [lambda v, p: abs(v) < p, lambda v, p: -p <= v <= p])
+def test_static_friction_holds_in_a_band_of_any_width(band):
+    """It swings from 1 to -0.6 and on to 0.2, if the spring's 0.6 is not held on the way."""
+
+    def f(u, p, t):
+        x, v = u
+        return [0, 0] if band(v, p) and abs(x) <= 0.7 else [v, -x - 0.2 * np.sign(v)]
+
+    widths = 10.0 ** -np.arange(6, 14)
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [1, 0], 20, 1e-6), p=widths))
+    assert_allclose(sol.final[:, 0], -0.6, rtol=1e-4)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import lru_cache, partial
 
-from bridge.graph import derivatives, feedback, nodes
+from bridge.graph import derivatives, feedback, nodes, past
 from bridge.graph.discontinuities import factors
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node, dependents
@@ -15,7 +15,7 @@ _factors = partial(factors, depth=8, divisors=False)
 
 
 def _rates(model: Model) -> tuple[Node, ...]:
-    return () if "past_times" in model.outputs else model.plain_rhs[: model.block]
+    return model.plain_rhs[: model.block]
 
 
 @lru_cache(maxsize=2)
@@ -49,14 +49,16 @@ def levels(model: Model) -> list[tuple[Node, Node]]:
     """For each factor of a rate like 1 - x: the distance to its level as a share of x, and the rate
     at which that grows. One that can only attract, as a carrying capacity does, is left out."""
     found, rates = [], () if "mass" in model.outputs else _rates(model)
+    delayed = "past_times" in model.outputs
+    undelayed = tuple(past.without_lags(model, [nodes.ONE] * len(rates))) if delayed else rates
     for k, (x, rate) in enumerate(zip(nodes.variables("u", len(rates)), rates, strict=True)):
         sums = (y for y in _factors(rate) if y.op in ("add", "sub") and y is not rate)
         for factor in dict.fromkeys(sums):
-            if [*nodes.inputs([factor], {"u", "t", "hold"})] != [x]:
+            if [*nodes.inputs([factor], {"u", "t", "hold", "past"})] != [x]:
                 continue
             slope, growth = derivatives.along([factor, rate], {x: nodes.ONE})
-            order = nodes.ordered(nodes.substitute([rate], {factor: slope}))
-            repels = feedback.signs_of(order, {k, *feedback.kept_positive(rates)})[order[-1]]
+            order = nodes.ordered(nodes.substitute([undelayed[k]], {factor: slope}))
+            repels = feedback.signs_of(order, {k, *feedback.kept_positive(undelayed)})[order[-1]]
             if repels & feedback.PLUS and not nodes.inputs([slope], {"u"}):
                 found.append((factor / (slope * x), growth))
             if len(found) > MOST_LEVELS:

@@ -11,11 +11,14 @@ import math
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
-from bridge.graph import derivatives, nodes, sparsity
+from bridge.graph import derivatives, feedback, nodes, sparsity
+from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, apply, dependents
 
 MOST_ENTRIES = 400  # of that Jacobian, which each step factors twice more
+INERTIA = 4  # about 1 / gamma of a stiff method
+_EXPONENTIAL = ("exp", "expm1", "sinh", "cosh")
 
 
 class Branches(NamedTuple):
@@ -58,3 +61,23 @@ def branches(model: Model) -> Branches:
     pivots = list(map(nodes.as_node, sparsity.Factors(rows).pivots))
     determinant = reduce(Node.__mul__, (x / apply("abs", x) for x in pivots))
     return Branches(slots, [determinant, *(x for x in poles if x in unknowns)], pivots)
+
+
+def conductances(model: Model) -> list[Node]:
+    """Those pivots of a stiff step of some `length` that are exponential in the state."""
+    u, rhs = nodes.variables("u", model.block), model.plain_rhs[: model.block]
+    order = nodes.ordered(rhs)
+    if not (steep := [x for x in dependents(order, u) if x.op in _EXPONENTIAL]):
+        return []
+    own = sorted(slots_read(steep, "u")) if feedback.is_small(rhs, feedback.MOST_WORK) else ()
+    mass = derivatives.jacobian(model.outputs.get("mass", u)[: model.block], u)
+    rows, length = derivatives.jacobian([rhs[k] for k in own], u), nodes.variable("length")
+    found = [
+        apply("abs", row[k]) * length + INERTIA * apply("abs", mass[k][k])
+        for k, row in zip(own, rows, strict=True)
+        if k in row and k in mass[k]
+    ]
+    found += [apply("abs", x) for x in branches(model).pivots]
+    order = nodes.ordered(found)
+    varies = dependents(order, [x for x in dependents(order, u) if x.op in _EXPONENTIAL])
+    return [x for x in found if x in varies]

@@ -282,8 +282,9 @@ def _scalar(node: Node, args: list[Range]) -> Range:
             return _product(a, b)
         case "div":
             pole = apply("and", apply("le", b.low, 0), apply("le", 0, b.high))
-            flipped = Range(1 / b.high, 1 / b.low)
-            return _product(_either(pole, _ANYTHING, flipped), a)
+            # A square only touches 0, as in the exp(-1 / x**2) of nucleation.
+            low = apply("select", apply("and", pole, apply("lt", b.low, 0)), -math.inf, 1 / b.high)
+            return _product(Range(low, apply("select", pole, math.inf, 1 / b.low)), a)
         case "abs":
             return Range(a.least, a.most)
         case "cosh" | "hypot":

@@ -28,6 +28,7 @@ MOST_WORK = 200_000
 MOST_UNROLLED = 600
 # So many reach a mode that takes a thousand steps to grow e-fold. Then the growth that counts.
 SQUARINGS, GROWN = 14, 1e5
+FAR_FASTER = 100  # e-folds in one step
 MOST_SQUARED = 6  # components, for which that costs a few stiff steps
 
 Matrix = Mapping[int, derivatives.Tangent]
@@ -129,9 +130,9 @@ def under_roots(rhs: tuple[Node, ...], guarded: bool = False) -> list[int]:
     return sorted(found & set(kept_positive(rhs))) if found else []
 
 
-def read_finely(rhs: tuple[Node, ...], readers: Sequence[Node], kept: Sequence[Node]) -> list[int]:
+def read_finely(rhs: tuple[Node, ...], readers: Sequence[Node] = ()) -> list[int]:
     """The components that may count however small they are, as a drug does beside a tiny EC50."""
-    steep = (x.args[x.op == "div" :] for x in nodes.ordered([*rhs, *kept]) if x.op in _STEEP)
+    steep = (x.args[x.op == "div" :] for x in nodes.ordered(rhs) if x.op in _STEEP)
     found = set(slots_read([x for args in steep for x in args], "u"))
     return sorted((found and found & {*kept_positive(rhs)}) | {*slots_read(readers, "u")})
 
@@ -154,11 +155,16 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
 
     Both come from the products J[i, j] J[j, i], which no change of the state's units affects.
     """
-    rows = derivatives.jacobian(rhs, nodes.variables("u", len(rhs) * is_small(rhs, MOST_WORK)))
+    u = nodes.variables("u", len(rhs))
+    rows = derivatives.jacobian(rhs, u * is_small(rhs, MOST_WORK))
     reached = {k for k, g in enumerate(noise) if g is not ZERO}
     while more := {k for k, row in enumerate(rows) if k not in reached and reached & row.keys()}:
         reached |= more
     rates, swings = [ZERO], [ZERO]
+    # Noise in proportion to its component has a rate too, which abstol must not hide.
+    for i, row in enumerate(derivatives.jacobian(noise, u) if is_small(noise, MOST_WORK) else ()):
+        if i in row and u[i] not in nodes.inputs([row[i]], {"u"}):
+            rates.append(apply("pow", row[i], 4))
     for i in sorted(reached):
         pairs = {j: x * rows[j][i] for j, x in rows[i].items() if i in rows[j]}
         rates.append(sum((apply("abs", x) for x in pairs.values()), ZERO))
@@ -273,9 +279,12 @@ def outpaced(rhs: Sequence[Node], eps: float) -> Node | None:
     ]
     mode, moved = (reduce(Node.__add__, x) for x in zip(*sizes, strict=True))
     least = 0.5 * nodes.variable("least")
-    return nodes.as_real(
-        nodes.all_of([apply("le", GROWN, size(power)), apply("lt", least * least * mode, moved)])
-    )
+    grown = apply("and", apply("le", GROWN, size(power)), apply("lt", least * least * mode, moved))
+    # The transform of a far faster mode is too near -1 for that. A real one turns a determinant.
+    gains = {i: {j: z[i * n + j] for j in range(n) if j != i} for i in range(n)}
+    diagonal = {i: FAR_FASTER + shift - z[i * n + i] for i in range(n)}
+    turned = apply("lt", reduce(Node.__mul__, _pivots(gains, diagonal)), 0)
+    return nodes.as_real(apply("or", grown, turned))
 
 
 def pair_grows(rhs: Sequence[Node], group: Sequence[int]) -> Node:

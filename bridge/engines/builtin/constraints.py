@@ -117,7 +117,9 @@ class Constraints:
             stalls.increase(stalled.to(I32))
             fine = (move <= math.sqrt(eps)) | (stalls > MOST_STALLS)
             settled.set(settled | (stalled & fine) | (small & (move <= eps * eps)))
-            allowed.set(select(lost, allowed, select(short, math.inf, imbalance * rise)))
+            # Near overflow the Jacobian may be infinite, and a step of 0 would pass for a root.
+            most = minimum(imbalance * rise, maximum(imbalance, math.sqrt(np.finfo(real).max)))
+            allowed.set(select(lost, allowed, select(short, math.inf, most)))
             previous.set(move)
             count.increase()
             held.increase((share < 1).to(I32))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from functools import lru_cache
 
 import numpy as np
@@ -11,6 +12,7 @@ from bridge.codes import ReturnCode
 from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.fast_log import FastLogs, fast_power
 from bridge.engines.builtin.language import (
+    BOOL,
     F32,
     I32,
     Buffer,
@@ -36,7 +38,7 @@ from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import kinks, nodes
 from bridge.graph.barriers import poles
-from bridge.graph.branches import branches
+from bridge.graph.branches import branches, conductances
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
 
@@ -46,6 +48,10 @@ SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
 # A transform's rounding errors are relative to its largest entry, so no step can lessen them in a
 # small one. That many units of rounding are allowed for.
 TRANSFORM_ROUNDING = 30
+HIDDEN_MARGIN = 10  # A stiff method's matrix shrinks even a slow component's change fivefold.
+# Where the Jacobian falls by this factor in a stiff step, as when a diode turns off, the stages
+# stall far from the solution. Their estimate then counts so many times.
+COLLAPSE, STALLED = 3, 1000
 OUTSIDE = 1e4  # the squared error of a step that leaves the domain; the next is a third as long
 
 
@@ -183,12 +189,15 @@ class Tolerant(Control):
     def weights(self, size: Vector) -> Vector:
         return 1 / (self.scale(size) + self.residue.noise if self.residue else self.scale(size))
 
+    def sizes(self, trial: Trial) -> Vector:
+        """What reltol is a share of."""
+        size = elementwise(maximum, abs(self.lane.u), abs(trial.u))
+        return elementwise(maximum, size, trial.spread) if trial.spread else size
+
     def error(self, trial: Trial, estimate: Vector) -> Value:
         """The square of the error in tolerances; NaN if the trial is not finite."""
-        size = elementwise(maximum, abs(self.lane.u), abs(trial.u))
-        size = elementwise(maximum, size, trial.spread) if trial.spread else size
         # Divisions are slow, so they do not wait for the estimate.
-        self.weight.set(1 / self.scale(size))
+        self.weight.set(1 / self.scale(self.sizes(trial)))
         return mean_square(estimate * self.weight, poison(trial.u))
 
     def own_error(self, trial: Trial, h: Value, t_new: Value) -> Value:
@@ -238,6 +247,10 @@ class Tolerant(Control):
             self.dt.set(minimum(fitted, 200 * maximum(h, 1e-6 * guess)))
 
 
+def _leaps(a: Value, b: Value) -> Value:
+    return (a * b < 0) & (abs(a - b) > kinks.STEEP)
+
+
 class Adaptive(Tolerant):
     """A PI controller (Hairer and Wanner, Solving Ordinary Differential Equations II, IV.2).
 
@@ -249,6 +262,8 @@ class Adaptive(Tolerant):
         super().__init__(method)
         self.jumps, edges = DiscontinuityWatch(method), kinks.edges(self.lane.model)
         self.edges = edges and self.lane.function("edges", edges)
+        steep = method.implicit and conductances(self.lane.model)
+        self.conductances = steep and self.lane.function("conductances", steep)
         self.narrow = NarrowWatch(method, self.jumps)
         signs = [*branches(self.lane.model).signs, *poles(self.lane.model)]
         self.branch = signs and self.lane.function("branch", signs)
@@ -282,6 +297,13 @@ class Adaptive(Tolerant):
         """Whether the clock is fine enough to close in on something within this step."""
         return abs(h) > 16 * self.least
 
+    def of_hidden(self, trial: Trial, change: Vector) -> Value:
+        """As `error`. At rest on a kink, the rounding of f is hidden, and no step lessens that."""
+        if not (self.residue and self.method.implicit):
+            return self.error(trial, change)
+        damped = elementwise(minimum, abs(change), abs(trial.damped(change)) * HIDDEN_MARGIN)
+        return mean_square(damped * self.weights(self.sizes(trial)), poison(change))
+
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
         if self.jumps:
             # Where the clock is too coarse to do better, the usual estimate has to serve.
@@ -291,11 +313,24 @@ class Adaptive(Tolerant):
                 of_jump.set(select(self.can_shorten(h), found, 0))
                 with when(of_jump <= 1):
                     self.jumps.get_across(trial, h, t_new, shift)
+            if self.jumps.inside:
+                with self.jumps.captured(trial, h, t_new, shift) as moved:
+                    of_jump.set(maximum(self.error(trial, moved), of_jump))
         error = self.own_error(trial, h, t_new)
         if self.edges:
-            ends = self.edges(self.lane.u, self.lane.t), self.edges(trial.u, t_new)
-            bent = elementwise(lambda a, b: (a * b < 0) & (abs(a - b) > kinks.STEEP), *ends).any()
+            u = self.lane.u
+            points = [(trial.u, t_new)]
+            if "t" in self.edges.graph.inputs:  # It may be crossed and crossed back, as in a day.
+                points.append((Local.of("y", h.type, (u + trial.u) * 0.5), t_new - 0.5 * h))
+            first, bent = self.edges(u, self.lane.t), constant(False, BOOL)
+            for point in points:
+                bent |= elementwise(_leaps, first, self.edges(*point)).any()
             error = select(bent & self.can_shorten(h), error * kinks.UNDERRATED**2, error)
+        if self.conductances:
+            both = (self.lane.u, self.lane.t), (trial.u, t_new)
+            old, new = (self.conductances(*x, length=abs(h)) for x in both)
+            collapses = elementwise(operator.gt, old, new * COLLAPSE).any() & self.can_shorten(h)
+            error = select(collapses, error * STALLED**2, error)
         if self.branch:  # Two roots that truly cross are passed by the shortest steps.
             signs = self.branch(self.lane.u, self.lane.t) * self.branch(trial.u, t_new)
             strays = elementwise(lambda x: x < 0, signs).any()
@@ -314,7 +349,7 @@ class Adaptive(Tolerant):
             error = maximum(of_jump, error)
         accepted = error <= 1
         if self.narrow:
-            accepted &= self.narrow.passes(trial, accepted, h, t_new, self.least, self.error)
+            accepted &= self.narrow.passes(trial, accepted, h, t_new, self.least, self.of_hidden)
         slack = self.slack.get()
         stuck = self.jumps.note(accepted, error) if self.jumps else None
         order, logs = 2 * self.method.error_order, self.logs

@@ -39,6 +39,7 @@ CLOSEST = 16  # ulps of time between two firings, below which they are piling up
 ROUNDINGS = 16  # a condition within so many of zero, just after a firing, has no sign
 # A failure is at the root within so many shortest steps, and this share of the way.
 EDGE, EDGE_SHARE = 1000, 1e-3
+SINGULAR = 0.1  # of a condition: rounding moves it by so much only beside a singularity
 FAINT_FIRINGS = 3  # in a row, each from within rounding, show a pile-up that rounding keeps going
 
 
@@ -136,6 +137,10 @@ class Crossings:
         self.jumped.set(False)
         self.stride.set(math.inf)
 
+    def acts_from(self, side: Scalar) -> Value:
+        """Whether a crossing from the side of this sign has an effect."""
+        return select(side < 0, constant(self.event.up, BOOL), self.event.down)
+
     def read(self, vector: Vector) -> Local:
         """The entries that the condition needs. Each neuron of a network has a condition."""
         if len(self.slots) > LONGEST_UNROLLED:
@@ -205,6 +210,8 @@ class Crossings:
             self.stride.set(select(rough, 0.5 * minimum(length, stride), maximum(growth, stride)))
             with when(~rough, skip=False):
                 self.examine(curve, a, b)
+                with when(b.value.ne(b.value) & a.value.finite(), rare=True):
+                    self.leave_domain(curve, a)
                 a.set(b)
 
     def past_rounding(self, slope: Vector, end: Value) -> Value:
@@ -233,12 +240,22 @@ class Crossings:
         crossed = Var("crossed", BOOL, (side * b.value < minimum(level, -self.band)) | lands)
         with when(~crossed & (onwards * a.rate < 0) & (onwards * b.rate > 0)):
             self.look_into_dip(curve, a, b, minimum(level, -self.band), crossed)
-        wanted = select(side < 0, constant(self.event.up, BOOL), self.event.down)
+        wanted = self.acts_from(side)
         with when(crossed & wanted):
             self.refine(curve, a, b, level)
         self.band.set(select(side * b.value > self.band, 0, self.band))
         beyond = select(b.value.eq(0), sign(b.rate * self.lane.direction), sign(b.value))
         side.set(select((crossed & ~wanted) | side.eq(0), beyond, side))
+
+    def leave_domain(self, curve: Interpolant, a: Point) -> None:
+        """A logarithm falls so slowly that its root may lie within rounding of where it ends."""
+        rounding = ROUNDINGS * self.eps * self.sway(self.read(curve(a.t)), a.t)[0]
+        heads = a.value * a.rate * self.lane.direction < 0
+        wanted = self.acts_from(a.value)
+        with when(heads & wanted & (rounding > SINGULAR * abs(a.value)), skip=False):
+            self.time.set(a.t)
+            self.side.set(sign(a.value))
+            self.next_band.set(0)
 
     def look_into_dip(
         self, curve: Interpolant, a: Point, b: Point, level: Value, crossed: Var
@@ -309,7 +326,7 @@ class Crossings:
         lane = self.lane
         here = self.at(lane.t, lane.u, lane.f(lane.u, lane.t))
         wait = -here.value / here.rate * lane.direction
-        wanted = select(here.value < 0, constant(self.event.up, BOOL), self.event.down)
+        wanted = self.acts_from(here.value)
         wanted &= abs(here.value) < EDGE_SHARE * self.farthest
         with when(wanted & (wait > 0) & (wait < EDGE * shortest) & self.last.ne(lane.t)):
             self.time.set(lane.t)
@@ -319,7 +336,7 @@ class Crossings:
 
     def notice_jump(self, before: Value) -> None:
         """The condition has gone from `before` to what it is, with no time passing."""
-        wanted = select(before < 0, constant(self.event.up, BOOL), self.event.down)
+        wanted = self.acts_from(before)
         with when(wanted & (abs(before) > self.band) & (sign(before) * self.value() < -self.band)):
             self.time.set(self.lane.t)
             self.side.set(sign(before))

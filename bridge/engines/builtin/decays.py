@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.control import Tolerant
 from bridge.engines.builtin.crossings import feeds_back
 from bridge.engines.builtin.growth import AGAIN, FEW_DIGITS, FROM_ZERO, SUNK, deeper
+from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     BOOL,
     Indices,
@@ -17,12 +19,15 @@ from bridge.engines.builtin.language import (
     Vector,
     each,
     elementwise,
+    maximum,
+    minimum,
     select,
     when,
 )
 from bridge.engines.builtin.methods.base import Step
+from bridge.engines.builtin.over_time import OverTimeHook
 from bridge.engines.interface import least_abstol
-from bridge.graph import feedback, nodes
+from bridge.graph import feedback, nodes, past
 from bridge.graph.adjoints import slots_read
 
 # Of another's peak: what a component at SUNK abstols may do to it in a step. A tenth is in doubt.
@@ -32,6 +37,7 @@ FALLEN = 100  # abstols, below which a component has under two digits
 TRACE, FAINTEST = 1e-32, 1e-15
 BALANCED = 0.01  # of the source: a slope that shows it to be on its floor, as after stiff steps
 E_FOLDS = 3  # over the span, at its last rate; the fall itself took at least seven
+Picked = Callable[[Value | int], Value]  # of a component
 
 
 def follow_to_floors(control: Tolerant, peak: Vector, wanted: Local) -> None:
@@ -69,7 +75,7 @@ def follow_to_floors(control: Tolerant, peak: Vector, wanted: Local) -> None:
 
 
 class Listeners:
-    """As a component sinks to abstol: whether a rate, a callback or `OverTime` still needs it."""
+    """As a component sinks to abstol: whether a rate or a callback still needs it."""
 
     def __init__(self, control: Tolerant, peak: Vector) -> None:
         self.control, self.peak, lane = control, peak, control.lane
@@ -80,9 +86,10 @@ class Listeners:
         effects = [outputs[x][: lane.size] for x in lane.model.effects]
         effects = [x for x in effects if any(y.op in ("mul", "div") for y in nodes.ordered(x))]
         read = [*tests, *(y for x in effects for y in x if y.args)]
-        kept = outputs.get("kept", ())
-        fine = feedback.read_finely(outputs["rhs"][: lane.model.block], read, kept)
-        self.kept = kept and lane.function("heard", kept, hoist=False)
+        # What sinks now is read a lag later.
+        rhs = past.without_lags(lane.model, [nodes.ONE] * lane.size)
+        fine = feedback.read_finely(tuple(rhs[: lane.model.block]), read)
+        self.f = lane.function("heard", rhs) if fine and "past_times" in outputs else lane.f
         self.slots = Indices([] if "noise" in outputs else fine)
         self.tests = tests and lane.function("tests", tests, hoist=False)
         self.effects = [lane.function("magnified", x, hoist=False) for x in effects]
@@ -104,29 +111,38 @@ class Listeners:
                 abstol[k] *= FROM_ZERO
             lane.code.set(AGAIN)
 
+    def probes(self, step: Step, slots: Indices, picked: Picked) -> tuple[Local, Local, Local]:
+        """The state with the picked components at SUNK abstols, and near 0. Then a lower abstol."""
+        lane, abstol, eps = self.control.lane, self.control.abstol, self.control.eps
+        high, low, lower = (Local.of("y", lane.real, x) for x in (step.u, step.u, abstol))
+        shrunk = Var("shrunk", lane.real, eps * eps)  # the first more, so that ratios change
+        for k in map(slots.__getitem__, each(slots.size)):
+            level, size = SUNK * abstol[k], abs(step.u[k])
+            small = picked(k) | (size > 0) & (size < SUNK * level)
+            with when(small & (abstol[k] > 2 * least_abstol(lane.real))):
+                high[k] = select(picked(k), select(lane.u[k] < 0, -level, level), high[k])
+                low[k] = high[k] * select(picked(k), shrunk, eps)
+                shrunk.set(select(picked(k), eps, shrunk))
+                lower[k] = deeper(abstol[k], FROM_ZERO)
+        return high, low, lower
+
+    def repeat(self, heard: Value, lower: Local) -> None:
+        code, abstol = self.control.lane.code, self.control.abstol
+        with when(heard & code.eq(0) & (abstol - lower).any()):
+            abstol.set(lower)
+            code.set(AGAIN)
+
     def listen(self, step: Step) -> None:
-        slots, lane = self.slots, self.control.lane
-        abstol, eps = self.control.abstol, self.control.eps
-        least = least_abstol(lane.real)
+        slots, lane, abstol = self.slots, self.control.lane, self.control.abstol
 
         def sinks(k: Value | int) -> Value:
             level = SUNK * abstol[k]
             return (abs(lane.u[k]) >= level) & (abs(step.u[k]) < level)
 
         with when(Vector(slots.size, lambda k: sinks(slots[k])).any(), rare=True):
-            high, low, lower = (Local.of("y", lane.real, x) for x in (step.u, step.u, abstol))
-            shrunk = Var("shrunk", lane.real, eps * eps)  # the first more, so that ratios change
-            for k in map(slots.__getitem__, each(slots.size)):
-                level, size = SUNK * abstol[k], abs(step.u[k])
-                with when(
-                    (sinks(k) | (size > 0) & (size < SUNK * level)) & (abstol[k] > 2 * least)
-                ):
-                    high[k] = select(sinks(k), select(lane.u[k] < 0, -level, level), high[k])
-                    low[k] = high[k] * select(sinks(k), shrunk, eps)
-                    shrunk.set(select(sinks(k), eps, shrunk))
-                    lower[k] = deeper(abstol[k], FROM_ZERO)
+            high, low, lower = self.probes(step, slots, sinks)
             change = Local.of(
-                "change", lane.real, abs(lane.f(high, step.t) - lane.f(low, step.t)) * abs(step.h)
+                "change", lane.real, abs(self.f(high, step.t) - self.f(low, step.t)) * abs(step.h)
             )
             for effect in self.effects:
                 a, b = (effect(x, step.t, event_index=0 * step.h) for x in (high, low))
@@ -138,13 +154,38 @@ class Listeners:
                 heard |= elementwise(
                     _differ, self.tests(high, step.t), self.tests(low, step.t)
                 ).any()
-            if self.kept:
-                far = elementwise(select, elementwise(Value.ne, high, low), self.peak, high)
-                a, b, c = (self.kept(x, step.t) for x in (high, low, Local.of("y", lane.real, far)))
-                heard |= elementwise(operator.gt, abs(a - b), abs(c - b) * (0.1 * HEARD)).any()
-            with when(heard & lane.code.eq(0) & (abstol - lower).any()):
-                abstol.set(lower)
-                lane.code.set(AGAIN)
+            self.repeat(heard, lower)
+
+
+class SummaryListener(Hook):
+    """The same for `OverTime`, at every step: no error control sees its weight grow, as in t u."""
+
+    def __init__(self, listeners: Listeners, summary: OverTimeHook) -> None:
+        self.listeners, self.summary = listeners, summary
+        self.slots = Indices(sorted(slots_read(summary.lane.model.outputs["kept"], "u")))
+
+    def accepted(self, step: Step) -> None:
+        listeners, summary, slots = self.listeners, self.summary, self.slots
+        abstol, lane = listeners.control.abstol, summary.lane
+
+        def sunk(k: Value | int) -> Value:
+            return (abs(step.u[k]) < SUNK * abstol[k]) & (listeners.peak[k] > FALLEN * abstol[k])
+
+        def matters(doubt: Value, low: Value, high: Value, integral: Value) -> Value:
+            allowed = 0.1 * HEARD * (high - low) + SUNK * summary.tolerance * maximum(high, -low)
+            size = select(integral.eq(integral), abs(integral), 0)  # NaN may be the error's doing
+            area = doubt.to(size.type) * abs(summary.covered)
+            return (doubt > allowed) | (area > HEARD * size)
+
+        if slots.size:
+            some = Vector(slots.size, lambda k: sunk(slots[k])).any() & summary.covered.ne(0)
+            with when(some, rare=True):
+                high, low, lower = listeners.probes(step, slots, sunk)
+                t = minimum(maximum(step.t, lane.own(summary.opens)), lane.own(summary.closes))
+                doubt = abs(summary.exact(high, t) - summary.exact(low, t))
+                heard = elementwise(matters, doubt, summary.low, summary.high, summary.integral)
+                within = t.ne(lane.t) & lane.reached(t, lane.t)
+                listeners.repeat(heard.any() & within, lower)
 
 
 def _differ(high: Value, low: Value) -> Value:

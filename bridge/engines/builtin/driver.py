@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.branches import BranchWatch
 from bridge.engines.builtin.control import Adaptive, Control, Fixed, Tolerant, finite
+from bridge.engines.builtin.decays import SummaryListener
 from bridge.engines.builtin.delayed_modes import DelayedModeWatch
 from bridge.engines.builtin.delays import Delays
 from bridge.engines.builtin.events import Events
@@ -135,13 +136,16 @@ class _Driver:
                 self.hooks.insert(0, self.slides)
             elif spec.watch_chatter:
                 self.hooks.append(ChatterWatch(self.control))
+        summary = None
         if spec.keep and spec.keep.kind == "over time":
-            self.hooks.append(OverTimeHook(self.control))
+            self.hooks.append(summary := OverTimeHook(self.control))
         if isinstance(self.control, Tolerant):
             if spec.lowered:
                 self.control.expect_residue()
             if isinstance(self.saver, Saver) and self.saver.saving.grid:
                 self.saver.dips = deepest_dips(lane, self.control.weight)
+            if summary:
+                summary.dips = deepest_dips(lane, self.control.weight)
             if spec.watch_stiffness:
                 self.hooks.append(StiffnessWatch(self.control))
             if isinstance(self.method, Switching):
@@ -151,6 +155,8 @@ class _Driver:
             if spec.keep and spec.keep.kind == "scales":
                 self.hooks.append(Scales(small))
             if isinstance(self.control, Adaptive):
+                if summary and small.listeners:
+                    self.hooks.append(SummaryListener(small.listeners, summary))
                 modes = (
                     DelayedModeWatch(self.control, small, self.delays)
                     if self.delays

@@ -66,6 +66,8 @@ MOST_DOUBLED, MOST_DOUBLED_STIFF = 190, 4000
 INT32_MAX = 2**31 - 1
 BY_ROW: tuple[str, ...] = ("u0", "ps", "tspan", "abstol", "grid", "stops", "labels", "numbers")
 BY_ROW += ("final", "t_final", "counts", "saved", "kept")
+# Failures that may be Float32's fault, as where exp overflows in a term that is then switched off.
+OF_ROUNDING = ReturnCode.DtLessThanMin, ReturnCode.Unstable, ReturnCode.InitialFailure
 Bound = Callable[[], bool]
 Arrays = TypeVar("Arrays", Batch, Options, Result, Ragged)
 
@@ -281,10 +283,11 @@ class BuiltinRunner:
             return self, replace(spec, pivoting=True)
         if code == history.FULL:
             return self, self._with_longer_history(spec, count)
-        if code == ReturnCode.FloatingPointLimit and spec.real == np.float32:
-            return self._in_float64(spec)
         if code in (STIFF, ReturnCode.DtLessThanMin) and spec.watch_stiffness:
             return self._for_stiffness(spec)
+        blamed = code == ReturnCode.FloatingPointLimit or (code in OF_ROUNDING and not spec.noise)
+        if blamed and spec.real == np.float32:
+            return self._in_float64(spec)
         return None
 
     def _with_slides(self, spec: Spec) -> tuple[BuiltinRunner, Spec]:
@@ -331,7 +334,12 @@ class BuiltinRunner:
         self._solve(spec, as_reals(part, spec.real), redone, budget)
         redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
         redone.ragged = redone.ragged and as_reals(redone.ragged, real)
-        out.put(which, as_reals(redone, real))
+        redone = as_reals(redone, real)
+        if spec.real != real:  # What has outgrown Float32 keeps its failure.
+            fits = np.flatnonzero(np.isfinite(to_numpy(redone.final)).all(axis=1))
+            redone, which = redone[fits], which[fits]
+        if which.size:
+            out.put(which, redone)
         if spec.real != real:
             return _note_abstol(out, whole, which, np.nan)
         stiff = slice(None) if METHODS[spec.method].implicit else redone.stiff

@@ -49,6 +49,7 @@ STRAIGHT, FEW_TOLERANCES = 2.5, 1e3
 ENTRY = 0.4  # of that, below which a lull begins, so that a decay does not flicker
 FEW_STEPS = 4  # in the last lull; with more, an explicit method has not passed over growth
 FALLEN = 0.6  # of its longest step, at which the lull of an implicit method ends
+KICKED = 1e4  # the factor on the squared speed at a stop, after which a lull starts afresh
 AT_REST = 30  # tolerances, that the first slope would have gone in all the time so far
 STABLE = 3.3  # -h lambda of a mode that jitters in explicit steps; a shift by it takes that out
 # The squared share of a vector that a fit may miss. An explicit method's has its stiff modes in it.
@@ -87,6 +88,8 @@ class ModeWatch(Hook):
         )
         # Whether nothing but its own instability can move a state at rest.
         self.alone = self.method.knows_slope and not nodes.inputs(outputs["rhs"], {"t", "hold"})
+        self.switched = self.method.implicit and bool(nodes.inputs(outputs["rhs"], {"hold"}))
+        self.last_speed = Var("last_speed", lane.real, math.inf, cold=True)  # before a stop
         self.mass = "mass" in outputs and lane.function("mode_mass", outputs["mass"])
         rates = self.watched and self.method.implicit and free_rates(lane)
         test = feedback.outpaced(rates[: lane.model.block], control.eps) if rates else None
@@ -96,6 +99,7 @@ class ModeWatch(Hook):
     def start(self) -> None:
         for time in (self.age, self.oldest, self.longest):
             time.set(0)
+        self.last_speed.set(math.inf)
         if self.watched and self.alone:
             self.first_speed[0] = mean_square(
                 self.method.slope * self.control.weights(abs(self.lane.u))
@@ -126,10 +130,13 @@ class ModeWatch(Hook):
         method, control, h, age = self.method, self.control, abs(step.h), self.age.get()
         last = control.cut  # before a stop
         if method.implicit:
+            if self.switched:
+                self.forget_if_kicked(step)
             longest = self.longest.get()
             calm = maximum(h, control.dt) >= FALLEN * longest
             self.longest.set(select(calm, maximum(h, longest), h))
-            ends = ~calm & method.stiff if isinstance(method, Switching) else ~calm
+            ends = ~calm | (last & step.t.ne(self.lane.end)) if self.switched else ~calm
+            ends = ends & method.stiff if isinstance(method, Switching) else ends
         else:
             bend = mean_square((step.trial.slope - method.slope) * control.weight) * (h * h)
             calm = select(age > 0, bend, bend * ENTRY**-2) < self.most
@@ -152,6 +159,14 @@ class ModeWatch(Hook):
                 folds = rate * (age + select(last, h, 0))
                 self.ask((folds > E_FOLDS) & (size * longest > self.least))
         self.age.set(select(calm, age + h, 0))
+
+    def forget_if_kicked(self, step: Step) -> None:
+        """A switch on time may bring a growing mode, which the lull before it did not hide."""
+        slopes = self.method.slope, step.trial.slope
+        old, new = (mean_square(x * self.control.weight) for x in slopes)
+        for time in (self.age, self.longest):
+            time.set(select(old > KICKED * self.last_speed, 0, time))
+        self.last_speed.set(select(self.control.cut, new, math.inf))
 
     def on_levels(self, v: Vector, step: Step) -> Vector:
         """Without the components that have sunk, and those that double in a step, as in a front.

@@ -30,6 +30,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Trial
 from bridge.engines.builtin.methods.ssa import Jumping
 from bridge.engines.builtin.methods.stochastic import Stochastic
+from bridge.engines.builtin.mirrors import Mirrors
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.builtin.randomness import Normals
 from bridge.engines.builtin.stiff_matrix import finite_part
@@ -60,6 +61,9 @@ OF_MOTION = 0.1
 # short that a solve takes so many.
 CHATTER, MOST_STEPS = 0.02, 2**17
 OF_ALL_NOISE = 2e-3  # so far, by which a step may miss a jump in g
+# Where the drift is so far from linear that its squared rate has varied by the first factor, reltol
+# is a share of at most so many times a component's range, plus so many roundings.
+NONLINEAR, RANGES, ROUNDINGS = 2, 3, 2e4
 
 
 def _assign(method: Stochastic, normals: Vector, variance: Value) -> None:
@@ -147,6 +151,12 @@ class BrownianTree(Tolerant):
         varies = bool(nodes.inputs(outputs["noise"], {"u", "t"}))
         self.so_far = Local("variance_so_far", real, self.lane.size * varies)
         self.abrupt = is_abrupt(outputs["rhs"])
+        self.mirrors = Mirrors(method)
+        # So far: of each component, and last of the squared rate.
+        self.ranged = bool(nodes.inputs(paces[:1], {"u"}))
+        self.lowest, self.highest = (
+            Local(x, real, (self.lane.size + 1) * self.ranged) for x in ("lowest", "highest")
+        )
         self.stack = Local("stack", real, (DEEPEST + 1) * method.draws.size)
 
     def load(self) -> None:
@@ -154,6 +164,18 @@ class BrownianTree(Tolerant):
         self.normals.load()
         self.segment.set(0)
         self.so_far.set(0)
+        self.lowest.set(math.inf)
+        self.highest.set(-math.inf)
+
+    def sizes(self, trial: Trial) -> Vector:
+        """reltol of a far level may be all the motion, as between two wells at 288 K."""
+        level, n = super().sizes(trial), self.lane.size
+        if not self.ranged:
+            return level
+        ranges = (self.highest - self.lowest).part(0, n) + abs(trial.u - self.lane.u)
+        most = (ranges + (trial.spread or 0)) * RANGES + level * (ROUNDINGS * self.eps)
+        varied = self.highest[n] > NONLINEAR * self.lowest[n]
+        return elementwise(select, varied, elementwise(minimum, level, most), level)
 
     def restart(self) -> None:
         lane = self.lane
@@ -220,6 +242,9 @@ class BrownianTree(Tolerant):
             slowest = 1 / (self.longest * self.fewest_steps)
             paces = self.paces(lane.u, lane.t, slowest=slowest)
             rate, swing = (select(x.finite(), x, 0) for x in (paces[0], paces[1]))
+            for seen, fold in [(self.lowest, minimum), (self.highest, maximum)] * self.ranged:
+                seen.set(elementwise(fold, lane.u, seen.part(0, lane.size)), 0, lane.size)
+                seen[lane.size] = fold(rate, seen[lane.size])
 
         def too_long() -> Value:
             if not self.paces:
@@ -296,6 +321,7 @@ class BrownianTree(Tolerant):
         return abs(self.method.g(self.lane.u, self.lane.t)) * operation("sqrt", length)
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        self.mirrors.reflect(trial, h, t_new)
         error, width = self.own_error(trial, h, t_new), self.method.variance.get()
         if self.method.walls:
             lane = self.lane

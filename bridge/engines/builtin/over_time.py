@@ -35,6 +35,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Interpolant, Step, mean_square
 from bridge.engines.builtin.narrow import Hidden, Knot, Lookout
 from bridge.engines.builtin.noise_control import BrownianTree
+from bridge.engines.builtin.zeros import floor_of
 from bridge.engines.interface import Event
 from bridge.graph import derivatives
 from bridge.graph.switches import hold_switches
@@ -49,6 +50,8 @@ class OverTimeHook(Hook):
 
     The function may vary much faster than the state, so the solver's own steps would not do.
     """
+
+    dips: Vector | None = None  # see `zeros.deepest_dips`
 
     def __init__(self, control: Control) -> None:
         self.lane, lane, real = control.lane, control.lane, control.lane.real
@@ -115,8 +118,12 @@ class OverTimeHook(Hook):
             )
 
     def on(self, curve: Interpolant, t: Scalar) -> Local:
-        du = Local.of("du", self.lane.real, curve.slope(t))
-        return self.g(curve(t), t, du=du, hold=self.hold)
+        u, du = (Local.of("y", self.lane.real, x) for x in (curve(t), curve.slope(t)))
+        if self.dips:
+            dipped = elementwise(lambda x, floor: (x < 0) & (x > floor), u, self.floor)
+            du.set(elementwise(select, dipped, 0, du))
+            u.set(elementwise(select, dipped, 0, u))
+        return self.g(u, t, du=du, hold=self.hold)
 
     def blurs(self, a: Knot, b: Knot) -> Value:
         """Whether a noisy path from a to b may meet something that a straight line misweighs."""
@@ -138,6 +145,8 @@ class OverTimeHook(Hook):
         with when(first.ne(last)):
             curve, halvings = step.interpolant(), Var("halvings", I32, 0)
             t = Var("from", lane.real, first)
+            if self.dips:
+                self.floor = Local.of("floor", lane.real, floor_of(step, self.dips))
             if self.switch:
                 with loop(lambda: t.ne(last) & may_halve(lane, halvings)):
                     switch = lane.own(self.switch(lane.u, t)[0])

@@ -43,7 +43,7 @@ def _may_be_abrupt(request: Request) -> bool:
     model = request.model
     if request.whole or request.events or "next_stop" in model.outputs:
         return True
-    return bool(kinks.edges(model) or feedback.read_finely(model.plain_rhs, (), ()))
+    return bool(kinks.edges(model) or feedback.read_finely(model.plain_rhs))
 
 
 def tightened(request: Request, factor: int) -> Request:
