@@ -106,13 +106,11 @@ def test_float32_takes_pulses_and_corners_that_it_can_hold():
     assert_allclose(sol.final, [24, 2 * (86400 - 700.7)], rtol=1e-4)
 
 
-def test_a_smooth_pulse_in_float32_is_right_or_fails():
+def test_a_smooth_pulse_that_is_too_short_for_float32():
     widths = np.logspace(-7, -1, 60)
     prob = de.ODEProblem(lambda u, p, t: np.exp(-(((t - 613) / p) ** 2)) / p, 1.0, 1000, 1.0)
-    with pytest.warns(de.SolveWarning, match="need Float64"):
-        sol = de.solve(de.EnsembleProblem(de.jit32(prob), p=widths), de.Tsit5())
-    assert sol.success[widths > 1e-2].all()
-    assert_allclose(sol.final[sol.success], 1 + np.sqrt(np.pi), rtol=1e-2)
+    sol = de.solve(de.EnsembleProblem(de.jit32(prob), p=widths), de.Tsit5())
+    assert_allclose(sol.final, 1 + np.sqrt(np.pi), rtol=1e-2)
 
 
 @pytest.mark.parametrize(

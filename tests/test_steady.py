@@ -223,3 +223,15 @@ def test_derivatives_again_and_again():
     solver = de.prepare(de.SteadyStateProblem(lambda u, p, t: p - u * u, 1.0, 1.0), wrt="p")
     for p in (4.0, 9.0, 16.0):
         assert solver(p=p).jacobian.item() == pytest.approx(0.5 / np.sqrt(p), rel=1e-5)
+
+
+def test_a_density_matrix_in_float32():
+    def atom(rho, p, t):
+        drive, down = np.array([[0, p[0] / 2], [p[0] / 2, -p[1]]]), np.array([[0, 1], [0, 0]])
+        loss = down @ rho @ down.T - (down.T @ down @ rho + rho @ down.T @ down) / 2
+        return loss - 1j * (drive @ rho - rho @ drive)
+
+    rabi, detuning = rows = np.random.default_rng(0).uniform(0.2, 2, (2, 20))
+    prob = de.jit32(de.SteadyStateProblem(atom, np.diag([1, 0j]), [1.0, 1.0]))
+    excited = de.solve(de.EnsembleProblem(prob, p=rows.T), de.DynamicSS()).final[:, 1, 1]
+    np.testing.assert_allclose(excited, rabi**2 / (4 * detuning**2 + 2 * rabi**2 + 1), rtol=1e-3)

@@ -337,7 +337,7 @@ class BuiltinRunner:
         redone = as_reals(redone, real)
         if spec.real != real:  # What has outgrown Float32 keeps its failure.
             fits = np.flatnonzero(np.isfinite(to_numpy(redone.final)).all(axis=1))
-            redone, which = redone[fits], which[fits]
+            redone, which = replace(redone[fits], known_codes=redone.codes[fits]), which[fits]
         if which.size:
             out.put(which, redone)
         if spec.real != real:

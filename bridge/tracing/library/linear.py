@@ -377,7 +377,9 @@ def _pseudoinverse(a: ArrayLike, rcond: float | None = None) -> Numeric:
     inverse = solve(r, q.T)
     # Frobenius's norms bound the condition number from above.
     clear = _norm(a) * _norm(inverse) * max(rcond or 0, LEAST_SINGULAR) < 1
-    session().raise_if(truth(~clear), ValueError("the matrix does not have full rank"))
+    error = ValueError("pinv and lstsq need full rank where the matrix moves with u or t")
+    session().accidents[nodes.apply("and", session().tree.guard(), truth(~clear))] = error
+    session().raise_if(truth(~clear), error)
     return inverse
 
 
