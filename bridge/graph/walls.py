@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 from bridge.graph import derivatives, feedback, nodes
-from bridge.graph.discontinuities import factors
 from bridge.graph.nodes import ZERO, Node, apply
 
 DOUBT = 0.05  # the share by which a distance may be off, since it comes from a parabola
@@ -84,30 +83,4 @@ def peaks(values: Sequence[Node], noise: Sequence[Node], scalar: bool) -> list[N
         moves = {i: nodes.lesser(pace * noise[i] * x, room[i]) for i, x in parts.items()}
         moved = {u[i]: u[i] + nodes.greater(x, -room[i]) for i, x in moves.items()}
         found += nodes.substitute([value], moved)
-    return found
-
-
-def overshoots(rhs: Sequence[Node], noise: Sequence[Node]) -> dict[int, Node]:
-    """How far components have gone, since `u_start`, past a zero of their noise or a pole of f.
-
-    Those are found in the factors and the divisors that read one component alone.
-    """
-    order, own = nodes.ordered([*rhs, *noise]), dict[Node, set[int]]()
-    for x in order:
-        own[x] = set[int]().union(*(own[y] for y in x.args))
-        if x.op in ("input", "span") and x.attr[0] in ("u", "t"):
-            own[x] = {x.attr[1]} if (x.op, x.attr[0]) == ("input", "u") else {-1, -2}
-        own[x] = own[x] if len(own[x]) < 2 else {-1, -2}
-    edges = [y for x in order if x.op == "div" for y in factors(x.args[1]) if len(own[y]) == 1]
-    edges += [y for k, g in enumerate(noise) for y in factors(g) if own[y] == {k}]
-    signs = feedback.signs_of(nodes.ordered(edges), ())
-    edges = [x for x in edges if x.op not in ("mul", "div", "neg") and signs[x] == feedback.EITHER]
-    u, start = (nodes.variables(x, len(rhs)) for x in ("u", "u_start"))
-    before = nodes.substitute(edges, dict(zip(u, start, strict=True)))
-    slopes, found = derivatives.along(edges, dict.fromkeys(u, nodes.ONE)), dict[int, Node]()
-    for edge, old, slope in dict.fromkeys(zip(edges, before, slopes, strict=True)):
-        (k,) = own[edge]
-        if slope is not ZERO and noise[k] is not ZERO:
-            flips = apply("lt", edge * apply("copysign", 1, old), 0)
-            found[k] = apply("select", flips, edge / slope, found.get(k, ZERO))
     return found

@@ -98,17 +98,18 @@ holds(m::Member, k, u, t) = evaluate(m, :conditions, u, t, u)[k] != 0
 
 function is_due(u, t, integrator)
     m = integrator.p
-    advanced, m.t0, m.implicit, fallen = t != m.t0, t, is_implicit(integrator), strayed(m, u, t)
-    m.u0 .= u
+    advanced, m.implicit, fallen, back = t != m.t0, is_implicit(integrator), strayed(m, u, t), set_back(m, u, t)
+    m.t0 = t
+    m.u0 .= back
     foreach(k -> m.u0[k] = 0, fallen)
     advanced && is_running(integrator) || return false
-    return !isempty(fallen) || t == m.switch || any(j -> m.labels[1, j] >= 0, due_stops(m, t)) || any(k -> holds(m, k, u, t), of_kind(m, DISCRETE))
+    return !isempty(fallen) || m.goes_back && back != u || t == m.switch || any(j -> m.labels[1, j] >= 0, due_stops(m, t)) || any(k -> holds(m, k, u, t), of_kind(m, DISCRETE))
 end
 
 "Fire the discrete and the preset callbacks in their given order, and pass a switch on time."
 function arrive!(integrator, stepped::Bool)
     m, t = integrator.p, integrator.t
-    integrator.u .= m.u0   # with what has strayed back on 0
+    integrator.u .= m.u0   # with what has strayed put back
     for k in axes(m.events, 2)
         stepped && m.events[KIND, k] == DISCRETE && holds(m, k, integrator.u, t) && apply!(integrator, k, false, 0)
         for j in due_stops(m, t)
@@ -176,6 +177,7 @@ function is_too_long(u, m::Member, t)
     any(k -> u[k] < -m.abstol[k], strayed(m, u, t)) && return true
     h, jumpy = t - m.t0, m.implicit && haskey(m.outputs, :switches)
     abs(h) > 100 * moment(m, t) || return false
+    m.goes_back && error_norm((set_back(m, u, t) - u) ./ (m.abstol .+ m.reltol .* abs.(u)), t) > 1 && return true
     haskey(m.outputs, :poles) && any(<(0), evaluate(m, :poles, m.u0, m.t0) .* evaluate(m, :poles, u, t)) && return true
     if haskey(m.outputs, :edges)
         estimate = OrdinaryDiffEqCore.get_EEst(m.integrator)::Float64

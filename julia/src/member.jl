@@ -16,6 +16,7 @@ Base.@kwdef mutable struct Member
     const labels::Matrix{Int32}
     const firings::Vector{NTuple{3, Float64}} = fill((NaN, 0.0, 0.0), size(events, 2))   # see events.jl
     const positive::Vector{Int}
+    const goes_back::Bool
     p::Vector{Float64}
     hold::Float64 = tspan[1]
     switch::Float64 = NaN   # the time of the next one
@@ -75,6 +76,9 @@ function strayed(m::Member, u, t)
     return filter(k -> direction_of(m.tspan) * rates[k] >= 0, fallen)
 end
 
+"The end of the step in hand, put back where it has passed a band or a barrier that it could not."
+set_back(m::Member, u, t) = m.goes_back && t != m.t0 ? evaluate(m, :setback, u, t, [m.u0; t - m.t0]) : u
+
 function problem(m::Member, noise::String, processes::Int)
     u0, n = copy(m.u0), length(m.u0)
     noise == "none" || return sde_problem(drift, noise == "general" ? diffusion_matrix : diffusion, noise, processes, u0, m.tspan, m)
@@ -110,7 +114,7 @@ function solve_member!(job::Job{T}, i, outputs, alg, noise::String, processes::I
     m = Member(;
         outputs, data = vec(job.data), tspan, abstol = column(job.abstol, i), reltol = vec(job.reltol), job.events,
         stops = listed(job.stops, i), labels = reshape(column(job.labels, i), 2, :), p = column(job.p, i), u0 = given,
-        positive = kept_positive(job, outputs),
+        positive = kept_positive(job, outputs), goes_back = job.options.adaptive && haskey(outputs, :setback),
     )
     m.u0 = settled(m, given, tspan[1])
     if !all(isfinite, m.u0)

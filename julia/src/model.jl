@@ -86,7 +86,7 @@ function newton(step::Output, u::Vector{T}, x::Inputs, slots, keeps_signs, rise)
         small = share == 1 && short
         stalls += stalled = small && move >= previous
         (stalled && (move <= sqrt(eps(T)) || stalls > 6) || small && move <= eps(T)^2) && return u, held
-        previous, allowed = move, short ? T(Inf) : imbalance * rise
+        previous, allowed = move, short ? T(Inf) : min(imbalance * rise, max(imbalance, sqrt(floatmax(T))))
     end
     return fill(T(NaN), length(u)), held
 end

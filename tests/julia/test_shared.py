@@ -12,6 +12,7 @@ import test_rest
 import test_saving
 import test_scales
 import test_schedules
+import test_sliding
 import test_stepping
 
 pytestmark = pytest.mark.julia
@@ -40,6 +41,7 @@ SHARED = {
         first_passage_of_an_sde a_dose_that_sets_the_time_of_the_next
         a_crossing_beside_the_edge_of_its_conditions_domain
         the_crossings_of_an_oscillation_that_dies_away
+        a_root_within_rounding_of_where_a_logarithm_ends
         an_effect_changes_p_under_a_condition a_discrete_callback_at_tstops
         preset_times_fire_each_once_even_when_equal_or_at_the_ends save_positions
         callbacks_at_one_time_fire_in_the_given_order
@@ -56,7 +58,8 @@ SHARED = {
         mass_matrices_that_cannot_be_solved published_stiff_problems""",
     test_noise: """
         strong_order noise_that_switches_on_in_time the_seed_and_the_index_fix_a_path
-        interpolation_follows_the_path_that_was_saved""",
+        interpolation_follows_the_path_that_was_saved no_path_leaps_a_pole_that_repels""",
+    test_sliding: "static_friction_holds_in_a_band_of_any_width",
     test_narrow: """
         a_window_between_two_states a_train_of_pulses a_log_normal_input_after_a_lag""",
     test_scales: """

@@ -34,6 +34,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Method, Trial, mean_square
 from bridge.engines.builtin.narrow import NarrowWatch
 from bridge.engines.builtin.residue import Residue
+from bridge.engines.builtin.setbacks import Setbacks
 from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import kinks, nodes
@@ -41,6 +42,7 @@ from bridge.graph.barriers import poles
 from bridge.graph.branches import branches, conductances
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
+from bridge.graph.setbacks import setback
 
 # A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
 # size that it was made at, so the next size stays within these factors of that.
@@ -154,6 +156,8 @@ class Tolerant(Control):
         self.outside = outside and self.lane.function("outside", outside[:1])
         overshoot = self.lane.model.outputs.get("overshoot")  # of an instant that a gradient needs
         self.overshoot = overshoot and self.lane.function("overshoot", overshoot)
+        found = setback(self.lane.model)
+        self.setbacks = found and Setbacks(self.lane, found)
         method.weights = self.weights
 
     def expect_residue(self) -> Residue:
@@ -313,8 +317,11 @@ class Adaptive(Tolerant):
                 of_jump.set(select(self.can_shorten(h), found, 0))
                 with when(of_jump <= 1):
                     self.jumps.get_across(trial, h, t_new, shift)
-            if self.jumps.inside:
-                with self.jumps.captured(trial, h, t_new, shift) as moved:
+            if self.setbacks:
+                moved = self.setbacks.apply(trial, h, t_new)
+                with when(moved.any(), rare=True):
+                    shift.set(shift + moved)
+                    trial.slope.set(self.lane.f(trial.u, t_new))
                     of_jump.set(maximum(self.error(trial, moved), of_jump))
         error = self.own_error(trial, h, t_new)
         if self.edges:

@@ -6,8 +6,6 @@ An embedded estimate assumes that f is smooth, and can be fifty times too small 
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from bridge.engines.builtin.language import (
     I32,
@@ -23,7 +21,7 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Method, Trial, largest
-from bridge.graph import bands, discontinuities, nodes
+from bridge.graph import discontinuities, nodes
 
 # A state that slides along a switch crosses it all the time, and is pushed back to it whatever the
 # error. A crossing counts this much, any other step takes 1 off, and at SLIDING the check rests.
@@ -45,9 +43,6 @@ class DiscontinuityWatch:
             # thrown back long after the slide has ended. So one in 256 of them is checked.
             self.slid = Var("slid", I32, 0)
             self.chatter = Var("chatter", lane.real, 0)  # the squared error of late, while sliding
-            inside, holds = bands.capture(lane.model.plain_rhs * method.knows_slope)
-            self.inside = inside and lane.function("inside", inside)
-            self.holds = lane.function("holds", [nodes.as_real(holds)])
 
     def __bool__(self) -> bool:
         return bool(self.switches)
@@ -104,25 +99,6 @@ class DiscontinuityWatch:
             trial.u.set(lane.u + method.slope * h)
             trial.slope.set(lane.f(trial.u, t_new))
             lane.evaluations.increase()
-
-    @contextmanager
-    def captured(self, trial: Trial, h: Value, t_new: Value, shift: Local) -> Iterator[Vector]:
-        """End a trial in a band that it has leapt, if f would hold the state there.
-
-        The block runs only then, and gets the change.
-        """
-        lane = self.method.lane
-        assert self.inside
-        inside = self.inside(trial.u, t_new, u_start=lane.u)
-        with when((inside - trial.u).any(), rare=True):
-            slope = lane.f(inside, t_new)
-            lane.evaluations.increase()
-            with when(self.holds(trial.u, t_new, u_start=lane.u, du=slope, length=h)[0] > 0):
-                moved = Local.of("moved", lane.real, inside - trial.u)
-                shift.set(shift + moved)
-                trial.u.set(inside)
-                trial.slope.set(slope)
-                yield moved
 
     def note(self, accepted: Value, error: Value) -> Value:
         """Whether the state is stuck before a jump."""

@@ -30,7 +30,6 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Trial
 from bridge.engines.builtin.methods.ssa import Jumping
 from bridge.engines.builtin.methods.stochastic import Stochastic
-from bridge.engines.builtin.mirrors import Mirrors
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.builtin.randomness import Normals
 from bridge.engines.builtin.stiff_matrix import finite_part
@@ -151,7 +150,6 @@ class BrownianTree(Tolerant):
         varies = bool(nodes.inputs(outputs["noise"], {"u", "t"}))
         self.so_far = Local("variance_so_far", real, self.lane.size * varies)
         self.abrupt = is_abrupt(outputs["rhs"])
-        self.mirrors = Mirrors(method)
         # So far: of each component, and last of the squared rate.
         self.ranged = bool(nodes.inputs(paces[:1], {"u"}))
         self.lowest, self.highest = (
@@ -321,7 +319,8 @@ class BrownianTree(Tolerant):
         return abs(self.method.g(self.lane.u, self.lane.t)) * operation("sqrt", length)
 
     def judge(self, trial: Trial, h: Value, t_new: Value) -> Value:
-        self.mirrors.reflect(trial, h, t_new)
+        if self.setbacks:
+            self.setbacks.apply(trial, h, t_new)
         error, width = self.own_error(trial, h, t_new), self.method.variance.get()
         if self.method.walls:
             lane = self.lane

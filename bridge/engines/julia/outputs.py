@@ -12,6 +12,7 @@ from bridge.graph.branches import newton_step
 from bridge.graph.kinks import edges
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
+from bridge.graph.setbacks import setback
 
 # Beyond these, ForwardDiff gives the Jacobian sooner than Julia can compile ours.
 MOST_STATES_DIFFERENTIATED, MOST_COST_DIFFERENTIATED = 32, 2000
@@ -41,6 +42,10 @@ def outputs_of(
         found["edges"] = Output.of(bends)
     if "rhs" in model.outputs and (denominators := poles(model)):
         found["poles"] = Output.of(denominators)
+    if back := setback(model):
+        step = [*nodes.variables("u_start", len(u)), nodes.variable("length")]
+        extra = dict(zip(step, nodes.variables("extra", len(step)), strict=True))
+        found["setback"] = Output.of(nodes.substitute(back.state, extra))
     if kept := feedback.undrainable(model):
         found["positive"] = Output.of([nodes.const(k + 1) for k in kept])
     if events:
@@ -56,8 +61,17 @@ def _jacobian(roots: Sequence[Node], u: Sequence[Node]) -> Output:
 
 def _conditions(model: Model, count: int, u: Sequence[Node]) -> Output:
     values = [model.outputs.get(f"condition{k}", [nodes.ZERO])[0] for k in range(count)]
+    values = nodes.rewritten(values, _continued)
     rates = dict(zip(u, nodes.variables("extra", len(u)), strict=True))
     return Output.of(values + derivatives.along(values, {**rates, nodes.variable("t"): nodes.ONE}))
+
+
+def _continued(node: Node, args: list[Node]) -> Node | None:
+    """A logarithm falls so slowly that a root may lie within rounding of where it ends."""
+    if node.op not in ("log", "log2", "log10", "log1p"):
+        return None
+    beyond = nodes.apply("le", args[0], -1.0 * (node.op == "log1p"))
+    return nodes.apply("select", beyond, -1e10, nodes.rebuild(node, args))
 
 
 def _effect(model: Model, count: int) -> Output:

@@ -1,0 +1,131 @@
+"""Where the end of a step is put back, since the state could not have passed what lies before it.
+
+However narrow a band like `abs(v) < 1e-9` is, a state that f brings to rest in it stays there.
+And no noisy path crosses 0 in du = u dW, or the pole of a drift 1 / u. No step is short enough for
+that pole, which a path may come arbitrarily near, so the path is reflected.
+
+A step goes from the input `u_start` to `u`, in the signed time `length`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
+from typing import NamedTuple
+
+from bridge.graph import derivatives, feedback, nodes
+from bridge.graph.adjoints import slots_read
+from bridge.graph.discontinuities import factors, switches
+from bridge.graph.model import Model
+from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, dependents
+
+MOST_BANDS = 16  # More are the guards of a mesh's limiters.
+HELD = 0.1  # of its pace over the step, below which the state is at rest in a band
+ENTRY = 0.9  # of the way from a band's middle to its edge, which leaves room for rounding
+# In overshoots: how far short of a barrier f and g are asked, and how far a step from there may be
+# able to go, with so many deviations of its noise.
+SHORT, REACH, DEVIATIONS = 1e-3, 0.01, 3
+_LENGTH = nodes.variable("length")
+
+
+class Setback(NamedTuple):
+    possible: Node  # cheap, and true wherever `state` is not `u`
+    state: list[Node]
+
+
+def setback(model: Model) -> Setback | None:
+    if "rhs" not in model.outputs or "mass" in model.outputs:
+        return None
+    u, start = (nodes.variables(x, model.states) for x in ("u", "u_start"))
+    rhs, noise = model.plain_rhs, model.outputs.get("noise")
+    if noise:
+        return _reflected(rhs, noise, u, start) if len(noise) == len(u) else None
+    return _held(rhs, u, start)
+
+
+def _at(roots: Sequence[Node], u: Sequence[Node], state: Sequence[Node]) -> list[Node]:
+    return nodes.substitute(roots, dict(zip(u, state, strict=True)))
+
+
+def _bands(rhs: Sequence[Node], u: Sequence[Node]) -> list[tuple[Node, Node]]:
+    """For each, the offset from its middle, and half its width."""
+    tests = [x for x in switches(rhs, u) if x.kind == "bool"]
+    moving, levels = dependents(nodes.ordered(tests), u), dict[Node, dict[Node, None]]()
+    for test in tests:
+        x, level = test.args if test.args[0] in moving else test.args[::-1]
+        if level not in moving:
+            levels.setdefault(x, {})[level] = None
+    found = []
+    for x, own in levels.items():
+        if x.op == "abs":
+            found.append((x.args[0], reduce(nodes.lesser, own)))
+        else:
+            found += [(x - 0.5 * (a + b), 0.5 * apply("abs", a - b)) for a, b in pairwise(own)]
+    return found
+
+
+def _held(rhs: Sequence[Node], u: list[Node], start: list[Node]) -> Setback | None:
+    if not 0 < len(bands := _bands(rhs, u)) <= MOST_BANDS:
+        return None
+    offsets, inside, passes = [x for x, _ in bands], list(u), []
+    changes = [new - old for new, old in zip(offsets, _at(offsets, u, start), strict=True)]
+    for (new, width), old in zip(bands, _at(offsets, u, start), strict=True):
+        passes.append(
+            apply("and", apply("lt", old * new, 0), apply("le", width, apply("abs", old)))
+        )
+        back = (new - apply("copysign", ENTRY * width, old)) / (new - old)
+        for k in slots_read([new], "u"):
+            inside[k] = apply("select", passes[-1], u[k] - back * (u[k] - start[k]), inside[k])
+    slopes = dict(zip(u, _at(rhs, u, inside), strict=True))
+    rates = derivatives.along(offsets, {**slopes, nodes.variable("t"): ONE})
+    slow = (apply("lt", x * _LENGTH / y, HELD) for x, y in zip(rates, changes, strict=True))
+    holds = any_of(apply("and", *x) for x in zip(passes, slow, strict=True))
+    return Setback(
+        any_of(passes), [apply("select", holds, *x) for x in zip(inside, u, strict=True)]
+    )
+
+
+def _barriers(rhs: Sequence[Node], noise: Sequence[Node]) -> dict[Node, int]:
+    """The factors of g and the divisors that may change sign, with the one component they read."""
+    order, own, several = nodes.ordered([*rhs, *noise]), dict[Node, set[int]](), {-1, -2}
+    for x in order:
+        own[x] = set[int]().union(*(own[y] for y in x.args))
+        if x.op in ("input", "span") and x.attr[0] in ("u", "t"):
+            own[x] = {x.attr[1]} if (x.op, x.attr[0]) == ("input", "u") else several
+        own[x] = own[x] if len(own[x]) < 2 else several
+    found = [y for x in order if x.op == "div" for y in factors(x.args[1]) if len(own[y]) == 1]
+    found += [y for k, g in enumerate(noise) for y in factors(g) if own[y] == {k}]
+    signs = feedback.signs_of(nodes.ordered(found), ())
+    found = [x for x in found if x.op not in ("mul", "div", "neg") and signs[x] == feedback.EITHER]
+    return {x: k for x in found for k in own[x] if noise[k] is not ZERO}
+
+
+def _reflected(
+    rhs: Sequence[Node], noise: Sequence[Node], u: list[Node], start: list[Node]
+) -> Setback | None:
+    barriers, over, flips = _barriers(rhs, noise), [ZERO] * len(u), []
+    slopes = derivatives.along([*barriers], dict.fromkeys(u, ONE))
+    for (x, k), old, slope in zip(
+        barriers.items(), _at([*barriers], u, start), slopes, strict=True
+    ):
+        if slope is not ZERO:
+            flips.append(apply("lt", x * apply("copysign", 1, old), 0))
+            over[k] = apply("select", flips[-1], x / slope, over[k])
+    if not flips:
+        return None
+    moved = [k for k, x in enumerate(over) if x is not ZERO]
+    short, mirrored = (
+        [x if y is ZERO else x - y * share for x, y in zip(u, over, strict=True)]
+        for share in (1 + SHORT, 2)
+    )
+    rates = _at([x[k] for k in moved for x in (rhs, noise)], u, short)
+    # A tangent changes its sign at infinity too, where it does not lead back.
+    left, state = _at(over, u, mirrored), list(u)
+    for k, f, g in zip(moved, rates[::2], rates[1::2], strict=True):
+        spread = DEVIATIONS * apply("abs", g) * apply("sqrt", apply("abs", _LENGTH))
+        reach = apply("copysign", 1, over[k]) * f * _LENGTH + spread
+        turns = apply("lt", reach, REACH * apply("abs", over[k]))
+        back = apply("eq", left[k] + 0 * mirrored[k], 0)
+        state[k] = apply("select", apply("and", turns, back), mirrored[k], u[k])
+    return Setback(any_of(flips), state)
