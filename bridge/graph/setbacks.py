@@ -111,7 +111,9 @@ def _reflected(
     ):
         if slope is not ZERO:
             flips.append(apply("lt", x * apply("copysign", 1, old), 0))
-            over[k] = apply("select", flips[-1], x / slope, over[k])
+            first = x / slope  # of two Newton steps
+            (second,) = nodes.substitute([first], {u[k]: u[k] - first})
+            over[k] = apply("select", flips[-1], first + second, over[k])
     if not flips:
         return None
     moved = [k for k, x in enumerate(over) if x is not ZERO]

@@ -109,6 +109,7 @@ end
 "Fire the discrete and the preset callbacks in their given order, and pass a switch on time."
 function arrive!(integrator, stepped::Bool)
     m, t = integrator.p, integrator.t
+    stepped && integrator.u != m.u0 && last(integrator.sol.t) == t && (integrator.sol.u[end] = copy(m.u0))
     integrator.u .= m.u0   # with what has strayed put back
     for k in axes(m.events, 2)
         stepped && m.events[KIND, k] == DISCRETE && holds(m, k, integrator.u, t) && apply!(integrator, k, false, 0)
