@@ -161,8 +161,8 @@ def test_float32_overflows_in_a_term_that_is_switched_off():
 
 
 def test_what_outgrows_float32_fails_at_its_last_good_point():
-    prob = de.jit32(de.ODEProblem(lambda u, p, t: p * u, 1, 100, 1.0))
+    prob = de.jit32(de.ODEProblem(lambda u, p, t: p * (100 - t) / 50 * u, 1, 200, 1.0))
     with pytest.warns(de.SolveWarning, match="1 of 2"):
         sol = de.solve(de.EnsembleProblem(prob, p=[1, 0.1]))
     assert sol.success.tolist() == [False, True]
-    assert_allclose(np.log(sol.final), sol.t_final * [1, 0.1], rtol=1e-3)
+    assert_allclose(np.log(sol.final), sol.t_final * (2 - sol.t_final / 100) * [1, 0.1], atol=0.02)

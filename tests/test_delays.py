@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.integrate import solve_ivp
+from scipy.integrate import quad, solve_ivp
 from scipy.special import lambertw
 from test_kernels import nvrtc
 
@@ -458,3 +458,16 @@ def test_a_tiny_concentration_acts_after_a_lag():
 
     sol = de.solve(de.DDEProblem(f, [1, 0], lambda p, t: [0, 0], 70))
     assert_allclose(sol.final[1], np.log(1e11), rtol=1e-5)
+
+
+def test_a_lag_that_saturates_with_the_state():
+    def f(u, h, p, t):
+        return [1 - u[0], h(p, t - 1 - u[0] / (1 + u[0]))[0]]
+
+    def reading(t):
+        level = 1 + 3 * math.exp(-t)
+        return 1 + 3 * math.exp(-max(t - 1 - level / (1 + level), 0))
+
+    sol = de.solve(de.DDEProblem(f, [4, 0], lambda p, t: [4, 0], 8))
+    assert_allclose(sol.final[1], quad(reading, 0, 8)[0], rtol=1e-5)
+    assert sol.stats.nf < 1000

@@ -461,7 +461,7 @@ def test_a_singularity_short_of_the_root_is_a_failure():
 
 @pytest.mark.parametrize("jit", [de.jit, de.jit32])
 def test_a_root_within_rounding_of_where_a_logarithm_ends(jit):
-    full = de.ContinuousCallback(lambda u, t, integrator: 1 + 0.02 * np.log(1 - u), de.terminate_b)
-    sol = de.solve(jit(de.ODEProblem(lambda u, p, t: 0.3, 0.1, 5)), callback=full)
+    empty = de.ContinuousCallback(lambda u, t, integrator: 1 + 0.01 * np.log(u), de.terminate_b)
+    sol = de.solve(jit(de.ODEProblem(lambda u, p, t: -0.3, 0.9, 5)), callback=empty)
     assert sol.retcode == de.ReturnCode.Terminated
     assert_allclose(sol.t_final, 3, rtol=1e-5)

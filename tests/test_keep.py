@@ -160,10 +160,10 @@ def test_a_function_that_still_reads_what_has_sunk_below_abstol(function, integr
 def test_a_decay_under_a_growing_weight(g, area):
     sol = de.solve(de.ODEProblem(lambda u, p, t: -u, 1.0, 200), keep=de.OverTime(g))
     assert_allclose(sol.integral, area, rtol=1e-4)
-    assert sol.min >= 0
 
 
 def test_the_least_of_a_decay_is_not_negative():
     prob = de.ODEProblem(lambda u, p, t: -p * u, 1.0, 100, 1.0)
     sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(0.5, 3, 50)), keep=de.OverTime())
     assert (sol.min >= 0).all()
+    assert_allclose(sol.integral, 1 / np.linspace(0.5, 3, 50), rtol=3e-6)

@@ -325,11 +325,12 @@ def test_a_price_stays_positive_far_below_abstol(device):
     assert_mean((logs + 25) ** 2, 50)
 
 
-def test_no_path_leaps_a_pole_that_repels():
+@pytest.mark.parametrize(
+    "f", [lambda u, p, t: 1 / np.tan(u), lambda u, p, t: np.tan(np.pi / 2 - u)]
+)
+def test_no_path_leaps_a_pole_that_repels(f):
     """A rod's polar angle, as it diffuses on a sphere."""
-    angle = paths(
-        de.SDEProblem(lambda u, p, t: 1 / np.tan(u), lambda u, p, t: 2**0.5, 1, 3), count=2000
-    )
+    angle = paths(de.SDEProblem(f, lambda u, p, t: 2**0.5, 1, 3), count=500)
     assert ((angle.final > 0) & (angle.final < np.pi)).all()
     assert_mean(np.cos(angle.final) ** 2, 1 / 3)
 

@@ -234,7 +234,9 @@ def test_a_slide_whose_jump_fades_to_nothing():
     assert_allclose(sol.u[:, 0], [0, np.pi] * 4, atol=1e-4)
 
 
-@pytest.mark.parametrize("band", [lambda v, p: abs(v) < p, lambda v, p: -p <= v <= p])
+@pytest.mark.parametrize(
+    "band", [lambda v, p: abs(v) < p, lambda v, p: -p <= v <= p, lambda v, p: v * v < p * p]
+)
 def test_static_friction_holds_in_a_band_of_any_width(band):
     """It swings from 1 to -0.6 and on to 0.2, if the spring's 0.6 is not held on the way."""
 

@@ -235,3 +235,16 @@ def test_a_density_matrix_in_float32():
     prob = de.jit32(de.SteadyStateProblem(atom, np.diag([1, 0j]), [1.0, 1.0]))
     excited = de.solve(de.EnsembleProblem(prob, p=rows.T), de.DynamicSS()).final[:, 1, 1]
     np.testing.assert_allclose(excited, rabi**2 / (4 * detuning**2 + 2 * rabi**2 + 1), rtol=1e-3)
+
+
+def test_a_steady_drift_is_no_steady_state():
+    prob = de.SteadyStateProblem(lambda u, p, t: [1e-3 * (1 - u[0]), u[0] - 0.9999], [1, 0])
+    with pytest.warns(de.SolveWarning, match="ConvergenceFailure"):
+        de.solve(prob)
+
+
+def test_a_high_gain_in_float32():
+    prob = de.SteadyStateProblem(
+        lambda u, p, t: [1 - u[0], 1e6 * (1 - u[0]) + 0.3 - u[1] / 10], [1, 0]
+    )
+    np.testing.assert_allclose(de.solve(de.jit32(prob)).u, [1, 3], rtol=1e-3)

@@ -351,8 +351,8 @@ class Result:
         """An empty one for `count` trajectories."""
         return Result(*(np.empty_like(x, shape=(count, *x.shape[1:])) for x in self._arrays()))
 
-    def __getitem__(self, which: Array | slice) -> Result:
-        """Some trajectories, as a view if `which` is a slice."""
+    def __getitem__(self, which: slice) -> Result:
+        """A view of some trajectories."""
         part = Result(*(array[which] for array in self._arrays()))
         part.ragged = self.ragged and replace(self.ragged, starts=self.ragged.starts[which])
         return part

@@ -163,7 +163,8 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
     rates, swings = [ZERO], [ZERO]
     # Noise in proportion to its component has a rate too, which abstol must not hide.
     for i, row in enumerate(derivatives.jacobian(noise, u) if is_small(noise, MOST_WORK) else ()):
-        if i in row and u[i] not in nodes.inputs([row[i]], {"u"}):
+        roots = [x for x in nodes.ordered([noise[i]]) if x.op in ("sqrt", "cbrt", "pow")]
+        if i in row and i not in slots_read(roots, "u"):
             rates.append(apply("pow", row[i], 4))
     for i in sorted(reached):
         pairs = {j: x * rows[j][i] for j, x in rows[i].items() if i in rows[j]}

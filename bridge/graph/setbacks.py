@@ -10,17 +10,16 @@ A step goes from the input `u_start` to `u`, in the signed time `length`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import reduce
 from itertools import pairwise
 from typing import NamedTuple
 
 from bridge.graph import derivatives, feedback, nodes
-from bridge.graph.adjoints import slots_read
 from bridge.graph.discontinuities import factors, switches
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, dependents
+from bridge.graph.switches import T
 
-MOST_BANDS = 16  # More are the guards of a mesh's limiters.
+MOST_TESTS = 200  # More are the guards of a mesh's limiters.
 HELD = 0.1  # of its pace over the step, below which the state is at rest in a band
 ENTRY = 0.9  # of the way from a band's middle to its edge, which leaves room for rounding
 # In overshoots: how far short of a barrier f and g are asked, and how far a step from there may be
@@ -48,42 +47,51 @@ def _at(roots: Sequence[Node], u: Sequence[Node], state: Sequence[Node]) -> list
     return nodes.substitute(roots, dict(zip(u, state, strict=True)))
 
 
+def _fold(x: Node) -> Node | None:
+    """What it is the size or the square of."""
+    if x.op == "abs" or (x.op == "mul" and x.args[0] is x.args[1]):
+        return x.args[0]
+    return _fold(x.args[0]) if x.op == "sqrt" else None
+
+
 def _bands(rhs: Sequence[Node], u: Sequence[Node]) -> list[tuple[Node, Node]]:
     """For each, the offset from its middle, and half its width."""
     tests = [x for x in switches(rhs, u) if x.kind == "bool"]
-    moving, levels = dependents(nodes.ordered(tests), u), dict[Node, dict[Node, None]]()
-    for test in tests:
-        x, level = test.args if test.args[0] in moving else test.args[::-1]
-        if level not in moving:
-            levels.setdefault(x, {})[level] = None
-    found = []
-    for x, own in levels.items():
-        if x.op == "abs":
-            found.append((x.args[0], reduce(nodes.lesser, own)))
-        else:
-            found += [(x - 0.5 * (a + b), 0.5 * apply("abs", a - b)) for a, b in pairwise(own)]
-    return found
+    moving = dependents(nodes.ordered(tests), u)
+    widths, levels = dict[Node, Node](), dict[Node, dict[Node, None]]()
+    for test in tests if len(tests) <= MOST_TESTS else ():
+        a, b = test.args if test.args[0] in moving else test.args[::-1]
+        folds = [(x, y) for x in nodes.ordered([a]) if x in moving and (y := _fold(x))]
+        for fold, offset in folds[-1:]:
+            middle, further = (nodes.substitute([a - b], {fold: x})[0] for x in (ZERO, ONE))
+            if not nodes.inputs([middle], {"u"}):
+                width = middle / (middle - further)
+                width = apply("sqrt", width) if fold.op == "mul" else width
+                widths[offset] = nodes.lesser(widths.get(offset, width), width)
+        if not folds and b not in moving:
+            levels.setdefault(a, {})[b] = None
+    pairs = [(x, *pair) for x, own in levels.items() for pair in pairwise(own)]
+    return [*widths.items(), *((x - 0.5 * (a + b), 0.5 * apply("abs", a - b)) for x, a, b in pairs)]
 
 
 def _held(rhs: Sequence[Node], u: list[Node], start: list[Node]) -> Setback | None:
-    if not 0 < len(bands := _bands(rhs, u)) <= MOST_BANDS:
+    if not (bands := _bands(rhs, u)):
         return None
     offsets, inside, passes = [x for x, _ in bands], list(u), []
-    changes = [new - old for new, old in zip(offsets, _at(offsets, u, start), strict=True)]
-    for (new, width), old in zip(bands, _at(offsets, u, start), strict=True):
-        passes.append(
-            apply("and", apply("lt", old * new, 0), apply("le", width, apply("abs", old)))
-        )
-        back = (new - apply("copysign", ENTRY * width, old)) / (new - old)
-        for k in slots_read([new], "u"):
-            inside[k] = apply("select", passes[-1], u[k] - back * (u[k] - start[k]), inside[k])
+    before = _at(offsets, [*u, T], [*start, T - _LENGTH])
+    for (new, width), old, row in zip(bands, before, derivatives.jacobian(offsets, u), strict=True):
+        crosses = apply("lt", old * new, 0)
+        passes.append(apply("and", crosses, apply("le", width, apply("abs", old))))
+        beyond = new - apply("copysign", ENTRY * width, old)
+        share = beyond / sum((x * x for x in row.values()), ZERO)
+        for k, slope in row.items():
+            inside[k] = apply("select", passes[-1], u[k] - share * slope, inside[k])
     slopes = dict(zip(u, _at(rhs, u, inside), strict=True))
-    rates = derivatives.along(offsets, {**slopes, nodes.variable("t"): ONE})
-    slow = (apply("lt", x * _LENGTH / y, HELD) for x, y in zip(rates, changes, strict=True))
+    rates = zip(derivatives.along(offsets, {**slopes, T: ONE}), offsets, before, strict=True)
+    slow = (apply("lt", rate * _LENGTH / (new - old), HELD) for rate, new, old in rates)
     holds = any_of(apply("and", *x) for x in zip(passes, slow, strict=True))
-    return Setback(
-        any_of(passes), [apply("select", holds, *x) for x in zip(inside, u, strict=True)]
-    )
+    state = [apply("select", holds, *x) for x in zip(inside, u, strict=True)]
+    return Setback(any_of(passes), state)
 
 
 def _barriers(rhs: Sequence[Node], noise: Sequence[Node]) -> dict[Node, int]:
@@ -96,6 +104,9 @@ def _barriers(rhs: Sequence[Node], noise: Sequence[Node]) -> dict[Node, int]:
         own[x] = own[x] if len(own[x]) < 2 else several
     found = [y for x in order if x.op == "div" for y in factors(x.args[1]) if len(own[y]) == 1]
     found += [y for k, g in enumerate(noise) for y in factors(g) if own[y] == {k}]
+    tangents = {apply("cos", *x.args): own[x] for x in order if x.op == "tan" and len(own[x]) == 1}
+    own |= tangents
+    found += tangents
     signs = feedback.signs_of(nodes.ordered(found), ())
     found = [x for x in found if x.op not in ("mul", "div", "neg") and signs[x] == feedback.EITHER]
     return {x: k for x in found for k in own[x] if noise[k] is not ZERO}

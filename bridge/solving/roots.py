@@ -19,7 +19,7 @@ FILTERS = 3  # each costs a solve, and lets `_distance` see rates that are neare
 VANISHING = 0.7
 # A component is a difference of equals if it is below this share of the terms that balance in it.
 RESIDUE = 1e-9
-ROUNDINGS = 30
+ROUNDINGS = 30  # that a Newton step may make of the state's own
 DEEPEST = 1e-15  # of abstol: a root below that is taken for the remnant of a decay
 OWN_SHARE = 1e-4  # of a component below the default abstol, the distance that it may be off
 
@@ -56,7 +56,7 @@ def doubts(
 
     And which have a component that has yet to double: on a steep slope, Newton's step falls short.
     """
-    rounding = ROUNDINGS * float(np.finfo(u.dtype).eps)
+    rounding = float(np.finfo(u.dtype).eps)
     # With the trajectories running fastest, NumPy is several times as quick on few components.
     n, (u0, u, abstol) = u.shape[1], (np.asfortranarray(x, float) for x in (u0, u, abstol))
     allowed, ratio = abstol + reltol * abs(u), 4 * float(reltol.min()) ** (-1 / (FILTERS + 1))
@@ -77,17 +77,20 @@ def doubts(
         cleared = np.where(small & (abs(u + step) < VANISHING * abs(u)), 0, u)
         u = np.where(np.isfinite(f.at(f.rhs, cleared, p, t)).all(1, keepdims=True), cleared, u)
         rate, (matrix, terms, shift, fastest) = f.at(f.rhs, u, p, t), linearised(u)
-    # What the others' rounding leaves in a component, like the imaginary part of a population.
-    blur = np.where(fastest > 0, rounding * terms / fastest, 0)
-    allowed = allowed + blur
     step = _distance(matrix, shift, rate, np.minimum(allowed, OWN_SHARE * abs(u)))
-    far = ~(abs(step) <= allowed) | (abs(rate) > 2 * _times(abs(matrix), allowed) + shift * allowed)
     root = abs(u + step)
+    # The others' rounding may be all that moves one, like the imaginary part of a population.
+    blur = rounding * np.fmin(terms / fastest, abs(u).max(axis=1, keepdims=True))
+    blurred = (abs(u) < blur) & (root < ROUNDINGS * blur)
+    # What a steady drift has added to a component must not hide that drift.
+    hidden = shift * np.minimum(allowed, abstol + 2 * reltol * abs(u - rate * t[:, None]))
+    far = ~(abs(step) <= allowed) & ~blurred
+    far |= abs(rate) > 2 * _times(abs(matrix), allowed) + hidden
     diagonal = abs(matrix[:, range(n), range(n)])
     real = root * diagonal > RESIDUE * terms
     if not diagonal.all():  # A position counts only in the rate of its speed.
         real |= (diagonal == 0) & (abs(matrix) * root[:, None] > RESIDUE * terms[..., None]).any(1)
-    real &= root > np.maximum(np.minimum(DEEPEST * abstol, abs(u)), blur)
+    real &= (root > np.minimum(DEEPEST * abstol, abs(u))) & ~blurred
     own = np.where(real & (abs(step) > 10 * OWN_SHARE * root), OWN_SHARE * root, np.inf)
     # From rest, what returns to 0 has no size but that of the others.
     largest = np.where(real, root, 0).max(axis=1, keepdims=True)

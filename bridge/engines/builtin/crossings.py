@@ -29,7 +29,12 @@ from bridge.engines.builtin.methods.base import Interpolant
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.interface import Event
 from bridge.graph import adjoints, derivatives, nodes
-from bridge.graph.discontinuities import spelled_out, switches, unforeseen
+from bridge.graph.discontinuities import (
+    spelled_out,
+    switches,
+    unforeseen,
+    with_logarithms_continued,
+)
 from bridge.graph.model import Model
 from bridge.graph.walls import is_quiet
 
@@ -39,7 +44,6 @@ CLOSEST = 16  # ulps of time between two firings, below which they are piling up
 ROUNDINGS = 16  # a condition within so many of zero, just after a firing, has no sign
 # A failure is at the root within so many shortest steps, and this share of the way.
 EDGE, EDGE_SHARE = 1000, 1e-3
-SINGULAR = 0.1  # of a condition: rounding moves it by so much only beside a singularity
 FAINT_FIRINGS = 3  # in a row, each from within rounding, show a pile-up that rounding keeps going
 
 
@@ -108,7 +112,7 @@ class Crossings:
     def __init__(self, lane: Lane, number: int, event: Event, among_bodies: bool) -> None:
         self.lane, self.event, real = lane, event, lane.real
         self.eps = float(np.finfo(real).eps)
-        condition = lane.model.outputs[f"condition{number}"]
+        condition = with_logarithms_continued(lane.model.outputs[f"condition{number}"])
         rate = derivatives.in_time(condition, lane.size)
         self.condition = lane.function(f"condition{number}", [*condition, *rate])
         self.sway = lane.function(f"sway{number}", derivatives.sways(condition, lane.size))
@@ -210,8 +214,6 @@ class Crossings:
             self.stride.set(select(rough, 0.5 * minimum(length, stride), maximum(growth, stride)))
             with when(~rough, skip=False):
                 self.examine(curve, a, b)
-                with when(b.value.ne(b.value) & a.value.finite(), rare=True):
-                    self.leave_domain(curve, a)
                 a.set(b)
 
     def past_rounding(self, slope: Vector, end: Value) -> Value:
@@ -246,16 +248,6 @@ class Crossings:
         self.band.set(select(side * b.value > self.band, 0, self.band))
         beyond = select(b.value.eq(0), sign(b.rate * self.lane.direction), sign(b.value))
         side.set(select((crossed & ~wanted) | side.eq(0), beyond, side))
-
-    def leave_domain(self, curve: Interpolant, a: Point) -> None:
-        """A logarithm falls so slowly that its root may lie within rounding of where it ends."""
-        rounding = ROUNDINGS * self.eps * self.sway(self.read(curve(a.t)), a.t)[0]
-        heads = a.value * a.rate * self.lane.direction < 0
-        wanted = self.acts_from(a.value)
-        with when(heads & wanted & (rounding > SINGULAR * abs(a.value)), skip=False):
-            self.time.set(a.t)
-            self.side.set(sign(a.value))
-            self.next_band.set(0)
 
     def look_into_dip(
         self, curve: Interpolant, a: Point, b: Point, level: Value, crossed: Var

@@ -171,11 +171,9 @@ class SummaryListener(Hook):
         def sunk(k: Value | int) -> Value:
             return (abs(step.u[k]) < SUNK * abstol[k]) & (listeners.peak[k] > FALLEN * abstol[k])
 
-        def matters(doubt: Value, low: Value, high: Value, integral: Value) -> Value:
-            allowed = 0.1 * HEARD * (high - low) + SUNK * summary.tolerance * maximum(high, -low)
-            size = select(integral.eq(integral), abs(integral), 0)  # NaN may be the error's doing
-            area = doubt.to(size.type) * abs(summary.covered)
-            return (doubt > allowed) | (area > HEARD * size)
+        def matters(doubt: Value, low: Value, high: Value) -> Value:
+            error = SUNK * summary.tolerance * maximum(high, -low)
+            return doubt > 0.1 * HEARD * (high - low) + error
 
         if slots.size:
             some = Vector(slots.size, lambda k: sunk(slots[k])).any() & summary.covered.ne(0)
@@ -183,7 +181,7 @@ class SummaryListener(Hook):
                 high, low, lower = listeners.probes(step, slots, sunk)
                 t = minimum(maximum(step.t, lane.own(summary.opens)), lane.own(summary.closes))
                 doubt = abs(summary.exact(high, t) - summary.exact(low, t))
-                heard = elementwise(matters, doubt, summary.low, summary.high, summary.integral)
+                heard = elementwise(matters, doubt, summary.low, summary.high)
                 within = t.ne(lane.t) & lane.reached(t, lane.t)
                 listeners.repeat(heard.any() & within, lower)
 

@@ -44,7 +44,14 @@ MOST_ECHOES = 2000
 MOST_SPANNED = 4
 # A step that reads itself is repeated until that changes it by this share of the tolerance.
 SETTLED, MOST_REPEATS = 0.1, 8
+BENT, OVERESTIMATE = 0.01, 8  # in ways
 NEVER = 2**31 - 1
+
+
+def _slack(way: Value, first: Value, last: Value) -> Value:
+    """Bounds on a time are wider than its way, so without this no step could arrive on a mark."""
+    straight = abs(first - way) + abs(last - way) < BENT * abs(way)
+    return select(straight, OVERESTIMATE * abs(way), 0)
 
 
 class Delays(Hook):
@@ -239,7 +246,8 @@ class Delays(Hook):
     def keeps_between(self, trial: Trial, h: Value, t_new: Value) -> Value:
         """Whether each time stays in its stretch. If not, the lane stops where one left it."""
         lane = self.lane
-        times, margins = self.moving(trial.u, t_new)[0], Local("margins", lane.real, self.size)
+        both = self.motion(trial.u, t_new, du=trial.slope)
+        times, margins = both.part(0, self.size), Local("margins", lane.real, self.size)
         share, arrived = Var("share", lane.real, 1), Var("arrived", BOOL, False)
         for k in each(self.size, unroll=2):
             old, new = self.times[k], times[k]
@@ -250,8 +258,10 @@ class Delays(Hook):
             share.set(select(way > room + margins[k], minimum(secant, share), share))
             arrived.set(arrived | (way > room))
         ends = Knot(lane.t, lane.u, self.method.slope), Knot(t_new, trial.u, trial.slope)
-        above = elementwise(maximum, self.high, self.times) + margins
-        below = elementwise(minimum, self.low, self.times) - margins
+        ways = (times - self.times), self.rates * abs(h), both.part(self.size, self.size) * abs(h)
+        slack = elementwise(_slack, *ways) + margins
+        above = elementwise(maximum, self.high, self.times) + slack
+        below = elementwise(minimum, self.low, self.times) - slack
         for bound in (above, below) if self.lookout else ():
             with self.lookout.between(*ends, bound=bound) as hidden:  # it may cross and come back
                 share.set(select(hidden.amount.any(), minimum(share, 0.5), share))

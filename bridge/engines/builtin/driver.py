@@ -45,7 +45,7 @@ from bridge.engines.builtin.methods.switching import Switching
 from bridge.engines.builtin.modes import ModeWatch
 from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise, Jumps
 from bridge.engines.builtin.over_time import OverTimeHook
-from bridge.engines.builtin.precision import Carry, Clock, Ticks, Underflow
+from bridge.engines.builtin.precision import Carry, Clock, Ticks, Underflow, outgrows_float32
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
 from bridge.engines.builtin.slides import ChatterWatch, Slides
@@ -85,6 +85,7 @@ class Spec:
     keep: Kept | None = None
     default_abstol: bool = False
     lowered: bool = False  # whether `small` has lowered abstol
+    widened: bool = False  # whether its results go back into Float32
     pivoting: bool = False  # whether a fixed order of elimination has failed
     watch_chatter: bool = False
     history: int = 0  # the steps that a delay equation keeps
@@ -108,7 +109,7 @@ def _control(spec: Spec, lane: Lane) -> Control:
 
 class _Driver:
     def __init__(self, spec: Spec) -> None:
-        real = spec.real
+        real, self.widened = spec.real, spec.widened
         self.queue = Queue()
         self.final = Buffer("final", real, 2, output=True)
         self.t_final = Buffer("t_final", real, 1, output=True)
@@ -144,8 +145,6 @@ class _Driver:
                 self.control.expect_residue()
             if isinstance(self.saver, Saver) and self.saver.saving.grid:
                 self.saver.dips = deepest_dips(lane, self.control.weight)
-            if summary:
-                summary.dips = deepest_dips(lane, self.control.weight)
             if spec.watch_stiffness:
                 self.hooks.append(StiffnessWatch(self.control))
             if isinstance(self.method, Switching):
@@ -216,6 +215,10 @@ class _Driver:
         h = t_new - lane.t
         trial = self.method.attempt(h, t_new)
         accepted = control.judge(trial, h, t_new)
+        if self.widened:
+            beyond = accepted & outgrows_float32(trial.u)
+            lane.code.set(select(beyond, ReturnCode.Unstable, lane.code))
+            accepted &= ~beyond
         self.attempts.increase()
         for hook in self.hooks:
             hook.judged(accepted, on_beat)

@@ -325,7 +325,8 @@ class BuiltinRunner:
     def _in_float64(self, spec: Spec) -> tuple[BuiltinRunner, Spec]:
         real, options = np.dtype(float), self.request.options
         request = replace(self.request, dtype=real, options=as_reals(options, real))
-        return replace(self, request=request), replace(spec, real=real)
+        widened = spec.widened or spec.real != real
+        return replace(self, request=request), replace(spec, real=real, widened=widened)
 
     def _again(
         self, spec: Spec, part: Batch, out: Result, which: Array, whole: Batch, budget: int
@@ -334,12 +335,7 @@ class BuiltinRunner:
         self._solve(spec, as_reals(part, spec.real), redone, budget)
         redone.counts[:, EVALUATIONS] += out.counts[which, EVALUATIONS]
         redone.ragged = redone.ragged and as_reals(redone.ragged, real)
-        redone = as_reals(redone, real)
-        if spec.real != real:  # What has outgrown Float32 keeps its failure.
-            fits = np.flatnonzero(np.isfinite(to_numpy(redone.final)).all(axis=1))
-            redone, which = replace(redone[fits], known_codes=redone.codes[fits]), which[fits]
-        if which.size:
-            out.put(which, redone)
+        out.put(which, as_reals(redone, real))
         if spec.real != real:
             return _note_abstol(out, whole, which, np.nan)
         stiff = slice(None) if METHODS[spec.method].implicit else redone.stiff

@@ -15,6 +15,7 @@ from bridge.engines.builtin.language import (
     F64,
     I32,
     Buffer,
+    Indices,
     Local,
     Scalar,
     Value,
@@ -35,13 +36,14 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Interpolant, Step, mean_square
 from bridge.engines.builtin.narrow import Hidden, Knot, Lookout
 from bridge.engines.builtin.noise_control import BrownianTree
-from bridge.engines.builtin.zeros import floor_of
+from bridge.engines.builtin.zeros import DEEPEST_DIP
 from bridge.engines.interface import Event
-from bridge.graph import derivatives
+from bridge.graph import derivatives, feedback, nodes
 from bridge.graph.switches import hold_switches
 from bridge.graph.walls import peaks
 
 DOUBTFUL_STRIDES = 100  # so many may add up before they cost the integral its tolerance
+MOST_DIP = 1e-4  # of its peak, by which an interpolant may take what stays positive below 0
 BLUR = 20  # tolerances of the integral, for a step of an SDE; such errors have no mean
 
 
@@ -50,8 +52,6 @@ class OverTimeHook(Hook):
 
     The function may vary much faster than the state, so the solver's own steps would not do.
     """
-
-    dips: Vector | None = None  # see `zeros.deepest_dips`
 
     def __init__(self, control: Control) -> None:
         self.lane, lane, real = control.lane, control.lane, control.lane.real
@@ -83,7 +83,9 @@ class OverTimeHook(Hook):
                 "peaks", peaks(outputs["kept"], outputs["noise"], scalar), hoist=False
             )
             self.bridges = Var("bridges", I32, 0)
-        self.tree = tree
+        self.tree, kept = tree, lane.model.outputs["kept"]
+        signs = feedback.signs_of(nodes.ordered(kept), {*feedback.undrainable(lane.model)})
+        self.positive = Indices([k for k, x in enumerate(kept) if signs[x] == feedback.PLUS])
 
     def start(self) -> None:
         self.low.set(math.inf)
@@ -118,12 +120,8 @@ class OverTimeHook(Hook):
             )
 
     def on(self, curve: Interpolant, t: Scalar) -> Local:
-        u, du = (Local.of("y", self.lane.real, x) for x in (curve(t), curve.slope(t)))
-        if self.dips:
-            dipped = elementwise(lambda x, floor: (x < 0) & (x > floor), u, self.floor)
-            du.set(elementwise(select, dipped, 0, du))
-            u.set(elementwise(select, dipped, 0, u))
-        return self.g(u, t, du=du, hold=self.hold)
+        du = Local.of("du", self.lane.real, curve.slope(t))
+        return self.g(curve(t), t, du=du, hold=self.hold)
 
     def blurs(self, a: Knot, b: Knot) -> Value:
         """Whether a noisy path from a to b may meet something that a straight line misweighs."""
@@ -145,8 +143,6 @@ class OverTimeHook(Hook):
         with when(first.ne(last)):
             curve, halvings = step.interpolant(), Var("halvings", I32, 0)
             t = Var("from", lane.real, first)
-            if self.dips:
-                self.floor = Local.of("floor", lane.real, floor_of(step, self.dips))
             if self.switch:
                 with loop(lambda: t.ne(last) & may_halve(lane, halvings)):
                     switch = lane.own(self.switch(lane.u, t)[0])
@@ -294,6 +290,9 @@ class OverTimeHook(Hook):
         sound = (lane.code <= ReturnCode.Terminated) & (self.low[0] <= self.high[0])
         integral = elementwise(lambda x: x.to(real), self.integral)
         mean = elementwise(lambda x: (x / self.covered).to(real), self.integral)
+        for k in map(self.positive.__getitem__, each(self.positive.size)):
+            dip = self.high[k] * minimum(DEEPEST_DIP * self.tolerance, MOST_DIP)
+            self.low[k] = select(self.low[k] > -dip, maximum(self.low[k], 0), self.low[k])
         rows: list[Vector] = [self.low, self.high, self.t_low, self.t_high, integral, mean]
         for place, row in enumerate(rows):
             # A NaN anywhere along the way is in the integral, and spoils the extremes too.

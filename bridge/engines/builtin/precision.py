@@ -48,6 +48,10 @@ MOST_CHECKED = 3000  # as `feedback.is_small` counts; the check compiles like fo
 WARY, CUBE_OVERFLOWS = 1e-16, 1e12
 
 
+def outgrows_float32(u: Vector) -> Value:
+    return elementwise(operator.gt, abs(u), float(np.finfo(F32).max)).any()
+
+
 class Clock:
     """Where the shortest step fails, time is counted afresh from there, in far finer steps.
 

@@ -35,7 +35,6 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Interpolant, Step
 from bridge.engines.builtin.queue import Queue
-from bridge.engines.builtin.zeros import floor_of
 from bridge.engines.interface import SAME_TIME, Event, Kept, Saving
 
 # A wider row is interpolated for all lanes at once.
@@ -143,11 +142,20 @@ class Saver(Hook):
         self.cursor.set(self.cursor + 1)
         self.seek()
 
+    def floor(self, step: Step) -> Vector | None:
+        """A value between this and 0 is saved as 0."""
+        return self.dips and elementwise(
+            lambda old, new, dip: select(minimum(old, new) >= 0, -dip, 0),
+            self.lane.u,
+            step.u,
+            self.dips,
+        )
+
     def put_inside(self, step: Step, interpolant: Interpolant) -> None:
         """The saves within a step, lane by lane, so that each writes one stream and none waits."""
         lane, columns = self.lane, self.saving.columns or range(self.lane.size)
         terms = [[term[column] for term in (lane.u, *interpolant.terms)] for column in columns]
-        floor = self.dips and floor_of(step, self.dips)
+        floor = self.floor(step)
         floors = [floor[column] for column in columns] if floor else []
         index, start, origin = lane.index.get(), lane.t.get(), lane.origin.get()
         direction, end = lane.direction.get(), lane.plain(step.t) * lane.direction
@@ -197,8 +205,7 @@ class Saver(Hook):
                     self.put_inside(step, interpolant)
                 else:
                     with loop(lambda: lane.before(self.next, t)):
-                        u = interpolant(lane.own(self.next))
-                        floor = self.dips and floor_of(step, self.dips)
+                        u, floor = interpolant(lane.own(self.next)), self.floor(step)
                         self.put_next(elementwise(_lifted, u, floor) if floor else u)
                 with loop(lambda: lane.reached(reach, self.next)):
                     self.next.set(t)

@@ -19,7 +19,7 @@ class Setbacks:
         """The change that it has made."""
         lane, moved = self.lane, Local("moved", self.lane.real, self.lane.size)
         moved.set(0)
-        with when(self.possible(trial.u, t_new, u_start=lane.u)[0] > 0, rare=True):
+        with when(self.possible(trial.u, t_new, u_start=lane.u, length=h)[0] > 0, rare=True):
             state = self.state(trial.u, t_new, u_start=lane.u, length=h)
             moved.set(state - trial.u)
             trial.u.set(state)

@@ -29,7 +29,7 @@ from bridge.engines.builtin.language import (
     select,
     when,
 )
-from bridge.engines.builtin.methods.base import Method, Step, Trial
+from bridge.engines.builtin.methods.base import Method, Trial
 from bridge.engines.interface import Array
 from bridge.graph import feedback
 from bridge.graph.model import Model
@@ -125,10 +125,3 @@ def deepest_dips(lane: Lane, weight: Vector) -> Vector | None:
     for k in each(kept.size):
         held[kept[k]] = DEEPEST_DIP
     return held / weight
-
-
-def floor_of(step: Step, dips: Vector) -> Vector:
-    """Within the step, a value between this and 0 is taken for 0."""
-    return elementwise(
-        lambda old, new, dip: select(minimum(old, new) >= 0, -dip, 0), step.lane.u, step.u, dips
-    )

@@ -61,17 +61,9 @@ def _jacobian(roots: Sequence[Node], u: Sequence[Node]) -> Output:
 
 def _conditions(model: Model, count: int, u: Sequence[Node]) -> Output:
     values = [model.outputs.get(f"condition{k}", [nodes.ZERO])[0] for k in range(count)]
-    values = nodes.rewritten(values, _continued)
+    values = discontinuities.with_logarithms_continued(values)
     rates = dict(zip(u, nodes.variables("extra", len(u)), strict=True))
     return Output.of(values + derivatives.along(values, {**rates, nodes.variable("t"): nodes.ONE}))
-
-
-def _continued(node: Node, args: list[Node]) -> Node | None:
-    """A logarithm falls so slowly that a root may lie within rounding of where it ends."""
-    if node.op not in ("log", "log2", "log10", "log1p"):
-        return None
-    beyond = nodes.apply("le", args[0], -1.0 * (node.op == "log1p"))
-    return nodes.apply("select", beyond, -1e10, nodes.rebuild(node, args))
 
 
 def _effect(model: Model, count: int) -> Output:
