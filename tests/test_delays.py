@@ -471,3 +471,23 @@ def test_a_lag_that_saturates_with_the_state():
     sol = de.solve(de.DDEProblem(f, [4, 0], lambda p, t: [4, 0], 8))
     assert_allclose(sol.final[1], quad(reading, 0, 8)[0], rtol=1e-5)
     assert sol.stats.nf < 1000
+
+
+def test_an_effect_on_p_leaves_the_history_as_it_was(device):
+    def double(integrator):
+        integrator.p["supply"] = 2.0
+
+    def f(u, h, p, t):
+        return p["supply"] - h(p, t - 3) / 4
+
+    prob = de.DDEProblem(f, 4.0, lambda p, t: 4 * p["supply"], 3, {"supply": 1.0})
+    assert_allclose(de.solve(prob, callback=de.PresetTimeCallback([1], double)).final, 6)
+
+
+def test_a_lag_that_is_zero_but_for_rounding():
+    def f(u, h, p, t):
+        return -h(p, t - p + 7 * (p / 7)) + 0 * h(p, t - p)
+
+    prob = de.DDEProblem(f, 1.0, lambda p, t: 1.0, 2, 1.0)
+    sol = de.solve(de.EnsembleProblem(prob, p=np.linspace(0.1, 2, 40)))
+    assert_allclose(sol.final, np.exp(-2), rtol=1e-4)

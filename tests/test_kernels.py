@@ -246,7 +246,8 @@ def test_long_arrays_fill_the_shared_memory_that_a_card_has(monkeypatch, size, r
 
 def wavy(u, p, t):
     table = np.interp(t, [0, 1, 2], [1, 3, 2])
-    return np.linalg.solve(np.eye(20) + np.outer(u, u), np.sin(u) + table) % 3 + np.arctan2(u, t)
+    found = np.linalg.solve(np.eye(20) + np.outer(u, u), np.sin(u) + table)
+    return found + found[0] % 3 + np.arctan2(u[0], t)
 
 
 EVENT = de.ContinuousCallback(lambda u, t, integrator: u[0] - 0.5, de.terminate_b)

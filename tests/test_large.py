@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse as sp
 from numpy.testing import assert_allclose, assert_array_equal
 from reference import robertson, scipy_solution
+from scipy.integrate import solve_ivp
 from scipy.linalg import eigh_tridiagonal, expm
 
 from bridge import de
@@ -355,3 +356,38 @@ def test_a_band_whose_unknowns_stay_in_registers(device, species):
     decay = 4 * cells**2 * np.sin(np.pi / (2 * cells + 2)) ** 2 * np.array([[0.1], [0.2]])
     exact = np.exp(-decay - 1 - species / 2) * wave
     assert abs(sol.final[:, -1] - exact).max() < 1e-5
+
+
+def bends(values):
+    return np.diff(np.pad(values, 1, "edge"), 2)
+
+
+def test_a_pattern_grows_from_faint_noise():
+    def f(y, p, t):
+        u, v = y[::2], y[1::2]
+        rates = 10 * bends(u) + 0.1 - u + u * u * v, 100 * bends(v) + 0.9 - u * u * v
+        return np.stack(rates, 1).ravel()
+
+    u0 = np.tile([1, 0.9], 40) + 1e-8 * np.random.default_rng(0).standard_normal(80)
+    tight = {"method": "LSODA", "rtol": 1e-12, "atol": 1e-13}
+    right = solve_ivp(lambda t, y: f(y, 0, t), (0, 400), u0, **tight).y[:, -1]
+    assert np.ptp(right[::2]) > 0.01
+    assert_allclose(de.solve(de.ODEProblem(f, u0, 400), saveat=400).final, right, atol=2e-3)
+
+
+def test_a_stiff_chain_keeps_its_total_in_float32():
+    up = np.linspace(9.3, 31.7, 4)
+    rates = np.diag(up, -1) + np.diag(1.03 * up[::-1], 1)
+    rates -= np.diag(rates.sum(0))
+    prob = de.jit32(de.ODEProblem(lambda u, p, t: rates @ u, np.eye(5)[0], 1e7))
+    assert_allclose(de.solve(prob, de.Rodas5P()).final.sum(), 1, rtol=1e-4)
+
+
+def test_a_dead_core_needs_no_repeat():
+    """Half-order consumption in a slab leaves (1 - x / depth)**4, and nothing beyond."""
+
+    def f(c, p, t):
+        return 40**2 * np.diff(np.r_[1, c, c[-1]], 2) - 48 * np.sqrt(np.maximum(c, 0))
+
+    sol = de.solve(de.ODEProblem(f, np.zeros(40), 1), saveat=1, maxiters=100_000)
+    assert_allclose(sol.final, np.maximum(1 - np.arange(1, 41) / 20, 0) ** 4, atol=2e-3)

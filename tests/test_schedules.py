@@ -180,3 +180,63 @@ def test_each_patient_has_their_own_rows_of_doses(table, form):
     left = [sum(a * np.exp(0.1 * (t - 24)) for t, a in rows) for rows in schedules]
     assert_allclose(sol.final, left, rtol=1e-7)
     assert [len(one.p["doses"]) for one in sol] == [2, 1, 0, 3]
+
+
+def count(integrator):
+    integrator.u[0] += 1
+
+
+@pytest.mark.parametrize(
+    "due",
+    [
+        lambda u, t, integrator: t % integrator.p == 0,
+        lambda u, t, integrator: t % integrator.p == integrator.p / 3,
+        lambda u, t, integrator: np.isclose(t % integrator.p, 0),
+    ],
+)
+def test_a_remainder_of_time_fires_once_in_each_period(due):
+    periods = np.array([0.1, 0.3, 0.7, 1, 29.53])
+    spans = np.outer(periods, [0.5, 40.5])
+    ensemble = de.EnsembleProblem(
+        de.ODEProblem(lambda u, p, t: [0], [0], 1, 1.0), p=periods, tspan=spans
+    )
+    sol = de.solve(ensemble, callback=de.DiscreteCallback(due, count), tstops=[0.6, 1.2, 2.1])
+    assert sol.final[:, 0].tolist() == [40] * 5
+
+
+def test_a_year_that_isclose_names_fires_once():
+    prob = de.ODEProblem(lambda u, p, t: [0, np.cos(900 * t)], [0, 0], (2000, 2003))
+    due = de.DiscreteCallback(lambda u, t, integrator: np.isclose(t, [2000.3, 2002.3]).any(), count)
+    assert de.solve(prob, callback=due).final[0] == 2
+
+
+def test_loops_that_meet_within_rounding_keep_their_order():
+    def inner(integrator):
+        integrator.u[1] += integrator.u[0]
+
+    both = de.CallbackSet(de.PeriodicCallback(inner, 0.1), de.PeriodicCallback(count, 0.3))
+    sol = de.solve(de.ODEProblem(lambda u, p, t: [0, 0], [0, 0], 3.05), callback=both)
+    assert sol.final[1] == sum(k // 3 for k in range(30))
+
+
+def test_no_crossing_fires_at_a_start_that_rounding_has_moved_off_its_root():
+    turn = np.linspace(0, 6, 12)
+    starts = np.c_[np.cos(turn), np.sin(turn), -1.2 * np.sin(turn), 1.2 * np.cos(turn)]
+    prob = de.ODEProblem(lambda u, p, t: [*u[2:], *-u[:2]], starts[0], 5)
+    apsis = de.ContinuousCallback(lambda u, t, integrator: u[:2] @ u[2:], de.terminate_b)
+    sol = de.solve(de.EnsembleProblem(prob, u0=starts), callback=apsis)
+    assert_allclose(sol.t_final, np.pi / 2, rtol=1e-5)
+
+
+def test_an_effect_that_tests_the_threshold_again():
+    drives = np.array([1.5, 1.7, 2.0])
+
+    def reset(integrator):
+        for k in range(3):
+            if integrator.u[k] >= 1:
+                integrator.u[k] = 0
+                integrator.u[3 + k] += 1
+
+    prob = de.ODEProblem(lambda u, p, t: [*(drives - u[:3]), 0, 0, 0], np.zeros(6), 20)
+    spike = de.ContinuousCallback(lambda u, t, integrator: max(u[:3]) - 1, reset)
+    assert_allclose(de.solve(prob, callback=spike).final[3:], 20 // np.log(drives / (drives - 1)))

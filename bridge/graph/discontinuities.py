@@ -19,7 +19,6 @@ from bridge.graph.switches import T, without_nudges
 _SWITCHES = ("lt", "le", "floor", "ceil", "trunc", "rint", "floordiv", "search")
 _NAN = nodes.const(math.nan)  # an arm of np.sign, whose other tests are switches already
 _INFINITY = nodes.const(math.inf)
-_BELOW_ANY_LOGARITHM = -1100
 MOST_KINKS_AT_REST = 8  # More are a sum or a maximum over a mesh, and too many to watch.
 
 
@@ -48,18 +47,6 @@ def _spelled_out(node: Node, args: list[Node]) -> Node | None:
         case "atan", [ratio] if ratio.op == "tan":
             return ratio.args[0] - math.pi * apply("rint", ratio.args[0] / math.pi)
     return None
-
-
-def with_logarithms_continued(conditions: Sequence[Node]) -> list[Node]:
-    """One falls so slowly that a root may lie within rounding of where it turns NaN."""
-
-    def rule(node: Node, args: list[Node]) -> Node | None:
-        if node.op not in ("log", "log2", "log10", "log1p"):
-            return None
-        beyond = apply("le", args[0], -1.0 if node.op == "log1p" else 0.0)
-        return apply("select", beyond, _BELOW_ANY_LOGARITHM, nodes.rebuild(node, args))
-
-    return nodes.rewritten(conditions, rule)
 
 
 def with_inequalities(roots: Sequence[Node], guards: bool) -> tuple[list[Node], Node]:

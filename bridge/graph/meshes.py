@@ -13,13 +13,15 @@ from bridge.graph.nodes import Node
 
 # Of a field. Rarer equations are those of edges, and a reaction network has only such.
 FEWEST_CELLS, LEAST_SHARE = 16, 1 / 8
+ALIKE = 0.9  # the share of components whose field is that of the next cell
 
 
 @lru_cache(maxsize=2)  # a stiff kernel follows an explicit one
 def fields(rhs: tuple[Node, ...]) -> NDArray[np.intp] | None:
     """The number of each component's field, or None if most have none.
 
-    An edge is taken for part of the field that is nearest in the state.
+    An edge is taken for part of the field that is nearest in the state. Where fields take
+    turns, that is among the components that have the same turn.
     """
     if len(rhs) < FEWEST_CELLS:
         return None
@@ -34,4 +36,9 @@ def fields(rhs: tuple[Node, ...]) -> NDArray[np.intp] | None:
     if 2 * inner.size < len(rhs):
         return None
     found = np.unique([shapes[rhs[k]] for k in inner], return_inverse=True)[1]
-    return found[np.searchsorted((inner[:-1] + inner[1:]) / 2, np.arange(len(rhs)))]
+    repeats = (np.mean(found[k:] == found[:-k]) > ALIKE for k in range(1, FEWEST_CELLS))
+    stride = next((k for k, holds in enumerate(repeats, 1) if holds), 1)
+    places, inner_places = (x + x % stride * 3 * len(rhs) for x in (np.arange(len(rhs)), inner))
+    order = inner_places.argsort()
+    middles = (inner_places[order][:-1] + inner_places[order][1:]) / 2
+    return found[order][np.searchsorted(middles, places)]

@@ -17,7 +17,7 @@ from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, apply
 from bridge.graph.switches import DIRECTION, T
 
-FIELDS = 4
+START, FIELDS = nodes.variable("start"), 4
 VALUE, RATE, TIME, EARLY = range(FIELDS)  # the last is not 0 where the given history serves
 
 
@@ -27,8 +27,7 @@ def field(reading: int, which: int) -> Node:
 
 def reading(number: int, time: Node, history: Node) -> Node:
     """`history` is the state before the start, as a function of `t`. It is never asked beyond."""
-    start = nodes.variable("start")
-    before = apply("select", apply("lt", time * DIRECTION, start * DIRECTION), time, start)
+    before = apply("select", apply("lt", time * DIRECTION, START * DIRECTION), time, START)
     tangent = field(number, VALUE) + field(number, RATE) * (time - field(number, TIME))
     return apply("select", field(number, EARLY), *nodes.substitute([history], {T: before}), tangent)
 
@@ -36,6 +35,19 @@ def reading(number: int, time: Node, history: Node) -> Node:
 def is_reading(node: Node) -> bool:
     flag = node.args[0].args[:1] if node.op == "select" else ()
     return any(x.op == "input" and x.attr[0] == "past" for x in flag)
+
+
+def with_first_p(roots: Sequence[Node], slots: Sequence[int]) -> Sequence[Node]:
+    """The history reads these slots from the input `first_p`, but the lags do not."""
+    first = {nodes.variable("p", k): nodes.variable("first_p", k) for k in slots}
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if not is_reading(node):
+            return None
+        times = {x: x for x in nodes.ordered(args[1:2]) if x.op == "select" and x.args[2] is START}
+        return nodes.rebuild(node, [args[0], *nodes.substitute(args[1:2], first | times), args[2]])
+
+    return nodes.rewritten(roots, rule) if slots else roots
 
 
 def as_states(roots: Sequence[Node], states: int) -> tuple[list[Node], list[Node]]:

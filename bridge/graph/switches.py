@@ -29,8 +29,8 @@ _SINGULAR = ("div", "sqrt", "log", "log2", "log10", "pow", "asin", "acos")
 
 _NEVER = nodes.const(math.inf)
 # The graph has no precision, so it finds out as it runs: Float32 absorbs 1e-10.
-_EPSILON = apply("select", apply("eq", DIRECTION + 1e-10, DIRECTION), 2.0**-23, 2.0**-52)
-_FEW_ULPS = 4 * _EPSILON * apply("abs", T) + 1e-30
+EPSILON = apply("select", apply("eq", DIRECTION + 1e-10, DIRECTION), 2.0**-23, 2.0**-52)
+_FEW_ULPS = 4 * EPSILON * apply("abs", T) + 1e-30
 
 
 class Line(NamedTuple):
@@ -125,7 +125,7 @@ def _held(roots: Sequence[Node], order: list[Node], finder: _Finder) -> list[Nod
     # Singular operations on time therefore read a time a few ulps inside the interval.
     gap = HOLD - T
     room = apply("abs", gap)
-    nudge = _FEW_ULPS + _EPSILON * apply("select", apply("lt", room, 1), room, 1)
+    nudge = _FEW_ULPS + EPSILON * apply("select", apply("lt", room, 1), room, 1)
     inside = apply("select", apply("lt", nudge, room), T + apply("copysign", nudge, gap), HOLD)
     at_hold: dict[Node, Node] = {T: HOLD}
     nudged: dict[Node, Node] = {T: inside}
@@ -365,7 +365,7 @@ class _Finder:
         rising = apply("select", moving, apply("lt", 0, line.slope * DIRECTION), side != "left")
 
         def passed(x: Node) -> Node:
-            below = x - (_EPSILON * apply("abs", x) + 1e-30)
+            below = x - (EPSILON * apply("abs", x) + 1e-30)
             return nodes.search(knots, apply("select", rising, x, below))
 
         def following(count: Node) -> Node:

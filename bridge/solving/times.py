@@ -213,11 +213,26 @@ def schedule(lists: Sequence[tuple[int, Array]], span: Span) -> tuple[Array, Arr
     if len(lists) > 1:
         count = max(len(times) for _, times in lists)
         joined = np.concatenate([spread(times, count) for _, times in lists], axis=1)
+        joined = _merged(joined, span)
     labels = _labels(*[(event, times.shape[1]) for event, times in lists])
     stops, places = reached(joined, span)
     if isinstance(places, slice):
         return stops, labels if places is _ALL else labels[:, places]
     return stops, np.where(np.isnan(stops)[..., None], np.int32(NO_EVENT), labels[0, places])
+
+
+def _merged(times: Array, span: Span) -> Array:
+    """Times that differ only by rounding, like 3 * 0.1 and 0.3, all become the least of them."""
+    rising = np.sort(times)
+    rounding = SAME_TIME * _EPSILON[8] * np.maximum(abs(rising[:, 1:]), abs(span.start))
+    gaps = rising[:, 1:] - rising[:, :-1]
+    if not ((same := gaps <= rounding) & (gaps > 0)).any():
+        return times
+    times, rising = (spread(x, len(same)) for x in (times, rising))
+    firsts = np.maximum.accumulate(np.pad(~same, [(0, 0), (1, 0)]) * np.arange(times.shape[1]), 1)
+    merged = np.empty(times.shape)
+    np.put_along_axis(merged, times.argsort(), np.take_along_axis(rising, firsts, 1), 1)
+    return merged
 
 
 @lru_cache(maxsize=16)

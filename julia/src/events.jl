@@ -7,6 +7,9 @@ const CONTINUOUS, DISCRETE, PRESET = 0:2
 of_kind(m::Member, kind) = (k for k in axes(m.events, 2) if m.events[KIND, k] == kind)
 has_kind(m::Member, kind) = any(==(kind), view(m.events, KIND, :))
 
+"What `graph/conditions.py` says of callback `k`."
+is_marked(m::Member, name, k) = evaluate(m, name, m.u0, m.t0)[k] != 0
+
 function callbacks(m::Member)
     # An SDE's path is known only at the steps.
     save_positions, interp_points = (false, false), has_kind(m, CONTINUOUS) && !haskey(m.outputs, :noise) ? 33 : 0
@@ -14,6 +17,7 @@ function callbacks(m::Member)
         SciMLBase.VectorContinuousCallback(
             conditions!, cross!, max(size(m.events, 2), 1);
             save_positions, repeat_nudge = 0, interp_points,
+            rootfind = any(k -> is_marked(m, :late, k), of_kind(m, CONTINUOUS)) ? SciMLBase.RightRootFind : SciMLBase.LeftRootFind,
         ),
         SciMLBase.DiscreteCallback(is_due, integrator -> arrive!(integrator, true); initialize = begin!, save_positions),
     )
@@ -58,9 +62,9 @@ function begin!(callback, u, t, integrator)
     SciMLBase.derivative_discontinuity!(integrator, true)
     m.implicit = is_implicit(integrator)
     has_kind(m, CONTINUOUS) || return
-    values, rates = conditions(m, integrator.u, t)
+    (values, rates), sways = conditions(m, integrator.u, t), evaluate(m, :sways, integrator.u, t)
     for k in of_kind(m, CONTINUOUS)
-        values[k] == 0 && (m.firings[k] = (t, moment(m, t), haskey(m.outputs, :noise) ? 0 : sign(integrator.tdir * rates[k])))
+        abs(values[k]) <= 2 * eps() * finite_or_zero(sways[k]) && (m.firings[k] = (t, moment(m, t), haskey(m.outputs, :noise) ? 0 : sign(integrator.tdir * rates[k])))
     end
 end
 
@@ -94,7 +98,10 @@ function cross!(integrator, directions)
 end
 
 due_stops(m::Member, t) = searchsorted(m.stops, t; rev = direction_of(m.tspan) < 0)
-holds(m::Member, k, u, t) = evaluate(m, :conditions, u, t, u)[k] != 0
+function holds(m::Member, k, u, t)
+    evaluate(m, :conditions, u, t, u)[k] != 0 || return false
+    return !(abs(t - m.firings[k][1]) < 64 * eps() * abs(t) && is_marked(m, :once, k))
+end
 
 function is_due(u, t, integrator)
     m = integrator.p
@@ -149,6 +156,7 @@ function apply!(integrator, k, downward::Bool, index)
     # The end is saved as it was before any effect there.
     before = m.events[SAVE_BEFORE, k] != 0 || (m.events[SAVE_AFTER, k] == 0 && (new[end] != 0 || t == m.tspan[2]))
     before && last(integrator.sol.t) != t && SciMLBase.savevalues!(integrator, true)
+    m.events[KIND, k] == DISCRETE && (m.firings[k] = (t, 0.0, 0.0))
     m.p = new[(n + 1):(end - 1)]
     move!(integrator, new[1:n])
     m.events[SAVE_AFTER, k] != 0 && SciMLBase.savevalues!(integrator, true)
@@ -172,7 +180,7 @@ Whether the trial step to `u` at `t` must be shorter, for reasons that its error
 SciML compares a condition's signs at a few points, so a step may not hold a bend that could hide a
 crossing. A Rosenbrock method sees no error in a jump of f just before the step's end. What has
 strayed below 0 is put back there, so it may stray by no more than abstol. Beyond a pole, a
-saturating term looks as it does before.
+saturating term looks as it does before. Stages stall where the Jacobian collapses.
 """
 function is_too_long(u, m::Member, t)
     any(k -> u[k] < -m.abstol[k], strayed(m, u, t)) && return true
@@ -183,6 +191,9 @@ function is_too_long(u, m::Member, t)
     if haskey(m.outputs, :edges)
         estimate = OrdinaryDiffEqCore.get_EEst(m.integrator)::Float64
         is_underrated(evaluate(m, :edges, m.u0, m.t0), evaluate(m, :edges, u, t), estimate) && return true
+    end
+    if m.implicit && haskey(m.outputs, :conductances) && 1000 * OrdinaryDiffEqCore.get_EEst(m.integrator)::Float64 > 1
+        any(evaluate(m, :conductances, m.u0, m.t0, [abs(h)]) .> 3 * evaluate(m, :conductances, u, t, [abs(h)])) && return true
     end
     jumpy || has_kind(m, CONTINUOUS) || return false
     before, after = drift(m.u0, m, m.t0), drift(u, m, t)

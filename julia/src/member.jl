@@ -77,7 +77,7 @@ function strayed(m::Member, u, t)
 end
 
 "The end of the step in hand, put back where it has passed a band or a barrier that it could not."
-set_back(m::Member, u, t) = m.goes_back && t != m.t0 ? evaluate(m, :setback, u, t, [m.u0; t - m.t0]) : u
+set_back(m::Member, u, t) = m.goes_back && t != m.t0 ? evaluate(m, :setback, u, t, [t - m.t0; m.u0]) : u
 
 function problem(m::Member, noise::String, processes::Int)
     u0, n = copy(m.u0), length(m.u0)

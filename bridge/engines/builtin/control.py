@@ -52,7 +52,7 @@ SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
 TRANSFORM_ROUNDING = 30
 HIDDEN_MARGIN = 10  # A stiff method's matrix shrinks even a slow component's change fivefold.
 # Where the Jacobian falls by this factor in a stiff step, as when a diode turns off, the stages
-# stall far from the solution. Their estimate then counts so many times.
+# stall far from the solution. Their estimate then counts so many times. So on Julia.
 COLLAPSE, STALLED = 3, 1000
 OUTSIDE = 1e4  # the squared error of a step that leaves the domain; the next is a third as long
 

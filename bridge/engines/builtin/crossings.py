@@ -28,13 +28,8 @@ from bridge.engines.builtin.language.control import LONGEST_UNROLLED
 from bridge.engines.builtin.methods.base import Interpolant
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.interface import Event
-from bridge.graph import adjoints, derivatives, nodes
-from bridge.graph.discontinuities import (
-    spelled_out,
-    switches,
-    unforeseen,
-    with_logarithms_continued,
-)
+from bridge.graph import adjoints, conditions, derivatives, nodes
+from bridge.graph.discontinuities import spelled_out, switches, unforeseen
 from bridge.graph.model import Model
 from bridge.graph.walls import is_quiet
 
@@ -42,6 +37,7 @@ MOST_HALVINGS = 2**16  # in one step, however small maxiters is
 MOST_ITERATIONS = 200  # a backstop: halving at every other try reaches rounding within 150
 CLOSEST = 16  # ulps of time between two firings, below which they are piling up
 ROUNDINGS = 16  # a condition within so many of zero, just after a firing, has no sign
+AT_START = 2  # and within so many at the start
 # A failure is at the root within so many shortest steps, and this share of the way.
 EDGE, EDGE_SHARE = 1000, 1e-3
 FAINT_FIRINGS = 3  # in a row, each from within rounding, show a pile-up that rounding keeps going
@@ -112,7 +108,7 @@ class Crossings:
     def __init__(self, lane: Lane, number: int, event: Event, among_bodies: bool) -> None:
         self.lane, self.event, real = lane, event, lane.real
         self.eps = float(np.finfo(real).eps)
-        condition = with_logarithms_continued(lane.model.outputs[f"condition{number}"])
+        condition = conditions.continuous(lane.model, number)
         rate = derivatives.in_time(condition, lane.size)
         self.condition = lane.function(f"condition{number}", [*condition, *rate])
         self.sway = lane.function(f"sway{number}", derivatives.sways(condition, lane.size))
@@ -120,6 +116,7 @@ class Crossings:
         moving = [nodes.variable("t"), *nodes.variables("u", lane.size)]
         self.may_jump = bool(switches(spelled_out(condition), moving))
         self.feeds_back = feeds_back(lane.model, number)
+        self.late = conditions.is_tested_again(lane.model, number)
         self.drifts = is_wall(lane.model, number)
         self.contact = Contact(lane) if among_bodies and not self.may_jump else None
         self.lookout = Lookout(lane, f"condition{number}", condition, bounded=True)
@@ -174,6 +171,10 @@ class Crossings:
         if self.may_jump:
             with when(fired & self.jumped):
                 a.set(self.on(curve, self.past_rounding(slope, end)))
+        with when(lane.t.eq(lane.start) & ~fired, rare=True):  # None fires at the start.
+            on_root = a.value.ne(0) & (abs(a.value) <= self.noise * (AT_START / ROUNDINGS))
+            self.band.set(select(on_root, self.noise, 0))
+            side.set(sign(a.rate * lane.direction))
         unclear = abs(a.value) <= self.band
         self.band.set(select(unclear, self.band, 0))
         self.unsettled.set(self.band > 0)
@@ -293,7 +294,7 @@ class Crossings:
             )
             latest.set(self.on(curve, select(trusted, t, 0.5 * low.t + 0.5 * high.t)))
             _narrow(side * latest.value >= level, low, high, latest)
-        self.time.set(low.t)
+        self.time.set(high.t if self.late else low.t)
         band = 4 * (abs(low.value) + abs(high.value))
         self.jumped.set(False)
         if self.may_jump:
@@ -304,7 +305,8 @@ class Crossings:
 
     def keep_if_first(self, first: Value) -> None:
         """Crossings within rounding of the first fire with it; later ones are found again."""
-        self.time.set(select(abs(self.time - first) <= 4 * self.eps * abs(first), first, math.nan))
+        near = abs(self.time - first) <= (0 if self.late else 4 * self.eps) * abs(first)
+        self.time.set(select(near, first, math.nan))
 
     def value(self) -> Value:
         return self.at(self.lane.t, self.lane.u, self.lane.u).value.get()

@@ -132,7 +132,7 @@ class Listeners:
             abstol.set(lower)
             code.set(AGAIN)
 
-    def listen(self, step: Step) -> None:
+    def listen(self, step: Step, of_field: Callable[[Vector], Vector]) -> None:
         slots, lane, abstol = self.slots, self.control.lane, self.control.abstol
 
         def sinks(k: Value | int) -> Value:
@@ -148,7 +148,8 @@ class Listeners:
                 a, b = (effect(x, step.t, event_index=0 * step.h) for x in (high, low))
                 change.set(change + abs(a - b))
             # Not by a sensitivity, which sinks with its state, but is held fixed here.
-            loud = elementwise(operator.gt, change, self.peak * HEARD + abstol * FEW_DIGITS)
+            allowed = of_field(self.peak) * HEARD + abstol * FEW_DIGITS
+            loud = elementwise(operator.gt, change, allowed)
             heard = loud.part(0, lane.model.block).any()
             if self.tests:
                 heard |= elementwise(

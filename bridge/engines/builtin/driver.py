@@ -45,7 +45,14 @@ from bridge.engines.builtin.methods.switching import Switching
 from bridge.engines.builtin.modes import ModeWatch
 from bridge.engines.builtin.noise_control import BrownianTree, FixedNoise, Jumps
 from bridge.engines.builtin.over_time import OverTimeHook
-from bridge.engines.builtin.precision import Carry, Clock, Ticks, Underflow, outgrows_float32
+from bridge.engines.builtin.precision import (
+    Cancellation,
+    Carry,
+    Clock,
+    Ticks,
+    Underflow,
+    outgrows_float32,
+)
 from bridge.engines.builtin.queue import Queue
 from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
 from bridge.engines.builtin.slides import ChatterWatch, Slides
@@ -163,11 +170,13 @@ class _Driver:
                 )
                 self.hooks.append(modes)
                 if spec.default_abstol:
-                    self.hooks.append(SwingWatch(modes, small.peak))
+                    self.hooks.append(SwingWatch(modes, small))
                 if levels(spec.model):
                     self.hooks.append(LevelWatch(modes))
                 if branches(spec.model).signs:
                     self.hooks.append(BranchWatch(self.control))
+                if real == F32 and self.method.implicit:
+                    self.hooks.append(Cancellation(lane))
                 if real == F32 and nodes.inputs(spec.model.outputs["rhs"], {"t"}):
                     self.hooks.append(Ticks(lane))
         else:

@@ -26,7 +26,7 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.stops import Stops
 from bridge.engines.interface import Event
-from bridge.graph import nodes
+from bridge.graph import conditions, nodes
 
 
 class _Effect:
@@ -71,10 +71,12 @@ class Events:
             x for k, x in self.crossings.items() if f"effect{k}" in ending and not x.feeds_back
         ]
         self.conditions = {
-            k: lane.function(f"condition{k}", outputs[f"condition{k}"], hoist=False)
+            k: lane.function(f"condition{k}", conditions.discrete(lane.model, k), hoist=False)
             for k, event in enumerate(events)
             if event.kind == "discrete"
         }
+        timed = [k for k in self.conditions if conditions.has_instants(lane.model, k)]
+        self.last = {k: Var("last_firing", lane.real, math.nan, cold=True) for k in timed}
         clipped = outputs.get("clipped")
         self.clipped = clipped and lane.function("clipped", clipped, hoist=False)
         self.stepped, self.due = Var("stepped", BOOL, False), Var("due", BOOL, False)
@@ -83,6 +85,8 @@ class Events:
         for crossings in self.crossings.values():
             crossings.load()
             crossings.time.set(math.nan)
+        for time in self.last.values():
+            time.set(math.nan)
         self.stepped.set(False)
         self.due.set(False)
 
@@ -112,7 +116,12 @@ class Events:
             self.due.set(self.due | self.holds(number))
 
     def holds(self, number: int) -> Value:
-        return self.conditions[number](self.lane.u, self.lane.t)[0].ne(0)
+        lane = self.lane
+        holds, t = self.conditions[number](lane.u, lane.t)[0].ne(0), lane.plain(lane.t)
+        if number not in self.last:
+            return holds
+        same = conditions.SAME_INSTANT * self.control.eps * abs(t)
+        return holds & ~(abs(t - self.last[number]) < same)
 
     def fire(self) -> None:
         lane, stops = self.lane, self.stops
@@ -163,6 +172,8 @@ class Events:
             if event.kind == "discrete":
                 with when(self.stepped & lane.code.eq(0) & self.holds(number)):
                     self.apply(number, none)
+                    if number in self.last:
+                        self.last[number].set(lane.plain(lane.t))
             elif event.kind == "preset" and stops.scheduled:
                 with loop(lambda: stops.is_due(number) & lane.code.eq(0)):  # noqa: B023
                     self.apply(number, stops.entry())

@@ -126,9 +126,11 @@ class History:
         lane, real = self.lane, self.lane.real
         past = Local("past", real, FIELDS * len(lane.model.outputs["past_times"]))
         now, eps = lane.plain(t), float(np.finfo(real).eps)
-        latest = now + lane.direction * muladd(8 * eps, abs(now), self.leeway)
         for function, offset, (readings, sources, slots, columns) in self.levels:
             times = function(u, t, past=past)
+            # As in t - lag + n * (lag / n), rounding may come from the longest lag.
+            size = abs(times).reduce(maximum, abs(now))
+            latest = now + lane.direction * muladd(8 * eps, size, self.leeway)
             places, thetas = Local("place", I32, times.size), Local("theta", real, times.size)
             for k in each(times.size, unroll=2):
                 places[k] = at = self.place(self.locate(k + offset, times[k]))

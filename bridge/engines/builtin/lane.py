@@ -22,12 +22,12 @@ from bridge.engines.builtin.language import (
 from bridge.engines.builtin.lowering import GraphFunction, Source
 from bridge.engines.builtin.rolling import RolledFunction, graph_function
 from bridge.engines.builtin.tables import WINDOW
-from bridge.graph import nodes
+from bridge.graph import nodes, past
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 
 # Inputs that change only at a stop or an event.
-STEADY = ("p", "data", "hold", "direction", "start", "sliding")
+STEADY = ("p", "data", "hold", "direction", "start", "sliding", "first_p")
 
 
 class Lane:
@@ -48,6 +48,9 @@ class Lane:
         self.direction = Var("direction", real, 1)
         self.start = Var("first_time", real, 0, cold=True)
         self.sliding = Local("sliding", real, len(model.outputs.get("gaps", ())))
+        # A delay equation's history does not follow the effects that change p.
+        self._changed = model.changed_slots if "past_times" in model.outputs else []
+        self.first_p = Local("first_p", real, model.parameters * bool(self._changed), cold=True)
         self.recall: Callable[[Local, Scalar], Local]  # of a delay equation; see `History`
         self._steady: list[tuple[GraphFunction | RolledFunction, Local]] = []
         self._cursors: dict[Node, Local] = {}
@@ -58,6 +61,7 @@ class Lane:
         self.u.set(self.u0.read(states, self.index), 0, states)
         if parameters:
             self.p.set(self._p.read(parameters, self.index), 0, parameters)
+        self.first_p.set(self.p.part(0, self.first_p.size))
         span = self._tspan.read(2, self.index)
         self.origin.set(0)
         self.start.set(span[0])
@@ -78,7 +82,7 @@ class Lane:
         With `hoist`, the parts that change only at a stop are computed by `refresh`, not per call.
         `sparse` gives each root's place, and the size of the result, which is 0 elsewhere.
         """
-        roots = self._with_cursors(roots)
+        roots = self._with_cursors(past.with_first_p(roots, self._changed))
         steady, roots = _hoisted(tuple(roots)) if hoist else ([], roots)
         kept = Local(f"{name}_steady", self.real, len(steady))
         kept.set(1)
@@ -111,6 +115,7 @@ class Lane:
             self.direction,
             self.start,
             self.sliding,
+            self.first_p,
         ]
         return dict(zip(STEADY, held, strict=True)) | {x.name: x for x in self._cursors.values()}
 

@@ -29,6 +29,7 @@ from bridge.engines.builtin.language import (
     muladd,
     select,
     when,
+    wholes,
 )
 from bridge.engines.builtin.methods.base import Method, Step
 from bridge.graph import derivatives, feedback, nodes
@@ -42,6 +43,7 @@ TINY = float(np.finfo(np.float32).tiny)
 # Rounding shifts the stages of a step of so few ticks of the clock by 1% of it, and not at random.
 # To close in on a jump takes fewer than so many of those in a row.
 FEW_TICKS, MOST_BLURRED = 50, 30
+SHAKE, MOST_DRIFT = 1e-4, 1e-2  # of the state; the drift itself is some tens of times less
 NOTICED = 1e-4  # of a component
 MOST_CHECKED = 3000  # as `feedback.is_small` counts; the check compiles like four copies of f
 # Beyond that, only the largest factor is known. This share leaves room for another one of 1e12.
@@ -151,6 +153,30 @@ class Ticks(Hook):
         code.set(
             select((self.count > MOST_BLURRED) & code.eq(0), ReturnCode.FloatingPointLimit, code)
         )
+
+
+class Cancellation(Hook):
+    """Asks for Float64 where the rounding of a stiff f's terms could have added up.
+
+    Their balance is then off, so a conserved total drifts, or noise holds the steps back.
+    """
+
+    def __init__(self, lane: Lane) -> None:
+        self.lane, self.count = lane, Var("uncompared", I32, 0)
+
+    def start(self) -> None:
+        self.count.set(0)
+
+    def accepted(self, step: Step) -> None:
+        lane, zero = self.lane, constant(0, F32)
+        self.count.increase()
+        with when((self.count & (LOOK_EVERY - 1)).eq(0) | step.t.eq(lane.end), rare=True):
+            uneven = wholes(np.arange(lane.size) * 5 % 8)
+            shaken = elementwise(lambda x, k: x + x * (k.to(F32) - 3.5) * SHAKE, step.u, uneven)
+            moved = abs(lane.f(shaken, step.t) - step.trial.slope).reduce(maximum, zero)
+            lost = moved * (float(np.finfo(F32).eps) / SHAKE) * abs(lane.plain(step.t) - lane.start)
+            drifts = (lost > MOST_DRIFT * abs(step.u).reduce(maximum, zero)) & lane.code.eq(0)
+            lane.code.set(select(drifts, ReturnCode.FloatingPointLimit, lane.code))
 
 
 class Underflow(Hook):

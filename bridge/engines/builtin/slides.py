@@ -27,6 +27,9 @@ from bridge.graph.sliding import turns_back
 
 SLIDES = 94  # a code that never leaves the engine
 MOST_TURNS = 12  # attempts that turn back, less those that go on
+# Beyond so many switches times operations, sliding takes seconds to compile. A mesh's clamps, which
+# each chatter for a moment, do without.
+DEAR, MOST_TURNS_IF_DEAR = 30_000, 1000
 
 
 class ChatterWatch(Hook):
@@ -34,6 +37,8 @@ class ChatterWatch(Hook):
         self.method, self.jumps, lane = control.method, control.jumps, control.lane
         test = nodes.as_real(turns_back(self.jumps.switches, lane.size))
         self.turns_back, self.count = lane.function("turns_back", [test]), Var("turns", I32, 0)
+        dear = len(self.jumps.switches) * lane.model.cost > DEAR
+        self.most = MOST_TURNS_IF_DEAR if dear else MOST_TURNS
 
     def start(self) -> None:
         self.count.set(0)
@@ -49,7 +54,7 @@ class ChatterWatch(Hook):
             self.count.set(
                 select(reduce(operator.or_, turns), self.count + 1, maximum(self.count - 1, 0))
             )
-            lane.code.set(select((self.count > MOST_TURNS) & lane.code.eq(0), SLIDES, lane.code))
+            lane.code.set(select((self.count > self.most) & lane.code.eq(0), SLIDES, lane.code))
 
 
 class Slides(Hook):

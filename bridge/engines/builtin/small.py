@@ -262,7 +262,7 @@ class SmallWatch(Hook):
                 self.owed.set(False)
                 self.elapsed.set(0)
         if self.listeners and self.listeners.slots.size:  # last, since it lowers abstol itself
-            self.listeners.listen(step)
+            self.listeners.listen(step, self.of_field)
 
     def review(self, step: Step, size: Vector, elapsed: Value) -> None:
         error = abs(self.control.estimate)
@@ -386,6 +386,8 @@ class SmallWatch(Hook):
         if self.default:
             if isinstance(self.control, Adaptive) and self.control.narrow:
                 self.worst.set(elementwise(maximum, self.control.narrow.unseen, self.worst))
+            if self.roots:  # A dead core is truly 0, and its cells have no scale of their own.
+                self.peak.set(Local.of("peak", lane.real, self.of_field(self.peak)))
             if ratio:
                 faint = Local.of("faint", lane.real, self.of_state(self.peak) * ratio * FAINT)
                 self.peak.set(elementwise(maximum, self.peak, faint))

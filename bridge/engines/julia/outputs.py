@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from bridge.engines.interface import Event
 from bridge.engines.julia.source import Output
-from bridge.graph import derivatives, discontinuities, feedback, nodes
+from bridge.graph import conditions, derivatives, discontinuities, feedback, nodes
 from bridge.graph.barriers import poles
-from bridge.graph.branches import newton_step
+from bridge.graph.branches import conductances, newton_step
 from bridge.graph.kinks import edges
 from bridge.graph.model import Model
-from bridge.graph.nodes import Node
+from bridge.graph.nodes import ZERO, Node
 from bridge.graph.setbacks import setback
 
 # Beyond these, ForwardDiff gives the Jacobian sooner than Julia can compile ours.
@@ -42,14 +42,21 @@ def outputs_of(
         found["edges"] = Output.of(bends)
     if "rhs" in model.outputs and (denominators := poles(model)):
         found["poles"] = Output.of(denominators)
+    step = [nodes.variable("length"), *nodes.variables("u_start", len(u))]
+    extra = dict(zip(step, nodes.variables("extra", len(step)), strict=True))
     if back := setback(model):
-        step = [*nodes.variables("u_start", len(u)), nodes.variable("length")]
-        extra = dict(zip(step, nodes.variables("extra", len(step)), strict=True))
         found["setback"] = Output.of(nodes.substitute(back.state, extra))
+    if implicit and (steep := conductances(model)):
+        found["conductances"] = Output.of(nodes.substitute(steep, extra))
     if kept := feedback.undrainable(model):
         found["positive"] = Output.of([nodes.const(k + 1) for k in kept])
     if events:
-        found["conditions"] = _conditions(model, len(events), u)
+        found["conditions"] = _with_rates(values := _conditions(model, events), u)
+        found["sways"] = Output.of(derivatives.sways(values, len(u)))
+        kinds = [(k, x.kind) for k, x in enumerate(events)]
+        once = (x == "discrete" and conditions.has_instants(model, k) for k, x in kinds)
+        late = (x == "continuous" and conditions.is_tested_again(model, k) for k, x in kinds)
+        found["once"], found["late"] = (Output.of([*map(nodes.as_real, x)]) for x in (once, late))
         found["effect"] = _effect(model, len(events))
     return found
 
@@ -59,9 +66,12 @@ def _jacobian(roots: Sequence[Node], u: Sequence[Node]) -> Output:
     return Output(n * n, {j * n + i: entry for i, row in rows for j, entry in row.items()})
 
 
-def _conditions(model: Model, count: int, u: Sequence[Node]) -> Output:
-    values = [model.outputs.get(f"condition{k}", [nodes.ZERO])[0] for k in range(count)]
-    values = discontinuities.with_logarithms_continued(values)
+def _conditions(model: Model, events: Sequence[Event]) -> list[Node]:
+    meant = {"continuous": conditions.continuous, "discrete": conditions.discrete}
+    return [meant[x.kind](model, k)[0] if x.kind in meant else ZERO for k, x in enumerate(events)]
+
+
+def _with_rates(values: list[Node], u: Sequence[Node]) -> Output:
     rates = dict(zip(u, nodes.variables("extra", len(u)), strict=True))
     return Output.of(values + derivatives.along(values, {**rates, nodes.variable("t"): nodes.ONE}))
 
