@@ -370,9 +370,9 @@ def test_a_pattern_grows_from_faint_noise():
 
     u0 = np.tile([1, 0.9], 40) + 1e-8 * np.random.default_rng(0).standard_normal(80)
     tight = {"method": "LSODA", "rtol": 1e-12, "atol": 1e-13}
-    right = solve_ivp(lambda t, y: f(y, 0, t), (0, 400), u0, **tight).y[:, -1]
+    right = solve_ivp(lambda t, y: f(y, 0, t), (0, 430), u0, **tight).y[:, -1]
     assert np.ptp(right[::2]) > 0.01
-    assert_allclose(de.solve(de.ODEProblem(f, u0, 400), saveat=400).final, right, atol=2e-3)
+    assert_allclose(de.solve(de.ODEProblem(f, u0, 430), saveat=430).final, right, atol=2e-3)
 
 
 def test_a_stiff_chain_keeps_its_total_in_float32():

@@ -240,3 +240,14 @@ def test_an_effect_that_tests_the_threshold_again():
     prob = de.ODEProblem(lambda u, p, t: [*(drives - u[:3]), 0, 0, 0], np.zeros(6), 20)
     spike = de.ContinuousCallback(lambda u, t, integrator: max(u[:3]) - 1, reset)
     assert_allclose(de.solve(prob, callback=spike).final[3:], 20 // np.log(drives / (drives - 1)))
+
+
+def test_an_effect_that_acts_before_the_root_gets_the_state_there():
+    def bounce(integrator):
+        if integrator.u[0] < 0:
+            de.terminate_b(integrator)
+        integrator.u[1] *= -1
+
+    floor = de.ContinuousCallback(lambda u, t, integrator: u[0], bounce)
+    sol = de.solve(de.ODEProblem(lambda u, p, t: [u[1], -2], [1, 0], 8), callback=floor)
+    assert_allclose(sol.final, [1, 0], atol=1e-6)

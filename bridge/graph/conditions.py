@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from bridge.graph import derivatives, nodes
 from bridge.graph.adjoints import slots_read
-from bridge.graph.discontinuities import spelled_out
+from bridge.graph.discontinuities import spelled_out, switches
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
 from bridge.graph.switches import EPSILON, T
 
 BELOW_ANY_LOGARITHM = -1100
-# A window up to this wide names an instant: a constant, and np.isclose's share of the time.
-NARROW, NARROW_SHARE = 1e-6, 1.001e-5
+# A window up to np.isclose's names an instant: a constant, and a share of the time.
+NARROW, NARROW_SHARE = 1.001e-8, 1.001e-5
 # An instant holds for fewer roundings of the time than this, in which it fires once. So on Julia.
 SAME_INSTANT = 64
 
@@ -28,16 +28,36 @@ def continuous(model: Model, number: int) -> list[Node]:
     return nodes.rewritten(model.outputs[f"condition{number}"], rule)
 
 
-def is_tested_again(model: Model, number: int) -> bool:
-    """Whether an effect looks at what the condition reads, as in `if v >= 1` or `angle %= tau`.
+def state_for_effect(model: Model, number: int) -> list[Node]:
+    """`u` just across the root, where an effect acts only there, as with `if v >= 1` or `x %= tau`.
 
-    It must then get a state that has crossed.
+    The input `side` is the condition's sign before. It is empty if no effect tests what that reads.
     """
-    effects = (model.outputs.get(f"effect{number}{way}", ()) for way in ("", "_down"))
+    outputs, u = model.outputs, nodes.variables("u", model.states)
+    (condition,), side = outputs[f"condition{number}"], nodes.variable("side")
+    effects = [outputs[x] for way in ("", "_down") if (x := f"effect{number}{way}") in outputs]
     order = nodes.ordered(spelled_out([x for effect in effects for x in effect]))
     tests = [x for x in order if x.op in ("lt", "le", "floor", "floordiv", "trunc")]
-    read = slots_read(model.outputs[f"condition{number}"], "u")
-    return not {*read}.isdisjoint(slots_read(tests, "u"))
+    (row,), own = derivatives.jacobian([condition], u), u[: model.block]
+    if row.keys().isdisjoint(slots_read(tests, "u")) or switches(spelled_out([condition]), u):
+        return []
+    # Along the path, so that all which reach a maximum together cross it together.
+    smooth = "rhs" in outputs and not {"mass", "noise"} & outputs.keys()
+    way = {k: outputs["rhs"][k] if smooth else slope for k, slope in row.items()}
+    rounding = 4 * EPSILON * derivatives.sways([condition], len(u))[0] + 1e-30
+    length = (2 * condition + side * rounding) / sum((x * way[k] for k, x in row.items()), ZERO)
+    across = {u[k]: u[k] - length * x for k, x in way.items()}
+    rises = apply("lt", side, 0)
+    effect = [apply("select", rises, *x) for x in zip(effects[0], effects[-1], strict=True)]
+    p = nodes.variables("p", model.parameters)
+    pairs = zip([*effect[: len(own)], *effect[len(u) :]], [*own, *p, ZERO], strict=True)
+    acts = nodes.any_of(apply("ne", new, old) for new, old in pairs if new is not old)
+    (after,) = nodes.substitute([condition], dict(zip([*u, *p], effect, strict=False)))
+    near = [acts, apply("lt", 4 * (apply("abs", condition) + rounding), apply("abs", after))]
+    far = nodes.substitute(near, across)
+    only = (apply("and", apply("not", x), y) for x, y in zip(near, far, strict=True))
+    needed = apply("and", nodes.any_of(only), nodes.is_finite(length))
+    return [apply("select", needed, across.get(x, x), x) for x in u]
 
 
 def discrete(model: Model, number: int) -> list[Node]:
@@ -53,13 +73,15 @@ def discrete(model: Model, number: int) -> list[Node]:
         if node.op in ("eq", "ne"):
             holds = _meet(args[0], args[1], model.states)
             return holds and (holds if node.op == "eq" else apply("not", holds))
-        if args[0].op != "abs":
+        if args[0].op != "abs" or condition[0] in moving:  # It may wait for the state in there.
             return None
         (offset,), width = args[0].args, args[1]
         a, b = offset.args if offset.op == "sub" else (offset, ZERO)
-        holds = _meet(a, b, model.states)
-        narrow = apply("le", width, NARROW + NARROW_SHARE * apply("abs", T))
-        return holds and apply("select", narrow, holds, nodes.rebuild(node, args))
+        (slope,) = derivatives.along([offset], {T: ONE})
+        if nodes.inputs([slope], {"t"}) or not (holds := _meet(a, b, model.states)):
+            return None
+        longest = NARROW + NARROW_SHARE * apply("abs", T * slope)
+        return apply("select", apply("le", width, longest), holds, nodes.rebuild(node, args))
 
     return nodes.rewritten(condition, rule)
 

@@ -70,7 +70,7 @@ class Features:
     ) -> None:
         u, self.stretch, self.alarm = nodes.variables("u", states), stretch, FALSE
         self.noisy = noisy
-        if _is_low_polynomial(roots):
+        if degree_of(roots) <= LARGEST_EXPANDED_POWER:  # It hides nothing, and needs no study.
             return
         self.roots = _prepared(roots, [T, *u])
         self.order = nodes.ordered(self.roots)
@@ -358,8 +358,8 @@ def _at_end(given: Node) -> Node:
     return nodes.variable(f"{given.attr[0]}_end", given.attr[1])
 
 
-def _is_low_polynomial(roots: Sequence[Node]) -> bool:
-    """In the state and time. It hides nothing, and a large mesh is spared the rest of the study."""
+def degree_of(roots: Sequence[Node]) -> float:
+    """As a polynomial in the state and time, or inf."""
     degree: dict[Node, int] = {}
     for node in nodes.ordered(roots):
         given = [degree[x] for x in node.args]
@@ -370,8 +370,8 @@ def _is_low_polynomial(roots: Sequence[Node]) -> bool:
         elif node.op in ("add", "sub", "neg", "pack", "item") or not any(given[node.op == "div" :]):
             degree[node] = max(given, default=0)
         else:
-            return False
-    return max(degree.values(), default=0) <= LARGEST_EXPANDED_POWER
+            return math.inf
+    return max(degree.values(), default=0)
 
 
 def _prepared(roots: Sequence[Node], inputs: list[Node]) -> list[Node]:

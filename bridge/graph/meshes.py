@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bridge.graph import nodes
+from bridge.graph.adjoints import slots_read
 from bridge.graph.nodes import Node
 
 # Of a field. Rarer equations are those of edges, and a reaction network has only such.
@@ -36,6 +37,9 @@ def fields(rhs: tuple[Node, ...]) -> NDArray[np.intp] | None:
     if 2 * inner.size < len(rhs):
         return None
     found = np.unique([shapes[rhs[k]] for k in inner], return_inverse=True)[1]
+    cells = inner[inner.size // 2 :][:FEWEST_CELLS]
+    if all(len(slots_read([rhs[k]], "u")) < 2 for k in cells):  # Each is a model of its own.
+        return None
     repeats = (np.mean(found[k:] == found[:-k]) > ALIKE for k in range(1, FEWEST_CELLS))
     stride = next((k for k, holds in enumerate(repeats, 1) if holds), 1)
     places, inner_places = (x + x % stride * 3 * len(rhs) for x in (np.arange(len(rhs)), inner))

@@ -37,9 +37,13 @@ def is_reading(node: Node) -> bool:
     return any(x.op == "input" and x.attr[0] == "past" for x in flag)
 
 
+def first_p(slots: Sequence[int]) -> dict[Node, Node]:
+    return {nodes.variable("p", k): nodes.variable("first_p", k) for k in slots}
+
+
 def with_first_p(roots: Sequence[Node], slots: Sequence[int]) -> Sequence[Node]:
     """The history reads these slots from the input `first_p`, but the lags do not."""
-    first = {nodes.variable("p", k): nodes.variable("first_p", k) for k in slots}
+    first = first_p(slots)
 
     def rule(node: Node, args: list[Node]) -> Node | None:
         if not is_reading(node):

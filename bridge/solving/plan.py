@@ -114,13 +114,15 @@ class Plan:
         # An interpolant would smooth the noise away, so an SDE steps onto what it saves.
         onto_saves = self.request.noise and not isinstance(self.request.algorithm, SSAStepper)
         lists = [(NO_EVENT, grid)] if onto_saves else []
+        periodic = []
         for event, given in self.stops.items():
             name = "tstops" if event == NO_EVENT else "PresetTimeCallback's tstops"
             if isinstance(given, PeriodicCallback):
                 lists.append((event, times.periodic(given, span, self.request.options.maxiters)))
+                periodic.append(event)
             else:
                 lists.append((event, times.rows_of(name, given, members)))
-        return Timetable(span.rows, grid, *times.schedule(lists, span))
+        return Timetable(span.rows, grid, *times.schedule(lists, span, periodic))
 
     def _check_span(self, members: Members, span: Span, base: tuple[float, float]) -> None:
         request, model = self.request, self.request.model

@@ -205,7 +205,9 @@ def check_saveat(times: Array, span: Span, base: tuple[float, float], members: M
         )
 
 
-def schedule(lists: Sequence[tuple[int, Array]], span: Span) -> tuple[Array, Array]:
+def schedule(
+    lists: Sequence[tuple[int, Array]], span: Span, periodic: Sequence[int]
+) -> tuple[Array, Array]:
     """`Batch.stops` and `Batch.labels`, from the times of each event, in ascending order."""
     if not lists:
         return NO_TIMES, NO_LABELS
@@ -213,7 +215,9 @@ def schedule(lists: Sequence[tuple[int, Array]], span: Span) -> tuple[Array, Arr
     if len(lists) > 1:
         count = max(len(times) for _, times in lists)
         joined = np.concatenate([spread(times, count) for _, times in lists], axis=1)
-        joined = _merged(joined, span)
+        if periodic:  # A time that was listed stays, since an effect may look it up.
+            free = [np.full(times.shape[1], event in periodic) for event, times in lists]
+            joined = _merged(joined, np.concatenate(free), span)
     labels = _labels(*[(event, times.shape[1]) for event, times in lists])
     stops, places = reached(joined, span)
     if isinstance(places, slice):
@@ -221,18 +225,21 @@ def schedule(lists: Sequence[tuple[int, Array]], span: Span) -> tuple[Array, Arr
     return stops, np.where(np.isnan(stops)[..., None], np.int32(NO_EVENT), labels[0, places])
 
 
-def _merged(times: Array, span: Span) -> Array:
-    """Times that differ only by rounding, like 3 * 0.1 and 0.3, all become the least of them."""
+def _merged(times: Array, free: Array, span: Span) -> Array:
+    """The `free` columns move onto times that differ only by rounding, as 3 * 0.1 and 0.3 do."""
     rising = np.sort(times)
     rounding = SAME_TIME * _EPSILON[8] * np.maximum(abs(rising[:, 1:]), abs(span.start))
     gaps = rising[:, 1:] - rising[:, :-1]
     if not ((same := gaps <= rounding) & (gaps > 0)).any():
         return times
-    times, rising = (spread(x, len(same)) for x in (times, rising))
-    firsts = np.maximum.accumulate(np.pad(~same, [(0, 0), (1, 0)]) * np.arange(times.shape[1]), 1)
+    # Each run of such times takes its last one that is not free, or else its last.
+    order, size = times.argsort(), times.size
+    begins = ~np.pad(same, [(0, 0), (1, 0)]).ravel()
+    ranks = np.arange(size) + size * ~free[order].ravel()
+    chosen = np.maximum.reduceat(ranks, np.flatnonzero(begins))[begins.cumsum() - 1] % size
     merged = np.empty(times.shape)
-    np.put_along_axis(merged, times.argsort(), np.take_along_axis(rising, firsts, 1), 1)
-    return merged
+    np.put_along_axis(merged, order, rising.ravel()[chosen].reshape(times.shape), 1)
+    return np.where(free, merged, times)
 
 
 @lru_cache(maxsize=16)

@@ -7,9 +7,6 @@ const CONTINUOUS, DISCRETE, PRESET = 0:2
 of_kind(m::Member, kind) = (k for k in axes(m.events, 2) if m.events[KIND, k] == kind)
 has_kind(m::Member, kind) = any(==(kind), view(m.events, KIND, :))
 
-"What `graph/conditions.py` says of callback `k`."
-is_marked(m::Member, name, k) = evaluate(m, name, m.u0, m.t0)[k] != 0
-
 function callbacks(m::Member)
     # An SDE's path is known only at the steps.
     save_positions, interp_points = (false, false), has_kind(m, CONTINUOUS) && !haskey(m.outputs, :noise) ? 33 : 0
@@ -17,7 +14,6 @@ function callbacks(m::Member)
         SciMLBase.VectorContinuousCallback(
             conditions!, cross!, max(size(m.events, 2), 1);
             save_positions, repeat_nudge = 0, interp_points,
-            rootfind = any(k -> is_marked(m, :late, k), of_kind(m, CONTINUOUS)) ? SciMLBase.RightRootFind : SciMLBase.LeftRootFind,
         ),
         SciMLBase.DiscreteCallback(is_due, integrator -> arrive!(integrator, true); initialize = begin!, save_positions),
     )
@@ -77,6 +73,8 @@ function cross!(integrator, directions)
     for k in crossed
         last, quiet, _ = m.firings[k]
         abs(t - last) <= 2 * quiet && return fail!(integrator, ReturnCode.DtLessThanMin)   # they pile up
+        across = Symbol(:across, k)   # see graph/conditions.py
+        haskey(m.outputs, across) && (integrator.u .= evaluate(m, across, integrator.u, t, [-float(directions[k])]))
         m.events[directions[k] > 0 ? UP : DOWN, k] == 0 || apply!(integrator, k, directions[k] < 0, 0)
     end
     new_values, new_rates = conditions(m, constrained(m, integrator.u, t), t)
@@ -100,7 +98,7 @@ end
 due_stops(m::Member, t) = searchsorted(m.stops, t; rev = direction_of(m.tspan) < 0)
 function holds(m::Member, k, u, t)
     evaluate(m, :conditions, u, t, u)[k] != 0 || return false
-    return !(abs(t - m.firings[k][1]) < 64 * eps() * abs(t) && is_marked(m, :once, k))
+    return !(abs(t - m.firings[k][1]) < 64 * eps() * abs(t) && haskey(m.outputs, Symbol(:once, k)))
 end
 
 function is_due(u, t, integrator)

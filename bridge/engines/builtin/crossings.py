@@ -116,7 +116,8 @@ class Crossings:
         moving = [nodes.variable("t"), *nodes.variables("u", lane.size)]
         self.may_jump = bool(switches(spelled_out(condition), moving))
         self.feeds_back = feeds_back(lane.model, number)
-        self.late = conditions.is_tested_again(lane.model, number)
+        across = conditions.state_for_effect(lane.model, number)
+        self.across = across and lane.function(f"across{number}", across, hoist=False)
         self.drifts = is_wall(lane.model, number)
         self.contact = Contact(lane) if among_bodies and not self.may_jump else None
         self.lookout = Lookout(lane, f"condition{number}", condition, bounded=True)
@@ -294,7 +295,7 @@ class Crossings:
             )
             latest.set(self.on(curve, select(trusted, t, 0.5 * low.t + 0.5 * high.t)))
             _narrow(side * latest.value >= level, low, high, latest)
-        self.time.set(high.t if self.late else low.t)
+        self.time.set(low.t)
         band = 4 * (abs(low.value) + abs(high.value))
         self.jumped.set(False)
         if self.may_jump:
@@ -305,8 +306,7 @@ class Crossings:
 
     def keep_if_first(self, first: Value) -> None:
         """Crossings within rounding of the first fire with it; later ones are found again."""
-        near = abs(self.time - first) <= (0 if self.late else 4 * self.eps) * abs(first)
-        self.time.set(select(near, first, math.nan))
+        self.time.set(select(abs(self.time - first) <= 4 * self.eps * abs(first), first, math.nan))
 
     def value(self) -> Value:
         return self.at(self.lane.t, self.lane.u, self.lane.u).value.get()

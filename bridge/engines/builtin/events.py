@@ -149,6 +149,8 @@ class Events:
                     select(~real | constant(crossings.feeds_back, BOOL), 4 * gap, math.nan)
                 )
             with when(fires):
+                if crossings.across:
+                    lane.u.set(crossings.across(lane.u, lane.t, side=crossings.side))
                 approach = crossings.rate() if crossings.contact else none
                 if event.up and event.down and f"effect{number}_down" in self.effects:
                     with when(crossings.side < 0):

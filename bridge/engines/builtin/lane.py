@@ -49,8 +49,8 @@ class Lane:
         self.start = Var("first_time", real, 0, cold=True)
         self.sliding = Local("sliding", real, len(model.outputs.get("gaps", ())))
         # A delay equation's history does not follow the effects that change p.
-        self._changed = model.changed_slots if "past_times" in model.outputs else []
-        self.first_p = Local("first_p", real, model.parameters * bool(self._changed), cold=True)
+        self.changed = model.changed_slots if "past_times" in model.outputs else []
+        self.first_p = Local("first_p", real, model.parameters * bool(self.changed), cold=True)
         self.recall: Callable[[Local, Scalar], Local]  # of a delay equation; see `History`
         self._steady: list[tuple[GraphFunction | RolledFunction, Local]] = []
         self._cursors: dict[Node, Local] = {}
@@ -82,7 +82,7 @@ class Lane:
         With `hoist`, the parts that change only at a stop are computed by `refresh`, not per call.
         `sparse` gives each root's place, and the size of the result, which is 0 elsewhere.
         """
-        roots = self._with_cursors(past.with_first_p(roots, self._changed))
+        roots = self._with_cursors(past.with_first_p(roots, self.changed))
         steady, roots = _hoisted(tuple(roots)) if hoist else ([], roots)
         kept = Local(f"{name}_steady", self.real, len(steady))
         kept.set(1)

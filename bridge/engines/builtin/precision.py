@@ -43,7 +43,7 @@ TINY = float(np.finfo(np.float32).tiny)
 # Rounding shifts the stages of a step of so few ticks of the clock by 1% of it, and not at random.
 # To close in on a jump takes fewer than so many of those in a row.
 FEW_TICKS, MOST_BLURRED = 50, 30
-SHAKE, MOST_DRIFT = 1e-4, 1e-2  # of the state; the drift itself is some tens of times less
+SHAKE, MOST_DRIFT = 1e-4, 2e-3  # of the state; the drift itself is about ten times less
 NOTICED = 1e-4  # of a component
 MOST_CHECKED = 3000  # as `feedback.is_small` counts; the check compiles like four copies of f
 # Beyond that, only the largest factor is known. This share leaves room for another one of 1e12.
@@ -173,7 +173,8 @@ class Cancellation(Hook):
         with when((self.count & (LOOK_EVERY - 1)).eq(0) | step.t.eq(lane.end), rare=True):
             uneven = wholes(np.arange(lane.size) * 5 % 8)
             shaken = elementwise(lambda x, k: x + x * (k.to(F32) - 3.5) * SHAKE, step.u, uneven)
-            moved = abs(lane.f(shaken, step.t) - step.trial.slope).reduce(maximum, zero)
+            terms = Local.of("terms", F32, abs(lane.f(shaken, step.t) - step.trial.slope))
+            moved = abs(step.trial.damped(terms)).reduce(maximum, zero)  # by what does not decay
             lost = moved * (float(np.finfo(F32).eps) / SHAKE) * abs(lane.plain(step.t) - lane.start)
             drifts = (lost > MOST_DRIFT * abs(step.u).reduce(maximum, zero)) & lane.code.eq(0)
             lane.code.set(select(drifts, ReturnCode.FloatingPointLimit, lane.code))

@@ -21,7 +21,8 @@ from bridge.engines.builtin.language import (
 from bridge.engines.interface import NO_EVENT, SAME_TIME
 from bridge.graph import discontinuities, nodes
 from bridge.graph.nodes import Node, apply, dependents
-from bridge.graph.switches import T
+from bridge.graph.past import first_p
+from bridge.graph.switches import T, sooner
 
 EPS = 2.0**-23
 WIDTH_ERROR = 2e-3  # that Float32 may make in a pulse's length, and so in its area
@@ -48,6 +49,8 @@ class Stops:
     def __init__(self, lane: Lane, scheduled: bool) -> None:
         self.lane, self.scheduled = lane, scheduled
         switches = lane.model.outputs.get("next_stop")
+        if switches and lane.changed:  # Those of a history go by p as it was.
+            switches = (sooner([*switches, *nodes.substitute(switches, first_p(lane.changed))]),)
         self.single = lane.real == F32
         if switches and self.single:
             switches = (*switches, _absorbs(switches[0]))

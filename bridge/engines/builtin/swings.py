@@ -24,6 +24,7 @@ from bridge.engines.builtin.modes import ModeWatch, tightest
 from bridge.engines.builtin.small import SmallWatch
 from bridge.graph import nodes
 from bridge.graph.barriers import levels
+from bridge.graph.features import degree_of
 
 # Motion is slight within so many tolerances. With a loose reltol that would be any motion, so it
 # must also be within this share of the level.
@@ -56,7 +57,8 @@ class SwingWatch(Hook):
 
     def start(self) -> None:
         self.trough.set(self.lane.u[0])
-        if self.small.fields is not None:  # Faint noise on a mesh is there to seed a pattern.
+        # Faint noise on a mesh is there to seed a pattern, unless that is mere diffusion.
+        if self.small.fields is not None and degree_of(self.lane.model.plain_rhs) > 1:
             size, reltol = abs(self.lane.u), self.modes.reltol
             ripples = (self.small.of_field(size) - size) * self.control.weights(size)
             most = ripples.part(0, self.lane.model.block).reduce(maximum, 0 * reltol)

@@ -53,10 +53,12 @@ def outputs_of(
     if events:
         found["conditions"] = _with_rates(values := _conditions(model, events), u)
         found["sways"] = Output.of(derivatives.sways(values, len(u)))
-        kinds = [(k, x.kind) for k, x in enumerate(events)]
-        once = (x == "discrete" and conditions.has_instants(model, k) for k, x in kinds)
-        late = (x == "continuous" and conditions.is_tested_again(model, k) for k, x in kinds)
-        found["once"], found["late"] = (Output.of([*map(nodes.as_real, x)]) for x in (once, late))
+        for k, event in enumerate(events):
+            if event.kind == "discrete" and conditions.has_instants(model, k):
+                found[f"once{k + 1}"] = Output.of([ZERO])
+            if event.kind == "continuous" and (across := conditions.state_for_effect(model, k)):
+                side = {nodes.variable("side"): nodes.variable("extra")}
+                found[f"across{k + 1}"] = Output.of(nodes.substitute(across, side))
         found["effect"] = _effect(model, len(events))
     return found
 
