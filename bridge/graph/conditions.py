@@ -12,7 +12,8 @@ from bridge.graph.switches import EPSILON, T
 BELOW_ANY_LOGARITHM = -1100
 # A window up to np.isclose's names an instant: a constant, and a share of the time.
 NARROW, NARROW_SHARE = 1.001e-8, 1.001e-5
-# An instant holds for fewer roundings of the time than this, in which it fires once. So on Julia.
+# An instant holds for fewer roundings of the time than this, in which it fires once.
+# events.jl has this number too.
 SAME_INSTANT = 64
 
 

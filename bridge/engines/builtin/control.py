@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from functools import lru_cache
 
 import numpy as np
@@ -12,7 +11,6 @@ from bridge.codes import ReturnCode
 from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.fast_log import FastLogs, fast_power
 from bridge.engines.builtin.language import (
-    BOOL,
     F32,
     I32,
     Buffer,
@@ -35,14 +33,14 @@ from bridge.engines.builtin.methods.base import Method, Trial, mean_square
 from bridge.engines.builtin.narrow import NarrowWatch
 from bridge.engines.builtin.residue import Residue
 from bridge.engines.builtin.setbacks import Setbacks
+from bridge.engines.builtin.underrated import Underrated
 from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
-from bridge.graph import kinks, nodes
+from bridge.graph import nodes
 from bridge.graph.barriers import poles
-from bridge.graph.branches import branches, conductances
+from bridge.graph.branches import branches
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
-from bridge.graph.setbacks import setback
 
 # A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
 # size that it was made at, so the next size stays within these factors of that.
@@ -51,9 +49,6 @@ SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
 # small one. That many units of rounding are allowed for.
 TRANSFORM_ROUNDING = 30
 HIDDEN_MARGIN = 10  # A stiff method's matrix shrinks even a slow component's change fivefold.
-# Where the Jacobian falls by this factor in a stiff step, as when a diode turns off, the stages
-# stall far from the solution. Their estimate then counts so many times. So on Julia.
-COLLAPSE, STALLED = 3, 1000
 OUTSIDE = 1e4  # the squared error of a step that leaves the domain; the next is a third as long
 
 
@@ -156,8 +151,6 @@ class Tolerant(Control):
         self.outside = outside and self.lane.function("outside", outside[:1])
         overshoot = self.lane.model.outputs.get("overshoot")  # of an instant that a gradient needs
         self.overshoot = overshoot and self.lane.function("overshoot", overshoot)
-        found = setback(self.lane.model)
-        self.setbacks = found and Setbacks(self.lane, found)
         method.weights = self.weights
 
     def expect_residue(self) -> Residue:
@@ -251,10 +244,6 @@ class Tolerant(Control):
             self.dt.set(minimum(fitted, 200 * maximum(h, 1e-6 * guess)))
 
 
-def _leaps(a: Value, b: Value) -> Value:
-    return (a * b < 0) & (abs(a - b) > kinks.STEEP)
-
-
 class Adaptive(Tolerant):
     """A PI controller (Hairer and Wanner, Solving Ordinary Differential Equations II, IV.2).
 
@@ -264,10 +253,8 @@ class Adaptive(Tolerant):
 
     def __init__(self, method: Method) -> None:
         super().__init__(method)
-        self.jumps, edges = DiscontinuityWatch(method), kinks.edges(self.lane.model)
-        self.edges = edges and self.lane.function("edges", edges)
-        steep = method.implicit and conductances(self.lane.model)
-        self.conductances = steep and self.lane.function("conductances", steep)
+        self.jumps, self.underrated = DiscontinuityWatch(method), Underrated(method)
+        self.setbacks = Setbacks.of(self.lane) if self.jumps else None
         self.narrow = NarrowWatch(method, self.jumps)
         signs = [*branches(self.lane.model).signs, *poles(self.lane.model)]
         self.branch = signs and self.lane.function("branch", signs)
@@ -324,20 +311,7 @@ class Adaptive(Tolerant):
                     trial.slope.set(self.lane.f(trial.u, t_new))
                     of_jump.set(maximum(self.error(trial, moved), of_jump))
         error = self.own_error(trial, h, t_new)
-        if self.edges:
-            u = self.lane.u
-            points = [(trial.u, t_new)]
-            if "t" in self.edges.graph.inputs:  # It may be crossed and crossed back, as in a day.
-                points.append((Local.of("y", h.type, (u + trial.u) * 0.5), t_new - 0.5 * h))
-            first, bent = self.edges(u, self.lane.t), constant(False, BOOL)
-            for point in points:
-                bent |= elementwise(_leaps, first, self.edges(*point)).any()
-            error = select(bent & self.can_shorten(h), error * kinks.UNDERRATED**2, error)
-        if self.conductances:
-            both = (self.lane.u, self.lane.t), (trial.u, t_new)
-            old, new = (self.conductances(*x, length=abs(h)) for x in both)
-            collapses = elementwise(operator.gt, old, new * COLLAPSE).any() & self.can_shorten(h)
-            error = select(collapses, error * STALLED**2, error)
+        error = self.underrated.raised(error, trial, h, t_new, self.can_shorten(h))
         if self.branch:  # Two roots that truly cross are passed by the shortest steps.
             signs = self.branch(self.lane.u, self.lane.t) * self.branch(trial.u, t_new)
             strays = elementwise(lambda x: x < 0, signs).any()

@@ -44,7 +44,8 @@ MOST_ECHOES = 2000
 MOST_SPANNED = 4
 # A step that reads itself is repeated until that changes it by this share of the tolerance.
 SETTLED, MOST_REPEATS = 0.1, 8
-BENT, OVERESTIMATE = 0.01, 8  # in ways
+# Of a time's way in a step: how far its rates may differ from that, and its bounds reach beyond.
+BENT, OVERESTIMATE = 0.01, 8
 NEVER = 2**31 - 1
 
 

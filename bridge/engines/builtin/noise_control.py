@@ -32,6 +32,7 @@ from bridge.engines.builtin.methods.ssa import Jumping
 from bridge.engines.builtin.methods.stochastic import Stochastic
 from bridge.engines.builtin.narrow import Knot, Lookout
 from bridge.engines.builtin.randomness import Normals
+from bridge.engines.builtin.setbacks import Setbacks
 from bridge.engines.builtin.stiff_matrix import finite_part
 from bridge.graph import feedback, nodes
 from bridge.graph.discontinuities import spelled_out, switches
@@ -150,6 +151,7 @@ class BrownianTree(Tolerant):
         varies = bool(nodes.inputs(outputs["noise"], {"u", "t"}))
         self.so_far = Local("variance_so_far", real, self.lane.size * varies)
         self.abrupt = is_abrupt(outputs["rhs"])
+        self.setbacks = Setbacks.of(self.lane)
         # So far: of each component, and last of the squared rate.
         self.ranged = bool(nodes.inputs(paces[:1], {"u"}))
         self.lowest, self.highest = (

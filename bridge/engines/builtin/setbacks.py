@@ -6,14 +6,18 @@ from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import Local, Value, when
 from bridge.engines.builtin.methods.base import Trial
 from bridge.graph import nodes
-from bridge.graph.setbacks import Setback
+from bridge.graph.setbacks import Setback, setback
 
 
 class Setbacks:
-    def __init__(self, lane: Lane, setback: Setback) -> None:
+    def __init__(self, lane: Lane, found: Setback) -> None:
         self.lane = lane
-        self.possible = lane.function("may_go_back", [nodes.as_real(setback.possible)])
-        self.state = lane.function("set_back", setback.state, hoist=False)
+        self.possible = lane.function("may_go_back", [nodes.as_real(found.possible)])
+        self.state = lane.function("set_back", found.state, hoist=False)
+
+    @classmethod
+    def of(cls, lane: Lane) -> Setbacks | None:
+        return cls(lane, found) if (found := setback(lane.model)) else None
 
     def apply(self, trial: Trial, h: Value, t_new: Value) -> Local:
         """The change that it has made."""

@@ -1,0 +1,44 @@
+"""Steps whose error estimate is known to be far too small. events.jl has these rules too."""
+
+from __future__ import annotations
+
+import operator
+
+from bridge.engines.builtin.language import BOOL, Local, Value, constant, elementwise, select
+from bridge.engines.builtin.methods.base import Method, Trial
+from bridge.graph import kinks
+from bridge.graph.branches import conductances
+
+# Where the Jacobian falls by this factor in a stiff step, as when a diode turns off, the stages
+# stall far from the solution. Their estimate then counts so many times.
+COLLAPSE, STALLED = 3, 1000
+
+
+def _leaps(a: Value, b: Value) -> Value:
+    return (a * b < 0) & (abs(a - b) > kinks.STEEP)
+
+
+class Underrated:
+    def __init__(self, method: Method) -> None:
+        self.lane = lane = method.lane
+        edges, steep = kinks.edges(lane.model), method.implicit and conductances(lane.model)
+        self.edges = edges and lane.function("edges", edges)
+        self.conductances = steep and lane.function("conductances", steep)
+
+    def raised(self, error: Value, trial: Trial, h: Value, t_new: Value, mendable: Value) -> Value:
+        """The squared error as it counts, if a shorter step could mend it."""
+        lane = self.lane
+        start, end = (lane.u, lane.t), (trial.u, t_new)
+        if self.edges:
+            points = [end]
+            if "t" in self.edges.graph.inputs:  # One may be crossed and crossed back, as in a day.
+                points.append((Local.of("y", h.type, (lane.u + trial.u) * 0.5), t_new - 0.5 * h))
+            first, bent = self.edges(*start), constant(False, BOOL)
+            for point in points:
+                bent |= elementwise(_leaps, first, self.edges(*point)).any()
+            error = select(bent & mendable, error * kinks.UNDERRATED**2, error)
+        if self.conductances:
+            old, new = (self.conductances(*x, length=abs(h)) for x in (start, end))
+            collapses = elementwise(operator.gt, old, new * COLLAPSE).any()
+            error = select(collapses & mendable, error * STALLED**2, error)
+        return error
