@@ -251,3 +251,12 @@ def test_an_effect_that_acts_before_the_root_gets_the_state_there():
     floor = de.ContinuousCallback(lambda u, t, integrator: u[0], bounce)
     sol = de.solve(de.ODEProblem(lambda u, p, t: [u[1], -2], [1, 0], 8), callback=floor)
     assert_allclose(sol.final, [1, 0], atol=1e-6)
+
+
+def test_a_feed_that_is_set_to_zero_from_a_time_on():
+    def stop(integrator):
+        integrator.p["rate"] = 0.0
+
+    prob = de.ODEProblem(lambda u, p, t: p["rate"], 0.0, 100, {"rate": 2.0, "until": 30.0})
+    due = de.DiscreteCallback(lambda u, t, integrator: t >= integrator.p["until"], stop)
+    assert_allclose(de.solve(prob, callback=due).final, 60)

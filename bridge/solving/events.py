@@ -120,7 +120,10 @@ def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list
     # Where the effect switches its own condition off, it is meant for the first moment. And a jump
     # process may take no further step.
     latches = bool(changed.intersection([*held, *p], nodes.ordered([condition])))
-    once = latches or effect[-1] is not ZERO or "rates" in base.model.outputs
+    # One that only sets values does no harm by firing at that moment too.
+    news = [new for x, new in zip([*u, *p[:n]], effect, strict=False) if new is not x]
+    sets = nodes.dependents(nodes.ordered(news), changed).isdisjoint(news)
+    once = latches or sets or effect[-1] is not ZERO or "rates" in base.model.outputs
     (condition,) = nodes.substitute([condition], held)
     kinds = [switches.instants, switches.windows] + [switches.onsets] * once
     found = [x for kind in kinds if (x := kind(condition))]
