@@ -362,17 +362,18 @@ def bends(values):
     return np.diff(np.pad(values, 1, "edge"), 2)
 
 
-def test_a_pattern_grows_from_faint_noise():
+@pytest.mark.parametrize(("noise", "first", "ramp"), [(1e-8, 100, 0), (1e-3, 70, 0.1)])
+def test_a_pattern_grows_from_faint_noise(noise, first, ramp):
     def f(y, p, t):
-        u, v = y[::2], y[1::2]
-        rates = 10 * bends(u) + 0.1 - u + u * u * v, 100 * bends(v) + 0.9 - u * u * v
+        u, v, spread = y[::2], y[1::2], first + ramp * t if ramp else first
+        rates = 10 * bends(u) + 0.1 - u + u * u * v, spread * bends(v) + 0.9 - u * u * v
         return np.stack(rates, 1).ravel()
 
-    u0 = np.tile([1, 0.9], 40) + 1e-8 * np.random.default_rng(0).standard_normal(80)
-    tight = {"method": "LSODA", "rtol": 1e-12, "atol": 1e-13}
-    right = solve_ivp(lambda t, y: f(y, 0, t), (0, 430), u0, **tight).y[:, -1]
-    assert np.ptp(right[::2]) > 0.01
-    assert_allclose(de.solve(de.ODEProblem(f, u0, 430), saveat=430).final, right, atol=2e-3)
+    u0 = np.tile([1, 0.9], 40) + noise * np.random.default_rng(0).standard_normal(80)
+    times, tight = np.arange(300, 601, 20), {"method": "LSODA", "rtol": 1e-13, "atol": 1e-14}
+    right = solve_ivp(lambda t, y: f(y, 0, t), (0, 600), u0, t_eval=times, **tight).y.T
+    assert np.ptp(right[-1, ::2]) > 0.5
+    assert_allclose(de.solve(de.ODEProblem(f, u0, 600), saveat=times).u, right, atol=2e-3)
 
 
 def test_a_stiff_chain_keeps_its_total_in_float32():

@@ -54,6 +54,7 @@ from bridge.engines.builtin.precision import (
     outgrows_float32,
 )
 from bridge.engines.builtin.queue import Queue
+from bridge.engines.builtin.ripples import RippleWatch
 from bridge.engines.builtin.saving import DenseSaver, EventSaver, Saver
 from bridge.engines.builtin.slides import ChatterWatch, Slides
 from bridge.engines.builtin.small import Scales, SmallWatch
@@ -65,6 +66,7 @@ from bridge.engines.interface import Event, Kept, Noise, Saving
 from bridge.graph import nodes
 from bridge.graph.barriers import levels
 from bridge.graph.branches import branches
+from bridge.graph.features import degree_of
 from bridge.graph.model import Model
 
 # Service costs about as much as a step, however few lanes need it. So stepping goes on until the
@@ -170,7 +172,9 @@ class _Driver:
                 )
                 self.hooks.append(modes)
                 if spec.default_abstol:
-                    self.hooks.append(SwingWatch(modes, small))
+                    self.hooks.append(SwingWatch(modes, small.peak))
+                if small.fields is not None and degree_of(spec.model.plain_rhs) > 1:
+                    self.hooks.append(RippleWatch(modes, small))
                 if levels(spec.model):
                     self.hooks.append(LevelWatch(modes))
                 if branches(spec.model).signs:

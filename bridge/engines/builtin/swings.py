@@ -12,6 +12,7 @@ from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.language import (
     Local,
     Var,
+    Vector,
     argument,
     elementwise,
     maximum,
@@ -21,15 +22,12 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.builtin.methods.base import Step, mean_square
 from bridge.engines.builtin.modes import ModeWatch, tightest
-from bridge.engines.builtin.small import SmallWatch
 from bridge.graph import nodes
 from bridge.graph.barriers import levels
-from bridge.graph.features import degree_of
 
 # Motion is slight within so many tolerances. With a loose reltol that would be any motion, so it
 # must also be within this share of the level.
 MOST_TOLERANCES, MOST_SHARE = 300, 0.03
-FAINT, ROUNDING = 100, 1e-13  # of ripples: in tolerances, and as a share of their level
 FINEST = 1e-9  # a reltol that is not lowered, or a state at rest would be followed into rounding
 # A crossing is unclear if its step moves the condition by under BLUR tolerances and BLUR errors.
 # Where stability sets the steps, an error may be many times its estimate.
@@ -50,19 +48,12 @@ class SwingWatch(Hook):
     """The peaks and the two ends show all motion but a dip. One component stands for all in that,
     since to follow each would slow a small model by a twentieth."""
 
-    def __init__(self, modes: ModeWatch, small: SmallWatch) -> None:
-        self.modes, self.control, self.lane = modes, modes.control, modes.lane
-        self.small, self.peak = small, small.peak
+    def __init__(self, modes: ModeWatch, peak: Vector) -> None:
+        self.modes, self.control, self.lane, self.peak = modes, modes.control, modes.lane, peak
         self.trough = Var("trough", self.lane.real, 0, cold=True)
 
     def start(self) -> None:
         self.trough.set(self.lane.u[0])
-        # Faint noise on a mesh is there to seed a pattern, unless that is mere diffusion.
-        if self.small.fields is not None and degree_of(self.lane.model.plain_rhs) > 1:
-            size, reltol = abs(self.lane.u), self.modes.reltol
-            ripples = (self.small.of_field(size) - size) * self.control.weights(size)
-            most = ripples.part(0, self.lane.model.block).reduce(maximum, 0 * reltol)
-            self.modes.ask((most < FAINT) & (most * reltol > ROUNDING) & (reltol > FINEST))
 
     def accepted(self, step: Step) -> None:
         self.trough.set(minimum(step.u[0], self.trough))
