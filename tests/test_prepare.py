@@ -265,6 +265,6 @@ def test_one_span_gets_the_times_that_it_gets_among_many(listed, sort, start, en
         row = work(many)[0]
         assert_array_equal(work(one)[0], row[row == row])
     lists = [(-1, listed[:, :2]), (0, listed[:, 2:])]
-    (stops, labels), (all_stops, all_labels) = (times.schedule(lists, x) for x in (one, many))
+    (stops, labels), (all_stops, all_labels) = (times.schedule(lists, x, []) for x in (one, many))
     assert_array_equal(stops[0], all_stops[0][all_stops[0] == all_stops[0]])
     assert_array_equal(labels[0], all_labels[0, : stops.size])
