@@ -293,7 +293,7 @@ def test_a_noisy_thermostat_at_any_level(device, level):
 @pytest.mark.parametrize("level", [0, 293])
 def test_noise_that_switches_with_the_state(level):
     """The stationary density is exp(-x**2 / g**2) / g**2, so each side weighs 1 / g."""
-    prob = de.SDEProblem(lambda u, p, t: p - u, lambda u, p, t: 1 + 3 * (u > p), level, 8, level)
+    prob = de.SDEProblem(lambda u, p, t: p - u, lambda u, p, t: 1 + 3 * (u > p), level, 4, level)
     assert_mean(paths(prob, count=3000).final < level, 0.8)
 
 
