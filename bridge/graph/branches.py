@@ -66,8 +66,11 @@ def branches(model: Model) -> Branches:
 def conductances(model: Model) -> list[Node]:
     """Those pivots of a stiff step of some `length` that are exponential in the state."""
     u, rhs = nodes.variables("u", model.block), model.plain_rhs[: model.block]
-    order = nodes.ordered(rhs)
-    if not (steep := [x for x in dependents(order, u) if x.op in _EXPONENTIAL]):
+
+    def exponentials(order: list[Node]) -> list[Node]:
+        return [x for x in dependents(order, u) if x.op in _EXPONENTIAL]
+
+    if not (steep := exponentials(nodes.ordered(rhs))):
         return []
     own = sorted(slots_read(steep, "u")) if feedback.is_small(rhs, feedback.MOST_WORK) else ()
     mass = derivatives.jacobian(model.outputs.get("mass", u)[: model.block], u)
@@ -78,6 +81,5 @@ def conductances(model: Model) -> list[Node]:
         if k in row and k in mass[k]
     ]
     found += [apply("abs", x) for x in branches(model).pivots]
-    order = nodes.ordered(found)
-    varies = dependents(order, [x for x in dependents(order, u) if x.op in _EXPONENTIAL])
+    varies = dependents(order := nodes.ordered(found), exponentials(order))
     return [x for x in found if x in varies]

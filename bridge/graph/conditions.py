@@ -13,7 +13,6 @@ BELOW_ANY_LOGARITHM = -1100
 # A window up to np.isclose's names an instant: a constant, and a share of the time.
 NARROW, NARROW_SHARE = 1.001e-8, 1.001e-5
 # An instant holds for fewer roundings of the time than this, in which it fires once.
-# events.jl has this number too.
 SAME_INSTANT = 64
 
 
@@ -53,7 +52,7 @@ def state_for_effect(model: Model, number: int) -> list[Node]:
     p = nodes.variables("p", model.parameters)
     pairs = zip([*effect[: len(own)], *effect[len(u) :]], [*own, *p, ZERO], strict=True)
     acts = nodes.any_of(apply("ne", new, old) for new, old in pairs if new is not old)
-    (after,) = nodes.substitute([condition], dict(zip([*u, *p], effect, strict=False)))
+    (after,) = nodes.at([condition], u=effect[: len(u)], p=effect[len(u) : -1])
     near = [acts, apply("lt", 4 * (apply("abs", condition) + rounding), apply("abs", after))]
     far = nodes.substitute(near, across)
     only = (apply("and", apply("not", x), y) for x, y in zip(near, far, strict=True))
@@ -61,8 +60,11 @@ def state_for_effect(model: Model, number: int) -> list[Node]:
     return [apply("select", needed, across.get(x, x), x) for x in u]
 
 
-def discrete(model: Model, number: int) -> list[Node]:
-    """`t % 0.1 == 0` holds within rounding of its instants, and `isclose(t, c)` only there."""
+def at_instants(model: Model, number: int) -> list[Node]:
+    """`t % 0.1 == 0` holds within rounding of its instants, and `isclose(t, c)` only there.
+
+    It is empty for a discrete condition that names none, or only plain ones like `t == 10`.
+    """
     condition, u = model.outputs[f"condition{number}"], nodes.variables("u", model.states)
     order, rates = nodes.ordered(condition), model.outputs.get("rhs", u)
     moving = dependents(order, [x for x, rate in zip(u, rates, strict=True) if rate is not ZERO])
@@ -84,11 +86,7 @@ def discrete(model: Model, number: int) -> list[Node]:
         longest = NARROW + NARROW_SHARE * apply("abs", T * slope)
         return apply("select", apply("le", width, longest), holds, nodes.rebuild(node, args))
 
-    return nodes.rewritten(condition, rule)
-
-
-def has_instants(model: Model, number: int) -> bool:
-    return tuple(discrete(model, number)) != tuple(model.outputs[f"condition{number}"])
+    return [x for x in nodes.rewritten(condition, rule) if x is not condition[0]]
 
 
 def _meet(a: Node, b: Node, states: int) -> Node | None:

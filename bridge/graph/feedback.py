@@ -119,7 +119,7 @@ def under_roots(rhs: tuple[Node, ...], guarded: bool = False) -> list[int]:
 
     With `guarded`, that may be by way of a choice, as in sqrt(max(x, 0)).
     """
-    bases = [x.args[0] for x in nodes.ordered(rhs) if x.op in ("sqrt", "pow")]
+    bases = nodes.radicands(rhs)
     found = set()
     while bases:
         base = bases.pop()
@@ -163,8 +163,7 @@ def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
     rates, swings = [ZERO], [ZERO]
     # Noise in proportion to its component has a rate too, which abstol must not hide.
     for i, row in enumerate(derivatives.jacobian(noise, u) if is_small(noise, MOST_WORK) else ()):
-        roots = [x for x in nodes.ordered([noise[i]]) if x.op in ("sqrt", "cbrt", "pow")]
-        if i in row and i not in slots_read(roots, "u"):
+        if i in row and i not in slots_read(nodes.radicands([noise[i]]), "u"):
             rates.append(apply("pow", row[i], 4))
     for i in sorted(reached):
         pairs = {j: x * rows[j][i] for j, x in rows[i].items() if i in rows[j]}

@@ -394,6 +394,17 @@ def substitute(roots: Sequence[Node], replacements: Mapping[Node, Node]) -> list
     return rewritten(roots, rule) if replacements else list(roots)
 
 
+def at(roots: Sequence[Node], **given: Sequence[Node]) -> list[Node]:
+    """The roots with these values for the inputs of these names."""
+    entries = ((name, k, x) for name, values in given.items() for k, x in enumerate(values))
+    return substitute(roots, {variable(name, k): x for name, k, x in entries})
+
+
+def radicands(roots: Iterable[Node]) -> list[Node]:
+    """What they take a root or a real power of."""
+    return [x.args[0] for x in ordered(roots) if x.op in ("sqrt", "cbrt", "pow")]
+
+
 def listing(roots: Sequence[Node]) -> tuple[list[Row], list[int]]:
     """A row for each node, and the rows of the roots. It is part of the stored format."""
     at = {node: index for index, node in enumerate(ordered(roots))}

@@ -43,10 +43,6 @@ def setback(model: Model) -> Setback | None:
     return _held(rhs, u, start)
 
 
-def _at(roots: Sequence[Node], u: Sequence[Node], state: Sequence[Node]) -> list[Node]:
-    return nodes.substitute(roots, dict(zip(u, state, strict=True)))
-
-
 def _fold(x: Node) -> Node | None:
     """What it is the size or the square of."""
     if x.op == "abs" or (x.op == "mul" and x.args[0] is x.args[1]):
@@ -78,7 +74,7 @@ def _held(rhs: Sequence[Node], u: list[Node], start: list[Node]) -> Setback | No
     if not (bands := _bands(rhs, u)):
         return None
     offsets, inside, passes = [x for x, _ in bands], list(u), []
-    before = _at(offsets, [*u, T], [*start, T - _LENGTH])
+    before = nodes.at(offsets, u=start, t=[T - _LENGTH])
     for (new, width), old, row in zip(bands, before, derivatives.jacobian(offsets, u), strict=True):
         crosses = apply("lt", old * new, 0)
         passes.append(apply("and", crosses, apply("le", width, apply("abs", old))))
@@ -86,7 +82,7 @@ def _held(rhs: Sequence[Node], u: list[Node], start: list[Node]) -> Setback | No
         share = beyond / sum((x * x for x in row.values()), ZERO)
         for k, slope in row.items():
             inside[k] = apply("select", passes[-1], u[k] - share * slope, inside[k])
-    slopes = dict(zip(u, _at(rhs, u, inside), strict=True))
+    slopes = dict(zip(u, nodes.at(rhs, u=inside), strict=True))
     rates = zip(derivatives.along(offsets, {**slopes, T: ONE}), offsets, before, strict=True)
     slow = (apply("lt", rate * _LENGTH / (new - old), HELD) for rate, new, old in rates)
     holds = any_of(apply("and", *x) for x in zip(passes, slow, strict=True))
@@ -117,9 +113,8 @@ def _reflected(
 ) -> Setback | None:
     barriers, over, flips = _barriers(rhs, noise), [ZERO] * len(u), []
     slopes = derivatives.along([*barriers], dict.fromkeys(u, ONE))
-    for (x, k), old, slope in zip(
-        barriers.items(), _at([*barriers], u, start), slopes, strict=True
-    ):
+    before = nodes.at([*barriers], u=start)
+    for (x, k), old, slope in zip(barriers.items(), before, slopes, strict=True):
         if slope is not ZERO:
             flips.append(apply("lt", x * apply("copysign", 1, old), 0))
             first = x / slope  # of two Newton steps
@@ -132,9 +127,9 @@ def _reflected(
         [x if y is ZERO else x - y * share for x, y in zip(u, over, strict=True)]
         for share in (1 + SHORT, 2)
     )
-    rates = _at([x[k] for k in moved for x in (rhs, noise)], u, short)
+    rates = nodes.at([x[k] for k in moved for x in (rhs, noise)], u=short)
     # A tangent changes its sign at infinity too, where it does not lead back.
-    left, state = _at(over, u, mirrored), list(u)
+    left, state = nodes.at(over, u=mirrored), list(u)
     for k, f, g in zip(moved, rates[::2], rates[1::2], strict=True):
         spread = DEVIATIONS * apply("abs", g) * apply("sqrt", apply("abs", _LENGTH))
         reach = apply("copysign", 1, over[k]) * f * _LENGTH + spread

@@ -89,8 +89,7 @@ def _on_sides(
 
 def _at_start(roots: Sequence[Node], states: int) -> list[Node]:
     """At the inputs `u_start` and `t_start`, where a step began."""
-    back = dict(zip(nodes.variables("u", states), nodes.variables("u_start", states), strict=True))
-    return nodes.substitute(roots, back | {T: nodes.variable("t_start")})
+    return nodes.at(roots, u=nodes.variables("u_start", states), t=[nodes.variable("t_start")])
 
 
 def turns_back(switches: Sequence[Node], states: int) -> Node:

@@ -14,7 +14,7 @@ IN_TIME = 0.1  # the weight of a change in time, which a step follows to second 
 
 def _square(g: Node) -> Node:
     """With its roots undone, so that it has a simple zero at a wall."""
-    if g.op in ("sqrt", "pow"):
+    if g.op in ("sqrt", "cbrt", "pow"):
         return g.args[0]
     if g.op not in ("mul", "div", "neg", "select"):
         return g * g
@@ -38,8 +38,7 @@ def walls(rhs: Sequence[Node], noise: Sequence[Node], eps: float) -> list[Node]:
     states = nodes.variables("u", len(rhs) * feedback.is_small(noise, feedback.MOST_WORK))
     drift = derivatives.jacobian(rhs, states * feedback.is_small(rhs, feedback.MOST_WORK))
     for k, (u, g) in enumerate(zip(states, noise, strict=False)):
-        roots = [x for x in nodes.ordered([g]) if x.op in ("sqrt", "pow")]
-        if u not in nodes.ordered(roots):
+        if u not in nodes.ordered(nodes.radicands([g])):
             continue
         q = _square(g)
         slope, change = _partial(q, u), _partial(q, nodes.variable("t"))

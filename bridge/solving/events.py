@@ -116,13 +116,12 @@ def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list
     rhs, noise = (base.model.outputs.get(x, ()) for x in ("rhs", "noise"))
     still = (k for k, rate in enumerate(rhs) if rate is ZERO and is_quiet(noise, len(u), [k]))
     held = {u[k]: p[n + k] for k in still}
-    changed = {x for x, new in zip([*u, *p[:n]], effect, strict=False) if new is not x}
+    changed = {x: new for x, new in zip([*u, *p[:n]], effect, strict=False) if new is not x}
     # Where the effect switches its own condition off, it is meant for the first moment. And a jump
     # process may take no further step.
-    latches = bool(changed.intersection([*held, *p], nodes.ordered([condition])))
+    latches = bool({*changed}.intersection([*held, *p], nodes.ordered([condition])))
     # One that only sets values does no harm by firing at that moment too.
-    news = [new for x, new in zip([*u, *p[:n]], effect, strict=False) if new is not x]
-    sets = nodes.dependents(nodes.ordered(news), changed).isdisjoint(news)
+    sets = nodes.dependents(nodes.ordered(changed.values()), changed).isdisjoint(changed.values())
     once = latches or sets or effect[-1] is not ZERO or "rates" in base.model.outputs
     (condition,) = nodes.substitute([condition], held)
     kinds = [switches.instants, switches.windows] + [switches.onsets] * once

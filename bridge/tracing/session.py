@@ -167,8 +167,8 @@ class Session:
     def catching(self) -> bool:
         return any(frame.instruction.catches for frame in self.frames)
 
-    def raise_if(self, condition: Node, error: Exception) -> None:
-        """Raise where the condition holds, and go on where it does not."""
+    def raise_if(self, condition: Node, error: Exception, *, in_python: bool = True) -> None:
+        """Raise where the condition holds, as Python may too, and go on where it does not."""
         decided = self.tree.decided(condition)
         if decided:
             raise error
@@ -177,6 +177,8 @@ class Session:
         elif decided is None:
             here = nodes.apply("and", self.tree.guard(), condition)
             self.failure = nodes.apply("or", self.failure, here)
+            if not in_python:
+                self.accidents[here] = error
 
     def undefined_if(self, condition: Node) -> None:
         here, self.partial = nodes.apply("and", self.tree.guard(), condition), True

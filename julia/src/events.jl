@@ -98,7 +98,8 @@ end
 due_stops(m::Member, t) = searchsorted(m.stops, t; rev = direction_of(m.tspan) < 0)
 function holds(m::Member, k, u, t)
     evaluate(m, :conditions, u, t, u)[k] != 0 || return false
-    return !(abs(t - m.firings[k][1]) < 64 * eps() * abs(t) && haskey(m.outputs, Symbol(:once, k)))
+    once = Symbol(:once, k)   # the roundings of the time that an instant may hold for
+    return !(haskey(m.outputs, once) && abs(t - m.firings[k][1]) < only(evaluate(m, once, u, t)) * eps() * abs(t))
 end
 
 function is_due(u, t, integrator)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.branches import BranchWatch
 from bridge.engines.builtin.control import Adaptive, Control, Fixed, Tolerant, finite
+from bridge.engines.builtin.creeping import CreepWatch
 from bridge.engines.builtin.decays import SummaryListener
 from bridge.engines.builtin.delayed_modes import DelayedModeWatch
 from bridge.engines.builtin.delays import Delays
@@ -37,6 +38,7 @@ from bridge.engines.builtin.language import (
     vector_of,
     when,
 )
+from bridge.engines.builtin.levels import LevelWatch
 from bridge.engines.builtin.methods import METHODS
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.methods.ssa import Jumping
@@ -60,7 +62,7 @@ from bridge.engines.builtin.slides import ChatterWatch, Slides
 from bridge.engines.builtin.small import Scales, SmallWatch
 from bridge.engines.builtin.stiffness import StiffnessWatch, Switch
 from bridge.engines.builtin.stops import Stops
-from bridge.engines.builtin.swings import CreepWatch, LevelWatch, SwingWatch
+from bridge.engines.builtin.swings import SwingWatch
 from bridge.engines.builtin.zeros import deepest_dips
 from bridge.engines.interface import Event, Kept, Noise, Saving
 from bridge.graph import nodes

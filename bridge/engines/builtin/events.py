@@ -70,12 +70,12 @@ class Events:
         self.terminal = [
             x for k, x in self.crossings.items() if f"effect{k}" in ending and not x.feeds_back
         ]
+        discrete = [k for k, x in enumerate(events) if x.kind == "discrete"]
+        timed = {k: x for k in discrete if (x := conditions.at_instants(lane.model, k))}
         self.conditions = {
-            k: lane.function(f"condition{k}", conditions.discrete(lane.model, k), hoist=False)
-            for k, event in enumerate(events)
-            if event.kind == "discrete"
+            k: lane.function(f"condition{k}", timed.get(k, outputs[f"condition{k}"]), hoist=False)
+            for k in discrete
         }
-        timed = [k for k in self.conditions if conditions.has_instants(lane.model, k)]
         self.last = {k: Var("last_firing", lane.real, math.nan, cold=True) for k in timed}
         clipped = outputs.get("clipped")
         self.clipped = clipped and lane.function("clipped", clipped, hoist=False)

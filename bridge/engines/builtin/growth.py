@@ -27,7 +27,6 @@ from bridge.engines.builtin.language import (
     operation,
     select,
     when,
-    wholes,
 )
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.stiff_matrix import StiffMatrix
@@ -119,9 +118,7 @@ class Revival:
     def __init__(self, control: Tolerant) -> None:
         lane, self.abstol = control.lane, control.abstol
         self.first = Local("first_response", lane.real, lane.size, cold=True)  # or NaN
-        # Uneven, so that differences do not vanish.
-        uneven = wholes(np.arange(lane.size) * 5 % 8 + 1)
-        self.seed = self.abstol * elementwise(lambda x: x.to(lane.real), uneven)
+        self.seed = self.abstol * lane.uneven()
 
     def start(self) -> None:
         self.first.set(np.nan)

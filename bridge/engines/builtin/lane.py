@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 
+import numpy as np
+
 from bridge.engines.builtin.language import (
     I32,
     Buffer,
@@ -17,7 +19,9 @@ from bridge.engines.builtin.language import (
     Vector,
     argument,
     constant,
+    elementwise,
     select,
+    wholes,
 )
 from bridge.engines.builtin.lowering import GraphFunction, Source
 from bridge.engines.builtin.rolling import RolledFunction, graph_function
@@ -125,6 +129,10 @@ class Lane:
             fresh = Local("fresh", self.real, kept.size)
             setup(fresh, self.sources())
             kept.set(fresh)
+
+    def uneven(self) -> Vector:
+        """Weights from 1 to 8, for a change of the state whose differences do not vanish."""
+        return elementwise(lambda x: x.to(self.real), wholes(np.arange(self.size) * 5 % 8 + 1))
 
     def plain(self, t: Scalar) -> Value:
         """A time of the lane's own, as the user counts it."""

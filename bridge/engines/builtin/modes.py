@@ -25,7 +25,6 @@ from bridge.engines.builtin.language import (
     elementwise,
     loop,
     maximum,
-    minimum,
     muladd,
     operation,
     select,
@@ -91,7 +90,6 @@ class ModeWatch(Hook):
         self.alone = self.method.knows_slope and not nodes.inputs(outputs["rhs"], {"t", "hold"})
         self.switched = self.method.implicit and bool(nodes.inputs(outputs["rhs"], {"hold"}))
         self.last_speed = Var("last_speed", lane.real, math.inf, cold=True)  # before a stop
-        self.slowest = Var("slowest", lane.real, math.inf, cold=True)  # in any lull
         self.mass = "mass" in outputs and lane.function("mode_mass", outputs["mass"])
         rates = self.watched and self.method.implicit and free_rates(lane)
         test = feedback.outpaced(rates[: lane.model.block], control.eps) if rates else None
@@ -101,8 +99,7 @@ class ModeWatch(Hook):
     def start(self) -> None:
         for time in (self.age, self.oldest, self.longest):
             time.set(0)
-        for speed in (self.last_speed, self.slowest):
-            speed.set(math.inf)
+        self.last_speed.set(math.inf)
         if self.watched and self.alone:
             self.first_speed[0] = mean_square(
                 self.method.slope * self.control.weights(abs(self.lane.u))
@@ -111,7 +108,6 @@ class ModeWatch(Hook):
     def after_effect(self, number: int, event: Event) -> None:
         self.age.set(0)
         self.first_speed.set(math.inf)
-        self.slowest.set(math.inf)
 
     def since_rest(self, t: Value, slope: Vector, weight: Vector) -> tuple[Value, Value]:
         """The squared speed in tolerances, and the first, if that was at rest within them. Or NaN.
@@ -147,10 +143,6 @@ class ModeWatch(Hook):
             if control.residue:  # At a tight tolerance, even a slow drift is not straight.
                 calm |= step.trial.stiff(control.weight)
             ends, longest = ~calm | last, h / FALLEN
-        if self.alone and self.ages:
-            with when(calm):
-                speed = mean_square(step.trial.slope * control.weight)
-                self.slowest.set(minimum(speed, self.slowest))
         # To look costs half a step, so only ever longer lulls get that.
         with when(ends & (age > self.oldest[0]), rare=True):
             self.oldest.set(age)
@@ -158,10 +150,6 @@ class ModeWatch(Hook):
                 slope = self.on_levels(step.trial.slope, step)
                 speed, first = self.since_rest(step.t, slope, control.weight)
                 self.ask(~calm & (speed > 100 * first))
-                if self.ages:  # Rough noise starts fast, and is at rest only once it is smooth.
-                    time = self.lane.plain(step.t) - self.lane.start
-                    rest = AT_REST**2 / (time * time)
-                    self.ask(~calm & (self.slowest < rest) & (speed > 100 * rest))
             # The first steps are straight for being short, but each far outlasts all before it.
             due = FEW_STEPS * age > h
             if not method.implicit:

@@ -29,7 +29,6 @@ from bridge.engines.builtin.language import (
     muladd,
     select,
     when,
-    wholes,
 )
 from bridge.engines.builtin.methods.base import Method, Step
 from bridge.graph import derivatives, feedback, nodes
@@ -171,8 +170,7 @@ class Cancellation(Hook):
         lane, zero = self.lane, constant(0, F32)
         self.count.increase()
         with when((self.count & (LOOK_EVERY - 1)).eq(0) | step.t.eq(lane.end), rare=True):
-            uneven = wholes(np.arange(lane.size) * 5 % 8)
-            shaken = elementwise(lambda x, k: x + x * (k.to(F32) - 3.5) * SHAKE, step.u, uneven)
+            shaken = elementwise(lambda x, k: x + x * (k - 4.5) * SHAKE, step.u, lane.uneven())
             terms = Local.of("terms", F32, abs(lane.f(shaken, step.t) - step.trial.slope))
             moved = abs(step.trial.damped(terms)).reduce(maximum, zero)  # by what does not decay
             lost = moved * (float(np.finfo(F32).eps) / SHAKE) * abs(lane.plain(step.t) - lane.start)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bridge.engines.interface import TracedProblem
+from bridge.engines.interface import Array, TracedProblem
 from bridge.errors import BridgeValueError
 from bridge.problems.callbacks import Integrator
 from bridge.problems.layout import Layout
@@ -78,8 +78,10 @@ def delayed(f: Any, base: TracedProblem) -> Flat:
     return _flat(base, row)
 
 
-def history(h: Any, base: TracedProblem) -> Flat:
-    return _flat(base, lambda u, p, t, _: boundary.result_row(base.state, h(p, t), "h"))
+def history(h: Any, base: TracedProblem, first_p: Array | None) -> Flat:
+    """With `first_p`, it does not follow the effects that change p."""
+    flat = _flat(base, lambda u, p, t, _: boundary.result_row(base.state, h(p, t), "h"))
+    return flat if first_p is None else lambda out, u, _, *rest: flat(out, u, first_p, *rest)
 
 
 def condition(function: Any, base: TracedProblem) -> Flat:

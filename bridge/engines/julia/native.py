@@ -76,7 +76,8 @@ class Native:
         numbers = parts and all(isinstance(part, np.number) for part in parts)
         return engine.dense(np.array(parts)) if numbers else engine.list(parts)
 
-    def problem(self, u0: Array, p: Array, tspan: Any, **keywords: Any) -> Any:
+    def problem(self, u0: Array, p: Array, tspan: Any, final: bool = False, **keywords: Any) -> Any:
+        """A `final` one is solved as it is, and not remade with another p."""
         engine, base, definition = self.engine, self.base, self.definition
         direction = -1 if tspan[1] < tspan[0] else 1
 
@@ -97,7 +98,7 @@ class Native:
             make = (  # type: ignore[assignment]
                 engine.dde_problem,
                 function("", self.f, n, called_back.delayed, base),
-                function("", definition.h, n, called_back.history, base),
+                function("", definition.h, n, called_back.history, base, p if final else None),
                 self.array(definition.constant_lags),
                 tuple(function("", lag, 1, explicit, *number) for lag in definition.dependent_lags),
             )

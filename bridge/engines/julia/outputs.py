@@ -16,6 +16,7 @@ from bridge.graph.setbacks import setback
 
 # Beyond these, ForwardDiff gives the Jacobian sooner than Julia can compile ours.
 MOST_STATES_DIFFERENTIATED, MOST_COST_DIFFERENTIATED = 32, 2000
+_EXTRA = nodes.variable("extra")
 
 
 def outputs_of(
@@ -42,35 +43,37 @@ def outputs_of(
         found["edges"] = Output.of(bends)
     if "rhs" in model.outputs and (denominators := poles(model)):
         found["poles"] = Output.of(denominators)
-    step = [nodes.variable("length"), *nodes.variables("u_start", len(u))]
-    extra = dict(zip(step, nodes.variables("extra", len(step)), strict=True))
     if back := setback(model):
-        found["setback"] = Output.of(nodes.substitute(back.state, extra))
+        start = nodes.variables("extra", len(u) + 1)[1:]
+        found["setback"] = Output.of(nodes.at(back.state, length=[_EXTRA], u_start=start))
     if implicit and (steep := conductances(model)):
-        found["conductances"] = Output.of(nodes.substitute(steep, extra))
+        found["conductances"] = Output.of(nodes.at(steep, length=[_EXTRA]))
     if kept := feedback.undrainable(model):
         found["positive"] = Output.of([nodes.const(k + 1) for k in kept])
     if events:
-        found["conditions"] = _with_rates(values := _conditions(model, events), u)
-        found["sways"] = Output.of(derivatives.sways(values, len(u)))
-        for k, event in enumerate(events):
-            if event.kind == "discrete" and conditions.has_instants(model, k):
-                found[f"once{k + 1}"] = Output.of([ZERO])
-            if event.kind == "continuous" and (across := conditions.state_for_effect(model, k)):
-                side = {nodes.variable("side"): nodes.variable("extra")}
-                found[f"across{k + 1}"] = Output.of(nodes.substitute(across, side))
-        found["effect"] = _effect(model, len(events))
+        found |= _callbacks(model, events, u)
     return found
+
+
+def _callbacks(model: Model, events: Sequence[Event], u: Sequence[Node]) -> dict[str, Output]:
+    values, found = [], {"effect": _effect(model, len(events))}
+    for k, event in enumerate(events):
+        if event.kind == "continuous":
+            values += conditions.continuous(model, k)
+            if across := conditions.state_for_effect(model, k):
+                found[f"across{k + 1}"] = Output.of(nodes.at(across, side=[_EXTRA]))
+        elif event.kind == "discrete" and (timed := conditions.at_instants(model, k)):
+            values += timed
+            found[f"once{k + 1}"] = Output.of([nodes.const(conditions.SAME_INSTANT)])
+        else:
+            values += model.outputs.get(f"condition{k}", [ZERO])
+    found["conditions"] = _with_rates(values, u)
+    return found | {"sways": Output.of(derivatives.sways(values, len(u)))}
 
 
 def _jacobian(roots: Sequence[Node], u: Sequence[Node]) -> Output:
     rows, n = enumerate(derivatives.jacobian(roots, u)), len(u)
     return Output(n * n, {j * n + i: entry for i, row in rows for j, entry in row.items()})
-
-
-def _conditions(model: Model, events: Sequence[Event]) -> list[Node]:
-    meant = {"continuous": conditions.continuous, "discrete": conditions.discrete}
-    return [meant[x.kind](model, k)[0] if x.kind in meant else ZERO for k, x in enumerate(events)]
 
 
 def _with_rates(values: list[Node], u: Sequence[Node]) -> Output:
@@ -88,4 +91,4 @@ def _effect(model: Model, count: int) -> Output:
             reached = nodes.apply("le", number, which)
             pairs = zip(effect, chosen or effect, strict=True)
             chosen = [nodes.apply("select", reached, new, old) for new, old in pairs]
-    return Output.of(nodes.substitute(chosen, {nodes.variable("event_index"): index}))
+    return Output.of(nodes.at(chosen, event_index=[index]))

@@ -78,7 +78,7 @@ class WholeRunner:
                 engine.solve_whole,
                 job.value,
                 k + 1,
-                native.problem(batch.u0[k], p, tspan),
+                native.problem(batch.u0[k], p, tspan, final=True),
                 methods.in_julia(request.algorithm),
                 sizes.ctypes.data,
                 abstol=native.state(abstol) if sizes[0].max() > lowest else lowest,

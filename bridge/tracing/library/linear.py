@@ -378,8 +378,7 @@ def _pseudoinverse(a: ArrayLike, rcond: float | None = None) -> Numeric:
     # Frobenius's norms bound the condition number from above.
     clear = _norm(a) * _norm(inverse) * max(rcond or 0, LEAST_SINGULAR) < 1
     error = ValueError("pinv and lstsq need full rank where the matrix moves with u or t")
-    session().accidents[nodes.apply("and", session().tree.guard(), truth(~clear))] = error
-    session().raise_if(truth(~clear), error)
+    session().raise_if(truth(~clear), error, in_python=False)
     return inverse
 
 
