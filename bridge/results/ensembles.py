@@ -83,6 +83,11 @@ class Endings:
     @property
     def success(self) -> Array:
         """Whether each reached the end, or a callback ended it."""
+        return self._success.copy()
+
+    @cached_property
+    def _success(self) -> Array:
+        """A loop may ask for each member, and a copy is fifty times faster than the comparison."""
         return self._result.success
 
     @property
