@@ -317,6 +317,48 @@ def test_leaps_never_overdraw_and_small_counts_are_exact():
     assert_distributed(1 - paths(walk, de.SimpleTauLeaping(), dt=1).final[:, 0], poisson(6))
 
 
+@pytest.mark.parametrize("closed", [lambda x: x == 0, lambda x: 1 - x])
+def test_leaps_keep_a_gate_open_or_closed(closed):
+    jumps = (
+        de.ConstantRateJump(lambda u, p, t: 3.0 * closed(u[0]), adds(1)),
+        de.ConstantRateJump(lambda u, p, t: u[0] == 1, adds(-1)),
+        de.ConstantRateJump(lambda u, p, t: 5000 * u[0], adds(0, 1)),
+    )
+    sol = paths(problem([0, 10**4], 5, *jumps), de.SimpleExplicitTauLeaping(), 2000)
+    assert sol.success.all() and sol.stats.naccept.mean() < 1000
+    assert_distributed(sol.final[:, 0], [0.25, 0.75])
+
+
+def test_leaps_stop_short_of_a_capacity():
+    join = de.ConstantRateJump(lambda u, p, t: 4000 * (u[0] < 3000), adds(1))
+    leave = de.ConstantRateJump(lambda u, p, t: 2000 * (u[0] > 0), adds(-1))
+    sol = paths(problem([0], 2, join, leave), de.SimpleExplicitTauLeaping(), 2000)
+    assert_distributed(3000 - sol.final[:, 0], 0.5 ** np.arange(1, 30))
+
+
+def test_rates_with_a_pole_or_a_gap_at_the_start():
+    def rate(u, p, t):
+        return (
+            p[0] * t**-0.7 + p[1] * np.sin(t) ** 2 / t + p[2] * (1 + np.cos(t) ** 2 - 2 * np.cos(t))
+        )
+
+    means = {(1, 0, 0): 2**0.3 / 0.3, (0, 1, 0): 1.0522459, (1, 0, 1): 2**0.3 / 0.3}
+    for p, mean in means.items():
+        assert_distributed(paths(arrivals(rate, 2, list(p)), count=2000).final[:, 0], poisson(mean))
+    with pytest.warns(de.SolveWarning):
+        assert not de.solve(arrivals(lambda u, p, t: 1 / t)).success
+
+
+def test_a_callback_on_a_curved_function_of_time_fires_between_jumps():
+    def split(integrator):
+        integrator.u[1:] = integrator.t, integrator.u[2] + 1
+
+    grown = de.DiscreteCallback(lambda u, t, _: (t - u[1]) * np.exp(t - u[1]) > np.e, split)
+    rare = de.ConstantRateJump(lambda u, p, t: 0.3, adds(1))
+    sol = paths(problem([0, 0, 0], 10.5, rare), count=50, callback=grown)
+    np.testing.assert_allclose(sol.final[:, 1:], 10, rtol=1e-12)
+
+
 def test_a_leap_does_not_pass_far_over_a_threshold():
     full = de.DiscreteCallback(lambda u, t, integrator: u[0] >= 10**5, de.terminate_b)
     prob = arrivals(lambda u, p, t: 1e5, math.inf)

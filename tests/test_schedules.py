@@ -260,3 +260,17 @@ def test_a_feed_that_is_set_to_zero_from_a_time_on():
     prob = de.ODEProblem(lambda u, p, t: p["rate"], 0.0, 100, {"rate": 2.0, "until": 30.0})
     due = de.DiscreteCallback(lambda u, t, integrator: t >= integrator.p["until"], stop)
     assert_allclose(de.solve(prob, callback=due).final, 60)
+
+
+@pytest.mark.parametrize(
+    ("condition", "end", "first"),
+    [
+        (lambda t: 2 ** (t / 3) >= 4, 100, 6),
+        (lambda t: t * t > 50, -100, -(50**0.5)),
+        (lambda t: np.exp(-(((t - 40) / 0.01) ** 2)) > np.exp(-1), 100, 39.99),
+    ],
+)
+def test_a_curved_test_of_time_ends_the_solve_where_it_first_holds(condition, end, first):
+    callback = de.DiscreteCallback(lambda u, t, _: condition(t), de.terminate_b)
+    sol = de.solve(de.ODEProblem(lambda u, p, t: 1.0, 0.0, end), callback=callback)
+    assert_allclose([sol.t_final, sol.final], first, rtol=1e-12)

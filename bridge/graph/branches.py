@@ -8,13 +8,14 @@ point at which their Jacobian is singular.
 from __future__ import annotations
 
 import math
+from collections.abc import Container, Sequence
 from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from bridge.graph import derivatives, feedback, nodes, sparsity
 from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
-from bridge.graph.nodes import ZERO, Node, apply, dependents
+from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents
 
 MOST_ENTRIES = 400  # of that Jacobian, which each step factors twice more
 INERTIA = 4  # about 1 / gamma of a stiff method
@@ -41,7 +42,28 @@ def newton_step(model: Model) -> tuple[list[Node], list[int]]:
     imbalance = sum(
         (apply("abs", x) for x in equations), ZERO if equations else nodes.const(math.nan)
     )
-    return [*model.outputs["constraint_step"], imbalance], slots
+    step = [*model.outputs["constraint_step"]]
+    if angles := _angles(equations, u := nodes.variables("u", model.block), slots):
+        turns = derivatives.along(angles, dict(zip(u, step, strict=False)))
+        most = reduce(nodes.greater, (apply("abs", x) for x in turns), ONE)
+        step = [x / most for x in step]
+    # At the foot of a root the slope is infinite, and a step of 0 would pass for a solution.
+    rooted = [x for x in equations if {*slots} & {*slots_read(nodes.radicands([x]), "u")}]
+    for x, row in zip(rooted, derivatives.jacobian(rooted, [u[k] for k in slots]), strict=True):
+        step[slots[0]] += apply("select", apply("eq", x, 0), 0, 0 * sum(row.values(), ZERO))
+    return [*step, imbalance], slots
+
+
+def _angles(equations: list[Node], u: list[Node], slots: list[int]) -> list[Node]:
+    """Those of variables that are nothing else. A step turns them by a radian at most.
+
+    The nearest root is the one that was meant, and far out any number passes for one.
+    """
+    waves = [x for x in nodes.ordered(equations) if x.op in ("sin", "cos", "tan")]
+    plain = nodes.substitute(equations, dict.fromkeys(waves, nodes.variable("wave")))
+    periodic = [u[k] for k in {*slots}.difference(slots_read(plain, "u"))]
+    turning = dependents(nodes.ordered(waves), periodic)
+    return [x.args[0] for x in waves if x in turning]
 
 
 @lru_cache(maxsize=2)
@@ -64,22 +86,26 @@ def branches(model: Model) -> Branches:
 
 
 def conductances(model: Model) -> list[Node]:
-    """Those pivots of a stiff step of some `length` that are exponential in the state."""
+    """The pivots of a stiff step of some `length` that may collapse.
+
+    Those are exponential in the state, or else algebraic and piecewise.
+    """
     u, rhs = nodes.variables("u", model.block), model.plain_rhs[: model.block]
 
-    def exponentials(order: list[Node]) -> list[Node]:
-        return [x for x in dependents(order, u) if x.op in _EXPONENTIAL]
+    def through(roots: Sequence[Node], ops: Container[str]) -> list[Node]:
+        moving = dependents(order := nodes.ordered(roots), u)
+        found = dependents(order, [x for x in moving if x.op in ops])
+        return [x for x in roots if x in found]
 
-    if not (steep := exponentials(nodes.ordered(rhs))):
-        return []
-    own = sorted(slots_read(steep, "u")) if feedback.is_small(rhs, feedback.MOST_WORK) else ()
-    mass = derivatives.jacobian(model.outputs.get("mass", u)[: model.block], u)
-    rows, length = derivatives.jacobian([rhs[k] for k in own], u), nodes.variable("length")
-    found = [
-        apply("abs", row[k]) * length + INERTIA * apply("abs", mass[k][k])
-        for k, row in zip(own, rows, strict=True)
-        if k in row and k in mass[k]
-    ]
-    found += [apply("abs", x) for x in branches(model).pivots]
-    varies = dependents(order := nodes.ordered(found), exponentials(order))
-    return [x for x in found if x in varies]
+    algebraic = through(branches(model).pivots, (*_EXPONENTIAL, "lt", "le"))
+    steep = [x for x in dependents(nodes.ordered(rhs), u) if x.op in _EXPONENTIAL]
+    found = []
+    if steep and feedback.is_small(rhs, feedback.MOST_WORK):
+        own, length = sorted(slots_read(steep, "u")), nodes.variable("length")
+        mass = derivatives.jacobian(model.outputs.get("mass", u)[: model.block], u)
+        found = [
+            apply("abs", row[k]) * length + INERTIA * apply("abs", mass[k][k])
+            for k, row in zip(own, derivatives.jacobian([rhs[k] for k in own], u), strict=True)
+            if k in row and k in mass[k]
+        ]
+    return through(found, _EXPONENTIAL) + [apply("abs", x) for x in algebraic]

@@ -219,6 +219,11 @@ def dense(rows: Sequence[Mapping[int, float]], columns: int) -> NDArray[np.float
     return matrix
 
 
+def is_singular(entries: Pattern) -> bool:
+    """Whatever the values of the entries."""
+    return any(j not in entries[i] for j, i in enumerate(_matched(entries, entries)))
+
+
 def _matched(entries: Pattern, preferred: Pattern) -> list[int]:
     """A row for each column, by augmenting paths (I. S. Duff, ACM TOMS 7, 1981)."""
     n = len(entries)

@@ -82,6 +82,14 @@ def _edges(condition: Node) -> list[Node]:
     return [x for x in edges if not nodes.inputs([x], {"u"})]
 
 
+def curved_edges(condition: Node) -> list[Node]:
+    """Its comparisons on time that have no formula for when they flip, like `exp(t) > 2`."""
+    finder, edges = _Finder(), with_signs(_edges(condition))
+    for node in nodes.ordered(edges):
+        finder.visit(node)
+    return [x for x in edges if x in finder.timed - finder.unsteady and x not in finder.lines]
+
+
 def _differ(edges: Sequence[Node], t: Node) -> Node:
     pairs = zip(edges, nodes.substitute(edges, {T: t}), strict=True)
     return nodes.any_of(apply("ne", *pair) for pair in pairs)

@@ -11,6 +11,7 @@ from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph import derivatives, discontinuities, nodes, switches
 from bridge.graph.model import Model
 from bridge.graph.nodes import ZERO, Node, apply
+from bridge.graph.onsets import searched
 from bridge.graph.switches import DIRECTION, HOLD, T
 from bridge.graph.walls import is_quiet
 from bridge.problems.callback_library import (
@@ -124,7 +125,7 @@ def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list
     sets = nodes.dependents(nodes.ordered(changed.values()), changed).isdisjoint(changed.values())
     once = latches or sets or effect[-1] is not ZERO or "rates" in base.model.outputs
     (condition,) = nodes.substitute([condition], held)
-    kinds = [switches.instants, switches.windows] + [switches.onsets] * once
+    kinds = [switches.instants, switches.windows] + [switches.onsets, searched] * once
     found = [x for kind in kinds if (x := kind(condition))]
     return nodes.substitute(found, {new: x for x, new in held.items()})
 

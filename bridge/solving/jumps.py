@@ -12,10 +12,11 @@ import numpy as np
 
 from bridge.engines.interface import Noise, TracedProblem
 from bridge.errors import BridgeValueError, TraceError, suggest
-from bridge.graph import derivatives, nodes
+from bridge.graph import nodes
 from bridge.graph.enclosures import over_time, total
+from bridge.graph.leaps import leap
 from bridge.graph.model import Model
-from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply, greater, lesser
+from bridge.graph.nodes import ZERO, Node, greater, lesser
 from bridge.graph.switches import T, hold_switches
 from bridge.problems.algorithms import Algorithm
 from bridge.problems.callbacks import Function
@@ -59,7 +60,7 @@ def with_jumps(base: TracedProblem, jumps: JumpSet, inputs: Sequence[Input]) -> 
         for k, changes in enumerate(tracer.changes):
             outputs[f"jump{k}"] = [x for pair in changes.items() for x in pair]
     if tracer.may_leap:
-        outputs |= _leap(rates, tracer.u, [total(*terms) for terms in tracer.terms.values()])
+        outputs |= leap(rates, tracer.u, [total(*terms) for terms in tracer.terms.values()])
     if stop:
         outputs["next_stop"] = [stop]
     if T in nodes.ordered(rates):
@@ -186,33 +187,6 @@ def _added(new: Node, slot: Node) -> Node | None:
             if not nodes.inputs([other], {"u", "t"}) and (rest := _added(inner, slot)):
                 return total(rest, other if new.op == "add" else -other)
     return None
-
-
-def _vanishes(rate: Node, slot: Node) -> bool:
-    """Whether its form shows that it is 0 wherever the slot is."""
-    args = {"div": rate.args[:1], "pow": rate.args[:1], "select": rate.args[1:]}.get(rate.op)
-    if args:
-        return all(_vanishes(x, slot) for x in args)
-    return rate in (slot, ZERO) or (rate.op == "mul" and any(_vanishes(x, slot) for x in rate.args))
-
-
-def _leap(rates: list[Node], u: list[Node], changes: list[Node]) -> dict[str, list[Node]]:
-    overdrawn, pace, turnovers = FALSE, ZERO, []
-    steps = derivatives.jacobian(changes, nodes.variables("counts", len(rates)))
-    for x, change, row in zip(u, changes, steps, strict=True):
-        losses = [rates[j] for j, step in row.items() if step.op == "const" and step.attr < 0]
-        if losses and all(_vanishes(rate, x) for rate in losses):
-            crosses = apply("and", apply("le", 1, x), apply("lt", x + change, 0))
-            overdrawn = apply("or", overdrawn, crosses)
-        turnovers.append(total(*(rates[j] * apply("abs", step) for j, step in row.items())))
-        pace = greater(pace, turnovers[-1] / greater(apply("abs", x), ONE))
-    # A rate like N - u changes far faster than its count. A product of two may be twice as fast.
-    for rate, row in zip(rates, derivatives.jacobian(rates, u), strict=True):
-        slopes = {k: apply("abs", x) for k, x in row.items()}
-        change = total(*(x * turnovers[k] for k, x in slopes.items()))
-        own = 0.5 * change / greater(rate, total(*slopes.values()))
-        pace = apply("select", apply("lt", pace, own), own, pace)
-    return {"leap": [*map(total, u, changes), nodes.as_real(overdrawn)], "pace": [pace]}
 
 
 def _bounds(rates: list[Node]) -> list[Node]:

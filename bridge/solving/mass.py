@@ -44,10 +44,11 @@ def mass_outputs(given: object, rhs: Sequence[Node], state: Structure) -> dict[s
     }
     residuals = _times(equations, rhs)
     rows, count = derivatives.tangents(residuals, seeds), len(equations)
-    if not all(rows):
+    if sparsity.is_singular([*map(set, rows)]):
         raise BridgeValueError(
             "With this mass_matrix, an algebraic equation holds none of the algebraic variables, "
-            "so the system has an index above 1. Differentiate that equation."
+            "or none that the others leave to it, so the system has an index above 1. "
+            "Differentiate that equation."
         )
     if count > MOST_DENSE and sum(map(len, rows)) <= MOST_TERMS_UNROLLED * count:
         step = sparsity.Factors(rows).solve(residuals)

@@ -55,7 +55,7 @@ the places of the algebraic variables.
 """
 function consistent(step::Output, state::Vector{T}, x::Inputs, guess = state) where {T}
     slots = Int.(step(state, x)[(length(state) + 2):end])
-    anew = setindex!(copy(state), guess[slots], slots)
+    anew = setindex!(copy(state), guess[slots] .* (1 .+ nudges(T, slots)), slots)
     for start in (state, anew), (k, rise) in enumerate((100, Inf, 1 - 1e-6))
         u, held = newton(step, start, x, slots, k == 1, T(rise))
         all(isfinite, u) || continue
@@ -66,6 +66,8 @@ function consistent(step::Output, state::Vector{T}, x::Inputs, guess = state) wh
     return fill(T(NaN), length(state))
 end
 
+nudges(T, slots) = T(3e-4) * (5 * (slots .- 1) .% 8 .+ 1)
+
 function newton(step::Output, u::Vector{T}, x::Inputs, slots, keeps_signs, rise) where {T}
     before, previous, allowed, held, stalls = u, T(Inf), T(Inf), 0, 0
     for count in 1:1000
@@ -74,7 +76,7 @@ function newton(step::Output, u::Vector{T}, x::Inputs, slots, keeps_signs, rise)
         if !all(isfinite, change) || imbalance > allowed   # Half of the last step is taken back.
             count == 1 && imbalance == 0 && return u, held
             u = (u + before) / 2
-            count == 1 && (u[slots] .+= T(1e-3) * (size > 0 ? size : 1))
+            count == 1 && (u[slots] .+= nudges(T, slots) * (size > 0 ? size : 1))
             continue
         end
         crosses = @. (u != 0) & (change / u > 1 + T(1e-6)) & (abs(change) > eps(T) * size)

@@ -33,7 +33,7 @@ MOST_HELD = 12  # steps that stop short of 0, each by two decades
 # The factor by which a step may raise the imbalance, in each try. It may rise at all because the
 # equations have unlike units. The last try ends a cycle, as on a sigmoid.
 RISES = 100, math.inf, 1 - 1e-6
-NUDGE = 1e-3  # of the state's size, away from a guess at which the Jacobian is singular
+NUDGE = 3e-4  # of the state's size, away from a guess at which the Jacobian is singular
 
 
 def _short_of_zero(u: Value, step: Value, rounding: Value) -> Value:
@@ -68,7 +68,7 @@ class Constraints:
         with loop(lambda: sound & (tries < most)):
             u.set(lane.u)
             with when(anew := tries >= kinds, rare=True):
-                guess = lane.u0.read(lane.size, lane.index)
+                guess = lane.u0.read(lane.size, lane.index) * (lane.uneven() * NUDGE + 1)
                 u.set(elementwise(select, among(self.slots, lane.size), guess, u))
             kind, (first, second, third) = (
                 select(anew, tries - kinds, tries),
@@ -104,7 +104,7 @@ class Constraints:
             share = select(keeps_signs & ~lost, shares.reduce(minimum, zero + 1), 1)
             last.set(elementwise(select, lost, last * 0.5, step * share))
             with when(lost & count.eq(0), rare=True):
-                nudge = NUDGE * select(size > 0, size, 1)
+                nudge = lane.uneven() * (NUDGE * select(size > 0, size, 1))
                 last.set(elementwise(select, among(self.slots, lane.size), nudge, 0))
                 settled.set(imbalance.eq(0))
             with when(~settled, skip=False):

@@ -18,6 +18,7 @@ from bridge.engines.builtin.delayed_modes import DelayedModeWatch
 from bridge.engines.builtin.delays import Delays
 from bridge.engines.builtin.events import Events
 from bridge.engines.builtin.hooks import Hook
+from bridge.engines.builtin.hops import Hops
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
@@ -142,6 +143,7 @@ class _Driver:
         if self.delays:
             self.hooks.insert(0, self.delays)
         self.slides = None
+        self.hops = Hops.of(self.control) if isinstance(self.control, Adaptive) else None
         if isinstance(self.control, Adaptive) and self.control.jumps:
             if lane.sliding.size:
                 self.slides = Slides(self.control)
@@ -230,6 +232,8 @@ class _Driver:
         h = t_new - lane.t
         trial = self.method.attempt(h, t_new)
         accepted = control.judge(trial, h, t_new)
+        if self.hops:
+            accepted = self.hops.judge(trial, h, t_new, accepted)
         if self.widened:
             beyond = accepted & outgrows_float32(trial.u)
             lane.code.set(select(beyond, ReturnCode.Unstable, lane.code))
@@ -260,6 +264,8 @@ class _Driver:
         lane, busy = self.lane, self.busy
         with when(busy & ~self.stepping):
             self.clock.settle()
+            if self.hops:
+                self.hops.rescue()
             self.events.fire()
             spent = select(self.attempts < lane.maxiters, constant(0, I32), ReturnCode.MaxIters)
             ending = select(lane.t.eq(lane.end), ReturnCode.Success, spent)
@@ -281,6 +287,8 @@ class _Driver:
                 self.delays.cross()
             self.events.meet_constraints(fresh.get())
             self.method.restart()
+            if self.hops:
+                self.hops.verify()
             if self.delays:
                 self.delays.aim()
             with when(fresh):
@@ -310,10 +318,9 @@ class _Driver:
             self.method.matrix.load()
         self.events.load()
         self.carry.load()
-        if self.slides:
-            self.slides.load()
-        if self.delays:
-            self.delays.load()
+        for part in (self.slides, self.delays, self.hops):
+            if part:
+                part.load()
 
     def finish(self) -> None:
         lane = self.lane

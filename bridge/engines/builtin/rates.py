@@ -76,10 +76,11 @@ class AllRates:
     def restart(self) -> None:
         """After the lane's state or parameters have changed."""
 
-    def total(self, t: Value) -> tuple[Value, Value]:
-        """Their sum, and whether all are finite and 0 or more."""
+    def total(self, t: Value, slack: Value | float = 0) -> tuple[Value, Value]:
+        """Their sum, and whether all are finite and no more than `slack` below 0."""
         self.sums = sums = self.summed(self.lane.u, t)
-        return sums[sums.size - 2], (sums[sums.size - 1] >= 0) & (sums[sums.size - 2] < math.inf)
+        total, least = sums[sums.size - 2], sums[sums.size - 1]
+        return total, (least >= -slack) & (total < math.inf)
 
     def jump(self, pick: Value, t: Value) -> tuple[Local, Value]:
         """The state after the jump whose share of the sum holds `pick`, and if it is finite."""
@@ -160,7 +161,7 @@ class Network:
         with each_lane(), repeat(0, self.count) as k:
             self.recompute(k)
 
-    def total(self, t: Value) -> tuple[Value, Value]:
+    def total(self, t: Value, slack: Value | float = 0) -> tuple[Value, Value]:
         return self.tree[1], self.tree[1] < math.inf
 
     def jump(self, pick: Value, t: Value) -> tuple[Local, Value]:

@@ -10,8 +10,11 @@ from bridge.engines.builtin.language import (
     F32,
     I32,
     Buffer,
+    Indices,
+    Local,
     Value,
     Var,
+    Vector,
     argument,
     each_lane,
     loop,
@@ -20,6 +23,7 @@ from bridge.engines.builtin.language import (
 )
 from bridge.engines.interface import NO_EVENT, SAME_TIME
 from bridge.graph import discontinuities, nodes
+from bridge.graph.adjoints import slots_read
 from bridge.graph.nodes import Node, apply, dependents
 from bridge.graph.past import first_p
 from bridge.graph.switches import T, sooner
@@ -56,6 +60,9 @@ class Stops:
             switches = (*switches, _absorbs(switches[0]))
             self.last = Var("last_switch", F32, math.nan)
         self.switch = switches and lane.function("next_switch", switches, hoist=False)
+        jumps = switches and "rates" in lane.model.outputs
+        self.slots = Indices(slots_read(switches or (), "u") if jumps else [])
+        self.timers = Local("timers", lane.real, self.slots.size)  # as the stop was chosen
         if scheduled:
             self.times, self.count = Buffer("stops", lane.real, 2), argument("stops_size", I32)
             self.cursor, self.next = Var("stop_cursor", I32, 0), Var("next_stop", lane.real, 0)
@@ -92,10 +99,15 @@ class Stops:
 
     def follow_jump(self) -> None:
         """After a step. A jump may have set a timer in the state."""
-        lane, outputs = self.lane, self.lane.model.outputs
-        if self.switch and "rates" in outputs and nodes.inputs(outputs["next_stop"], {"u"}):
-            switch = self.switch(lane.u, lane.t)[0]
-            lane.stop.set(select(lane.before(switch, lane.stop), switch, lane.stop))
+        lane = self.lane
+        if self.switch and self.timers.size:
+            with when((self.timers - self.read()).any()):
+                self.timers.set(self.read())
+                switch = self.switch(lane.u, lane.t)[0]
+                lane.stop.set(select(lane.before(switch, lane.stop), switch, lane.stop))
+
+    def read(self) -> Vector:
+        return Vector(self.slots.size, lambda k: self.lane.u[self.slots[k]])
 
     def choose(self) -> None:
         """Set the lane's next stop, and the time at which f reads its switches until then."""
@@ -104,6 +116,7 @@ class Stops:
         if self.switch:
             found = self.switch(lane.u, lane.t)
             switch = found[0]
+            self.timers.set(self.read())
             if self.single:
                 ticks = abs(switch - lane.t) / (abs(lane.t) * EPS)
                 brief = self.last.eq(lane.t) & (ticks > SAME_TIME) & (ticks < 0.5 / WIDTH_ERROR)

@@ -24,6 +24,8 @@ from bridge.engines.builtin.rates import rates_of
 
 # While a rate's lower bound is negative, the span is searched in this many pieces for a real one.
 SEARCHED = 1024
+# Expected jumps: that a rate which rounds below 0 may take away, and that a pole may hide.
+NEGLIGIBLE, MOST_SKIPPED = 1e-6, 1e-3
 FOR_EVER = 1e300  # a time beyond this counts as infinite, so that an endless span ends
 
 
@@ -106,17 +108,21 @@ class SSAStepper(Jumping):
         end = minimum(start + self.window, furthest)
         bounds, length = self.bounds(lane.u, start, t_end=end), end - start
         high = minimum(maximum(0, bounds[1]), math.inf)
-        t = self.draw(start, high, end)
+        # A window with no bound is shortened. At a pole, as of 1 / sqrt(t), it is passed at last.
+        bound, brief = high.finite(), length <= 16 * math.ulp(1) * abs(start) + 1e-300
+        t = self.draw(start, select(bound, high, 0), end)
         # With no candidate the rates are only checked, and not at an end, where 0 may round down.
-        arrives, rounding = t < end, 16 * math.ulp(1) * abs(start) + 1e-300
-        total, sound = self.rates.total(select(arrives, t, start + 0.5 * length))
-        bounded = (total <= high * (1 + 1e-9)) & (high.finite() | (length > rounding))
-        self.sound = (sound & (bounded | ~arrives)) | (~arrives & (length <= rounding))
-        t = select(t < FOR_EVER, t, furthest)
+        arrives, slack = t < end, NEGLIGIBLE / (abs(start) + length)
+        total, sound = self.rates.total(select(arrives, t, start + 0.5 * length), slack)
+        passable = select(bound, sound | brief, ~brief | (sound & (total * length < MOST_SKIPPED)))
+        self.sound = select(arrives, sound & (total <= high * (1 + 1e-9)), passable)
+        t = select(bound | brief, select(t < FOR_EVER, t, furthest), start)
         self.stands = (self.pick < total) | t.eq(furthest)
         doubt = (bounds[2] < 0) & (length > self.piece)
-        tight = ((high - bounds[0]) * length <= 1) & ~doubt
-        self.window.set(select(tight, minimum(2 * self.window, FOR_EVER), 0.5 * length))
+        waste = (high - bounds[0]) * length
+        longer = minimum(select(waste < NEGLIGIBLE, 8 * self.window, 2 * self.window), FOR_EVER)
+        shorter = select(bound, 0.5 * length, 0.125 * length)
+        self.window.set(select(((waste <= 1) & ~doubt) | brief, longer, shorter))
         self.clock.set(t)
         return t
 
