@@ -61,7 +61,23 @@ class Filled:
         self.rate = rates
 
 
-CLASSES = [Tank, Frozen, Methods, Converted, Filled]
+class Renamed:
+    def __init__(self, q=1.0, litres=1.0):
+        self.flow, self.volume = q, float(litres)
+        self.leak, self.rate = 2 * q, q / litres
+
+
+class Helped:
+    def __init__(self):
+        self.flow, self.volume, self.leak = 1.0, 1.0, 2.0
+        self.rate = ratio(self)
+
+
+def ratio(tank):
+    return tank.flow / tank.volume
+
+
+CLASSES = [Tank, Frozen, Methods, Converted, Filled, Renamed, Helped]
 
 
 def inflow(u, p, t):
@@ -84,6 +100,50 @@ def test_an_attribute_that_would_be_stale_is_refused(cls):
 def test_attributes_that_are_unread_or_computed_from_others_do_no_harm(cls):
     got = solve(cls(), lambda u, p, t: p.leak / p.volume, p={"volume": [1, 2], "flow": [1, 1]})
     assert_allclose(got, [2, 1])
+
+
+def test_what_a_property_has_kept_is_stale_too():
+    class Lazy:
+        def __init__(self):
+            self.flow, self.volume, self.kept = 1.0, 1.0, None
+
+        @property
+        def rate(self):
+            if self.kept is None:
+                self.kept = self.flow / self.volume
+            return self.kept
+
+    base = Lazy()
+    assert base.rate == 1
+    with pytest.raises(de.BridgeError, match=r"computes p\.kept from p\.volume"):
+        solve(base, p={"volume": [1, 2]})
+
+
+def test_attributes_from_one_argument_are_independent():
+    class Unpacked:
+        def __init__(self, given, pair, both):
+            self.flow, self.volume = given["flow"], given.get("volume")
+            self.a, self.b = pair
+            self.rate = self.leak = both
+
+    def f(u, p, t):
+        return p.flow + p.volume + p.a + p.b + p.rate + p.leak
+
+    base = Unpacked({"flow": 1.0, "volume": 1.0}, (1.0, 1.0), 1.0)
+    for name in vars(base):
+        assert_allclose(solve(base, f, p={name: [1, 2]}), [6, 7])
+
+
+def test_an_attribute_of_a_dict_cannot_vary():
+    class Scaled(dict):
+        def __init__(self, entries, scale=1.0):
+            super().__init__(entries)
+            self.scale = scale
+
+    members = [Scaled({"k": 1.0}), Scaled({"k": 2.0}), Scaled({"k": 2.0}, 3.0)]
+    assert_allclose(solve(members[0], lambda u, p, t: p["k"] * p.scale, p=members[:2]), [1, 2])
+    with pytest.raises(de.BridgeError, match=r"p\.scale is an attribute"):
+        solve(members[0], lambda u, p, t: p["k"] * p.scale, p=members)
 
 
 def test_an_attribute_that_is_given_keeps_its_value():

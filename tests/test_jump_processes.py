@@ -338,11 +338,10 @@ def test_leaps_stop_short_of_a_capacity():
 
 def test_rates_with_a_pole_or_a_gap_at_the_start():
     def rate(u, p, t):
-        return (
-            p[0] * t**-0.7 + p[1] * np.sin(t) ** 2 / t + p[2] * (1 + np.cos(t) ** 2 - 2 * np.cos(t))
-        )
+        touching = 3 - 4 * np.cos(np.pi * t) + np.cos(2 * np.pi * t)
+        return p[0] * t**-0.7 + p[1] * np.sin(t) ** 2 / t + p[2] * touching
 
-    means = {(1, 0, 0): 2**0.3 / 0.3, (0, 1, 0): 1.0522459, (1, 0, 1): 2**0.3 / 0.3}
+    means = {(1, 0, 0): 2**0.3 / 0.3, (0, 1, 0): 1.0522459, (0, 0, 1): 6}
     for p, mean in means.items():
         assert_distributed(paths(arrivals(rate, 2, list(p)), count=2000).final[:, 0], poisson(mean))
     with pytest.warns(de.SolveWarning):

@@ -274,3 +274,11 @@ def test_a_curved_test_of_time_ends_the_solve_where_it_first_holds(condition, en
     callback = de.DiscreteCallback(lambda u, t, _: condition(t), de.terminate_b)
     sol = de.solve(de.ODEProblem(lambda u, p, t: 1.0, 0.0, end), callback=callback)
     assert_allclose([sol.t_final, sol.final], first, rtol=1e-12)
+
+
+def test_an_endless_interval_gives_one_dose():
+    def f(u, p, t):
+        return [(t - 1) % p < 0.5, np.fmod(t, p) < 1, t // p]
+
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [0, 0, 0], 10, 4.0), p=[4, np.inf]))
+    assert_allclose(sol.final, [[1.5, 3, 8], [0.5, 1, 0]], atol=1e-12)

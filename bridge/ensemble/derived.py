@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dis
 import inspect
-import re
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import lru_cache, reduce
-from types import CodeType, FunctionType
+from functools import reduce
+from types import FunctionType
 from typing import Any, cast
 
 import numpy as np
 
 from bridge.engines.interface import Array, TracedProblem
+from bridge.ensemble.constructors import arguments, assignments, renamed
 from bridge.ensemble.sources import Source
 from bridge.errors import BridgeValueError
 from bridge.graph import nodes
@@ -137,7 +136,8 @@ def _made(owner: Record, keys: Collection[str], p: Array) -> tuple[Made, list[in
     """The attributes of a new one that is given these of its own, and the slots that are frozen."""
     slots = nodes.variables("p", p.size)
     with suppress(Untraceable, Exception), execution.new_session(p) as session:
-        given = {k: boundary.symbolic(owner.children[k], slots) for k in keys}
+        accepted = _accepted(owner.cls)
+        given = {accepted[k].name: boundary.symbolic(owner.children[k], slots) for k in keys}
         new = execution.run(lambda: owner.cls(**given), [])
         parts = {k: x for k, x in owner.children.items() if x.size}
         made = {k: boundary.result_nodes(x, getattr(new, k), "") for k, x in parts.items()}
@@ -146,7 +146,9 @@ def _made(owner: Record, keys: Collection[str], p: Array) -> tuple[Made, list[in
 
 
 def _accepted(cls: type) -> Mapping[str, inspect.Parameter]:
-    return inspect.signature(cls).parameters if type(cls.__init__) is FunctionType else {}  # type: ignore[misc]
+    """Its arguments, by the names that they are stored under."""
+    kept = {x: k for k, x in reversed(renamed(cls).items())}
+    return {kept.get(k, k): x for k, x in arguments(cls).items()}
 
 
 def _converted(owner: Record, p: Array) -> list[str]:
@@ -205,65 +207,3 @@ def _named(field: Any, names: set[str], *around: Field) -> list[Field]:
         levels, *keys = route if isinstance(route, tuple) else [route]
         field = reduce(lambda x, key: x.children[key], keys, cast(Any, around[levels - 1]))
     return [x for key, x in getattr(field, "children", {}).items() if key in names] or [field]
-
-
-@lru_cache(maxsize=64)
-def assignments(cls: type, scalars: frozenset[str]) -> dict[str, set[str]]:
-    """For each name that the constructor assigns to, the names that the value comes from."""
-    origins: dict[str, set[str]] = {}
-
-    def read(name: str, active: set[str]) -> set[str]:
-        """A method or a property stands for all that it reads."""
-        found = {name, *origins.get(name, ())} - {"self"}
-        for base in cls.__mro__[::-1] if name not in active else ():
-            method = vars(base).get(name)
-            method = getattr(method, "fget", getattr(method, "__func__", method))
-            found |= scan(method, active | {name}) if type(method) is FunctionType else set()
-        return found
-
-    def scan(method: FunctionType, active: set[str]) -> set[str]:
-        """Straight through, with names for values. A condition counts for the next assignment."""
-        stack, tested, everything, op = list[set[str]](), set[str](), set[str](), ""
-        for step in dis.get_instructions(method):
-            before, op, value = op, step.opname, step.argval
-            names = [*value] if type(value) is tuple else [value]
-            stack[:0] = [set()] * (64 - len(stack))  # for an `except` clause, which finds more
-            height = len(stack) + dis.stack_effect(step.opcode, step.arg, jump=False)
-            height += op == "END_FOR"
-            op = "POP_ITER" if (before, op) == ("END_FOR", "POP_TOP") else op  # as after 3.13
-            if op == "SWAP":
-                stack[-1], stack[-value] = stack[-value], stack[-1]
-            elif op.endswith(("FAST", "BORROW", "CHECK", "DEREF", "CLOSURE")):
-                for verb, name in zip(re.findall("LOAD|STORE", op), names, strict=False):
-                    if verb == "LOAD":
-                        stack.append(read(name, active))
-                    else:
-                        old = () if before == "FOR_ITER" else origins.get(name, ())
-                        origins[name], tested = tested.union(stack.pop(), old), set()
-            elif op.startswith("STORE_") or op in ("POP_TOP", "RAISE_VARARGS"):
-                given, tested = tested.union(*stack[height:]), set()
-                # Setting an entry, or a call, may change any array that it names.
-                arrays = (
-                    stack[height + 1] if op in ("STORE_SUBSCR", "STORE_SLICE") else given
-                ) - scalars
-                for name in names if type(value) is str else arrays & origins.keys():
-                    origins[name] = given.union(origins.get(name, ()))
-                del stack[height:]
-            elif "JUMP" in op:
-                tested |= stack[-1]
-                del stack[height:]
-            elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-                stack[-1] = stack[-1] | read(value, active)
-                stack = [*stack, set()][:height]
-            elif op.startswith(("LOAD", "PUSH", "BUILD")) and height > len(stack):
-                inner = value.co_names if type(value) is CodeType else ()
-                stack += [{x for k in inner for x in read(k, active)}] * (height - len(stack))
-            else:
-                at = min(height, len(stack)) - 1
-                stack[at:] = [set[str]().union(*stack[at:])] * (height - at)
-            everything.update(*stack[-2:])
-        return everything
-
-    read("__init__", set())
-    read("__post_init__", set())
-    return origins

@@ -24,6 +24,7 @@ T, HOLD, DIRECTION = (nodes.variable(name) for name in ("t", "hold", "direction"
 
 _STEADY_INPUTS = ("p", "data", "start", "direction")
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
+_PERIODIC = ("mod", "fmod", "floordiv")
 # These have no value, or no finite one, at the edge of the branch that guards them.
 _SINGULAR = ("div", "sqrt", "log", "log2", "log10", "pow", "asin", "acos")
 
@@ -52,6 +53,8 @@ def hold_switches(roots: Sequence[Node]) -> tuple[list[Node], Node | None]:
     order = nodes.ordered(roots)
     if T not in order:
         return list(roots), None
+    if any(x.op in _PERIODIC for x in order):
+        order = nodes.ordered(roots := _with_finite_periods(roots, nodes.dependents(order, [T])))
     finder = _Finder()
     for node in order:
         finder.visit(node)
@@ -63,6 +66,17 @@ def hold_switches(roots: Sequence[Node]) -> tuple[list[Node], Node | None]:
         sooner = apply("and", _is_beyond(time), apply("lt", ahead, nearest))
         nearest = apply("select", sooner, ahead, nearest)
     return _held(roots, order, finder), DIRECTION * nearest
+
+
+def _with_finite_periods(roots: Sequence[Node], timed: set[Node]) -> list[Node]:
+    """`t % inf` is a way to say once, and no periods of inf would be NaN."""
+
+    def rule(node: Node, args: list[Node]) -> Node | None:
+        if node.op not in _PERIODIC or node not in timed or nodes.inputs(args[1:], {"u", "t"}):
+            return None
+        return apply(node.op, args[0], apply("select", apply("eq", args[1], _NEVER), 1e30, args[1]))
+
+    return nodes.rewritten(roots, rule)
 
 
 def instants(condition: Node) -> Node | None:

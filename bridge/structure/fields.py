@@ -39,6 +39,7 @@ from bridge.structure.references import Route, held, redirected
 
 Make = Callable[..., Structured]
 WORDS = str, Enum, type(None)  # settings that cannot change, so each value can have its own trace
+SIMPLE = int, float, np.number, np.ndarray, *WORDS
 
 
 @dataclass(eq=False)
@@ -341,6 +342,19 @@ class Keyed(Container):
     """A dict or another mapping."""
 
     default_factory: Callable[[], Any] | None = None
+
+    def _parts(self, value: Structured) -> Sequence[Structured]:
+        parts = super()._parts(value)
+        if type(value) is self.cls and isinstance(value, dict) and getattr(value, "__dict__", None):
+            usual = attributes(self.join([*parts]))
+            for name, x in attributes(value).items():
+                own = name not in value and isinstance(x, SIMPLE)
+                if own and not _equal(x, usual.get(name), None):
+                    raise BridgeValueError(
+                        f"{self.path}.{name} is an attribute of a dict, so it is compiled into the "
+                        f"model and cannot be {describe(x)} here. Make it one of the entries."
+                    )
+        return parts
 
     def join(self, parts: list[Structured]) -> Structured:
         entries = dict(zip(self.children, parts, strict=True))

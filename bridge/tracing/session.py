@@ -48,6 +48,7 @@ class Call(Protocol):
     """A function that is being interpreted."""
 
     instruction: Instruction
+    listing: list[Instruction]
 
     @property
     def place(self) -> Place: ...

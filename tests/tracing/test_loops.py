@@ -177,3 +177,11 @@ def test_scipys_own_tolerance_is_not_taken_for_a_wrong_translation():
         return [1e16 * tail, optimize.bisect(lambda x: x - u[1], 0, 9, xtol=0.01)]
 
     assert_allclose(Compiled(f, [1.0, 0.3])([1.0, 0.3]), [40e16 * special.k1(40), 0.3], rtol=1e-9)
+
+
+def test_fsolve_with_its_full_output():
+    def f(u, p, t):
+        root, _, found, _ = optimize.fsolve(lambda x: x**3 + x - u, 1.0, full_output=True)
+        return root[0] if found == 1 else 0
+
+    np.testing.assert_allclose(Compiled(f, 2.0)([10.0]), 2)

@@ -101,3 +101,9 @@ def test_a_masked_entry_is_not_selected_as_a_number():
     rain, days = np.ma.masked_values([1.0, -999, 2], -999), np.arange(3)
     with pytest.raises(TypeError, match="masked entry"):
         Compiled(lambda u, p, t: p * rain[days <= t].sum() - u, U, 0.0)
+
+
+def test_the_label_of_a_row_in_p_is_not_taken_for_none():
+    row = pd.Series({"k": 1.0}, name="treated")
+    with pytest.raises(TraceError, match="Make the label a column"):
+        Compiled(lambda u, p, t: p.k * (p.name == "treated"), 1.0, row)

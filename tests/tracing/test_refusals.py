@@ -458,3 +458,23 @@ def test_a_table_must_be_in_order_wherever_its_points_come_from():
         Compiled(lambda u, p, t: np.interp(t, 60 * p, [0, 1, 0]), 1.0, np.array([0.0, 2, 1]))
     model = Compiled(lambda u, p, t: u * interp1d(u, [0, 4, 0])(1.5), [0.0, 1.0, 2.0])
     np.testing.assert_array_equal(model([[0, 1, 2], [0, 2, 1.6]]), [[0, 2, 4], [np.nan] * 3])
+
+
+def waits_for_numpy(u, p, t):
+    with np.errstate(invalid="raise"):
+        try:
+            return np.sqrt(u)
+        except FloatingPointError:
+            return 0.0
+
+
+@pytest.mark.parametrize(
+    ("f", "words"),
+    [
+        (waits_for_numpy, "floating-point errors"),
+        (lambda u, p, t: (int(u) * 22695477 + 1) % 2**32, r"beyond 2\*\*53"),
+    ],
+)
+def test_what_a_kernel_would_compute_otherwise_is_refused(f, words):
+    with pytest.raises(TraceError, match=words):
+        Compiled(f, 1.0)

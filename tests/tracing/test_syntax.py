@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 
+import numpy as np
 import pytest
 from tracing.harness import Compiled
 
@@ -84,3 +85,24 @@ def patterns(u, p, t):
 @pytest.mark.parametrize("f", [definitions, scopes, exceptions, aliases, patterns])
 def test_a_statement_means_what_it_does_in_python(f):
     Compiled(f, [1.0, 0.5]).assert_agrees(count=40)
+
+
+@pytest.mark.parametrize(
+    ("function", "bad"),
+    [
+        (lambda x: np.linalg.cholesky([[1, x], [x, 9]])[1, 1], 4),
+        (lambda x: np.linalg.solve([[1, x], [1, 4]], [1, 2])[0], 4),
+        (lambda x: np.linalg.inv([[1, x], [1, 4]])[0, 0], 4),
+        (lambda x: float(x - 4) ** -1.5 if x >= 4 else x, 4),
+        (lambda x: float(x) ** 600.0, 4),
+    ],
+)
+def test_a_handler_gets_what_python_would_raise(function, bad):
+    def f(u, p, t):
+        try:
+            return function(u)
+        except (np.linalg.LinAlgError, ArithmeticError):
+            return -7
+
+    compiled = Compiled(f, 1.0)
+    np.testing.assert_allclose([compiled([1.0]), compiled([bad])], [[function(1.0)], [-7]])

@@ -234,6 +234,11 @@ def get_attribute(value: Value, name: str) -> Value:
         methods = {"to_numpy": lambda: plain, "item": lambda: get_item(value, 0)}
         methods["count"] = lambda: value.reduced().count()
         return value.count() == 0 if name == "empty" else methods.get(name, plain)
+    if name == "name" and is_pandas(value, "Series") and value.name is None and is_traced(value):
+        raise Untraceable(
+            "it reads the name of a Series, and one in p does not keep its row's label",
+            "Make the label a column, as df.reset_index(names='label') does, and read p['label'].",
+        )
     if name == "dtype" and isinstance(value, Array | Scalar):
         note_type_asked(value)
         return dtype_of(value)

@@ -284,9 +284,11 @@ def solve(
     a: ArrayLike, b: ArrayLike, *, assume_a: str | None = None, check_finite: bool = True
 ) -> Numeric:
     a, b = _operand(a), _operand(b)
-    if b.ndim == 1:
-        return _stacked(_solve_matrices, a, b[:, None])[..., 0]
-    return _stacked(_solve_matrices, a, b)
+    x = _stacked(_solve_matrices, a, b[:, None] if b.ndim == 1 else b)
+    if session().catching():
+        singular = np.isfinite(total(a) + total(b)) & ~np.isfinite(total(x))
+        session().raise_if(truth(singular), np.linalg.LinAlgError("Singular matrix"))
+    return x[..., 0] if b.ndim == 1 else x
 
 
 @replaces("numpy.linalg", "inv")
@@ -330,6 +332,9 @@ def _cholesky(a: ArrayLike) -> Numeric:
     for i in range(len(a)):
         for j in range(i + 1):
             rest = a[i, j] - total(lower[i, :j] * np.conj(lower[j, :j]))
+            if i == j and session().catching():
+                error = np.linalg.LinAlgError("Matrix is not positive definite")
+                session().raise_if(truth(rest.real <= 0), error)
             lower[i, j] = np.sqrt(rest.real) if i == j else rest / lower[j, j]
     return lower
 

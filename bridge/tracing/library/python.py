@@ -17,6 +17,7 @@ from bridge.tracing.interpreter.heap import heap
 from bridge.tracing.interpreter.merging import merge
 from bridge.tracing.library.reductions import sorting_network
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, public_name, replaces
+from bridge.tracing.refusals import Untraceable
 from bridge.tracing.session import session
 from bridge.tracing.user_code import own_method
 from bridge.tracing.values import Function, Value
@@ -68,10 +69,21 @@ for _module, _names in {
     "csv.DictWriter": "writerow writerows",
 }.items():
     always(_module, _names)(lambda *args, **keywords: setattr(session(), "met_output", True))
-for _name in ("numpy.seterr", "warnings.simplefilter", "warnings.filterwarnings"):
-    ALWAYS[_name] = lambda *args, **keywords: None
-for _name in ("numpy.errstate", "warnings.catch_warnings", "py_warnings.catch_warnings"):
-    ALWAYS[_name] = lambda *args, **keywords: nullcontext()
+
+
+@always("numpy", "seterr errstate")
+@always("warnings", "simplefilter filterwarnings catch_warnings")
+@always("py_warnings", "catch_warnings")
+def _on_rounding_errors(*args: object, **keywords: object) -> nullcontext[None]:
+    """A kernel goes on with NaN or inf, which is all the same unless a handler was waiting."""
+    raises = any(type(x) is str and x in ("raise", "error") for x in (*args, *keywords.values()))
+    if raises and (session().catching() or any(x.catches for x in session().frames[-1].listing)):
+        raise Untraceable(
+            "it catches NumPy's floating-point errors or warnings, which a kernel does not raise",
+            "Test the argument beforehand, or the result with np.isfinite.",
+        )
+    return nullcontext()
+
 
 for _name in (*OPERATORS, *COMPARISONS, "matmul"):
     always("operator", _name + "_" * (_name in ("and", "or")))(partial(operations.binary, _name))

@@ -20,7 +20,7 @@ from bridge.tracing.refusals import Untraceable, unsupported
 from bridge.tracing.session import session
 from bridge.tracing.values import Function, Numeric, Value
 from bridge.tracing.values.arrays import as_array, concrete, objects, type_of
-from bridge.tracing.values.scalars import Real, lift, parts, select
+from bridge.tracing.values.scalars import Real, lift, parts, select, where
 
 NAN = nodes.const(math.nan)
 
@@ -123,7 +123,7 @@ def _fsolve(func: Function, x0: Numeric, args: Value = (), **settings: Value) ->
     root = _from_guess(func, objects(heap().resolve_deep(x0)).ravel(), args)
     if not settings.get("full_output"):
         return root
-    return root, {}, np.where(root[0] == root[0], 1, 5)[()], ""
+    return root, {}, where(root[0] == root[0], 1, 5), ""
 
 
 @_calls_back("scipy.optimize", "root")

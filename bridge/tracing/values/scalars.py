@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from bridge.graph import nodes
 from bridge.graph.nodes import ZERO, Node
-from bridge.tracing.refusals import TRACED_TEXT, unmasked
+from bridge.tracing.refusals import TRACED_TEXT, Untraceable, unmasked
 from bridge.tracing.session import session
 from bridge.tracing.values import Numeric, Value
 
@@ -301,8 +301,20 @@ def divide(a: Number, b: Number) -> Number:
     return _quotient("div", a, b)
 
 
+def _outgrows_floats(x: Node, modulus: Node) -> bool:
+    """Whether it has a factor that would, times a remainder."""
+    products = (y for term in (x, *x.args) if term.op == "mul" for y in term.args)
+    largest = max((abs(y.attr) for y in products if y.op == "const"), default=0)
+    return modulus.op == "const" and largest > 2**16 and largest * modulus.attr > 2**53
+
+
 def _quotient(op: str, a: Real, b: Real) -> Real:
     plain = a.plain and b.plain
+    if op == "mod" and a.type is b.type is int and _outgrows_floats(a.node, b.node):
+        raise Untraceable(
+            "it needs whole numbers beyond 2**53, as a generator of random numbers does",
+            "Draw beforehand and pass the values in p.",
+        )
     if plain and session().catching():
         session().raise_if(nodes.apply("eq", b.node, 0), ZeroDivisionError("division by zero"))
     return Real(nodes.apply(op, a.node, b.node), float if op == "div" else _wider(a, b), plain)
@@ -312,7 +324,13 @@ def power(a: Number, b: Number) -> Number:
     if type(a) is Real and type(b) is Real:
         natural = b.node.op == "const" and b.node.attr >= 0
         kind = _wider(a, b) if natural else float
-        return Real(nodes.apply("pow", a.node, b.node), kind, a.plain and b.plain)
+        real = Real(nodes.apply("pow", a.node, b.node), kind, a.plain and b.plain)
+        if real.plain and kind is float and session().catching():
+            beyond = nodes.apply("and", nodes.is_finite(a.node), truth(abs(real) == np.inf))
+            pole = nodes.apply("and", beyond, truth(a == 0))
+            session().raise_if(pole, ZeroDivisionError("0.0 cannot be raised to a negative power"))
+            session().raise_if(beyond, OverflowError("Numerical result out of range"))
+        return real
     count = b.node.attr if type(b) is Real and b.node.op == "const" else 0.5
     if count % 1 or not abs(count) <= 64:  # Products are exact at 0, and cheaper up to about here.
         return where(a == 0, where(b == 0, 1.0, 0.0), np.exp(b * np.log(Complex(*parts(a)))))
