@@ -12,7 +12,7 @@ from types import CodeType, FunctionType
 Origins = dict[str, set[str]]  # for each name that is assigned to, those that the value comes from
 _COMPUTED = "()"  # among those, unless it is only passed on
 _CALLING = "CALL", "PRECALL", "CALL_KW", "KW_NAMES", "NOP"
-_PASSING = {"float", "int", "np", "numpy", "array", "asarray", "copy"}
+_PASSING = {"float", "float32", "float64", "int", "np", "numpy", "array", "asarray", "copy"}
 
 
 def arguments(cls: type) -> Mapping[str, inspect.Parameter]:
@@ -90,8 +90,9 @@ def _scanned(cls: type, scalars: frozenset[str]) -> tuple[Origins, Origins]:
                 stack = [*stack, set()][:height]
             elif op.startswith(("LOAD", "PUSH", "BUILD")) and height > len(stack):
                 inner = value.co_names if type(value) is CodeType else ()
-                if op == "LOAD_GLOBAL":
-                    inner = _attributes_read(method.__globals__.get(value))
+                if op == "LOAD_GLOBAL":  # It may get self. The dot keeps them from being changed.
+                    helper = method.__globals__.get(value)
+                    inner = tuple(f".{x}" for x in _attributes(helper, "LOAD_ATTR"))
                 plain = op == "PUSH_NULL" or (op == "LOAD_GLOBAL" and value in _PASSING)
                 inner += (_COMPUTED,) * (not plain)
                 stack += [{x for k in inner for x in read(k, active)}] * (height - len(stack))
@@ -106,13 +107,15 @@ def _scanned(cls: type, scalars: frozenset[str]) -> tuple[Origins, Origins]:
             everything.update(*stack[-2:])
         return everything
 
-    getters = (k for x in cls.__mro__ for k, y in vars(x).items() if isinstance(y, property))
-    for name in ("__init__", "__post_init__", *getters):
+    members = (x for base in cls.__mro__ for x in vars(base).items() if type(x[1]) is property)
+    lazy = (name for name, x in members if _attributes(x.fget, "STORE_ATTR"))
+    for name in ("__init__", "__post_init__", *lazy):
         read(name, set())
+    for own in origins.values():
+        own |= {y for x in own if x[0] == "." for y in (x[1:], *origins.get(x[1:], ()))}
     return origins, first
 
 
-def _attributes_read(helper: object) -> tuple[str, ...]:
-    """By a function that may be given self, as the defaults of an attrs class are."""
-    steps = dis.get_instructions(helper) if type(helper) is FunctionType else ()
-    return tuple(x.argval for x in steps if x.opname == "LOAD_ATTR")
+def _attributes(function: object, op: str) -> list[str]:
+    steps = dis.get_instructions(function) if type(function) is FunctionType else ()
+    return [x.argval for x in steps if x.opname == op]

@@ -166,7 +166,8 @@ def _converted(owner: Record, p: Array) -> list[str]:
 
 def _inputs(p: Array, owner: Record, name: str, used: list[int]) -> list[int] | None:
     """The slots that the constructor computes these from. None if it cannot be traced again."""
-    accepted, slots = _accepted(owner.cls), nodes.variables("p", p.size)
+    slots, given = nodes.variables("p", p.size), _accepted(owner.cls).items()
+    accepted = {k: x for k, x in given if k in owner.children or x.default is x.empty}
     new, frozen = _made(owner, accepted, p)
     # Each argument must be stored as it is given, and nothing else may be read.
     if not (accepted and new) or any(

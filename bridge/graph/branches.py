@@ -42,28 +42,20 @@ def newton_step(model: Model) -> tuple[list[Node], list[int]]:
     imbalance = sum(
         (apply("abs", x) for x in equations), ZERO if equations else nodes.const(math.nan)
     )
-    step = [*model.outputs["constraint_step"]]
-    if angles := _angles(equations, u := nodes.variables("u", model.block), slots):
-        turns = derivatives.along(angles, dict(zip(u, step, strict=False)))
-        most = reduce(nodes.greater, (apply("abs", x) for x in turns), ONE)
-        step = [x / most for x in step]
+    step, u = [*model.outputs["constraint_step"]], nodes.variables("u", model.block)
+    # An angle turns by a radian at most. The nearest root was meant, and far out anything is one.
+    if waves := [x for x in nodes.ordered(equations) if x.op in ("sin", "cos", "tan")]:
+        plain = nodes.substitute(equations, dict.fromkeys(waves, nodes.variable("wave")))
+        angles = sorted({*slots}.difference(slots_read(plain, "u")))
+        turns = derivatives.along([x.args[0] for x in waves], {u[k]: step[k] for k in angles})
+        most = reduce(nodes.greater, (apply("abs", x) for x in turns if x is not ZERO), ONE)
+        for k in angles:
+            step[k] /= most
     # At the foot of a root the slope is infinite, and a step of 0 would pass for a solution.
     rooted = [x for x in equations if {*slots} & {*slots_read(nodes.radicands([x]), "u")}]
     for x, row in zip(rooted, derivatives.jacobian(rooted, [u[k] for k in slots]), strict=True):
         step[slots[0]] += apply("select", apply("eq", x, 0), 0, 0 * sum(row.values(), ZERO))
     return [*step, imbalance], slots
-
-
-def _angles(equations: list[Node], u: list[Node], slots: list[int]) -> list[Node]:
-    """Those of variables that are nothing else. A step turns them by a radian at most.
-
-    The nearest root is the one that was meant, and far out any number passes for one.
-    """
-    waves = [x for x in nodes.ordered(equations) if x.op in ("sin", "cos", "tan")]
-    plain = nodes.substitute(equations, dict.fromkeys(waves, nodes.variable("wave")))
-    periodic = [u[k] for k in {*slots}.difference(slots_read(plain, "u"))]
-    turning = dependents(nodes.ordered(waves), periodic)
-    return [x.args[0] for x in waves if x in turning]
 
 
 @lru_cache(maxsize=2)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from bridge.graph import derivatives, discontinuities, nodes
 from bridge.graph.adjoints import slots_read
 from bridge.graph.enclosures import total
-from bridge.graph.nodes import FALSE, ONE, ZERO, Node, apply, dependents, greater, lesser
+from bridge.graph.nodes import ONE, ZERO, Node, apply, dependents, greater, lesser
 
-SMOOTH = 20**2  # A rounded number whose square is larger jumps by little of itself.
+SLIGHT = 0.1  # of a rate, by which a leap may change it anyway at the default tolerance
 Steps = list[dict[int, Node]]  # for each slot, what each jump adds to it
 
 
@@ -40,8 +42,9 @@ def _overdrawn(rates: list[Node], u: list[Node], changes: list[Node], steps: Ste
                 before_last[j][x] = x + apply("select", rises, greater(rest, 0), lesser(rest, 0))
     for j, moved in enumerate(before_last):
         if moved:
-            ended = apply("not", apply("lt", 0, nodes.substitute([rates[j]], moved)[0]))
-            found.append(apply("and", apply("lt", 0, nodes.variable("counts", j)), ended))
+            sizes = nodes.variable("counts", j), rates[j], *nodes.substitute([rates[j]], moved)
+            taken, began, lasts = (apply("lt", 0, x) for x in sizes)
+            found.append(nodes.all_of([taken, began, apply("not", lasts)]))
     return nodes.any_of(found)
 
 
@@ -52,7 +55,7 @@ def _pace(rates: list[Node], u: list[Node], steps: Steps) -> Node:
     for x, turnover in zip(u, turnovers, strict=True):
         pace = greater(pace, turnover / greater(apply("abs", x), ONE))
     # A rate like N - u changes far faster than its count. A product of two may be twice as fast.
-    sizes = [*rates, *_gaps(rates, u)]
+    sizes = [*rates, *dict.fromkeys(gap for x in rates for gap in _gaps(x, u))]
     for size, row in zip(sizes, derivatives.jacobian(sizes, u), strict=True):
         slopes = {k: apply("abs", x) for k, x in row.items()}
         change = total(*(x * turnovers[k] for k, x in slopes.items()))
@@ -61,12 +64,16 @@ def _pace(rates: list[Node], u: list[Node], steps: Steps) -> Node:
     return pace
 
 
-def _gaps(rates: list[Node], u: list[Node]) -> list[Node]:
-    """What is 0 where a rate jumps."""
-    spelled = discontinuities.spelled_out(rates)
-    moving = dependents(order := nodes.ordered(spelled), u)
-    gaps = [x.args[0] - x.args[1] for x in order if x.op in ("eq", "ne") and x in moving]
-    for x in discontinuities.switches(spelled, u):
-        fine = FALSE if x.kind == "bool" or x.op == "search" else apply("lt", SMOOTH, x * x)
-        gaps.append(apply("select", fine, 1, discontinuities.guard(x)))
-    return gaps
+def _gaps(rate: Node, u: list[Node]) -> Iterator[Node]:
+    """Each is 0 where it jumps, or 1 if that is by little."""
+    (rate,) = discontinuities.spelled_out([rate])
+    order = nodes.ordered([rate])
+    moving = dependents(order, u := [u[k] for k in slots_read([rate], "u")])
+    equalities = [x for x in order if x.op in ("eq", "ne") and x in moving]
+    for x in equalities + discontinuities.switches([rate], u):
+        if x.kind == "bool":
+            a, b = (nodes.substitute([rate], {x: side})[0] for side in (nodes.TRUE, nodes.FALSE))
+        else:
+            a, b = rate, nodes.substitute([rate], {x: x + 1})[0]
+        slight = apply("le", apply("abs", a - b), SLIGHT * greater(a, b))
+        yield apply("select", slight, 1, discontinuities.guard(x))

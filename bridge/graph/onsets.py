@@ -11,8 +11,11 @@ MOST_WINDOWS = 400  # To close in on a flip takes about 100. After these there i
 FAR = 1e18  # times the first window
 
 
-def searched(condition: Node) -> Node | None:
-    """As `switches.onsets`, by a march of windows in which enclosures show that nothing flips."""
+def searched(condition: Node, rough: bool = False) -> Node | None:
+    """As `switches.onsets`, by a march of windows in which enclosures show that nothing flips.
+
+    A `rough` one is only most of the way there, for where the search is soon made anew.
+    """
     edges = [x for x in curved_edges(condition) if x.op in ("lt", "le")]
     try:
         bounds = over_time([x.args[0] - x.args[1] for x in edges], nodes.variable("t_end"))
@@ -32,10 +35,13 @@ def searched(condition: Node) -> Node | None:
     doubt = nodes.any_of([*nodes.at(doubts, **window), flips])
     coarse = apply("lt", 4 * EPSILON * apply("abs", start) + 1e-30, width)
     back = apply("and", doubt, coarse)
+    done = apply("and", flips, apply("not", back))
+    if rough:
+        done = apply("or", done, apply("and", flips, apply("lt", width, apply("abs", start - T))))
     following = [
         apply("select", back, start, end),
-        width * apply("select", back, 0.25, 2),
-        apply("select", apply("and", flips, apply("not", back)), MOST_WINDOWS, count + 1),
+        width * apply("select", back, 0.25, apply("select", apply("lt", width, first), 2, 1000)),
+        apply("select", done, MOST_WINDOWS, count + 1),
     ]
     going = apply("and", apply("lt", count, MOST_WINDOWS), apply("lt", width, FAR * first))
     return loops.loop(own, [T, first, 0], going, following, "none")[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -123,9 +124,11 @@ def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list
     latches = bool({*changed}.intersection([*held, *p], nodes.ordered([condition])))
     # One that only sets values does no harm by firing at that moment too.
     sets = nodes.dependents(nodes.ordered(changed.values()), changed).isdisjoint(changed.values())
-    once = latches or sets or effect[-1] is not ZERO or "rates" in base.model.outputs
+    harmless, jumps = latches or sets or effect[-1] is not ZERO, "rates" in base.model.outputs
+    # Each jump that changes what it reads calls for a new search.
+    curved = partial(searched, rough=harmless and jumps and bool(nodes.inputs([condition], {"u"})))
     (condition,) = nodes.substitute([condition], held)
-    kinds = [switches.instants, switches.windows] + [switches.onsets, searched] * once
+    kinds = [switches.instants, switches.windows] + [switches.onsets, curved] * (harmless or jumps)
     found = [x for kind in kinds if (x := kind(condition))]
     return nodes.substitute(found, {new: x for x, new in held.items()})
 

@@ -39,7 +39,7 @@ from bridge.structure.references import Route, held, redirected
 
 Make = Callable[..., Structured]
 WORDS = str, Enum, type(None)  # settings that cannot change, so each value can have its own trace
-SIMPLE = int, float, np.number, np.ndarray, *WORDS
+SIMPLE = int, float, list, tuple, np.number, np.ndarray, *WORDS
 
 
 @dataclass(eq=False)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -49,6 +50,7 @@ class Call(Protocol):
 
     instruction: Instruction
     listing: list[Instruction]
+    function: FunctionType
 
     @property
     def place(self) -> Place: ...

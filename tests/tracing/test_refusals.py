@@ -472,7 +472,7 @@ def waits_for_numpy(u, p, t):
     ("f", "words"),
     [
         (waits_for_numpy, "floating-point errors"),
-        (lambda u, p, t: (int(u) * 22695477 + 1) % 2**32, r"beyond 2\*\*53"),
+        (lambda u, p, t: (int(u * 1e9) * 22695477 + 1) % 2**32, r"up to 2\*\*53"),
     ],
 )
 def test_what_a_kernel_would_compute_otherwise_is_refused(f, words):

@@ -31,7 +31,8 @@ from bridge.graph.nodes import Node
 LONGEST, MOVED = 1e-7, 0.1  # of the span; and of its tolerance, by which a hop moves a state
 # Steps are lost in rounding once so many more were under this share of the time than over it.
 CREEPING, BRIEF = 300, 1e-9
-CONTINUOUS = 0.01  # of its peak. An algebraic variable that moves further has left its root.
+MOST_IN_A_ROW = 100  # With more, it is no instant.
+CONTINUOUS = 0.01  # of its range. An algebraic variable that moves further has left its root.
 
 
 class Hops:
@@ -39,9 +40,9 @@ class Hops:
         self.control, self.lane, lane = control, control.lane, control.lane
         self.gains = lane.function("inverse_mass", gains, hoist=False)
         self.length, self.landed = Var("hop", lane.real, 0), Var("landed", lane.real, math.nan)
-        self.reason, self.brief = Var("hop_reason", I32, 0), Var("brief", I32, 0)
-        self.peak, self.before, self.rates = (
-            Local(x, lane.real, lane.size, cold=True) for x in ("most", "before_hop", "hop_rates")
+        self.reason, self.brief, self.in_a_row = (Var("hops", I32, 0) for _ in range(3))
+        self.low, self.high, self.before, self.rates = (
+            Local("hop", lane.real, lane.size, cold=True) for _ in range(4)
         )
 
     @classmethod
@@ -56,10 +57,11 @@ class Hops:
         return cls(control, [1 / x[k] if x else nodes.ZERO for k, x in enumerate(rows)])
 
     def load(self) -> None:
-        for x in (self.length, self.reason, self.brief):
+        for x in (self.length, self.reason, self.brief, self.in_a_row):
             x.set(0)
         self.landed.set(math.nan)
-        self.peak.set(0)
+        self.low.set(math.inf)
+        self.high.set(-math.inf)
 
     def velocity(self) -> Vector:
         return self.control.method.slope * self.gains(self.lane.u, self.lane.t)
@@ -72,7 +74,9 @@ class Hops:
         lane = self.lane
         most = LONGEST * minimum(abs(lane.end - lane.start), maximum(abs(lane.plain(lane.t)), 1))
         length = minimum(MOVED / self.pace(self.velocity()), most)
-        with when((length > least) & lane.t.ne(self.landed)):
+        with when((length > least) & lane.t.ne(self.landed) & (self.in_a_row < MOST_IN_A_ROW)):
+            near = abs(lane.plain(lane.t) - self.landed) < 10 * most
+            self.in_a_row.set(select(near, self.in_a_row + 1, 0))
             self.length.set(length)
             self.control.dt.set(length)
             self.reason.set(reason)
@@ -89,7 +93,8 @@ class Hops:
     def judge(self, trial: Trial, h: Value, t_new: Value, accepted: Value) -> Value:
         """Whether the step stands. A hop takes the trial's place."""
         lane, hops, curve = self.lane, self.length > 0, trial.interpolant
-        self.peak.set(elementwise(maximum, self.peak, abs(lane.u)))
+        self.low.set(elementwise(minimum, self.low, lane.u))
+        self.high.set(elementwise(maximum, self.high, lane.u))
         trial.interpolant = lambda: [
             elementwise(select, hops, self.rates * (h * (k == 0)), x) for k, x in enumerate(curve())
         ]
@@ -114,10 +119,11 @@ class Hops:
         with when(self.length < 0, rare=True):
             own = among(branches(lane.model).slots, lane.size)
 
-            def leaps(own: Value, old: Value, new: Value, peak: Value) -> Value:
-                return own & (peak > 0) & (abs(new - old) > CONTINUOUS * peak)
+            def leaps(own: Value, excess: Value, swing: Value) -> Value:
+                return own & (swing > 0) & (excess > CONTINUOUS * swing)
 
-            left = elementwise(leaps, own, self.before, lane.u, self.peak).any()
+            excess = abs(lane.u - self.before) - self.control.scale(abs(lane.u))
+            left = elementwise(leaps, own, excess, self.high - self.low).any()
             sound = ~left & (self.pace(self.velocity() - self.rates) * -self.length < 1)
             with when(~(sound & lane.code.eq(0))):
                 lane.code.set(self.reason)

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from functools import partial, reduce
+from itertools import pairwise
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from bridge.tracing.interpreter.merging import merge
 from bridge.tracing.library.reductions import sorting_network
 from bridge.tracing.library.registry import ALWAYS, FUNCTIONS, public_name, replaces
 from bridge.tracing.refusals import Untraceable
-from bridge.tracing.session import session
+from bridge.tracing.session import Call, session
 from bridge.tracing.user_code import own_method
 from bridge.tracing.values import Function, Value
 from bridge.tracing.values.arrays import Array, Masked, Maybe, as_array, dtype_of, is_traced
@@ -26,6 +27,7 @@ from bridge.tracing.values.choice import UNBOUND, Choice
 from bridge.tracing.values.labelled import Rows
 from bridge.tracing.values.scalars import COMPARISONS, OPERATORS, Real, Scalar
 
+_WIDE_ENOUGH = {"FloatingPointError", "ArithmeticError", "Exception", "RuntimeWarning", "Warning"}
 _ABSENT: Value = object()
 always = partial(replaces, table=ALWAYS)
 
@@ -71,13 +73,21 @@ for _module, _names in {
     always(_module, _names)(lambda *args, **keywords: setattr(session(), "met_output", True))
 
 
+def _may_catch_numpy(frame: Call) -> bool:
+    """By the classes that its function names, or by an `except` that names none."""
+    steps = frame.listing
+    bare = any((a.name, b.name) == ("PUSH_EXC_INFO", "POP_TOP") for a, b in pairwise(steps))
+    named = not _WIDE_ENOUGH.isdisjoint(frame.function.__code__.co_names)
+    return bare or (named and any(x.catches for x in steps))
+
+
 @always("numpy", "seterr errstate")
 @always("warnings", "simplefilter filterwarnings catch_warnings")
 @always("py_warnings", "catch_warnings")
 def _on_rounding_errors(*args: object, **keywords: object) -> nullcontext[None]:
     """A kernel goes on with NaN or inf, which is all the same unless a handler was waiting."""
     raises = any(type(x) is str and x in ("raise", "error") for x in (*args, *keywords.values()))
-    if raises and (session().catching() or any(x.catches for x in session().frames[-1].listing)):
+    if raises and any(map(_may_catch_numpy, session().frames)):
         raise Untraceable(
             "it catches NumPy's floating-point errors or warnings, which a kernel does not raise",
             "Test the argument beforehand, or the result with np.isfinite.",

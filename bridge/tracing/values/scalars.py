@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from bridge.graph import nodes
 from bridge.graph.nodes import ZERO, Node
-from bridge.tracing.refusals import TRACED_TEXT, Untraceable, unmasked
+from bridge.tracing.refusals import TRACED_TEXT, unmasked
 from bridge.tracing.session import session
 from bridge.tracing.values import Numeric, Value
 
@@ -302,7 +302,7 @@ def divide(a: Number, b: Number) -> Number:
 
 
 def _outgrows_floats(x: Node, modulus: Node) -> bool:
-    """Whether it has a factor that would, times a remainder."""
+    """Whether it has a factor that would, times a remainder, as in a random generator."""
     products = (y for term in (x, *x.args) if term.op == "mul" for y in term.args)
     largest = max((abs(y.attr) for y in products if y.op == "const"), default=0)
     return modulus.op == "const" and largest > 2**16 and largest * modulus.attr > 2**53
@@ -311,10 +311,8 @@ def _outgrows_floats(x: Node, modulus: Node) -> bool:
 def _quotient(op: str, a: Real, b: Real) -> Real:
     plain = a.plain and b.plain
     if op == "mod" and a.type is b.type is int and _outgrows_floats(a.node, b.node):
-        raise Untraceable(
-            "it needs whole numbers beyond 2**53, as a generator of random numbers does",
-            "Draw beforehand and pass the values in p.",
-        )
+        error = OverflowError("whole numbers are exact only up to 2**53")
+        session().raise_if(truth(abs(a) > 2**53), error, in_python=False)
     if plain and session().catching():
         session().raise_if(nodes.apply("eq", b.node, 0), ZeroDivisionError("division by zero"))
     return Real(nodes.apply(op, a.node, b.node), float if op == "div" else _wider(a, b), plain)
