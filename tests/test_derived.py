@@ -134,6 +134,27 @@ def test_attributes_from_one_argument_are_independent():
         assert_allclose(solve(base, f, p={name: [1, 2]}), [6, 7])
 
 
+def check(model):
+    assert len(model.rates) == len(model.doses)
+
+
+def test_what_only_reads_attributes_computes_none():
+    class Checked:
+        def __init__(self, **given):
+            self.rates, self.doses = np.array(given["rates"]), np.array(given["doses"])
+            self.flow, self.weight = given["flow"], given["weight"]
+            check(self)
+
+        @property
+        def scaled(self):
+            flow = self.flow * self.weight
+            return flow + self.rates @ self.doses
+
+    base = Checked(rates=[1.0], doses=[1.0], flow=1.0, weight=1.0)
+    for columns in {"weight": [1, 2]}, {"doses": [[1], [2]]}:
+        assert_allclose(solve(base, lambda u, p, t: p.scaled, p=columns), [2, 3])
+
+
 def test_an_attribute_of_a_dict_cannot_vary():
     class Scaled(dict):
         def __init__(self, entries, scale=1.0):

@@ -57,12 +57,15 @@ def test_a_guess_at_the_foot_of_a_root():
     assert_allclose(sol.final[:, 1], right, rtol=1e-5)
 
 
-def test_no_hop_leads_from_a_fold_to_another_root():
-    prob = dae(lambda u, p, t: [1, u[0] + u[1] - u[1] ** 3], [1, 0], [0, -1], 2)
+@pytest.mark.parametrize("level", [0, 1000, 5000])
+def test_no_hop_leads_from_a_fold_to_another_root(level):
+    def f(u, p, t):
+        return [1, u[0] + (u[1] - p) - (u[1] - p) ** 3]
+
     with pytest.warns(de.SolveWarning):
-        sol = de.solve(prob)
+        sol = de.solve(dae(f, [1, 0], [0, level - 1], 2, float(level)))
     assert not sol.success
-    assert_allclose(sol.t_final, 2 / 27**0.5, rtol=1e-4)
+    assert_allclose(sol.t_final, 2 / 27**0.5, rtol=1e-4 + 1e-6 * level)
 
 
 def test_angles_are_found_near_their_guesses():
@@ -74,6 +77,14 @@ def test_angles_are_found_near_their_guesses():
     final = de.solve(de.EnsembleProblem(dae(f, [1, 0, 0], guesses[0], 1), u0=guesses)).final
     assert_allclose(2 * np.exp(1j * final[:, 1:]).sum(axis=1), 3 + 1j, rtol=1e-5)
     assert abs(final).max() < 3 * np.pi
+
+
+def test_a_shaft_that_has_turned_far_does_not_hold_an_angle_back():
+    def f(u, p, t):
+        return [1, u[1] - u[0], np.sin(u[1] - u[2]) - 3 * np.sin(u[2])]
+
+    final = de.solve(dae(f, [1, 0, 0], [4000, 0, 0], 1), reltol=1e-9).final
+    assert_allclose(np.tan(final[2]), np.sin(4001) / (3 + np.cos(4001)), rtol=1e-4)
 
 
 def test_an_index_of_two_behind_an_alias_is_refused():

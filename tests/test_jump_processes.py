@@ -336,6 +336,17 @@ def test_leaps_stop_short_of_a_capacity():
     assert_distributed(3000 - sol.final[:, 0], 0.5 ** np.arange(1, 30))
 
 
+def test_a_leap_may_begin_where_its_rate_is_zero():
+    prob = arrivals(lambda u, p, t: 8e-6 * t * (10**6 - u[0]), 1)
+    assert_distributed(paths(prob, de.SimpleTauLeaping(), dt=0.5).final[:, 0], poisson(4))
+
+
+def test_a_slight_step_in_a_rate_does_not_shorten_the_leaps():
+    birth = de.ConstantRateJump(lambda u, p, t: 5000 if u[0] < 5000 else 4900, adds(1))
+    death = de.ConstantRateJump(lambda u, p, t: u[0], adds(-1))
+    assert de.solve(problem([5000], 10, birth, death), de.SimpleExplicitTauLeaping()).stats.nf < 600
+
+
 def test_rates_with_a_pole_or_a_gap_at_the_start():
     def rate(u, p, t):
         touching = 3 - 4 * np.cos(np.pi * t) + np.cos(2 * np.pi * t)

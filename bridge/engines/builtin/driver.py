@@ -7,6 +7,7 @@ those that are done a new trajectory.
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 from bridge.codes import ReturnCode
@@ -265,7 +266,7 @@ class _Driver:
         with when(busy & ~self.stepping):
             self.clock.settle()
             if self.hops:
-                self.hops.rescue()
+                self.hops.rescue(self.clock.stuck.get())
             self.events.fire()
             spent = select(self.attempts < lane.maxiters, constant(0, I32), ReturnCode.MaxIters)
             ending = select(lane.t.eq(lane.end), ReturnCode.Success, spent)
@@ -285,7 +286,8 @@ class _Driver:
                 self.slides.resume()
             if self.delays:
                 self.delays.cross()
-            self.events.meet_constraints(fresh.get())
+            with when(self.hops.length <= 0) if self.hops else nullcontext():
+                self.events.meet_constraints(fresh.get())
             self.method.restart()
             if self.hops:
                 self.hops.verify()

@@ -39,6 +39,7 @@ class Hops:
     def __init__(self, control: Adaptive, gains: list[Node]) -> None:
         self.control, self.lane, lane = control, control.lane, control.lane
         self.gains = lane.function("inverse_mass", gains, hoist=False)
+        # The length is positive while a hop is planned, and negative until it has been verified.
         self.length, self.landed = Var("hop", lane.real, 0), Var("landed", lane.real, math.nan)
         self.reason, self.brief, self.in_a_row = (Var("hops", I32, 0) for _ in range(3))
         self.low, self.high, self.before, self.rates = (
@@ -83,9 +84,15 @@ class Hops:
             lane.code.set(0)
         self.brief.set(0)
 
-    def rescue(self) -> None:
-        """Once a finer clock has failed too."""
+    def rescue(self, stuck: Value) -> None:
+        """Once a finer clock has failed too. Where it is `stuck` and gets one, nothing may jump."""
         code = self.lane.code
+        if not self.control.jumps:
+            with when(stuck, rare=True):
+                self.before.set(self.lane.u)
+                self.rates.set(self.velocity())
+                self.length.set(-self.control.shortest())
+                self.reason.set(ReturnCode.DtLessThanMin)
         with when(code.eq(ReturnCode.DtLessThanMin) | code.eq(ReturnCode.Unstable), rare=True):
             self.control.slack.set(0)
             self.plan(code.get(), self.control.shortest())
