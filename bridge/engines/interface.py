@@ -190,6 +190,8 @@ class Whole:
     base: TracedProblem
     callbacks: tuple[Callback, ...]
     reason: str  # what keeps it from the kernels, as a noun
+    # By its inputs, a member's final state, and perhaps SciML's solution. It is not stored.
+    solved: dict[bytes, tuple[Array, Any]] = field(default_factory=dict, compare=False)
 
 
 @dataclass(frozen=True)

@@ -37,13 +37,17 @@ class Converter:
     def __init__(self, *, writes: bool) -> None:
         self.engine, self.writes = runtime.package(), writes
         self.native: Native | None = None
+        self.prob: Problem | None = None
 
     def __call__(self, value: Any) -> Any:
         engine = self.engine
+        self.prob = value if isinstance(value, Problem) else self.prob
         match value:
             case Wrapper():
                 return value.value
             case Mirrored():
+                if self.prob:
+                    jumps.refuse_frozen_rates(getattr(value, "f", value), self.prob)
                 return jumps.in_julia(value)
             case Problem():
                 return self.problem(value)
@@ -98,13 +102,19 @@ class Converter:
             base = untraced(prob)
         self.native = native = Native(prob, base)
         given = {k: x for k, x in prob.kwargs.items() if x is not None and k not in NOT_SCIMLS}
-        if switches := native.switches(base.p, base.tspan):
+        if switches := native.switches():
             given["tstops"] = [*given.get("tstops", ()), *switches]
         if (abstol := tolerances.absolute(None, base.u0[None]).min()) < PLAIN_ABSTOL:
             given.setdefault("abstol", float(abstol))
         given.setdefault("reltol", float(tolerances.relative(None, base).min()))
-        keywords = {name: self.keyword(x) for name, x in given.items()}
+        keywords = {name: self._keyword(x) for name, x in given.items()}
         return native.problem(base.u0, base.p, base.tspan, **keywords)
 
-    def keyword(self, value: Any) -> Any:
+    def keywords(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Of the call. They take the place of the problem's, whose stops must stay."""
+        if "tstops" in given and self.native and (switches := self.native.switches()):
+            given = given | {"tstops": [*np.ravel(given["tstops"]), *switches]}
+        return {name: self._keyword(x) for name, x in given.items()}
+
+    def _keyword(self, value: Any) -> Any:
         return self.array(value) if isinstance(value, list | np.ndarray) else self(value)

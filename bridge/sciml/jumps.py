@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any
 
-from bridge.errors import BridgeTypeError
+from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
+from bridge.graph import nodes
 from bridge.problems import jump_problems as ours
+from bridge.problems.callbacks import Function
 from bridge.problems.jump_problems import namesake
+from bridge.problems.problems import Problem
 from bridge.sciml.namespaces import seval
+from bridge.solving.model import inputs_of, untraced
+from bridge.tracing import trace
 
 
 def in_julia(value: ours.Mirrored) -> Any:
     name = type(value).__name__
     match value:
         case ours.DiscreteProblem():
-            prob = namesake("DiscreteProblem", value.u0, value.tspan, value.p)
+            prob = namesake("DiscreteProblem", value.u0, value.tspan, deepcopy(value.p))
             if not (isinstance(value.f, ours.JumpSet) and value.f.jumps):
                 return namesake("remake", prob, **value.kwargs)
             leaps = any(isinstance(x, ours.RegularJump) for x in value.f.jumps)
@@ -36,6 +43,22 @@ def in_julia(value: ours.Mirrored) -> Any:
             real = seval("f -> (u, p, t) -> Main.PythonCall.pyconvert(Float64, f(u, p, t))")
             return namesake(name, real(value.rate), value.affect_b)
     return namesake(name, *vars(value).values())
+
+
+def refuse_frozen_rates(value: object, prob: Problem) -> None:
+    """Those that can be traced, and read the time."""
+    for jump in value.jumps if isinstance(value, ours.JumpSet) else [value]:
+        if type(jump) is ours.ConstantRateJump and _reads_time(jump.rate, prob):
+            raise BridgeValueError(
+                "The rate of a ConstantRateJump reads t, and Julia would keep it as it was at the "
+                "last jump. Use a VariableRateJump on an ODEProblem, or the built-in engine."
+            )
+
+
+def _reads_time(rate: Function, prob: Problem) -> bool:
+    with suppress(BridgeError):
+        return bool(nodes.inputs(trace(rate, inputs_of(untraced(prob)), "rate").nodes, {"t"}))
+    return False
 
 
 def _pairs(side: tuple[tuple[tuple[ours.Key, int], ...], ...]) -> Any:

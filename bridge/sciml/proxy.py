@@ -33,8 +33,7 @@ class JuliaFunction(Wrapper):
 
         convert = Converter(writes=self.__name__.endswith("!"))
         converted = [convert(value) for value in arguments]
-        named = {name: convert.keyword(value) for name, value in keywords.items()}
-        return runtime.call(self.value, *converted, **named)
+        return runtime.call(self.value, *converted, **convert.keywords(keywords))
 
     def __getitem__(self, parameters: Any) -> JuliaFunction:
         given = parameters if isinstance(parameters, tuple) else (parameters,)

@@ -31,7 +31,7 @@ from bridge.problems.problems import ODEFunction, Problem, remake
 from bridge.problems.second_order import Dynamical
 from bridge.solving import dispatch
 from bridge.solving.arguments import Arguments
-from bridge.solving.events import with_callbacks, with_domain
+from bridge.solving.events import with_callbacks, with_domain, with_named_times
 from bridge.solving.float32 import with_enough_digits
 from bridge.solving.model import inputs_of, jitted_or_traced, traced, untraced
 from bridge.solving.observed import with_observed
@@ -168,8 +168,20 @@ def equations_of(prob: Problem, arguments: Arguments, *, compiled: bool = False)
         raise BridgeTypeError(f"{name} cannot be used with {reason}.")
     if savers and callbacks:  # Nothing would show what they do to p.
         raise BridgeTypeError(f"With {reason}, a SavingCallback must be the only callback.")
-    whole = Whole(prob, base, callbacks, reason)
+    whole = Whole(prob, _with_stops(prob, base, callbacks), callbacks, reason)
     return Equations(base, stops, keep=keep, whole=whole, savers=savers).on(base)
+
+
+def _with_stops(
+    prob: Problem, base: TracedProblem, callbacks: tuple[Callback, ...]
+) -> TracedProblem:
+    """Of a DDE too, although Julia calls its Python functions."""
+    if isinstance(prob, DDEProblem):
+        with suppress(BridgeError):
+            model = jitted_or_traced(prob).model
+            stop = {name: x for name, x in model.outputs.items() if name == "next_stop"}
+            base = replace(base, model=replace(model, outputs=stop))
+    return replace(base, model=with_named_times(base, callbacks))
 
 
 def _check_types(prob: Problem, equations: Equations, notes: Aftermath) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -11,10 +12,11 @@ from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph import derivatives, discontinuities, nodes, switches
 from bridge.graph.model import Model
-from bridge.graph.nodes import ZERO, Node, apply
+from bridge.graph.nodes import ONE, ZERO, Node, apply
 from bridge.graph.onsets import searched
 from bridge.graph.switches import DIRECTION, HOLD, T
 from bridge.graph.walls import is_quiet
+from bridge.julia_values import is_julia
 from bridge.problems.callback_library import (
     Entry,
     PeriodicCallback,
@@ -111,6 +113,20 @@ def with_callbacks(
     return model, silent
 
 
+def with_named_times(base: TracedProblem, callbacks: Sequence[Callback]) -> Model:
+    """For a problem that is solved whole: the discrete conditions that can be traced, and stops."""
+    tracer, model = _Tracer(base, Aftermath()), base.model
+    stops = [*model.outputs.get("next_stop", ())]
+    stops += filter(None, [switches.hold_switches(model.outputs.get("residual", ()))[1]])
+    outputs: dict[str, Sequence[Node]] = {}
+    for k, callback in enumerate(callbacks):
+        if isinstance(callback, DiscreteCallback) and not is_julia(callback.condition):
+            with suppress(BridgeError):
+                outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
+                stops += _stops(outputs[f"condition{k}"][0], [ONE], base)  # whatever its effect
+    return model.extended(outputs | ({"next_stop": [switches.sooner(stops)]} if stops else {}), {})
+
+
 def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list[Node]:
     """For a discrete condition's tests of time. A state that only effects change counts as p."""
     u, n = nodes.variables("u", base.state.size), base.parameters.size
@@ -136,7 +152,7 @@ def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list
 def _at_rest(callback: TerminateSteadyState, base: TracedProblem, rhs: Sequence[Node]) -> Node:
     if base.noise:
         raise BridgeTypeError("TerminateSteadyState is for ODEs: a random path has no du/dt.")
-    rhs = nodes.substitute(rhs, {HOLD: T, DIRECTION: nodes.ONE})
+    rhs = nodes.substitute(rhs, {HOLD: T, DIRECTION: ONE})
     if mass := base.model.outputs.get("mass"):  # An algebraic variable rests with the others.
         rows = derivatives.jacobian(mass, nodes.variables("u", len(rhs)))
         sizes = [sum((apply("abs", x) for x in row.values()), ZERO) for row in rows]
@@ -198,7 +214,7 @@ class _Tracer:
                 "Give each its own callback, in a CallbackSet."
             )
         (node,) = traced.nodes
-        if continuous and node.op == "select" and set(node.args[1:]) == {ZERO, nodes.ONE}:
+        if continuous and node.op == "select" and set(node.args[1:]) == {ZERO, ONE}:
             raise BridgeTypeError(
                 "A ContinuousCallback's condition must return a number that crosses zero, like "
                 "u[0] - 1; got True or False. For that, use a DiscreteCallback."

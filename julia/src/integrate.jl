@@ -157,19 +157,20 @@ Solve `prob` as trajectory `i` of `job`, and give SciML's solution. `slight` say
 be, and `unproven` that abstol is a default which no guide has tried.
 """
 function integrate!(
-        job::Job{R}, i, prob, alg; callback, abstol, heartbeat = Returns(nothing), stops = (), slight = true, unproven = false, keywords...,
+        job::Job{R}, i, prob, alg; callback, abstol, heartbeat = Returns(nothing), slight = true, unproven = false, keywords...,
     ) where {R}
     options, method, T = job.options, mended(suited(prob, alg)), eltype(prob.tspan)
     grid, reltol = T.(save_times(job, i)), minimum(job.reltol)
     room = options.ragged ? options.room : typemax(Int)
-    dog = Watchdog(job.cancel, heartbeat, floatmax(R), room, options.adaptive ? reverse(grid) : [], 0, nothing, 0.0, nothing)
+    ahead = options.adaptive && nameof(parentmodule(typeof(method))) !== :Sundials ? reverse(grid) : []
+    dog = Watchdog(job.cancel, heartbeat, floatmax(R), room, ahead, 0, nothing, 0.0, nothing)
     watching = SciMLBase.DiscreteCallback(dog, SciMLBase.terminate!; initialize = start_watching!, save_positions = (false, false))
     # Any odd multiplier gives each number a seed of its own. SciML takes 0 to mean no seed.
     seed = max(options.seed % UInt64 + (column(job.numbers, i)[1] % UInt64) * 0x9e3779b97f4a7c15, 1)
     noisy = prob isa SciMLBase.SDEProblem ? (; seed, drift_weight(method, T(reltol))...) : (;)
     integrator = SciMLBase.init(
         prob, method; callback = SciMLBase.CallbackSet(watching, callback), abstol, reltol = T(reltol),
-        saveat = unique(grid), tstops = T[listed(job.stops, i); stops...], save_everystep = options.save_steps,
+        saveat = unique(grid), tstops = Vector{T}(listed(job.stops, i)), save_everystep = options.save_steps,
         save_start = true, save_end = true, dense = false, verbose = SILENT,
         step_keywords(job, prob.tspan)..., noisy..., keywords...,
     )

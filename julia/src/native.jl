@@ -108,9 +108,31 @@ function sde_problem(f, g, kind::String, processes::Int, u0, tspan, p; keywords.
 end
 
 function dae_problem(f, du0, differential_vars, u0, tspan, p; keywords...)
-    # SciML's default only checks the initial values.
-    initializealg = differential_vars === nothing ? DiffEqBase.ShampineCollocationInit() : DiffEqBase.BrownFullBasicInit()
-    return SciMLBase.DAEProblem(implicit(f, u0), du0, u0, tspan, parameters(p); differential_vars, initializealg, keywords...)
+    make(differential_vars) = SciMLBase.DAEProblem(
+        implicit(f, u0), du0, u0, tspan, parameters(p); differential_vars, initializealg = initializer(u0), keywords...,
+    )
+    return make(differential_vars === nothing ? differential(make(nothing)) : differential_vars)
+end
+
+"SciML's default only checks the initial values. This one's own tolerance is for a state of size 1."
+function initializer(u0)
+    size = maximum(abs, flat(u0))
+    return DiffEqBase.BrownFullBasicInit(abstol = 1e-10 * (0 < size < 1 ? size : 1))
+end
+
+"Whether the residual reads each entry's derivative, at the start or beside it."
+function differential(prob)
+    function residual(du, u)
+        SciMLBase.isinplace(prob) || return prob.f(du, u, prob.p, prob.tspan[1])
+        out = zero(u)
+        prob.f(out, du, u, prob.p, prob.tspan[1])
+        return out
+    end
+    (; u0, du0), T = prob, eltype(prob.u0)
+    u0 isa Number && return true
+    moved(k) = setindex!(copy(du0), du0[k] + 1e10 * (1 + abs(du0[k])), k)
+    reads(k, u) = !isequal(residual(moved(k), u), residual(du0, u))
+    return reshape([reads(k, u0) || reads(k, u0 .* T(1.001) .+ T(1e-9) .* (u0 .== 0)) for k in eachindex(u0)], size(u0))
 end
 
 function dde_problem(f, h, constant_lags, dependent_lags, u0, tspan, p; keywords...)
@@ -137,13 +159,52 @@ function effect_of(g::CalledBack, index = nothing)
     end
 end
 
+"SciML skips a hundredth of the step after a crossing, so steps shrink with the time between crossings."
 function continuous_callback(condition, up, down, save_positions)
-    return SciMLBase.ContinuousCallback(condition_of(condition), effect_of(up), effect_of(down); save_positions)
+    last = Ref(NaN)
+    paced(::Nothing) = nothing
+    paced(effect) = function (integrator)
+        (; t, tdir), gap = integrator, abs(integrator.t - last[])
+        last[] = t
+        0 < gap < 1e3 * eps(t) && return SciMLBase.terminate!(integrator, ReturnCode.DtLessThanMin)   # they pile up
+        effect(integrator)
+        if integrator.opts isa OrdinaryDiffEqCore.DEOptions && integrator.opts.adaptive && !(integrator.sol.prob isa SciMLBase.SDEProblem)
+            0 < 4 * gap < abs(SciMLBase.get_proposed_dt(integrator)) && SciMLBase.set_proposed_dt!(integrator, tdir * 4 * gap)
+        end
+        return nothing
+    end
+    return SciMLBase.ContinuousCallback(condition_of(condition), paced(effect_of(up)), paced(effect_of(down)); save_positions)
 end
 
-function discrete_callback(condition, effect, save_positions)
-    holds = condition_of(condition)
-    return SciMLBase.DiscreteCallback((u, t, integrator) -> holds(u, t, integrator) != 0, effect_of(effect); save_positions)
+"It fires once within so many `roundings` of the time."
+function discrete_callback(condition, effect, save_positions, roundings)
+    holds, last = condition_of(condition), Ref(NaN)
+    function fires(u, t, integrator)
+        holds(u, t, integrator) != 0 && !(abs(t - last[]) < roundings * eps() * abs(t)) || return false
+        last[] = t
+        return true
+    end
+    return SciMLBase.DiscreteCallback(fires, effect_of(effect); save_positions)
+end
+
+"Comes after the others, and never fires. It finds the `next` stop anew at the last, or once p or these slots of u have changed."
+function stops_callback(next::CalledBack, slots)
+    stop, seen = Ref(NaN), Ref{Any}(nothing)
+    function look(u, t, integrator)
+        now, tdir = [flat(integrator.p); flat(u)[slots]], integrator.tdir
+        reached = tdir * (t - stop[]) >= -4 * eps(t)
+        reached || !isequal(now, seen[]) || return false
+        from = reached ? tdir * max(tdir * t, tdir * stop[]) : t
+        seen[], stop[] = now, only(values_of(next, flat(u), flat(integrator.p), from, nothing))
+        # A step of an ulp would throw a BDF off, so a stop that is there but for rounding serves.
+        time = oftype(t, stop[])
+        time == t && return look(u, nextfloat(t, Int(tdir)), integrator)
+        there = any(x -> abs(tdir * x - time) <= 4 * eps(time), integrator.opts.tstops.valtree)
+        there || !(tdir * (time - integrator.sol.prob.tspan[2]) < 0) || SciMLBase.add_tstop!(integrator, time)
+        return false
+    end
+    initialize(callback, u, t, integrator) = SciMLBase.derivative_discontinuity!(integrator, look(u, t, integrator))
+    return SciMLBase.DiscreteCallback(look, identity; initialize, save_positions = (false, false))
 end
 
 "Equal times each fire, with their own index."
@@ -159,7 +220,7 @@ function solve_whole(job::Job, i::Int, prob, alg, sizes::Int; callback, keywords
     seen = Sizes(sizes, size(job.u0, 1), job.options.adaptive)
     singular = prob isa SciMLBase.ODEProblem && prob.f.mass_matrix !== I
     callback = SciMLBase.CallbackSet(SciMLBase.DiscreteCallback(seen, identity; save_positions = (false, false)), callback)
-    return integrate!(job, i, prob, alg; callback, (singular ? (; initializealg = DiffEqBase.BrownFullBasicInit()) : (;))..., keywords...)
+    return integrate!(job, i, prob, alg; callback, (singular ? (; initializealg = initializer(prob.u0)) : (;))..., keywords...)
 end
 
 interpolate(sol, times) = stack(t -> flat(sol(t)), times)

@@ -70,7 +70,9 @@ def test_added_packages_have_their_names_in_de():
     exact = scipy_solution(robertson, [1, 0, 0], (0, 100), (0.04, 3e7, 1e4), 100, "LSODA")
     assert_allclose(sol.final, exact, rtol=1e-5)
     swing = de.ODEProblem(lambda u, p, t: [u[1], -u[0]], [1.0, 0], 4)
-    assert_allclose(de.solve(swing, de.CVODE_Adams()).final[0], np.cos(4), atol=1e-4)
+    assert_allclose(
+        de.solve(swing, de.CVODE_Adams(), saveat=2).u[:, 0], np.cos([0, 2, 4]), atol=1e-4
+    )
     assert "CVODE_Adams" in dir(de) and de.seval("IDA") is not None
 
 

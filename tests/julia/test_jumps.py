@@ -54,3 +54,20 @@ def test_an_affect_that_cannot_be_traced(monkeypatch):
     with pytest.warns(de.SolveWarning, match="calling back"):
         left, made = last(prob, de.SSAStepper())
     assert left == 0 and 40 <= made <= 60
+
+
+def test_a_rate_that_julia_would_freeze_is_refused():
+    jump = de.ConstantRateJump(lambda u, p, t: u[0] * (t > 1), convert)
+    with pytest.raises(de.BridgeError, match="reads t"):
+        de.solve(de.JumpProblem(START, de.Direct(), jump))
+    with pytest.raises(de.BridgeError, match="reads t"):
+        de.JumpProblem(START, de.NRM(), jump)
+
+
+def test_a_jump_changes_a_copy_of_p():
+    def tire(integrator):
+        integrator.p["rate"] *= 0.5
+
+    start = de.DiscreteProblem([0], (0, 10), p := {"rate": 8.0})
+    de.solve(de.JumpProblem(start, de.Direct(), de.ConstantRateJump(lambda u, p, t: 1.0, tire)))
+    assert p == start.p == {"rate": 8}

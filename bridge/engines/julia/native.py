@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,10 @@ from bridge.engines.interface import Array, TracedProblem
 from bridge.engines.julia import called_back, runtime
 from bridge.engines.julia.source import Output, render
 from bridge.errors import BridgeTypeError
+from bridge.graph import conditions
+from bridge.graph.adjoints import slots_read
 from bridge.graph.evaluate import evaluate
+from bridge.graph.nodes import Node
 from bridge.graph.sparsity import dense
 from bridge.julia_values import Namesake, is_julia, through_julia, unwrapped
 from bridge.problems.callback_library import SavingCallback
@@ -122,24 +125,44 @@ class Native:
             state_structure(np.zeros((state.size, noise.processes))) if noise and general else state
         )
 
-    def switches(self, p: Array, tspan: Any) -> list[float]:
+    def switches(self) -> list[float]:
         """The times at which a traced function switches."""
-        model, (t, end) = self.base.model, map(float, tspan)
+        (t, end), stop = self.base.tspan, self.base.model.outputs.get("next_stop")
         direction = -1 if end < t else 1
         found: list[float] = []
-        while "next_stop" in model.outputs and len(found) < MOST_SWITCHES:
-            inputs: dict[str, Any] = {"t": t, "p": p, "data": model.data, "direction": direction}
-            t = evaluate(model.outputs["next_stop"], inputs | {"u": self.base.u0}).item()
+        while stop and len(found) < MOST_SWITCHES:
+            t = self._value(stop, self.base.tspan, self.base.u0, self.base.p, t)
             if not t * direction < end * direction:
                 break
             found.append(t)
         return found
 
-    def callbacks(self, callbacks: Iterable[Any], p: Array, every_step: bool) -> Any:
-        made = [self._callback(callback, p, every_step) for callback in callbacks]
+    def _value(self, roots: Sequence[Node], tspan: Any, u: Any, p: Any, t: float) -> float:
+        inputs: dict[str, Any] = {"u": np.array(u), "p": np.array(p), "data": self.base.model.data}
+        inputs |= {"t": t, "start": tspan[0], "direction": -1 if tspan[1] < tspan[0] else 1}
+        return evaluate(roots, inputs).item()
+
+    def _evaluated(self, roots: Sequence[Node], tspan: Any) -> Any:
+        def flat(out: Any, u: Any, p: Any, t: float, _: None) -> None:
+            out[0] = self._value(roots, tspan, u, p, t)
+
+        return self.engine.CalledBack(flat, 1)
+
+    def callbacks(
+        self, callbacks: Iterable[Any], p: Array, every_step: bool, tspan: Any = None
+    ) -> Any:
+        """With `tspan`, steps end at the Model's stops, wherever the effects move those."""
+        made, model = [], self.base.model
+        for k, callback in enumerate(callbacks):
+            timed = f"condition{k}" in model.outputs and conditions.at_instants(model, k)
+            instants = self._evaluated(timed, tspan) if timed else None
+            made.append(self._callback(callback, p, every_step, instants))
+        if tspan is not None and (stop := model.outputs.get("next_stop")):
+            slots = self.engine.dense(np.array(slots_read(stop, "u"), int) + 1)
+            made.append(self.engine.stops_callback(self._evaluated(stop, tspan), slots))
         return runtime.call(self.engine.SciMLBase.CallbackSet, *made) if made else None
 
-    def _callback(self, callback: Any, p: Array, every_step: bool) -> Any:
+    def _callback(self, callback: Any, p: Array, every_step: bool, instants: Any) -> Any:
         if is_julia(callback):
             return callback
         if isinstance(callback, Namesake):
@@ -163,7 +186,9 @@ class Native:
             down = effect(callback.affect_neg_b)
             return engine.continuous_callback(condition(), up, down, positions)
         if isinstance(callback, DiscreteCallback):
-            return engine.discrete_callback(condition(), up, positions)
+            roundings = conditions.SAME_INSTANT if instants is not None else 0
+            holds = condition() if instants is None else instants
+            return engine.discrete_callback(holds, up, positions, roundings)
         given = callback.tstops
         given = given(base.parameters.unflatten(p.astype(float))) if callable(given) else given
         listed = checks.times("PresetTimeCallback's tstops", given)

@@ -30,6 +30,12 @@ FOLLOWED = 999  # abstols; a component whose peak is lower has fewer than three 
 DEEPER = 1e-12  # how far abstol falls for one that grew from an unknown depth
 # A repeat may take so many times the steps, and so many more. Beyond that it chases rounding.
 MOST_WORK, MOST_EXTRA = 10, 10_000
+ANOTHER = 0.01  # of the state's size, by which the end of another solution differs
+MOST_REMEMBERED = 100_000  # members
+
+
+def _key(batch: Batch, k: int) -> bytes:
+    return b"".join(x[k].tobytes() for x in (batch.u0, batch.p, batch.tspan, batch.numbers))
 
 
 @dataclass(frozen=True)
@@ -45,25 +51,42 @@ class WholeRunner:
                 f"With {whole.reason}, each p must have the base problem's shape."
             )
         job, native = Job(self.request, batch, out, budget), Native(whole.prob, whole.base)
+        # To solve again for `sol(t)` would repeat what Python's functions do on the side.
+        saving = self.request.options.saving
+        keeps = self.request.alone and saving.steps and not saving.grid
+        if keeps or len(whole.solved) > MOST_REMEMBERED:
+            whole.solved.clear()
         for k in range(len(batch)):
-            self._solve(job, native, batch, k)
+            sol = self._solve(job, native, batch, k, dense=keeps)
+            whole.solved[_key(batch, k)] = out.final[k].copy(), sol if keeps else None
             job.check_room()
             progress.within_chunk(k)
         job.collect()
 
     def interpolant(self, batch: Batch) -> Callable[[Array], Array]:
-        whole, engine = self.request.whole, runtime.package()
-        options = replace(self.request.options, saving=Saving(steps=True))
-        request = replace(self.request, options=options)
-        job = Job(request, batch, Result.empty(request, 1, 0), memory.budget())
-        native = Native(whole.prob, whole.base)
-        sol = WholeRunner(request)._solve(job, native, batch, 0, dense=True, saveat=())
+        engine = runtime.package()
+        final, sol = self.request.whole.solved.get(_key(batch, 0), (None, None))
+        sol = self._solved_again(batch, final) if sol is None else sol
 
         def states(times: Array) -> Array:
             runtime.package()
             return np.array(runtime.call(engine.interpolate, sol, engine.dense(times))).T
 
         return states
+
+    def _solved_again(self, batch: Batch, final: Array | None) -> Any:
+        options = replace(self.request.options, saving=Saving(steps=True))
+        whole, request = self.request.whole, replace(self.request, options=options)
+        job = Job(request, batch, out := Result.empty(request, 1, 0), memory.budget())
+        native = Native(whole.prob, whole.base)
+        sol = WholeRunner(request)._solve(job, native, batch, 0, dense=True, saveat=())
+        size = abs(np.r_[out.final[0], batch.u0[0]]).max()
+        if final is not None and abs(out.final[0] - final).max() > ANOTHER * size:
+            raise BridgeValueError(
+                f"With {whole.reason}, sol(t) solves again, and that gave another solution, as it "
+                "does if a function has changed or draws random numbers. Put those times in saveat."
+            )
+        return sol
 
     def _solve(self, job: Job, native: Native, batch: Batch, k: int, **keywords: Any) -> Any:
         """Again with a lower default abstol, where a component proves too small for that."""
@@ -82,8 +105,7 @@ class WholeRunner:
                 methods.in_julia(request.algorithm),
                 sizes.ctypes.data,
                 abstol=native.state(abstol) if sizes[0].max() > lowest else lowest,
-                callback=native.callbacks(request.whole.callbacks, p, options.saving.steps),
-                stops=native.array(native.switches(p, tspan)),
+                callback=native.callbacks(request.whole.callbacks, p, options.saving.steps, tspan),
                 heartbeat=lambda: None,
                 unproven=bool(options.default_abstol),
                 **keywords,
