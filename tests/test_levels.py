@@ -57,3 +57,13 @@ def test_a_dip_that_returns_is_no_slight_motion():
 def test_a_swing_that_a_stiff_method_would_damp_in_a_few_steps():
     sol = de.solve(de.ODEProblem(resonator, [3e7 + 1, 3e7], 20, 3e7), de.Rodas5P(), saveat=TIMES)
     assert_allclose(sol.u[:, 0] - 3e7, ringing(TIMES), atol=1e-2)
+
+
+@pytest.mark.parametrize("power", [2, 4, 6.0])
+def test_a_runaway_ends_at_its_pole(power):
+    prob = de.ODEProblem(lambda u, p, t: p / (2 - u) ** power, 1.0, 10, 1.0)
+    rates = np.geomspace(0.1, 10, 12)
+    with pytest.warns(de.SolveWarning):
+        sol = de.solve(de.EnsembleProblem(prob, p=rates))
+    assert not sol.success.any()
+    assert_allclose(sol.t_final, 1 / (power + 1) / rates, rtol=1e-4)

@@ -521,3 +521,12 @@ def test_a_stiff_rest_on_a_limit():
 
     sol = de.solve(de.ODEProblem(f, [0.01, 0], 1e4), maxiters=20_000)
     assert_allclose(1 - sol.final[0], expit(-15), rtol=1e-2)
+
+
+def test_steps_do_not_keep_time_with_a_faint_cycle():
+    def f(u, p, t):
+        return -p * np.exp(np.cos(2 * np.pi * t))
+
+    rates = np.geomspace(2e-7, 2e-5, 40)
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, 1.0, 4000, 1e-6), p=rates))
+    assert_allclose(1 - sol.final, 4000 * rates * np.i0(1), rtol=0.02)

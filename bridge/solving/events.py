@@ -63,6 +63,7 @@ def with_callbacks(
         return base.model, silent
     tracer = _Tracer(base, notes)
     outputs: dict[str, Sequence[Node]] = {}
+    ending: list[Node] = []  # where a DiscreteCallback on the state terminates
     rhs: Sequence[Node] = base.model.outputs.get("rhs", ())
     if any(isinstance(x, PositiveDomain) for x in callbacks):
         outputs |= _held_at_zero(base)
@@ -82,6 +83,8 @@ def with_callbacks(
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
             outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
             (condition,) = outputs[f"condition{k}"]
+            if (ends := outputs[f"effect{k}"][-1]) is not ZERO and nodes.inputs([condition], {"u"}):
+                ending.append(apply("and", condition, ends))
             if stops := _stops(condition, outputs[f"effect{k}"], base):
                 others = outputs.get("next_stop") or base.model.outputs.get("next_stop", ())
                 outputs["next_stop"] = [switches.sooner([*others, *stops])]
@@ -103,6 +106,8 @@ def with_callbacks(
                 if np.size(times(base.parameters.unflatten(base.p)) if callable(times) else times):
                     raise
                 silent[k], outputs[f"effect{k}"] = error, tracer.effect(no_effect)
+    if ending and not base.noise:
+        outputs["ending"] = [nodes.as_real(nodes.any_of(ending))]
     model = base.model.extended(outputs, tracer.frozen)
     for slot in model.frozen.keys() & model.changed_slots:
         raise BridgeValueError(

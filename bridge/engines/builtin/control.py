@@ -11,6 +11,7 @@ from bridge.codes import ReturnCode
 from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.fast_log import FastLogs, fast_power
 from bridge.engines.builtin.language import (
+    BOOL,
     F32,
     I32,
     Buffer,
@@ -37,7 +38,7 @@ from bridge.engines.builtin.underrated import Underrated
 from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import nodes
-from bridge.graph.barriers import poles
+from bridge.graph.barriers import poles, runaways
 from bridge.graph.branches import branches
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
@@ -49,6 +50,7 @@ SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
 # small one. That many units of rounding are allowed for.
 TRANSFORM_ROUNDING = 30
 HIDDEN_MARGIN = 10  # A stiff method's matrix shrinks even a slow component's change fivefold.
+MOST_LATE = 1e-3  # of the time so far
 OUTSIDE = 1e4  # the squared error of a step that leaves the domain; the next is a third as long
 
 
@@ -255,9 +257,12 @@ class Adaptive(Tolerant):
         super().__init__(method)
         self.jumps, self.underrated = DiscontinuityWatch(method), Underrated(method)
         self.setbacks = Setbacks.of(self.lane) if self.jumps else None
-        self.narrow = NarrowWatch(method, self.jumps)
+        self.narrow = NarrowWatch(method, self.jumps, self.reltol)
         signs = [*branches(self.lane.model).signs, *poles(self.lane.model)]
         self.branch = signs and self.lane.function("branch", signs)
+        self.strict = len(runaways(self.lane.model))  # the last of the signs
+        ending = self.lane.model.outputs.get("ending")
+        self.ending = ending and self.lane.function("ending", ending)
         method.clamped = clamped(method)
         self.logs = FastLogs(self.lane.real)
         self.previous = Var("previous", self.lane.real, 1)  # log of the last accepted squared error
@@ -287,6 +292,16 @@ class Adaptive(Tolerant):
     def can_shorten(self, h: Value) -> Value:
         """Whether the clock is fine enough to close in on something within this step."""
         return abs(h) > 16 * self.least
+
+    def overruns(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        """Whether a DiscreteCallback would end the solve after this step, and far too late."""
+        assert self.ending
+        lane, late = self.lane, Var("late", BOOL, False)
+        with when(self.ending(trial.u, t_new)[0].ne(0), rare=True):
+            long = abs(h) > MOST_LATE * abs(lane.plain(t_new) - lane.start)
+            moved = mean_square((trial.u - lane.u) * self.weight) > 1
+            late.set(long & moved & self.can_shorten(h) & self.ending(lane.u, lane.t)[0].eq(0))
+        return late.get()
 
     def of_hidden(self, trial: Trial, change: Vector) -> Value:
         """As `error`. At rest on a kink, the rounding of f is hidden, and no step lessens that."""
@@ -320,7 +335,11 @@ class Adaptive(Tolerant):
             if self.lane.real == F32:  # whose shortest step may still leap a pole
                 coarse = strays & ~self.can_shorten(h) & self.lane.code.eq(0)
                 self.lane.code.set(select(coarse, ReturnCode.FloatingPointLimit, self.lane.code))
-            error = select(strays & self.can_shorten(h), error + OUTSIDE, error)
+            beyond = signs.part(signs.size - self.strict, self.strict)
+            strict = elementwise(lambda x: x < 0, beyond).any() if self.strict else False
+            error = select(strays & (self.can_shorten(h) | strict), error + OUTSIDE, error)
+        if self.ending:
+            error = select(self.overruns(trial, h, t_new), error + OUTSIDE, error)
         if self.jumps:
             if "mass" in self.lane.model.outputs:
                 # An algebraic variable may jump, in however short a step. It is solved for after.

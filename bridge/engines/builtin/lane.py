@@ -9,6 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from bridge.engines.builtin.language import (
+    F32,
     I32,
     Buffer,
     Local,
@@ -27,6 +28,7 @@ from bridge.engines.builtin.lowering import GraphFunction, Source
 from bridge.engines.builtin.rolling import RolledFunction, graph_function
 from bridge.engines.builtin.tables import WINDOW
 from bridge.graph import nodes, past
+from bridge.graph.cancellation import without_cancellation
 from bridge.graph.model import Model
 from bridge.graph.nodes import Node
 
@@ -86,6 +88,7 @@ class Lane:
         With `hoist`, the parts that change only at a stop are computed by `refresh`, not per call.
         `sparse` gives each root's place, and the size of the result, which is 0 elsewhere.
         """
+        roots = without_cancellation(roots) if self.real == F32 else roots
         roots = self._with_cursors(past.with_first_p(roots, self.changed))
         steady, roots = _hoisted(tuple(roots)) if hoist else ([], roots)
         kept = Local(f"{name}_steady", self.real, len(steady))

@@ -16,6 +16,7 @@ from bridge.engines.builtin.lane import Lane, LaneFunction
 from bridge.engines.builtin.language import (
     BOOL,
     F32,
+    Buffer,
     Local,
     Scalar,
     Value,
@@ -25,6 +26,7 @@ from bridge.engines.builtin.language import (
     elementwise,
     maximum,
     minimum,
+    operation,
     select,
     when,
 )
@@ -42,6 +44,9 @@ SLIDING_SLACK = 1000
 LEAP = 2
 # A peak in a sensitivity's rate needs three digits of the clock, or a tick must hardly matter.
 PEAK_TICKS, TOLERANCES_PER_TICK = 1000, 2
+# What the steps skip of a wave in time adds up, if they keep time with it. Once that could be so
+# many tolerances, or this share of the state, they follow it, unless that takes over so many.
+MOST_SKIPPED, SKIPPED_SHARE, MOST_FOLLOWED = 30, 1e-3, 300_000
 
 
 class Knot(NamedTuple):
@@ -89,6 +94,7 @@ class Lookout:
             partial(lane.function, hoist=hold is None),
         )
         self.alarm = self.readings = None
+        self.cycles = features.cycles
         if features:
             if readings:
                 moving = [*readings, *derivatives.in_time(readings, states)]
@@ -141,8 +147,8 @@ class NarrowWatch:
     With sensitivities, so they do on any rise that a step leaps over, since its slope is a pulse.
     """
 
-    def __init__(self, method: Method, jumps: DiscontinuityWatch) -> None:
-        self.method, self.jumps, lane = method, jumps, method.lane
+    def __init__(self, method: Method, jumps: DiscontinuityWatch, reltol: Buffer) -> None:
+        self.method, self.jumps, self.reltol, lane = method, jumps, reltol, method.lane
         outputs = lane.model.outputs
         rhs, shares = outputs.get("by_shares", outputs["rhs"]), outputs.get("shares", ())
         self.lookout = Lookout(lane, "f", rhs, order=method.order, shares=shares)
@@ -151,6 +157,10 @@ class NarrowWatch:
         self.rises = lane.function("rises", rises) if rises else None
         self.coarse = slopes and lane.real == F32
         self.timed = self.coarse and bool(nodes.inputs(rhs, {"t"}))
+        cycles = self.lookout.cycles
+        self.cycles = None if cycles is nodes.ZERO else lane.function("cycles", [cycles])
+        if self.cycles:
+            self.skipped = Var("skipped", lane.real, 0)
         if self:
             self.reach, self.growth = Var("reach", lane.real, 1), Var("growth", lane.real, 1)
             self.too_sharp = Var("too_sharp", BOOL, False)
@@ -165,6 +175,8 @@ class NarrowWatch:
         self.growth.set(1)
         self.too_sharp.set(False)
         self.unseen.set(0)
+        if self.cycles:
+            self.skipped.set(0)
 
     def passes(
         self,
@@ -190,7 +202,9 @@ class NarrowWatch:
         if self.lookout:
             with self.lookout.between(*self.knots(trial, h, t_new)) as hidden:
                 allowed = 1 + self.jumps.chatter * SLIDING_SLACK**2 if self.jumps else 1
-                matters = ~(error(trial, hidden.amount * h) <= allowed)
+                matters = ~((squared := error(trial, hidden.amount * h)) <= allowed)
+                if self.cycles:
+                    matters |= self.adds_up(select(accurate & ~matters, squared, 0), h)
                 passed = elementwise(select, matters, 0, hidden.amount * abs(h))
                 self.unseen.set(elementwise(maximum, passed, self.unseen))
                 # No bound at all tells of 0 / 0, as where a log-normal input sets in.
@@ -213,6 +227,16 @@ class NarrowWatch:
         self.reach.set(select(blind, 0.5 * abs(h), self.reach * self.growth))
         self.growth.set(select(blind, 1, 1.5 * self.growth))
         return ~blind
+
+    def adds_up(self, squared: Value, h: Value) -> Value:
+        """Whether this step skips a wave, of which too much has been skipped."""
+        assert self.cycles
+        lane, cycles = self.method.lane, self.cycles(self.method.lane.u, self.method.lane.t)[0]
+        self.skipped.set(self.skipped + select(abs(h) * cycles > 1, operation("sqrt", squared), 0))
+        most = minimum(MOST_SKIPPED, SKIPPED_SHARE / self.reltol[0])
+        span = abs(lane.end - lane.start)
+        span = select(span < math.inf, span, abs(lane.plain(lane.t) - lane.start))
+        return (self.skipped > most) & (abs(h) * cycles > 1) & (span * cycles < MOST_FOLLOWED)
 
     def knots(self, trial: Trial, h: Value, t_new: Value) -> tuple[Knot, Knot]:
         lane = self.method.lane
