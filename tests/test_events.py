@@ -472,4 +472,4 @@ def test_a_discrete_callback_does_not_end_a_straight_solve_far_too_late(device):
     prob = de.ODEProblem(lambda u, p, t: -0.5, 1.0, 1000)
     sol = de.solve(de.EnsembleProblem(prob, u0=[1, 5, 0.25, 0.1]), callback=empty)
     assert (sol.retcodes == de.ReturnCode.Terminated).all() and (sol.final < 0.25).all()
-    assert_allclose(sol.t_final[:3], [1.5, 9.5, 0], rtol=1e-3, atol=1e-5)
+    assert_allclose(sol.t_final[:3], [1.5, 9.5, 0], atol=1e-5)

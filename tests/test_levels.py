@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from reference import scipy_solution
 
 from bridge import de
 
@@ -67,3 +68,23 @@ def test_a_runaway_ends_at_its_pole(power):
         sol = de.solve(de.EnsembleProblem(prob, p=rates))
     assert not sol.success.any()
     assert_allclose(sol.t_final, 1 / (power + 1) / rates, rtol=1e-4)
+
+
+def test_two_bodies_that_close_a_gap_end_there():
+    prob = de.ODEProblem(lambda u, p, t: np.array([1, -1]) / abs(u[1] - u[0]) ** 3, [0, 1], 5)
+    with pytest.warns(de.SolveWarning):
+        assert_allclose(de.solve(prob).t_final, 1 / 8, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda u, p, t: 3 - u / (1 - np.exp(-u)),
+        lambda u, p, t: 2 + 1 / np.tanh(u) - 1 / u,
+        lambda u, p, t: 1 + p / u**2,
+    ],
+)
+def test_a_pole_that_cancels_or_is_switched_off_is_passed(f):
+    sol = de.solve(de.ODEProblem(f, [-0.7], 1, 0.0))
+    assert_allclose(sol.final, scipy_solution(f, [-0.7], (0, 1), 0.0, 1), rtol=1e-4)
+    assert sol.stats.nf < 1000

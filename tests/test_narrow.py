@@ -530,3 +530,8 @@ def test_steps_do_not_keep_time_with_a_faint_cycle():
     rates = np.geomspace(2e-7, 2e-5, 40)
     sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, 1.0, 4000, 1e-6), p=rates))
     assert_allclose(1 - sol.final, 4000 * rates * np.i0(1), rtol=0.02)
+
+
+def test_a_ripple_that_the_state_forgets_is_not_followed():
+    sol = de.solve(de.ODEProblem(lambda u, p, t: 1 - u + 1e-6 * np.sin(300 * t), 0.0, 500))
+    assert sol.final == pytest.approx(1, abs=2e-6) and sol.stats.nf < 50_000

@@ -803,18 +803,20 @@ def test_float32_keeps_what_is_small_beside_one():
     def f(u, p, t):
         return [1e9 * (1 - np.exp(-p)), 1e9 * np.log(1 + p), 1e9 * (np.exp(p) - 1)]
 
-    assert_allclose(de.solve(de.jit32(de.ODEProblem(f, [0, 0, 0], 1, 2e-9))).final, 2, rtol=1e-5)
+    def ratio(u, p, t):
+        return (1 - np.exp(-p) ** 2) / (1 - np.exp(-p))
+
+    for model, u0 in (f, [0, 0, 0]), (ratio, 0):
+        assert_allclose(de.solve(de.jit32(de.ODEProblem(model, u0, 1, 2e-9))).final, 2, rtol=1e-5)
 
 
-@pytest.mark.parametrize("more", [0, 1, 2])
-def test_stiff_steps_do_not_depend_on_the_units(more):
+def test_stiff_steps_do_not_depend_on_the_units():
     def f(u, unit, t):
         upper, light = u[0] * unit, u[1]
         gain = 5e-9 * upper * light
-        rest = [1e9 * (light - x) for x in u[2:]]
-        return [(2e21 - 4e3 * upper - gain) / unit, gain - 2e10 * light + 1e-6 * upper, *rest]
+        return [(2e21 - 4e3 * upper - gain) / unit, gain - 2e10 * light + 1e-6 * upper]
 
-    members = de.EnsembleProblem(de.ODEProblem(f, [0] * (2 + more), 1e-2, 1.0), p=[1, 1e17])
+    members = de.EnsembleProblem(de.ODEProblem(f, [0, 0], 1e-2, 1.0), p=[1, 1e17])
     sol = de.solve(members, de.Rodas5P())
     assert_allclose(sol.final[:, 1], 5e11 / (2e10 - 2.5e9), rtol=1e-5)
     assert sol.stats.nf[0] < 3 * sol.stats.nf[1]

@@ -69,7 +69,7 @@ class Features:
         carried: Mapping[Node, bool] | None = None,
     ) -> None:
         u, self.stretch, self.alarm = nodes.variables("u", states), stretch, FALSE
-        self.noisy, self.cycles = noisy, ZERO  # steps in a unit of time, to follow the waves in it
+        self.noisy, self.waves = noisy, list[Node]()  # the steps that each would need for this one
         if degree_of(roots) <= LARGEST_EXPANDED_POWER:  # It hides nothing, and needs no study.
             return
         self.roots = _prepared(roots, [T, *u])
@@ -156,9 +156,8 @@ class Features:
                 core, scale = shapes.affine(node.args[0])
                 pace = apply("abs", scale) * (1 / sweep)
                 paces[core] = greater(paces.get(core, pace), pace)
-                if core is T and node.op in WAVES:
-                    self.cycles = greater(self.cycles, pace)
-                self.unresolved[node] = apply("lt", 1, self.bounds[core].width * pace)
+                self.unresolved[node] = apply("lt", 1, steps := self.bounds[core].width * pace)
+                self.waves += [steps] * (node.op in WAVES)
             elif node.kind == "bool" and shapes.is_lone(node):
                 if not self.noisy and (few or node in self.jumping or shapes.is_contact(node)):
                     self.unresolved[node] = self._dips_across(node)

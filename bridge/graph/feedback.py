@@ -149,6 +149,15 @@ def is_small(rhs: Sequence[Node], most: int = MOST_UNROLLED) -> bool:
     return True
 
 
+def fading(rhs: Sequence[Node]) -> Node:
+    """The least rate at which a component that a wave drives forgets an error, or 0."""
+    order = nodes.ordered(rhs)
+    waved = nodes.dependents(order, (x for x in order if x.op in ("sin", "cos", "tan")))
+    rows = derivatives.jacobian(rhs, nodes.variables("u", len(rhs) * is_small(rhs)))
+    rates = [-row.get(k, ZERO) for k, row in enumerate(rows) if rhs[k] in waved]
+    return reduce(nodes.lesser, rates or [ZERO])
+
+
 def paces(rhs: Sequence[Node], noise: Sequence[Node]) -> list[Node]:
     """For the components that noise reaches: the square of their fastest rate, and the largest
     frequency**4 / damping among pairs that oscillate. The input `slowest` is the least damping.

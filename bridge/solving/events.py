@@ -83,8 +83,8 @@ def with_callbacks(
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
             outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
             (condition,) = outputs[f"condition{k}"]
-            if (ends := outputs[f"effect{k}"][-1]) is not ZERO and nodes.inputs([condition], {"u"}):
-                ending.append(apply("and", condition, ends))
+            if nodes.inputs([ends := apply("and", condition, outputs[f"effect{k}"][-1])], {"u"}):
+                ending.append(ends)
             if stops := _stops(condition, outputs[f"effect{k}"], base):
                 others = outputs.get("next_stop") or base.model.outputs.get("next_stop", ())
                 outputs["next_stop"] = [switches.sooner([*others, *stops])]

@@ -47,6 +47,7 @@ from bridge.graph.branches import branches
 from bridge.graph.evaluate import evaluate
 from bridge.graph.features import Features
 from bridge.graph.model import Model
+from bridge.graph.runaways import runaways
 from bridge.graph.switches import T
 from bridge.problems.algorithms import EnsembleSerial, EnsembleThreads
 from bridge.problems.implicit_and_delay import DDEProblem
@@ -273,6 +274,8 @@ class Piloted(Around):
         guided[found.tightened if found.tightened is not None else []] = True
         direction = np.sign(np.diff(batch.tspan)[:, 0])
         ahead = out.success | (direction * (out.t_final - found.t_final) > 0)
+        if runaways(self.pilot.request.model) and not self.request.noise:
+            guided |= found.codes == ReturnCode.DtLessThanMin
         lost = guided & ahead & ~found.success
         if self.request.events and not self.request.noise:  # SciML does not see them pile up.
             lost |= (found.codes == ReturnCode.DtLessThanMin) & (out.codes == ReturnCode.MaxIters)

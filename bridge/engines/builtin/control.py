@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from functools import lru_cache
 
 import numpy as np
@@ -38,10 +39,11 @@ from bridge.engines.builtin.underrated import Underrated
 from bridge.engines.builtin.zeros import clamped, hold_zeros
 from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import nodes
-from bridge.graph.barriers import poles, runaways
+from bridge.graph.barriers import poles
 from bridge.graph.branches import branches
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
+from bridge.graph.runaways import runaways
 
 # A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
 # size that it was made at, so the next size stays within these factors of that.
@@ -50,7 +52,7 @@ SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
 # small one. That many units of rounding are allowed for.
 TRANSFORM_ROUNDING = 30
 HIDDEN_MARGIN = 10  # A stiff method's matrix shrinks even a slow component's change fivefold.
-MOST_LATE = 1e-3  # of the time so far
+SHORT_OF_POLE, HUGE = 1e-4, 100  # of the way there; and times the slope at the start
 OUTSIDE = 1e4  # the squared error of a step that leaves the domain; the next is a third as long
 
 
@@ -260,9 +262,8 @@ class Adaptive(Tolerant):
         self.narrow = NarrowWatch(method, self.jumps, self.reltol)
         signs = [*branches(self.lane.model).signs, *poles(self.lane.model)]
         self.branch = signs and self.lane.function("branch", signs)
-        self.strict = len(runaways(self.lane.model))  # the last of the signs
-        ending = self.lane.model.outputs.get("ending")
-        self.ending = ending and self.lane.function("ending", ending)
+        divisors = runaways(self.lane.model)
+        self.divisors = divisors and self.lane.function("divisors", divisors)
         method.clamped = clamped(method)
         self.logs = FastLogs(self.lane.real)
         self.previous = Var("previous", self.lane.real, 1)  # log of the last accepted squared error
@@ -293,15 +294,19 @@ class Adaptive(Tolerant):
         """Whether the clock is fine enough to close in on something within this step."""
         return abs(h) > 16 * self.least
 
-    def overruns(self, trial: Trial, h: Value, t_new: Value) -> Value:
-        """Whether a DiscreteCallback would end the solve after this step, and far too late."""
-        assert self.ending
-        lane, late = self.lane, Var("late", BOOL, False)
-        with when(self.ending(trial.u, t_new)[0].ne(0), rare=True):
-            long = abs(h) > MOST_LATE * abs(lane.plain(t_new) - lane.start)
-            moved = mean_square((trial.u - lane.u) * self.weight) > 1
-            late.set(long & moved & self.can_shorten(h) & self.ending(lane.u, lane.t)[0].eq(0))
-        return late.get()
+    def passes_pole(self, trial: Trial, h: Value, t_new: Value) -> Value:
+        """Whether f is huge just short of where a divisor turns. It may also cancel, or be off."""
+        assert self.divisors
+        lane, passes = self.lane, Var("passes", BOOL, False)
+        ends = self.divisors(lane.u, lane.t), self.divisors(trial.u, t_new)
+        with when(elementwise(lambda a, b: a * b < 0, *ends).any(), rare=True):
+            shares = elementwise(lambda a, b: select(a * b < 0, a / (a - b), 1), *ends)
+            share = shares.reduce(minimum, 1 + 0 * h) * (1 - SHORT_OF_POLE)
+            near = lane.f(lane.u + (trial.u - lane.u) * share, lane.t + h * share)
+            lane.evaluations.increase()
+            usual = abs(self.method.slope) * HUGE + 1 / (self.weight * abs(h))
+            passes.set(elementwise(operator.gt, abs(near), usual).any())
+        return passes.get()
 
     def of_hidden(self, trial: Trial, change: Vector) -> Value:
         """As `error`. At rest on a kink, the rounding of f is hidden, and no step lessens that."""
@@ -335,11 +340,9 @@ class Adaptive(Tolerant):
             if self.lane.real == F32:  # whose shortest step may still leap a pole
                 coarse = strays & ~self.can_shorten(h) & self.lane.code.eq(0)
                 self.lane.code.set(select(coarse, ReturnCode.FloatingPointLimit, self.lane.code))
-            beyond = signs.part(signs.size - self.strict, self.strict)
-            strict = elementwise(lambda x: x < 0, beyond).any() if self.strict else False
-            error = select(strays & (self.can_shorten(h) | strict), error + OUTSIDE, error)
-        if self.ending:
-            error = select(self.overruns(trial, h, t_new), error + OUTSIDE, error)
+            error = select(strays & self.can_shorten(h), error + OUTSIDE, error)
+        if self.divisors:
+            error = select(self.passes_pole(trial, h, t_new), error + OUTSIDE, error)
         if self.jumps:
             if "mass" in self.lane.model.outputs:
                 # An algebraic variable may jump, in however short a step. It is solved for after.

@@ -8,17 +8,20 @@ from collections.abc import Sequence
 from bridge.codes import ReturnCode
 from bridge.engines.builtin.constraints import Constraints
 from bridge.engines.builtin.contacts import alike
-from bridge.engines.builtin.control import Control, Tolerant, finite
+from bridge.engines.builtin.control import Adaptive, Control, Tolerant, finite
 from bridge.engines.builtin.crossings import Crossings
 from bridge.engines.builtin.hooks import Hook
 from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
     I32,
+    Local,
     Scalar,
     Value,
     Var,
     constant,
+    each,
+    elementwise,
     loop,
     select,
     when,
@@ -27,6 +30,8 @@ from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.stops import Stops
 from bridge.engines.interface import Event
 from bridge.graph import conditions, nodes
+
+BISECTIONS = 30
 
 
 class _Effect:
@@ -79,6 +84,8 @@ class Events:
         self.last = {k: Var("last_firing", lane.real, math.nan, cold=True) for k in timed}
         clipped = outputs.get("clipped")
         self.clipped = clipped and lane.function("clipped", clipped, hoist=False)
+        ends = isinstance(control, Adaptive) and outputs.get("ending")
+        self.ending = ends and lane.function("ending", ends, hoist=False)
         self.stepped, self.due = Var("stepped", BOOL, False), Var("due", BOOL, False)
 
     def load(self) -> None:
@@ -91,11 +98,33 @@ class Events:
         self.due.set(False)
 
     def shorten(self, step: Step) -> None:
-        """End the step at its first crossing, if it has one."""
+        """End the step at its first event, if it has one."""
         if self.clipped:  # An effect would come after the step is saved.
             step.u.set(self.clipped(step.u, step.t), 0, self.clipped.size)
-        if not self.crossings:
-            return
+        if self.crossings:
+            self.cut_at_crossing(step)
+        if self.ending:
+            self.cut_at_ending(step)
+
+    def cut_at_ending(self, step: Step) -> None:
+        """A DiscreteCallback that terminates on the state would come too late after a long step."""
+        assert self.ending
+        lane, ending, end = self.lane, self.ending, Var("ending", self.lane.real, step.t)
+        late = ending(step.u, step.t)[0].ne(0)
+        with when(late, rare=True), when(ending(lane.u, lane.t)[0].eq(0)):
+            curve, early = step.interpolant(keep=True), Var("early", lane.real, lane.t)
+            for _ in each(BISECTIONS, unroll=0):
+                middle = 0.5 * (early + end)
+                u = Local.of("y", lane.real, curve(middle))
+                ends = ending(u, middle)[0].ne(0) & middle.ne(end) & middle.ne(early)
+                step.u.set(elementwise(select, ends, u, step.u))
+                early.set(select(ends, early, middle))
+                end.set(select(ends, middle, end))
+            for crossings in self.crossings.values():
+                crossings.keep_if_first(end.get())
+        step.t = end.get()
+
+    def cut_at_crossing(self, step: Step) -> None:
         lane, curve = self.lane, step.interpolant(keep=True)
         slope = self.method.slope if self.method.knows_slope else curve.slope(lane.t)
         first = step.t

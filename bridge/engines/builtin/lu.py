@@ -50,9 +50,7 @@ def solver(matrix: Local, n: int) -> Callable[[Local], Local]:
     a = invert(pivoting=n < 3).a
     if n >= 3:
         sound = [abs(a[k][j] * a[k][k]) <= LARGEST_MULTIPLIER for j in range(n) for k in range(j)]
-        # A small pivot shows in the growth of a later one, whatever the units of the states.
-        steady = [abs(a[k][k] * matrix[k * (n + 1)]) * LARGEST_MULTIPLIER > 1 for k in range(n)]
-        with when(~(reduce(operator.and_, sound) | reduce(operator.and_, steady)), rare=True):
+        with when(~reduce(operator.and_, sound), rare=True):
             invert(pivoting=True)
     columns = [inverse.part(j * n, n) for j in range(n)]
 
@@ -83,10 +81,11 @@ class SmallLU:
         self.exchanges: list[tuple[int, int, Value]] = []
         for k in range(self.n):
             for i in range(k + 1, self.n) if pivoting else ():
-                new, old = a[i][k], a[k][k]
-                if k == self.n - 2:  # The last choice can be one that no units affect.
-                    new, old = new * a[k][i], old * a[i][i]
-                self.exchanges.append((k, i, abs(new) > abs(old)))
+                larger = abs(a[i][k]) > abs(a[k][k])
+                if self.n == 2:  # By products that the units of the unknowns do not affect.
+                    new, old = abs(a[1][0] * a[0][1]), abs(a[0][0] * a[1][1])
+                    larger = (new > old) | (new.eq(old) & larger)
+                self.exchanges.append((k, i, larger))
                 _exchange(a, *self.exchanges[-1])
             a[k][k] = 1 / a[k][k]
             for row in a[k + 1 :]:

@@ -31,10 +31,10 @@ from bridge.engines.builtin.language import (
     when,
 )
 from bridge.engines.builtin.methods.base import Interpolant, Method, Trial
-from bridge.graph import derivatives, nodes, past
+from bridge.graph import derivatives, feedback, nodes, past
 from bridge.graph.features import Features
 from bridge.graph.nodes import Node
-from bridge.graph.shapes import rising
+from bridge.graph.shapes import FEW, rising
 
 # While a state slides along a jump, the error of each step is up to fifty times its estimate, and
 # does not add up. So much may be hidden then, with a wide margin, in units of that estimate.
@@ -44,9 +44,9 @@ SLIDING_SLACK = 1000
 LEAP = 2
 # A peak in a sensitivity's rate needs three digits of the clock, or a tick must hardly matter.
 PEAK_TICKS, TOLERANCES_PER_TICK = 1000, 2
-# What the steps skip of a wave in time adds up, if they keep time with it. Once that could be so
-# many tolerances, or this share of the state, they follow it, unless that takes over so many.
-MOST_SKIPPED, SKIPPED_SHARE, MOST_FOLLOWED = 30, 1e-3, 300_000
+# What the steps skip of a wave adds up, if they keep time with it. Once that could be so many
+# tolerances, or this share of the state, they follow it, unless that takes this share of maxiters.
+MOST_SKIPPED, SKIPPED_SHARE, AFFORDED = 30, 1e-3, 0.3
 
 
 class Knot(NamedTuple):
@@ -68,6 +68,7 @@ class Hidden(NamedTuple):
     low: Vector
     high: Vector
     peaks_in_time: Value
+    waves: Vector  # see `Features.waves`
 
 
 class Lookout:
@@ -94,7 +95,8 @@ class Lookout:
             partial(lane.function, hoist=hold is None),
         )
         self.alarm = self.readings = None
-        self.cycles = features.cycles
+        waves = [*dict.fromkeys(features.waves)] if len({*features.waves}) <= FEW else []
+        self.waves = len(waves)
         if features:
             if readings:
                 moving = [*readings, *derivatives.in_time(readings, states)]
@@ -103,7 +105,7 @@ class Lookout:
             ranges = [features.bounds[root] for root in features.roots if bounded]
             bounds = [x for side in zip(*ranges, strict=True) for x in side]
             peaks = nodes.as_real(features.peaks_in_time())
-            self.hidden = function(f"{name}_hidden", [*features.hidden(), *bounds, peaks])
+            self.hidden = function(f"{name}_hidden", [*features.hidden(), *bounds, *waves, peaks])
 
     def __bool__(self) -> bool:
         return self.alarm is not None
@@ -135,9 +137,9 @@ class Lookout:
         with when(call(self.alarm)[0].ne(0), rare=True):
             found = call(self.hidden)
             amount = elementwise(lambda x: select(x.eq(x), x, math.inf), found.part(0, n))
-            yield Hidden(
-                amount, found.part(n, n), found.part(2 * n, n), found[found.size - 1].ne(0)
-            )
+            last = found.size - 1
+            peaks, waves = found[last], found.part(last - self.waves, self.waves)
+            yield Hidden(amount, found.part(n, n), found.part(2 * n, n), peaks.ne(0), waves)
 
 
 class NarrowWatch:
@@ -157,9 +159,9 @@ class NarrowWatch:
         self.rises = lane.function("rises", rises) if rises else None
         self.coarse = slopes and lane.real == F32
         self.timed = self.coarse and bool(nodes.inputs(rhs, {"t"}))
-        cycles = self.lookout.cycles
-        self.cycles = None if cycles is nodes.ZERO else lane.function("cycles", [cycles])
-        if self.cycles:
+        self.fading = None
+        if self.lookout.waves:
+            self.fading = lane.function("fading", [feedback.fading(lane.model.plain_rhs)])
             self.skipped = Var("skipped", lane.real, 0)
         if self:
             self.reach, self.growth = Var("reach", lane.real, 1), Var("growth", lane.real, 1)
@@ -175,7 +177,7 @@ class NarrowWatch:
         self.growth.set(1)
         self.too_sharp.set(False)
         self.unseen.set(0)
-        if self.cycles:
+        if self.fading:
             self.skipped.set(0)
 
     def passes(
@@ -203,8 +205,8 @@ class NarrowWatch:
             with self.lookout.between(*self.knots(trial, h, t_new)) as hidden:
                 allowed = 1 + self.jumps.chatter * SLIDING_SLACK**2 if self.jumps else 1
                 matters = ~((squared := error(trial, hidden.amount * h)) <= allowed)
-                if self.cycles:
-                    matters |= self.adds_up(select(accurate & ~matters, squared, 0), h)
+                if self.fading:
+                    matters |= self.adds_up(hidden, select(accurate & ~matters, squared, 0), h)
                 passed = elementwise(select, matters, 0, hidden.amount * abs(h))
                 self.unseen.set(elementwise(maximum, passed, self.unseen))
                 # No bound at all tells of 0 / 0, as where a log-normal input sets in.
@@ -228,15 +230,18 @@ class NarrowWatch:
         self.growth.set(select(blind, 1, 1.5 * self.growth))
         return ~blind
 
-    def adds_up(self, squared: Value, h: Value) -> Value:
+    def adds_up(self, hidden: Hidden, squared: Value, h: Value) -> Value:
         """Whether this step skips a wave, of which too much has been skipped."""
-        assert self.cycles
-        lane, cycles = self.method.lane, self.cycles(self.method.lane.u, self.method.lane.t)[0]
-        self.skipped.set(self.skipped + select(abs(h) * cycles > 1, operation("sqrt", squared), 0))
+        assert self.fading
+        lane = self.method.lane
+        span = abs((lane.plain(lane.t) + h if lane.model.may_terminate else lane.end) - lane.start)
+        room = AFFORDED * lane.maxiters.to(lane.real) * abs(h) / span
+        skips = elementwise(lambda x: (x > 1) & (x < room), hidden.waves).any()
         most = minimum(MOST_SKIPPED, SKIPPED_SHARE / self.reltol[0])
-        span = abs(lane.end - lane.start)
-        span = select(span < math.inf, span, abs(lane.plain(lane.t) - lane.start))
-        return (self.skipped > most) & (abs(h) * cycles > 1) & (span * cycles < MOST_FOLLOWED)
+        with when(skips & (self.skipped <= most)):
+            kept = self.skipped / (1 + maximum(0, h * self.fading(lane.u, lane.t)[0]))
+            self.skipped.set(kept + operation("sqrt", squared))
+        return skips & (self.skipped > most)
 
     def knots(self, trial: Trial, h: Value, t_new: Value) -> tuple[Knot, Knot]:
         lane = self.method.lane

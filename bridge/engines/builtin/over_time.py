@@ -261,7 +261,7 @@ class OverTimeHook(Hook):
             amount[k] = select(miss > allowed, miss, 0)
             reach = 0.5 * abs(length * middle[k + n])
             low[k], high[k] = middle[k] - reach, middle[k] + reach
-        return worst.get(), Hidden(amount, low, high, constant(False, BOOL))
+        return worst.get(), Hidden(amount, low, high, constant(False, BOOL), amount.part(0, 0))
 
     def take(
         self, t: Value, length: Value, a: Local, middle: Local, b: Local, smooth: Value
