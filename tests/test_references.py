@@ -167,8 +167,8 @@ SUN = Part(None)
     [
         (lambda p: {SUN: 2.0}.get(p["body"], 1.0), {"body": SUN}, "p holds copies"),
         (
-            lambda p: p["k"] * (1 + (p.name == "north")),
-            pd.Series({"k": 1.0}, name="north"),
+            lambda p: p["k"] * (1 + (p.index.name == "north")),
+            pd.Series({"k": 1.0}).rename_axis("north"),
             "a copy of p",
         ),
     ],
