@@ -166,3 +166,20 @@ def test_what_outgrows_float32_fails_at_its_last_good_point():
         sol = de.solve(de.EnsembleProblem(prob, p=[1, 0.1]))
     assert sol.success.tolist() == [False, True]
     assert_allclose(np.log(sol.final), sol.t_final * (2 - sol.t_final / 100) * [1, 0.1], atol=0.02)
+
+
+@pytest.mark.parametrize("start", [1e-18, 1e-120])
+def test_a_start_beside_a_pole_at_zero(start):
+    prob = de.ODEProblem(lambda u, p, t: 0.25 * u / t, start**0.25, (start, 16))
+    assert de.solve(prob, de.Rodas5P()).final == pytest.approx(2, rel=1e-3)
+
+
+def test_float32_takes_a_table_that_just_comes_above_a_level():
+    days = np.arange(2400) / 8
+    heat = np.sin(days) + np.cos(7.3 * days)
+    fine = np.interp(np.linspace(0, 299, 3_000_000), days, heat)
+    for level in 0.5, 1.0, 1.9:
+        prob = de.ODEProblem(lambda u, p, t: max(np.interp(t, days, heat) - p, 0), 0.0, 299, level)
+        total, gradient = de.value_and_grad(lambda u, p: u[-1], de.jit32(prob))
+        right = 299 * np.mean([np.maximum(fine - level, 0), -1.0 * (fine > level)], axis=1)
+        np.testing.assert_allclose([total, gradient.p], right, rtol=2e-3)

@@ -473,3 +473,34 @@ def test_a_discrete_callback_does_not_end_a_straight_solve_far_too_late(device):
     sol = de.solve(de.EnsembleProblem(prob, u0=[1, 5, 0.25, 0.1]), callback=empty)
     assert (sol.retcodes == de.ReturnCode.Terminated).all() and (sol.final < 0.25).all()
     assert_allclose(sol.t_final[:3], [1.5, 9.5, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_a_discrete_thermostat_keeps_its_band(jit):
+    def control(integrator):
+        if integrator.u[0] > 22:
+            integrator.p = -1.0
+        elif integrator.u[0] < 18:
+            integrator.p = 1.0
+
+    prob = jit(de.ODEProblem(lambda u, p, t: [p], [20.0], 83, 1.0))
+    callback = de.DiscreteCallback(lambda u, t, _: True, control)
+    sol = de.solve(prob, callback=callback, keep=de.OverTime(lambda u, p, t: u[0]))
+    assert_allclose([sol.min, sol.max, sol.final[0]], [18, 22, 21], rtol=1e-4)
+
+
+@pytest.mark.parametrize("jit", [de.jit, de.jit32])
+def test_a_discrete_clamp_or_relay_does_not_stall_the_steps(jit):
+    def clamp(integrator):
+        integrator.u[0] = 5
+
+    def relay(integrator):
+        integrator.p = -integrator.p
+
+    prob = jit(de.ODEProblem(lambda u, p, t: [p * (1.1 + np.sin(t))], [4.0], 50, 0.1))
+    for condition, effect in (
+        (lambda u, t, _: u[0] > 5, clamp),
+        (lambda u, t, integrator: (u[0] - 5) * integrator.p > 0, relay),
+    ):
+        sol = de.solve(prob, callback=de.DiscreteCallback(condition, effect))
+        assert sol.success and sol.stats.naccept < 300

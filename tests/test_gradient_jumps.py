@@ -480,3 +480,15 @@ def test_a_stock_that_runs_out_while_it_decays_or_grows(rate):
     np.testing.assert_allclose(sol.array[:, 0], np.c_[0 * takes, takes * lasts], atol=1e-5)
     np.testing.assert_allclose(sol.jacobian[:, 0, 1, 0], lasts - 1 / (takes - rate), atol=1e-4)
     np.testing.assert_allclose(sol.jacobian[:, 0, 0, 0], 0, atol=1e-4)
+
+
+def test_the_time_at_which_a_tank_runs_dry_has_a_slope_only_at_a_level_above_zero():
+    prob = de.ODEProblem(lambda u, p, t: [-p * np.sqrt(max(u[0], 0)), 1], [9.0, 0], 20, 1.5)
+
+    def slope(level):
+        stop = de.ContinuousCallback(lambda u, t, _: u[0] - level, de.terminate_b)
+        return de.value_and_grad(lambda u, p: u[-1][1], prob, callback=stop)[1].p
+
+    assert slope(1e-6) == pytest.approx(-2 * (3 - 1e-3) / 1.5**2, rel=1e-2)
+    with pytest.warns(de.SolveWarning):
+        assert np.isnan(slope(0))

@@ -523,13 +523,14 @@ def test_a_stiff_rest_on_a_limit():
     assert_allclose(1 - sol.final[0], expit(-15), rtol=1e-2)
 
 
-def test_steps_do_not_keep_time_with_a_faint_cycle():
+@pytest.mark.parametrize("own_clock", [False, True])
+def test_steps_do_not_keep_time_with_a_faint_cycle(own_clock):
     def f(u, p, t):
-        return -p * np.exp(np.cos(2 * np.pi * t))
+        return [-p * np.exp(np.cos(2 * np.pi * (u[1] if own_clock else t))), 1]
 
     rates = np.geomspace(2e-7, 2e-5, 40)
-    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, 1.0, 4000, 1e-6), p=rates))
-    assert_allclose(1 - sol.final, 4000 * rates * np.i0(1), rtol=0.02)
+    sol = de.solve(de.EnsembleProblem(de.ODEProblem(f, [1, 0], 4000, 1e-6), p=rates))
+    assert_allclose(1 - sol.final[:, 0], 4000 * rates * np.i0(1), rtol=0.02)
 
 
 def test_a_ripple_that_the_state_forgets_is_not_followed():

@@ -75,7 +75,8 @@ class Features:
         self.roots = _prepared(roots, [T, *u])
         self.order = nodes.ordered(self.roots)
         self.jumping = set(discontinuities.switches(self.roots, [T, *u]))
-        self.shapes = Shapes(self.order, u, self.jumping, carried or {})
+        rates = dict(zip(u, self.roots, strict=True)) if len(u) == len(roots) > 1 else {}
+        self.shapes = Shapes(self.order, u, self.jumping, carried or {}, rates)
         self.ends = {x: _at_end(x) for x in (T, *u)}
         self.states = set(u)
         self.unresolved: dict[Node, Node] = {}

@@ -42,7 +42,7 @@ class Model:
         block      only with sensitivities: the states proper, after which come as many again for
                    each direction
         opening    only with those, and switches on time that move: an effect after the first row
-        ending     not 0 where a DiscreteCallback on the state would terminate
+        triggered  whether a DiscreteCallback on the state would act, and whether it would terminate
         outside    only with `isoutofdomain`: not 0 where a step may not end
         clipped    only with PositiveDomain: u without its negative parts
         positions  only for an ArrayPartition of two: the second part's entries of u

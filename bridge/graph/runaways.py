@@ -18,17 +18,15 @@ MOST = 200
 
 @lru_cache(maxsize=2)
 def runaways(model: Model) -> list[Node]:
-    """The factors of divisors that may change sign. If a numerator may, a path can lead past."""
+    """The factors of divisors that may change sign."""
     order = nodes.ordered(rates := model.plain_rhs[: model.block])
     moving = sloped(order, nodes.variables("u", model.block))
     if not any(x.op in ("div", "pow") and x.args[x.op == "div"] in moving for x in order):
         return []
     signs, found = feedback.signs_of(order, {*feedback.kept_positive(rates)}), dict[Node, None]()
     for term in (y for x in rates for y in _terms(x)):
-        parts = _factors(term, signs)
-        turning = {x: above for x, above in parts if x in moving and signs[x] == feedback.EITHER}
-        if not any(turning.values()):
-            found |= dict.fromkeys(turning)
+        below = (x for x, above in _factors(term, signs) if not above and x in moving)
+        found |= {x: None for x in below if signs[x] == feedback.EITHER}
     return [*found][:MOST]
 
 

@@ -52,6 +52,7 @@ class Shapes:
     """What the graph alone tells of how each moving node can vary.
 
     In the body of a loop, `carried` has the variables, with whether each is the iteration's own.
+    The states' `rates`, where those are known, show which are only clocks.
     """
 
     def __init__(
@@ -60,8 +61,10 @@ class Shapes:
         states: list[Node],
         jumping: Collection[Node],
         carried: Mapping[Node, bool],
+        rates: Mapping[Node, Node],
     ) -> None:
         self.moving, self.timed = dependents(order, [T, *states]), dependents(order, [T])
+        self.clocks = {x for x, y in rates.items() if y not in self.moving and y is not ZERO}
         self.stepwise = self.moving - discontinuities.sloped(order, [T, *states])
         self.of: dict[Node, int] = dict.fromkeys(order, PLAIN)
         self.cores: dict[Node, tuple[Node, Node]] = {}
@@ -298,5 +301,5 @@ class Shapes:
             base, power = self.powers.get(node, (node, 1))
             return power > LARGEST_EXPANDED_POWER and (timed or self.of[base] > PLAIN)
         if op in WAVES:
-            return timed
+            return timed or self.affine(node.args[0])[0] in self.clocks
         return (op in SWEEPS or op in _EDGES) and not self.is_lone(node)

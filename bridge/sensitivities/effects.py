@@ -17,12 +17,14 @@ import numpy as np
 from bridge.engines.interface import Event, Request
 from bridge.errors import BridgeValueError
 from bridge.graph import derivatives, discontinuities, feedback, nodes
+from bridge.graph.adjoints import slots_read
 from bridge.graph.derivatives import Tangent
 from bridge.graph.discontinuities import level_of, on_sides, put_on, sloped, spelled_out
 from bridge.graph.nodes import ONE, ZERO, Node, any_of, apply, is_finite, lesser
 from bridge.graph.switches import DIRECTION, HOLD, T
 
 MOST_WATCHED = 64  # switches on the state, each of which becomes a callback
+ROUNDINGS = 16  # within which a level is 0 at its stop
 LEFT = 2  # as a heading: an event has left the state on the surface, so that no crossing will show
 # A switch's phase, if not 0: in the first step, on its level, and just beyond that.
 FRESH, RESTING, RELEASED = -1, 1, 2
@@ -217,13 +219,21 @@ class Effects:
         reach = derivatives.sways([condition], len(u))[0] + _size(rate * T)
         met = apply("le", _size(condition), math.sqrt(self.eps) * reach)
         least = apply("select", apply("and", met, apply("ne", rate, 0)), -1, math.inf)
-        delay = self.delay(condition, rate)
+        delay = self.delay(condition, self.unless_touching(condition, rate))
         for guard, rate in zip(guards, rates, strict=True):
             nearer, own = apply("lt", _size(guard / rate), least), self.delay(guard, rate)
             least = apply("select", nearer, _size(guard / rate), least)
             for d in own | delay:
                 delay[d] = apply("select", nearer, own.get(d, ZERO), delay.get(d, ZERO))
         return delay
+
+    def unless_touching(self, condition: Node, rate: Node) -> Node:
+        """NaN where a state runs out by a root, as a tank does. The delay is then 0 / 0."""
+        rooted = feedback.under_roots(self.request.model.plain_rhs, guarded=True)
+        for x in (self.inputs.u[k] for k in slots_read([condition], "u") if k in rooted):
+            dry = (apply("eq", y, 0) for y in nodes.substitute([condition, rate], {x: ZERO}))
+            rate = apply("select", nodes.all_of(dry), math.nan, rate)
+        return rate
 
     def event_jump(self, effect: Sequence[Node], shift: Tangent, side: Point) -> list[Node]:
         inputs, n = self.inputs, len(self.inputs.u)
@@ -346,13 +356,18 @@ class Effects:
             discontinuities.switches(self.rhs(), [HOLD]),
             sloped(nodes.ordered(self.rhs()), [T]),
         )
-        still, delays = {x for x in held if free.isdisjoint(x.args)} - set(moving), []
+        still, delays, due = {x for x in held if free.isdisjoint(x.args)} - set(moving), [], []
         for count, switch in enumerate(moving):
             level = discontinuities.argument(switch)
-            delay = self.delay(level, derivatives.along([level], {HOLD: ONE})[0])
+            (rate,) = derivatives.along([level], {HOLD: ONE})
+            delay = self.delay(level, rate)
+            # A comparison may also flip on the line of a table's next piece, drawn backwards.
+            blur = ROUNDINGS * self.eps * (_size(rate * T) + derivatives.sways([level], 0)[0])
+            off = apply("lt", blur, _size(level)) if switch.kind == "bool" else nodes.FALSE
             passed, ahead = {*still, *moving[:count]}, set(moving[count:])
-            there = on_sides(list(delay.values()), passed, ahead, *points)
+            off, *there = on_sides([off, *delay.values()], passed, ahead, *points)
             delays.append(dict(zip(delay, there, strict=True)))
+            due.append(apply("and", self.is_due(), apply("not", off)))
         # A level that goes flat here, as in max(c - t, 0) * t > 0, is tested just before it does.
         timed, tests = nodes.dependents(nodes.ordered(self.switches.on_state), moving), {}
         sooner = T - inputs.direction * lesser(near, 0.5 * inputs.direction * (T - inputs.settled))
@@ -360,7 +375,7 @@ class Effects:
             (rate,) = self.rates([level_of(x)], {})
             (flat,) = nodes.substitute([apply("eq", rate, 0)], points[2] | {T: points[2][HOLD]})
             tests[x] = apply("select", flat, *nodes.substitute([x], {T: sooner}), x)
-        rhs, due = nodes.substitute(self.rhs(), tests), [self.is_due()] * len(moving)
+        rhs = nodes.substitute(self.rhs(), tests)
         return self.across(rhs, moving, still, points, due, delays)[0]
 
     def state_jump(self) -> list[Node]:

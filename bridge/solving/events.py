@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -11,6 +11,7 @@ import numpy as np
 from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph import derivatives, discontinuities, nodes, switches
+from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply
 from bridge.graph.onsets import searched
@@ -63,7 +64,7 @@ def with_callbacks(
         return base.model, silent
     tracer = _Tracer(base, notes)
     outputs: dict[str, Sequence[Node]] = {}
-    ending: list[Node] = []  # where a DiscreteCallback on the state terminates
+    triggers: list[tuple[Node, Node]] = []
     rhs: Sequence[Node] = base.model.outputs.get("rhs", ())
     if any(isinstance(x, PositiveDomain) for x in callbacks):
         outputs |= _held_at_zero(base)
@@ -83,8 +84,7 @@ def with_callbacks(
             outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
             outputs[f"effect{k}"] = tracer.effect(callback.affect_b)
             (condition,) = outputs[f"condition{k}"]
-            if nodes.inputs([ends := apply("and", condition, outputs[f"effect{k}"][-1])], {"u"}):
-                ending.append(ends)
+            triggers += _trigger(condition, outputs[f"effect{k}"], base)
             if stops := _stops(condition, outputs[f"effect{k}"], base):
                 others = outputs.get("next_stop") or base.model.outputs.get("next_stop", ())
                 outputs["next_stop"] = [switches.sooner([*others, *stops])]
@@ -106,8 +106,8 @@ def with_callbacks(
                 if np.size(times(base.parameters.unflatten(base.p)) if callable(times) else times):
                     raise
                 silent[k], outputs[f"effect{k}"] = error, tracer.effect(no_effect)
-    if ending and not base.noise:
-        outputs["ending"] = [nodes.as_real(nodes.any_of(ending))]
+    if triggers and not base.noise:
+        outputs["triggered"] = [nodes.as_real(nodes.any_of(x)) for x in zip(*triggers, strict=True)]
     model = base.model.extended(outputs, tracer.frozen)
     for slot in model.frozen.keys() & model.changed_slots:
         raise BridgeValueError(
@@ -130,6 +130,19 @@ def with_named_times(base: TracedProblem, callbacks: Sequence[Callback]) -> Mode
                 outputs[f"condition{k}"] = tracer.condition(callback.condition, continuous=False)
                 stops += _stops(outputs[f"condition{k}"][0], [ONE], base)  # whatever its effect
     return model.extended(outputs | ({"next_stop": [switches.sooner(stops)]} if stops else {}), {})
+
+
+def _trigger(
+    condition: Node, effect: Sequence[Node], base: TracedProblem
+) -> Iterator[tuple[Node, Node]]:
+    """If a discrete callback tests a state that moves: whether it acts, and whether it ends."""
+    u, p = nodes.variables("u", base.state.size), nodes.variables("p", base.parameters.size)
+    rates = base.model.outputs.get("rhs", u)
+    tests = [x for x in nodes.ordered([condition, *effect]) if x.op in ("lt", "le")]
+    if any(rates[k] is not ZERO for k in slots_read(tests, "u")):
+        pairs = zip(effect, [*u, *p, ZERO], strict=True)
+        acts = nodes.any_of(apply("ne", new, old) for new, old in pairs if new is not old)
+        yield apply("and", condition, acts), apply("and", condition, effect[-1])
 
 
 def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list[Node]:

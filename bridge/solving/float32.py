@@ -88,14 +88,15 @@ def _follow_switches(base: TracedProblem, start: float, end: float) -> None:
         spoilt = (distinct & (abs(rounded - widths) > WIDTH_ERROR * abs(widths)))[:, 1:-1]
         if not spoilt.any():
             return
-        middles = (times[:, :-1] + 0.5 * widths)[..., None]
-        # All three pieces are read at the middle one's time, so that only the switches differ.
-        before, during, after = (
-            evaluate(model.outputs["rhs"], {**given, "t": middles[:, 1:-1], "hold": hold})
-            for hold in (middles[:, :-2], middles[:, 1:-1], middles[:, 2:])
+        holds, edges = (times[:, :-1] + 0.5 * widths)[..., None], times[:, 1:-1, None]
+        before, after = (
+            evaluate(model.outputs["rhs"], {**given, "t": edges, "hold": hold})
+            for hold in (holds[:, :-1], holds[:, 1:])
         )
-        rise, fall = during - before, during - after
-        stands_out = (rise * fall > 0) & (np.minimum(abs(rise), abs(fall)) > 1e-3 * abs(during))
+        rise, fall, during = (after - before)[:, :-1], (before - after)[:, 1:], after[:, :-1]
+        # At a kink, as where a table comes above a level, they are only rounding.
+        least = 1e-3 * abs(during) + 1e-9 * np.nan_to_num(abs(after), posinf=0).max(axis=(0, 1))
+        stands_out = (rise * fall > 0) & (np.minimum(abs(rise), abs(fall)) > least)
     for row, piece in np.argwhere(spoilt & stands_out.any(axis=-1))[:1]:
         raise BridgeValueError(
             f"Float32 cannot resolve the pulse of length {abs(widths[row, piece + 1]):g} at "

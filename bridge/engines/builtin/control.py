@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import operator
 from functools import lru_cache
 
 import numpy as np
@@ -134,6 +133,11 @@ def _transformed(model: Model) -> list[int]:
     return [k for k, x in enumerate(model.outputs["rhs"]) if x in found]
 
 
+def _is_singular_in_time(model: Model) -> bool:
+    steep = (x for x in nodes.ordered(model.outputs["rhs"]) if x.op in ("div", "pow", "log"))
+    return bool(nodes.inputs([x.args[x.op == "div"] for x in steep], {"t"}))
+
+
 class Tolerant(Control):
     """What adaptive controls share: the tolerances, and the limits on a step."""
 
@@ -246,6 +250,8 @@ class Tolerant(Control):
             bend = mean_square((probe - slope) * weight * (1 / h))
             fitted = fast_power(maximum(bend, rate) * 1e4, -0.5 / self.method.error_order)
             self.dt.set(minimum(fitted, 200 * maximum(h, 1e-6 * guess)))
+            if _is_singular_in_time(lane.model):  # A start beside t = 0 tells of a pole there.
+                self.limit(select(lane.t.eq(0), math.nan, abs(lane.t)))
 
 
 class Adaptive(Tolerant):
@@ -304,8 +310,8 @@ class Adaptive(Tolerant):
             share = shares.reduce(minimum, 1 + 0 * h) * (1 - SHORT_OF_POLE)
             near = lane.f(lane.u + (trial.u - lane.u) * share, lane.t + h * share)
             lane.evaluations.increase()
-            usual = abs(self.method.slope) * HUGE + 1 / (self.weight * abs(h))
-            passes.set(elementwise(operator.gt, abs(near), usual).any())
+            usual, there = (mean_square(x * self.weight) for x in (self.method.slope, near))
+            passes.set(there > HUGE**2 * usual)
         return passes.get()
 
     def of_hidden(self, trial: Trial, change: Vector) -> Value:

@@ -15,23 +15,19 @@ from bridge.engines.builtin.lane import Lane
 from bridge.engines.builtin.language import (
     BOOL,
     I32,
-    Local,
     Scalar,
     Value,
     Var,
     constant,
-    each,
-    elementwise,
     loop,
     select,
     when,
 )
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.stops import Stops
+from bridge.engines.builtin.triggers import Triggers
 from bridge.engines.interface import Event
 from bridge.graph import conditions, nodes
-
-BISECTIONS = 30
 
 
 class _Effect:
@@ -84,8 +80,9 @@ class Events:
         self.last = {k: Var("last_firing", lane.real, math.nan, cold=True) for k in timed}
         clipped = outputs.get("clipped")
         self.clipped = clipped and lane.function("clipped", clipped, hoist=False)
-        ends = isinstance(control, Adaptive) and outputs.get("ending")
-        self.ending = ends and lane.function("ending", ends, hoist=False)
+        self.triggers = None
+        if "triggered" in outputs and isinstance(control, Adaptive):
+            self.triggers = Triggers(control)
         self.stepped, self.due = Var("stepped", BOOL, False), Var("due", BOOL, False)
 
     def load(self) -> None:
@@ -103,26 +100,10 @@ class Events:
             step.u.set(self.clipped(step.u, step.t), 0, self.clipped.size)
         if self.crossings:
             self.cut_at_crossing(step)
-        if self.ending:
-            self.cut_at_ending(step)
-
-    def cut_at_ending(self, step: Step) -> None:
-        """A DiscreteCallback that terminates on the state would come too late after a long step."""
-        assert self.ending
-        lane, ending, end = self.lane, self.ending, Var("ending", self.lane.real, step.t)
-        late = ending(step.u, step.t)[0].ne(0)
-        with when(late, rare=True), when(ending(lane.u, lane.t)[0].eq(0)):
-            curve, early = step.interpolant(keep=True), Var("early", lane.real, lane.t)
-            for _ in each(BISECTIONS, unroll=0):
-                middle = 0.5 * (early + end)
-                u = Local.of("y", lane.real, curve(middle))
-                ends = ending(u, middle)[0].ne(0) & middle.ne(end) & middle.ne(early)
-                step.u.set(elementwise(select, ends, u, step.u))
-                early.set(select(ends, early, middle))
-                end.set(select(ends, middle, end))
+        if self.triggers:
+            self.triggers.cut(step)
             for crossings in self.crossings.values():
-                crossings.keep_if_first(end.get())
-        step.t = end.get()
+                crossings.keep_if_first(step.t)
 
     def cut_at_crossing(self, step: Step) -> None:
         lane, curve = self.lane, step.interpolant(keep=True)

@@ -46,7 +46,7 @@ LEAP = 2
 PEAK_TICKS, TOLERANCES_PER_TICK = 1000, 2
 # What the steps skip of a wave adds up, if they keep time with it. Once that could be so many
 # tolerances, or this share of the state, they follow it, unless that takes this share of maxiters.
-MOST_SKIPPED, SKIPPED_SHARE, AFFORDED = 30, 1e-3, 0.3
+MOST_SKIPPED, SKIPPED_SHARE, AFFORDED = 10, 1e-3, 0.3
 
 
 class Knot(NamedTuple):
