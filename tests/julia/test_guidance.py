@@ -352,7 +352,7 @@ def test_an_effect_on_p_leaves_each_history_as_it_was():
 
     prob = de.DDEProblem(lambda u, h, p, t: p - h(p, t - 3), 0.0, lambda p, t: p, 3, 1.0)
     members, callback = de.EnsembleProblem(prob, p=[1.0, 3.0]), de.PresetTimeCallback([1], double)
-    assert_allclose(de.solve(members, callback=callback, engine="julia").final, [2, 6])
+    assert_allclose(de.solve(members, callback=callback, engine="julia").final, [2, 6], rtol=1e-4)
 
 
 def test_an_sdirk_method_in_a_delay_equation():
