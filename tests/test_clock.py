@@ -183,3 +183,11 @@ def test_float32_takes_a_table_that_just_comes_above_a_level():
         total, gradient = de.value_and_grad(lambda u, p: u[-1], de.jit32(prob))
         right = 299 * np.mean([np.maximum(fine - level, 0), -1.0 * (fine > level)], axis=1)
         np.testing.assert_allclose([total, gradient.p], right, rtol=2e-3)
+
+
+def test_float32_refuses_a_smooth_pulse_between_two_ticks():
+    def f(u, p, t):
+        return np.sin(np.pi * (t - 3e5) / 0.01) if 3e5 < t < 3e5 + 0.01 else 0
+
+    with pytest.raises(de.BridgeError, match="cannot resolve the pulse"):
+        de.solve(de.jit32(de.ODEProblem(f, 0.0, 4e5)))

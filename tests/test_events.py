@@ -492,7 +492,7 @@ def test_a_discrete_thermostat_keeps_its_band(jit):
 @pytest.mark.parametrize("jit", [de.jit, de.jit32])
 def test_a_discrete_clamp_or_relay_does_not_stall_the_steps(jit):
     def clamp(integrator):
-        integrator.u[0] = 5
+        integrator.u[0] = 4.999
 
     def relay(integrator):
         integrator.p = -integrator.p

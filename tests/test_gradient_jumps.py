@@ -492,3 +492,6 @@ def test_the_time_at_which_a_tank_runs_dry_has_a_slope_only_at_a_level_above_zer
     assert slope(1e-6) == pytest.approx(-2 * (3 - 1e-3) / 1.5**2, rel=1e-2)
     with pytest.warns(de.SolveWarning):
         assert np.isnan(slope(0))
+    timed = de.ContinuousCallback(lambda u, t, _: u[0] * (u[1] - 1), de.terminate_b)
+    gradient = de.value_and_grad(lambda u, p: u[-1][0], prob, callback=timed)[1]
+    assert gradient.p == pytest.approx(-2.25, rel=1e-4)

@@ -231,7 +231,8 @@ class Effects:
         """NaN where a state runs out by a root, as a tank does. The delay is then 0 / 0."""
         rooted = feedback.under_roots(self.request.model.plain_rhs, guarded=True)
         for x in (self.inputs.u[k] for k in slots_read([condition], "u") if k in rooted):
-            dry = (apply("eq", y, 0) for y in nodes.substitute([condition, rate], {x: ZERO}))
+            dry = [apply("eq", y, 0) for y in nodes.substitute([condition, rate], {x: ZERO})]
+            dry.append(apply("le", x, 1e-4 * _size(self.rates([x], self.now)[0] * T)))
             rate = apply("select", nodes.all_of(dry), math.nan, rate)
         return rate
 

@@ -11,7 +11,6 @@ import numpy as np
 from bridge.engines.interface import Event, TracedProblem
 from bridge.errors import BridgeError, BridgeTypeError, BridgeValueError
 from bridge.graph import derivatives, discontinuities, nodes, switches
-from bridge.graph.adjoints import slots_read
 from bridge.graph.model import Model
 from bridge.graph.nodes import ONE, ZERO, Node, apply
 from bridge.graph.onsets import searched
@@ -135,14 +134,22 @@ def with_named_times(base: TracedProblem, callbacks: Sequence[Callback]) -> Mode
 def _trigger(
     condition: Node, effect: Sequence[Node], base: TracedProblem
 ) -> Iterator[tuple[Node, Node]]:
-    """If a discrete callback tests a state that moves: whether it acts, and whether it ends."""
+    """For a discrete callback on the state: whether it switches a mode or ends, and if it ends.
+
+    One that sets a moving state, or samples one, may be meant for any step, as a clamp is.
+    """
     u, p = nodes.variables("u", base.state.size), nodes.variables("p", base.parameters.size)
-    rates = base.model.outputs.get("rhs", u)
-    tests = [x for x in nodes.ordered([condition, *effect]) if x.op in ("lt", "le")]
-    if any(rates[k] is not ZERO for k in slots_read(tests, "u")):
-        pairs = zip(effect, [*u, *p, ZERO], strict=True)
-        acts = nodes.any_of(apply("ne", new, old) for new, old in pairs if new is not old)
-        yield apply("and", condition, acts), apply("and", condition, effect[-1])
+    moving = {x for x, y in zip(u, base.model.outputs.get("rhs", u), strict=True) if y is not ZERO}
+    order, (*new, ends) = nodes.ordered([condition, *effect]), effect
+    tests = nodes.dependents(order, moving).intersection(x for x in order if x.op in ("lt", "le"))
+    if not tests or switches.instants(condition):
+        return
+    changed = {x: y for x, y in zip([*u, *p], new, strict=True) if x is not y}
+    sloped = discontinuities.sloped(order, moving)
+    switching = moving.isdisjoint(changed) and sloped.isdisjoint(changed.values())
+    acts = nodes.any_of([ends, *(apply("ne", *x) for x in changed.items() if switching)])
+    if acts is not nodes.FALSE:
+        yield apply("and", condition, acts), apply("and", condition, ends)
 
 
 def _stops(condition: Node, effect: Sequence[Node], base: TracedProblem) -> list[Node]:

@@ -88,15 +88,23 @@ def _follow_switches(base: TracedProblem, start: float, end: float) -> None:
         spoilt = (distinct & (abs(rounded - widths) > WIDTH_ERROR * abs(widths)))[:, 1:-1]
         if not spoilt.any():
             return
-        holds, edges = (times[:, :-1] + 0.5 * widths)[..., None], times[:, 1:-1, None]
-        before, after = (
-            evaluate(model.outputs["rhs"], {**given, "t": edges, "hold": hold})
-            for hold in (holds[:, :-1], holds[:, 1:])
-        )
-        rise, fall, during = (after - before)[:, :-1], (before - after)[:, 1:], after[:, :-1]
-        # At a kink, as where a table comes above a level, they are only rounding.
-        least = 1e-3 * abs(during) + 1e-9 * np.nan_to_num(abs(after), posinf=0).max(axis=(0, 1))
-        stands_out = (rise * fall > 0) & (np.minimum(abs(rise), abs(fall)) > least)
+        middles = (times[:, :-1] + 0.5 * widths)[..., None]
+
+        def steps_at(t: Array) -> tuple[Array, Array, Array]:
+            """All three pieces are read at one time, so that only the switches differ."""
+            before, during, after = (
+                evaluate(model.outputs["rhs"], {**given, "t": t, "hold": hold})
+                for hold in (middles[:, :-2], middles[:, 1:-1], middles[:, 2:])
+            )
+            return during - before, during - after, during
+
+        rise, fall, during = steps_at(middles[:, 1:-1])
+        height = np.minimum(abs(rise), abs(fall))
+        # A low sliver between two kinks, as where a table just comes above a level, is no pulse.
+        jumps = abs(steps_at(times[:, 1:-2, None])[0]) + abs(steps_at(times[:, 2:-1, None])[1])
+        low = height < 0.05 * np.nan_to_num(abs(during), posinf=0).max(axis=(0, 1))
+        sliver = low & (jumps < 1e-3 * height)
+        stands_out = (rise * fall > 0) & (height > 1e-3 * abs(during)) & ~sliver
     for row, piece in np.argwhere(spoilt & stands_out.any(axis=-1))[:1]:
         raise BridgeValueError(
             f"Float32 cannot resolve the pulse of length {abs(widths[row, piece + 1]):g} at "

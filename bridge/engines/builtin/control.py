@@ -40,9 +40,11 @@ from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import nodes
 from bridge.graph.barriers import poles
 from bridge.graph.branches import branches
+from bridge.graph.discontinuities import reduced_at
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
 from bridge.graph.runaways import runaways
+from bridge.graph.switches import T, without_nudges
 
 # A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
 # size that it was made at, so the next size stays within these factors of that.
@@ -134,8 +136,10 @@ def _transformed(model: Model) -> list[int]:
 
 
 def _is_singular_in_time(model: Model) -> bool:
-    steep = (x for x in nodes.ordered(model.outputs["rhs"]) if x.op in ("div", "pow", "log"))
-    return bool(nodes.inputs([x.args[x.op == "div"] for x in steep], {"t"}))
+    order = nodes.ordered(model.outputs["rhs"])
+    timed = dependents(order, [T])
+    steep = [x.args[x.op == "div"] for x in order if x.op in ("div", "pow", "log")]
+    return nodes.ZERO in reduced_at(without_nudges([x for x in steep if x in timed]), T, nodes.ZERO)
 
 
 class Tolerant(Control):

@@ -1,4 +1,4 @@
-"""Ending a step where a DiscreteCallback on the state would first act.
+"""Ending a step where a DiscreteCallback on the state would first switch a mode, or terminate.
 
 A straight stretch may be one step, after which a thermostat or a cut-off would come far too late.
 """
@@ -23,7 +23,7 @@ from bridge.engines.builtin.methods.base import Step
 from bridge.graph.adjoints import slots_read
 
 BISECTIONS = 30
-# One that acts within so many tolerances of a step's start is a clamp, or chatters. It is left.
+# One that acts within so many tolerances of a step's start chatters, and is left to its step.
 AT_ONCE = 10
 
 
