@@ -9,9 +9,10 @@ from collections.abc import Iterator
 from functools import lru_cache
 
 from bridge.graph import feedback, nodes
-from bridge.graph.discontinuities import sloped
+from bridge.graph.discontinuities import reduced_at, sloped
 from bridge.graph.model import Model
-from bridge.graph.nodes import Node
+from bridge.graph.nodes import ZERO, Node, dependents
+from bridge.graph.switches import T, without_nudges
 
 MOST = 200
 
@@ -28,6 +29,13 @@ def runaways(model: Model) -> list[Node]:
         below = (x for x, above in _factors(term, signs) if not above and x in moving)
         found |= {x: None for x in below if signs[x] == feedback.EITHER}
     return [*found][:MOST]
+
+
+def has_pole_at_time_zero(model: Model) -> bool:
+    order = nodes.ordered(model.outputs["rhs"])
+    timed = dependents(order, [T])
+    steep = [x.args[x.op == "div"] for x in order if x.op in ("div", "pow", "log")]
+    return ZERO in reduced_at(without_nudges([x for x in steep if x in timed]), T, ZERO)
 
 
 def _terms(x: Node, depth: int = 4) -> list[Node]:

@@ -11,7 +11,6 @@ from bridge.codes import ReturnCode
 from bridge.engines.builtin.discontinuities import DiscontinuityWatch
 from bridge.engines.builtin.fast_log import FastLogs, fast_power
 from bridge.engines.builtin.language import (
-    BOOL,
     F32,
     I32,
     Buffer,
@@ -40,11 +39,9 @@ from bridge.engines.interface import PLAIN_ABSTOL
 from bridge.graph import nodes
 from bridge.graph.barriers import poles
 from bridge.graph.branches import branches
-from bridge.graph.discontinuities import reduced_at
 from bridge.graph.model import Model
 from bridge.graph.nodes import dependents
-from bridge.graph.runaways import runaways
-from bridge.graph.switches import T, without_nudges
+from bridge.graph.runaways import has_pole_at_time_zero
 
 # A step aims below the tolerance, so that few are rejected. An error estimate holds only near the
 # size that it was made at, so the next size stays within these factors of that.
@@ -53,7 +50,6 @@ SAFETY, LEAST_FACTOR, MOST_FACTOR = 0.8, 0.2, 10.0
 # small one. That many units of rounding are allowed for.
 TRANSFORM_ROUNDING = 30
 HIDDEN_MARGIN = 10  # A stiff method's matrix shrinks even a slow component's change fivefold.
-SHORT_OF_POLE, HUGE = 1e-4, 100  # of the way there; and times the slope at the start
 OUTSIDE = 1e4  # the squared error of a step that leaves the domain; the next is a third as long
 
 
@@ -133,13 +129,6 @@ def _transformed(model: Model) -> list[int]:
     order = nodes.ordered(model.outputs["rhs"])
     found = dependents(order, [x for x in order if x.op == "fft"])
     return [k for k, x in enumerate(model.outputs["rhs"]) if x in found]
-
-
-def _is_singular_in_time(model: Model) -> bool:
-    order = nodes.ordered(model.outputs["rhs"])
-    timed = dependents(order, [T])
-    steep = [x.args[x.op == "div"] for x in order if x.op in ("div", "pow", "log")]
-    return nodes.ZERO in reduced_at(without_nudges([x for x in steep if x in timed]), T, nodes.ZERO)
 
 
 class Tolerant(Control):
@@ -254,7 +243,7 @@ class Tolerant(Control):
             bend = mean_square((probe - slope) * weight * (1 / h))
             fitted = fast_power(maximum(bend, rate) * 1e4, -0.5 / self.method.error_order)
             self.dt.set(minimum(fitted, 200 * maximum(h, 1e-6 * guess)))
-            if _is_singular_in_time(lane.model):  # A start beside t = 0 tells of a pole there.
+            if has_pole_at_time_zero(lane.model):  # beside which f changes within t itself
                 self.limit(select(lane.t.eq(0), math.nan, abs(lane.t)))
 
 
@@ -272,8 +261,6 @@ class Adaptive(Tolerant):
         self.narrow = NarrowWatch(method, self.jumps, self.reltol)
         signs = [*branches(self.lane.model).signs, *poles(self.lane.model)]
         self.branch = signs and self.lane.function("branch", signs)
-        divisors = runaways(self.lane.model)
-        self.divisors = divisors and self.lane.function("divisors", divisors)
         method.clamped = clamped(method)
         self.logs = FastLogs(self.lane.real)
         self.previous = Var("previous", self.lane.real, 1)  # log of the last accepted squared error
@@ -303,20 +290,6 @@ class Adaptive(Tolerant):
     def can_shorten(self, h: Value) -> Value:
         """Whether the clock is fine enough to close in on something within this step."""
         return abs(h) > 16 * self.least
-
-    def passes_pole(self, trial: Trial, h: Value, t_new: Value) -> Value:
-        """Whether f is huge just short of where a divisor turns. It may also cancel, or be off."""
-        assert self.divisors
-        lane, passes = self.lane, Var("passes", BOOL, False)
-        ends = self.divisors(lane.u, lane.t), self.divisors(trial.u, t_new)
-        with when(elementwise(lambda a, b: a * b < 0, *ends).any(), rare=True):
-            shares = elementwise(lambda a, b: select(a * b < 0, a / (a - b), 1), *ends)
-            share = shares.reduce(minimum, 1 + 0 * h) * (1 - SHORT_OF_POLE)
-            near = lane.f(lane.u + (trial.u - lane.u) * share, lane.t + h * share)
-            lane.evaluations.increase()
-            usual, there = (mean_square(x * self.weight) for x in (self.method.slope, near))
-            passes.set(there > HUGE**2 * usual)
-        return passes.get()
 
     def of_hidden(self, trial: Trial, change: Vector) -> Value:
         """As `error`. At rest on a kink, the rounding of f is hidden, and no step lessens that."""
@@ -351,8 +324,9 @@ class Adaptive(Tolerant):
                 coarse = strays & ~self.can_shorten(h) & self.lane.code.eq(0)
                 self.lane.code.set(select(coarse, ReturnCode.FloatingPointLimit, self.lane.code))
             error = select(strays & self.can_shorten(h), error + OUTSIDE, error)
-        if self.divisors:
-            error = select(self.passes_pole(trial, h, t_new), error + OUTSIDE, error)
+        if self.underrated.divisors:
+            passes = self.underrated.passes_pole(trial, h, t_new, self.weight)
+            error = select(passes, error + OUTSIDE, error)
         if self.jumps:
             if "mass" in self.lane.model.outputs:
                 # An algebraic variable may jump, in however short a step. It is solved for after.

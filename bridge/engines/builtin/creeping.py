@@ -9,13 +9,7 @@ import math
 
 from bridge.engines.builtin.crossings import Crossings
 from bridge.engines.builtin.hooks import Hook
-from bridge.engines.builtin.language import (
-    Var,
-    maximum,
-    minimum,
-    select,
-    when,
-)
+from bridge.engines.builtin.language import Var, maximum, minimum, select, when
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.modes import ModeWatch, tightest
 from bridge.engines.builtin.swings import FINEST

@@ -3,14 +3,7 @@
 from __future__ import annotations
 
 from bridge.engines.builtin.hooks import Hook
-from bridge.engines.builtin.language import (
-    Local,
-    elementwise,
-    maximum,
-    minimum,
-    select,
-    when,
-)
+from bridge.engines.builtin.language import Local, elementwise, maximum, minimum, select, when
 from bridge.engines.builtin.methods.base import Step
 from bridge.engines.builtin.modes import ModeWatch
 from bridge.engines.builtin.swings import MOST_SHARE, MOST_TOLERANCES
