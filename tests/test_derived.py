@@ -69,8 +69,8 @@ class Renamed:
 
 class Helped:
     def __init__(self):
-        self.flow, self.volume, self.leak = 1.0, 1.0, 2.0
-        self.rate = ratio(self)
+        self.flow, self.volume = 1.0, 1.0
+        self.leak, self.rate = 2 * self.flow, ratio(self)
 
 
 def ratio(tank):
