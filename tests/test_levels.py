@@ -79,8 +79,8 @@ def test_two_bodies_that_close_a_gap_end_there():
 @pytest.mark.parametrize(
     "f",
     [
-        lambda u, p, t: 3 - u / (1 - np.exp(-u)),
-        lambda u, p, t: 2 + 1 / np.tanh(u) - 1 / u,
+        lambda u, p, t: 3 - u**2 / (1 - np.exp(-u)) ** 2,
+        lambda u, p, t: 2 + 1 / np.sinh(u) ** 2 - 1 / u**2,
         lambda u, p, t: 1 + p / u**2,
     ],
 )

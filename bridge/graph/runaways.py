@@ -19,14 +19,14 @@ MOST = 200
 
 @lru_cache(maxsize=2)
 def runaways(model: Model) -> list[Node]:
-    """The factors of divisors that may change sign."""
+    """What may change sign at such a pole. At an odd one, f turns the steps back by itself."""
     order = nodes.ordered(rates := model.plain_rhs[: model.block])
     moving = sloped(order, nodes.variables("u", model.block))
     if not any(x.op in ("div", "pow") and x.args[x.op == "div"] in moving for x in order):
         return []
     signs, found = feedback.signs_of(order, {*feedback.kept_positive(rates)}), dict[Node, None]()
     for term in (y for x in rates for y in _terms(x)):
-        below = (x for x, above in _factors(term, signs) if not above and x in moving)
+        below = (x for x in _folded_divisors(term, signs) if x in moving)
         found |= {x: None for x in below if signs[x] == feedback.EITHER}
     return [*found][:MOST]
 
@@ -43,15 +43,16 @@ def _terms(x: Node, depth: int = 4) -> list[Node]:
     return [y for arg in x.args for y in _terms(arg, depth - 1)] if summed else [x]
 
 
-def _factors(
-    x: Node, signs: dict[Node, int], above: bool = True, depth: int = 8
-) -> Iterator[tuple[Node, bool]]:
-    """Each with whether it is above the line."""
-    if depth and (x.op in ("pow", "neg") or (x.op == "abs" and not above)):
-        negative = x.op == "pow" and signs[x.args[1]] == feedback.MINUS
-        yield from _factors(x.args[0], signs, above != negative, depth - 1)
-    elif depth and x.op in ("mul", "div"):
-        for k, y in enumerate(dict.fromkeys(x.args)):
-            yield from _factors(y, signs, above != (k == 1 and x.op == "div"), depth - 1)
-    else:
-        yield x, above
+def _folded_divisors(
+    x: Node, signs: dict[Node, int], below: bool = False, folded: bool = False, depth: int = 8
+) -> Iterator[Node]:
+    """The factors below the line that are in a power, or whose sign is taken off."""
+    if not depth or x.op not in ("mul", "div", "neg", "pow", "abs"):
+        yield from [x] * (below and folded)
+        return
+    folded |= x.op in ("pow", "abs") or len({*x.args}) < len(x.args)
+    folded |= x.op == "mul" and any(y.op == "select" for y in x.args)
+    turned = x.op == "pow" and signs[x.args[1]] == feedback.MINUS
+    for k, y in enumerate(dict.fromkeys(x.args[:1] if x.op == "pow" else x.args)):
+        side = below != (turned or (k == 1 and x.op == "div"))
+        yield from _folded_divisors(y, signs, side, folded, depth - 1)
