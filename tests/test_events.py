@@ -487,6 +487,8 @@ def test_a_discrete_thermostat_keeps_its_band(jit):
     callback = de.DiscreteCallback(lambda u, t, _: True, control)
     sol = de.solve(prob, callback=callback, keep=de.OverTime(lambda u, p, t: u[0]))
     assert_allclose([sol.min, sol.max, sol.final[0]], [18, 22, 21], rtol=1e-4)
+    with pytest.raises(de.BridgeError, match="no derivative"):
+        de.value_and_grad(lambda u, p: u[-1][0], prob, callback=callback)
 
 
 @pytest.mark.parametrize("jit", [de.jit, de.jit32])

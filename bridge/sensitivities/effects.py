@@ -203,14 +203,15 @@ class Effects:
             time = nodes.load(times, nodes.variable("event_index"))
             return derivatives.tangents([time], seeds)[0]
         (condition,) = self.outputs[f"condition{number}"]
-        if condition not in nodes.dependents(nodes.ordered([condition]), seeds):
+        moves = condition in nodes.dependents(nodes.ordered([condition]), seeds)
+        if not (moves or (event.kind == "discrete" and "triggered" in self.outputs)):
             return {}
         if event.kind == "discrete":
             refuse(
-                "a DiscreteCallback whose condition reads u or p fires at whichever step comes "
-                "next, as do PositiveDomain and TerminateSteadyState, so its time has no "
-                "derivative. Use a ContinuousCallback, a PresetTimeCallback whose times are a "
-                "function of p, isoutofdomain or a SteadyStateProblem"
+                "the time of a DiscreteCallback that tests u or p has no derivative, nor has that "
+                "of PositiveDomain or TerminateSteadyState. Use a ContinuousCallback, a "
+                "PresetTimeCallback whose times are a function of p, isoutofdomain or a "
+                "SteadyStateProblem"
             )
         (condition,), u = spelled_out([condition]), self.inputs.u
         guards = list(map(discontinuities.guard, discontinuities.switches([condition], [*u, T])))

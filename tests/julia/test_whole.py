@@ -42,6 +42,13 @@ def test_a_callback_fires_at_the_times_that_it_names(prob):
     assert_allclose(log, [1.5, 7.1, 14.2, 21.3, 28.4])
 
 
+def test_a_condition_sees_what_its_effect_has_changed_on_the_side():
+    log = []
+    thrice = de.DiscreteCallback(lambda u, t, _: t % 4 == 0 and len(log) < 3, logged(log))
+    solve(RISING, callback=thrice)
+    assert log == [4, 8, 12]
+
+
 def test_an_effect_moves_a_window():
     def book(integrator):
         integrator.p[0] = integrator.t + 33

@@ -25,6 +25,7 @@ from bridge.problems.implicit_and_delay import DAEDefinition, DDEDefinition
 from bridge.problems.problems import ODEFunction, Problem
 from bridge.problems.second_order import Dynamical
 from bridge.structure import Structure, fields, state_structure
+from bridge.tracing.watch import reach_of
 
 MOST_SWITCHES = 100_000
 
@@ -142,11 +143,19 @@ class Native:
         inputs |= {"t": t, "start": tspan[0], "direction": -1 if tspan[1] < tspan[0] else 1}
         return evaluate(roots, inputs).item()
 
-    def _evaluated(self, roots: Sequence[Node], tspan: Any) -> Any:
+    def _evaluated(self, roots: Sequence[Node], tspan: Any) -> called_back.Flat:
         def flat(out: Any, u: Any, p: Any, t: float, _: None) -> None:
             out[0] = self._value(roots, tspan, u, p, t)
 
-        return self.engine.CalledBack(flat, 1)
+        return flat
+
+    def _at_instants(self, callback: Any, roots: Sequence[Node], tspan: Any) -> Any:
+        """Its traced condition, until an effect has changed something that the function reads."""
+        traced, reach = self._evaluated(roots, tspan), reach_of([callback.condition], [])
+        live = called_back.condition(callback.condition, self.base)
+        return self.engine.CalledBack(
+            lambda *given: (traced if reach and reach.unchanged() else live)(*given), 1
+        )
 
     def callbacks(
         self, callbacks: Iterable[Any], p: Array, every_step: bool, tspan: Any = None
@@ -155,11 +164,12 @@ class Native:
         made, model = [], self.base.model
         for k, callback in enumerate(callbacks):
             timed = f"condition{k}" in model.outputs and conditions.at_instants(model, k)
-            instants = self._evaluated(timed, tspan) if timed else None
+            instants = self._at_instants(callback, timed, tspan) if timed else None
             made.append(self._callback(callback, p, every_step, instants))
         if tspan is not None and (stop := model.outputs.get("next_stop")):
             slots = self.engine.dense(np.array(slots_read(stop, "u"), int) + 1)
-            made.append(self.engine.stops_callback(self._evaluated(stop, tspan), slots))
+            following = self.engine.CalledBack(self._evaluated(stop, tspan), 1)
+            made.append(self.engine.stops_callback(following, slots))
         return runtime.call(self.engine.SciMLBase.CallbackSet, *made) if made else None
 
     def _callback(self, callback: Any, p: Array, every_step: bool, instants: Any) -> Any:
