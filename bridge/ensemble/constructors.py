@@ -98,11 +98,7 @@ def _scanned(cls: type, scalars: frozenset[str]) -> tuple[Origins, Origins]:
                 stack += [{x for k in inner for x in read(k, active)}] * (height - len(stack))
             else:
                 at = min(height, len(stack)) - 1
-                made = (
-                    set()
-                    if op in ("CALL", "PRECALL", "CALL_KW", "KW_NAMES", "NOP")
-                    else {_COMPUTED}
-                )
+                made = set() if op in _CALLING else {_COMPUTED}
                 stack[at:] = [made.union(*stack[at:])] * (height - at)
             everything.update(*stack[-2:])
         return everything

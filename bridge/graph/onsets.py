@@ -16,12 +16,11 @@ def searched(condition: Node, rough: bool = False) -> Node | None:
 
     A `rough` one is only most of the way there, for where the search is soon made anew.
     """
-    edges = [x for x in curved_edges(condition) if x.op in ("lt", "le")]
+    if not (edges := curved_edges(condition)):
+        return None
     try:
         bounds = over_time([x.args[0] - x.args[1] for x in edges], nodes.variable("t_end"))
     except NotImplementedError:
-        return None
-    if not edges:
         return None
     doubts = [
         apply("and", apply(x.op, low, 0), apply("not", apply(x.op, high, 0)))

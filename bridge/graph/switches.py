@@ -101,7 +101,8 @@ def curved_edges(condition: Node) -> list[Node]:
     finder, edges = _Finder(), with_signs(_edges(condition))
     for node in nodes.ordered(edges):
         finder.visit(node)
-    return [x for x in edges if x in finder.timed - finder.unsteady and x not in finder.lines]
+    curved = finder.timed - finder.unsteady - finder.lines.keys()
+    return [x for x in edges if x in curved and x.op in ("lt", "le")]
 
 
 def _differ(edges: Sequence[Node], t: Node) -> Node:
